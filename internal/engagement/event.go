@@ -1,0 +1,18 @@
+package engagement
+
+import (
+	"google.golang.org/protobuf/encoding/protojson"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+)
+
+// Event returns an event that holds this version of an engagement whole, so that the log alone
+// says what any flow was judged by.
+func Event(kind string, e *firebreakv1.Engagement) (*firebreakv1.Event, error) {
+	text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(e)
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.Event{Kind: kind, PolicyVersion: e.GetPolicyVersion(), Bodies: []*firebreakv1.Body{spool.WholeBody("engagement", text)}}, nil
+}

@@ -1,0 +1,217 @@
+package engagement
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+)
+
+const (
+	maxErrors    = 10
+	maxTextBytes = 1024
+)
+
+// Decode turns a file's bytes into text. It takes UTF-8, and the UTF-16 that Windows tools write.
+func Decode(filename string, data []byte) (string, error) {
+	if len(data) > MaxFileBytes {
+		return "", fmt.Errorf("%s: the file is larger than the limit of %d MiB", filename, MaxFileBytes>>20)
+	}
+	if bytes.HasPrefix(data, []byte{0xff, 0xfe}) || bytes.HasPrefix(data, []byte{0xfe, 0xff}) {
+		decoded, err := unicode.UTF16(unicode.LittleEndian, unicode.ExpectBOM).NewDecoder().Bytes(data)
+		if err != nil {
+			return "", fmt.Errorf("%s: %w", filename, err)
+		}
+		data = decoded
+	}
+	for i, line := range bytes.Split(data, []byte("\n")) {
+		if !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {
+			return "", fmt.Errorf("%s:%d: this is not UTF-8 text; save the file as UTF-8", filename, i+1)
+		}
+	}
+	return string(data), nil
+}
+
+// A reader walks a YAML tree strictly and collects its mistakes, each with its line.
+type reader struct {
+	filename string
+	lines    []string
+	problems []string
+	more     int
+}
+
+func (r *reader) failAt(line int, format string, args ...any) {
+	if len(r.problems) == maxErrors {
+		r.more++
+		return
+	}
+	r.problems = append(r.problems, fmt.Sprintf("%s:%d: %s", r.filename, line, fmt.Sprintf(format, args...)))
+}
+
+func (r *reader) fail(node *yaml.Node, format string, args ...any) {
+	r.failAt(node.Line, format, args...)
+}
+
+func (r *reader) err() error {
+	if len(r.problems) == 0 {
+		return nil
+	}
+	text := strings.Join(r.problems, "\n")
+	if r.more > 0 {
+		text += fmt.Sprintf("\nand %d more", r.more)
+	}
+	return errors.New(text)
+}
+
+var (
+	lineBreak = regexp.MustCompile("\r\n|[\r\n\u0085\u2028\u2029]")
+	yamlError = regexp.MustCompile(`(?s)^yaml: (?:line (\d+): )?(.*)$`)
+	// To YAML, a bare *.shop.test is an alias.
+	bareWildcard = regexp.MustCompile(`^[^#"']*[-\[,:]\s*\*[\w-]*\.`)
+)
+
+// document returns the file's one document, or nil after recording why there is none.
+func (r *reader) document(text string) *yaml.Node {
+	r.lines = lineBreak.Split(strings.TrimPrefix(text, "\ufeff"), -1)
+	decoder := yaml.NewDecoder(strings.NewReader(text))
+	var root *yaml.Node
+	for {
+		var doc yaml.Node
+		err := decoder.Decode(&doc)
+		switch {
+		case errors.Is(err, io.EOF) && root == nil:
+			r.failAt(1, "the file is empty")
+			return nil
+		case errors.Is(err, io.EOF):
+			return root
+		case err != nil:
+			r.syntaxError(err)
+			return nil
+		case isNull(doc.Content[0]):
+		case root != nil:
+			r.fail(doc.Content[0], "a second document starts here; a file holds one engagement")
+			return nil
+		default:
+			root = doc.Content[0]
+		}
+	}
+}
+
+func (r *reader) syntaxError(err error) {
+	line, message := 1, err.Error()
+	if match := yamlError.FindStringSubmatch(message); match != nil {
+		line, _ = strconv.Atoi(match[1])
+		line, message = max(line, 1), match[2]
+	}
+	for i, source := range r.lines {
+		if bareWildcard.MatchString(source) {
+			r.failAt(i+1, "put a wildcard in quotes, as in \"*.shop.test\"")
+			return
+		}
+	}
+	r.failAt(line, "not valid YAML: %.200s", message)
+}
+
+func isNull(node *yaml.Node) bool { return node.Kind == yaml.ScalarNode && node.Tag == "!!null" }
+
+// resolve follows an alias. Nothing here recurses, so aliases cannot multiply the work.
+func resolve(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
+		return node.Alias
+	}
+	return node
+}
+
+// keys are what a mapping may hold. A future key is refused too, but with a reason.
+type keys struct{ known, future []string }
+
+// mapping returns the values that are not null. A nil node is an empty mapping.
+func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]*yaml.Node {
+	if node == nil {
+		return nil
+	}
+	where := "the file"
+	if path != "" {
+		where, path = path, path+"."
+	}
+	if node.Kind != yaml.MappingNode {
+		r.fail(node, "%s must hold keys (%s)", where, strings.Join(allowed.known, ", "))
+		return nil
+	}
+	values, lines := map[string]*yaml.Node{}, map[string]int{}
+	for pair := range slices.Chunk(node.Content, 2) {
+		key, value := pair[0], resolve(pair[1])
+		switch {
+		case slices.Contains(allowed.future, key.Value):
+			r.fail(key, "%s%s is not supported by this version, and is refused rather than ignored", path, key.Value)
+		case key.Kind != yaml.ScalarNode || !slices.Contains(allowed.known, key.Value):
+			r.fail(key, "unknown key %.80q; %s takes %s", path+key.Value, where, strings.Join(allowed.known, ", "))
+		case lines[key.Value] != 0:
+			r.fail(key, "%s%s is already set on line %d", path, key.Value, lines[key.Value])
+		default:
+			lines[key.Value] = key.Line
+			if !isNull(value) {
+				values[key.Value] = value
+			}
+		}
+	}
+	return values
+}
+
+// list returns a sequence's items. One value stands for a list of one.
+func (r *reader) list(node *yaml.Node, path string) []*yaml.Node {
+	switch {
+	case node == nil:
+		return nil
+	case node.Kind == yaml.ScalarNode:
+		node = &yaml.Node{Content: []*yaml.Node{node}}
+	case node.Kind != yaml.SequenceNode:
+		r.fail(node, "%s must be a list", path)
+		return nil
+	}
+	var items []*yaml.Node
+	for _, item := range node.Content {
+		if item = resolve(item); r.negated(item) {
+			r.fail(item, "%s: an item starts with \"!\"; exclusions go under scope.exclude, without it", path)
+			continue
+		}
+		items = append(items, item)
+	}
+	return items
+}
+
+// negated reports whether a value is written after "!". A person means "not" by it, but YAML reads
+// a tag, and leaves no trace of a bare one in the tree.
+func (r *reader) negated(node *yaml.Node) bool {
+	if node.Line > len(r.lines) || !strings.Contains(r.lines[node.Line-1], "!") {
+		return false
+	}
+	column := 0
+	for _, c := range r.lines[node.Line-1] {
+		if column++; column == node.Column {
+			return c == '!'
+		}
+	}
+	return false
+}
+
+func (r *reader) text(node *yaml.Node, path string) string {
+	switch {
+	case node == nil:
+	case node.Kind != yaml.ScalarNode:
+		r.fail(node, "%s must be one piece of text", path)
+	case len(node.Value) > maxTextBytes:
+		r.fail(node, "%s is longer than %d bytes", path, maxTextBytes)
+	default:
+		return strings.TrimSpace(node.Value)
+	}
+	return ""
+}

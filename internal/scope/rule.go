@@ -1,0 +1,227 @@
+// Package scope reads the rules that say what an engagement may test, and matches addresses, names
+// and ports against them. It never guesses wider: what can be read two ways is an error.
+// Its values are immutable and safe to share.
+package scope
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"unicode"
+
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
+)
+
+// MaxRuleLength bounds the text of one rule.
+const MaxRuleLength = 2048
+
+// A Rule names hosts, by address or by name, and some or all of their ports.
+type Rule struct {
+	// Exactly one of these three is set.
+	addrs    Range
+	name     Name
+	wildcard wildcard
+
+	scheme string // Set for a URL, which means TCP alone.
+	ports  Ports  // Empty means every port and protocol.
+}
+
+var schemePorts = map[string]uint16{"http": 80, "https": 443, "ws": 80, "wss": 443}
+
+// ParseExclude reads a rule that takes hosts out of scope.
+func ParseExclude(text string) (Rule, error) {
+	parts, err := split(text)
+	if err != nil {
+		return Rule{}, err
+	}
+	if parts.hasUser {
+		return Rule{}, errors.New("a rule cannot hold a user name or an \"@\"; write the host alone")
+	}
+	if parts.path != "" && parts.path != "/" && parts.path != "/*" {
+		return Rule{}, errors.New("this version does not read HTTP, so it cannot enforce a path; list the whole host or leave it out")
+	}
+	rule, err := parts.rule()
+	if err != nil {
+		return Rule{}, err
+	}
+	for _, tunnel := range Tunnels {
+		if rule.addrs.Within(tunnel.Prefix) {
+			return Rule{}, fmt.Errorf("this is a %s address; write the IPv4 address that it stands for", tunnel.Kind)
+		}
+	}
+	return rule, nil
+}
+
+// ParseInclude reads a rule that puts hosts in scope. It also refuses what is too wide to be meant.
+func ParseInclude(text string) (Rule, error) {
+	rule, err := ParseExclude(text)
+	if err != nil {
+		return Rule{}, err
+	}
+	if rule.wildcard.parent != "" && rule.wildcard.spansOwners() {
+		return Rule{}, fmt.Errorf("anyone can own a name under %s, so the wildcard would match other people's hosts", rule.wildcard.parent)
+	}
+	if !rule.addrs.From.IsValid() {
+		return rule, nil
+	}
+	widest := 8
+	if rule.addrs.From.Is6() {
+		widest = 16
+	}
+	if rule.addrs.commonPrefix().Bits() < widest {
+		return Rule{}, fmt.Errorf("a range must lie within one /%d", widest)
+	}
+	for _, reserved := range guestnet.Reserved {
+		if rule.addrs.Overlaps(reserved) {
+			return Rule{}, fmt.Errorf("%s is where sandboxes get their own addresses, so scope cannot name it", reserved)
+		}
+	}
+	return rule, nil
+}
+
+// parts are the pieces of a rule or a destination, before their meaning is read.
+type parts struct {
+	scheme, host, ports, path string
+	hasUser, hasPorts         bool
+}
+
+func split(text string) (parts, error) {
+	var p parts
+	text = strings.TrimSpace(text)
+	switch {
+	case text == "":
+		return p, errors.New("it is empty")
+	case len(text) > MaxRuleLength:
+		return p, fmt.Errorf("it is longer than %d characters", MaxRuleLength)
+	case strings.ContainsFunc(text, unicode.IsSpace):
+		return p, errors.New("it contains a space; write one address, range, name or URL to a rule")
+	case strings.Contains(text, `\`):
+		return p, errors.New("it contains a backslash, which clients read in different ways")
+	}
+
+	scheme, rest, isURL := strings.Cut(text, "://")
+	if isURL {
+		p.scheme, text = strings.ToLower(scheme), rest
+		if schemePorts[p.scheme] == 0 {
+			return p, fmt.Errorf("the scheme %q is not http, https, ws or wss; write HOST:PORT", scheme)
+		}
+	}
+	if i := strings.IndexAny(text, "/?#"); i >= 0 && (isURL || !startsAsRange(text[:i])) {
+		text, p.path = text[:i], text[i:]
+	}
+	if i := strings.LastIndexByte(text, '@'); i >= 0 {
+		text, p.hasUser = text[i+1:], true
+	}
+
+	if inner, bracketed := strings.CutPrefix(text, "["); bracketed {
+		host, after, closed := strings.Cut(inner, "]")
+		p.host = host
+		p.ports, p.hasPorts = strings.CutPrefix(after, ":")
+		if !closed || !strings.Contains(host, ":") || (after != "" && !p.hasPorts) {
+			return p, errors.New("brackets hold an IPv6 address, as in [2001:db8::1]:443")
+		}
+		return p, nil
+	}
+	if strings.Count(text, ":") == 1 {
+		p.host, p.ports, p.hasPorts = strings.Cut(text, ":")
+	} else {
+		p.host = text
+	}
+	return p, nil
+}
+
+// startsAsRange reports whether a "/" after head starts a prefix length rather than a path.
+func startsAsRange(head string) bool {
+	_, ok := parseAddr(strings.TrimPrefix(head, "["))
+	return ok
+}
+
+func (p parts) rule() (Rule, error) {
+	rule := Rule{scheme: p.scheme}
+	var err error
+	if p.hasPorts {
+		if rule.ports, err = parsePorts(p.ports); err != nil {
+			return Rule{}, err
+		}
+	} else if p.scheme != "" {
+		rule.ports = PortsOf(schemePorts[p.scheme])
+	}
+
+	if rule.addrs, err = parseRange(p.host); err != nil || rule.addrs.From.IsValid() {
+		if p.scheme != "" && rule.addrs.From != rule.addrs.To {
+			err = errors.New("a URL holds one host; write RANGE:PORT")
+		}
+		return rule, err
+	}
+	if strings.Contains(p.host, "*") {
+		rule.wildcard, err = parseWildcard(p.host)
+	} else {
+		rule.name, err = ParseName(p.host)
+	}
+	return rule, err
+}
+
+// Addresses returns the rule's addresses, or the zero Range for a rule about names.
+func (r Rule) Addresses() Range { return r.addrs }
+
+// Whole reports whether the rule covers every port and protocol of its hosts.
+func (r Rule) Whole() bool { return len(r.ports) == 0 }
+
+// MatchesName reports whether the rule is about name, on any port.
+func (r Rule) MatchesName(name Name) bool {
+	if r.wildcard.parent != "" {
+		return r.wildcard.matches(name)
+	}
+	return r.name != "" && r.name == name
+}
+
+// CoversTCP reports whether the rule covers a TCP port of its hosts.
+func (r Rule) CoversTCP(port uint16) bool { return r.Whole() || r.ports.Contains(port) }
+
+// CoversUDP reports whether the rule covers a UDP port of its hosts.
+func (r Rule) CoversUDP(port uint16) bool { return r.scheme == "" && r.CoversTCP(port) }
+
+// String returns the canonical spelling, which parses back to the same rule.
+func (r Rule) String() string {
+	host := string(r.name)
+	switch {
+	case r.wildcard.parent != "":
+		host = r.wildcard.String()
+	case r.addrs.From.Is6() && !r.Whole():
+		host = "[" + r.addrs.String() + "]"
+	case r.addrs.From.IsValid():
+		host = r.addrs.String()
+	}
+	if port, ok := r.ports.single(); !r.Whole() && (!ok || port != schemePorts[r.scheme]) {
+		host += ":" + r.ports.String()
+	}
+	if r.scheme != "" {
+		return r.scheme + "://" + host
+	}
+	return host
+}
+
+// A Destination is one host, by address or by name, as a person writes it.
+type Destination struct {
+	Addr netip.Addr
+	Name Name
+	Port uint16 // 0 if none was given.
+}
+
+// ParseDestination reads an address, a name or a URL, with or without a port.
+func ParseDestination(text string) (Destination, error) {
+	parts, err := split(text)
+	if err != nil {
+		return Destination{}, err
+	}
+	rule, err := parts.rule()
+	if err != nil {
+		return Destination{}, err
+	}
+	port, single := rule.ports.single()
+	if rule.wildcard.parent != "" || rule.addrs.From != rule.addrs.To || (!single && !rule.Whole()) {
+		return Destination{}, errors.New("a destination is one host and at most one port")
+	}
+	return Destination{Addr: rule.addrs.From, Name: rule.name, Port: port}, nil
+}
