@@ -1,0 +1,117 @@
+package agent
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// processes starts commands and, being init, reaps every process in the guest. Each command has a
+// cgroup, which its descendants do not leave by forking or by starting a session.
+type processes struct {
+	cgroup string
+
+	mu      sync.Mutex
+	waiting map[int]chan<- syscall.WaitStatus
+	// lingering are finished commands whose background children are still running.
+	lingering map[string]bool
+}
+
+func newProcesses(cgroup string) *processes {
+	p := &processes{cgroup: cgroup, waiting: map[int]chan<- syscall.WaitStatus{}, lingering: map[string]bool{}}
+	children := make(chan os.Signal, 1)
+	signal.Notify(children, unix.SIGCHLD)
+	go func() {
+		for range children {
+			p.reap()
+		}
+	}()
+	return p
+}
+
+func (p *processes) reap() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+		if errors.Is(err, syscall.EINTR) {
+			continue
+		}
+		if pid <= 0 {
+			return
+		}
+		if exited, ok := p.waiting[pid]; ok {
+			delete(p.waiting, pid)
+			exited <- status
+		}
+	}
+}
+
+func (p *processes) start(id, program string, argv []string, attr *syscall.ProcAttr) (<-chan syscall.WaitStatus, error) {
+	dir := filepath.Join(p.cgroup, id)
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return nil, err
+	}
+	cgroup, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(cgroup)
+	attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, cgroup
+
+	// Holding the lock keeps reap from collecting the child before it is listed.
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	pid, err := syscall.ForkExec(program, argv, attr)
+	if err != nil {
+		return nil, err
+	}
+	exited := make(chan syscall.WaitStatus, 1)
+	p.waiting[pid] = exited
+	return exited, nil
+}
+
+// release removes the cgroup of a finished command once it is empty.
+func (p *processes) release(id string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lingering[id] = true
+	for id := range p.lingering {
+		if err := unix.Rmdir(filepath.Join(p.cgroup, id)); !errors.Is(err, unix.EBUSY) {
+			delete(p.lingering, id)
+		}
+	}
+}
+
+// kill ends all of a command's processes and waits until they are gone.
+func (p *processes) kill(ctx context.Context, id string) error {
+	dir := filepath.Join(p.cgroup, id)
+	for {
+		err := os.WriteFile(dir+"/cgroup.kill", []byte("1"), 0)
+		var events []byte
+		if err == nil {
+			events, err = os.ReadFile(dir + "/cgroup.events")
+		}
+		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENODEV) || bytes.Contains(events, []byte("populated 0")) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}

@@ -1,0 +1,157 @@
+// Package boot turns a bare kernel into a machine: drivers, root filesystem, limits and network.
+package boot
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/thread"
+)
+
+// WorkloadCgroup holds every command.
+const WorkloadCgroup = "/sys/fs/cgroup/workload"
+
+// agentReserve is the memory that commands cannot take, so that the agent still answers when they
+// have taken the rest.
+const agentReserve = 48 << 20
+
+// Run prepares the guest and returns the agent's listener.
+func Run() (net.Listener, error) {
+	for _, step := range []struct {
+		name string
+		run  func() error
+	}{
+		{"loading drivers", loadModules},
+		{"mounting the root filesystem", switchRoot},
+		{"mounting system filesystems", mountSystem},
+		{"setting limits", setLimits},
+		{"configuring " + guestnet.DataLink, configureDataLink},
+	} {
+		if err := step.run(); err != nil {
+			return nil, fmt.Errorf("%s: %w", step.name, err)
+		}
+	}
+	return listenOnControlLink()
+}
+
+func loadModules() error {
+	modules, err := filepath.Glob("/modules/*.ko")
+	if err != nil {
+		return err
+	}
+	for _, path := range modules {
+		image, err := os.ReadFile(path)
+		if err != nil {
+			return err
+		}
+		if err := unix.InitModule(image, ""); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	return os.RemoveAll("/modules")
+}
+
+type mount struct {
+	source, target, kind string
+	flags                uintptr
+	options              string
+}
+
+func mountAll(mounts ...mount) error {
+	for _, m := range mounts {
+		if err := os.MkdirAll(m.target, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(m.source, m.target, m.kind, m.flags, m.options); err != nil {
+			return fmt.Errorf("%s on %s: %w", m.source, m.target, err)
+		}
+	}
+	return nil
+}
+
+// findDisks tells the image from the writable disk by its being read-only, since VMMs order their
+// devices differently.
+func findDisks() (image, disk string, err error) {
+	for _, name := range []string{"vda", "vdb"} {
+		readOnly, err := os.ReadFile("/sys/block/" + name + "/ro")
+		if err != nil {
+			return "", "", err
+		}
+		if string(readOnly) == "1\n" {
+			image = "/dev/" + name
+		} else {
+			disk = "/dev/" + name
+		}
+	}
+	if image == "" || disk == "" {
+		return "", "", errors.New("expected one read-only and one writable disk")
+	}
+	return image, disk, nil
+}
+
+func switchRoot() error {
+	if err := mountAll(mount{"dev", "/dev", "devtmpfs", 0, ""}, mount{"sys", "/sys", "sysfs", 0, ""}); err != nil {
+		return err
+	}
+	image, disk, err := findDisks()
+	if err != nil {
+		return err
+	}
+	// noinit_itable keeps the kernel from writing zeros over the sparse disk.
+	if err := mountAll(mount{image, "/image", "erofs", unix.MS_RDONLY, ""}, mount{disk, "/disk", "ext4", unix.MS_NOATIME, "noinit_itable"}); err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
+		return err
+	}
+	if err := mountAll(mount{"overlay", "/new", "overlay", unix.MS_NOATIME, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"}); err != nil {
+		return err
+	}
+	return errors.Join(unix.Chdir("/new"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), unix.Chdir("/"))
+}
+
+func mountSystem() error {
+	const plain = unix.MS_NOSUID | unix.MS_NODEV
+	err := mountAll(
+		mount{"dev", "/dev", "devtmpfs", unix.MS_NOSUID, ""},
+		mount{"pts", "/dev/pts", "devpts", unix.MS_NOSUID, "gid=5,mode=620,ptmxmode=666"},
+		mount{"shm", "/dev/shm", "tmpfs", plain, ""},
+		mount{"proc", "/proc", "proc", plain, ""},
+		mount{"sys", "/sys", "sysfs", plain, ""},
+		mount{"cgroup", "/sys/fs/cgroup", "cgroup2", plain, ""},
+		mount{"run", "/run", "tmpfs", plain, "mode=755,size=32m"},
+	)
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		os.Symlink("/proc/self/fd", "/dev/fd"),
+		os.Symlink("/proc/self/fd/0", "/dev/stdin"),
+		os.Symlink("/proc/self/fd/1", "/dev/stdout"),
+		os.Symlink("/proc/self/fd/2", "/dev/stderr"),
+	)
+}
+
+func setLimits() error {
+	var info unix.Sysinfo_t
+	if err := unix.Sysinfo(&info); err != nil {
+		return err
+	}
+	memory := info.Freeram*uint64(info.Unit) - agentReserve
+	return errors.Join(
+		os.WriteFile("/sys/fs/cgroup/cgroup.subtree_control", []byte("+memory +pids +cpu"), 0),
+		os.Mkdir(WorkloadCgroup, 0o755),
+		os.WriteFile(WorkloadCgroup+"/memory.max", []byte(strconv.FormatUint(memory, 10)), 0),
+		// The kernel's own limit on threads is one for each 128 KiB. A fork bomb must hit this first.
+		os.WriteFile(WorkloadCgroup+"/pids.max", []byte(strconv.FormatUint(memory/(256<<10), 10)), 0),
+		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20}),
+		thread.Sysctl("net/ipv4/ping_group_range", "0 2147483647"),
+	)
+}
