@@ -1,0 +1,147 @@
+// Package handoff passes a VM's packet socket from the nodeagent to the proxy, over a Unix socket.
+//
+// Each VM has a connection of its own. The nodeagent sends an Attachment with the descriptor, and
+// the proxy answers "ok" or an error. The VM has a network for as long as the connection lasts.
+package handoff
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/disk"
+)
+
+// SocketFile is the socket's name in the proxy's directory.
+const SocketFile = "attach.sock"
+
+const (
+	network    = "unixpacket"
+	accepted   = "ok"
+	maxMessage = 4096
+	timeout    = 30 * time.Second
+)
+
+// A Link is one end of a VM's connection.
+type Link struct{ conn *net.UnixConn }
+
+// Wait returns once the other end has let go, or Close was called.
+func (l *Link) Wait() { _, _ = io.Copy(io.Discard, l.conn) }
+
+// Close ends the attachment.
+func (l *Link) Close() { l.conn.Close() }
+
+// Detach asks the proxy to let go. Wait returns once it has, and has recorded the last events.
+func (l *Link) Detach() {
+	_ = l.conn.CloseWrite()
+	_ = l.conn.SetReadDeadline(time.Now().Add(timeout))
+}
+
+// Send gives the proxy a copy of socket, and returns once the proxy is serving it.
+func Send(ctx context.Context, path string, who *meshv1.Attachment, socket *os.File) (*Link, error) {
+	message, err := proto.Marshal(who)
+	if err != nil {
+		return nil, err
+	}
+	l := &Link{}
+	err = disk.WithShortPath(path, func(short string) (err error) {
+		l.conn, err = net.DialUnix(network, nil, &net.UnixAddr{Name: short, Net: network})
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("reaching the proxy: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	stop := context.AfterFunc(ctx, l.Close)
+
+	reply := make([]byte, maxMessage)
+	n := 0
+	// Fd would put the socket, which the proxy shares, in blocking mode.
+	raw, err := socket.SyscallConn()
+	if err == nil {
+		_ = raw.Control(func(fd uintptr) { _, _, err = l.conn.WriteMsgUnix(message, unix.UnixRights(int(fd)), nil) })
+	}
+	if err == nil {
+		n, err = l.conn.Read(reply)
+	}
+	if !stop() {
+		err = ctx.Err()
+	} else if err == nil && string(reply[:n]) != accepted {
+		err = errors.New(string(reply[:n]))
+	}
+	if err != nil {
+		l.Close()
+		return nil, fmt.Errorf("attaching to the proxy: %w", err)
+	}
+	return l, nil
+}
+
+// Listen opens the proxy's socket.
+func Listen(path string) (*net.UnixListener, error) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	return net.ListenUnix(network, &net.UnixAddr{Name: path, Net: network})
+}
+
+// Receive reads an attachment from a new connection. Only root, which is to say the nodeagent, may
+// say whose traffic a socket carries.
+func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, *os.File, error) {
+	l := &Link{conn}
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return l, nil, nil, err
+	}
+	var peer *unix.Ucred
+	_ = raw.Control(func(fd uintptr) { peer, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+
+	message, control := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
+	_ = conn.SetReadDeadline(time.Now().Add(timeout))
+	n, controlBytes, _, _, err := conn.ReadMsgUnix(message, control)
+	_ = conn.SetReadDeadline(time.Time{})
+	if err != nil {
+		return l, nil, nil, err
+	}
+	var files []*os.File
+	if messages, _ := unix.ParseSocketControlMessage(control[:controlBytes]); len(messages) == 1 {
+		fds, _ := unix.ParseUnixRights(&messages[0])
+		for _, fd := range fds {
+			files = append(files, os.NewFile(uintptr(fd), "vm"))
+		}
+	}
+	who := &meshv1.Attachment{}
+	switch {
+	case peer == nil || peer.Uid != 0:
+		err = errors.New("only the nodeagent may attach a VM")
+	case len(files) != 1:
+		err = errors.New("expected one descriptor")
+	default:
+		err = proto.Unmarshal(message[:n], who)
+	}
+	if err != nil {
+		for _, file := range files {
+			file.Close()
+		}
+		return l, nil, nil, err
+	}
+	return l, who, files[0], nil
+}
+
+// Answer tells the nodeagent whether the VM is attached.
+func (l *Link) Answer(err error) {
+	reply := accepted
+	if err != nil {
+		reply = fmt.Sprintf("%.1000s", err)
+	}
+	_, _ = l.conn.Write([]byte(reply))
+}

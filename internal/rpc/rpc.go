@@ -1,0 +1,152 @@
+// Package rpc is the gRPC plumbing that every service shares: TLS, who may call what, validation,
+// tracing, health and reflection.
+package rpc
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"runtime/debug"
+	"time"
+
+	"buf.build/go/protovalidate"
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
+	validate "github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/protovalidate"
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
+	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/status"
+
+	"github.com/firebreak-dev/firebreak/internal/pki"
+)
+
+const (
+	// MaxRequestBytes bounds a message to the public API.
+	MaxRequestBytes = 4 << 20
+	// MaxMeshBytes leaves room for the largest request inside a batch of events.
+	MaxMeshBytes = 16 << 20
+
+	// Fixed windows keep a slow reader from growing a service's memory.
+	streamWindow = 1 << 20
+	connWindow   = 8 << 20
+	maxStreams   = 4096
+	drainTimeout = 2 * time.Second
+)
+
+// An Authorizer admits or refuses a call, and may add to its context.
+type Authorizer func(ctx context.Context, method string) (context.Context, error)
+
+// NewMeshServer serves other services, by their certificates.
+func NewMeshServer(creds *pki.Credentials) *grpc.Server {
+	return newServer(creds.MeshServer(), authorizeService, MaxMeshBytes)
+}
+
+// NewPublicServer serves clients that authorize admits.
+func NewPublicServer(creds *pki.Credentials, authorize Authorizer) *grpc.Server {
+	return newServer(creds.PublicServer(), authorize, MaxRequestBytes)
+}
+
+func newServer(config *tls.Config, authorize Authorizer, maxBytes int) *grpc.Server {
+	admit := func(ctx context.Context) (context.Context, error) {
+		method, _ := grpc.Method(ctx)
+		return authorize(ctx, method)
+	}
+	onPanic := recovery.WithRecoveryHandler(func(cause any) error {
+		slog.Error("panic in a handler", "cause", cause, "stack", string(debug.Stack()))
+		return status.Error(codes.Internal, "internal error; see the service's log")
+	})
+	logger := logging.LoggerFunc(func(ctx context.Context, _ logging.Level, message string, fields ...any) {
+		slog.DebugContext(ctx, message, fields...)
+	})
+	onFinish := logging.WithLogOnEvents(logging.FinishCall)
+
+	s := grpc.NewServer(
+		grpc.Creds(credentials.NewTLS(config)),
+		grpc.StatsHandler(otelgrpc.NewServerHandler()),
+		grpc.MaxRecvMsgSize(maxBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(64<<10),
+		grpc.StaticStreamWindowSize(streamWindow), grpc.StaticConnWindowSize(connWindow),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 30 * time.Second}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
+		grpc.ChainUnaryInterceptor(
+			logging.UnaryServerInterceptor(logger, onFinish),
+			func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+				reply, err := next(ctx, req)
+				return reply, toStatus(info.FullMethod, err)
+			},
+			recovery.UnaryServerInterceptor(onPanic),
+			auth.UnaryServerInterceptor(admit),
+			validate.UnaryServerInterceptor(protovalidate.GlobalValidator),
+		),
+		grpc.ChainStreamInterceptor(
+			logging.StreamServerInterceptor(logger, onFinish),
+			func(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
+				return toStatus(info.FullMethod, next(server, stream))
+			},
+			recovery.StreamServerInterceptor(onPanic),
+			auth.StreamServerInterceptor(admit),
+			validate.StreamServerInterceptor(protovalidate.GlobalValidator),
+		),
+	)
+	grpc_health_v1.RegisterHealthServer(s, health.NewServer())
+	reflection.Register(s)
+	return s
+}
+
+// Serve runs s until ctx ends, and then gives open calls a moment to finish.
+func Serve(ctx context.Context, s *grpc.Server, listener net.Listener) error {
+	failed := make(chan error, 1)
+	go func() { failed <- s.Serve(listener) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+	defer time.AfterFunc(drainTimeout, s.Stop).Stop()
+	s.GracefulStop()
+	return nil
+}
+
+// Dial returns a connection to a service, which must prove that it has the given role. It connects
+// when first used and again after any failure, so services can start in any order.
+func Dial(creds *pki.Credentials, role pki.Role, address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:///"+address, append([]grpc.DialOption{
+		grpc.WithTransportCredentials(credentials.NewTLS(creds.Client(role))),
+		grpc.WithAuthority(role.ServerName()),
+		grpc.WithNoProxy(),
+		grpc.WithStatsHandler(otelgrpc.NewClientHandler()),
+		grpc.WithStaticStreamWindowSize(streamWindow), grpc.WithStaticConnWindowSize(connWindow),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMeshBytes)),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 15 * time.Second}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+			MinConnectTimeout: 20 * time.Second,
+		}),
+	}, options...)...)
+}
+
+// Relay passes on a stream's messages until it ends.
+func Relay[T any](recv func() (T, error), send func(T) error) error {
+	for {
+		message, err := recv()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if err := send(message); err != nil {
+			return err
+		}
+	}
+}

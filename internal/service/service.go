@@ -1,0 +1,95 @@
+// Package service is how every service starts: configuration, certificates, its listener, giving up
+// root, tracing, and its connections to etcd and the monitor.
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+
+	"google.golang.org/grpc"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/confine"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/state"
+)
+
+// An Env is what a service is given. The working directory is Config.Dir.
+type Env struct {
+	Config      Config
+	Credentials *pki.Credentials
+	// Ready announces that the service takes calls at an address.
+	Ready func(address string)
+}
+
+// A Main runs a service until ctx ends.
+type Main func(ctx context.Context, env Env) error
+
+// Run sets the process up for a service and runs it. keep are the capabilities that it keeps if it
+// gives up root.
+func Run(ctx context.Context, role pki.Role, config Config, ready func(string), main Main, keep ...int) error {
+	if err := os.Chdir(config.Dir); err != nil {
+		return err
+	}
+	creds, err := pki.Load(".")
+	if err != nil {
+		return err
+	}
+	if creds.Identity.Role != role {
+		return fmt.Errorf("the certificate in %s is for the %s, not the %s", config.Dir, creds.Identity.Role, role)
+	}
+	stopTracing, err := startTracing(ctx, creds.Identity)
+	if err != nil {
+		return err
+	}
+	defer stopTracing()
+	if config.UID != 0 {
+		if err := errors.Join(confine.ToWorkingDirectory(), confine.ToUser(config.UID, keep...)); err != nil {
+			return err
+		}
+	}
+	return main(ctx, Env{Config: config, Credentials: creds, Ready: ready})
+}
+
+// Listen opens the service's address.
+func (e Env) Listen(ctx context.Context) (net.Listener, error) {
+	return new(net.ListenConfig).Listen(ctx, "tcp", e.Config.Listen)
+}
+
+// A Mesh is a producer's connections to the rest.
+type Mesh struct {
+	Store   *state.Store
+	Monitor *grpc.ClientConn
+	Spool   *spool.Spool
+}
+
+// Join connects to etcd and the monitor, and opens the service's spool.
+func (e Env) Join(ctx context.Context) (*Mesh, error) {
+	store, err := state.Open(ctx, e.Config.Etcd, e.Credentials)
+	if err != nil {
+		return nil, err
+	}
+	monitor, err := rpc.Dial(e.Credentials, pki.Monitor, e.Config.Monitor)
+	if err != nil {
+		return nil, errors.Join(err, store.Close())
+	}
+	options := spool.Options{Quota: int64(e.Config.SpoolMiB) << 20, StallAfter: e.Config.MonitorTimeout}
+	events, err := spool.Open("spool", options, meshv1.NewIngestServiceClient(monitor))
+	if err != nil {
+		return nil, errors.Join(err, store.Close(), monitor.Close())
+	}
+	return &Mesh{Store: store, Monitor: monitor, Spool: events}, nil
+}
+
+// Close sends what evidence it can, and disconnects.
+func (m *Mesh) Close() {
+	if err := errors.Join(m.Spool.Close(), m.Monitor.Close(), m.Store.Close()); err != nil {
+		slog.Error("leaving the mesh", "error", err)
+	}
+}

@@ -1,0 +1,338 @@
+package spool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+)
+
+const (
+	// syncDelay is how long an event that nobody waits for may stay in memory.
+	syncDelay = 25 * time.Millisecond
+	// idleTimeout is how long a log that nobody holds keeps its file.
+	idleTimeout = 10 * time.Second
+	retryDelay  = 200 * time.Millisecond
+	shipTimeout = 30 * time.Second
+	batchBytes  = 1 << 20
+)
+
+var (
+	errFull   = status.Error(codes.ResourceExhausted, "the engagement is stalled: its evidence spool is full")
+	errUnread = status.Error(codes.Unavailable, "the engagement is stalled: the monitor is not taking its evidence")
+	errClosed = status.Error(codes.Unavailable, "the service is stopping")
+)
+
+// A Log is one engagement's part of a spool.
+type Log struct {
+	spool              *Spool
+	tenant, engagement string
+	holders            int // Guarded by the spool's lock.
+	cancel             context.CancelFunc
+
+	dirty, urgent chan struct{} // Wake the syncer.
+	progress      wait.Signal   // synced, ring.Tail or err changed.
+
+	mu   sync.Mutex
+	ring *ring
+	// head is where the next record goes, and all before synced is on disk. Space is free only up
+	// to reclaimed, the last tail that is on disk too: recovery starts reading there.
+	head, synced position
+	reclaimed    int64
+	waitingSince time.Time // Since when the oldest unsent event has waited; zero if there is none.
+	gap          *firebreakv1.Event
+	err          error // A failed write or sync. Nothing is recorded after it.
+}
+
+// start needs the spool's lock.
+func (s *Spool) start(tenant, engagement string, r *ring, head position, crashed bool) *Log {
+	ctx, cancel := context.WithCancel(s.ctx)
+	l := &Log{
+		spool: s, tenant: tenant, engagement: engagement, cancel: cancel,
+		dirty: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
+		ring: r, head: head, synced: head, reclaimed: r.Tail.Offset,
+	}
+	if head != r.Tail {
+		l.waitingSince = time.Now()
+	}
+	if crashed {
+		l.gap = l.gapEvent("the service ended abruptly, so its last events may be missing")
+		l.writeGap()
+	}
+	s.logs[fileName(tenant, engagement)] = l
+	s.workers.Go(func() {
+		var loops sync.WaitGroup
+		loops.Go(func() { l.syncLoop(ctx) })
+		l.shipLoop(ctx)
+		loops.Wait()
+		l.close()
+	})
+	return l
+}
+
+// Release undoes one Hold.
+func (l *Log) Release() {
+	l.spool.mu.Lock()
+	defer l.spool.mu.Unlock()
+	l.holders--
+}
+
+// Stalled returns why nothing new may start, or nil. It leaves a quarter of the quota for the
+// events that end what has already begun.
+func (l *Log) Stalled() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case l.err != nil:
+		return l.err
+	case l.head.Offset-l.reclaimed > l.ring.capacity/4*3:
+		return errFull
+	case !l.waitingSince.IsZero() && time.Since(l.waitingSince) > l.spool.options.StallAfter:
+		return errUnread
+	}
+	return nil
+}
+
+// Append records an event about something that has happened. It is on disk within 100 ms. If it
+// does not fit, a later gap event counts it. Append takes ownership of e.
+func (l *Log) Append(e *firebreakv1.Event) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err := l.write(e); err != nil {
+		if l.gap == nil {
+			slog.Error("evidence is being lost", "tenant", l.tenant, "engagement", l.engagement, "error", err)
+			l.gap = l.gapEvent("events were lost: " + status.Convert(err).Message())
+		}
+		l.gap.Count += max(e.GetCount(), 1)
+	}
+}
+
+// Commit records an event about something that must not happen unrecorded. It returns nil only once
+// the event is on disk, and refuses while the log is stalled. Commit takes ownership of e.
+func (l *Log) Commit(ctx context.Context, e *firebreakv1.Event) error {
+	if err := l.Stalled(); err != nil {
+		return err
+	}
+	l.mu.Lock()
+	err := l.write(e)
+	l.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return l.await(ctx, func() position { return l.synced })
+}
+
+func (l *Log) flush(ctx context.Context) error {
+	return l.await(ctx, func() position { return l.ring.Tail })
+}
+
+// await waits until a position, read under the lock, has reached the present head.
+func (l *Log) await(ctx context.Context, reached func() position) (err error) {
+	l.mu.Lock()
+	target := l.head.Offset
+	l.mu.Unlock()
+	nudge(l.urgent)
+	waitErr := l.progress.Until(ctx, func() bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if reached().Offset >= target {
+			return true
+		}
+		err = l.err
+		return err != nil
+	})
+	return errors.Join(err, waitErr)
+}
+
+func nudge(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func (l *Log) gapEvent(reason string) *firebreakv1.Event {
+	return &firebreakv1.Event{Kind: "gap", Reason: reason, Time: timestamppb.Now()}
+}
+
+// writeGap and write need the lock.
+func (l *Log) writeGap() {
+	if l.gap != nil && l.write(l.gap) == nil {
+		l.gap = nil
+	}
+}
+
+func (l *Log) write(e *firebreakv1.Event) error {
+	if l.err != nil {
+		return l.err
+	}
+	if e.Time == nil {
+		e.Time = timestamppb.Now()
+	}
+	if e.Witness == firebreakv1.Witness_WITNESS_UNSPECIFIED {
+		e.Witness = firebreakv1.Witness_WITNESS_HOST
+	}
+	data, err := proto.Marshal(e)
+	if err != nil {
+		return err
+	}
+	if l.head.Offset+recordHeader+int64(len(data))-l.reclaimed > l.ring.capacity {
+		return errFull
+	}
+	next, err := l.ring.write(l.head, data)
+	if err != nil {
+		return l.fail(err)
+	}
+	if l.waitingSince.IsZero() {
+		l.waitingSince = time.Now()
+	}
+	l.head = next
+	nudge(l.dirty)
+	return nil
+}
+
+// fail needs the lock. After a failed sync the kernel may have dropped the data, so there is no retry.
+func (l *Log) fail(err error) error {
+	if l.err == nil {
+		slog.Error("the evidence spool failed", "tenant", l.tenant, "engagement", l.engagement, "error", err)
+		l.err = status.Errorf(codes.Unavailable, "the engagement is stalled: its evidence spool failed: %v", err)
+		l.progress.Notify()
+	}
+	return l.err
+}
+
+func (l *Log) failure() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if errors.Is(l.err, errClosed) {
+		return nil
+	}
+	return l.err
+}
+
+func (l *Log) drained() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ring.Tail == l.head && l.gap == nil
+}
+
+func (l *Log) syncLoop(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-l.urgent:
+		case <-l.dirty:
+			select {
+			case <-l.urgent:
+			case <-time.After(syncDelay):
+			}
+		}
+		l.mu.Lock()
+		head, tail := l.head, l.ring.Tail.Offset
+		idle := head == l.synced && tail == l.reclaimed
+		l.mu.Unlock()
+		if idle {
+			continue
+		}
+		err := l.ring.sync()
+		l.mu.Lock()
+		if err != nil {
+			_ = l.fail(err)
+		} else if l.err == nil {
+			l.synced, l.reclaimed = head, tail
+			l.writeGap()
+		}
+		l.mu.Unlock()
+		l.progress.Notify()
+	}
+}
+
+// shipLoop sends only what is on disk. Otherwise a crash could reuse the number of an event that
+// the monitor already has, and the new event would be dropped as a repeat.
+func (l *Log) shipLoop(ctx context.Context) {
+	failing := false
+	for ctx.Err() == nil {
+		var from, to position
+		idle, cancel := context.WithTimeout(ctx, idleTimeout)
+		err := l.progress.Until(idle, func() bool {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			from, to = l.ring.Tail, l.synced
+			return from != to
+		})
+		cancel()
+		if err != nil {
+			l.spool.retire(l)
+			continue
+		}
+		if err = l.ship(ctx, from, to); err != nil {
+			if !failing && ctx.Err() == nil {
+				slog.Warn("cannot send evidence; it is kept", "tenant", l.tenant, "engagement", l.engagement, "error", err)
+			}
+			wait.Sleep(ctx, retryDelay)
+		}
+		failing = err != nil
+	}
+}
+
+func (l *Log) ship(ctx context.Context, from, to position) error {
+	batch := &meshv1.IngestRequest{Tenant: l.tenant, Engagement: l.engagement, Stream: string(l.ring.Stream[:]), FirstSequence: from.Sequence}
+	at := from
+	for at != to && at.Offset-from.Offset < batchBytes {
+		data, next, err := l.ring.read(at)
+		event := &firebreakv1.Event{}
+		if err == nil {
+			err = proto.Unmarshal(data, event)
+		}
+		if err != nil {
+			return fmt.Errorf("reading event %d: %w", at.Sequence, err)
+		}
+		batch.Events, at = append(batch.Events, event), next
+	}
+	ctx, cancel := context.WithTimeout(ctx, shipTimeout)
+	defer cancel()
+	if _, err := l.spool.monitor.Ingest(ctx, batch); err != nil {
+		return err
+	}
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ring.Tail, l.waitingSince = at, time.Time{}
+	if at != l.head {
+		l.waitingSince = time.Now()
+	}
+	if err := l.ring.writeHeader(); err != nil {
+		return l.fail(err)
+	}
+	nudge(l.dirty)
+	l.progress.Notify()
+	return nil
+}
+
+func (l *Log) close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.writeGap()
+	err := l.ring.sync()
+	if l.ring.Closed = err == nil && l.err == nil && l.gap == nil; l.ring.Closed {
+		err = errors.Join(l.ring.writeHeader(), l.ring.sync())
+	}
+	if err = errors.Join(err, l.ring.file.Close()); err != nil {
+		_ = l.fail(err)
+	} else if l.err == nil {
+		l.err = errClosed
+	}
+	l.progress.Notify()
+}

@@ -1,0 +1,105 @@
+// Package state is the layout of etcd: which records there are, and under which keys. etcd holds
+// desired and observed state, never events or blobs. A Store is safe for concurrent use.
+package state
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+)
+
+const (
+	root      = "/firebreak/"
+	formatKey = root + "format"
+	format    = "1"
+
+	// ReconcilerElection is the prefix under which schedulers elect the one that reconciles.
+	ReconcilerElection = root + "election/reconciler"
+
+	// callTimeout turns an unreachable etcd into an error, where its client would wait for ever.
+	callTimeout = 15 * time.Second
+)
+
+// A Store has one table for each kind of record. All that a tenant owns has the tenant as the first
+// part of its key.
+type Store struct {
+	Client *clientv3.Client
+
+	Tenants     Table[*firebreakv1.Tenant]     // tenant
+	Tokens      Table[*meshv1.TokenRecord]     // tenant, id
+	Engagements Table[*firebreakv1.Engagement] // tenant, name
+	Templates   Table[*firebreakv1.Template]   // tenant, name
+	Sandboxes   Table[*firebreakv1.Sandbox]    // tenant, id
+	Requests    Table[*meshv1.RequestRecord]   // tenant, engagement, hash of the request id
+	Exits       Table[*meshv1.ExitRecord]      // tenant, sandbox
+	Nodes       Table[*meshv1.NodeRecord]      // name
+}
+
+// Open connects to etcd, and refuses data in a format that it does not know.
+func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Store, error) {
+	client, err := clientv3.New(clientv3.Config{
+		Endpoints: endpoints, TLS: creds.Client(pki.Etcd), Logger: zap.NewNop(),
+		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 5 * time.Second,
+		DialOptions: []grpc.DialOption{grpc.WithNoProxy(), grpc.WithAuthority(pki.Etcd.ServerName())},
+	})
+	if err != nil {
+		return nil, fmt.Errorf("connecting to etcd: %w", err)
+	}
+	s := &Store{
+		Client:      client,
+		Tenants:     newTable[*firebreakv1.Tenant](client, "tenants", "tenant"),
+		Tokens:      newTable[*meshv1.TokenRecord](client, "tokens", "token"),
+		Engagements: newTable[*firebreakv1.Engagement](client, "engagements", "engagement"),
+		Templates:   newTable[*firebreakv1.Template](client, "templates", "template"),
+		Sandboxes:   newTable[*firebreakv1.Sandbox](client, "sandboxes", "sandbox"),
+		Requests:    newTable[*meshv1.RequestRecord](client, "requests", "request"),
+		Exits:       newTable[*meshv1.ExitRecord](client, "exits", "exit"),
+		Nodes:       newTable[*meshv1.NodeRecord](client, "nodes", "node"),
+	}
+	if err := s.checkFormat(ctx); err != nil {
+		return nil, errors.Join(fmt.Errorf("etcd at %v: %w", endpoints, err), client.Close())
+	}
+	return s, nil
+}
+
+func (s *Store) checkFormat(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	reply, err := s.Client.Txn(ctx).If(absent(formatKey)).Then(clientv3.OpPut(formatKey, format)).Else(clientv3.OpGet(formatKey)).Commit()
+	if err != nil || reply.Succeeded {
+		return err
+	}
+	if found := string(reply.Responses[0].GetResponseRange().Kvs[0].Value); found != format {
+		return fmt.Errorf("its state has format %q, and this version reads format %s; upgrade Firebreak", found, format)
+	}
+	return nil
+}
+
+// Close disconnects.
+func (s *Store) Close() error { return s.Client.Close() }
+
+// Commit makes all of the changes if all of the conditions hold, and reports whether they did.
+func (s *Store) Commit(ctx context.Context, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
+	return commit(ctx, s.Client, conditions, changes...)
+}
+
+func commit(ctx context.Context, client *clientv3.Client, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
+	bounded, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	reply, err := client.Txn(bounded).If(conditions...).Then(changes...).Commit()
+	if err != nil {
+		return false, unavailable(ctx, err)
+	}
+	return reply.Succeeded, nil
+}
+
+func absent(key string) clientv3.Cmp { return clientv3.Compare(clientv3.CreateRevision(key), "=", 0) }

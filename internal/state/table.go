@@ -1,0 +1,207 @@
+package state
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/firebreak-dev/firebreak/internal/wait"
+)
+
+// A Key is the path of a record in its table, or the start of one. No part holds a "/".
+type Key []string
+
+// A Table holds one kind of record. Its errors are gRPC statuses that a client may be shown.
+type Table[T proto.Message] struct {
+	client       *clientv3.Client
+	prefix, noun string
+}
+
+func newTable[T proto.Message](client *clientv3.Client, name, noun string) Table[T] {
+	return Table[T]{client: client, prefix: root + name + "/", noun: noun}
+}
+
+func (t Table[T]) path(key Key) string { return t.prefix + strings.Join(key, "/") }
+
+func (t Table[T]) decode(key, value []byte) (T, error) {
+	var zero T
+	record, _ := zero.ProtoReflect().New().Interface().(T)
+	if err := proto.Unmarshal(value, record); err != nil {
+		return zero, status.Errorf(codes.DataLoss, "the record %s cannot be read: %v", key, err)
+	}
+	return record, nil
+}
+
+// NotFound is the error for a record that is missing, or that the caller must not know of.
+func (t Table[T]) NotFound(name string) error {
+	return status.Errorf(codes.NotFound, "no %s %q", t.noun, name)
+}
+
+// IsNotFound reports whether err came from NotFound.
+func IsNotFound(err error) bool { return status.Code(err) == codes.NotFound }
+
+func unavailable(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return status.Errorf(codes.Unavailable, "etcd: %v", err)
+}
+
+func (t Table[T]) read(ctx context.Context, path string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	bounded, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	reply, err := t.client.Get(bounded, path, options...)
+	if err != nil {
+		return nil, unavailable(ctx, err)
+	}
+	return reply, nil
+}
+
+// Get returns a record.
+func (t Table[T]) Get(ctx context.Context, key Key) (T, error) {
+	record, _, err := t.get(ctx, key)
+	return record, err
+}
+
+func (t Table[T]) get(ctx context.Context, key Key) (record T, revision int64, err error) {
+	reply, err := t.read(ctx, t.path(key))
+	if err != nil {
+		return record, 0, err
+	}
+	if len(reply.Kvs) == 0 {
+		return record, 0, t.NotFound(key[len(key)-1])
+	}
+	record, err = t.decode(reply.Kvs[0].Key, reply.Kvs[0].Value)
+	return record, reply.Kvs[0].ModRevision, err
+}
+
+// Revision returns a number that changes whenever the record does, and is 0 if there is none.
+// It has been confirmed by a quorum.
+func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
+	reply, err := t.read(ctx, t.path(key), clientv3.WithKeysOnly())
+	if err != nil || len(reply.Kvs) == 0 {
+		return 0, err
+	}
+	return reply.Kvs[0].ModRevision, nil
+}
+
+// Absent is the condition that there is no such record.
+func (t Table[T]) Absent(key Key) clientv3.Cmp { return absent(t.path(key)) }
+
+// PutOp is the change that stores a record.
+func (t Table[T]) PutOp(key Key, record T, options ...clientv3.OpOption) clientv3.Op {
+	value, err := proto.Marshal(record)
+	if err != nil {
+		// Only text that is not UTF-8 can do this, and it is cleaned where it comes in.
+		panic(fmt.Sprintf("encoding %s: %v", t.path(key), err))
+	}
+	return clientv3.OpPut(t.path(key), string(value), options...)
+}
+
+// Put stores a record, whether or not there is one.
+func (t Table[T]) Put(ctx context.Context, key Key, record T, options ...clientv3.OpOption) error {
+	_, err := commit(ctx, t.client, nil, t.PutOp(key, record, options...))
+	return err
+}
+
+// Create stores a record that must be new.
+func (t Table[T]) Create(ctx context.Context, key Key, record T) error {
+	created, err := commit(ctx, t.client, []clientv3.Cmp{t.Absent(key)}, t.PutOp(key, record))
+	if err == nil && !created {
+		return status.Errorf(codes.AlreadyExists, "the %s %q already exists", t.noun, key[len(key)-1])
+	}
+	return err
+}
+
+// Update applies change to a record, again if someone else changed it meanwhile.
+func (t Table[T]) Update(ctx context.Context, key Key, change func(T) error) (T, error) {
+	for {
+		record, revision, err := t.get(ctx, key)
+		if err == nil {
+			err = change(record)
+		}
+		if err != nil {
+			return record, err
+		}
+		unchanged := clientv3.Compare(clientv3.ModRevision(t.path(key)), "=", revision)
+		if stored, err := commit(ctx, t.client, []clientv3.Cmp{unchanged}, t.PutOp(key, record)); stored || err != nil {
+			return record, err
+		}
+	}
+}
+
+// Delete removes a record that must exist.
+func (t Table[T]) Delete(ctx context.Context, key Key) error {
+	exists := clientv3.Compare(clientv3.CreateRevision(t.path(key)), ">", 0)
+	deleted, err := commit(ctx, t.client, []clientv3.Cmp{exists}, clientv3.OpDelete(t.path(key)))
+	if err == nil && !deleted {
+		return t.NotFound(key[len(key)-1])
+	}
+	return err
+}
+
+// An Entry is a record, and the rest of its key below the prefix that was listed.
+type Entry[T any] struct {
+	Name   string
+	Record T
+}
+
+// List yields the records below a prefix in key order, starting after the given name. It stops at
+// the first error.
+func (t Table[T]) List(ctx context.Context, prefix Key, after string) iter.Seq2[Entry[T], error] {
+	const batch = 64 // An engagement can be a MiB.
+	base := t.below(prefix)
+	return func(yield func(Entry[T], error) bool) {
+		for more := true; more; {
+			reply, err := t.read(ctx, base+after+"\x00", clientv3.WithRange(clientv3.GetPrefixRangeEnd(base)), clientv3.WithLimit(batch))
+			if err != nil {
+				yield(Entry[T]{}, err)
+				return
+			}
+			for _, kv := range reply.Kvs {
+				after = strings.TrimPrefix(string(kv.Key), base)
+				record, err := t.decode(kv.Key, kv.Value)
+				if !yield(Entry[T]{after, record}, err) || err != nil {
+					return
+				}
+			}
+			more = reply.More
+		}
+	}
+}
+
+func (t Table[T]) below(prefix Key) string {
+	if len(prefix) == 0 {
+		return t.prefix
+	}
+	return t.path(prefix) + "/"
+}
+
+// Changes signals soon after the record at key changes, or with an empty key, any in the table.
+// It is a hint that may be lost or spurious: its reader must also poll.
+func (t Table[T]) Changes(ctx context.Context, key Key) <-chan struct{} {
+	var options []clientv3.OpOption
+	if len(key) == 0 {
+		options = append(options, clientv3.WithPrefix())
+	}
+	changed := make(chan struct{}, 1)
+	go func() {
+		for ctx.Err() == nil && t.client.Ctx().Err() == nil {
+			for range t.client.Watch(ctx, t.path(key), options...) {
+				select {
+				case changed <- struct{}{}:
+				default:
+				}
+			}
+			wait.Sleep(ctx, time.Second)
+		}
+	}()
+	return changed
+}
