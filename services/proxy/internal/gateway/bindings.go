@@ -1,0 +1,76 @@
+package gateway
+
+import (
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/firebreak-dev/firebreak/internal/scope"
+)
+
+const (
+	maxBoundAddresses = 65536
+	// maxNamesPerAddress keeps the most recent, since a wildcard record gives one address any number.
+	maxNamesPerAddress = 32
+	// An answer is trusted for its TTL within these bounds, and is then asked for again. Tools keep
+	// addresses for hours, and meanwhile an address can pass to another owner.
+	minBindingLife, maxBindingLife = 5 * time.Minute, time.Hour
+)
+
+// bindings are the in-scope names that the proxy resolved for one VM, by address. A name puts an
+// address in scope only through one.
+type bindings struct {
+	mu     sync.Mutex
+	byAddr map[netip.Addr][]binding
+}
+
+type binding struct {
+	name  scope.Name
+	until time.Time
+}
+
+func (b *bindings) bind(name scope.Name, addr netip.Addr, ttl time.Duration, now time.Time) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.byAddr == nil {
+		b.byAddr = map[netip.Addr][]binding{}
+	}
+	if b.byAddr[addr] == nil && len(b.byAddr) >= maxBoundAddresses {
+		for other := range b.byAddr {
+			delete(b.byAddr, other)
+			break
+		}
+	}
+	list := slices.DeleteFunc(b.byAddr[addr], func(x binding) bool { return x.name == name })
+	if len(list) == maxNamesPerAddress {
+		list = slices.Delete(list, 0, 1)
+	}
+	b.byAddr[addr] = append(list, binding{name, now.Add(min(max(ttl, minBindingLife), maxBindingLife))})
+}
+
+// lookup returns the names bound to an address, and apart from them those that need asking again.
+func (b *bindings) lookup(addr netip.Addr, now time.Time) (fresh, stale []scope.Name) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, x := range b.byAddr[addr] {
+		if now.Before(x.until) {
+			fresh = append(fresh, x.name)
+		} else {
+			stale = append(stale, x.name)
+		}
+	}
+	return fresh, stale
+}
+
+// dropIfStale forgets a binding that asking again did not renew.
+func (b *bindings) dropIfStale(name scope.Name, addr netip.Addr, now time.Time) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	list := slices.DeleteFunc(b.byAddr[addr], func(x binding) bool { return x.name == name && !now.Before(x.until) })
+	if len(list) == 0 {
+		delete(b.byAddr, addr)
+	} else {
+		b.byAddr[addr] = list
+	}
+}

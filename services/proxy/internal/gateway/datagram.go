@@ -1,0 +1,170 @@
+package gateway
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"sync"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
+)
+
+const (
+	udpIdleTimeout  = time.Minute
+	icmpIdleTimeout = 10 * time.Second
+)
+
+// forward relays a packet on its flow, and reports whether it has one.
+func (g *Gateway) forward(p packet.IP) bool {
+	f, _ := g.flows.find(keyOf(p))
+	if f == nil {
+		return false
+	}
+	if f.ctx.Err() != nil {
+		g.flows.remove(f) // It has ended, so this packet starts another.
+		return false
+	}
+	if send := f.forward.Load(); send != nil {
+		g.flows.touch(f)
+		(*send)(p)
+	}
+	return true
+}
+
+// deliver gives the guest a reply of size bytes, unless the flow has been cut or is stalled.
+func (g *Gateway) deliver(f *flow, reply packet.IP, size int) {
+	if f.ctx.Err() == nil && g.engagement.Stalled() == nil {
+		g.flows.touch(f)
+		f.received.Add(uint64(size))
+		g.link.send(reply)
+	}
+}
+
+// failed tells the guest of an ICMP error. Any other error is the host's own, and means that the
+// probe was never sent.
+func (g *Gateway) failed(f *flow, p packet.IP, err error) outcome {
+	if icmp, ok := errors.AsType[packet.ICMPError](err); ok {
+		if f.key.protocol == packet.TCP {
+			g.flows.remove(f) // Before the guest can try again.
+		}
+		g.link.send(p.ReplyError(icmp))
+		return unreachable
+	}
+	g.recordShed(f.attempt, err)
+	return notSent
+}
+
+func (g *Gateway) routeUDP(p packet.IP) {
+	if g.forward(p) {
+		return
+	}
+	g.admit(p, func(f *flow) {
+		remote, err := upstream.DialUDP(f.key.dst)
+		if err != nil {
+			g.finish(f, g.failed(f, p, err))
+			return
+		}
+		send := func(p packet.IP) {
+			data := p.Payload[header.UDPMinimumSize:]
+			if f.port == dnsPort {
+				if refusal, allowed := g.judgeDirectQuery(f, data); !allowed {
+					g.link.send(p.ReplyUDP(refusal))
+					return
+				}
+			}
+			if err := remote.Send(data); err != nil {
+				g.failed(f, p, err)
+			} else {
+				f.sent.Add(uint64(len(data)))
+			}
+		}
+		f.forward.Store(&send)
+		send(p)
+		g.workers.Go(func() { g.flows.endWhenIdle(f, udpIdleTimeout) })
+		g.workers.Go(func() {
+			defer remote.Close()
+			defer context.AfterFunc(f.ctx, remote.Close)()
+			g.finish(f, g.relayUDPReplies(f, remote))
+		})
+	})
+}
+
+func (g *Gateway) relayUDPReplies(f *flow, remote *upstream.UDP) outcome {
+	result := silent
+	for {
+		err := remote.Receive(func(data []byte) {
+			result = closed
+			g.deliver(f, f.first.ReplyUDP(data), len(data))
+		})
+		if icmp, ok := errors.AsType[packet.ICMPError](err); ok {
+			// The flow ends here, so that a scan of closed ports holds no sockets.
+			g.flows.remove(f)
+			g.link.send(f.first.ReplyError(icmp))
+			return unreachable
+		} else if err != nil {
+			return result
+		}
+	}
+}
+
+func (g *Gateway) routeICMP(p packet.IP) {
+	if g.forward(p) {
+		return
+	}
+	g.admit(p, func(f *flow) {
+		// An error must quote the query that it is about. The last few are enough.
+		var mu sync.Mutex
+		recent := map[uint16]packet.IP{}
+		const remembered = 16
+
+		ping, err := g.upstream.Pinger.Open(f.addr,
+			func(message []byte) { g.deliver(f, f.first.ReplyICMP(message), len(message)) },
+			func(e packet.ICMPError, sequence uint16) {
+				mu.Lock()
+				defer mu.Unlock()
+				if query, ok := recent[sequence%remembered]; ok {
+					g.deliver(f, query.ReplyError(e), 0)
+				}
+			})
+		if err != nil {
+			g.finish(f, g.failed(f, p, err))
+			return
+		}
+		send := func(p packet.IP) {
+			mu.Lock()
+			recent[binary.BigEndian.Uint16(p.Payload[6:])%remembered] = p.Header()
+			mu.Unlock()
+			if err := ping.Send(p); err != nil {
+				g.failed(f, p, err)
+			} else {
+				f.sent.Add(uint64(len(p.Payload)))
+			}
+		}
+		f.forward.Store(&send)
+		send(p)
+		g.workers.Go(func() {
+			g.flows.endWhenIdle(f, icmpIdleTimeout)
+			ping.Close()
+			if f.received.Load() > 0 {
+				g.finish(f, closed)
+			} else {
+				g.finish(f, silent)
+			}
+		})
+	})
+}
+
+// finish ends a flow and records how it went.
+func (g *Gateway) finish(f *flow, result outcome) {
+	if errors.Is(context.Cause(f.ctx), errCut) {
+		result = cut
+	}
+	g.flows.remove(f)
+	if result != notSent {
+		g.recordEnd(f, result)
+	}
+}

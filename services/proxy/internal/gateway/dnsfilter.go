@@ -1,0 +1,91 @@
+package gateway
+
+import (
+	"encoding/binary"
+	"io"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/miekg/dns"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+)
+
+// Port 53 of an in-scope address is a target like any other, but it may also be a resolver that
+// would carry any name out. So queries sent there are judged too, and passed on unchanged.
+
+// serverNames are what scanners ask a server about itself, in class CHAOS.
+var serverNames = []string{"version.bind.", "hostname.bind.", "authors.bind.", "id.server.", "version.server."}
+
+const dnsHeaderSize = 12
+
+// judgeDirectQuery reports whether a message may go to an in-scope server, or else returns the reply.
+func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed bool) {
+	if len(data) <= dnsHeaderSize {
+		return nil, true // It has no room for a name. Scanners send these.
+	}
+	query := new(dns.Msg)
+	refuse := func(reason string) ([]byte, bool) {
+		reply, _ = refusal(query, reason).Pack()
+		return reply, false
+	}
+	// The library forgives a count that is too high, where a server might read on.
+	if query.Unpack(data) != nil || len(query.Question) == 0 || len(query.Question) != int(binary.BigEndian.Uint16(data[4:])) {
+		const reason = "port 53 takes only DNS messages whose names can be checked"
+		g.refuse(f.attempt, reason)
+		query = &dns.Msg{MsgHdr: dns.MsgHdr{Id: binary.BigEndian.Uint16(data)}}
+		return refuse(reason)
+	}
+	current := g.engagement.Policy()
+	for _, question := range query.Question {
+		name, d := judgeName(current, question.Name)
+		if question.Qclass == dns.ClassCHAOS && slices.Contains(serverNames, strings.ToLower(question.Name)) {
+			d = policy.Decision{Channel: policy.ChannelTarget, Verdict: policy.Allow, Reason: "a question about the server itself"}
+		}
+		g.recordQuery("dns", name, &firebreakv1.DNSDetail{Type: dns.Type(question.Qtype).String(), Server: f.addr.String()}, d, current.Version)
+		if !d.Allowed() {
+			return refuse(d.Reason)
+		}
+	}
+	return nil, true
+}
+
+// A queryFilter stands for the guest's end of a TCP connection to port 53. A refused query ends the
+// guest's side of it, and the refusal follows the server's last reply.
+type queryFilter struct {
+	gateway *Gateway
+	flow    *flow
+	guest   guestConn
+	passed  []byte
+	refusal atomic.Pointer[[]byte]
+}
+
+func (q *queryFilter) Read(p []byte) (int, error) {
+	if len(q.passed) == 0 {
+		message, err := readMessage(q.guest)
+		if err != nil {
+			return 0, err
+		}
+		if reply, allowed := q.gateway.judgeDirectQuery(q.flow, message); !allowed {
+			q.refusal.Store(&reply)
+			return 0, io.EOF
+		}
+		q.passed = framed(message)
+	}
+	n := copy(p, q.passed)
+	q.passed = q.passed[n:]
+	return n, nil
+}
+
+func (q *queryFilter) Write(p []byte) (int, error) { return q.guest.Write(p) }
+
+func (q *queryFilter) CloseWrite() error {
+	if reply := q.refusal.Load(); reply != nil {
+		if _, err := q.guest.Write(framed(*reply)); err != nil {
+			return err
+		}
+	}
+	return q.guest.CloseWrite()
+}

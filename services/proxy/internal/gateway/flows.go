@@ -1,0 +1,174 @@
+package gateway
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+)
+
+// Limits for one VM.
+const (
+	// MaxProbes bounds the dials that have had no answer, with the UDP and ICMP exchanges.
+	MaxProbes = 4096
+	// MaxConnections bounds the TCP connections that were answered.
+	MaxConnections = 4096
+	// probeGrace is how long a probe keeps its place when places are short. Scanners have given up
+	// on it by then, so ending it changes no result.
+	probeGrace = 2 * time.Second
+)
+
+var (
+	errProbes      = fmt.Errorf("the sandbox has %d unanswered probes already", MaxProbes)
+	errConnections = fmt.Errorf("the sandbox has %d connections already", MaxConnections)
+	errCut         = errors.New("policy no longer allows it")
+	errSilent      = errors.New("nothing answered")
+)
+
+type flowKey struct {
+	protocol uint8
+	source   uint16
+	dst      netip.AddrPort
+}
+
+func keyOf(p packet.IP) flowKey {
+	source, port := p.Ports()
+	return flowKey{p.Protocol, source, netip.AddrPortFrom(p.Dst, port)}
+}
+
+// A flow is an exchange that policy allowed. Cancelling it closes its sockets.
+type flow struct {
+	attempt
+	key     flowKey
+	first   packet.IP
+	version uint32
+	ctx     context.Context //nolint:containedctx // A flow is a lifetime.
+	cancel  context.CancelCauseFunc
+
+	sent, received atomic.Uint64
+	// forward relays a later UDP or ICMP packet. It is set once the flow's socket is open.
+	forward atomic.Pointer[func(packet.IP)]
+	// handshake brings a TCP flow the stack's side of its connection.
+	handshake chan *tcp.ForwarderRequest
+
+	// Guarded by the table's lock.
+	probe     *list.Element
+	active    time.Time
+	connected bool
+}
+
+// A flowTable is a VM's open flows.
+type flowTable struct {
+	mu          sync.Mutex
+	byKey       map[flowKey]*flow
+	probes      list.List // Of *flow, the least recently active first.
+	connections int
+}
+
+// add needs the lock.
+func (t *flowTable) add(ctx context.Context, p packet.IP, a attempt) (*flow, error) {
+	now := time.Now()
+	if p.Protocol == packet.TCP && t.connections >= MaxConnections {
+		return nil, errConnections
+	}
+	if t.probes.Len() >= MaxProbes {
+		oldest, _ := t.probes.Front().Value.(*flow)
+		if now.Sub(oldest.active) < probeGrace {
+			return nil, errProbes
+		}
+		oldest.cancel(errSilent)
+		t.unlist(oldest)
+	}
+	f := &flow{attempt: a, key: keyOf(p), first: p.Header(), active: now}
+	if p.Protocol == packet.TCP {
+		f.handshake = make(chan *tcp.ForwarderRequest)
+	}
+	f.ctx, f.cancel = context.WithCancelCause(ctx)
+	f.probe = t.probes.PushBack(f)
+	if t.byKey == nil {
+		t.byKey = map[flowKey]*flow{}
+	}
+	t.byKey[f.key] = f
+	return f, nil
+}
+
+// unlist needs the lock.
+func (t *flowTable) unlist(f *flow) {
+	if t.byKey[f.key] == f {
+		delete(t.byKey, f.key)
+	}
+	if f.probe != nil {
+		t.probes.Remove(f.probe)
+	}
+	if f.connected {
+		t.connections--
+	}
+	f.probe, f.connected = nil, false
+}
+
+func (t *flowTable) remove(f *flow) {
+	f.cancel(nil)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.unlist(f)
+}
+
+// connect counts a TCP flow that was answered as a connection, if there is room.
+func (t *flowTable) connect(f *flow) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f.probe == nil {
+		return errProbes // It had just lost its place.
+	}
+	if t.connections >= MaxConnections {
+		return errConnections
+	}
+	t.probes.Remove(f.probe)
+	f.probe, f.connected = nil, true
+	t.connections++
+	return nil
+}
+
+func (t *flowTable) find(key flowKey) (f *flow, connected bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	f = t.byKey[key]
+	return f, f != nil && f.connected
+}
+
+// touch notes activity on a UDP or ICMP flow.
+func (t *flowTable) touch(f *flow) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f.probe != nil {
+		f.active = time.Now()
+		t.probes.MoveToBack(f.probe)
+	}
+}
+
+// endWhenIdle cancels a flow once it has had no activity for a while.
+func (t *flowTable) endWhenIdle(f *flow, limit time.Duration) {
+	for left := limit; left > 0 && wait.Sleep(f.ctx, left); {
+		t.mu.Lock()
+		left = limit - time.Since(f.active)
+		t.mu.Unlock()
+	}
+	f.cancel(errSilent)
+}
+
+func (t *flowTable) all() []*flow {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Values(t.byKey))
+}

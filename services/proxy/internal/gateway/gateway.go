@@ -1,0 +1,260 @@
+// Package gateway is one VM's whole network. It reads every frame that the guest sends, and
+// forwards none: a flow that policy allows is made afresh from the host's own sockets. So what can
+// leave is a TCP connection, a UDP datagram or an ICMP query to an address that was judged, and a
+// DNS query for a name that was.
+//
+// Start reading at Gateway.receive, then Gateway.admit. A Gateway is safe for concurrent use.
+package gateway
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/standing"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
+)
+
+// Upstream is what all the gateways on a host share.
+type Upstream struct {
+	Resolver *upstream.Resolver
+	Pinger   *upstream.Pinger
+}
+
+// A Gateway serves one VM.
+type Gateway struct {
+	*Recorder
+	upstream   Upstream
+	engagement *standing.Engagement
+
+	link      *link
+	stack     *stack.Stack // For TCP alone.
+	fragments packet.Reassembler
+	bindings  bindings
+	flows     flowTable
+	lookups   chan struct{} // A semaphore.
+	rebinding singleflight.Group
+
+	ctx  context.Context //nolint:containedctx // The gateway's lifetime, for the flows that packets start.
+	stop context.CancelFunc
+	// reader starts workers, and so must end before they are waited for.
+	reader, workers sync.WaitGroup
+}
+
+// Start serves the guest behind a packet socket, which it takes over. The socket is the guest's
+// identity: nothing that the guest says changes whose traffic it is.
+func Start(socket *os.File, who *meshv1.Attachment, e *standing.Engagement, up Upstream) (*Gateway, error) {
+	g := &Gateway{Recorder: newRecorder(who, e), upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
+	var err error
+	if g.link, err = newLink(socket); err == nil {
+		g.stack, err = g.newStack()
+	}
+	if err != nil {
+		socket.Close()
+		return nil, err
+	}
+	g.ctx, g.stop = context.WithCancel(context.Background())
+	g.workers.Go(g.rejudge)
+	g.reader.Go(func() { g.link.read(g.receive) })
+	return g, nil
+}
+
+// Close cuts every flow, and records what is left to record.
+func (g *Gateway) Close() {
+	g.stop()
+	g.link.socket.Close()
+	g.reader.Wait()
+	g.stack.Close()
+	g.workers.Wait()
+	g.stack.Destroy()
+	g.Flush()
+}
+
+// receive takes one frame, which is only valid until it returns.
+func (g *Gateway) receive(f frame) {
+	switch f.kind {
+	case header.IPv4ProtocolNumber, header.IPv6ProtocolNumber:
+	case header.ARPProtocolNumber:
+		if reply, ok := packet.AnswerARP(f.payload); ok {
+			g.link.write(header.ARPProtocolNumber, reply)
+		}
+		return
+	default:
+		g.refuse(attempt{protocol: fmt.Sprintf("ether/%#04x", uint16(f.kind))}, "only IPv4 and IPv6 are relayed")
+		return
+	}
+
+	p, err := packet.Parse(f.payload)
+	if err == nil && p.IsFragment() {
+		piece, whole := p, false
+		if p, whole, err = g.fragments.Add(piece, time.Now()); err != nil {
+			p = piece
+		} else if !whole {
+			return
+		}
+	}
+	if err == nil {
+		err = p.CheckTransport()
+	}
+	switch {
+	case err != nil:
+		g.refuse(attempt{protocol: protocolName(p), addr: p.Dst}, err.Error())
+	case p.IsLinkChatter():
+		if reply, ok := p.AdvertiseGateway(); ok {
+			g.link.send(reply)
+		}
+	case p.Src != guestnet.Guest4.Addr() && p.Src != guestnet.Guest6.Addr():
+		g.refuse(attemptOf(p), "the source is not the sandbox's address")
+	case p.Routed:
+		g.refuse(attemptOf(p), "source routes are not relayed")
+	case protocolOf(p) != policy.Other && !f.checksummed && !p.ChecksumOK():
+		// As the destination would.
+	case p.Protocol == packet.UDP && f.segment > 0:
+		for _, datagram := range p.Segments(f.segment) {
+			g.route(datagram)
+		}
+	default:
+		g.route(p)
+	}
+}
+
+// refuse records something that is stopped for its form, before policy is asked.
+func (g *Gateway) refuse(a attempt, reason string) {
+	if g.engagement.Stalled() == nil {
+		g.recordFlow(a, policy.Decision{Channel: policy.ChannelInternet, Verdict: policy.Deny, Reason: reason}, g.engagement.Policy().Version)
+	}
+}
+
+// route takes one whole, well-formed packet.
+func (g *Gateway) route(p packet.IP) {
+	if err := g.engagement.Stalled(); err != nil {
+		// Dropped as a congested network would, so that open connections live through a short stall.
+		if p.Protocol != packet.TCP || isSYN(p) {
+			g.recordStall(err)
+		}
+		return
+	}
+	_, port := p.Ports()
+	toResolver := port == dnsPort && isGateway(p.Dst)
+	switch protocol := protocolOf(p); {
+	case protocol == policy.TCP:
+		g.routeTCP(p, toResolver)
+	case protocol == policy.UDP && toResolver:
+		g.resolveUDP(p)
+	case protocol == policy.UDP:
+		g.routeUDP(p)
+	case protocol == policy.ICMP:
+		g.routeICMP(p)
+	case !isICMPError(p): // Those are only the guest's kernel answering a late reply.
+		g.admit(p, nil)
+	}
+}
+
+// admit judges the first packet of a flow, and records the verdict. If it is allowed, admit lists
+// the flow and calls open; otherwise the guest is told.
+func (g *Gateway) admit(p packet.IP, open func(*flow)) {
+	names, stale := g.bindings.lookup(p.Dst, time.Now())
+	if len(stale) > 0 {
+		g.rebindThenRoute(p.Clone(), stale)
+		return
+	}
+	a := attemptOf(p)
+	a.names = names
+
+	// Under the table's lock, so that a new policy either judges this flow here or finds it listed.
+	g.flows.mu.Lock()
+	if open != nil && g.flows.byKey[keyOf(p)] != nil {
+		g.flows.mu.Unlock()
+		return // A copy that waited for a look-up got here first.
+	}
+	current := g.engagement.Policy()
+	decision := policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: protocolOf(p), Addr: p.Dst, Port: a.port, Names: names})
+	var f *flow
+	var full error
+	if decision.Allowed() {
+		f, full = g.flows.add(g.ctx, p, a)
+	}
+	g.flows.mu.Unlock()
+
+	if full != nil {
+		g.recordShed(a, full)
+		return
+	}
+	g.recordFlow(a, decision, current.Version)
+	if f != nil {
+		f.version = current.Version
+		open(f)
+	} else if !p.Dst.IsMulticast() {
+		g.link.send(p.ReplyError(packet.Prohibited(p.Dst)))
+	}
+}
+
+// rejudge cuts the open flows that a new policy, or the engagement's expiry, no longer allows.
+func (g *Gateway) rejudge() {
+	for {
+		changed := g.engagement.Changed.Next()
+		current := g.engagement.Policy()
+		now := time.Now()
+		for _, f := range g.flows.all() {
+			if isGateway(f.addr) {
+				continue // Each query is judged by itself.
+			}
+			d := policy.Decide(current, policy.Flow{Time: now, Protocol: protocolOf(f.first), Addr: f.addr, Port: f.port, Names: f.names})
+			if !d.Allowed() && f.ctx.Err() == nil {
+				f.cancel(errCut)
+				g.recordFlow(f.attempt, d, current.Version)
+			}
+		}
+		// Timers do not count time asleep or steps of the clock, so look again often.
+		var expiry <-chan time.Time
+		if now.Before(current.Expires) {
+			expiry = time.After(min(current.Expires.Sub(now), 5*time.Second))
+		}
+		select {
+		case <-g.ctx.Done():
+			return
+		case <-changed:
+		case <-expiry:
+		}
+	}
+}
+
+// flowing waits out a stall, and reports whether the flow is still live.
+func (g *Gateway) flowing(f *flow) bool {
+	for g.engagement.Stalled() != nil && wait.Sleep(f.ctx, 50*time.Millisecond) {
+	}
+	return f.ctx.Err() == nil
+}
+
+func isGateway(addr netip.Addr) bool { return addr == guestnet.Gateway4 || addr == guestnet.Gateway6 }
+
+func protocolOf(p packet.IP) policy.Protocol {
+	switch {
+	case p.Protocol == packet.TCP:
+		return policy.TCP
+	case p.Protocol == packet.UDP:
+		return policy.UDP
+	case p.IsQuery():
+		return policy.ICMP
+	}
+	return policy.Other
+}
+
+func isICMPError(p packet.IP) bool {
+	if p.Dst.Is4() {
+		return p.IsICMP() && header.ICMPv4Type(p.Payload[0]) == header.ICMPv4DstUnreachable
+	}
+	return p.IsICMP() && header.ICMPv6Type(p.Payload[0]) == header.ICMPv6DstUnreachable
+}

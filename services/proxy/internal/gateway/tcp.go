@@ -1,0 +1,249 @@
+package gateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"gvisor.dev/gvisor/pkg/waiter"
+
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
+)
+
+const (
+	// dialTimeout ends a dial in silence. A guest that still wants it sends its SYN again.
+	dialTimeout = 10 * time.Second
+	// tcpBuffer is each direction's buffer in the stack. The guest is microseconds away.
+	tcpBuffer = 256 << 10
+	nic       = 1
+)
+
+func (g *Gateway) newStack() (*stack.Stack, error) {
+	s := stack.New(stack.Options{
+		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, ipv6.NewProtocol},
+		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol},
+	})
+	forwarder := tcp.NewForwarder(s, tcpBuffer, MaxConnections, g.passHandshake)
+	s.SetTransportProtocolHandler(tcp.ProtocolNumber, func(id stack.TransportEndpointID, segment *stack.PacketBuffer) bool {
+		return forwarder.HandlePacket(id, segment) || g.ignoreStray(id, segment)
+	})
+	for _, err := range []tcpip.Error{
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPSACKEnabled(true))),
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPSendBufferSizeRangeOption{Min: 4096, Default: tcpBuffer, Max: tcpBuffer}),
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPReceiveBufferSizeRangeOption{Min: 4096, Default: tcpBuffer, Max: tcpBuffer}),
+		// No old segment can linger on this link, and waiting would only slow a busy scanner.
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPTimeWaitTimeoutOption(0))),
+		s.CreateNIC(nic, g.link),
+		// The stack answers as whatever address a connection was made to.
+		s.SetPromiscuousMode(nic, true),
+		s.SetSpoofing(nic, true),
+	} {
+		if err != nil {
+			s.Destroy()
+			return nil, fmt.Errorf("setting up the TCP stack: %s", err)
+		}
+	}
+	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}, {Destination: header.IPv6EmptySubnet, NIC: nic}})
+	return s, nil
+}
+
+func isSYN(p packet.IP) bool {
+	return header.TCP(p.Payload).Flags()&(header.TCPFlagSyn|header.TCPFlagAck|header.TCPFlagRst) == header.TCPFlagSyn
+}
+
+// routeTCP keeps a new SYN from the stack until the destination has answered our own.
+func (g *Gateway) routeTCP(p packet.IP, toResolver bool) {
+	if !isSYN(p) {
+		g.link.inject(p)
+		return
+	}
+	switch f, connected := g.flows.find(keyOf(p)); {
+	case connected:
+		g.link.inject(p)
+	case f != nil: // Sent again while we dial.
+	case toResolver:
+		g.resolveTCP(p)
+	default:
+		g.admit(p, func(f *flow) { g.workers.Go(func() { g.finish(f, g.serveTCP(f)) }) })
+	}
+}
+
+func streamKey(id stack.TransportEndpointID) flowKey {
+	addr, _ := netip.AddrFromSlice(id.LocalAddress.AsSlice())
+	return flowKey{packet.TCP, id.RemotePort, netip.AddrPortFrom(addr, id.LocalPort)}
+}
+
+// ignoreStray handles a segment of no connection, and reports whether the stack must stay silent.
+// Its reset would make every address look alive to an ACK scan. Data is another matter: it belongs
+// to a connection that has gone, whose owner should learn so.
+func (g *Gateway) ignoreStray(id stack.TransportEndpointID, segment *stack.PacketBuffer) bool {
+	if header.TCP(segment.TransportHeader().Slice()).Flags().Contains(header.TCPFlagRst) {
+		return true
+	}
+	dst := streamKey(id).dst
+	if isGateway(dst.Addr()) && dst.Port() == dnsPort {
+		return true
+	}
+	names, stale := g.bindings.lookup(dst.Addr(), time.Now())
+	a := attempt{protocol: "tcp", addr: dst.Addr(), port: dst.Port(), names: append(names, stale...)}
+	current := g.engagement.Policy()
+	if d := policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: policy.TCP, Addr: a.addr, Port: a.port, Names: a.names}); !d.Allowed() {
+		g.recordFlow(a, d, current.Version)
+		return true
+	}
+	return segment.Data().Size() == 0
+}
+
+// serveTCP dials first, and then tells the guest what happened: accept, reset, an ICMP error or silence.
+func (g *Gateway) serveTCP(f *flow) outcome {
+	dialling, cancel := context.WithTimeout(f.ctx, dialTimeout)
+	remote, err := upstream.DialTCP(dialling, f.key.dst)
+	timedOut := dialling.Err() != nil
+	cancel()
+	switch {
+	case errors.Is(err, unix.ECONNREFUSED):
+		g.flows.remove(f) // Before the guest can try again.
+		g.link.send(f.first.Reset())
+		return refused
+	case errors.Is(err, unix.ECONNRESET):
+		// It accepted and then reset, before we could look. The port is open.
+		if guest, err := g.accept(f); err == nil {
+			guest.abort()
+		}
+		return reset
+	case err != nil && (timedOut || errors.Is(err, unix.ETIMEDOUT) || errors.Is(err, os.ErrDeadlineExceeded)):
+		return silent
+	case err != nil:
+		return g.failed(f, f.first, err)
+	}
+	defer remote.Close()
+	abortRemote := func() {
+		_ = remote.SetLinger(0)
+		remote.Close()
+	}
+	defer context.AfterFunc(f.ctx, abortRemote)()
+
+	guest, err := g.accept(f)
+	if err != nil {
+		abortRemote()
+		if errors.Is(err, errHalfOpen) {
+			return halfOpen
+		}
+		return g.failed(f, f.first, err)
+	}
+	defer guest.Close()
+	defer context.AfterFunc(f.ctx, guest.abort)()
+
+	var filtered io.Reader = guest
+	var toGuest halfCloser = guest
+	if f.port == dnsPort {
+		filter := &queryFilter{gateway: g, flow: f, guest: guest}
+		filtered, toGuest = filter, filter
+	}
+	var both sync.WaitGroup
+	var broken atomic.Bool
+	relay := func(dst halfCloser, src io.Reader, count *atomic.Uint64) {
+		if err := g.copy(f, dst, src, count); err != nil {
+			broken.Store(true)
+			abortRemote()
+			guest.abort()
+		}
+	}
+	both.Go(func() { relay(remote, filtered, &f.sent) })
+	relay(toGuest, remote, &f.received)
+	both.Wait()
+	if broken.Load() {
+		return reset
+	}
+	return closed
+}
+
+type halfCloser interface {
+	io.Writer
+	CloseWrite() error
+}
+
+// copy relays one direction, and passes its end on without closing the other.
+func (g *Gateway) copy(f *flow, dst halfCloser, src io.Reader, count *atomic.Uint64) error {
+	buffer := make([]byte, 32<<10)
+	for {
+		n, err := src.Read(buffer)
+		if !g.flowing(f) {
+			return context.Cause(f.ctx)
+		}
+		if n > 0 {
+			if _, err := dst.Write(buffer[:n]); err != nil {
+				return err
+			}
+			count.Add(uint64(n))
+		}
+		if errors.Is(err, io.EOF) {
+			// A peer that has gone makes this fail, and the other direction will say so.
+			_ = dst.CloseWrite()
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
+// A guestConn is the stack's end of a connection.
+type guestConn struct {
+	*gonet.TCPConn
+	endpoint tcpip.Endpoint
+}
+
+func (c guestConn) abort() { c.endpoint.Abort() }
+
+var errHalfOpen = errors.New("the guest did not finish its handshake")
+
+// accept lets the stack answer the flow's SYN.
+func (g *Gateway) accept(f *flow) (guestConn, error) {
+	if err := g.flows.connect(f); err != nil {
+		return guestConn{}, err
+	}
+	g.link.inject(f.first.BareSYN())
+	var request *tcp.ForwarderRequest
+	select {
+	case request = <-f.handshake:
+	case <-f.ctx.Done():
+		return guestConn{}, errHalfOpen
+	case <-time.After(dialTimeout):
+		return guestConn{}, errHalfOpen
+	}
+	var queue waiter.Queue
+	endpoint, err := request.CreateEndpoint(&queue)
+	request.Complete(false)
+	if err != nil {
+		return guestConn{}, errHalfOpen
+	}
+	return guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}, nil
+}
+
+// passHandshake runs on a goroutine of the stack's.
+func (g *Gateway) passHandshake(request *tcp.ForwarderRequest) {
+	if f, connected := g.flows.find(streamKey(request.ID())); connected {
+		select {
+		case f.handshake <- request:
+			return
+		case <-f.ctx.Done():
+		}
+	}
+	request.Complete(false)
+}

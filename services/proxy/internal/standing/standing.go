@@ -1,0 +1,213 @@
+// Package standing keeps each engagement's policy current for the VMs on this host, and says when
+// it can no longer be relied on. It watches only the engagements that are in use here. Its types
+// are safe for concurrent use.
+package standing
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+)
+
+// A Registry shares one Engagement among the VMs that belong to it.
+type Registry struct {
+	Store *state.Store
+	Spool *spool.Spool
+	// Networks are the private ranges that engagements may list.
+	Networks []netip.Prefix
+	// Timeout is how long a policy holds without etcd confirming it.
+	Timeout time.Duration
+
+	mu   sync.Mutex
+	live map[[2]string]*Engagement
+}
+
+// An Engagement is the policy and the evidence log that a VM's traffic needs.
+type Engagement struct {
+	*spool.Log
+	// Changed is notified after the policy has changed.
+	Changed wait.Signal
+
+	registry *Registry
+	key      [2]string
+	users    int // Guarded by the registry's lock.
+	stop     context.CancelFunc
+
+	refreshing sync.Mutex
+	revision   int64
+	policy     atomic.Pointer[policy.Engagement]
+	confirmed  atomic.Pointer[time.Time]
+}
+
+var errUnconfirmed = errors.New("the engagement is stalled: etcd has not confirmed its policy")
+
+// Acquire returns an engagement whose policy has just been confirmed. Release it afterwards.
+func (r *Registry) Acquire(ctx context.Context, tenant, name string) (*Engagement, error) {
+	e, err := r.share([2]string{tenant, name})
+	if err != nil {
+		return nil, err
+	}
+	if err := e.Refresh(ctx); err != nil {
+		e.Release()
+		return nil, err
+	}
+	return e, nil
+}
+
+// Refresh brings an engagement up to date, if it is in use here.
+func (r *Registry) Refresh(ctx context.Context, tenant, name string) error {
+	r.mu.Lock()
+	e := r.live[[2]string{tenant, name}]
+	r.mu.Unlock()
+	if e == nil {
+		return nil
+	}
+	return e.Refresh(ctx)
+}
+
+func (r *Registry) share(key [2]string) (*Engagement, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	e := r.live[key]
+	if e == nil {
+		log, err := r.Spool.Hold(key[0], key[1])
+		if err != nil {
+			return nil, err
+		}
+		ctx, stop := context.WithCancel(context.Background())
+		e = &Engagement{Log: log, registry: r, key: key, stop: stop}
+		e.policy.Store(&policy.Engagement{})
+		if r.live == nil {
+			r.live = map[[2]string]*Engagement{}
+		}
+		r.live[key] = e
+		go e.watch(ctx)
+	}
+	e.users++
+	return e, nil
+}
+
+// Release undoes one Acquire.
+func (e *Engagement) Release() {
+	e.registry.mu.Lock()
+	defer e.registry.mu.Unlock()
+	if e.users--; e.users == 0 {
+		e.stop()
+		e.Log.Release()
+		delete(e.registry.live, e.key)
+	}
+}
+
+// Policy returns the current policy, which the caller must not change.
+func (e *Engagement) Policy() *policy.Engagement { return e.policy.Load() }
+
+// Stalled returns why no traffic may pass for now, or nil.
+func (e *Engagement) Stalled() error {
+	if at := e.confirmed.Load(); at == nil || time.Since(*at) > e.registry.Timeout {
+		return errUnconfirmed
+	}
+	return e.Log.Stalled()
+}
+
+func (e *Engagement) watch(ctx context.Context) {
+	changes := e.registry.Store.Engagements.Changes(ctx, e.key[:])
+	ticker := time.NewTicker(e.registry.Timeout / 5)
+	defer ticker.Stop()
+	for failing := false; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-changes:
+		case <-ticker.C:
+		}
+		err := e.Refresh(ctx)
+		if err != nil && !failing && ctx.Err() == nil {
+			slog.Warn("cannot confirm a policy; its traffic will stall", "tenant", e.key[0], "engagement", e.key[1], "error", err)
+		}
+		failing = err != nil
+	}
+}
+
+// Refresh confirms the policy with etcd, and adopts a new one.
+func (e *Engagement) Refresh(ctx context.Context) error {
+	e.refreshing.Lock()
+	defer e.refreshing.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, e.registry.Timeout)
+	defer cancel()
+
+	asked := time.Now()
+	revision, err := e.registry.Store.Engagements.Revision(ctx, e.key[:])
+	if err != nil {
+		return err
+	}
+	own, err := ownAddresses()
+	if err != nil {
+		return fmt.Errorf("listing the host's addresses: %w", err)
+	}
+	next := *e.Policy()
+	if revision != e.revision || revision == 0 {
+		// What we have is known to be out of date, so it must not outlive a failure to load.
+		if next, err = e.load(ctx); err != nil {
+			e.confirmed.Store(nil)
+			return err
+		}
+	}
+	if revision != e.revision || !slices.Equal(own, next.Site.Own) {
+		next.Site = policy.Site{Own: own, Networks: e.registry.Networks}
+		e.policy.Store(&next)
+		e.Changed.Notify()
+	}
+	e.revision = revision
+	e.confirmed.Store(&asked)
+	return nil
+}
+
+// load records a policy before anything is judged by it.
+func (e *Engagement) load(ctx context.Context) (policy.Engagement, error) {
+	stored, err := e.registry.Store.Engagements.Get(ctx, e.key[:])
+	if err != nil {
+		return policy.Engagement{}, err
+	}
+	compiled, err := engagement.Policy(stored)
+	if err != nil {
+		return policy.Engagement{}, err
+	}
+	event, err := engagement.Event("policy", stored)
+	if err != nil {
+		return policy.Engagement{}, err
+	}
+	return *compiled, e.Commit(ctx, event)
+}
+
+// ownAddresses returns all that the kernel would deliver to this host itself. The local routing
+// table has every interface's addresses, and whole ranges that no interface shows.
+func ownAddresses() ([]netip.Prefix, error) {
+	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_LOCAL}, netlink.RT_FILTER_TABLE)
+	if err != nil {
+		return nil, err
+	}
+	var own []netip.Prefix
+	for _, route := range routes {
+		if route.Type == unix.RTN_LOCAL && route.Dst != nil {
+			addr, _ := netip.AddrFromSlice(route.Dst.IP)
+			bits, _ := route.Dst.Mask.Size()
+			own = append(own, netip.PrefixFrom(addr.Unmap(), bits))
+		}
+	}
+	return own, nil
+}

@@ -1,0 +1,175 @@
+// Package proxy carries every frame of every VM on its host, and is the only thing that does: with
+// no proxy, a guest has no network. It runs unprivileged, starts no VM and reads no evidence.
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/handoff"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/gateway"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/standing"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
+)
+
+type server struct {
+	meshv1.UnimplementedProxyServiceServer
+
+	spool       *spool.Spool
+	engagements *standing.Registry
+	upstream    gateway.Upstream
+
+	mu  sync.Mutex
+	vms map[string]*attached // By sandbox.
+}
+
+type attached struct {
+	who     *meshv1.Attachment
+	gateway *gateway.Gateway
+}
+
+// Main runs the proxy.
+func Main(ctx context.Context, env service.Env) error {
+	config := env.Config.Proxy
+	resolver, err := upstream.NewResolver(config.ResolvConf)
+	if err != nil {
+		return err
+	}
+	pinger, err := upstream.NewPinger()
+	if err != nil {
+		return err
+	}
+	defer pinger.Close()
+	mesh, err := env.Join(ctx)
+	if err != nil {
+		return err
+	}
+	defer mesh.Close()
+	s := &server{
+		spool:       mesh.Spool,
+		engagements: &standing.Registry{Store: mesh.Store, Spool: mesh.Spool, Timeout: config.EtcdTimeout},
+		upstream:    gateway.Upstream{Resolver: resolver, Pinger: pinger},
+		vms:         map[string]*attached{},
+	}
+	if config.AnyPrivateNetwork {
+		s.engagements.Networks = policy.AllPrivateNetworks()
+	}
+
+	listener, err := env.Listen(ctx)
+	if err != nil {
+		return err
+	}
+	attachments, err := handoff.Listen(handoff.SocketFile)
+	if err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	context.AfterFunc(ctx, func() { attachments.Close() })
+	serving.Go(func() {
+		for ctx.Err() == nil {
+			if conn, err := attachments.AcceptUnix(); err == nil {
+				serving.Go(func() { s.serveVM(ctx, conn) })
+			} else {
+				wait.Sleep(ctx, 100*time.Millisecond) // Out of descriptors, or stopping.
+			}
+		}
+	})
+
+	api := rpc.NewMeshServer(env.Credentials)
+	meshv1.RegisterProxyServiceServer(api, s)
+	env.Ready(listener.Addr().String())
+	return rpc.Serve(ctx, api, listener)
+}
+
+// serveVM gives one VM its network, for as long as the nodeagent keeps the connection.
+func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	link, who, socket, err := handoff.Receive(conn)
+	if err != nil {
+		slog.Warn("refused an attachment", "error", err)
+		link.Answer(err)
+		return
+	}
+	e, err := s.engagements.Acquire(ctx, who.GetTenant(), who.GetEngagement())
+	if err != nil {
+		socket.Close()
+		link.Answer(fmt.Errorf("loading the policy: %w", err))
+		return
+	}
+	defer e.Release()
+	g, err := gateway.Start(socket, who, e, s.upstream)
+	if err != nil {
+		link.Answer(err)
+		return
+	}
+	defer g.Close()
+
+	vm := &attached{who, g}
+	s.mu.Lock()
+	s.vms[who.GetSandbox()] = vm
+	s.mu.Unlock()
+	link.Answer(nil)
+	link.Wait()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.vms[who.GetSandbox()] == vm {
+		delete(s.vms, who.GetSandbox())
+	}
+}
+
+func (s *server) gateway(sandbox string) (*gateway.Gateway, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if vm := s.vms[sandbox]; vm != nil {
+		return vm.gateway, nil
+	}
+	return nil, status.Errorf(codes.NotFound, "%q is not attached", sandbox)
+}
+
+func (s *server) OpenTally(_ context.Context, req *meshv1.OpenTallyRequest) (*meshv1.OpenTallyResponse, error) {
+	g, err := s.gateway(req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	return &meshv1.OpenTallyResponse{}, g.OpenTally(req.GetCommand())
+}
+
+func (s *server) CloseTally(_ context.Context, req *meshv1.CloseTallyRequest) (*meshv1.CloseTallyResponse, error) {
+	g, err := s.gateway(req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	return g.CloseTally(req.GetCommand())
+}
+
+func (s *server) FlushProxy(ctx context.Context, req *meshv1.FlushProxyRequest) (*meshv1.FlushProxyResponse, error) {
+	if err := s.engagements.Refresh(ctx, req.GetTenant(), req.GetEngagement()); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	for _, vm := range s.vms {
+		if vm.who.GetTenant() == req.GetTenant() && vm.who.GetEngagement() == req.GetEngagement() {
+			vm.gateway.Flush()
+		}
+	}
+	s.mu.Unlock()
+	return &meshv1.FlushProxyResponse{}, s.spool.Flush(ctx, req.GetTenant(), req.GetEngagement())
+}
