@@ -130,6 +130,11 @@ func (l *Log) Commit(ctx context.Context, e *firebreakv1.Event) error {
 	if err != nil {
 		return err
 	}
+	return l.Sync(ctx)
+}
+
+// Sync waits until all that has been recorded so far is on disk.
+func (l *Log) Sync(ctx context.Context) error {
 	return l.await(ctx, func() position { return l.synced })
 }
 

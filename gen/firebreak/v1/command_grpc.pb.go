@@ -34,7 +34,7 @@ const (
 // CommandService runs programs in sandboxes. A command is a resource: it has an id, its output is
 // addressed by offset, and it outlives any call that watches it.
 type CommandServiceClient interface {
-	// Exec starts a command and waits for it to exit.
+	// Exec starts a command and waits for it to end. If it is lost, the call fails with ABORTED.
 	Exec(ctx context.Context, in *ExecRequest, opts ...grpc.CallOption) (*ExecResponse, error)
 	// StartCommand returns as soon as the command is running.
 	StartCommand(ctx context.Context, in *StartCommandRequest, opts ...grpc.CallOption) (*StartCommandResponse, error)
@@ -131,7 +131,7 @@ func (c *commandServiceClient) CancelCommand(ctx context.Context, in *CancelComm
 // CommandService runs programs in sandboxes. A command is a resource: it has an id, its output is
 // addressed by offset, and it outlives any call that watches it.
 type CommandServiceServer interface {
-	// Exec starts a command and waits for it to exit.
+	// Exec starts a command and waits for it to end. If it is lost, the call fails with ABORTED.
 	Exec(context.Context, *ExecRequest) (*ExecResponse, error)
 	// StartCommand returns as soon as the command is running.
 	StartCommand(context.Context, *StartCommandRequest) (*StartCommandResponse, error)

@@ -29,20 +29,17 @@ const saveTimeout = 10 * time.Minute
 // generation names the conditions under which saved memory can be restored. The image's digest
 // covers the guest's protocol.
 func generation(img image, info vmm.Info) (string, error) {
-	sum := sha256.New()
-	fmt.Fprintln(sum, snapshotFormat, img.digest, info)
-	if !info.Emulated {
-		cpus, err := os.ReadFile("/proc/cpuinfo")
-		if err != nil {
-			return "", err
-		}
-		kernel, err := os.ReadFile("/proc/sys/kernel/osrelease")
-		if err != nil {
-			return "", err
-		}
-		fmt.Fprintf(sum, "%s %s", regexp.MustCompile(`(?m)^(model name|flags)\s*:.*$`).FindAll(cpus, 2), kernel)
+	cpus, err := os.ReadFile("/proc/cpuinfo")
+	if err != nil {
+		return "", err
 	}
-	return fmt.Sprintf("%x", sum.Sum(nil)[:8]), nil
+	kernel, err := os.ReadFile("/proc/sys/kernel/osrelease")
+	if err != nil {
+		return "", err
+	}
+	cpu := regexp.MustCompile(`(?m)^(model name|flags)\s*:.*$`).FindAll(cpus, 2)
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s %v %s %s", snapshotFormat, img.digest, info, cpu, kernel))
+	return fmt.Sprintf("%x", sum[:8]), nil
 }
 
 func (h *Host) snapshotDir() string { return filepath.Join(h.config.Dir, "templates") }

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
@@ -20,6 +21,11 @@ const MaxMachines = 4096
 
 // A Size is a template's parameters.
 type Size struct{ CPUs, MemoryMiB, DiskMiB int }
+
+// SizeOf returns a template's size.
+func SizeOf(t *firebreakv1.Template) Size {
+	return Size{CPUs: int(t.GetCpus()), MemoryMiB: int(t.GetMemoryMib()), DiskMiB: int(t.GetDiskMib())}
+}
 
 // Config says where a host keeps and finds things.
 type Config struct {

@@ -22,6 +22,7 @@ import (
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
+	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
@@ -154,3 +155,17 @@ func (m *Machine) Stop() error {
 
 // Destroy ends the VM and removes all that it had.
 func (m *Machine) Destroy() error { return errors.Join(m.Stop(), os.RemoveAll(m.dir)) }
+
+// SyncFiles puts the machine's disk and image on the host's disk.
+func (m *Machine) SyncFiles() error {
+	return disk.Sync(filepath.Join(m.dir, diskFile), filepath.Join(m.dir, imageFile), m.dir, filepath.Dir(m.dir))
+}
+
+// ImageBytes is the size of the machine's read-only image.
+func (m *Machine) ImageBytes() uint64 {
+	info, err := os.Stat(filepath.Join(m.dir, imageFile))
+	if err != nil {
+		return 0
+	}
+	return uint64(info.Size())
+}

@@ -35,7 +35,8 @@ type NodeServiceClient interface {
 	CreateVM(ctx context.Context, in *CreateVMRequest, opts ...grpc.CallOption) (*CreateVMResponse, error)
 	// DeleteVM removes all that a VM has on the host. An unknown VM is no error.
 	DeleteVM(ctx context.Context, in *DeleteVMRequest, opts ...grpc.CallOption) (*DeleteVMResponse, error)
-	// FlushNode returns once the monitor has all that this host recorded for the engagement.
+	// FlushNode returns once the host enforces the engagement's latest policy, and the monitor has all
+	// that the host recorded for it.
 	FlushNode(ctx context.Context, in *FlushNodeRequest, opts ...grpc.CallOption) (*FlushNodeResponse, error)
 }
 
@@ -88,7 +89,8 @@ type NodeServiceServer interface {
 	CreateVM(context.Context, *CreateVMRequest) (*CreateVMResponse, error)
 	// DeleteVM removes all that a VM has on the host. An unknown VM is no error.
 	DeleteVM(context.Context, *DeleteVMRequest) (*DeleteVMResponse, error)
-	// FlushNode returns once the monitor has all that this host recorded for the engagement.
+	// FlushNode returns once the host enforces the engagement's latest policy, and the monitor has all
+	// that the host recorded for it.
 	FlushNode(context.Context, *FlushNodeRequest) (*FlushNodeResponse, error)
 	mustEmbedUnimplementedNodeServiceServer()
 }

@@ -33,7 +33,8 @@ type ProxyServiceClient interface {
 	// OpenTally starts counting what is stopped in a sandbox, on behalf of one command.
 	OpenTally(ctx context.Context, in *OpenTallyRequest, opts ...grpc.CallOption) (*OpenTallyResponse, error)
 	CloseTally(ctx context.Context, in *CloseTallyRequest, opts ...grpc.CallOption) (*CloseTallyResponse, error)
-	// FlushProxy returns once the monitor has all that the proxy recorded for the engagement.
+	// FlushProxy returns once the proxy enforces the engagement's latest policy, and the monitor has
+	// all that the proxy recorded for it.
 	FlushProxy(ctx context.Context, in *FlushProxyRequest, opts ...grpc.CallOption) (*FlushProxyResponse, error)
 }
 
@@ -84,7 +85,8 @@ type ProxyServiceServer interface {
 	// OpenTally starts counting what is stopped in a sandbox, on behalf of one command.
 	OpenTally(context.Context, *OpenTallyRequest) (*OpenTallyResponse, error)
 	CloseTally(context.Context, *CloseTallyRequest) (*CloseTallyResponse, error)
-	// FlushProxy returns once the monitor has all that the proxy recorded for the engagement.
+	// FlushProxy returns once the proxy enforces the engagement's latest policy, and the monitor has
+	// all that the proxy recorded for it.
 	FlushProxy(context.Context, *FlushProxyRequest) (*FlushProxyResponse, error)
 	mustEmbedUnimplementedProxyServiceServer()
 }

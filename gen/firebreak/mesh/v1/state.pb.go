@@ -203,7 +203,9 @@ type ExitRecord struct {
 	Sandbox string                 `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Reason  string                 `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	// It failed, as opposed to reaching its TTL or stopping with its host.
-	Failed        bool `protobuf:"varint,4,opt,name=failed,proto3" json:"failed,omitempty"`
+	Failed bool `protobuf:"varint,4,opt,name=failed,proto3" json:"failed,omitempty"`
+	// It had failed, and its host has booted it again from its disk.
+	Rebooted      bool `protobuf:"varint,5,opt,name=rebooted,proto3" json:"rebooted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -262,6 +264,13 @@ func (x *ExitRecord) GetReason() string {
 func (x *ExitRecord) GetFailed() bool {
 	if x != nil {
 		return x.Failed
+	}
+	return false
+}
+
+func (x *ExitRecord) GetRebooted() bool {
+	if x != nil {
+		return x.Rebooted
 	}
 	return false
 }
@@ -343,13 +352,14 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x16\n" +
 	"\x06driver\x18\x03 \x01(\tR\x06driver\x125\n" +
-	"\tisolation\x18\x04 \x01(\x0e2\x17.firebreak.v1.IsolationR\tisolation\"n\n" +
+	"\tisolation\x18\x04 \x01(\x0e2\x17.firebreak.v1.IsolationR\tisolation\"\x8a\x01\n" +
 	"\n" +
 	"ExitRecord\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +
 	"\asandbox\x18\x02 \x01(\tR\asandbox\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x16\n" +
-	"\x06failed\x18\x04 \x01(\bR\x06failed\"\x87\x01\n" +
+	"\x06failed\x18\x04 \x01(\bR\x06failed\x12\x1a\n" +
+	"\brebooted\x18\x05 \x01(\bR\brebooted\"\x87\x01\n" +
 	"\bVMRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12/\n" +
 	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\x122\n" +

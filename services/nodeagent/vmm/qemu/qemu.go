@@ -93,8 +93,7 @@ func (d *driver) Boot(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 	}
 	kernelArgs := vmm.KernelArgs + " reboot=t"
 	if d.info.Emulated {
-		// An emulated CPU does not speculate, and its clock is the host's, however the guest is scheduled.
-		kernelArgs += " mitigations=off tsc=reliable no_timer_check"
+		kernelArgs += " " + EmulatedKernelArgs()
 	}
 	var c commandLine
 	c.add("-kernel", c.open(spec.Kernel, os.O_RDONLY), "-initrd", c.open(spec.Initramfs, os.O_RDONLY), "-append", kernelArgs)
@@ -110,6 +109,12 @@ func (d *driver) Boot(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 		state.Close()
 	}()
 	return v, nil
+}
+
+// EmulatedKernelArgs suit a CPU that does not speculate, and whose clock is the host's however the
+// guest is scheduled.
+func EmulatedKernelArgs() string {
+	return fmt.Sprintf("mitigations=off tsc=reliable no_timer_check tsc_early_khz=%d", tscKilohertz())
 }
 
 func (d *driver) Restore(ctx context.Context, spec vmm.Spec, snapshot string) (vmm.VM, error) {

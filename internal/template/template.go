@@ -1,0 +1,12 @@
+// Package template defines the template that every tenant has.
+package template
+
+import firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+
+// BaseName names the built-in template, and its image.
+const BaseName = "base"
+
+// Base returns the built-in template.
+func Base() *firebreakv1.Template {
+	return &firebreakv1.Template{Name: BaseName, Image: BaseName, Cpus: 1, MemoryMib: 512, DiskMib: 4096}
+}

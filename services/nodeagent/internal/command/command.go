@@ -1,0 +1,286 @@
+package command
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
+)
+
+const (
+	// DefaultTimeout applies to a command that states none.
+	DefaultTimeout = 10 * time.Minute
+	// maxSpecBytes bounds a command's arguments and environment together, as Linux does.
+	maxSpecBytes = 2 << 20
+	tallyTimeout = 5 * time.Second
+
+	running     = firebreakv1.CommandState_COMMAND_STATE_RUNNING
+	exited      = firebreakv1.CommandState_COMMAND_STATE_EXITED
+	signaled    = firebreakv1.CommandState_COMMAND_STATE_SIGNALED
+	timedOut    = firebreakv1.CommandState_COMMAND_STATE_TIMED_OUT
+	cancelled   = firebreakv1.CommandState_COMMAND_STATE_CANCELLED
+	outputLimit = firebreakv1.CommandState_COMMAND_STATE_OUTPUT_LIMIT
+	lost        = firebreakv1.CommandState_COMMAND_STATE_LOST
+)
+
+// A Command is one run of a program.
+type Command struct {
+	table     *Table
+	id, actor string
+	began     time.Time
+
+	stream         guestv1.GuestService_RunClient
+	hangUp         context.CancelCauseFunc
+	stdin          input
+	stdout, stderr output
+	tallied        bool
+
+	changed wait.Signal   // There is more output, or it has ended.
+	done    chan struct{} // It has ended.
+
+	mu sync.Mutex
+	// stopping is why we asked the guest to kill it, which overrides what the guest reports.
+	stopping firebreakv1.CommandState
+	final    *firebreakv1.Command
+
+	// Guarded by the table's lock.
+	retired  bool
+	reserved int64
+}
+
+// Start runs a command once it is in the evidence. It goes on when ctx ends.
+func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.CommandSpec, openStdin bool) (*Command, error) {
+	if size := proto.Size(spec) - len(spec.GetStdin()); size > maxSpecBytes {
+		return nil, status.Errorf(codes.InvalidArgument, "the arguments and environment come to %d bytes, and the limit is %d", size, maxSpecBytes)
+	}
+	c := &Command{table: t, id: ids.New("cmd"), actor: actor, began: time.Now(), done: make(chan struct{})}
+	c.stdin.turn, c.stdin.evidence = make(chan struct{}, 1), spool.NewBody("stdin", EvidenceBytes)
+	c.stdin.turn <- struct{}{} // For the input that comes with the spec.
+	c.stdout.path, c.stdout.evidence = filepath.Join(t.dir, c.id+".out"), spool.NewBody("stdout", EvidenceBytes)
+	c.stderr.path, c.stderr.evidence = filepath.Join(t.dir, c.id+".err"), spool.NewBody("stderr", EvidenceBytes)
+	if err := t.add(c); err != nil {
+		return nil, err
+	}
+	if err := t.sandbox.Commit(ctx, c.startEvent(spec)); err != nil {
+		c.conclude(&firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"})
+		return nil, err
+	}
+	c.openTally(ctx)
+	if err := c.launch(spec); err != nil {
+		c.finish(nil, err)
+		return nil, err
+	}
+
+	timeout := DefaultTimeout
+	if spec.GetTimeout() != nil {
+		timeout = spec.GetTimeout().AsDuration()
+	}
+	timer := time.AfterFunc(timeout, func() { _ = c.stop(timedOut) })
+	go c.feed(spec.GetStdin(), !openStdin) //nolint:errcheck // A command need not read its input.
+	go func() {
+		exit, err := c.collect()
+		timer.Stop()
+		c.finish(exit, err)
+	}()
+	return c, nil
+}
+
+var errNoStart = status.Error(codes.Unavailable, "the sandbox's agent did not start the command in time")
+
+func (c *Command) launch(spec *firebreakv1.CommandSpec) (err error) {
+	var ctx context.Context
+	ctx, c.hangUp = context.WithCancelCause(c.table.sandbox.Context())
+	defer time.AfterFunc(c.table.limits.Patience, func() { c.hangUp(errNoStart) }).Stop()
+	defer func() { err = explain(ctx, err) }()
+
+	if c.stream, err = c.table.sandbox.Agent().Run(ctx); err != nil {
+		return err
+	}
+	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: spec.GetEnv(), Directory: spec.GetDirectory(), User: spec.GetUser()}
+	if err := c.stream.Send(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	reply, err := c.stream.Recv()
+	if err == nil && !reply.GetStarted() {
+		return errors.New("it answered out of turn")
+	}
+	return err
+}
+
+// explain prefers our own reason for hanging up to the error that the call then gave.
+func explain(ctx context.Context, err error) error {
+	if err == nil {
+		return nil
+	}
+	if cause := context.Cause(ctx); cause != nil && !errors.Is(cause, context.Canceled) {
+		return cause
+	}
+	return machine.GuestError(err)
+}
+
+// collect stores the command's output until it exits.
+func (c *Command) collect() (*guestv1.Exit, error) {
+	full := false
+	for {
+		reply, err := c.stream.Recv()
+		if err != nil {
+			return nil, explain(c.stream.Context(), err)
+		}
+		out, data := &c.stdout, reply.GetStdout()
+		if reply.GetStderr() != nil {
+			out, data = &c.stderr, reply.GetStderr()
+		}
+		switch {
+		case reply.GetExited() != nil:
+			return reply.GetExited(), nil
+		case full:
+		case c.table.reserve(c, int64(len(data))) && out.write(data) == nil:
+			c.changed.Notify()
+		default:
+			full = true
+			c.markStopping(outputLimit) // Before it can exit by itself, with output missing.
+			go c.stop(outputLimit)      //nolint:errcheck // It fails the sandbox itself.
+		}
+	}
+}
+
+func (c *Command) markStopping(why firebreakv1.CommandState) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.stopping == firebreakv1.CommandState_COMMAND_STATE_UNSPECIFIED {
+		c.stopping = why
+	}
+}
+
+// stop ends every process that the command started. If the guest does not confirm that, the only
+// way left to end them is to end the sandbox.
+func (c *Command) stop(why firebreakv1.CommandState) error {
+	c.markStopping(why)
+	sandbox := c.table.sandbox
+	ctx, cancel := context.WithTimeout(sandbox.Context(), c.table.limits.Patience)
+	defer cancel()
+	_, err := sandbox.Agent().Kill(ctx, &guestv1.KillRequest{Id: c.id}, grpc.WaitForReady(true))
+	if err == nil {
+		select {
+		case <-c.done:
+			return nil
+		case <-ctx.Done():
+		}
+	}
+	sandbox.Fail("its agent did not end a command when told to")
+	return context.Cause(sandbox.Context())
+}
+
+// Cancel ends the command and all that it started, even if the command itself has exited.
+func (c *Command) Cancel(actor string) error {
+	event := c.event("command.cancel", &firebreakv1.CommandDetail{})
+	event.Actor = actor
+	c.table.sandbox.Append(event) // Stopping things must work even when the log is stalled.
+	return c.stop(cancelled)
+}
+
+func (c *Command) finish(exit *guestv1.Exit, err error) {
+	c.hangUp(nil)
+	final := &firebreakv1.Command{ExitCode: -1}
+	c.mu.Lock()
+	stopping := c.stopping
+	c.mu.Unlock()
+	witness := firebreakv1.Witness_WITNESS_HOST
+	switch {
+	case stopping != firebreakv1.CommandState_COMMAND_STATE_UNSPECIFIED && (err == nil || c.table.sandbox.Context().Err() != nil):
+		final.State = stopping
+	case err != nil:
+		final.State, final.Reason = lost, status.Convert(err).Message()
+	case exit.GetSignal() != 0:
+		final.State, final.Signal, witness = signaled, exit.GetSignal()&0x7f, firebreakv1.Witness_WITNESS_GUEST
+	default:
+		final.State, final.ExitCode, witness = exited, exit.GetCode()&0xff, firebreakv1.Witness_WITNESS_GUEST
+	}
+	c.closeTally(final)
+
+	detail := &firebreakv1.CommandDetail{State: final.GetState(), ExitCode: final.GetExitCode(), Signal: final.GetSignal()}
+	event := c.event("command.end", detail, c.stdin.body(), c.stdout.evidence.Proto(), c.stderr.evidence.Proto())
+	event.Witness, event.Reason = witness, final.GetReason()
+	c.table.sandbox.Append(event)
+	c.conclude(final)
+}
+
+func (c *Command) conclude(final *firebreakv1.Command) {
+	c.stdout.file.Close()
+	c.stderr.file.Close()
+	// The event has these now, and a finished command is kept for long.
+	c.stdout.evidence, c.stderr.evidence = nil, nil
+	final.EndTime = timestamppb.Now()
+	c.mu.Lock()
+	c.final = final
+	c.mu.Unlock()
+	c.table.retire(c)
+	close(c.done)
+	c.changed.Notify()
+}
+
+// Done is closed when the command has ended.
+func (c *Command) Done() <-chan struct{} { return c.done }
+
+// State describes the command as it is now.
+func (c *Command) State() *firebreakv1.Command {
+	state := &firebreakv1.Command{State: running}
+	c.mu.Lock()
+	if c.final != nil {
+		state = proto.CloneOf(c.final)
+	}
+	c.mu.Unlock()
+	state.Id, state.Sandbox, state.StartTime = c.id, c.table.sandbox.ID(), timestamppb.New(c.began)
+	state.StdoutSize, state.StderrSize = c.stdout.size.Load(), c.stderr.size.Load()
+	return state
+}
+
+// A command runs without a tally when the proxy is down: it then has no network either.
+func (c *Command) openTally(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), tallyTimeout)
+	defer cancel()
+	_, err := c.table.proxy.OpenTally(ctx, &meshv1.OpenTallyRequest{Sandbox: c.table.sandbox.ID(), Command: c.id})
+	c.tallied = err == nil
+}
+
+func (c *Command) closeTally(final *firebreakv1.Command) {
+	ctx, cancel := context.WithTimeout(context.Background(), tallyTimeout)
+	defer cancel()
+	tally, err := c.table.proxy.CloseTally(ctx, &meshv1.CloseTallyRequest{Sandbox: c.table.sandbox.ID(), Command: c.id})
+	final.Denials, final.DeniedCount, final.ShedCount = tally.GetDenials(), tally.GetDeniedCount(), tally.GetShedCount()
+	final.DenialsUnknown = err != nil || !c.tallied
+}
+
+func (c *Command) startEvent(spec *firebreakv1.CommandSpec) *firebreakv1.Event {
+	stdin := spool.NewBody("stdin", EvidenceBytes)
+	_, _ = stdin.Write(spec.GetStdin())
+	return c.event("command.start", &firebreakv1.CommandDetail{
+		Argv: spec.GetArgv(), Env: slices.Sorted(maps.Keys(spec.GetEnv())), Directory: spec.GetDirectory(), User: spec.GetUser(),
+	}, stdin.Proto())
+}
+
+func (c *Command) event(kind string, detail *firebreakv1.CommandDetail, bodies ...*firebreakv1.Body) *firebreakv1.Event {
+	detail.Id = c.id
+	return &firebreakv1.Event{
+		Kind: kind, Actor: c.actor, Detail: &firebreakv1.Event_Command{Command: detail},
+		Bodies: slices.DeleteFunc(bodies, func(b *firebreakv1.Body) bool { return b.GetSize() == 0 }),
+	}
+}

@@ -1,0 +1,82 @@
+package command
+
+import (
+	"context"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/chunk"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+)
+
+// input is a command's standard input. It is evidence too, since a shell takes its commands there.
+type input struct {
+	// turn is held by whoever is writing, which may block for as long as the command does not read.
+	turn   chan struct{}
+	closed bool
+
+	mu       sync.Mutex
+	evidence *spool.Body
+}
+
+func (in *input) body() *firebreakv1.Body {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.evidence.Proto()
+}
+
+// WriteStdin returns once the guest has room for data.
+func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error {
+	select {
+	case c.stdin.turn <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if c.stdin.closed {
+		<-c.stdin.turn
+		return errStdinClosed
+	}
+	if c.stdin.body().GetSize() < EvidenceBytes && len(data) > 0 {
+		// As with the command itself, this is on disk before the guest sees it.
+		body := spool.NewBody("stdin", EvidenceBytes)
+		_, _ = body.Write(data)
+		event := c.event("command.stdin", &firebreakv1.CommandDetail{}, body.Proto())
+		if err := c.table.sandbox.Commit(ctx, event); err != nil {
+			<-c.stdin.turn
+			return err
+		}
+	}
+	sent := make(chan error, 1)
+	go func() { sent <- c.feed(data, last) }()
+	select {
+	case err := <-sent:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+var errStdinClosed = status.Error(codes.FailedPrecondition, "the command's standard input is closed")
+
+// feed needs the turn, and gives it up.
+func (c *Command) feed(data []byte, last bool) error {
+	defer func() { <-c.stdin.turn }()
+	c.stdin.mu.Lock()
+	_, _ = c.stdin.evidence.Write(data)
+	c.stdin.mu.Unlock()
+
+	_, err := chunk.Writer(func(piece []byte) error {
+		return c.stream.Send(&guestv1.RunRequest{Item: &guestv1.RunRequest_Stdin{Stdin: piece}})
+	}).Write(data)
+	if c.stdin.closed = last || err != nil; c.stdin.closed {
+		_ = c.stream.CloseSend()
+	}
+	if err != nil {
+		return errStdinClosed
+	}
+	return nil
+}

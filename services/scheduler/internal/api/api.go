@@ -1,0 +1,75 @@
+// Package api implements the public gRPC services. Package auth has admitted each call, and
+// protovalidate has checked its fields; what is left here is to keep callers to their own tenant
+// and engagement.
+package api
+
+import (
+	"cmp"
+	"context"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+)
+
+// A Server is all of the public services.
+type Server struct {
+	firebreakv1.UnimplementedTenantServiceServer
+	firebreakv1.UnimplementedEngagementServiceServer
+	firebreakv1.UnimplementedTemplateServiceServer
+	firebreakv1.UnimplementedSandboxServiceServer
+	firebreakv1.UnimplementedCommandServiceServer
+	firebreakv1.UnimplementedFileServiceServer
+	firebreakv1.UnimplementedEventServiceServer
+
+	Store   *state.Store
+	Spool   *spool.Spool
+	Fleet   *fleet.Fleet
+	Monitor firebreakv1.EventServiceClient
+
+	requestLease sharedLease
+}
+
+// Register adds the services to a gRPC server.
+func (s *Server) Register(server *grpc.Server) {
+	firebreakv1.RegisterTenantServiceServer(server, s)
+	firebreakv1.RegisterEngagementServiceServer(server, s)
+	firebreakv1.RegisterTemplateServiceServer(server, s)
+	firebreakv1.RegisterSandboxServiceServer(server, s)
+	firebreakv1.RegisterCommandServiceServer(server, s)
+	firebreakv1.RegisterFileServiceServer(server, s)
+	firebreakv1.RegisterEventServiceServer(server, s)
+}
+
+const (
+	defaultPageSize = 100
+	// pageBytes ends a page early, so that it fits a default gRPC client.
+	pageBytes = 2 << 20
+)
+
+type pageRequest interface {
+	GetPageSize() uint32
+	GetPageToken() string
+}
+
+// page lists the records below a prefix that keep accepts; a nil keep accepts all.
+func page[T proto.Message](ctx context.Context, table state.Table[T], prefix state.Key, req pageRequest, keep func(T) bool) (records []T, next string, err error) {
+	limit, size, last := int(cmp.Or(req.GetPageSize(), defaultPageSize)), 0, ""
+	for entry, err := range table.List(ctx, prefix, req.GetPageToken()) {
+		if err != nil {
+			return nil, "", err
+		}
+		if keep != nil && !keep(entry.Record) {
+			continue
+		}
+		if len(records) == limit || size > pageBytes {
+			return records, last, nil
+		}
+		records, size, last = append(records, entry.Record), size+proto.Size(entry.Record), entry.Name
+	}
+	return records, "", nil
+}

@@ -1,0 +1,105 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+// engagement returns one that the caller may see. Any other looks missing.
+func (s *Server) engagement(ctx context.Context, name string) (*firebreakv1.Engagement, error) {
+	caller := auth.From(ctx)
+	if !caller.Sees(name) {
+		return nil, s.Store.Engagements.NotFound(name)
+	}
+	e, err := s.Store.Engagements.Get(ctx, state.Key{caller.Tenant, name})
+	if err != nil {
+		return nil, err
+	}
+	return withState(e), nil
+}
+
+// withState fills in the state, which depends on the time.
+func withState(e *firebreakv1.Engagement) *firebreakv1.Engagement {
+	e.State = firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
+	if engagement.Expired(e, time.Now()) {
+		e.State = firebreakv1.EngagementState_ENGAGEMENT_STATE_EXPIRED
+	}
+	return e
+}
+
+// change reads a file, has store put it in etcd, and records that in the engagement's evidence.
+func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.EngagementFile, store func(state.Key, *firebreakv1.Engagement) error) (*firebreakv1.Engagement, error) {
+	caller := auth.From(ctx)
+	e, err := engagement.Parse(cmp.Or(file.GetFilename(), "line"), file.GetText(), time.Now())
+	if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	e.Tenant, e.PolicyVersion, e.CreateTime = caller.Tenant, 1, timestamppb.Now()
+	log, err := s.Spool.Hold(e.GetTenant(), e.GetName())
+	if err != nil {
+		return nil, err
+	}
+	defer log.Release()
+	if err := store(state.Key{e.GetTenant(), e.GetName()}, withState(e)); err != nil {
+		return nil, err
+	}
+	// Narrowing a scope must work even while the log is stalled. No flow is judged by this version
+	// before a proxy has put it on disk too.
+	event, err := engagement.Event(kind, e)
+	if err != nil {
+		return nil, err
+	}
+	event.Actor = caller.Token.GetId()
+	log.Append(event)
+	return e, log.Sync(ctx)
+}
+
+func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEngagementRequest) (*firebreakv1.CreateEngagementResponse, error) {
+	e, err := s.change(ctx, "engagement.create", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
+		return s.Store.Engagements.Create(context.WithoutCancel(ctx), key, e)
+	})
+	return &firebreakv1.CreateEngagementResponse{Engagement: e}, err
+}
+
+func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
+	e, err := s.change(ctx, "engagement.update", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
+		_, err := s.Store.Engagements.Update(context.WithoutCancel(ctx), key, func(stored *firebreakv1.Engagement) error {
+			e.PolicyVersion, e.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime()
+			proto.Reset(stored)
+			proto.Merge(stored, e)
+			return nil
+		})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err := s.flush(ctx, e.GetName()); err != nil {
+		e.Notices = append(e.Notices, "not every host has confirmed this version; one that cannot reach etcd stalls its traffic by itself")
+	}
+	return &firebreakv1.UpdateEngagementResponse{Engagement: e}, nil
+}
+
+func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngagementRequest) (*firebreakv1.GetEngagementResponse, error) {
+	e, err := s.engagement(ctx, req.GetName())
+	return &firebreakv1.GetEngagementResponse{Engagement: e}, err
+}
+
+func (s *Server) ListEngagements(ctx context.Context, req *firebreakv1.ListEngagementsRequest) (*firebreakv1.ListEngagementsResponse, error) {
+	caller := auth.From(ctx)
+	list, next, err := page(ctx, s.Store.Engagements, state.Key{caller.Tenant}, req, func(e *firebreakv1.Engagement) bool {
+		return caller.Sees(withState(e).GetName())
+	})
+	return &firebreakv1.ListEngagementsResponse{Engagements: list, NextPageToken: next}, err
+}

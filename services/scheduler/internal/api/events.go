@@ -1,0 +1,52 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+// flushTimeout keeps a host that is down from making the log unreadable.
+const flushTimeout = 5 * time.Second
+
+// flush waits for an engagement's spools to drain. Doing so when the log is read, rather than after
+// each command, lets a reader see all that has finished at no cost to commands.
+func (s *Server) flush(ctx context.Context, engagement string) error {
+	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
+	defer cancel()
+	tenant := auth.From(ctx).Tenant
+	return errors.Join(s.Fleet.Flush(ctx, tenant, engagement), s.Spool.Flush(ctx, tenant, engagement))
+}
+
+// openLog checks the caller, and returns the context for asking the monitor.
+func (s *Server) openLog(ctx context.Context, engagement string) (context.Context, error) {
+	if _, err := s.engagement(ctx, engagement); err != nil {
+		return nil, err
+	}
+	_ = s.flush(ctx, engagement) // What a host still holds comes later.
+	return auth.From(ctx).Onward(ctx), nil
+}
+
+func (s *Server) StreamEvents(req *firebreakv1.StreamEventsRequest, stream firebreakv1.EventService_StreamEventsServer) error {
+	ctx, err := s.openLog(stream.Context(), req.GetEngagement())
+	if err != nil {
+		return err
+	}
+	events, err := s.Monitor.StreamEvents(ctx, req)
+	if err != nil {
+		return err
+	}
+	return rpc.Relay(events.Recv, stream.Send)
+}
+
+func (s *Server) GetCheckpoint(ctx context.Context, req *firebreakv1.GetCheckpointRequest) (*firebreakv1.GetCheckpointResponse, error) {
+	ctx, err := s.openLog(ctx, req.GetEngagement())
+	if err != nil {
+		return nil, err
+	}
+	return s.Monitor.GetCheckpoint(ctx, req)
+}

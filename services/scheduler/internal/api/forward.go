@@ -1,0 +1,123 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+// Commands and files are served by the sandbox's host. The scheduler checks the caller, and passes
+// each call on as it is.
+
+// hostOf returns a connection to the host of a running sandbox that the caller may see, and the
+// context for calling it.
+func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.ClientConn, error) {
+	sandbox, err := s.sandbox(ctx, id)
+	if err != nil {
+		return nil, nil, err
+	}
+	switch sandbox.GetState() {
+	case firebreakv1.SandboxState_SANDBOX_STATE_RUNNING:
+	case firebreakv1.SandboxState_SANDBOX_STATE_CREATING:
+		return nil, nil, status.Errorf(codes.FailedPrecondition, "the sandbox %q is still starting", id)
+	default:
+		return nil, nil, status.Errorf(codes.FailedPrecondition, "the sandbox %q has ended: %s", id, sandbox.GetStateReason())
+	}
+	conn, err := s.Fleet.Node(ctx, sandbox.GetNode())
+	return auth.From(ctx).Onward(ctx), conn, err
+}
+
+type sandboxRequest interface{ GetSandbox() string }
+
+func forward[Request sandboxRequest, Reply any](ctx context.Context, s *Server, req Request,
+	method func(firebreakv1.CommandServiceClient, context.Context, Request, ...grpc.CallOption) (*Reply, error),
+) (*Reply, error) {
+	ctx, conn, err := s.hostOf(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	return method(firebreakv1.NewCommandServiceClient(conn), ctx, req)
+}
+
+func (s *Server) Exec(ctx context.Context, req *firebreakv1.ExecRequest) (*firebreakv1.ExecResponse, error) {
+	return forward(ctx, s, req, firebreakv1.CommandServiceClient.Exec)
+}
+
+func (s *Server) StartCommand(ctx context.Context, req *firebreakv1.StartCommandRequest) (*firebreakv1.StartCommandResponse, error) {
+	return forward(ctx, s, req, firebreakv1.CommandServiceClient.StartCommand)
+}
+
+func (s *Server) GetCommand(ctx context.Context, req *firebreakv1.GetCommandRequest) (*firebreakv1.GetCommandResponse, error) {
+	return forward(ctx, s, req, firebreakv1.CommandServiceClient.GetCommand)
+}
+
+func (s *Server) WriteStdin(ctx context.Context, req *firebreakv1.WriteStdinRequest) (*firebreakv1.WriteStdinResponse, error) {
+	return forward(ctx, s, req, firebreakv1.CommandServiceClient.WriteStdin)
+}
+
+func (s *Server) CancelCommand(ctx context.Context, req *firebreakv1.CancelCommandRequest) (*firebreakv1.CancelCommandResponse, error) {
+	return forward(ctx, s, req, firebreakv1.CommandServiceClient.CancelCommand)
+}
+
+func (s *Server) StreamCommand(req *firebreakv1.StreamCommandRequest, stream firebreakv1.CommandService_StreamCommandServer) error {
+	ctx, conn, err := s.hostOf(stream.Context(), req.GetSandbox())
+	if err != nil {
+		return err
+	}
+	host, err := firebreakv1.NewCommandServiceClient(conn).StreamCommand(ctx, req)
+	if err != nil {
+		return err
+	}
+	return rpc.Relay(host.Recv, stream.Send)
+}
+
+func (s *Server) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.FileService_ReadFileServer) error {
+	ctx, conn, err := s.hostOf(stream.Context(), req.GetSandbox())
+	if err != nil {
+		return err
+	}
+	host, err := firebreakv1.NewFileServiceClient(conn).ReadFile(ctx, req)
+	if err != nil {
+		return err
+	}
+	return rpc.Relay(host.Recv, stream.Send)
+}
+
+func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
+	first, err := stream.Recv()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	if first.GetHeader() == nil {
+		return status.Error(codes.InvalidArgument, "the first message must be the header")
+	}
+	ctx, conn, err := s.hostOf(stream.Context(), first.GetHeader().GetSandbox())
+	if err != nil {
+		return err
+	}
+	host, err := firebreakv1.NewFileServiceClient(conn).WriteFile(ctx)
+	if err != nil {
+		return err
+	}
+	if err = host.Send(first); err == nil {
+		err = rpc.Relay(stream.Recv, host.Send)
+	}
+	// Returning cancels the host's call, so a broken upload is never taken for a whole one. io.EOF
+	// means that the host has ended the call, and has the reason.
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	reply, err := host.CloseAndRecv()
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(reply)
+}

@@ -1,0 +1,59 @@
+// Package scheduler serves the public API, which is the one address that clients need. Any copy
+// serves; one elected copy reconciles. It touches no VM and no packet.
+package scheduler
+
+import (
+	"context"
+	"os"
+	"strings"
+	"sync"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/api"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+)
+
+// Main runs the scheduler.
+func Main(ctx context.Context, env service.Env) error {
+	config := env.Config.Scheduler
+	var bootstrapToken []byte
+	if config.BootstrapTokenFile != "" {
+		var err error
+		if bootstrapToken, err = os.ReadFile(config.BootstrapTokenFile); err != nil {
+			return err
+		}
+	}
+	mesh, err := env.Join(ctx)
+	if err != nil {
+		return err
+	}
+	defer mesh.Close()
+	hosts := &fleet.Fleet{Store: mesh.Store, Credentials: env.Credentials, AllowEmulation: config.AllowEmulation}
+	defer hosts.Close()
+	handlers := &api.Server{Store: mesh.Store, Spool: mesh.Spool, Fleet: hosts, Monitor: firebreakv1.NewEventServiceClient(mesh.Monitor)}
+	if err := handlers.Bootstrap(ctx, strings.TrimSpace(string(bootstrapToken))); err != nil {
+		return err
+	}
+	// So that the first client does not see sandboxes that ended while no scheduler ran.
+	if err := hosts.ApplyExits(ctx); err != nil {
+		return err
+	}
+	listener, err := env.Listen(ctx)
+	if err != nil {
+		return err
+	}
+
+	var reconciling sync.WaitGroup
+	defer reconciling.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	reconciling.Go(func() { hosts.Reconcile(ctx) })
+
+	server := rpc.NewPublicServer(env.Credentials, auth.Authorizer(mesh.Store))
+	handlers.Register(server)
+	env.Ready(listener.Addr().String())
+	return rpc.Serve(ctx, server, listener)
+}
