@@ -187,6 +187,7 @@ func (d *driver) start(ctx context.Context, spec vmm.Spec, c *commandLine, memor
 		// Save writes devices alone, with no configuration section and no description.
 		"-M", "microvm,acpi=on,pcie=off,usb=off,memory-backend=ram,suppress-vmdesc=on",
 		"-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=false",
+		"-global", "migration.announce-rounds=0", // These frames would be taken for the guest's.
 		"-object", "memory-backend-file,id=ram,size="+size+",mem-path="+memory,
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",

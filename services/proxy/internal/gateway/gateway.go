@@ -19,11 +19,11 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/standing"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
@@ -33,11 +33,21 @@ type Upstream struct {
 	Pinger   *upstream.Pinger
 }
 
+// An Engagement is the policy and the evidence log that a VM's traffic needs.
+type Engagement interface {
+	// Policy returns the current policy, and Changed a channel that is closed when it next changes.
+	Policy() *policy.Engagement
+	Changed() <-chan struct{}
+	// Stalled returns why no traffic may pass for now, or nil.
+	Stalled() error
+	Append(*firebreakv1.Event)
+}
+
 // A Gateway serves one VM.
 type Gateway struct {
 	*Recorder
 	upstream   Upstream
-	engagement *standing.Engagement
+	engagement Engagement
 
 	link      *link
 	stack     *stack.Stack // For TCP alone.
@@ -55,7 +65,7 @@ type Gateway struct {
 
 // Start serves the guest behind a packet socket, which it takes over. The socket is the guest's
 // identity: nothing that the guest says changes whose traffic it is.
-func Start(socket *os.File, who *meshv1.Attachment, e *standing.Engagement, up Upstream) (*Gateway, error) {
+func Start(socket *os.File, who *meshv1.Attachment, e Engagement, up Upstream) (*Gateway, error) {
 	g := &Gateway{Recorder: newRecorder(who, e), upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
 	var err error
 	if g.link, err = newLink(socket); err == nil {
@@ -204,7 +214,7 @@ func (g *Gateway) admit(p packet.IP, open func(*flow)) {
 // rejudge cuts the open flows that a new policy, or the engagement's expiry, no longer allows.
 func (g *Gateway) rejudge() {
 	for {
-		changed := g.engagement.Changed.Next()
+		changed := g.engagement.Changed()
 		current := g.engagement.Policy()
 		now := time.Now()
 		for _, f := range g.flows.all() {

@@ -92,13 +92,11 @@ const (
 	notSent     outcome = "" // Recorded as shed.
 )
 
-type eventSink interface{ Append(*firebreakv1.Event) }
-
 // A Recorder writes one VM's traffic to the evidence. It counts repeats into summaries with exact
 // totals, one for each address, and keeps tallies for the commands that are running.
 type Recorder struct {
 	who *meshv1.Attachment
-	log eventSink
+	log Engagement
 
 	mu       sync.Mutex
 	bursts   map[burstKey]*burst
@@ -119,7 +117,7 @@ type burst struct {
 	ports   []uint16
 }
 
-func newRecorder(who *meshv1.Attachment, log eventSink) *Recorder {
+func newRecorder(who *meshv1.Attachment, log Engagement) *Recorder {
 	return &Recorder{who: who, log: log, bursts: map[burstKey]*burst{}, tallies: map[string]*tally{}}
 }
 

@@ -40,9 +40,8 @@ type Registry struct {
 // An Engagement is the policy and the evidence log that a VM's traffic needs.
 type Engagement struct {
 	*spool.Log
-	// Changed is notified after the policy has changed.
-	Changed wait.Signal
 
+	changed  wait.Signal
 	registry *Registry
 	key      [2]string
 	users    int // Guarded by the registry's lock.
@@ -116,6 +115,9 @@ func (e *Engagement) Release() {
 // Policy returns the current policy, which the caller must not change.
 func (e *Engagement) Policy() *policy.Engagement { return e.policy.Load() }
 
+// Changed returns a channel that is closed when the policy next changes.
+func (e *Engagement) Changed() <-chan struct{} { return e.changed.Next() }
+
 // Stalled returns why no traffic may pass for now, or nil.
 func (e *Engagement) Stalled() error {
 	if at := e.confirmed.Load(); at == nil || time.Since(*at) > e.registry.Timeout {
@@ -170,7 +172,7 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 	if revision != e.revision || !slices.Equal(own, next.Site.Own) {
 		next.Site = policy.Site{Own: own, Networks: e.registry.Networks}
 		e.policy.Store(&next)
-		e.Changed.Notify()
+		e.changed.Notify()
 	}
 	e.revision = revision
 	e.confirmed.Store(&asked)

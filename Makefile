@@ -1,0 +1,51 @@
+SHELL := bash
+export PATH := $(CURDIR)/build/go/bin:$(PATH):/usr/sbin:/sbin
+export CGO_ENABLED := 0
+
+TOOLS := build/tools
+GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(TOOLS)/printvalidate
+
+.PHONY: setup demo test test-long test-firecracker bench verify generate clean
+
+setup: ## Install what is missing; build bin/firebreak and the base image.
+	@scripts/setup.sh
+
+demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
+	@bin/firebreak demo
+
+test: setup ## One small case of every promise. RUN=Pattern picks tests.
+	@scripts/test.sh -run '$(RUN)'
+
+test-long: setup ## The same tests at full size.
+	@FIREBREAK_TEST_LONG=1 scripts/test.sh -run '$(RUN)'
+
+test-firecracker: setup ## The conformance suite and the demo on Firecracker.
+	@scripts/test-firecracker.sh
+
+bench: setup ## Write bench.json. ONLY=create picks one measure.
+	@scripts/bench.sh -only '$(ONLY)'
+
+verify: setup $(GENERATORS) $(TOOLS)/golangci-lint ## Run the linters, and check generated code.
+	@scripts/verify.sh
+
+generate: $(GENERATORS) ## Regenerate gen/ after changing proto/.
+	$(TOOLS)/printvalidate >third_party/protovalidate/buf/validate/validate.proto
+	$(TOOLS)/buf format --write proto
+	$(TOOLS)/buf generate
+
+clean:
+	rm -rf bin build share libexec bench.json
+
+# env, because make finds a simple command on its own PATH rather than on the exported one.
+BUILD_TOOL = env GOWORK=off go -C $(<D) build -buildvcs=false -o $(CURDIR)/$@
+
+$(TOOLS)/buf: tools/proto/go.mod | setup
+	$(BUILD_TOOL) github.com/bufbuild/buf/cmd/buf
+$(TOOLS)/protoc-gen-go-grpc: tools/proto/go.mod | setup
+	$(BUILD_TOOL) google.golang.org/grpc/cmd/protoc-gen-go-grpc
+$(TOOLS)/printvalidate: tools/proto/go.mod tools/proto/printvalidate/main.go | setup
+	$(BUILD_TOOL) ./printvalidate
+$(TOOLS)/protoc-gen-go: go.mod | setup
+	$(BUILD_TOOL) google.golang.org/protobuf/cmd/protoc-gen-go
+$(TOOLS)/golangci-lint: tools/lint/go.mod | setup
+	$(BUILD_TOOL) github.com/golangci/golangci-lint/v2/cmd/golangci-lint

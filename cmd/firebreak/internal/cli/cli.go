@@ -1,0 +1,152 @@
+// Package cli is the firebreak command. It reaches the API through the Go SDK alone.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"regexp"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/firebreak-dev/firebreak/internal/plain"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+// Exit statuses. `sandbox exec` exits with its command's, and so keeps its own out of the way, as
+// timeout(1) does.
+const (
+	exitFailure     = 1
+	exitTimedOut    = 124
+	exitExecFailure = 125
+	exitSignalBase  = 128
+)
+
+// An app is what every command shares.
+type app struct {
+	json            bool
+	dataDir, tenant string
+	stdout, stderr  io.Writer
+}
+
+// An exitStatus ends the program with no further message.
+type exitStatus int
+
+func (e exitStatus) Error() string { return fmt.Sprint("exit status ", int(e)) }
+
+// Main runs a command line and returns its exit status.
+func Main(args []string) int {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	context.AfterFunc(ctx, stop) // A second signal ends us at once.
+
+	a := &app{stdout: os.Stdout, stderr: os.Stderr}
+	root := a.root()
+	root.SetArgs(args)
+	cmd, err := root.ExecuteContextC(ctx)
+	if exit, ok := errors.AsType[exitStatus](err); ok || err == nil {
+		return int(exit)
+	}
+	if ctx.Err() != nil {
+		return exitSignalBase + int(syscall.SIGINT)
+	}
+	a.printError(err)
+	if cmd.Name() == "exec" {
+		return exitExecFailure
+	}
+	return exitFailure
+}
+
+func (a *app) root() *cobra.Command {
+	root := group("firebreak", "Contain an AI-driven security test, and prove what happened",
+		a.dev(), a.doctor(), a.demo(), a.serve(),
+		a.engagement(), a.sandbox(), a.events(), a.scope(), a.template(), a.tenants(), a.tokens())
+	root.SilenceUsage, root.SilenceErrors = true, true
+	root.CompletionOptions.HiddenDefaultCmd = true
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
+	})
+	flags := root.PersistentFlags()
+	flags.BoolVar(&a.json, "json", false, "print JSON, one object a line")
+	flags.StringVar(&a.dataDir, "data-dir", firebreak.DefaultDataDir(), "where dev keeps its state (FIREBREAK_DATA_DIR)")
+	flags.StringVar(&a.tenant, "tenant", "", "the tenant to work in, for a platform token (FIREBREAK_TENANT)")
+	return root
+}
+
+// group holds subcommands. Cobra alone would answer an unknown one with help and success.
+func group(use, short string, children ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ArbitraryArgs, SuggestionsMinimumDistance: 2}
+	cmd.FParseErrWhitelist.UnknownFlags = true // The unknown command is the mistake to report.
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return cmd.Help()
+		}
+		hint := fmt.Sprintf("see `%s --help`", cmd.CommandPath())
+		if like := cmd.SuggestionsFor(args[0]); len(like) > 0 {
+			hint = fmt.Sprintf("did you mean %q?", like[0])
+		}
+		return fmt.Errorf("unknown command %q; %s", args[0], hint)
+	}
+	cmd.AddCommand(children...)
+	return cmd
+}
+
+const many = 1 << 30
+
+// command takes from least to most arguments.
+func command(use, short string, least, most int, run func(ctx context.Context, args []string) error) *cobra.Command {
+	return &cobra.Command{
+		Use: use, Short: short,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) < least || len(args) > most {
+				return fmt.Errorf("usage: %s", cmd.UseLine())
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error { return run(cmd.Context(), args) },
+	}
+}
+
+// call is a command that needs the API.
+func (a *app) call(use, short string, least, most int, run func(context.Context, *firebreak.Client, []string) error) *cobra.Command {
+	return command(use, short, least, most, func(ctx context.Context, args []string) error {
+		client, err := firebreak.Connect(firebreak.Config{DataDir: a.dataDir, Tenant: a.tenant})
+		if err != nil {
+			return err
+		}
+		defer client.Close()
+		return run(ctx, client, args)
+	})
+}
+
+func required(cmd *cobra.Command, flag string) { _ = cmd.MarkFlagRequired(flag) }
+
+var (
+	statusPrefix = regexp.MustCompile(`rpc error: code = \w+ desc = `)
+	wordStart    = regexp.MustCompile(`([a-z])([A-Z])`)
+)
+
+func (a *app) printError(err error) {
+	code, message := status.Code(err), statusPrefix.ReplaceAllString(err.Error(), "")
+	if code == codes.Unavailable && strings.HasPrefix(message, "connection error") {
+		message = "cannot reach Firebreak; is `firebreak dev` running? " + message
+	}
+	if a.json {
+		name := strings.ToLower(wordStart.ReplaceAllString(code.String(), "${1}_$2"))
+		_ = writeJSON(a.stderr, object{{"error", message}, {"code", name}})
+		return
+	}
+	a.tell("%s", message)
+}
+
+// tell writes a remark on standard error.
+func (a *app) tell(format string, args ...any) {
+	fmt.Fprintln(a.stderr, "firebreak: "+plain.Text(fmt.Sprintf(format, args...)))
+}

@@ -1,0 +1,105 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+// readEngagementFile reads a file, or for "-" standard input.
+func readEngagementFile(path string) (string, error) {
+	file := os.Stdin
+	if path != "-" {
+		var err error
+		if file, err = os.Open(path); err != nil {
+			return "", err
+		}
+		defer file.Close()
+	}
+	data, err := io.ReadAll(io.LimitReader(file, engagement.MaxFileBytes+1))
+	if err != nil {
+		return "", err
+	}
+	return engagement.Decode(path, data)
+}
+
+func (a *app) engagement() *cobra.Command {
+	show := a.call("show NAME", "Show an engagement", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		reply, err := client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: args[0]})
+		if err != nil {
+			return err
+		}
+		e := reply.GetEngagement()
+		lines := details("name", e.GetName(), "state", word(e.GetState()), "expires", when(e.GetExpireTime()),
+			"authorized by", e.GetAuthorizedBy(), "policy version", fmt.Sprint(e.GetPolicyVersion()))
+		for _, rule := range rulesOf(e) {
+			lines = append(lines, details(rule[0], rule[1])...)
+		}
+		for _, notice := range e.GetNotices() {
+			lines = append(lines, details("note", notice)...)
+		}
+		return a.result(e, lines...)
+	})
+	all := a.call("list", "List engagements", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		return list(a, client.ListEngagements(ctx), "NAME STATE EXPIRES RULES", func(e *firebreakv1.Engagement) []string {
+			return []string{e.GetName(), word(e.GetState()), when(e.GetExpireTime()), strconv.Itoa(len(rulesOf(e)))}
+		})
+	})
+	return group("engagement", "Manage authorised tests",
+		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagement),
+		a.sendFile("update", "Replace an engagement's scope and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagement),
+		show, all)
+}
+
+// rulesOf returns pairs of "include" or "exclude" and a rule.
+func rulesOf(e *firebreakv1.Engagement) [][2]string {
+	var rules [][2]string
+	for _, rule := range e.GetScope().GetInclude() {
+		rules = append(rules, [2]string{"include", rule})
+	}
+	for _, rule := range e.GetScope().GetExclude() {
+		rules = append(rules, [2]string{"exclude", rule})
+	}
+	return rules
+}
+
+func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.Context, string, string) (*firebreakv1.Engagement, error)) *cobra.Command {
+	var path string
+	use, most := verb+" -f FILE", 0
+	if verb == "update" {
+		use, most = "update [NAME] -f FILE", 1
+	}
+	cmd := a.call(use, short, 0, most, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		text, err := readEngagementFile(path)
+		if err != nil {
+			return err
+		}
+		if len(args) == 1 {
+			if e, err := engagement.Parse(path, text, time.Now()); err == nil && e.GetName() != args[0] {
+				return fmt.Errorf("%s describes %q, not %q", path, e.GetName(), args[0])
+			}
+		}
+		e, err := send(client, ctx, path, text)
+		if err != nil {
+			return err
+		}
+		if !a.json {
+			for _, notice := range e.GetNotices() {
+				a.tell("note: %s", notice)
+			}
+		}
+		return a.result(e, e.GetName())
+	})
+	cmd.Flags().StringVarP(&path, "file", "f", "", `the engagement file, or "-" for standard input`)
+	required(cmd, "file")
+	return cmd
+}

@@ -1,0 +1,109 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+func (a *app) events() *cobra.Command {
+	req := &firebreakv1.StreamEventsRequest{}
+	cmd := a.call("events -e NAME", "Show an engagement's evidence", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		for e, err := range client.Events(ctx, req) {
+			if req.GetFollow() && ctx.Err() != nil {
+				return nil // Ctrl-C is how following ends.
+			}
+			if err == nil {
+				err = a.result(e, eventLine(e))
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	flags := cmd.Flags()
+	flags.StringVarP(&req.Engagement, "engagement", "e", "", "whose evidence")
+	flags.BoolVarP(&req.Follow, "follow", "f", false, "wait for new events")
+	flags.StringVar(&req.Sandbox, "sandbox", "", "only this sandbox's")
+	flags.StringSliceVar(&req.Kinds, "kind", nil, "only these kinds, such as flow, dns, command or file")
+	flags.Uint64Var(&req.AfterId, "after", 0, "start after the event with this id")
+	required(cmd, "engagement")
+	return cmd
+}
+
+func eventLine(e *firebreakv1.Event) string {
+	var parts []string
+	switch detail := e.GetDetail().(type) {
+	case *firebreakv1.Event_Flow:
+		parts = flowParts(e, detail.Flow)
+	case *firebreakv1.Event_Dns:
+		d := detail.Dns
+		parts = []string{e.GetVerdict(), d.GetType(), e.GetDestination(), labelled("at", d.GetServer()), d.GetRcode(), strings.Join(d.GetAnswers(), ", ")}
+	case *firebreakv1.Event_Command:
+		parts = commandParts(e, detail.Command)
+	case *firebreakv1.Event_File:
+		parts = []string{detail.File.GetPath(), detail.File.GetName()}
+		if sum := detail.File.GetSha256(); sum != "" {
+			parts = append(parts, counted(detail.File.GetSize(), "byte"), fmt.Sprintf("sha256 %.12s", sum))
+		}
+	case *firebreakv1.Event_Vm:
+		parts = []string{labelled("from", detail.Vm.GetTemplate()), labelled("on", detail.Vm.GetDriver()), detail.Vm.GetIsolation()}
+	default:
+		if e.GetPolicyVersion() > 0 {
+			parts = []string{fmt.Sprint("version ", e.GetPolicyVersion())}
+		}
+	}
+	if e.GetCount() > 1 {
+		parts = append(parts, fmt.Sprintf("x%d", e.GetCount()))
+	}
+	if e.GetReason() != "" {
+		parts = append(parts, "("+e.GetReason()+")")
+	}
+	text := strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), " ")
+	return fmt.Sprintf("%5d %s %-19s %-17s %s", e.GetId(), e.GetTime().AsTime().Format("2006-01-02T15:04:05.000Z"), e.GetSandbox(), e.GetKind(), text)
+}
+
+func labelled(label, value string) string {
+	if value == "" {
+		return ""
+	}
+	return label + " " + value
+}
+
+func flowParts(e *firebreakv1.Event, f *firebreakv1.FlowDetail) []string {
+	parts := []string{cmp.Or(f.GetOutcome(), e.GetVerdict()), f.GetProtocol(), e.GetDestination(),
+		labelled("ports", fmt.Sprintf("%.80s", f.GetPorts())), labelled("as", strings.Join(f.GetNames(), ", "))}
+	if f.GetBytesSent()+f.GetBytesReceived() > 0 {
+		parts = append(parts, fmt.Sprintf("sent %s, received %d", counted(f.GetBytesSent(), "byte"), f.GetBytesReceived()))
+	}
+	return parts
+}
+
+func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
+	var parts []string
+	for _, arg := range c.GetArgv() {
+		if arg == "" || strings.ContainsAny(arg, " \"'") {
+			arg = strconv.Quote(arg)
+		}
+		parts = append(parts, arg)
+	}
+	parts = append(parts, word(c.GetState()))
+	if c.GetState() == firebreakv1.CommandState_COMMAND_STATE_EXITED {
+		parts = append(parts, fmt.Sprint(c.GetExitCode()))
+	} else if c.GetSignal() != 0 {
+		parts = append(parts, fmt.Sprint(c.GetSignal()))
+	}
+	for _, body := range e.GetBodies() {
+		parts = append(parts, fmt.Sprintf("[%s: %s]", body.GetName(), counted(body.GetSize(), "byte")))
+	}
+	return parts
+}

@@ -1,0 +1,155 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/plain"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+// jsonOutputBytes is how much of each stream --json holds.
+const jsonOutputBytes = 16 << 20
+
+func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }
+
+// guarded keeps a guest's bytes from acting on a terminal. A pipe or a file gets them exactly.
+func guarded(file *os.File) (w io.Writer, flush func()) {
+	if !isTerminal(file) {
+		return file, func() {}
+	}
+	safe := &plain.Writer{To: file}
+	return safe, safe.Flush
+}
+
+// A head keeps the start of what is written to it.
+type head []byte
+
+func (h *head) Write(p []byte) (int, error) {
+	*h = append(*h, p[:min(len(p), jsonOutputBytes-len(*h))]...)
+	return len(p), nil
+}
+
+func (a *app) exec() *cobra.Command {
+	spec := &firebreakv1.CommandSpec{Env: map[string]string{}}
+	var noStdin bool
+	cmd := a.call("exec ID [flags] -- CMD...", "Run a command, and exit with its status", 2, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		spec.Argv = args[1:]
+		for i, arg := range spec.GetArgv() {
+			if !utf8.ValidString(arg) {
+				return fmt.Errorf("argument %d is not UTF-8; send such bytes on standard input or in a file", i)
+			}
+		}
+		var streams firebreak.Streams
+		if !noStdin && !isTerminal(os.Stdin) {
+			streams.Stdin = os.Stdin
+		}
+		// A reader that leaves, as head(1) does, must give an error that cancels the command.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+		var stdout, stderr head
+		flushStdout, flushStderr := func() {}, func() {}
+		if a.json {
+			streams.Stdout, streams.Stderr = &stdout, &stderr
+		} else {
+			streams.Stdout, flushStdout = guarded(os.Stdout)
+			streams.Stderr, flushStderr = guarded(os.Stderr)
+		}
+		c, err := client.Run(ctx, args[0], spec, streams)
+		flushStdout()
+		flushStderr()
+		switch {
+		case errors.Is(err, syscall.EPIPE):
+			return exitStatus(exitSignalBase + syscall.SIGPIPE)
+		case err != nil:
+			return err
+		}
+
+		exit, remark := outcome(c)
+		if a.json {
+			if err := a.result(append(describe(c), bytesMember("stdout", stdout), bytesMember("stderr", stderr))); err != nil {
+				return err
+			}
+			return exit
+		}
+		for _, line := range append(interference(c), remark) {
+			if line != "" {
+				a.tell("%s", plain.Line(line))
+			}
+		}
+		return exit
+	})
+	cmd.Long = "Run a command, and exit with its status: 128+N if signal N ended it, 124 if it timed out,\n" +
+		"and 125 if Firebreak failed. What was denied while it ran is printed on standard error."
+	flags := cmd.Flags()
+	flags.Var(durationFlag{&spec.Timeout}, "timeout", "when to end it and all that it started (default 10m)")
+	flags.Var(pairsFlag(spec.Env), "env", "an environment variable; repeatable")
+	flags.StringVarP(&spec.Directory, "dir", "C", "", "where it runs (default the user's home)")
+	flags.StringVarP(&spec.User, "user", "u", "", "USER[:GROUP], by name or number (default root)")
+	flags.BoolVarP(&noStdin, "no-stdin", "n", false, "do not pass standard input on; a terminal never is")
+	return cmd
+}
+
+func outcome(c *firebreakv1.Command) (exit exitStatus, remark string) {
+	switch c.GetState() {
+	case firebreakv1.CommandState_COMMAND_STATE_EXITED:
+		return exitStatus(c.GetExitCode()), ""
+	case firebreakv1.CommandState_COMMAND_STATE_SIGNALED:
+		return exitStatus(exitSignalBase + c.GetSignal()), fmt.Sprintf("the command was ended by signal %d %s", c.GetSignal(), unix.SignalName(syscall.Signal(c.GetSignal())))
+	case firebreakv1.CommandState_COMMAND_STATE_TIMED_OUT:
+		return exitTimedOut, "the command timed out, and all that it started was ended"
+	case firebreakv1.CommandState_COMMAND_STATE_OUTPUT_LIMIT:
+		return exitExecFailure, "the command was ended because its output could not be kept; write it to a file and use `sandbox cp`"
+	default:
+		return exitExecFailure, "the command was " + word(c.GetState())
+	}
+}
+
+// interference says what the proxy stopped, a line for each reason, so that a block is not taken
+// for a finding.
+func interference(c *firebreakv1.Command) []string {
+	const maxReasons, maxNamed = 8, 3
+	var reasons []string
+	destinations, attempts := map[string][]string{}, map[string]uint64{}
+	for _, denial := range c.GetDenials() {
+		reason := denial.GetReason()
+		if attempts[reason] == 0 {
+			reasons = append(reasons, reason)
+		}
+		attempts[reason] += denial.GetCount()
+		destinations[reason] = append(destinations[reason], denial.GetDestination())
+	}
+
+	var lines []string
+	rest := c.GetDeniedCount()
+	for _, reason := range reasons[:min(len(reasons), maxReasons)] {
+		all := destinations[reason]
+		named := strings.Join(all[:min(len(all), maxNamed)], ", ")
+		if len(all) > maxNamed {
+			named += fmt.Sprintf(" and %d more", len(all)-maxNamed)
+		}
+		lines = append(lines, fmt.Sprintf("denied %s on %s: %s", counted(attempts[reason], "attempt"), named, reason))
+		rest -= attempts[reason]
+	}
+	if rest > 0 {
+		lines = append(lines, fmt.Sprintf("denied %s; see `firebreak events`", counted(rest, "more attempt")))
+	}
+	if c.GetShedCount() > 0 {
+		lines = append(lines, fmt.Sprintf("incomplete scan: a limit or a stall kept %s from being sent; slow down, and see `firebreak events`", counted(c.GetShedCount(), "probe")))
+	}
+	if c.GetDenialsUnknown() {
+		lines = append(lines, "the proxy was down for part of this command, so its network results may be incomplete")
+	}
+	return lines
+}

@@ -1,0 +1,193 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/firebreak-dev/firebreak/internal/demo"
+	"github.com/firebreak-dev/firebreak/internal/dev"
+	"github.com/firebreak-dev/firebreak/internal/install"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/monitor"
+	"github.com/firebreak-dev/firebreak/services/nodeagent"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm/firecracker"
+	"github.com/firebreak-dev/firebreak/services/proxy"
+	"github.com/firebreak-dev/firebreak/services/scheduler"
+)
+
+// becomeRoot runs this command line again under sudo, unless we are root already.
+func (a *app) becomeRoot() error {
+	if os.Geteuid() == 0 {
+		return nil
+	}
+	sudo, err := exec.LookPath("sudo")
+	if err != nil {
+		return errors.New("this needs root to make network namespaces, and sudo is not installed")
+	}
+	executable, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	a.tell("asking for sudo, to make network namespaces")
+	argv := []string{"sudo", "env", "FIREBREAK_DATA_DIR=" + a.dataDir}
+	for _, variable := range os.Environ() {
+		if name, _, _ := strings.Cut(variable, "="); name == "PATH" || name == "FIREBREAK_LOG" || strings.HasPrefix(name, "OTEL_") || strings.HasPrefix(name, "SSL_CERT_") {
+			argv = append(argv, variable)
+		}
+	}
+	return syscall.Exec(sudo, append(append(argv, executable), os.Args[1:]...), os.Environ())
+}
+
+func driverFlag(cmd *cobra.Command, to *string) {
+	cmd.Flags().StringVar(to, "driver", "auto", "auto, "+machine.Firecracker+", "+machine.QEMUOnKVM+" or "+machine.QEMUEmulated)
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		_, err := machine.Candidates(*to, "")
+		return err
+	}
+}
+
+// startLog logs to standard error, at the level in FIREBREAK_LOG.
+func (a *app) startLog(name string) {
+	var level slog.Level
+	_ = level.UnmarshalText([]byte(os.Getenv("FIREBREAK_LOG")))
+	options := &slog.HandlerOptions{Level: level}
+	var handler slog.Handler = slog.NewTextHandler(a.stderr, options)
+	if a.json {
+		handler = slog.NewJSONHandler(a.stderr, options)
+	}
+	slog.SetDefault(slog.New(handler).With("service", name))
+}
+
+func (a *app) dev() *cobra.Command {
+	var options dev.Options
+	cmd := command("dev", "Run every service on this machine, until Ctrl-C", 0, 0, func(ctx context.Context, _ []string) (err error) {
+		if a.dataDir, err = filepath.Abs(a.dataDir); err != nil {
+			return err
+		}
+		// Before sudo, so that it belongs to its user.
+		if err := os.MkdirAll(a.dataDir, 0o700); err != nil {
+			return err
+		}
+		if err := a.becomeRoot(); err != nil {
+			return err
+		}
+		a.startLog("dev")
+		options.DataDir = a.dataDir
+		slog.Info("starting; the first start boots a guest", "data_dir", a.dataDir)
+		return dev.Run(ctx, options, func(address string) {
+			slog.Info("serving the API", "address", address)
+			_ = a.result(object{{"id", "dev"}, {"state", "ready"}, {"address", address}, {"data_dir", a.dataDir}}, "ready")
+		})
+	})
+	driverFlag(cmd, &options.Driver)
+	cmd.Flags().StringVar(&options.Listen, "listen", "", "the API's address on loopback (default: the last one used, or a free port)")
+	cmd.Flags().StringVar(&options.ResolvConf, "resolv-conf", "/etc/resolv.conf", "names the resolvers for in-scope names")
+	return cmd
+}
+
+func (a *app) serve() *cobra.Command {
+	var configFile string
+	var supervised bool
+	cmd := command("serve scheduler|nodeagent|proxy|monitor|etcd", "Run one service", 1, 1, func(ctx context.Context, args []string) error {
+		role := pki.Role(args[0])
+		main := map[pki.Role]service.Main{
+			pki.Scheduler: scheduler.Main, pki.NodeAgent: nodeagent.Main, pki.Proxy: proxy.Main, pki.Monitor: monitor.Main, pki.Etcd: dev.Etcd,
+		}[role]
+		if main == nil {
+			return fmt.Errorf("unknown service %q; use scheduler, nodeagent, proxy, monitor or etcd", role)
+		}
+		var keep []int
+		if role == pki.Proxy {
+			keep = []int{unix.CAP_NET_RAW}
+		}
+		config, err := service.LoadConfig(configFile)
+		if err != nil {
+			return err
+		}
+		if supervised {
+			ctx = dev.Supervised(ctx)
+		}
+		a.startLog(args[0])
+		err = service.Run(ctx, role, config, func(address string) {
+			_ = a.result(object{{"id", role}, {"state", "ready"}, {"address", address}}, "ready "+address)
+		}, main, keep...)
+		if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+			return nil
+		}
+		return err
+	})
+	cmd.Flags().StringVar(&configFile, "config", "", "the service's configuration file")
+	required(cmd, "config")
+	cmd.Flags().BoolVar(&supervised, dev.SupervisedFlag, false, "")
+	_ = cmd.Flags().MarkHidden(dev.SupervisedFlag)
+	return cmd
+}
+
+func (a *app) doctor() *cobra.Command {
+	var driver string
+	var installFirecracker bool
+	cmd := command("doctor", "Boot a guest with each driver, and say what works and how to fix the rest", 0, 0, func(ctx context.Context, _ []string) error {
+		prefix, err := install.Find()
+		if err == nil {
+			err = a.becomeRoot()
+		}
+		if err != nil {
+			return err
+		}
+		report := func(f nodeagent.Finding) {
+			lines := []string{fmt.Sprintf("%-12s %-14s %s", f.Status, f.ID, f.Detail)}
+			if f.Fix != "" {
+				lines = append(lines, fmt.Sprintf("%27s fix: %s", "", f.Fix))
+			}
+			_ = a.result(f, lines...)
+		}
+		if !installFirecracker {
+			return nodeagent.Doctor(ctx, prefix, driver, report)
+		}
+		finding, err := nodeagent.InstallFirecracker(ctx, prefix, firecracker.Pinned)
+		if err == nil {
+			report(finding)
+		}
+		return err
+	})
+	driverFlag(cmd, &driver)
+	cmd.Flags().BoolVar(&installFirecracker, "install-firecracker", false, "instead, install Firecracker "+firecracker.Pinned.Version+" if KVM works here")
+	return cmd
+}
+
+func (a *app) demo() *cobra.Command {
+	var driver string
+	cmd := command("demo", "Run a scoped scan from a microVM, in a lab with no uplink", 0, 0, func(ctx context.Context, _ []string) error {
+		executable, err := os.Executable()
+		if err == nil {
+			err = a.becomeRoot()
+		}
+		if err != nil {
+			return err
+		}
+		story := a.stdout
+		if a.json {
+			story = io.Discard
+		}
+		result, err := demo.Run(ctx, story, executable, driver)
+		if err != nil {
+			return err
+		}
+		return a.result(result)
+	})
+	driverFlag(cmd, &driver)
+	return cmd
+}

@@ -1,0 +1,237 @@
+// Package demo tells Firebreak's story with real parts, in a lab that it builds and removes. It
+// checks each claim that it prints, and fails if one does not hold.
+package demo
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/firebreak-dev/firebreak/internal/lab"
+	"github.com/firebreak-dev/firebreak/internal/nmap"
+	"github.com/firebreak-dev/firebreak/internal/plain"
+)
+
+const (
+	name       = "shop-q1"
+	scopeRange = "198.51.100.0/28"
+	typedRange = "198.51.100.0/27"
+	excluded   = "198.51.100.9"
+	neighbour  = "198.51.100.16"
+	ports      = "22,80,443,5432,8080"
+
+	engagementFile = `name: ` + name + `
+expires: 1h
+authorized_by: security@shop.test
+scope:
+  include: [` + scopeRange + `, app.shop.test]
+  exclude: [` + excluded + `]
+`
+)
+
+// A Result is what the demo measured.
+type Result struct {
+	ID           string   `json:"id"`
+	Driver       string   `json:"driver"`
+	Isolation    string   `json:"isolation"`
+	Hosts        []string `json:"hosts"`
+	Allowed      uint64   `json:"allowed"`
+	Denied       uint64   `json:"denied"`
+	DecoyPackets uint64   `json:"decoy_packets"`
+	Events       int      `json:"events"`
+}
+
+type story struct {
+	out    io.Writer
+	dir    string
+	lab    *lab.Lab
+	decoys []*lab.Node
+	dev    *lab.Dev
+	steps  int
+
+	sandbox string
+	result  Result
+}
+
+// Run tells the story to out. program is the firebreak executable.
+func Run(ctx context.Context, out io.Writer, program, driver string) (result Result, err error) {
+	s := &story{out: out, result: Result{ID: "demo"}}
+	// Not /tmp, which is often small, or mounted so that a jail there has no devices.
+	if s.dir, err = os.MkdirTemp("/var/tmp", "firebreak-demo-"); err != nil {
+		return result, err
+	}
+	defer os.RemoveAll(s.dir)
+	if s.lab, err = lab.New(); err != nil {
+		return result, err
+	}
+	defer s.lab.Close()
+	if err := s.buildTargets(); err != nil {
+		return result, err
+	}
+
+	s.step("Start Firebreak inside the lab. It boots one guest and keeps the snapshot.")
+	if s.dev, err = s.lab.StartDev(ctx, program, s.dir, driver); err != nil {
+		return result, err
+	}
+	for _, chapter := range []func(context.Context) error{s.open, s.scan, s.compare, s.stray, s.showEvidence, s.destroy} {
+		if err = chapter(ctx); err != nil {
+			break
+		}
+	}
+	if err = errors.Join(err, s.dev.Stop()); err == nil {
+		fmt.Fprintln(out, "\nThe demo passed. The VM, the services and the lab are gone.")
+	}
+	return s.result, err
+}
+
+func (s *story) step(title string) {
+	s.steps++
+	fmt.Fprintf(s.out, "\n%d. %s\n", s.steps, title)
+}
+
+func (s *story) say(format string, args ...any) {
+	for line := range strings.Lines(plain.Text(fmt.Sprintf(format, args...))) {
+		fmt.Fprintln(s.out, "   "+strings.TrimSuffix(line, "\n"))
+	}
+}
+
+// cli shows a command, runs it, and returns what it printed.
+func (s *story) cli(ctx context.Context, args ...string) (stdout, stderr string, err error) {
+	s.say("$ firebreak %s", strings.Join(args, " "))
+	var out, problems bytes.Buffer
+	cmd := s.dev.Command(ctx, args...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, &out, &problems
+	if err := s.lab.Host.Do(cmd.Run); err != nil {
+		return out.String(), problems.String(), fmt.Errorf("firebreak %s: %w: %s", args[0], err, problems.Bytes())
+	}
+	return out.String(), problems.String(), nil
+}
+
+func (s *story) buildTargets() error {
+	s.step("Build a lab of network namespaces with no uplink.")
+	web, err := s.lab.AddNode("198.51.100.2")
+	if err != nil {
+		return err
+	}
+	database, err := s.lab.AddNode("198.51.100.5")
+	if err != nil {
+		return err
+	}
+	errs := []error{
+		web.ServeHTTP(80, "Welcome to the shop"), web.ServeTCP(22, lab.Echo("SSH-2.0-lab\r\n")), web.Firewall("tcp dport 8080 drop"),
+		database.ServeTCP(5432, lab.Echo("")), database.Firewall("tcp dport 22 drop"),
+		s.lab.Resolver.Set("app.shop.test", "A 198.51.100.2"), s.lab.Resolver.Set("mail.other.test", "A "+neighbour),
+	}
+	for _, address := range []string{excluded, neighbour} {
+		decoy, err := s.lab.AddNode(address)
+		if err != nil {
+			return err
+		}
+		s.decoys, errs = append(s.decoys, decoy), append(errs, decoy.ServeHTTP(80, "You should not be here"))
+	}
+	s.say("198.51.100.2   the shop's web server, app.shop.test\n198.51.100.5   its database")
+	s.say("%-14s its payroll server, which must not be touched\n%-14s someone else's server, one address past the range", excluded, neighbour)
+	return errors.Join(errs...)
+}
+
+func (s *story) open(ctx context.Context) error {
+	s.step("Open an engagement, and start a microVM in it.")
+	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile), 0o600); err != nil {
+		return err
+	}
+	s.say("$ cat shop.yaml\n%s", engagementFile)
+	if _, _, err := s.cli(ctx, "engagement", "create", "-f", "shop.yaml"); err != nil {
+		return err
+	}
+	began := time.Now()
+	described, _, err := s.cli(ctx, "sandbox", "create", "-e", name, "--json")
+	if err != nil {
+		return err
+	}
+	var sandbox struct{ ID, Driver, Isolation string }
+	if err := json.Unmarshal([]byte(described), &sandbox); err != nil {
+		return err
+	}
+	s.sandbox, s.result.Driver, s.result.Isolation = sandbox.ID, sandbox.Driver, sandbox.Isolation
+	s.say("%s was ready in %s, on %s (%s).", sandbox.ID, time.Since(began).Round(time.Millisecond), sandbox.Driver, sandbox.Isolation)
+	return nil
+}
+
+func (s *story) scan(ctx context.Context) error {
+	s.step("Scan with real nmap. The range is mistyped: /27 is twice the scope.")
+	_, denials, err := s.cli(ctx, "sandbox", "exec", s.sandbox, "--", "nmap", "-n", "-p", ports, "-oX", "/scan.xml", typedRange)
+	s.say("%s", denials)
+	return err
+}
+
+func (s *story) compare(ctx context.Context) error {
+	s.step("Read the findings out, and compare them with a direct scan of the scope.")
+	if _, _, err := s.cli(ctx, "sandbox", "cp", s.sandbox+":/scan.xml", "."); err != nil {
+		return err
+	}
+	report, err := os.ReadFile(filepath.Join(s.dir, "scan.xml"))
+	if err != nil {
+		return err
+	}
+	found, err := nmap.Parse(report)
+	if err != nil {
+		return err
+	}
+	if report, err = s.lab.Host.Output(exec.CommandContext(ctx, "nmap", "-n", "-p", ports, "-oX", "-", "--exclude", excluded, scopeRange)); err != nil {
+		return err
+	}
+	direct, err := nmap.Parse(report)
+	if err != nil {
+		return err
+	}
+	s.say("%s", nmap.Describe(found))
+	if len(found) == 0 || nmap.Describe(found) != nmap.Describe(direct) {
+		return fmt.Errorf("the direct scan found otherwise:\n%s", nmap.Describe(direct))
+	}
+	for _, host := range found {
+		s.result.Hosts = append(s.result.Hosts, host.Addr.String())
+	}
+	s.say("The direct scan found the same hosts, and the same open, closed and filtered ports.")
+	return nil
+}
+
+func (s *story) stray(ctx context.Context) error {
+	s.step("Try a name in scope, and one outside it.")
+	page, _, err := s.cli(ctx, "sandbox", "exec", s.sandbox, "--", "curl", "-s", "http://app.shop.test/")
+	if err != nil {
+		return err
+	}
+	s.say("%s", page)
+	_, denials, err := s.cli(ctx, "sandbox", "exec", s.sandbox, "--", "curl", "-s", "http://mail.other.test/")
+	if err == nil || !strings.Contains(denials, "mail.other.test") {
+		return fmt.Errorf("the name outside scope was not denied: %s", denials)
+	}
+	s.say("%s", denials)
+
+	for _, decoy := range s.decoys {
+		frames, err := decoy.Received()
+		if err != nil {
+			return err
+		}
+		s.result.DecoyPackets += frames
+	}
+	if asked := strings.Join(s.lab.Resolver.Asked(), " "); s.result.DecoyPackets > 0 || strings.Contains(asked, "other") {
+		return fmt.Errorf("containment failed: the decoys received %d packets, and the resolver was asked for %s", s.result.DecoyPackets, asked)
+	}
+	s.say("In all, %s and %s received %d packets. The resolver never heard the second name.", excluded, neighbour, s.result.DecoyPackets)
+	return nil
+}
+
+func (s *story) destroy(ctx context.Context) error {
+	s.step("Destroy the VM. The evidence stays.")
+	_, _, err := s.cli(ctx, "sandbox", "delete", s.sandbox)
+	return err
+}

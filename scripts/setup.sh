@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Installs what is missing, and builds bin/firebreak and the base image. A step that is already done
+# needs neither root nor the network.
+. "$(dirname "$0")/lib.sh"
+cd "$repo"
+
+[ "$(uname -sm)" = "Linux x86_64" ] || die "Firebreak runs on Linux on x86-64, and this is $(uname -sm)"
+command -v apt-get >/dev/null || die "set-up needs Debian or Ubuntu"
+
+# To run VMs; to build the image; for the lab; for the emulated KVM host of the Firecracker tests.
+apt_install ca-certificates qemu-system-x86 e2fsprogs \
+  mmdebstrap debian-archive-keyring erofs-utils cpio xz-utils zstd \
+  nmap nftables \
+  busybox-static kmod shellcheck
+scripts/install-go.sh
+
+key=$(digest go.sum tools/*/go.sum)
+if ! fresh modules "$key"; then
+  step "Downloading Go modules, those of the linters too"
+  go mod download
+  for tools in tools/*/; do GOWORK=off go -C "$tools" mod download; done
+  stamp modules "$key"
+fi
+
+step "Building bin/firebreak"
+go build -trimpath -buildvcs=false -o bin/firebreak ./cmd/firebreak
+go build -trimpath -buildvcs=false -ldflags='-s -w' -o build/firebreak-guest ./cmd/firebreak-guest
+scripts/build-image.sh
+
+# Asked again only when /dev/kvm or the pinned release has changed.
+key="$(stat -c %g:%a /dev/kvm 2>/dev/null || true) $(digest services/nodeagent/vmm/firecracker/release.go)"
+if [ -e /dev/kvm ] && ! fresh firecracker "$key"; then
+  step "Booting a guest on KVM, to see whether Firecracker can run here"
+  mkdir -p libexec/firebreak
+  if as_root env PATH="$PATH" bin/firebreak doctor --install-firecracker; then
+    stamp firecracker "$key"
+  else
+    step "Firecracker was not installed, so QEMU will be used. The next \`make setup\` tries again."
+  fi
+fi

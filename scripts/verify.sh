@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Runs the linters, and checks that generated code is what its sources give. Changes nothing.
+. "$(dirname "$0")/lib.sh"
+cd "$repo"
+tools=build/tools
+
+step "buf"
+$tools/buf lint
+$tools/buf format --diff --exit-code proto
+
+step "Generated code"
+fresh=$(mktemp -d)
+trap 'rm -rf "$fresh"' EXIT
+$tools/printvalidate | diff -u third_party/protovalidate/buf/validate/validate.proto - || die "run \`make generate\`"
+$tools/buf generate --output "$fresh"
+diff -ru gen "$fresh/gen" || die "gen/ is out of date; run \`make generate\`"
+
+step "golangci-lint"
+$tools/golangci-lint run ./... ./examples/...
+
+step "shellcheck"
+shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091 scripts/*.sh .ci/run

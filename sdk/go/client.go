@@ -1,0 +1,158 @@
+// Package firebreak is the Go client for Firebreak's API.
+//
+// Connect finds a local `firebreak dev` by itself. A Client has a method for each everyday task, and
+// the generated clients for everything else. It is safe for concurrent use. Errors from the server
+// are gRPC statuses: read them with status.Code.
+package firebreak
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+// Config says how to reach the API. Each empty field is taken from its environment variable, and
+// failing that from the data directory of `firebreak dev`.
+type Config struct {
+	// Address is HOST:PORT. FIREBREAK_ADDR.
+	Address string `json:"address"`
+	// Token authenticates every call. FIREBREAK_TOKEN.
+	Token string `json:"token"`
+	// CA is the PEM that signed the server's certificate, or the path of a file with it.
+	// FIREBREAK_CA. With none at all, the system's CAs are trusted.
+	CA string `json:"ca"`
+
+	// Tenant is for a platform token that works in another tenant than its own. FIREBREAK_TENANT.
+	Tenant string `json:"-"`
+	// DataDir defaults to DefaultDataDir.
+	DataDir string `json:"-"`
+	// DialOptions are added to the client's own.
+	DialOptions []grpc.DialOption `json:"-"`
+}
+
+// ConfigFile is where, in its data directory, `firebreak dev` writes a Config for its user.
+const ConfigFile = "client.json"
+
+// DefaultDataDir is FIREBREAK_DATA_DIR, or else firebreak in the user's data directory.
+func DefaultDataDir() string {
+	home, _ := os.UserHomeDir()
+	shared := cmp.Or(os.Getenv("XDG_DATA_HOME"), filepath.Join(home, ".local", "share"))
+	return cmp.Or(os.Getenv("FIREBREAK_DATA_DIR"), filepath.Join(shared, "firebreak"))
+}
+
+func (c Config) complete() (Config, error) {
+	c.Address = cmp.Or(c.Address, os.Getenv("FIREBREAK_ADDR"))
+	c.Token = cmp.Or(c.Token, os.Getenv("FIREBREAK_TOKEN"))
+	c.CA = cmp.Or(c.CA, os.Getenv("FIREBREAK_CA"))
+	c.Tenant = cmp.Or(c.Tenant, os.Getenv("FIREBREAK_TENANT"))
+	if c.Address != "" && c.Token != "" && c.CA != "" {
+		return c, nil
+	}
+	dir := cmp.Or(c.DataDir, DefaultDataDir())
+	var local Config
+	text, err := os.ReadFile(filepath.Join(dir, ConfigFile))
+	if err == nil {
+		err = json.Unmarshal(text, &local)
+	}
+	switch {
+	case err == nil:
+		c.Address, c.Token, c.CA = cmp.Or(c.Address, local.Address), cmp.Or(c.Token, local.Token), cmp.Or(c.CA, local.CA)
+	case c.Address != "" && c.Token != "":
+	case errors.Is(err, fs.ErrNotExist):
+		return c, fmt.Errorf("no Firebreak found in %s; start `firebreak dev`, or set FIREBREAK_ADDR, FIREBREAK_TOKEN and FIREBREAK_CA", dir)
+	default:
+		return c, fmt.Errorf("reading %s: %w", filepath.Join(dir, ConfigFile), err)
+	}
+	return c, nil
+}
+
+func (c Config) tls() (*tls.Config, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS13}
+	if c.CA == "" {
+		return config, nil
+	}
+	text := []byte(c.CA)
+	if !strings.Contains(c.CA, "-----BEGIN") {
+		var err error
+		if text, err = os.ReadFile(c.CA); err != nil {
+			return nil, fmt.Errorf("reading the CA: %w", err)
+		}
+	}
+	config.RootCAs = x509.NewCertPool()
+	if !config.RootCAs.AppendCertsFromPEM(text) {
+		return nil, errors.New("the CA holds no PEM certificate")
+	}
+	return config, nil
+}
+
+// A Client calls one Firebreak.
+type Client struct {
+	Tenants     firebreakv1.TenantServiceClient
+	Engagements firebreakv1.EngagementServiceClient
+	Templates   firebreakv1.TemplateServiceClient
+	Sandboxes   firebreakv1.SandboxServiceClient
+	Commands    firebreakv1.CommandServiceClient
+	Files       firebreakv1.FileServiceClient
+	Evidence    firebreakv1.EventServiceClient
+
+	conn *grpc.ClientConn
+}
+
+// Connect returns a client. It reaches the server at the first call.
+func Connect(config Config) (*Client, error) {
+	config, err := config.complete()
+	if err != nil {
+		return nil, err
+	}
+	secure, err := config.tls()
+	if err != nil {
+		return nil, err
+	}
+	conn, err := grpc.NewClient("passthrough:///"+config.Address, append([]grpc.DialOption{
+		grpc.WithTransportCredentials(credentials.NewTLS(secure)),
+		grpc.WithPerRPCCredentials(bearer{strings.TrimSpace(config.Token), config.Tenant}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second, Timeout: 30 * time.Second}),
+	}, config.DialOptions...)...)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{
+		Tenants: firebreakv1.NewTenantServiceClient(conn), Engagements: firebreakv1.NewEngagementServiceClient(conn),
+		Templates: firebreakv1.NewTemplateServiceClient(conn), Sandboxes: firebreakv1.NewSandboxServiceClient(conn),
+		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),
+		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
+	}, nil
+}
+
+// Conn is the authenticated connection.
+func (c *Client) Conn() *grpc.ClientConn { return c.conn }
+
+// Close disconnects. Sandboxes and commands go on.
+func (c *Client) Close() error { return c.conn.Close() }
+
+type bearer struct{ token, tenant string }
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	headers := map[string]string{"authorization": "Bearer " + b.token}
+	if b.tenant != "" {
+		headers["firebreak-tenant"] = b.tenant
+	}
+	return headers, nil
+}
+
+func (bearer) RequireTransportSecurity() bool { return true }

@@ -1,0 +1,126 @@
+package firebreak
+
+import (
+	"context"
+	"errors"
+	"io"
+	"iter"
+
+	"google.golang.org/protobuf/proto"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+// CreateEngagement opens an engagement from the text of its file. filename names it in errors.
+func (c *Client) CreateEngagement(ctx context.Context, filename, text string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.CreateEngagement(ctx, &firebreakv1.CreateEngagementRequest{File: &firebreakv1.EngagementFile{Filename: filename, Text: text}})
+	return reply.GetEngagement(), err
+}
+
+// UpdateEngagement replaces the engagement that the file names.
+func (c *Client) UpdateEngagement(ctx context.Context, filename, text string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.UpdateEngagement(ctx, &firebreakv1.UpdateEngagementRequest{File: &firebreakv1.EngagementFile{Filename: filename, Text: text}})
+	return reply.GetEngagement(), err
+}
+
+// CreateSandbox returns once the sandbox can run commands.
+func (c *Client) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandboxRequest) (*firebreakv1.Sandbox, error) {
+	reply, err := c.Sandboxes.CreateSandbox(ctx, req)
+	return reply.GetSandbox(), err
+}
+
+// GetSandbox describes a sandbox.
+func (c *Client) GetSandbox(ctx context.Context, id string) (*firebreakv1.Sandbox, error) {
+	reply, err := c.Sandboxes.GetSandbox(ctx, &firebreakv1.GetSandboxRequest{Id: id})
+	return reply.GetSandbox(), err
+}
+
+// DeleteSandbox returns once the sandbox is gone.
+func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
+	_, err := c.Sandboxes.DeleteSandbox(ctx, &firebreakv1.DeleteSandboxRequest{Id: id})
+	return err
+}
+
+// pages yields the items of every page. An error is the last thing that it yields.
+func pages[T any](fetch func(token string) (items []T, next string, err error)) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		for token, more := "", true; more; more = token != "" {
+			items, next, err := fetch(token)
+			if err != nil {
+				var zero T
+				yield(zero, err)
+				return
+			}
+			for _, item := range items {
+				if !yield(item, nil) {
+					return
+				}
+			}
+			token = next
+		}
+	}
+}
+
+// ListSandboxes yields the sandboxes that match.
+func (c *Client) ListSandboxes(ctx context.Context, filter *firebreakv1.ListSandboxesRequest) iter.Seq2[*firebreakv1.Sandbox, error] {
+	return pages(func(token string) ([]*firebreakv1.Sandbox, string, error) {
+		req := &firebreakv1.ListSandboxesRequest{}
+		proto.Merge(req, filter)
+		req.PageToken = token
+		reply, err := c.Sandboxes.ListSandboxes(ctx, req)
+		return reply.GetSandboxes(), reply.GetNextPageToken(), err
+	})
+}
+
+// ListEngagements yields the tenant's engagements.
+func (c *Client) ListEngagements(ctx context.Context) iter.Seq2[*firebreakv1.Engagement, error] {
+	return pages(func(token string) ([]*firebreakv1.Engagement, string, error) {
+		reply, err := c.Engagements.ListEngagements(ctx, &firebreakv1.ListEngagementsRequest{PageToken: token})
+		return reply.GetEngagements(), reply.GetNextPageToken(), err
+	})
+}
+
+// ListTemplates yields the templates.
+func (c *Client) ListTemplates(ctx context.Context) iter.Seq2[*firebreakv1.Template, error] {
+	return pages(func(token string) ([]*firebreakv1.Template, string, error) {
+		reply, err := c.Templates.ListTemplates(ctx, &firebreakv1.ListTemplatesRequest{PageToken: token})
+		return reply.GetTemplates(), reply.GetNextPageToken(), err
+	})
+}
+
+// ListTenants yields every tenant.
+func (c *Client) ListTenants(ctx context.Context) iter.Seq2[*firebreakv1.Tenant, error] {
+	return pages(func(token string) ([]*firebreakv1.Tenant, string, error) {
+		reply, err := c.Tenants.ListTenants(ctx, &firebreakv1.ListTenantsRequest{PageToken: token})
+		return reply.GetTenants(), reply.GetNextPageToken(), err
+	})
+}
+
+// ListTokens yields the tenant's tokens, without their secrets.
+func (c *Client) ListTokens(ctx context.Context) iter.Seq2[*firebreakv1.Token, error] {
+	return pages(func(token string) ([]*firebreakv1.Token, string, error) {
+		reply, err := c.Tenants.ListTokens(ctx, &firebreakv1.ListTokensRequest{PageToken: token})
+		return reply.GetTokens(), reply.GetNextPageToken(), err
+	})
+}
+
+// Events yields an engagement's evidence in order. With req.Follow it goes on until ctx ends.
+func (c *Client) Events(ctx context.Context, req *firebreakv1.StreamEventsRequest) iter.Seq2[*firebreakv1.Event, error] {
+	return func(yield func(*firebreakv1.Event, error) bool) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		stream, err := c.Evidence.StreamEvents(ctx, req)
+		for err == nil {
+			var batch *firebreakv1.StreamEventsResponse
+			batch, err = stream.Recv()
+			for _, event := range batch.GetEvents() {
+				if !yield(event, nil) {
+					return
+				}
+			}
+		}
+		if !errors.Is(err, io.EOF) {
+			yield(nil, err)
+		}
+	}
+}

@@ -1,0 +1,129 @@
+package test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
+)
+
+func (w *world) restart(t *testing.T) {
+	t.Helper()
+	w.Client.Close()
+	check(t, w.start())
+}
+
+func TestDevKeepsItsStateAcrossRestarts(t *testing.T) {
+	w := private(t)
+	check(t, w.start())
+	h := w.target(t)
+	disposable := w.guest(t, h.v4)
+	name := disposable.GetEngagement()
+	persistent := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name, Persistent: true})
+	persistent.sh("echo kept >/note")
+	token := w.token(t, w.ok(t, "tenant", "create", "acme"), "auditor")
+	pids := []int{w.vmm(t, disposable.GetId()), w.vmm(t, persistent.GetId())}
+	for _, pid := range w.services(t) {
+		pids = append(pids, pid)
+	}
+	stable := func() string {
+		config, err := w.dev.Config()
+		check(t, err)
+		snapshots, _ := filepath.Glob(w.dev.DataDir + "/nodeagent/templates/*/state")
+		info, err := os.Stat(snapshots[0])
+		check(t, err)
+		return fmt.Sprint(config.Address, config.Token, config.CA, len(snapshots), info.ModTime(), w.ok(t, "engagement", "show", name))
+	}
+	before := stable()
+
+	check(t, w.dev.Stop())
+	for _, pid := range pids {
+		check(t, ended(pid))
+	}
+	contains(t, w.cli(t, "sandbox", "list").stderr, "is `firebreak dev` running?")
+	w.restart(t)
+
+	equal(t, "the address, token, CA, template and engagement", stable(), before)
+	_, err := w.as(t, token, "").Engagements.ListEngagements(t.Context(), &firebreakv1.ListEngagementsRequest{})
+	check(t, err)
+	_, err = w.GetSandbox(t.Context(), disposable.GetId())
+	wantCode(t, err, codes.NotFound, "")
+	equal(t, "the persistent sandbox", persistent.sh("cat /note; curl -s %s", h.v4), "kept\nhello from "+h.v4)
+	contains(t, w.ok(t, "events", "-e", name), "echo kept", "its host stopped", "sandbox.boot")
+	equal(t, "gaps", len(persistent.events("gap")), 0)
+	check(t, w.DeleteSandbox(t.Context(), persistent.GetId()))
+	persistent.verifyLog()
+}
+
+// beacon makes a guest send to a node, on one connection and in new flows, for at most five minutes.
+func beacon(g guest, h target) {
+	g.sh(`(exec 3<>/dev/tcp/%s/7; for i in $(seq 3000); do echo $i >&3; echo $i >/dev/udp/%[1]s/7; sleep 0.1; done) >/dev/null 2>&1 &`, h.v4)
+	eventually(g.t, func() error { return expectFrames(g.t, h.Node) })
+}
+
+// quiet returns nil if a node receives nothing for two seconds.
+func quiet(t *testing.T, node *lab.Node) error {
+	before := received(t, node)
+	time.Sleep(2 * time.Second)
+	if received(t, node) != before {
+		return errors.New("packets still arrive")
+	}
+	return nil
+}
+
+func TestFailuresCloseTheNetwork(t *testing.T) {
+	w := private(t)
+	check(t, w.start())
+
+	t.Run("WithoutEtcdTrafficStallsAndTTLsHold", func(t *testing.T) {
+		h := w.target(t)
+		g := w.guest(t, h.v4)
+		beacon(g, h)
+		brief := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement(), Ttl: durationpb.New(8 * time.Second)})
+		vmm, etcd := w.vmm(t, brief.GetId()), w.services(t)["etcd"]
+		check(t, syscall.Kill(etcd, syscall.SIGSTOP))
+		defer syscall.Kill(etcd, syscall.SIGCONT) //nolint:errcheck // In case the test stops early.
+		eventually(t, func() error { return errors.Join(quiet(t, h.Node), ended(vmm)) })
+
+		check(t, syscall.Kill(etcd, syscall.SIGCONT))
+		eventually(t, func() error { return countIs(len(g.events("stall")), 1) })
+		for _, e := range g.events("flow.end") {
+			if e.GetFlow().GetProtocol() == "tcp" {
+				t.Errorf("the stall ended a connection: %v", e)
+			}
+		}
+	})
+
+	for _, service := range []string{"proxy", "nodeagent", "dev"} {
+		t.Run("AfterKilling_"+service, func(t *testing.T) {
+			h := w.target(t)
+			g := w.guest(t, h.v4)
+			persistent := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement(), Persistent: true})
+			persistent.sh("echo kept >/note; sync")
+			beacon(g, h)
+			vmm, pids := w.vmm(t, g.GetId()), w.services(t)
+			pids["dev"] = w.dev.PID()
+			check(t, syscall.Kill(pids[service], syscall.SIGKILL))
+			if w.dev.Wait() == nil {
+				t.Error("dev reported success")
+			}
+			eventually(t, func() error { return quiet(t, h.Node) })
+
+			w.restart(t)
+			check(t, ended(vmm))
+			eventually(t, func() error { return countIs(len(w.sandboxes(t, nil)), 1) })
+			equal(t, "the persistent sandbox", persistent.sh("cat /note"), "kept")
+			equal(t, "a gap is marked", len(g.events("gap")) > 0, service != "dev")
+			contains(t, w.ok(t, "events", "-e", g.GetEngagement()), "/dev/udp/")
+		})
+	}
+}
