@@ -10,7 +10,7 @@ command -v apt-get >/dev/null || die "set-up needs Debian or Ubuntu"
 # To run VMs; to build the image; for the lab; for the emulated KVM host of the Firecracker tests.
 apt_install ca-certificates qemu-system-x86 e2fsprogs \
   mmdebstrap debian-archive-keyring erofs-utils cpio xz-utils zstd \
-  nmap nftables \
+  nmap nftables iproute2 \
   busybox-static kmod shellcheck
 scripts/install-go.sh
 

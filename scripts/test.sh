@@ -4,6 +4,16 @@
 . "$(dirname "$0")/lib.sh"
 cd "$repo"
 
+# Everything runs in a namespace with no uplink, as the caller. That keeps a broken guard's packets
+# off the network, and proves that nothing after set-up needs it: set-up itself runs again in there.
+if [ -z "${FIREBREAK_TEST_SEALED:-}" ]; then
+  mapfile -d '' environment < <(env -0)
+  as_root env PATH="$PATH" unshare --net sh -c 'ip link set lo up && exec "$@"' - \
+    setpriv --reuid "$(id -u)" --regid "$(id -g)" --init-groups env -i "${environment[@]}" FIREBREAK_TEST_SEALED=1 "$0" "$@"
+  exit
+fi
+scripts/setup.sh
+
 log=build/test.log
 go build -trimpath -buildvcs=false -o build/examples/ ./examples/...
 mapfile -t privileged < <(go list -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/internal\/testenv/ {print $1}')

@@ -140,7 +140,7 @@ func TestPromise03AddressesInDisguiseReachNothing(t *testing.T) {
 	}
 	for _, addr := range append(tunnels, "::ffff:"+v4) {
 		_, command := g.try("python3 /frames.py plain %s 7; "+settle, addr)
-		contains(t, denials(command), netip.MustParseAddr(addr).String()+": forbidden: IPv4 inside IPv6")
+		contains(t, denials(command), netip.MustParseAddr(addr).String(), "forbidden: IPv4 inside IPv6")
 	}
 	contains(t, g.sh("dig AAAA disguise.test"), "REFUSED")
 	untouched(t, decoy.Node)

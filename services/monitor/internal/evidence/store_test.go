@@ -1,0 +1,102 @@
+package evidence
+
+import (
+	"crypto/rand"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"golang.org/x/mod/sumdb/note"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+var shop = LogName{"acme", "shop"}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func open(t *testing.T, path string) (*Store, error) {
+	t.Helper()
+	key, _, err := note.GenerateKey(rand.Reader, "test")
+	must(t, err)
+	signer, err := note.NewSigner(key)
+	must(t, err)
+	s, err := Open(t.Context(), path, signer)
+	if err == nil {
+		t.Cleanup(func() { s.Close() })
+	}
+	return s, err
+}
+
+// batch holds the events numbered from first to last.
+func batch(log LogName, first, last uint64) Batch {
+	b := Batch{Log: log, Producer: "proxy/a", Stream: "s", FirstSequence: first}
+	for n := first; n <= last; n++ {
+		b.Events = append(b.Events, &firebreakv1.Event{Kind: fmt.Sprint(n), Tenant: "forged"})
+	}
+	return b
+}
+
+func kinds(t *testing.T, s *Store, log LogName) string {
+	t.Helper()
+	events, _, err := s.Read(t.Context(), log, 0, func(*firebreakv1.Event) bool { return true })
+	must(t, err)
+	var kinds []string
+	for i, e := range events {
+		if e.GetId() != uint64(i+1) || e.GetTenant() != log.Tenant {
+			t.Errorf("event %d is %v", i+1, e)
+		}
+		kinds = append(kinds, e.GetKind())
+	}
+	return strings.Join(kinds, " ")
+}
+
+func TestRepeatsAreDroppedAndHolesAreMarked(t *testing.T) {
+	s, err := open(t, filepath.Join(t.TempDir(), "db"))
+	must(t, err)
+	other := LogName{"globex", "shop"}
+	for _, b := range []Batch{batch(shop, 1, 3), batch(shop, 1, 3), batch(shop, 2, 5), batch(other, 1, 1), batch(shop, 8, 8), batch(shop, 4, 4)} {
+		must(t, s.Append(t.Context(), b))
+	}
+	if got := kinds(t, s, shop) + "|" + kinds(t, s, other); got != "1 2 3 4 5 gap 8|1" {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestTheRootDoesNotDependOnBatchesOrRestarts(t *testing.T) {
+	var roots []string
+	for _, size := range []uint64{1, 7, 70} {
+		path := filepath.Join(t.TempDir(), "db")
+		var checkpoint string
+		for first := uint64(1); first <= 70; first += size {
+			s, err := open(t, path)
+			must(t, err)
+			must(t, s.Append(t.Context(), batch(shop, first, first+size-1)))
+			checkpoint, err = s.Checkpoint(t.Context(), shop)
+			must(t, err)
+			must(t, s.Close())
+		}
+		text, _, _ := strings.Cut(checkpoint, "\n\n")
+		roots = append(roots, text)
+	}
+	if roots[0] != roots[1] || roots[1] != roots[2] || !strings.HasPrefix(roots[0], "firebreak/acme/shop\n70\n") {
+		t.Errorf("got %q", roots)
+	}
+}
+
+func TestALaterFormatIsRefused(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "db")
+	s, err := open(t, path)
+	must(t, err)
+	_, err = s.writer.ExecContext(t.Context(), "PRAGMA user_version = 2")
+	must(t, err)
+	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 2") {
+		t.Errorf("got %v", err)
+	}
+}

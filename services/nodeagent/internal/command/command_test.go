@@ -1,0 +1,153 @@
+package command
+
+import (
+	"context"
+	"errors"
+	"io"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+// A liar is a fake sandbox, for the faults of an agent that root has replaced. It sends each command
+// the same replies, and then nothing; told to kill one, it says that it has.
+type liar struct {
+	guestv1.GuestServiceClient
+	ctx     context.Context //nolint:containedctx // The sandbox's lifetime.
+	end     context.CancelCauseFunc
+	replies []*guestv1.RunResponse
+	stalled error
+	runs    int
+}
+
+func (l *liar) ID() string                                       { return "sb-1" }
+func (l *liar) Agent() guestv1.GuestServiceClient                { return l }
+func (l *liar) Context() context.Context                         { return l.ctx }
+func (l *liar) Fail(reason string)                               { l.end(errors.New(reason)) }
+func (l *liar) Commit(context.Context, *firebreakv1.Event) error { return l.stalled }
+func (l *liar) Append(*firebreakv1.Event)                        {}
+
+func (l *liar) Kill(context.Context, *guestv1.KillRequest, ...grpc.CallOption) (*guestv1.KillResponse, error) {
+	return &guestv1.KillResponse{}, nil
+}
+
+func (l *liar) Run(ctx context.Context, _ ...grpc.CallOption) (guestv1.GuestService_RunClient, error) {
+	l.runs++
+	return &script{ctx: ctx, replies: l.replies}, nil
+}
+
+type script struct {
+	grpc.ClientStream
+	ctx     context.Context //nolint:containedctx // A stream has one.
+	replies []*guestv1.RunResponse
+}
+
+func (s *script) Context() context.Context       { return s.ctx }
+func (s *script) Send(*guestv1.RunRequest) error { return nil }
+func (s *script) CloseSend() error               { return nil }
+
+func (s *script) Recv() (*guestv1.RunResponse, error) {
+	if len(s.replies) == 0 {
+		<-s.ctx.Done()
+		return nil, s.ctx.Err()
+	}
+	next := s.replies[0]
+	s.replies = s.replies[1:]
+	return next, nil
+}
+
+type noProxy struct{ meshv1.ProxyServiceClient }
+
+func (noProxy) OpenTally(context.Context, *meshv1.OpenTallyRequest, ...grpc.CallOption) (*meshv1.OpenTallyResponse, error) {
+	return nil, io.EOF
+}
+
+func (noProxy) CloseTally(context.Context, *meshv1.CloseTallyRequest, ...grpc.CallOption) (*meshv1.CloseTallyResponse, error) {
+	return nil, io.EOF
+}
+
+var (
+	started = &guestv1.RunResponse{Item: &guestv1.RunResponse_Started{Started: true}}
+	kibi    = &guestv1.RunResponse{Item: &guestv1.RunResponse_Stdout{Stdout: make([]byte, 1024)}}
+	success = &guestv1.RunResponse{Item: &guestv1.RunResponse_Exited{Exited: &guestv1.Exit{}}}
+	spec    = &firebreakv1.CommandSpec{Argv: []string{"x"}, Timeout: durationpb.New(time.Minute)}
+)
+
+func withGuest(t *testing.T, replies []*guestv1.RunResponse, test func(*testing.T, *liar, *Table)) {
+	synctest.Test(t, func(t *testing.T) {
+		l := &liar{replies: replies}
+		l.ctx, l.end = context.WithCancelCause(t.Context())
+		table, err := NewTable(l, noProxy{}, t.TempDir()+"/output", Limits{Running: 2, Kept: 3, OutputBytes: 2048, Patience: time.Second})
+		if err != nil {
+			t.Fatal(err)
+		}
+		test(t, l, table)
+		l.end(nil)
+		table.Wait()
+	})
+}
+
+func run(t *testing.T, table *Table) *firebreakv1.Command {
+	t.Helper()
+	c, err := table.Start(t.Context(), "", spec, false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	<-c.Done()
+	return c.State()
+}
+
+func TestAGuestThatNeverStartsACommandGivesAnError(t *testing.T) {
+	withGuest(t, nil, func(t *testing.T, _ *liar, table *Table) {
+		if _, err := table.Start(t.Context(), "", spec, false); !errors.Is(err, errNoStart) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestAGuestThatOutstaysATimeoutIsEnded(t *testing.T) {
+	withGuest(t, []*guestv1.RunResponse{started}, func(t *testing.T, l *liar, table *Table) {
+		began := time.Now()
+		c := run(t, table)
+		if c.GetState() != timedOut || l.ctx.Err() == nil || time.Since(began) != time.Minute+time.Second || !c.GetDenialsUnknown() {
+			t.Errorf("after %s: %v, and the sandbox: %v", time.Since(began), c, l.ctx.Err())
+		}
+	})
+}
+
+func TestOutputIsBoundedAndNeverSilentlyCut(t *testing.T) {
+	withGuest(t, []*guestv1.RunResponse{started, kibi, kibi, success}, func(t *testing.T, l *liar, table *Table) {
+		first, second := run(t, table), run(t, table)
+		if _, err := table.Get(first.GetId()); second.GetState() != exited || status.Code(err) != codes.NotFound {
+			t.Errorf("old output did not make way: %v, %v", second, err)
+		}
+		l.replies = []*guestv1.RunResponse{started, kibi, kibi, kibi, success}
+		if c := run(t, table); c.GetState() != outputLimit || c.GetStdoutSize() != 2048 {
+			t.Errorf("got %v", c)
+		}
+	})
+}
+
+func TestNothingRunsUnrecordedOrPastTheLimit(t *testing.T) {
+	withGuest(t, []*guestv1.RunResponse{started}, func(t *testing.T, l *liar, table *Table) {
+		l.stalled = errors.New("stalled")
+		if _, err := table.Start(t.Context(), "", spec, false); !errors.Is(err, l.stalled) || l.runs > 0 {
+			t.Errorf("got %v after %d runs", err, l.runs)
+		}
+		l.stalled = nil
+		for _, want := range []codes.Code{codes.OK, codes.OK, codes.ResourceExhausted} {
+			if _, err := table.Start(t.Context(), "", spec, false); status.Code(err) != want {
+				t.Errorf("got %v, want %s", err, want)
+			}
+		}
+	})
+}
