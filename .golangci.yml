@@ -20,9 +20,7 @@ linters:
     - usestdlibvars
   settings:
     errcheck:
-      exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
-    misspell:
-      locale: ""
+      exclude-functions: [os.RemoveAll, fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
     nolintlint:
       require-explanation: true
       require-specific: true
@@ -37,3 +35,6 @@ formatters:
   settings:
     goimports:
       local-prefixes: [github.com/firebreak-dev/firebreak]
+issues:
+  max-same-issues: 0
+  max-issues-per-linter: 0

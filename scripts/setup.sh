@@ -7,11 +7,13 @@ cd "$repo"
 [ "$(uname -sm)" = "Linux x86_64" ] || die "Firebreak runs on Linux on x86-64, and this is $(uname -sm)"
 command -v apt-get >/dev/null || die "set-up needs Debian or Ubuntu"
 
-# To run VMs; to build the image; for the lab; for the emulated KVM host of the Firecracker tests.
+# To run VMs; to build the image; for the lab; for the emulated KVM host of the Firecracker
+# tests; for the linters.
 apt_install ca-certificates qemu-system-x86 e2fsprogs \
   mmdebstrap debian-archive-keyring erofs-utils cpio xz-utils zstd \
   nmap nftables iproute2 \
-  busybox-static kmod shellcheck
+  busybox-static kmod \
+  shellcheck python3-venv
 scripts/install-go.sh
 
 key=$(digest go.sum tools/*/go.sum)
@@ -20,6 +22,14 @@ if ! fresh modules "$key"; then
   go mod download
   for tools in tools/*/; do GOWORK=off go -C "$tools" mod download; done
   stamp modules "$key"
+fi
+
+key=$(digest tools/lint/requirements.txt)
+if ! fresh ruff "$key"; then
+  step "Installing ruff in build/venv"
+  /usr/bin/python3 -m venv build/venv
+  build/venv/bin/pip install --quiet -r tools/lint/requirements.txt
+  stamp ruff "$key"
 fi
 
 step "Building bin/firebreak"

@@ -18,5 +18,9 @@ diff -ru gen "$fresh/gen" || die "gen/ is out of date; run \`make generate\`"
 step "golangci-lint"
 $tools/golangci-lint run ./... ./examples/...
 
+step "ruff"
+build/venv/bin/ruff check --no-cache
+build/venv/bin/ruff format --no-cache --diff
+
 step "shellcheck"
 shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091 scripts/*.sh .ci/run

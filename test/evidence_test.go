@@ -114,12 +114,12 @@ func TestAScansDenialsAreSummarisedWithExactTotals(t *testing.T) {
 	ports := testenv.Size(3000, 65535)
 	_, command := g.try(`python3 - <<'EOF'
 import socket
+probe = socket.socket(type=socket.SOCK_DGRAM)
 for port in range(1, %d + 1):
     for host in "%s", "%s":
-        probe = socket.socket()
-        probe.connect_ex((host, port))
-        probe.close()
-EOF`, ports, a.v4, b.v4)
+        probe.sendto(b"", (host, port))
+EOF
+`+settle, ports, a.v4, b.v4)
 
 	events, totals := g.events("flow"), map[string]uint64{}
 	for _, e := range events {
@@ -127,7 +127,7 @@ EOF`, ports, a.v4, b.v4)
 		totals[host] += e.GetCount()
 	}
 	equal(t, "the totals", fmt.Sprint(totals), fmt.Sprint(map[string]int{a.v4: ports, b.v4: ports}))
-	equal(t, "the command's count", command.GetDeniedCount(), uint64(2*ports))
+	equal(t, "the command's count", command.GetDenials()[0].GetCount()+command.GetDenials()[1].GetCount(), uint64(2*ports))
 	if len(events) > ports/2 || events[len(events)/2].GetFlow().GetPorts() == "" {
 		t.Errorf("%d events, such as %v", len(events), events[len(events)/2])
 	}

@@ -212,7 +212,7 @@ func TestAGuestThatBreaksItselfHarmsNoOther(t *testing.T) {
 	template := w.ok(t, "template", "create", uniqueName("small"), "--memory", "256MiB", "--disk", testenv.Size("64MiB", "4GiB"))
 	victim := func(t *testing.T) guest {
 		t.Cleanup(func() {
-			equal(t, "the neighbour", guest{neighbour.Sandbox, t, w}.sh("curl -s %s | tee /file", h.v4), "hello from "+h.v4)
+			equal(t, "the neighbour", neighbour.sh("curl -s %s | tee /file", h.v4), "hello from "+h.v4)
 		})
 		return w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: neighbour.GetEngagement(), Template: template})
 	}

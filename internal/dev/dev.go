@@ -77,7 +77,7 @@ func Run(ctx context.Context, options Options, ready func(address string)) error
 			defer c.stop()
 		}
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // Asked to stop while starting.
+			return nil // Asked to stop while starting.
 		} else if err != nil {
 			return err
 		}

@@ -34,7 +34,7 @@ type Spool struct {
 	options Options
 	monitor meshv1.IngestServiceClient
 
-	ctx     context.Context
+	ctx     context.Context //nolint:containedctx // The spool's lifetime.
 	stop    context.CancelFunc
 	workers sync.WaitGroup
 

@@ -31,7 +31,9 @@ def ip(dst, protocol, payload, src=None, offset=0, more=False, options=b""):
         head = struct.pack("!IHBB", 6 << 28, len(payload), protocol, 64)
         return 0x86DD, head + pack(src or GUEST[6]) + pack(dst) + payload
     size = 20 + len(options)
-    head = struct.pack("!BBHHHBBH", 64 | size // 4, 0, size + len(payload), 7, more << 13 | offset // 8, 64, protocol, 0)
+    head = struct.pack(
+        "!BBHHHBBH", 64 | size // 4, 0, size + len(payload), 7, more << 13 | offset // 8, 64, protocol, 0
+    )
     head += pack(src or GUEST[4]) + pack(dst) + options
     return 0x0800, head[:10] + checksum(head) + head[12:] + payload
 

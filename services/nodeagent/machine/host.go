@@ -50,7 +50,7 @@ type Host struct {
 
 	// Bakes outlive their callers, but not Close: each holds a read lock and ends with open.
 	bakes sync.RWMutex
-	open  context.Context
+	open  context.Context //nolint:containedctx // The host's lifetime.
 	close context.CancelFunc
 }
 

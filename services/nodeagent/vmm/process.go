@@ -142,7 +142,7 @@ func KillOrphan(dir string) error {
 	// Opening first means that the process checked is the process signalled.
 	handle, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
-		return nil //nolint:nilerr // There is no such process.
+		return nil // There is no such process.
 	}
 	defer unix.Close(handle)
 	if identity, _ := identify(pid); identity != string(recorded) {

@@ -221,6 +221,10 @@ func (c *Command) finish(exit *guestv1.Exit, err error) {
 	event.Witness, event.Reason = witness, final.GetReason()
 	c.table.sandbox.Append(event)
 	c.conclude(final)
+	if status.Code(err) == codes.Unavailable {
+		// It may still be running, with nothing to time it. Its caller need not wait to find out.
+		go c.stop(lost) //nolint:errcheck // It fails the sandbox itself.
+	}
 }
 
 func (c *Command) conclude(final *firebreakv1.Command) {

@@ -93,6 +93,7 @@ func withGuest(t *testing.T, replies []*guestv1.RunResponse, test func(*testing.
 		test(t, l, table)
 		l.end(nil)
 		table.Wait()
+		synctest.Wait()
 	})
 }
 

@@ -234,7 +234,7 @@ func (set *Set) recoverOne(id string, wanted func(*firebreakv1.Sandbox) (bool, e
 	}
 	if err := proto.Unmarshal(data, record); err != nil || record.GetFormat() != recordFormat {
 		slog.Error("leaving a VM's directory alone: its record is damaged or from a later version", "dir", dir)
-		return nil //nolint:nilerr // It may hold a persistent disk, and the other sandboxes can run.
+		return nil // It may hold a persistent disk, and the other sandboxes can run.
 	}
 	who := record.GetSandbox()
 	keep, err := wanted(who)

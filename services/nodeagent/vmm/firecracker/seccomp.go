@@ -42,7 +42,7 @@ func HasSeccompFilter(ctx context.Context, program string) (bool, error) {
 
 	var tid int
 	if poll(ctx, func() (err error) { tid, err = filteredThread(cmd.Process.Pid); return err }) != nil {
-		return false, nil //nolint:nilerr // It never installed one.
+		return false, nil // It never installed one.
 	}
 	filter, err := readFilter(tid)
 	if err != nil {

@@ -66,7 +66,7 @@ type Gateway struct {
 // Start serves the guest behind a packet socket, which it takes over. The socket is the guest's
 // identity: nothing that the guest says changes whose traffic it is.
 func Start(socket *os.File, who *meshv1.Attachment, e Engagement, up Upstream) (*Gateway, error) {
-	g := &Gateway{Recorder: newRecorder(who, e), upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
+	g := &Gateway{upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
 	var err error
 	if g.link, err = newLink(socket); err == nil {
 		g.stack, err = g.newStack()
@@ -75,6 +75,7 @@ func Start(socket *os.File, who *meshv1.Attachment, e Engagement, up Upstream) (
 		socket.Close()
 		return nil, err
 	}
+	g.Recorder = newRecorder(who, e, g.link.overruns)
 	g.ctx, g.stop = context.WithCancel(context.Background())
 	g.workers.Go(g.rejudge)
 	g.reader.Go(func() { g.link.read(g.receive) })

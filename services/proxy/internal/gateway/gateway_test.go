@@ -12,6 +12,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -20,6 +21,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
+	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
@@ -84,7 +86,7 @@ func TestProbesAreBoundedAndOnlyOldOnesGiveWay(t *testing.T) {
 func TestASummaryIsWrittenWithin50ms(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		log := &fakeEngagement{}
-		r := newRecorder(&meshv1.Attachment{}, log)
+		r := newRecorder(&meshv1.Attachment{}, log, func() uint64 { return 0 })
 		for port := range uint16(100) {
 			r.recordFlow(attempt{protocol: "tcp", addr: target, port: port + 1}, policy.Decision{Verdict: policy.Deny}, 1)
 		}
@@ -129,5 +131,36 @@ func TestPromise04AnOldAnswerIsAskedForAgain(t *testing.T) {
 	})
 	if got := e.lines(); !strings.HasPrefix(got, "dns allow app.shop.test") || !strings.Contains(got, "flow deny 198.51.100.1:80") {
 		t.Errorf("got:\n%s", got)
+	}
+}
+
+func TestFramesLostToAFloodAreCountedAsShed(t *testing.T) {
+	testenv.NeedRoot(t)
+	ns, err := thread.NewNamespace()
+	testenv.Check(t, err)
+	defer ns.Close()
+	var ours, guest *os.File
+	testenv.Check(t, ns.Do(func() error {
+		pair := netlink.NewVeth(netlink.LinkAttrs{Name: "a", TxQLen: -1})
+		pair.PeerName = "b"
+		err := errors.Join(thread.Sysctl("net/ipv6/conf/default/disable_ipv6", "1"), netlink.LinkAdd(pair),
+			netlink.LinkSetUp(pair), netlink.LinkSetUp(&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "b"}}))
+		var errOurs, errGuest error
+		ours, errOurs = guestnet.OpenPacketSocket("a")
+		guest, errGuest = guestnet.OpenPacketSocket("b")
+		return errors.Join(err, errOurs, errGuest)
+	}))
+	defer ours.Close()
+	defer guest.Close()
+	l, err := newLink(ours)
+	testenv.Check(t, err)
+	r := newRecorder(&meshv1.Attachment{}, &fakeEngagement{}, l.overruns)
+	testenv.Check(t, r.OpenTally("scan"))
+
+	for range 50_000 { // Nothing reads them.
+		_, _ = guest.Write(make([]byte, 1024))
+	}
+	if tally, err := r.CloseTally("scan"); err != nil || tally.GetShedCount() == 0 {
+		t.Errorf("got %v, %v", tally, err)
 	}
 }

@@ -88,6 +88,17 @@ func (l *link) read(receive func(frame)) {
 	}
 }
 
+// overruns returns how many frames the kernel has dropped, since the last call, because the guest
+// sent faster than they were read.
+func (l *link) overruns() (frames uint64) {
+	_ = l.raw.Control(func(fd uintptr) {
+		if stats, err := unix.GetsockoptTpacketStats(int(fd), unix.SOL_PACKET, unix.PACKET_STATISTICS); err == nil {
+			frames = uint64(stats.Drops)
+		}
+	})
+	return frames
+}
+
 func (l *link) prefix(kind tcpip.NetworkProtocolNumber) []byte {
 	prefix := append(make([]byte, offloadSize, prefixSize), l.peer.Load()[:]...)
 	return binary.BigEndian.AppendUint16(append(prefix, guestnet.GatewayMAC...), uint16(kind))

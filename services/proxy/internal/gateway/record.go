@@ -97,6 +97,8 @@ const (
 type Recorder struct {
 	who *meshv1.Attachment
 	log Engagement
+	// overruns counts frames that were lost before they could be read.
+	overruns func() uint64
 
 	mu       sync.Mutex
 	bursts   map[burstKey]*burst
@@ -117,8 +119,8 @@ type burst struct {
 	ports   []uint16
 }
 
-func newRecorder(who *meshv1.Attachment, log Engagement) *Recorder {
-	return &Recorder{who: who, log: log, bursts: map[burstKey]*burst{}, tallies: map[string]*tally{}}
+func newRecorder(who *meshv1.Attachment, log Engagement, overruns func() uint64) *Recorder {
+	return &Recorder{who: who, log: log, overruns: overruns, bursts: map[burstKey]*burst{}, tallies: map[string]*tally{}}
 }
 
 func judged(e *firebreakv1.Event, d policy.Decision, version uint32) *firebreakv1.Event {
@@ -210,7 +212,7 @@ func (r *Recorder) record(e *firebreakv1.Event, host, detail string, port uint16
 	r.scheduleFlush()
 }
 
-// scheduleFlush and emitStall need the lock. An idle VM has no timer.
+// scheduleFlush, emitStall and emitSummaries need the lock. An idle VM has no timer.
 func (r *Recorder) scheduleFlush() {
 	if !r.flushing && len(r.bursts) > 0 {
 		r.flushing = true
@@ -232,6 +234,12 @@ func (r *Recorder) emitStall() {
 }
 
 func (r *Recorder) emitSummaries() {
+	if lost := r.overruns(); lost > 0 {
+		r.emit(&firebreakv1.Event{Kind: "stall", Verdict: verdictShed, Count: lost, Reason: "the sandbox sent frames faster than the proxy could read them"})
+		for _, t := range r.tallies {
+			t.shed += lost
+		}
+	}
 	for key, b := range r.bursts {
 		if e := b.summary; e != nil {
 			if flow := e.GetFlow(); flow != nil && e.GetCount() > 1 && slices.Max(b.ports) > 0 {

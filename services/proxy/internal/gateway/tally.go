@@ -60,7 +60,7 @@ func (r *Recorder) CloseTally(command string) (*meshv1.CloseTallyResponse, error
 	if t == nil {
 		return nil, status.Errorf(codes.NotFound, "no tally for %q", command)
 	}
-	delete(r.tallies, command)
 	r.emitSummaries() // So that they come before the command's end in the log.
+	delete(r.tallies, command)
 	return &meshv1.CloseTallyResponse{Denials: t.inOrder, DeniedCount: t.denied, ShedCount: t.shed}, nil
 }
