@@ -14,10 +14,10 @@ demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
 	@bin/firebreak demo
 
 test: setup ## One small case of every promise. RUN=Pattern picks tests.
-	@scripts/test.sh -run '$(RUN)'
+	@scripts/test.sh '$(RUN)'
 
 test-long: setup ## The same tests at full size.
-	@FIREBREAK_TEST_LONG=1 scripts/test.sh -run '$(RUN)'
+	@FIREBREAK_TEST_LONG=1 scripts/test.sh '$(RUN)'
 
 test-firecracker: setup ## The conformance suite and the demo on Firecracker.
 	@scripts/test-firecracker.sh

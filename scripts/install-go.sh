@@ -6,7 +6,7 @@
 
 want=$(sed -n 's/^toolchain //p' "$repo/go.mod")
 need=go$(sed -n 's/^go //p' "$repo/go.mod")
-have=$(cd / && GOTOOLCHAIN=local go env GOVERSION 2>/dev/null || true)
+have=$(cd / && GOTOOLCHAIN=local go env GOVERSION 2>/dev/null) || have=
 if [ -n "$have" ] && printf '%s\n' "$need" "$have" | sort -VC; then
   exit 0
 fi

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs the conformance suite and the demo on real Firecracker under its jailer: directly where KVM
 # works, and otherwise inside an emulated host that has KVM. The emulated host has no network.
-# FIREBREAK_TEST_RUN picks other end-to-end tests than the demo.
+# FIREBREAK_TEST_RUN picks other end-to-end tests than the demo, and FIREBREAK_TEST_DRIVER=qemu-kvm
+# the other driver that needs KVM.
 . "$(dirname "$0")/lib.sh"
 cd "$repo"
 
@@ -11,6 +12,7 @@ if ! firecracker=$(command -v firecracker) || ! jailer=$(command -v jailer); the
   exit 0
 fi
 
+driver=${FIREBREAK_TEST_DRIVER:-firecracker}
 work=$(mktemp -d /var/tmp/firebreak-nested.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 payload=$work/disk/payload
@@ -23,14 +25,14 @@ cp -L "$firecracker" "$jailer" "$payload/libexec/firebreak"
 cp -r --reflink=auto share "$payload"
 cat >"$payload/run" <<EOF
 #!/bin/sh
-export FIREBREAK_TEST_PREFIX=\$(dirname "\$0") FIREBREAK_TEST_DRIVER=firecracker TMPDIR=/var/tmp
+export FIREBREAK_TEST_PREFIX=\$(dirname "\$0") FIREBREAK_TEST_DRIVER=$driver TMPDIR=/var/tmp
 "\$FIREBREAK_TEST_PREFIX/conformance.test" -test.v -test.timeout 40m -test.run TestConformance &&
   "\$FIREBREAK_TEST_PREFIX/e2e.test" -test.v -test.timeout 60m -test.run '${FIREBREAK_TEST_RUN:-TestDemo}'
 EOF
 chmod +x "$payload/run"
 
 step "Trying KVM on this machine"
-if [ -e /dev/kvm ] && as_root env PATH="$PATH" bin/firebreak doctor --json | grep '"id":"firecracker","status":"ok"' >/dev/null; then
+if [ -e /dev/kvm ] && as_root env PATH="$PATH" bin/firebreak doctor --json | grep "\"id\":\"$driver\",\"status\":\"ok\"" >/dev/null; then
   as_root env PATH="$PATH" "$payload/run"
   exit
 fi
@@ -54,6 +56,7 @@ cat >"$initramfs/init" <<'EOF'
 mkdir -p /dev /image /disk /new
 mount -t devtmpfs dev /dev
 for module in /modules/*; do insmod "$module"; done
+chown 0:104 /dev/kvm && chmod 660 /dev/kvm # As udev would.
 mount -t erofs /dev/vda /image
 mount -t ext4 -o noinit_itable /dev/vdb /disk
 mount -t overlay -o lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work overlay /new
@@ -69,13 +72,21 @@ exec switch_root /new /bin/sh -c 'PATH=/usr/sbin:/usr/bin /disk/payload/run; ech
 EOF
 chmod +x "$initramfs/init"
 (cd "$initramfs" && find . | cpio --quiet -o -H newc -R 0:0) >"$work/initramfs.cpio"
-# The base image is the host's root too. It lacks only the program that formats disks.
-for file in /sbin/mkfs.ext4 $(ldd /sbin/mkfs.ext4 | grep -o '/[^ ]*'); do
-  install -D "$file" "$work/disk/upper/opt/mkfs/$(basename "$file")"
-done
-mkdir -p "$work/disk/upper/usr/sbin"
-printf '#!/bin/sh\nexec /opt/mkfs/ld-linux-x86-64.so.2 --library-path /opt/mkfs /opt/mkfs/mkfs.ext4 "$@"\n' >"$work/disk/upper/usr/sbin/mkfs.ext4"
-chmod +x "$work/disk/upper/usr/sbin/mkfs.ext4"
+# The base image is the host's root too. lend adds a program of ours to it, with its libraries.
+lend() {
+  local name file
+  name=$(basename "$1")
+  for file in "$1" $(ldd "$1" | grep -o '/[^ ]*'); do
+    install -D "$file" "$work/disk/upper/opt/lent/$(basename "$file")"
+  done
+  printf '#!/bin/sh\nexec /opt/lent/ld-linux-x86-64.so.2 --library-path /opt/lent /opt/lent/%s "$@"\n' "$name" |
+    install -D /dev/stdin "$work/disk/upper/usr/sbin/$name"
+}
+lend /sbin/mkfs.ext4
+if [ "$driver" = qemu-kvm ]; then
+  lend "$(command -v qemu-system-x86_64)"
+  install -D -t "$work/disk/upper/usr/share/qemu" /usr/share/qemu/{pvh.bin,kvmvapic.bin} /usr/share/seabios/bios-microvm.bin
+fi
 /sbin/mkfs.ext4 -q -d "$work/disk" "$work/disk.ext4" 16G >/dev/null
 
 timeout 100m qemu-system-x86_64 -M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m 4G \
@@ -85,4 +96,4 @@ timeout 100m qemu-system-x86_64 -M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m 
   -drive if=virtio,format=raw,readonly=on,file=share/firebreak/images/base/root.erofs \
   -drive if=virtio,format=raw,cache=unsafe,file="$work/disk.ext4" \
   </dev/null 2> >(grep -v "TCG doesn't support" >&2) | tee "$work/console" | grep --line-buffered -v '^=== '
-grep -q 'tests exited with 0' "$work/console" || die "the tests failed on Firecracker"
+grep -q 'tests exited with 0' "$work/console" || die "the tests failed on $driver"

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -67,6 +68,23 @@ func TestPromise01NothingReachesWhatIsOutOfScope(t *testing.T) {
 	eventually(t, func() error { return expectFrames(t, decoy.Node) })
 	equal(t, "over IPv6", g.sh("curl -s [%s]", decoy.v6), "hello from "+decoy.v4)
 	equal(t, "over IPv4", g.sh("curl -s %s", excluded.v4), "hello from "+excluded.v4)
+}
+
+func TestPromise01ABroadcastIsNoWayPastAnExclusion(t *testing.T) {
+	w := shared(t)
+	// The host joins a subnet. A broadcast there would reach all of its hosts, this one among them.
+	address := func(verb string) {
+		_, err := w.Host.Output(exec.CommandContext(t.Context(), "ip", "addr", verb, "198.51.100.130/29", "dev", "lab0"))
+		check(t, err)
+	}
+	address("add")
+	defer address("del")
+	g := w.guest(t, "198.51.100.128/29", "!198.51.100.131")
+	_, command := g.try("echo x | nc -uw1 198.51.100.135 7; ping -c1 -W1 198.51.100.135")
+	contains(t, denials(command), "198.51.100.135: forbidden: an address of a Firebreak host, or a broadcast")
+	for _, e := range g.events("flow") {
+		equal(t, "the verdict", e.GetVerdict(), "deny")
+	}
 }
 
 func expectFrames(t *testing.T, node *lab.Node) error {
@@ -185,9 +203,17 @@ func TestPromise04AnAllowedNameCannotLeadToADeniedAddress(t *testing.T) {
 	untouched(t, aliased.Node)
 	equal(t, "connections to the host", hits.Load(), 0)
 
+	// An exclusion of one port holds through an alias too.
+	g.rescope("*.rebind.test", "!http://vault.rebind.test")
+	w.resolve(t, "alias.rebind.test", "CNAME vault.rebind.test.")
+	_, command := g.try("curl -s alias.rebind.test")
+	contains(t, denials(command), "excluded by http://vault.rebind.test")
+	untouched(t, aliased.Node)
+	g.sh("nc -z alias.rebind.test 7")
+
 	// An address that was given out, and is excluded afterwards.
 	g.rescope("*.rebind.test", "!"+good.v4)
-	_, command := g.try("nc -zw5 %s 80", good.v4)
+	_, command = g.try("nc -zw5 %s 80", good.v4)
 	contains(t, denials(command), "excluded by "+good.v4)
 	equal(t, "the control", g.sh("curl -s app.rebind.test"), "hello from "+excluded.v4)
 }
@@ -317,6 +343,7 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 	conn, err := mine.Dial(t.Context(), net.JoinHostPort(lab.HostAddr, fmt.Sprint(port)))
 	check(t, err)
 	conn.Close()
+	eventually(t, func() error { return countIs(int(hits.Load()), 1) })
 }
 
 func TestPromise16AnEmptyScopeAllowsNothing(t *testing.T) {
@@ -352,6 +379,9 @@ func TestADenialSaysWhyAndIsNeverAClosedPort(t *testing.T) {
 	contains(t, g.sh("nmap -n -Pn --reason -p80 %s; ping -c1 -W30 %s || true", decoy.v4, decoy.v6),
 		"filtered http    admin-prohibited from 198.18.0.1", "Administratively prohibited")
 	r := w.cli(t, "sandbox", "exec", g.GetId(), "--", "curl", "-s", decoy.v4)
+	// Probes that would be dropped even in scope are denials all the same.
+	_, command := g.try("nmap -n -Pn -p81 --max-retries 0 --badsum %s; nmap -n -Pn -p82 --max-retries 0 --scanflags RST %[1]s", decoy.v4)
+	equal(t, "odd probes denied", command.GetDeniedCount(), 2)
 	equal(t, "what the CLI says", r.stderr, "firebreak: denied 1 attempt on "+decoy.v4+":80: not in scope\n")
 }
 

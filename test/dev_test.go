@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -103,6 +104,27 @@ func TestFailuresCloseTheNetwork(t *testing.T) {
 		}
 	})
 
+	t.Run("WithoutTheMonitorEverythingStalls", func(t *testing.T) {
+		h := w.target(t)
+		g := w.guest(t, h.v4)
+		beacon(g, h)
+		monitor := w.services(t)["monitor"]
+		check(t, syscall.Kill(monitor, syscall.SIGSTOP))
+		defer syscall.Kill(monitor, syscall.SIGCONT) //nolint:errcheck // In case the test stops early.
+		g.sh("echo while it is down")
+		eventually(t, func() error {
+			if _, err := w.Exec(t.Context(), g.GetId(), shell("sleep 1")); !strings.Contains(fmt.Sprint(err), "stalled") {
+				return fmt.Errorf("a command: %w", err)
+			}
+			return quiet(t, h.Node)
+		})
+
+		check(t, syscall.Kill(monitor, syscall.SIGCONT))
+		eventually(t, func() error { return countIs(len(g.events("stall")), 1) })
+		contains(t, w.ok(t, "events", "-e", g.GetEngagement()), "while it is down")
+		equal(t, "gaps", len(g.events("gap")), 0)
+	})
+
 	for _, service := range []string{"proxy", "nodeagent", "dev"} {
 		t.Run("AfterKilling_"+service, func(t *testing.T) {
 			h := w.target(t)
@@ -116,14 +138,26 @@ func TestFailuresCloseTheNetwork(t *testing.T) {
 			if w.dev.Wait() == nil {
 				t.Error("dev reported success")
 			}
-			eventually(t, func() error { return quiet(t, h.Node) })
+			eventually(t, func() error { return errors.Join(ended(vmm), quiet(t, h.Node)) })
 
 			w.restart(t)
-			check(t, ended(vmm))
 			eventually(t, func() error { return countIs(len(w.sandboxes(t, nil)), 1) })
 			equal(t, "the persistent sandbox", persistent.sh("cat /note"), "kept")
 			equal(t, "a gap is marked", len(g.events("gap")) > 0, service != "dev")
 			contains(t, w.ok(t, "events", "-e", g.GetEngagement()), "/dev/udp/")
 		})
 	}
+}
+
+func TestAGuestCannotFillItsHostsDisk(t *testing.T) {
+	w := private(t)
+	check(t, syscall.Mount("small", w.dir, "tmpfs", 0, "size=1700m"))
+	defer syscall.Unmount(w.dir, syscall.MNT_DETACH) //nolint:errcheck // It was just mounted.
+	check(t, w.start())
+	neighbour, g := w.guest(t), w.guest(t)
+
+	_, err := w.Exec(t.Context(), g.GetId(), shell("dd if=/dev/zero of=/full bs=4M oflag=direct"))
+	wantCode(t, err, codes.Aborted, "its host's disk was nearly full")
+	neighbour.sh("dd if=/dev/zero of=/file bs=1M count=16 conv=fsync")
+	equal(t, "gaps", len(neighbour.events("gap")), 0)
 }

@@ -127,8 +127,8 @@ func TestASandboxWhoseClientVanishedIsGoneAtItsTTL(t *testing.T) {
 	equal(t, "ends", len(ends), 2)
 	for _, end := range ends {
 		equal(t, "why", end.GetReason(), "its TTL passed")
-		if end.GetSandbox() == sandbox.GetId() && end.GetTime().AsTime().Before(sandbox.GetExpireTime().AsTime()) {
-			t.Errorf("it ended at %s, before its TTL", end.GetTime().AsTime())
+		if late := end.GetTime().AsTime().Sub(sandbox.GetExpireTime().AsTime()); end.GetSandbox() == sandbox.GetId() && (late < 0 || late > 15*time.Second) {
+			t.Errorf("it ended %s after its TTL", late)
 		}
 	}
 }

@@ -30,7 +30,7 @@ func TestPromise21ScansMatchDirectOnes(t *testing.T) {
 		web.ServeTCP(23, func(conn *net.TCPConn) { _ = conn.SetLinger(0) }), // Accepts, and resets at once.
 		// Three firewalls that errno alone would confuse, and one that reads as closed.
 		web.Firewall("tcp dport 25 drop", "tcp dport 110 reject with icmpx port-unreachable", "tcp dport 143 reject with icmpx admin-prohibited",
-			"tcp dport 3306 reject with tcp reset", "udp dport 123 drop", "udp dport 161 reject with icmpx admin-prohibited"),
+			"tcp dport 3306 reject with tcp reset", "udp dport { 53, 123 } drop", "udp dport 161 reject with icmpx admin-prohibited"),
 		quiet.ServeTCP(443, lab.Echo("")), quiet.Firewall("icmp type { echo-request, timestamp-request } drop", "icmpv6 type echo-request drop"),
 		pingOnly.Firewall("meta l4proto { tcp, udp } drop"),
 		walled.ServeTCP(22, lab.Echo("")), walled.Firewall("tcp dport 22 accept", "drop"), // Found only with -Pn.
@@ -48,6 +48,7 @@ func TestPromise21ScansMatchDirectOnes(t *testing.T) {
 		{"-sU " + udp, "198.51.100.0/28", "198.51.100.0/29", "open 7/udp; closed 69/udp; filtered 161/udp; open|filtered 123/udp"},
 		{"-sU -Pn " + udp, "198.51.100.0/28", "198.51.100.0/29", "198.51.100.5   filtered"},
 		{"-6 -sS -sU -pT:22,25,80,110,443,U:7,69,123,161", "2001:db8:1::/125", "2001:db8:1::/126", "open 22/tcp, 80/tcp, 7/udp"},
+		{"-sU -p53", "198.51.100.1", "198.51.100.1", "open|filtered 53/udp"},
 		{"-sS -f " + tcp, "198.51.100.1", "198.51.100.1", "open 22/tcp"},
 		{"-sS -Pn --badsum -p22,443", "198.51.100.1", "198.51.100.1", "filtered 22/tcp, 443/tcp"},
 		{"-sS -p" + testenv.Size("1-2000", "1-65535"), "198.51.100.1", "198.51.100.1", "more"},
@@ -83,6 +84,8 @@ func TestPromise21ScansMatchDirectOnes(t *testing.T) {
 			equal(t, "anything denied", command.GetDeniedCount() > 0, s.typed != s.scope)
 		})
 	}
+	// What the proxy keeps from port 53 must not make that port look open.
+	contains(t, g.sh("nmap -n -Pn -sU -p53 --data-length 40 198.51.100.1"), "53/udp filtered")
 	untouched(t, decoy)
 	g.rescope("198.51.100.0/28")
 	equal(t, "the control", g.sh("curl -s 198.51.100.8"), "decoy")

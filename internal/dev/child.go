@@ -27,7 +27,12 @@ const (
 
 // Supervised returns a context that ends when dev closes our standard input, or dies. Dev gives up
 // root, so it could not signal us.
-func Supervised(ctx context.Context) context.Context {
+func Supervised(ctx context.Context) (context.Context, error) {
+	if os.Getpid() == 1 {
+		if err := syscall.Mount("proc", "/proc", "proc", syscall.MS_NOSUID|syscall.MS_NODEV|syscall.MS_NOEXEC, ""); err != nil {
+			return nil, fmt.Errorf("mounting /proc for the nodeagent's own processes: %w", err)
+		}
+	}
 	syscall.CloseOnExec(lockFD)
 	signal.Ignore(syscall.SIGPIPE) // If whoever read dev's output has gone, we must still clear up.
 	ctx, cancel := context.WithCancel(ctx)
@@ -35,7 +40,7 @@ func Supervised(ctx context.Context) context.Context {
 		_, _ = io.Copy(io.Discard, os.Stdin)
 		cancel()
 	}()
-	return ctx
+	return ctx, nil
 }
 
 // A child is one running service.
@@ -56,6 +61,10 @@ func startChild(ctx context.Context, role pki.Role, configFile string, lock *os.
 	cmd := exec.Command(executable, "serve", string(role), "--config", configFile, "--"+SupervisedFlag)
 	cmd.Stderr, cmd.ExtraFiles = os.Stderr, []*os.File{lock}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // Ctrl-C reaches dev alone, which stops them in order.
+	if role == pki.NodeAgent {
+		// As the init of a namespace of its own it takes its VMs with it, however it ends.
+		cmd.SysProcAttr.Cloneflags, cmd.SysProcAttr.Unshareflags = syscall.CLONE_NEWPID, syscall.CLONE_NEWNS
+	}
 	c := &child{role: role, done: make(chan struct{})}
 	if c.lifeline, err = cmd.StdinPipe(); err != nil {
 		return nil, err

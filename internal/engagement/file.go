@@ -154,7 +154,11 @@ func (r *reader) expiry(node *yaml.Node, now time.Time) time.Time {
 		return now
 	}
 	text := r.text(node, "expires")
-	at, err := time.Parse(time.RFC3339, strings.ToUpper(strings.Replace(text, " ", "T", 1)))
+	stamp := strings.ToUpper(strings.Replace(text, " ", "T", 1))
+	at, err := time.Parse(time.RFC3339, stamp)
+	if err != nil {
+		at, err = time.Parse("2006-01-02T15:04:05Z0700", stamp) // As date(1) writes a zone.
+	}
 	if d, durationErr := ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", ""))); durationErr == nil {
 		at, err = now.Add(d), nil
 	}

@@ -30,7 +30,7 @@ func TestTheSameFileInEveryEncoding(t *testing.T) {
 	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)
 	for kind, data := range map[string]string{
 		"plain": sample, "bom": "\ufeff" + sample, "crlf": strings.ReplaceAll(sample, "\n", "\r\n"),
-		"utf16": utf16, "markers": "---\n" + sample + "---\n",
+		"utf16": utf16, "zone": strings.Replace(sample, "8h", "2030-01-01 09:00:00+0100", 1), "markers": "---\n" + sample + "---\n",
 		"json": `{"name": "shop-q1", "expires": "2030-01-01T09:00:00+01:00", "authorized_by": "Zoë", "scope":
 			{"include": ["198.51.100.0/28", "https://app.shop.test", "*.api.shop.test"], "exclude": ["198.51.100.9"]}}`,
 	} {
@@ -56,6 +56,7 @@ func TestTheSameFileInEveryEncoding(t *testing.T) {
 func TestPromise16MistakesAreErrorsWithTheirLine(t *testing.T) {
 	for text, want := range map[string]string{
 		"":                                       `:1: the file is empty`,
+		"name:\u00a0a\nexpires: 1h\n":            `:1: a no-break space`,
 		"- a\n":                                  `:1: the file must hold keys`,
 		"name: a\n":                              `:1: "expires" is required`,
 		"expires: 1h\nname: Shop Q1\n":           `:2: name: "Shop Q1" must be`,

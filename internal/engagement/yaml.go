@@ -116,6 +116,10 @@ func (r *reader) syntaxError(err error) {
 			r.failAt(i+1, "put a wildcard in quotes, as in \"*.shop.test\"")
 			return
 		}
+		if strings.Contains(source, ":\u00a0") {
+			r.failAt(i+1, "a no-break space follows the colon; type a plain one")
+			return
+		}
 	}
 	r.failAt(line, "not valid YAML: %.200s", message)
 }

@@ -53,6 +53,8 @@ type Flow struct {
 	Port uint16
 	// Names are those that the proxy itself resolved to Addr, never ones that a guest claims.
 	Names []scope.Name
+	// Aliases are those that Names led through. They can exclude a flow, but never include one.
+	Aliases []scope.Name
 }
 
 // Channel is a class of traffic.
@@ -95,7 +97,7 @@ func Decide(e *Engagement, f Flow) Decision {
 			return deny(ChannelForbidden, "forbidden: "+kind)
 		}
 		if _, own := containing(e.Site.Own, f.Addr); own {
-			return deny(ChannelForbidden, "forbidden: an address of a Firebreak host")
+			return deny(ChannelForbidden, "forbidden: an address of a Firebreak host, or a broadcast on its link")
 		}
 	}
 	if !f.Time.Before(e.Expires) {
@@ -105,14 +107,14 @@ func Decide(e *Engagement, f Flow) Decision {
 		return deny(ChannelInternet, "only TCP, UDP and ICMP echo and timestamp are relayed")
 	}
 
-	for rule := range rulesAbout(e.Exclude, f) {
+	for rule := range rulesAbout(e.Exclude, f.Addr, slices.Concat(f.Names, f.Aliases)) {
 		// Unlike an inclusion, an excluded URL also takes the UDP port: HTTP/3 would reach it there.
 		if rule.Whole() || (f.hasPort() && rule.CoversTCP(f.Port)) {
 			return deny(ChannelTarget, "excluded by "+rule.String())
 		}
 	}
 
-	rules := rulesAbout(e.Include, f)
+	rules := rulesAbout(e.Include, f.Addr, f.Names)
 	if private, ok := containing(privateBlocks, f.Addr); ok {
 		if !listsPrivate(e.Include, f.Addr, private) {
 			return deny(ChannelForbidden, "a private address that the engagement does not list")
@@ -162,15 +164,15 @@ func listsPrivate(include scope.Set, addr netip.Addr, private netip.Prefix) bool
 	return false
 }
 
-// rulesAbout yields the rules that match the flow's address or one of its names.
-func rulesAbout(set scope.Set, f Flow) iter.Seq[scope.Rule] {
+// rulesAbout yields the rules that match an address or one of its names.
+func rulesAbout(set scope.Set, addr netip.Addr, names []scope.Name) iter.Seq[scope.Rule] {
 	return func(yield func(scope.Rule) bool) {
-		for rule := range set.ForAddr(f.Addr) {
+		for rule := range set.ForAddr(addr) {
 			if !yield(rule) {
 				return
 			}
 		}
-		for _, name := range f.Names {
+		for _, name := range names {
 			for rule := range set.ForName(name) {
 				if !yield(rule) {
 					return

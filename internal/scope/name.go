@@ -51,7 +51,7 @@ func toASCII(text string) (string, error) {
 		}
 	}
 	if last := labels[len(labels)-1]; !isLetter(last[0]) && last[0] != '*' {
-		return "", errors.New("neither a name nor a plain address; write IPv4 as four decimal numbers with no leading zeros")
+		return "", errors.New("neither a name nor a plain address; write IPv4 as four decimal numbers with no leading zeros, and quote a rule that has commas")
 	}
 	return name, nil
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"strings"
 	"unicode"
 
@@ -26,6 +27,9 @@ type Rule struct {
 	scheme string // Set for a URL, which means TCP alone.
 	ports  Ports  // Empty means every port and protocol.
 }
+
+// almostAddress would be a valid name, and as an exclusion would then exclude nothing.
+var almostAddress = regexp.MustCompile(`^\d+\.(\d+\.\d+\.[^.\d][^.]*|[^.]*\.[^.]*\.[xX]+)\.?$`)
 
 var schemePorts = map[string]uint16{"http": 80, "https": 443, "ws": 80, "wss": 443}
 
@@ -153,6 +157,9 @@ func (p parts) rule() (Rule, error) {
 			err = errors.New("a URL holds one host; write RANGE:PORT")
 		}
 		return rule, err
+	}
+	if almostAddress.MatchString(p.host) {
+		return rule, errors.New("this looks like a mistyped address; write a range as 198.51.100.0/24")
 	}
 	if strings.Contains(p.host, "*") {
 		rule.wildcard, err = parseWildcard(p.host)

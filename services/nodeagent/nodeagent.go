@@ -73,6 +73,7 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	staying.Go(func() { member.stay(memberCtx, session) })
+	staying.Go(func() { sandboxes.GuardDisk(memberCtx) })
 
 	server, handlers := rpc.NewMeshServer(env.Credentials), &api{sandboxes: sandboxes}
 	meshv1.RegisterNodeServiceServer(server, handlers)

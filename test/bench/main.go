@@ -80,7 +80,7 @@ func run(prefix install.Prefix, driver string, rounds int, names []string) error
 	if err != nil {
 		return err
 	}
-	config := machine.Config{Dir: filepath.Join(dir, "bare"), Image: prefix.Image(template.BaseName), FirstUID: 1_898_000_000, BootTimeout: machine.DefaultBootTimeout}
+	config := machine.Config{Dir: filepath.Join(dir, "bare"), Image: prefix.Image(template.BaseName), FirstUID: 1_898_000_000, BootTimeout: machine.DefaultBootTimeout, Bare: true}
 	bare, attempts, err := machine.Choose(ctx, config, candidates, machine.SizeOf(template.Base()))
 	if err != nil {
 		return err
@@ -153,7 +153,8 @@ func (r *rig) runIn(ctx context.Context, sandbox string) error {
 }
 
 // create is from the API call to the end of a first command. The baseline restores the same snapshot
-// with its namespace and disk and runs the same command, with no service, proxy or evidence.
+// with its namespace and disk and runs the same command, with no service, proxy or evidence, and
+// without giving the guest entropy, the time or a name.
 func (r *rig) create(ctx context.Context) (value, baseline time.Duration, err error) {
 	return r.compare(func() (func() error, error) {
 		sandbox, err := r.client.CreateSandbox(ctx, &firebreakv1.CreateSandboxRequest{Engagement: engagement})

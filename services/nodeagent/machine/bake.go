@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,7 +65,7 @@ func (h *Host) Baked(size Size) bool {
 // that one, which goes on even if its own caller gives up.
 func (h *Host) Bake(ctx context.Context, size Size) (string, error) {
 	snapshot := h.snapshotFor(size)
-	if h.Baked(size) {
+	if now := time.Now(); os.Chtimes(snapshot, now, now) == nil {
 		return snapshot, nil
 	}
 	baked := h.baking.DoChan(snapshot, func() (any, error) {
@@ -115,7 +116,32 @@ func (h *Host) bake(size Size, snapshot string) (err error) {
 	if err := disk.Clone(filepath.Join(partial, diskFile), filepath.Join(m.dir, diskFile)); err != nil {
 		return err
 	}
-	return disk.Commit(snapshot, partial)
+	if err := disk.Commit(snapshot, partial); err != nil {
+		return err
+	}
+	return h.dropUnusedSnapshots()
+}
+
+// maxSnapshots bounds the sizes that a host keeps, since templates come and go without telling it.
+const maxSnapshots = 16
+
+// dropUnusedSnapshots keeps those that were used last.
+func (h *Host) dropUnusedSnapshots() error {
+	snapshots, err := filepath.Glob(filepath.Join(h.snapshotDir(), h.generation+"-*"))
+	used := map[string]time.Time{}
+	for _, snapshot := range snapshots {
+		if info, err := os.Stat(snapshot); err == nil {
+			used[snapshot] = info.ModTime()
+		}
+	}
+	slices.SortFunc(snapshots, func(a, b string) int { return used[b].Compare(used[a]) })
+	for _, snapshot := range snapshots[min(len(snapshots), maxSnapshots):] {
+		// Renamed first, so that it is never found half removed.
+		doomed := filepath.Join(h.snapshotDir(), "removing-"+filepath.Base(snapshot))
+		err = errors.Join(err, os.Rename(snapshot, doomed), os.RemoveAll(doomed))
+		h.driver.Forget(snapshot)
+	}
+	return err
 }
 
 // warm runs a command, so that what every command needs is in the snapshot's memory, and then

@@ -81,7 +81,7 @@ func (a Attempt) Fix() string {
 	case missing != nil && missing.Path == "/dev/kvm":
 		return "turn on virtualisation in the firmware, or nested virtualisation for this VM, and load kvm_intel or kvm_amd"
 	case a.Info.Name == "" && a.Name == Firecracker:
-		return "run `make setup`, which installs it where KVM works"
+		return "once KVM works, run `firebreak doctor --install-firecracker`"
 	case a.Info.Name == "":
 		return "run `make setup`, or install the package qemu-system-x86"
 	case !a.Info.Emulated:

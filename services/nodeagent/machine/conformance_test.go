@@ -73,7 +73,7 @@ func conform(t *testing.T, driver string) {
 		}
 	})
 	t.Run("EachGuestHasItsOwnIdentityEntropyAndTime", func(t *testing.T) {
-		if name := sh(t, a, "hostname"); name != a.id {
+		if name := sh(t, a, "hostname -f"); name != a.id {
 			t.Errorf("hostname = %q", name)
 		}
 		const random = "cat /proc/sys/kernel/random/boot_id"
@@ -138,6 +138,15 @@ func conform(t *testing.T, driver string) {
 		if cpus, _ := os.ReadFile("/proc/cpuinfo"); !host.Info().Emulated && bytes.Count(cpus, []byte("processor\t")) < 2 {
 			size.CPUs = 1 // Two vCPUs on one host CPU spend their time waiting for each other.
 		}
+		for i := range maxSnapshots {
+			old := host.snapshotFor(Size{DiskMiB: i})
+			check(t, errors.Join(os.Mkdir(old, 0o700), os.Chtimes(old, time.Time{}, time.Unix(int64(i), 0))))
+		}
+		defer func() {
+			if host.Baked(Size{DiskMiB: 1}) || !host.Baked(Size{DiskMiB: 2}) || !host.Baked(small) {
+				t.Error("the host did not keep just the snapshots that were used last")
+			}
+		}()
 		var cpus, memory, disk int
 		_, err := fmt.Sscan(sh(t, create(t, size), "nproc; free -m | awk '/Mem/{print $2}'; df -m / | awk 'NR==2{print $2}'"), &cpus, &memory, &disk)
 		if err != nil || cpus != size.CPUs || memory < 300 || memory > 384 || disk < 150 || disk > 200 {

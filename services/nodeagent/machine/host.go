@@ -36,6 +36,9 @@ type Config struct {
 	FirstUID int
 	// BootTimeout bounds one cold boot.
 	BootTimeout time.Duration
+	// Bare leaves restored guests with their snapshot's entropy, clock and name. It is only for the
+	// baseline of benchmarks.
+	Bare bool
 }
 
 // A Host makes machines with one driver.

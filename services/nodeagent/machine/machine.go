@@ -8,12 +8,14 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/connectivity"
@@ -119,6 +121,9 @@ func (m *Machine) connect(ctx context.Context) (err error) {
 			return ctx.Err()
 		}
 	}
+	if m.host.config.Bare {
+		return nil
+	}
 	entropy := make([]byte, 64)
 	rand.Read(entropy)
 	_, err = m.Guest.Prepare(ctx, &guestv1.PrepareRequest{Entropy: entropy, UnixNanos: time.Now().UnixNano(), Hostname: m.id})
@@ -159,6 +164,20 @@ func (m *Machine) Destroy() error { return errors.Join(m.Stop(), os.RemoveAll(m.
 // SyncFiles puts the machine's disk and image on the host's disk.
 func (m *Machine) SyncFiles() error {
 	return disk.Sync(filepath.Join(m.dir, diskFile), filepath.Join(m.dir, imageFile), m.dir, filepath.Dir(m.dir))
+}
+
+// DiskBytes is the space that the machine's disk and the other files in its directory take.
+func (m *Machine) DiskBytes() (total int64) {
+	_ = filepath.WalkDir(m.dir, func(path string, entry fs.DirEntry, _ error) error {
+		var stat unix.Stat_t
+		if entry != nil && entry.Name() == "jail" {
+			return filepath.SkipDir // It has only links to the rest.
+		} else if unix.Lstat(path, &stat) == nil {
+			total += stat.Blocks * 512
+		}
+		return nil
+	})
+	return total
 }
 
 // ImageBytes is the size of the machine's read-only image.

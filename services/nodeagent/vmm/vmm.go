@@ -55,6 +55,8 @@ type Driver interface {
 	Info() Info
 	Boot(ctx context.Context, spec Spec) (VM, error)
 	Restore(ctx context.Context, spec Spec, snapshot string) (VM, error)
+	// Forget lets go of a snapshot that is being removed. VMs that were restored from it go on.
+	Forget(snapshot string)
 	// Sweep removes what the driver keeps outside a VM's directory, once its process has ended.
 	Sweep(id string) error
 }

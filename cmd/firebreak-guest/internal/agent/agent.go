@@ -27,6 +27,7 @@ import (
 type server struct {
 	guestv1.UnimplementedGuestServiceServer
 	processes *processes
+	hosts     *os.File
 }
 
 // Serve answers calls until the listener fails. Commands run in cgroups below cgroup.
@@ -39,7 +40,7 @@ func Serve(listener net.Listener, cgroup string) error {
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second}),
 		grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(4<<20),
 	)
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup)})
+	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), hosts: openHosts()})
 	return s.Serve(listener)
 }
 
@@ -48,7 +49,7 @@ func (s *server) Prepare(_ context.Context, req *guestv1.PrepareRequest) (*guest
 	err := errors.Join(
 		unix.ClockSettime(unix.CLOCK_REALTIME, &now),
 		reseed(req.GetEntropy()),
-		setHostname(req.GetHostname()),
+		s.setHostname(req.GetHostname()),
 	)
 	return &guestv1.PrepareResponse{}, toStatus(err)
 }
@@ -69,26 +70,37 @@ func reseed(entropy []byte) error {
 	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
 }
 
-// setHostname also lists the name in /etc/hosts, so that programs which look up their own name
-// raise no denial. It keeps the lines that a user added.
-func setHostname(name string) error {
-	if err := unix.Sethostname([]byte(name)); err != nil {
-		return err
-	}
-	const ownAddress = "127.0.1.1\t"
-	old, err := os.ReadFile("/etc/hosts")
+// The first line of /etc/hosts lists the guest's own name, so that programs which look it up raise
+// no denial. It has a fixed width: after a restore, filling it in is one small write.
+const (
+	ownAddress = "127.0.1.1\t"
+	ownLine    = ownAddress + "%-63s\n"
+)
+
+// openHosts makes room for that line, and keeps those that a user added. It is only a convenience,
+// so it returns nil rather than keep a guest whose disk is full from starting.
+func openHosts() *os.File {
+	const path = "/etc/hosts"
+	old, err := os.ReadFile(path)
 	if err != nil {
 		old = []byte("127.0.0.1\tlocalhost\n::1\tlocalhost\n")
 	}
-	hosts := ownAddress + name + "\n"
+	hosts := fmt.Sprintf(ownLine, "sandbox")
 	for line := range strings.Lines(string(old)) {
 		if !strings.HasPrefix(line, ownAddress) {
 			hosts += line
 		}
 	}
-	// Only a convenience: a guest whose disk is full must still start.
-	_ = archive.WriteFile("/etc/hosts", 0, strings.NewReader(hosts))
-	return nil
+	if archive.WriteFile(path, 0, strings.NewReader(hosts)) != nil {
+		return nil
+	}
+	file, _ := os.OpenFile(path, os.O_WRONLY, 0)
+	return file
+}
+
+func (s *server) setHostname(name string) error {
+	_, _ = s.hosts.WriteAt(fmt.Appendf(nil, ownLine, name), 0)
+	return unix.Sethostname([]byte(name))
 }
 
 func (s *server) Sync(context.Context, *guestv1.SyncRequest) (*guestv1.SyncResponse, error) {

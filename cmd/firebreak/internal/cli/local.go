@@ -118,7 +118,9 @@ func (a *app) serve() *cobra.Command {
 			return err
 		}
 		if supervised {
-			ctx = dev.Supervised(ctx)
+			if ctx, err = dev.Supervised(ctx); err != nil {
+				return err
+			}
 		}
 		a.startLog(args[0])
 		err = service.Run(ctx, role, config, func(address string) {

@@ -29,8 +29,6 @@ const (
 	// memoryOvercommit is how many times the host's memory its guests may have between them. Most
 	// of a guest's memory is never touched, or is shared with its template.
 	memoryOvercommit = 4
-	// diskReserve is kept free of new sandboxes, for the state and the evidence.
-	diskReserve = 512 << 20
 )
 
 // A Set is the sandboxes on a host.
@@ -157,15 +155,10 @@ func (set *Set) checkRoom(t *firebreakv1.Template) error {
 	return nil
 }
 
-func (set *Set) checkDisk() error {
-	var stat unix.Statfs_t
-	if err := unix.Statfs(set.Host.Dir(""), &stat); err != nil {
-		return err
-	}
-	if stat.Bavail*uint64(stat.Bsize) < diskReserve {
-		return status.Errorf(codes.ResourceExhausted, "the host has less than %d MiB of disk free", diskReserve>>20)
-	}
-	return nil
+func (set *Set) all() []*Sandbox {
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	return slices.Collect(maps.Values(set.byID))
 }
 
 func (set *Set) forget(s *Sandbox) {
@@ -199,8 +192,8 @@ func (set *Set) Delete(ctx context.Context, id, reason, actor string) error {
 func (set *Set) Shutdown() {
 	set.mu.Lock()
 	set.stopping = true
-	all := slices.Collect(maps.Values(set.byID))
 	set.mu.Unlock()
+	all := set.all()
 	for _, s := range all {
 		s.end(ending{how: shutDown, reason: "its host stopped"})
 	}

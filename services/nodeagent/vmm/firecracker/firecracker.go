@@ -68,6 +68,8 @@ func New(bin Binaries) (vmm.Driver, error) {
 
 func (d *driver) Info() vmm.Info { return d.info }
 
+func (d *driver) Forget(string) {}
+
 func (d *driver) Sweep(id string) error { return d.cgroups.remove(id) }
 
 // Files have the same names in every chroot, because a snapshot reopens them by name.

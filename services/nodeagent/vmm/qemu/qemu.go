@@ -71,6 +71,13 @@ func (d *driver) Info() vmm.Info { return d.info }
 
 func (d *driver) Sweep(string) error { return nil }
 
+func (d *driver) Forget(snapshot string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.memories[snapshot].Close()
+	delete(d.memories, snapshot)
+}
+
 type vm struct {
 	process *vmm.Process
 	monitor *monitor

@@ -26,11 +26,12 @@ type bindings struct {
 }
 
 type binding struct {
-	name  scope.Name
-	until time.Time
+	name    scope.Name
+	aliases []scope.Name
+	until   time.Time
 }
 
-func (b *bindings) bind(name scope.Name, addr netip.Addr, ttl time.Duration, now time.Time) {
+func (b *bindings) bind(name scope.Name, aliases []scope.Name, addr netip.Addr, ttl time.Duration, now time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.byAddr == nil {
@@ -46,21 +47,20 @@ func (b *bindings) bind(name scope.Name, addr netip.Addr, ttl time.Duration, now
 	if len(list) == maxNamesPerAddress {
 		list = slices.Delete(list, 0, 1)
 	}
-	b.byAddr[addr] = append(list, binding{name, now.Add(min(max(ttl, minBindingLife), maxBindingLife))})
+	b.byAddr[addr] = append(list, binding{name, aliases, now.Add(min(max(ttl, minBindingLife), maxBindingLife))})
 }
 
-// lookup returns the names bound to an address, and apart from them those that need asking again.
-func (b *bindings) lookup(addr netip.Addr, now time.Time) (fresh, stale []scope.Name) {
+// lookup returns the names bound to an address and their aliases. stale are those that need asking again.
+func (b *bindings) lookup(addr netip.Addr, now time.Time) (names, aliases, stale []scope.Name) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, x := range b.byAddr[addr] {
-		if now.Before(x.until) {
-			fresh = append(fresh, x.name)
-		} else {
+		names, aliases = append(names, x.name), append(aliases, x.aliases...)
+		if !now.Before(x.until) {
 			stale = append(stale, x.name)
 		}
 	}
-	return fresh, stale
+	return names, aliases, stale
 }
 
 // dropIfStale forgets a binding that asking again did not renew.

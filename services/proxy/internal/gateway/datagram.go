@@ -71,8 +71,13 @@ func (g *Gateway) routeUDP(p packet.IP) {
 		send := func(p packet.IP) {
 			data := p.Payload[header.UDPMinimumSize:]
 			if f.port == dnsPort {
-				if refusal, allowed := g.judgeDirectQuery(f, data); !allowed {
+				switch refusal, allowed := g.judgeDirectQuery(f, data); {
+				case allowed:
+				case refusal != nil:
 					g.link.send(p.ReplyUDP(refusal))
+					return
+				default:
+					g.link.send(p.ReplyError(packet.Prohibited(p.Dst)))
 					return
 				}
 			}

@@ -23,11 +23,15 @@ import (
 const (
 	dnsPort = 53
 	// maxLookups bounds one VM's queries that wait for the host's resolver.
-	maxLookups     = 512
-	dnsIdleTimeout = 30 * time.Second
+	maxLookups             = 512
+	maxResolverConnections = 64
+	dnsIdleTimeout         = 30 * time.Second
 )
 
-var errLookups = fmt.Errorf("the sandbox has %d DNS queries waiting already", maxLookups)
+var (
+	errLookups             = fmt.Errorf("the sandbox has %d DNS queries waiting already", maxLookups)
+	errResolverConnections = fmt.Errorf("the sandbox has %d connections to its resolver already", maxResolverConnections)
+)
 
 // judgeName decides whether a name, as the DNS library presents it, may be asked about.
 func judgeName(current *policy.Engagement, presented string) (scope.Name, policy.Decision) {
@@ -132,14 +136,14 @@ func (g *Gateway) lookUp(ctx context.Context, name scope.Name, kind uint16) (fou
 			return true
 		}
 		if isAddress {
-			d := judgeAnswer(current, chain, addr)
+			d := policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: policy.Lookup, Addr: addr, Names: chain[:1], Aliases: chain[1:]})
 			if !d.Allowed() {
 				denied = "it resolves to an address that is denied: " + d.Reason
 				d.Reason = denied
 				g.recordQuery("dns.answer", name, &firebreakv1.DNSDetail{Type: detail.GetType(), Answers: []string{addr.String()}}, d, current.Version)
 				return true
 			}
-			g.bindings.bind(name, addr, time.Duration(record.Header().Ttl)*time.Second, time.Now())
+			g.bindings.bind(name, chain[1:], addr, time.Duration(record.Header().Ttl)*time.Second, time.Now())
 			bound = true
 		}
 		if len(detail.Answers) < 32 {
@@ -153,17 +157,6 @@ func (g *Gateway) lookUp(ctx context.Context, name scope.Name, kind uint16) (fou
 	detail.Rcode = dns.RcodeToString[found.Rcode]
 	g.recordQuery("dns.answer", name, detail, outcome, current.Version)
 	return found, ""
-}
-
-// judgeAnswer decides whether the first name in a chain of aliases may be bound to an address.
-func judgeAnswer(current *policy.Engagement, chain []scope.Name, addr netip.Addr) policy.Decision {
-	// With every alias listed, an excluded one denies. The name that was asked for must also pass alone.
-	flow := policy.Flow{Time: time.Now(), Protocol: policy.Lookup, Addr: addr, Names: chain}
-	if d := policy.Decide(current, flow); !d.Allowed() {
-		return d
-	}
-	flow.Names = chain[:1]
-	return policy.Decide(current, flow)
 }
 
 func ownerOf(record dns.RR) scope.Name { return plainName(record.Header().Name) }
@@ -224,6 +217,10 @@ func (g *Gateway) resolveUDP(p packet.IP) {
 }
 
 func (g *Gateway) resolveTCP(p packet.IP) {
+	if g.resolverConnections.Load() >= maxResolverConnections {
+		g.recordShed(attemptOf(p), errResolverConnections)
+		return
+	}
 	g.flows.mu.Lock()
 	f, err := g.flows.add(g.ctx, p, attemptOf(p))
 	g.flows.mu.Unlock()
@@ -231,7 +228,9 @@ func (g *Gateway) resolveTCP(p packet.IP) {
 		g.recordShed(attemptOf(p), err)
 		return
 	}
+	g.resolverConnections.Add(1)
 	g.workers.Go(func() {
+		defer g.resolverConnections.Add(-1)
 		defer g.flows.remove(f)
 		guest, err := g.accept(f)
 		if err != nil {

@@ -22,21 +22,16 @@ var serverNames = []string{"version.bind.", "hostname.bind.", "authors.bind.", "
 const dnsHeaderSize = 12
 
 // judgeDirectQuery reports whether a message may go to an in-scope server, or else returns the reply.
+// There is none for what no DNS client would send: a scanner would take any reply for an open port.
 func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed bool) {
 	if len(data) <= dnsHeaderSize {
 		return nil, true // It has no room for a name. Scanners send these.
 	}
 	query := new(dns.Msg)
-	refuse := func(reason string) ([]byte, bool) {
-		reply, _ = refusal(query, reason).Pack()
-		return reply, false
-	}
 	// The library forgives a count that is too high, where a server might read on.
 	if query.Unpack(data) != nil || len(query.Question) == 0 || len(query.Question) != int(binary.BigEndian.Uint16(data[4:])) {
-		const reason = "port 53 takes only DNS messages whose names can be checked"
-		g.refuse(f.attempt, reason)
-		query = &dns.Msg{MsgHdr: dns.MsgHdr{Id: binary.BigEndian.Uint16(data)}}
-		return refuse(reason)
+		g.refuse(f.attempt, "port 53 takes only DNS messages whose names can be checked")
+		return nil, false
 	}
 	current := g.engagement.Policy()
 	for _, question := range query.Question {
@@ -46,7 +41,10 @@ func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed 
 		}
 		g.recordQuery("dns", name, &firebreakv1.DNSDetail{Type: dns.Type(question.Qtype).String(), Server: f.addr.String()}, d, current.Version)
 		if !d.Allowed() {
-			return refuse(d.Reason)
+			if dns.CountLabel(question.Name) != 1 { // NetBIOS probes look like a query for one label.
+				reply, _ = refusal(query, d.Reason).Pack()
+			}
+			return reply, false
 		}
 	}
 	return nil, true
@@ -82,7 +80,7 @@ func (q *queryFilter) Read(p []byte) (int, error) {
 func (q *queryFilter) Write(p []byte) (int, error) { return q.guest.Write(p) }
 
 func (q *queryFilter) CloseWrite() error {
-	if reply := q.refusal.Load(); reply != nil {
+	if reply := q.refusal.Load(); reply != nil && *reply != nil {
 		if _, err := q.guest.Write(framed(*reply)); err != nil {
 			return err
 		}

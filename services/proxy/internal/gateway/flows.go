@@ -124,20 +124,21 @@ func (t *flowTable) remove(f *flow) {
 	t.unlist(f)
 }
 
-// connect counts a TCP flow that was answered as a connection, if there is room.
-func (t *flowTable) connect(f *flow) error {
+// connect counts a TCP flow that was answered as a connection, if there is room, and returns how many
+// there are.
+func (t *flowTable) connect(f *flow) (int, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if f.probe == nil {
-		return errProbes // It had just lost its place.
+		return 0, errProbes // It had just lost its place.
 	}
 	if t.connections >= MaxConnections {
-		return errConnections
+		return 0, errConnections
 	}
 	t.probes.Remove(f.probe)
 	f.probe, f.connected = nil, true
 	t.connections++
-	return nil
+	return t.connections, nil
 }
 
 func (t *flowTable) find(key flowKey) (f *flow, connected bool) {

@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -56,6 +57,8 @@ type Gateway struct {
 	flows     flowTable
 	lookups   chan struct{} // A semaphore.
 	rebinding singleflight.Group
+
+	resolverConnections atomic.Int32
 
 	ctx  context.Context //nolint:containedctx // The gateway's lifetime, for the flows that packets start.
 	stop context.CancelFunc
@@ -131,7 +134,7 @@ func (g *Gateway) receive(f frame) {
 	case p.Routed:
 		g.refuse(attemptOf(p), "source routes are not relayed")
 	case protocolOf(p) != policy.Other && !f.checksummed && !p.ChecksumOK():
-		// As the destination would.
+		g.discard(attemptOf(p), protocolOf(p)) // As the destination would.
 	case p.Protocol == packet.UDP && f.segment > 0:
 		for _, datagram := range p.Segments(f.segment) {
 			g.route(datagram)
@@ -146,6 +149,18 @@ func (g *Gateway) refuse(a attempt, reason string) {
 	if g.engagement.Stalled() == nil {
 		g.recordFlow(a, policy.Decision{Channel: policy.ChannelInternet, Verdict: policy.Deny, Reason: reason}, g.engagement.Policy().Version)
 	}
+}
+
+// discard drops a packet that would not be relayed even in scope, and reports whether it was. If not,
+// it is still a denial.
+func (g *Gateway) discard(a attempt, protocol policy.Protocol) (inScope bool) {
+	a.names, a.aliases, _ = g.bindings.lookup(a.addr, time.Now())
+	current := g.engagement.Policy()
+	d := a.judge(current, protocol)
+	if !d.Allowed() && g.engagement.Stalled() == nil {
+		g.recordFlow(a, d, current.Version)
+	}
+	return d.Allowed()
 }
 
 // route takes one whole, well-formed packet.
@@ -176,13 +191,13 @@ func (g *Gateway) route(p packet.IP) {
 // admit judges the first packet of a flow, and records the verdict. If it is allowed, admit lists
 // the flow and calls open; otherwise the guest is told.
 func (g *Gateway) admit(p packet.IP, open func(*flow)) {
-	names, stale := g.bindings.lookup(p.Dst, time.Now())
+	names, aliases, stale := g.bindings.lookup(p.Dst, time.Now())
 	if len(stale) > 0 {
 		g.rebindThenRoute(p.Clone(), stale)
 		return
 	}
 	a := attemptOf(p)
-	a.names = names
+	a.names, a.aliases = names, aliases
 
 	// Under the table's lock, so that a new policy either judges this flow here or finds it listed.
 	g.flows.mu.Lock()
@@ -191,7 +206,7 @@ func (g *Gateway) admit(p packet.IP, open func(*flow)) {
 		return // A copy that waited for a look-up got here first.
 	}
 	current := g.engagement.Policy()
-	decision := policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: protocolOf(p), Addr: p.Dst, Port: a.port, Names: names})
+	decision := a.judge(current, protocolOf(p))
 	var f *flow
 	var full error
 	if decision.Allowed() {
@@ -222,7 +237,7 @@ func (g *Gateway) rejudge() {
 			if isGateway(f.addr) {
 				continue // Each query is judged by itself.
 			}
-			d := policy.Decide(current, policy.Flow{Time: now, Protocol: protocolOf(f.first), Addr: f.addr, Port: f.port, Names: f.names})
+			d := f.judge(current, protocolOf(f.first))
 			if !d.Allowed() && f.ctx.Err() == nil {
 				f.cancel(errCut)
 				g.recordFlow(f.attempt, d, current.Version)

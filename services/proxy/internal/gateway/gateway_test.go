@@ -121,7 +121,7 @@ func TestPromise04AnOldAnswerIsAskedForAgain(t *testing.T) {
 	testenv.Check(t, err)
 	defer g.Close()
 
-	g.bindings.bind("app.shop.test", target, time.Second, time.Now().Add(-minBindingLife))
+	g.bindings.bind("app.shop.test", nil, target, time.Second, time.Now().Add(-minBindingLife))
 	g.route(probe(80))
 	testenv.Eventually(t, func() error {
 		if !strings.Contains(e.lines(), "flow ") {

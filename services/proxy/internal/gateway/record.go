@@ -33,10 +33,15 @@ const (
 
 // An attempt is what a guest tried, as the evidence describes it.
 type attempt struct {
-	protocol string
-	addr     netip.Addr
-	port     uint16
-	names    []scope.Name
+	protocol       string
+	addr           netip.Addr
+	port           uint16
+	names, aliases []scope.Name
+}
+
+// judge asks policy about the attempt as of now.
+func (a attempt) judge(current *policy.Engagement, protocol policy.Protocol) policy.Decision {
+	return policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: protocol, Addr: a.addr, Port: a.port, Names: a.names, Aliases: a.aliases})
 }
 
 func attemptOf(p packet.IP) attempt {

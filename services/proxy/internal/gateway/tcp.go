@@ -31,7 +31,10 @@ const (
 	dialTimeout = 10 * time.Second
 	// tcpBuffer is each direction's buffer in the stack. The guest is microseconds away.
 	tcpBuffer = 256 << 10
-	nic       = 1
+	// A VM's connections beyond roomyConnections get smallBuffer, to bound what one guest makes us hold.
+	roomyConnections = 128
+	smallBuffer      = 16 << 10
+	nic              = 1
 )
 
 func (g *Gateway) newStack() (*stack.Stack, error) {
@@ -93,21 +96,11 @@ func streamKey(id stack.TransportEndpointID) flowKey {
 // Its reset would make every address look alive to an ACK scan. Data is another matter: it belongs
 // to a connection that has gone, whose owner should learn so.
 func (g *Gateway) ignoreStray(id stack.TransportEndpointID, segment *stack.PacketBuffer) bool {
-	if header.TCP(segment.TransportHeader().Slice()).Flags().Contains(header.TCPFlagRst) {
-		return true
-	}
 	dst := streamKey(id).dst
 	if isGateway(dst.Addr()) && dst.Port() == dnsPort {
 		return true
 	}
-	names, stale := g.bindings.lookup(dst.Addr(), time.Now())
-	a := attempt{protocol: "tcp", addr: dst.Addr(), port: dst.Port(), names: append(names, stale...)}
-	current := g.engagement.Policy()
-	if d := policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: policy.TCP, Addr: a.addr, Port: a.port, Names: a.names}); !d.Allowed() {
-		g.recordFlow(a, d, current.Version)
-		return true
-	}
-	return segment.Data().Size() == 0
+	return !g.discard(attempt{protocol: "tcp", addr: dst.Addr(), port: dst.Port()}, policy.TCP) || segment.Data().Size() == 0
 }
 
 // serveTCP dials first, and then tells the guest what happened: accept, reset, an ICMP error or silence.
@@ -215,7 +208,8 @@ var errHalfOpen = errors.New("the guest did not finish its handshake")
 
 // accept lets the stack answer the flow's SYN.
 func (g *Gateway) accept(f *flow) (guestConn, error) {
-	if err := g.flows.connect(f); err != nil {
+	connections, err := g.flows.connect(f)
+	if err != nil {
 		return guestConn{}, err
 	}
 	g.link.inject(f.first.BareSYN())
@@ -228,10 +222,14 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 		return guestConn{}, errHalfOpen
 	}
 	var queue waiter.Queue
-	endpoint, err := request.CreateEndpoint(&queue)
+	endpoint, failed := request.CreateEndpoint(&queue)
 	request.Complete(false)
-	if err != nil {
+	if failed != nil {
 		return guestConn{}, errHalfOpen
+	}
+	if connections > roomyConnections {
+		endpoint.SocketOptions().SetSendBufferSize(smallBuffer, true)
+		endpoint.SocketOptions().SetReceiveBufferSize(smallBuffer, true)
 	}
 	return guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}, nil
 }

@@ -197,7 +197,8 @@ func (e *Engagement) load(ctx context.Context) (policy.Engagement, error) {
 }
 
 // ownAddresses returns all that the kernel would deliver to this host itself. The local routing
-// table has every interface's addresses, and whole ranges that no interface shows.
+// table has every interface's addresses, whole ranges that no interface shows, and the broadcast
+// and anycast addresses of its links. A broadcast would also reach hosts that are not in scope.
 func ownAddresses() ([]netip.Prefix, error) {
 	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_LOCAL}, netlink.RT_FILTER_TABLE)
 	if err != nil {
@@ -205,7 +206,7 @@ func ownAddresses() ([]netip.Prefix, error) {
 	}
 	var own []netip.Prefix
 	for _, route := range routes {
-		if route.Type == unix.RTN_LOCAL && route.Dst != nil {
+		if route.Type != unix.RTN_MULTICAST && route.Dst != nil {
 			addr, _ := netip.AddrFromSlice(route.Dst.IP)
 			bits, _ := route.Dst.Mask.Size()
 			own = append(own, netip.PrefixFrom(addr.Unmap(), bits))

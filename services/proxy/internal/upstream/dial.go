@@ -92,6 +92,13 @@ func DialTCP(ctx context.Context, dst netip.AddrPort) (*net.TCPConn, error) {
 	return nil, explain(err, dst.Addr())
 }
 
+// noBroadcast takes back what Go grants every datagram socket. Policy denies the broadcast addresses
+// that it knows of; this covers one that the host has only just gained.
+func noBroadcast(_, _ string, raw syscall.RawConn) (err error) {
+	_ = raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BROADCAST, 0) })
+	return err
+}
+
 // A UDP is a socket that exchanges datagrams with one address and port.
 type UDP struct {
 	conn *net.UDPConn
@@ -101,7 +108,7 @@ type UDP struct {
 
 // DialUDP opens a socket to exactly dst.
 func DialUDP(dst netip.AddrPort) (*UDP, error) {
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(dst))
+	conn, err := (&net.Dialer{Control: noBroadcast}).DialUDP(context.Background(), "udp", netip.AddrPort{}, dst)
 	if err != nil {
 		return nil, explain(err, dst.Addr())
 	}

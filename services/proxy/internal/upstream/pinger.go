@@ -45,6 +45,13 @@ func NewPinger() (*Pinger, error) {
 	if err != nil {
 		return nil, fmt.Errorf("relaying ICMP needs CAP_NET_RAW: %w", err)
 	}
+	raw, err := v4.SyscallConn()
+	if err == nil {
+		err = noBroadcast("", "", raw)
+	}
+	if err != nil {
+		return nil, errors.Join(err, v4.Close())
+	}
 	p := &Pinger{v4: v4, pings: map[pingKey]*Ping{}}
 	if p.v6, err = net.ListenIP("ip6:58", nil); err != nil && !errors.Is(err, unix.EAFNOSUPPORT) {
 		return nil, errors.Join(err, v4.Close())

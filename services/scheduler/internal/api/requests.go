@@ -61,7 +61,8 @@ func (s *Server) record(ctx context.Context, req *firebreakv1.CreateSandboxReque
 	if !bytes.Equal(first.GetRequestSha256(), sum[:]) {
 		return nil, status.Errorf(codes.InvalidArgument, "the request id %q was used for a different request", req.GetRequestId())
 	}
-	if sandbox, err = s.sandbox(ctx, first.GetSandbox()); state.IsNotFound(err) {
+	sandbox, err = s.sandbox(ctx, first.GetSandbox())
+	if now := sandbox.GetState(); state.IsNotFound(err) || now == firebreakv1.SandboxState_SANDBOX_STATE_FAILED || now == firebreakv1.SandboxState_SANDBOX_STATE_DELETING {
 		return nil, status.Errorf(codes.FailedPrecondition, "the request id %q made %s, which has since ended", req.GetRequestId(), first.GetSandbox())
 	}
 	return sandbox, err
