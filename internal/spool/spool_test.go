@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -60,6 +61,8 @@ func (m *monitor) kinds() string {
 	}
 	return strings.Join(kinds, " ")
 }
+
+func init() { slog.SetDefault(slog.New(slog.DiscardHandler)) } // The faults below are all logged.
 
 const quota = 16 << 10
 
