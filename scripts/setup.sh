@@ -32,7 +32,7 @@ if ! fresh ruff "$key"; then
   stamp ruff "$key"
 fi
 
-step "Building bin/firebreak"
+step "Building bin/firebreak (a few minutes, the first time)"
 go build -trimpath -buildvcs=false -o bin/firebreak ./cmd/firebreak
 go build -trimpath -buildvcs=false -ldflags='-s -w' -o build/firebreak-guest ./cmd/firebreak-guest
 scripts/build-image.sh

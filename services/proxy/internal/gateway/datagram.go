@@ -51,6 +51,7 @@ func (g *Gateway) failed(f *flow, p packet.IP, err error) outcome {
 		if f.key.protocol == packet.TCP {
 			g.flows.remove(f) // Before the guest can try again.
 		}
+		f.bounced.Store(true)
 		g.link.send(p.ReplyError(icmp))
 		return unreachable
 	}
@@ -132,6 +133,7 @@ func (g *Gateway) routeICMP(p packet.IP) {
 				mu.Lock()
 				defer mu.Unlock()
 				if query, ok := recent[sequence%remembered]; ok {
+					f.bounced.Store(true)
 					g.deliver(f, query.ReplyError(e), 0)
 				}
 			})
@@ -167,6 +169,8 @@ func (g *Gateway) routeICMP(p packet.IP) {
 func (g *Gateway) finish(f *flow, result outcome) {
 	if errors.Is(context.Cause(f.ctx), errCut) {
 		result = cut
+	} else if result == silent && f.bounced.Load() {
+		result = unreachable
 	}
 	g.flows.remove(f)
 	if result != notSent {

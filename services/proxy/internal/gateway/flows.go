@@ -57,6 +57,8 @@ type flow struct {
 	cancel  context.CancelCauseFunc
 
 	sent, received atomic.Uint64
+	// bounced means that an ICMP error came back.
+	bounced atomic.Bool
 	// forward relays a later UDP or ICMP packet. It is set once the flow's socket is open.
 	forward atomic.Pointer[func(packet.IP)]
 	// handshake brings a TCP flow the stack's side of its connection.

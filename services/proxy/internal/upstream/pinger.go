@@ -58,7 +58,9 @@ func NewPinger() (*Pinger, error) {
 	}
 	for _, conn := range []*net.IPConn{p.v4, p.v6} {
 		if conn != nil {
+			// As much as the host allows.
 			_ = conn.SetReadBuffer(4 << 20)
+			_ = conn.SetWriteBuffer(4 << 20)
 			p.readers.Go(func() { p.read(conn) })
 		}
 	}
