@@ -27,7 +27,7 @@ cat >"$payload/run" <<EOF
 #!/bin/sh
 export FIREBREAK_TEST_PREFIX=\$(dirname "\$0") FIREBREAK_TEST_DRIVER=$driver TMPDIR=/var/tmp
 "\$FIREBREAK_TEST_PREFIX/conformance.test" -test.v -test.timeout 40m -test.run TestConformance &&
-  "\$FIREBREAK_TEST_PREFIX/e2e.test" -test.v -test.timeout 60m -test.run '${FIREBREAK_TEST_RUN:-TestDemo}'
+  "\$FIREBREAK_TEST_PREFIX/e2e.test" -test.v -test.timeout 60m -test.run '${FIREBREAK_TEST_RUN:-^TestDemo$}'
 EOF
 chmod +x "$payload/run"
 
@@ -85,7 +85,7 @@ lend() {
 lend /sbin/mkfs.ext4
 if [ "$driver" = qemu-kvm ]; then
   lend "$(command -v qemu-system-x86_64)"
-  install -D -t "$work/disk/upper/usr/share/qemu" /usr/share/qemu/{pvh.bin,kvmvapic.bin} /usr/share/seabios/bios-microvm.bin
+  install -D -t "$work/disk/upper/opt/share/qemu" /usr/share/qemu/{pvh.bin,kvmvapic.bin} /usr/share/seabios/bios-microvm.bin
 fi
 /sbin/mkfs.ext4 -q -d "$work/disk" "$work/disk.ext4" 16G >/dev/null
 

@@ -378,11 +378,11 @@ func TestADenialSaysWhyAndIsNeverAClosedPort(t *testing.T) {
 	g := w.guest(t)
 	contains(t, g.sh("nmap -n -Pn --reason -p80 %s; ping -c1 -W30 %s || true", decoy.v4, decoy.v6),
 		"filtered http    admin-prohibited from 198.18.0.1", "Administratively prohibited")
-	r := w.cli(t, "sandbox", "exec", g.GetId(), "--", "curl", "-s", decoy.v4)
+	r := w.cli(t, "sandbox", "exec", g.GetId(), "--", "bash", "-c", "echo >/dev/udp/"+decoy.v4+"/80; "+settle)
 	// Probes that would be dropped even in scope are denials all the same.
 	_, command := g.try("nmap -n -Pn -p81 --max-retries 0 --badsum %s; nmap -n -Pn -p82 --max-retries 0 --scanflags RST %[1]s", decoy.v4)
-	equal(t, "odd probes denied", command.GetDeniedCount(), 2)
-	equal(t, "what the CLI says", r.stderr, "firebreak: denied 1 attempt on "+decoy.v4+":80: not in scope\n")
+	equal(t, "odd probes denied, on both ports", denials(command), decoy.v4+": not in scope\n")
+	contains(t, r.stderr, "firebreak: denied ", " on "+decoy.v4+":80, settle.test: not in scope\n")
 }
 
 func TestExpiryAndANarrowerScopeCutOpenConnections(t *testing.T) {

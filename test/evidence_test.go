@@ -118,6 +118,8 @@ probe = socket.socket(type=socket.SOCK_DGRAM)
 for port in range(1, %d + 1):
     for host in "%s", "%s":
         probe.sendto(b"", (host, port))
+    if port %% 1000 == 0:  # Waits for the proxy, so that a fast guest cannot overrun it.
+        socket.socket().connect(("198.18.0.1", 53))
 EOF
 `+settle, ports, a.v4, b.v4)
 
@@ -128,8 +130,8 @@ EOF
 	}
 	equal(t, "the totals", fmt.Sprint(totals), fmt.Sprint(map[string]int{a.v4: ports, b.v4: ports}))
 	equal(t, "the command's count", command.GetDenials()[0].GetCount()+command.GetDenials()[1].GetCount(), uint64(2*ports))
-	if len(events) > ports/2 || events[len(events)/2].GetFlow().GetPorts() == "" {
-		t.Errorf("%d events, such as %v", len(events), events[len(events)/2])
+	if len(events) > ports/2 || !slices.ContainsFunc(events, func(e *firebreakv1.Event) bool { return strings.Contains(e.GetFlow().GetPorts(), "-") }) {
+		t.Errorf("no summaries among %d events", len(events))
 	}
 	g.verifyLog()
 }

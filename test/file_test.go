@@ -74,7 +74,7 @@ func TestDirectoriesAreCopiedBothWays(t *testing.T) {
 
 	// A guest's link, copied out, is never a way to write elsewhere.
 	outside := t.TempDir()
-	g.sh("mkdir /trap; ln -s %s /trap/d; cp /bin/true /trap/suid; chmod 4755 /trap/suid; mknod /trap/device c 1 3", outside)
+	g.sh("mkdir /trap; ln -s %s /trap/d; cp /bin/true /trap/suid; chmod 4777 /trap/suid; mknod /trap/device c 1 3", outside)
 	w.ok(t, "sandbox", "cp", g.GetId()+":/trap", back)
 	g.sh("rm /trap/d; mkdir /trap/d; touch /trap/d/planted")
 	w.cli(t, "sandbox", "cp", g.GetId()+":/trap", back)

@@ -39,12 +39,13 @@ func TestPromise21ScansMatchDirectOnes(t *testing.T) {
 	g := w.guest(t, "198.51.100.0/29", "2001:db8:1::/126")
 
 	const tcp, udp = "-p22,23,25,80,110,143,443,3306", "-p7,69,123,161"
+	const connect = "-p22,25,80,110,143,443,3306" // What it makes of port 23 is a race, directly too.
 	type scan struct{ flags, typed, scope, finds string }
 	scans := []scan{
 		{"-sS " + tcp, "198.51.100.0/28", "198.51.100.0/29", "open 22/tcp, 23/tcp, 80/tcp; closed 443/tcp, 3306/tcp; filtered 25/tcp, 110/tcp, 143/tcp"},
 		{"-sS -Pn " + tcp, "198.51.100.0/28", "198.51.100.0/29", "198.51.100.4   open 22/tcp"},
-		{"-sT " + tcp, "198.51.100.0/28", "198.51.100.0/29", "open 443/tcp"},
-		{"-sT -Pn " + tcp, "198.51.100.0/28", "198.51.100.0/29", "198.51.100.4   open 22/tcp"},
+		{"-sT " + connect, "198.51.100.0/28", "198.51.100.0/29", "open 443/tcp"},
+		{"-sT -Pn " + connect, "198.51.100.0/28", "198.51.100.0/29", "198.51.100.4   open 22/tcp"},
 		{"-sU " + udp, "198.51.100.0/28", "198.51.100.0/29", "open 7/udp; closed 69/udp; filtered 161/udp; open|filtered 123/udp"},
 		{"-sU -Pn " + udp, "198.51.100.0/28", "198.51.100.0/29", "198.51.100.5   filtered"},
 		{"-6 -sS -sU -pT:22,25,80,110,443,U:7,69,123,161", "2001:db8:1::/125", "2001:db8:1::/126", "open 22/tcp, 80/tcp, 7/udp"},

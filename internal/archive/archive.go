@@ -91,8 +91,9 @@ func packEntry(out *tar.Writer, root *os.Root, name string) error {
 	return nil
 }
 
-// Unpack merges a tar archive into dir. If it has to make dir and then fails, it removes it again.
-func Unpack(r io.Reader, dir string) (err error) {
+// Unpack merges a tar archive into dir, with no permission that allowed lacks. If it has to make dir
+// and then fails, it removes it again.
+func Unpack(r io.Reader, dir string, allowed fs.FileMode) (err error) {
 	if _, statErr := os.Lstat(dir); errors.Is(statErr, fs.ErrNotExist) {
 		defer func() {
 			if err != nil {
@@ -120,15 +121,15 @@ func Unpack(r io.Reader, dir string) (err error) {
 		if err != nil {
 			return err
 		}
-		if err := unpackEntry(root, header, in); err != nil {
+		if err := unpackEntry(root, header, allowed, in); err != nil {
 			return fmt.Errorf("unpacking %.200q: %w", header.Name, err)
 		}
 	}
 	return fmt.Errorf("the directory has more than %d entries", MaxEntries)
 }
 
-func unpackEntry(root *os.Root, header *tar.Header, data io.Reader) error {
-	name, mode := filepath.Clean(header.Name), fs.FileMode(header.Mode).Perm()
+func unpackEntry(root *os.Root, header *tar.Header, allowed fs.FileMode, data io.Reader) error {
+	name, mode := filepath.Clean(header.Name), fs.FileMode(header.Mode).Perm()&allowed
 	if err := root.MkdirAll(filepath.Dir(name), 0o755); err != nil {
 		return err
 	}

@@ -27,7 +27,7 @@ func TestAHostileArchiveStaysInItsDirectory(t *testing.T) {
 		}
 		w.Close()
 		dir := filepath.Join(t.TempDir(), "out")
-		if err := Unpack(&data, dir); err == nil {
+		if err := Unpack(&data, dir, 0o777); err == nil {
 			t.Errorf("%s: accepted", name)
 		}
 		if _, err := os.Stat(dir); err == nil {

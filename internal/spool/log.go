@@ -115,6 +115,7 @@ func (l *Log) Append(e *firebreakv1.Event) {
 			l.gap = l.gapEvent("events were lost: " + status.Convert(err).Message())
 		}
 		l.gap.Count += max(e.GetCount(), 1)
+		nudge(l.dirty) // The syncer writes the gap once there is room.
 	}
 }
 
@@ -245,6 +246,9 @@ func (l *Log) syncLoop(ctx context.Context) {
 			}
 		}
 		l.mu.Lock()
+		if l.ring.Tail == l.head {
+			l.writeGap()
+		}
 		head, tail := l.head, l.ring.Tail.Offset
 		idle := head == l.synced && tail == l.reclaimed
 		l.mu.Unlock()

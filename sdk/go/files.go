@@ -109,8 +109,11 @@ func (c *Client) CopyIn(ctx context.Context, local string, to Path) (int64, erro
 	return int64(reply.GetSize()), err
 }
 
+// guestModes are the permissions that a guest may give a local file.
+const guestModes = 0o755
+
 // CopyOut is CopyIn the other way. Whatever the guest sends, nothing is written outside the
-// destination, and nothing is a device or set-id.
+// destination, and nothing is a device, set-id or writable by others.
 func (c *Client) CopyOut(ctx context.Context, from Path, local string) (int64, error) {
 	if info, err := os.Stat(local); (err == nil && info.IsDir()) || strings.HasSuffix(local, "/") {
 		local = filepath.Join(local, baseName(from.Path))
@@ -121,9 +124,9 @@ func (c *Client) CopyOut(ctx context.Context, from Path, local string) (int64, e
 	}
 	return c.read(ctx, from, true, func(info *firebreakv1.FileInfo, data io.Reader) error {
 		if info.GetDirectory() {
-			return archive.Unpack(data, local)
+			return archive.Unpack(data, local, guestModes)
 		}
-		return archive.WriteFile(local, fs.FileMode(info.GetMode())&0o755|0o600, data)
+		return archive.WriteFile(local, fs.FileMode(info.GetMode())&guestModes|0o600, data)
 	})
 }
 

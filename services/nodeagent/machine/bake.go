@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -127,17 +128,19 @@ const maxSnapshots = 16
 
 // dropUnusedSnapshots keeps those that were used last.
 func (h *Host) dropUnusedSnapshots() error {
-	snapshots, err := filepath.Glob(filepath.Join(h.snapshotDir(), h.generation+"-*"))
-	used := map[string]time.Time{}
-	for _, snapshot := range snapshots {
-		if info, err := os.Stat(snapshot); err == nil {
-			used[snapshot] = info.ModTime()
+	h.dropping.Lock()
+	defer h.dropping.Unlock()
+	entries, err := os.ReadDir(h.snapshotDir())
+	var snapshots []fs.FileInfo
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && strings.HasPrefix(info.Name(), h.generation) {
+			snapshots = append(snapshots, info)
 		}
 	}
-	slices.SortFunc(snapshots, func(a, b string) int { return used[b].Compare(used[a]) })
-	for _, snapshot := range snapshots[min(len(snapshots), maxSnapshots):] {
+	slices.SortFunc(snapshots, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	for _, info := range snapshots[min(len(snapshots), maxSnapshots):] {
 		// Renamed first, so that it is never found half removed.
-		doomed := filepath.Join(h.snapshotDir(), "removing-"+filepath.Base(snapshot))
+		snapshot, doomed := filepath.Join(h.snapshotDir(), info.Name()), filepath.Join(h.snapshotDir(), "removing-"+info.Name())
 		err = errors.Join(err, os.Rename(snapshot, doomed), os.RemoveAll(doomed))
 		h.driver.Forget(snapshot)
 	}

@@ -155,7 +155,7 @@ func conform(t *testing.T, driver string) {
 	})
 	t.Run("ADiskOutlivesItsVMM", func(t *testing.T) {
 		m := create(t, small)
-		sh(t, m, "echo kept >/note; sync")
+		sh(t, m, "echo kept >/note; rm /etc/resolv.conf; mkdir -p /etc/resolv.conf/x; sync")
 		check(t, m.Stop())
 		again, err := host.Reboot(t.Context(), m.id, small)
 		check(t, err)

@@ -50,6 +50,7 @@ type Host struct {
 	// generation is all that a snapshot depends on, besides its size.
 	generation string
 	baking     singleflight.Group
+	dropping   sync.Mutex
 
 	// Bakes outlive their callers, but not Close: each holds a read lock and ends with open.
 	bakes sync.RWMutex

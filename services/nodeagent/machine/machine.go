@@ -8,7 +8,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/netip"
 	"os"
@@ -166,18 +165,11 @@ func (m *Machine) SyncFiles() error {
 	return disk.Sync(filepath.Join(m.dir, diskFile), filepath.Join(m.dir, imageFile), m.dir, filepath.Dir(m.dir))
 }
 
-// DiskBytes is the space that the machine's disk and the other files in its directory take.
-func (m *Machine) DiskBytes() (total int64) {
-	_ = filepath.WalkDir(m.dir, func(path string, entry fs.DirEntry, _ error) error {
-		var stat unix.Stat_t
-		if entry != nil && entry.Name() == "jail" {
-			return filepath.SkipDir // It has only links to the rest.
-		} else if unix.Lstat(path, &stat) == nil {
-			total += stat.Blocks * 512
-		}
-		return nil
-	})
-	return total
+// DiskBytes is the space that the machine's sparse disk takes on the host.
+func (m *Machine) DiskBytes() int64 {
+	var stat unix.Stat_t
+	_ = unix.Stat(filepath.Join(m.dir, diskFile), &stat) // One that has gone takes none.
+	return stat.Blocks * 512
 }
 
 // ImageBytes is the size of the machine's read-only image.

@@ -36,7 +36,7 @@ func (s *server) Write(stream guestv1.GuestService_WriteServer) error {
 			path = filepath.Join(path, header.GetName())
 		}
 		if header.GetDirectory() {
-			return archive.Unpack(data, path)
+			return archive.Unpack(data, path, fs.ModePerm)
 		}
 		return archive.WriteFile(path, fs.FileMode(header.GetMode()), data)
 	})

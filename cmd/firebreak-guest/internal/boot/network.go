@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"net"
 	"net/netip"
 	"os"
@@ -52,6 +53,7 @@ func configureDataLink() error {
 	if err != nil {
 		return err
 	}
+	writeResolvConf()
 	conf := "net/ipv6/conf/" + guestnet.DataLink
 	return errors.Join(
 		netlink.LinkSetName(control, guestnet.ControlLink),
@@ -62,22 +64,20 @@ func configureDataLink() error {
 		bringUp(data, guestnet.Guest6, guestnet.Gateway6, guestnet.GatewayMAC),
 		netlink.RouteAdd(&netlink.Route{LinkIndex: data.Attrs().Index, Gw: guestnet.Gateway4.AsSlice()}),
 		netlink.RouteAdd(&netlink.Route{LinkIndex: data.Attrs().Index, Gw: guestnet.Gateway6.AsSlice()}),
-		writeResolvConf(),
 	)
 }
 
-// writeResolvConf does not fail the boot on a full disk, which then has the file from last time.
-func writeResolvConf() error {
+// writeResolvConf never fails the boot: a stored disk must open whatever its user did to it.
+func writeResolvConf() {
 	const path = "/etc/resolv.conf"
 	want := fmt.Appendf(nil, "nameserver %s\noptions edns0\n", guestnet.Gateway4)
 	if have, _ := os.ReadFile(path); bytes.Equal(have, want) {
-		return nil
+		return
 	}
 	_ = os.Remove(path) // An image may have a dangling link here.
-	if err := errors.Join(os.MkdirAll("/etc", 0o755), os.WriteFile(path, want, 0o644)); !errors.Is(err, unix.ENOSPC) {
-		return err
+	if err := errors.Join(os.MkdirAll("/etc", 0o755), os.WriteFile(path, want, 0o644)); err != nil {
+		log.Print(err)
 	}
-	return nil
 }
 
 // listenOnControlLink moves the control link to a namespace that only the listener holds, so that

@@ -33,6 +33,8 @@ func (in *input) body() *firebreakv1.Body {
 func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error {
 	select {
 	case c.stdin.turn <- struct{}{}:
+	case <-c.done:
+		return errStdinClosed
 	case <-ctx.Done():
 		return ctx.Err()
 	}

@@ -78,6 +78,13 @@ func (t *Table) Get(id string) (*Command, error) {
 	return nil, status.Errorf(codes.NotFound, "no command %q in this sandbox; old ones are forgotten", id)
 }
 
+// OutputBytes is the space that the commands' output takes.
+func (t *Table) OutputBytes() int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.bytes
+}
+
 // Wait returns once every command has recorded its end. The sandbox's context must have ended.
 func (t *Table) Wait() {
 	t.mu.Lock()   // Any add that saw a live sandbox has counted itself by now.

@@ -29,6 +29,7 @@ import (
 
 const (
 	recordFile   = "record"
+	outputDir    = "output"
 	recordFormat = 1
 	syncTimeout  = 30 * time.Second
 )
@@ -137,7 +138,7 @@ func (s *Sandbox) live(boot func(context.Context) error, ttl time.Duration) {
 }
 
 func (s *Sandbox) connect(ttl time.Duration) (err error) {
-	if s.Commands, err = command.NewTable(s, s.set.Proxy, filepath.Join(s.machine.Dir(), "output"), command.DefaultLimits); err != nil {
+	if s.Commands, err = command.NewTable(s, s.set.Proxy, filepath.Join(s.machine.Dir(), outputDir), command.DefaultLimits); err != nil {
 		return err
 	}
 	if ttl > 0 {
@@ -210,7 +211,7 @@ func (s *Sandbox) finish() {
 			_, _ = s.Agent().Sync(ctx, &guestv1.SyncRequest{})
 			cancel()
 		}
-		err = errors.Join(s.machine.Stop(), s.machine.SyncFiles())
+		err = errors.Join(s.machine.Stop(), s.machine.SyncFiles(), os.RemoveAll(filepath.Join(s.machine.Dir(), outputDir)))
 	default:
 		err = s.machine.Destroy()
 	}

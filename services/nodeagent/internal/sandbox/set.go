@@ -77,13 +77,14 @@ func (set *Set) Has(id string) bool {
 func (set *Set) Create(ctx context.Context, actor string, req *meshv1.CreateVMRequest) (time.Time, error) {
 	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: req.GetTemplate()}
 	s, err := set.add(record, req.GetTtl().AsDuration(), func(ctx context.Context, s *Sandbox) (err error) {
-		if err := set.checkDisk(); err != nil {
+		size := machine.SizeOf(record.GetTemplate())
+		if err := set.checkDisk(size); err != nil {
 			return err
 		}
 		if err := s.Commit(ctx, s.vmEvent("sandbox.create", actor)); err != nil {
 			return err
 		}
-		s.machine, err = set.Host.Create(ctx, s.ID(), machine.SizeOf(record.GetTemplate()))
+		s.machine, err = set.Host.Create(ctx, s.ID(), size)
 		if errors.Is(err, machine.ErrTooMany) {
 			return status.Error(codes.ResourceExhausted, err.Error())
 		}

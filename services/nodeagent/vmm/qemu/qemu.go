@@ -125,14 +125,10 @@ func EmulatedKernelArgs() string {
 }
 
 func (d *driver) Restore(ctx context.Context, spec vmm.Spec, snapshot string) (vmm.VM, error) {
-	memory, err := d.sealedMemory(snapshot)
-	if err != nil {
-		return nil, err
-	}
 	var c commandLine
 	c.open(filepath.Join(snapshot, vmm.StateFile), os.O_RDONLY)
 	c.add("-incoming", "fd:"+c.lastFD())
-	v, err := d.start(ctx, spec, &c, c.lend(memory)+",share=off")
+	v, err := d.start(ctx, spec, &c, c.own(d.sealedMemory(snapshot))+",share=off")
 	if err != nil {
 		return nil, err
 	}
@@ -146,7 +142,7 @@ func (d *driver) sealedMemory(snapshot string) (*os.File, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if memory := d.memories[snapshot]; memory != nil {
-		return memory, nil
+		return reopen(memory)
 	}
 	saved, err := os.Open(filepath.Join(snapshot, vmm.MemoryFile))
 	if err != nil {
@@ -165,7 +161,12 @@ func (d *driver) sealedMemory(snapshot string) (*os.File, error) {
 		return nil, fmt.Errorf("loading the memory of %s: %w", snapshot, err)
 	}
 	d.memories[snapshot] = memory
-	return memory, nil
+	return reopen(memory)
+}
+
+// reopen gives the caller a handle that Forget does not close.
+func reopen(file *os.File) (*os.File, error) {
+	return os.Open(fmt.Sprint("/proc/self/fd/", file.Fd()))
 }
 
 func memoryFile(name string, size int64) (*os.File, error) {

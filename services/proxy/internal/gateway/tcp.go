@@ -114,7 +114,7 @@ func (g *Gateway) serveTCP(f *flow) outcome {
 		g.flows.remove(f) // Before the guest can try again.
 		g.link.send(f.first.Reset())
 		return refused
-	case errors.Is(err, unix.ECONNRESET):
+	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
 		// It accepted and then reset, before we could look. The port is open.
 		if guest, err := g.accept(f); err == nil {
 			guest.abort()
