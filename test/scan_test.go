@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -144,13 +144,14 @@ func TestDemo(t *testing.T) {
 	var story strings.Builder
 	cmd := exec.CommandContext(t.Context(), testenv.Prefix().Program(), "demo", "--driver", testenv.Driver())
 	cmd.Stdout, cmd.Stderr = &story, &story
-	before, _ := filepath.Glob("/var/tmp/firebreak-demo-*")
+	dir := t.TempDir()
+	cmd.Env = append(os.Environ(), "TMPDIR="+dir)
 	err := cmd.Run()
 	t.Log(story.String())
 	check(t, err)
 	contains(t, story.String(), "198.51.100.2   open 22/tcp, 80/tcp; closed 443/tcp, 5432/tcp; filtered 8080/tcp",
 		"excluded by 198.51.100.9", "not in scope", "received 0 packets", "signed Merkle root", "The demo passed",
 		"on "+strings.Split(testenv.Driver(), "-")[0])
-	after, _ := filepath.Glob("/var/tmp/firebreak-demo-*")
-	equal(t, "directories left", len(after), len(before))
+	left, _ := os.ReadDir(dir)
+	equal(t, "directories left", len(left), 0)
 }

@@ -4,6 +4,7 @@ package demo
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -65,7 +66,7 @@ type story struct {
 func Run(ctx context.Context, out io.Writer, program, driver string) (result Result, err error) {
 	s := &story{out: out, result: Result{ID: "demo"}}
 	// Not /tmp, which is often small, or mounted so that a jail there has no devices.
-	if s.dir, err = os.MkdirTemp("/var/tmp", "firebreak-demo-"); err != nil {
+	if s.dir, err = os.MkdirTemp(cmp.Or(os.Getenv("TMPDIR"), "/var/tmp"), "firebreak-demo-"); err != nil {
 		return result, err
 	}
 	defer os.RemoveAll(s.dir)

@@ -34,6 +34,10 @@ func toASCII(text string) (string, error) {
 		return "", errors.New("the name is longer than 253 characters")
 	}
 	name, err := lookup.ToASCII(text)
+	if err == nil && name != text {
+		// Some text, such as invalid UTF-8, maps to a name that is itself not valid.
+		_, err = lookup.ToASCII(name)
+	}
 	if err != nil {
 		return "", fmt.Errorf("not a valid name: %w", err)
 	}

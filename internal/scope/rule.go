@@ -158,7 +158,7 @@ func (p parts) rule() (Rule, error) {
 		}
 		return rule, err
 	}
-	if almostAddress.MatchString(p.host) {
+	if mapped, _ := lookup.ToASCII(p.host); almostAddress.MatchString(mapped) {
 		return rule, errors.New("this looks like a mistyped address; write a range as 198.51.100.0/24")
 	}
 	if strings.Contains(p.host, "*") {

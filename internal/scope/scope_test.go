@@ -133,7 +133,7 @@ func TestIndexAgreesWithAScanOfTheRules(t *testing.T) {
 
 // Rules are stored as text, so the canonical spelling must mean the same rule.
 func FuzzCanonicalSpellingIsStable(f *testing.F) {
-	for _, seed := range []string{"198.51.100.0/28:80", "https://*.Shop.test/", "[2001:db8::1-2001:db8::9]:1-2", "bücher.test", "a*.b.test"} {
+	for _, seed := range []string{"198.51.100.0/28:80", "https://*.Shop.test/", "[2001:db8::1-2001:db8::9]:1-2", "bücher.test", "a*.b.test", "\xff", "１.２.３.x"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
