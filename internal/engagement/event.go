@@ -14,5 +14,5 @@ func Event(kind string, e *firebreakv1.Engagement) (*firebreakv1.Event, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &firebreakv1.Event{Kind: kind, PolicyVersion: e.GetPolicyVersion(), Bodies: []*firebreakv1.Body{spool.WholeBody("engagement", text)}}, nil
+	return &firebreakv1.Event{Kind: kind, PolicyVersion: e.GetPolicyVersion(), Bodies: []*firebreakv1.Body{spool.BodyOf("engagement", text, len(text))}}, nil
 }

@@ -32,9 +32,9 @@ func (b *Body) Proto() *firebreakv1.Body {
 	return &firebreakv1.Body{Name: b.name, Size: b.size, Sha256: hex.EncodeToString(b.hash.Sum(nil)), Data: b.data}
 }
 
-// WholeBody keeps all of data.
-func WholeBody(name string, data []byte) *firebreakv1.Body {
-	b := NewBody(name, len(data))
+// BodyOf returns the body of data that is all in hand, keeping up to keep bytes.
+func BodyOf(name string, data []byte, keep int) *firebreakv1.Body {
+	b := NewBody(name, keep)
 	_, _ = b.Write(data)
 	return b.Proto()
 }

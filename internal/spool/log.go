@@ -115,7 +115,7 @@ func (l *Log) Append(e *firebreakv1.Event) {
 			l.gap = l.gapEvent("events were lost: " + status.Convert(err).Message())
 		}
 		l.gap.Count += max(e.GetCount(), 1)
-		nudge(l.dirty) // The syncer writes the gap once there is room.
+		wait.Nudge(l.dirty) // The syncer writes the gap once there is room.
 	}
 }
 
@@ -148,7 +148,7 @@ func (l *Log) await(ctx context.Context, reached func() position) (err error) {
 	l.mu.Lock()
 	target := l.head.Offset
 	l.mu.Unlock()
-	nudge(l.urgent)
+	wait.Nudge(l.urgent)
 	waitErr := l.progress.Until(ctx, func() bool {
 		l.mu.Lock()
 		defer l.mu.Unlock()
@@ -159,13 +159,6 @@ func (l *Log) await(ctx context.Context, reached func() position) (err error) {
 		return err != nil
 	})
 	return errors.Join(err, waitErr)
-}
-
-func nudge(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }
 
 func (l *Log) gapEvent(reason string) *firebreakv1.Event {
@@ -204,7 +197,7 @@ func (l *Log) write(e *firebreakv1.Event) error {
 		l.waitingSince = time.Now()
 	}
 	l.head = next
-	nudge(l.dirty)
+	wait.Nudge(l.dirty)
 	return nil
 }
 
@@ -325,7 +318,7 @@ func (l *Log) ship(ctx context.Context, from, to position) error {
 	if err := l.ring.writeHeader(); err != nil {
 		return l.fail(err)
 	}
-	nudge(l.dirty)
+	wait.Nudge(l.dirty)
 	l.progress.Notify()
 	return nil
 }

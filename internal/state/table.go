@@ -195,10 +195,7 @@ func (t Table[T]) Changes(ctx context.Context, key Key) <-chan struct{} {
 	go func() {
 		for ctx.Err() == nil && t.client.Ctx().Err() == nil {
 			for range t.client.Watch(ctx, t.path(key), options...) {
-				select {
-				case changed <- struct{}{}:
-				default:
-				}
+				wait.Nudge(changed)
 			}
 			wait.Sleep(ctx, time.Second)
 		}

@@ -19,6 +19,15 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// Nudge wakes the one reader of a channel with room for one, and never blocks. Unlike a Signal's,
+// the wake-up keeps until it is read.
+func Nudge(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
 // A Signal wakes everyone who waits on it, any number of times. The zero Signal is ready to use.
 type Signal struct {
 	mu   sync.Mutex

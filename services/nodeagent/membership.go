@@ -13,6 +13,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sandbox"
 )
 
@@ -40,10 +41,7 @@ func (m *membership) report(exit *meshv1.ExitRecord) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.exits = append(m.exits, exit)
-	select {
-	case m.pending <- struct{}{}:
-	default:
-	}
+	wait.Nudge(m.pending)
 }
 
 func (m *membership) sendReports(ctx context.Context) {

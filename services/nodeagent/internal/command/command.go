@@ -274,11 +274,9 @@ func (c *Command) closeTally(final *firebreakv1.Command) {
 }
 
 func (c *Command) startEvent(spec *firebreakv1.CommandSpec) *firebreakv1.Event {
-	stdin := spool.NewBody("stdin", EvidenceBytes)
-	_, _ = stdin.Write(spec.GetStdin())
 	return c.event("command.start", &firebreakv1.CommandDetail{
 		Argv: spec.GetArgv(), Env: slices.Sorted(maps.Keys(spec.GetEnv())), Directory: spec.GetDirectory(), User: spec.GetUser(),
-	}, stdin.Proto())
+	}, spool.BodyOf("stdin", spec.GetStdin(), EvidenceBytes))
 }
 
 func (c *Command) event(kind string, detail *firebreakv1.CommandDetail, bodies ...*firebreakv1.Body) *firebreakv1.Event {

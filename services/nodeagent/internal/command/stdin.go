@@ -44,9 +44,7 @@ func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error 
 	}
 	if c.stdin.body().GetSize() < EvidenceBytes && len(data) > 0 {
 		// As with the command itself, this is on disk before the guest sees it.
-		body := spool.NewBody("stdin", EvidenceBytes)
-		_, _ = body.Write(data)
-		event := c.event("command.stdin", &firebreakv1.CommandDetail{}, body.Proto())
+		event := c.event("command.stdin", &firebreakv1.CommandDetail{}, spool.BodyOf("stdin", data, EvidenceBytes))
 		if err := c.table.sandbox.Commit(ctx, event); err != nil {
 			<-c.stdin.turn
 			return err
