@@ -5,7 +5,7 @@ export CGO_ENABLED := 0
 TOOLS := build/tools
 GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(TOOLS)/printvalidate
 
-.PHONY: setup demo test test-long test-firecracker bench verify generate clean
+.PHONY: setup demo demo-cluster test test-long test-firecracker bench verify generate clean
 
 setup: ## Install what is missing; build bin/firebreak and the base image.
 	@scripts/setup.sh
@@ -13,13 +13,16 @@ setup: ## Install what is missing; build bin/firebreak and the base image.
 demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
 	@bin/firebreak demo
 
+demo-cluster: setup ## Start three hosts in that lab, and fork a sandbox across them.
+	@bin/firebreak demo --cluster
+
 test: setup ## One small case of every promise. RUN=Pattern picks tests.
 	@scripts/test.sh '$(RUN)'
 
 test-long: setup ## The same tests at full size.
 	@FIREBREAK_TEST_LONG=1 scripts/test.sh '$(RUN)'
 
-test-firecracker: setup ## The conformance suite and the demo on Firecracker.
+test-firecracker: setup ## The VM layer's tests on Firecracker.
 	@scripts/test-firecracker.sh
 
 bench: setup ## Write bench.json. ONLY=create picks one measure.

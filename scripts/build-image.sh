@@ -46,7 +46,7 @@ if ! fresh initramfs "$key" || [ ! -f "$image/initramfs.cpio" ]; then
   install -m 755 "$repo/build/firebreak-guest" "$tree/init"
   # The agent loads modules in name order, so each comes after those it needs.
   n=10
-  for module in virtio_mmio virtio_blk failover net_failover virtio_net libcrc32c erofs overlay; do
+  for module in virtio_mmio virtio_blk failover net_failover virtio_net libcrc32c erofs overlay inet_diag tcp_diag; do
     n=$((n + 1))
     xz -dc "$(find "$parts/kernel" -name "$module.ko.xz")" >"$tree/modules/$n-$module.ko"
   done

@@ -11,7 +11,7 @@ command -v apt-get >/dev/null || die "set-up needs Debian or Ubuntu"
 # tests; for the linters.
 apt_install ca-certificates qemu-system-x86 e2fsprogs \
   mmdebstrap debian-archive-keyring erofs-utils cpio xz-utils zstd \
-  nmap nftables iproute2 \
+  nmap nftables iproute2 xfsprogs \
   busybox-static kmod \
   shellcheck python3-venv
 scripts/install-go.sh

@@ -23,7 +23,7 @@ import (
 // as returns the same world, seen with another token.
 func (w *world) as(t *testing.T, token, tenant string) *world {
 	t.Helper()
-	config, err := w.dev.Config()
+	config, err := w.access.Config()
 	check(t, err)
 	config.Token, config.Tenant = token, tenant
 	other := *w
@@ -48,6 +48,9 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": read, "ListEngagements": read,
 		"CreateTemplate": "admin", "DeleteTemplate": "admin", "ListTemplates": read,
 		"CreateSandbox": drive, "DeleteSandbox": drive, "GetSandbox": read, "ListSandboxes": read,
+		"ForkSandbox": drive, "RollBackSandbox": drive, "HibernateSandbox": drive, "WakeSandbox": drive, "CloseEngagement": "admin",
+		"CreateSnapshot": drive, "DeleteSnapshot": drive, "GetSnapshot": read, "ListSnapshots": read,
+		"ListNodes": "", "CordonNode": "", "DrainNode": "", "RemoveNode": "", "CreateJoinToken": "", "JoinNode": "join",
 		"Exec": drive, "StartCommand": drive, "WriteStdin": drive, "CancelCommand": drive, "GetCommand": read, "StreamCommand": read,
 		"WriteFile": drive, "ReadFile": drive, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
 	}
@@ -55,7 +58,11 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 	for _, role := range []string{"platform", "admin", "operator", "auditor"} {
 		tokens[role] = w.token(t, "default", role)
 	}
+	// Renewal is at the public address, and is for certificates alone.
 	all := methods(t, w.Conn())
+	renew := slices.IndexFunc(all, func(method protoreflect.MethodDescriptor) bool { return method.Name() == "RenewCertificate" })
+	wantCode(t, invoke(t.Context(), w.Conn(), all[renew], &emptypb.Empty{}), codes.Unauthenticated, "a mesh certificate is required")
+	all = slices.Delete(all, renew, renew+1)
 	equal(t, "methods", len(all), len(roles))
 	for role, token := range tokens {
 		conn := w.as(t, token, "").Conn()
@@ -93,6 +100,7 @@ func TestTokensCannotRiseAndCanBeRevoked(t *testing.T) {
 			wantCode(t, err, codes.NotFound, "no token")
 		}
 	}
+	contains(t, w.cli(t, "token", "create", "--role", "join").stderr, "role")
 	contains(t, w.cli(t, "token", "create", "--role", "agent").stderr, "an agent token needs an engagement")
 
 	parts := strings.Split(secret, "_")
@@ -117,23 +125,32 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 	own := w.engagement(t)
 	agent := w.as(t, w.token(t, "default", "agent", "-e", own), "")
 
-	id, name, cmd := g.GetId(), g.GetEngagement(), command.GetId()
+	id, name, cmd, snapshot := g.GetId(), g.GetEngagement(), command.GetId(), g.snapshot("private").GetId()
 	requests := map[protoreflect.Name]proto.Message{
-		"GetEngagement": &firebreakv1.GetEngagementRequest{Name: name},
-		"CreateSandbox": &firebreakv1.CreateSandboxRequest{Engagement: name},
-		"ListSandboxes": &firebreakv1.ListSandboxesRequest{Engagement: name},
-		"GetSandbox":    &firebreakv1.GetSandboxRequest{Id: id},
-		"DeleteSandbox": &firebreakv1.DeleteSandboxRequest{Id: id},
-		"Exec":          &firebreakv1.ExecRequest{Sandbox: id, Spec: shell("true")},
-		"StartCommand":  &firebreakv1.StartCommandRequest{Sandbox: id, Spec: shell("true")},
-		"GetCommand":    &firebreakv1.GetCommandRequest{Sandbox: id, Id: cmd},
-		"StreamCommand": &firebreakv1.StreamCommandRequest{Sandbox: id, Id: cmd},
-		"WriteStdin":    &firebreakv1.WriteStdinRequest{Sandbox: id, Id: cmd},
-		"CancelCommand": &firebreakv1.CancelCommandRequest{Sandbox: id, Id: cmd},
-		"ReadFile":      &firebreakv1.ReadFileRequest{Sandbox: id, Path: "/etc/passwd"},
-		"WriteFile":     &firebreakv1.WriteFileRequest{Item: &firebreakv1.WriteFileRequest_Header{Header: &firebreakv1.WriteFileHeader{Sandbox: id, Path: "/x"}}},
+		"ForkSandbox":      forkOf(id, 1),
+		"RollBackSandbox":  &firebreakv1.RollBackSandboxRequest{Id: id, Snapshot: snapshot},
+		"HibernateSandbox": &firebreakv1.HibernateSandboxRequest{Id: id},
+		"WakeSandbox":      &firebreakv1.WakeSandboxRequest{Id: id},
+		"CreateSnapshot":   &firebreakv1.CreateSnapshotRequest{Sandbox: id},
+		"GetSnapshot":      &firebreakv1.GetSnapshotRequest{Id: snapshot},
+		"DeleteSnapshot":   &firebreakv1.DeleteSnapshotRequest{Id: snapshot},
+		"ListSnapshots":    &firebreakv1.ListSnapshotsRequest{Engagement: name},
+		"GetEngagement":    &firebreakv1.GetEngagementRequest{Name: name},
+		"CreateSandbox":    &firebreakv1.CreateSandboxRequest{Engagement: name},
+		"ListSandboxes":    &firebreakv1.ListSandboxesRequest{Engagement: name},
+		"GetSandbox":       &firebreakv1.GetSandboxRequest{Id: id},
+		"DeleteSandbox":    &firebreakv1.DeleteSandboxRequest{Id: id},
+		"Exec":             &firebreakv1.ExecRequest{Sandbox: id, Spec: shell("true")},
+		"StartCommand":     &firebreakv1.StartCommandRequest{Sandbox: id, Spec: shell("true")},
+		"GetCommand":       &firebreakv1.GetCommandRequest{Sandbox: id, Id: cmd},
+		"StreamCommand":    &firebreakv1.StreamCommandRequest{Sandbox: id, Id: cmd},
+		"WriteStdin":       &firebreakv1.WriteStdinRequest{Sandbox: id, Id: cmd},
+		"CancelCommand":    &firebreakv1.CancelCommandRequest{Sandbox: id, Id: cmd},
+		"ReadFile":         &firebreakv1.ReadFileRequest{Sandbox: id, Path: "/etc/passwd"},
+		"WriteFile":        &firebreakv1.WriteFileRequest{Item: &firebreakv1.WriteFileRequest_Header{Header: &firebreakv1.WriteFileHeader{Sandbox: id, Path: "/x"}}},
 	}
 	adminRequests := map[protoreflect.Name]proto.Message{
+		"CloseEngagement":  &firebreakv1.CloseEngagementRequest{Name: name},
 		"StreamEvents":     &firebreakv1.StreamEventsRequest{Engagement: name},
 		"GetCheckpoint":    &firebreakv1.GetCheckpointRequest{Engagement: name},
 		"CreateToken":      &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role_ROLE_AGENT, Engagement: name},
@@ -148,7 +165,7 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 				continue
 			}
 			got := status.Convert(invoke(t.Context(), try.who.Conn(), method, try.request))
-			if got.Code() != codes.NotFound || (got.Message() != fmt.Sprintf("no sandbox %q", id) && got.Message() != fmt.Sprintf("no engagement %q", name)) {
+			if got.Code() != codes.NotFound || !slices.Contains([]string{fmt.Sprintf("no sandbox %q", id), fmt.Sprintf("no engagement %q", name), fmt.Sprintf("no snapshot %q", snapshot)}, got.Message()) {
 				t.Errorf("%s: %v", method.Name(), got)
 			}
 		}
@@ -156,6 +173,15 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 	for _, who := range []*world{otherAdmin, agent} {
 		for sandbox, err := range who.ListSandboxes(t.Context(), nil) {
 			t.Errorf("listed %v, %v", sandbox, err)
+		}
+		for found, err := range who.ListSnapshots(t.Context(), nil) {
+			t.Errorf("listed %v, %v", found, err)
+		}
+		for _, req := range []*firebreakv1.ForkSandboxRequest{forkOf(snapshot, 1), forkOf("private", 1)} {
+			req.Engagement = name
+			for _, err := range who.Fork(t.Context(), req) {
+				wantCode(t, err, codes.NotFound, fmt.Sprintf("no snapshot %q", req.GetSnapshot()))
+			}
 		}
 		for e, err := range who.ListEngagements(t.Context()) {
 			if who != agent || e.GetName() != own {

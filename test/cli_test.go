@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -66,22 +67,35 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("sandbox show", id)
 	call("sandbox exec", id, "--", "printf", `\377`)
 	call("sandbox cp", file, id+":/e.yaml")
+	snapshot := call("sandbox snapshot", id, "--name", "first")
+	call("snapshot show", snapshot)
+	call("sandbox rollback", id, "first")
+	child := call("sandbox fork", id, "-n", "2", "--persistent")
+	call("sandbox hibernate", child)
+	call("sandbox wake", child)
+	call("sandbox tree", id)
+	call("node cordon", "local")
+	call("node uncordon", "local")
+	call("cluster init", file+".cluster")
+	call("cluster issue", "monitor", "first", "--from", file+".cluster", "--dir", file+".monitor")
 	call("events", "-e", name)
 	call("tenant create", name)
 	call("template create", name, "--cpus", "2")
 	token := call("token create", "--role", "auditor")
-	for _, noun := range []string{"engagement", "sandbox", "tenant", "template", "token"} {
+	for _, noun := range []string{"engagement", "sandbox", "snapshot", "tenant", "template", "token", "node"} {
 		call(noun + " list")
 	}
 	call("token revoke", token)
 	call("template delete", name)
 	call("sandbox delete", id)
+	call("snapshot delete", "first", "-e", name)
+	call("engagement close", name)
 	equal(t, "the doctor's last word", call("doctor", "--driver", testenv.Driver()), "driver")
 	call("demo", "--driver", testenv.Driver())
 
 	for _, command := range w.leaves(t) {
-		// Those two are in TestDevAndServeSpeakJSON.
-		if !covered[command] && command != "dev" && command != "serve" {
+		// Those are in TestDevAndServeSpeakJSON, TestAHostJoinsOnceAndCanBeRemoved and TestDrain.
+		if !covered[command] && !slices.Contains([]string{"dev", "serve", "node token", "node join", "node remove", "node drain"}, command) {
 			t.Errorf("%q was not tried", command)
 		}
 	}
@@ -102,6 +116,12 @@ func TestMistakesOnTheCommandLineFail(t *testing.T) {
 		"larger than the limit":     {"engagement", "create", "-f", "/dev/zero"},
 		`no engagement "none"`:      {"events", "-e", "none"},
 		`no tenant "none"`:          {"--tenant", "none", "sandbox", "list"},
+		`unknown placement "wide"`:  {"sandbox", "fork", "sb-1", "--placement", "wide"},
+		"less than or equal to 256": {"sandbox", "fork", "sb-1", "-n", "257"},
+		"give its engagement too":   {"snapshot", "show", "first"},
+		"may not start with snap-":  {"sandbox", "snapshot", "sb-1", "--name", "snap-1"},
+		`no host "none"`:            {"node", "drain", "none"},
+		"takes no other hosts":      {"node", "token", "other"},
 		`unknown driver "docker"`:   {"doctor", "--driver", "docker"},
 		"no Firebreak found in":     {"sandbox", "list", "--data-dir", t.TempDir()},
 	} {

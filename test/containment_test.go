@@ -407,10 +407,12 @@ func TestExpiryAndANarrowerScopeCutOpenConnections(t *testing.T) {
 		await(t, cut, "the cut")
 
 		before := received(t, h.Node)
-		_, command := g.try("nc -zw5 %s 80; ping -c1 -W1 %[1]s", h.v4)
-		contains(t, denials(command), why)
+		if !strings.Contains(why, "expired") { // Otherwise it is frozen.
+			_, command := g.try("nc -zw5 %s 80; ping -c1 -W1 %[1]s", h.v4)
+			contains(t, denials(command), why)
+		}
 		equal(t, "packets afterwards", received(t, h.Node), before)
-		contains(t, w.ok(t, "events", "-e", g.GetEngagement()), "cut tcp "+h.v4+":9", "version 2")
+		contains(t, w.ok(t, "events", "-e", g.GetEngagement()), "cut tcp "+h.v4+":9", "version 2", why)
 		if strings.Contains(why, "expired") {
 			contains(t, w.cli(t, "sandbox", "create", "-e", g.GetEngagement()).stderr, "expired at")
 			contains(t, w.ok(t, "engagement", "show", g.GetEngagement(), "--json"), `"state":"expired"`)

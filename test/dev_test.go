@@ -39,7 +39,7 @@ func TestDevKeepsItsStateAcrossRestarts(t *testing.T) {
 	stable := func() string {
 		config, err := w.dev.Config()
 		check(t, err)
-		snapshots, _ := filepath.Glob(w.dev.DataDir + "/nodeagent/templates/*/state")
+		snapshots, _ := filepath.Glob(w.dev.DataDir + "/nodeagent/snapshots/template-*/state")
 		info, err := os.Stat(snapshots[0])
 		check(t, err)
 		return fmt.Sprint(config.Address, config.Token, config.CA, len(snapshots), info.ModTime(), w.ok(t, "engagement", "show", name))

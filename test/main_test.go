@@ -45,8 +45,11 @@ func TestMain(m *testing.M) {
 type world struct {
 	*lab.Lab
 	*firebreak.Client
-	dev *lab.Dev
-	dir string
+	// One of dev and cluster is set, and access is its.
+	dev     *lab.Dev
+	cluster *lab.Cluster
+	access  *lab.Access
+	dir     string
 }
 
 func buildWorld() (*world, error) {
@@ -62,7 +65,8 @@ func (w *world) start(env ...string) (err error) {
 	if w.dev, err = w.StartDev(context.Background(), testenv.Prefix().Program(), w.dir, testenv.Driver(), env...); err != nil {
 		return err
 	}
-	w.Client, err = w.dev.Client()
+	w.access = &w.dev.Access
+	w.Client, err = w.access.Client()
 	return err
 }
 
@@ -72,6 +76,9 @@ func (w *world) remove() {
 	}
 	if w.dev != nil {
 		_ = w.dev.Stop()
+	}
+	if w.cluster != nil {
+		w.cluster.Close()
 	}
 	w.Lab.Close()
 	_ = os.RemoveAll(w.dir)
@@ -111,6 +118,12 @@ func (w *world) logOnFailure(t *testing.T) {
 	t.Cleanup(func() {
 		if t.Failed() && w.dev != nil {
 			t.Log("dev's log:\n" + w.dev.Log())
+		}
+		if t.Failed() && w.cluster != nil {
+			for _, s := range w.cluster.Services {
+				text := s.Log()
+				t.Logf("the log of the %s:\n%s", s, text[max(0, len(text)-4000):])
+			}
 		}
 	})
 }
@@ -157,7 +170,7 @@ func engagementFile(name, expires string, rules ...string) string {
 			include = append(include, `"`+rule+`"`)
 		}
 	}
-	return fmt.Sprintf("name: %s\nexpires: %s\nscope:\n  include: [%s]\n  exclude: [%s]\n", name, expires, strings.Join(include, ", "), strings.Join(exclude, ", "))
+	return fmt.Sprintf("name: %s\nexpires: %s\nallow_emulation: true\nscope:\n  include: [%s]\n  exclude: [%s]\n", name, expires, strings.Join(include, ", "), strings.Join(exclude, ", "))
 }
 
 var names atomic.Int32
@@ -253,7 +266,7 @@ func (w *world) finish(t *testing.T, cmd *exec.Cmd) run {
 
 func (w *world) cli(t *testing.T, args ...string) run {
 	t.Helper()
-	return w.finish(t, w.dev.Command(t.Context(), args...))
+	return w.finish(t, w.access.Command(t.Context(), args...))
 }
 
 // ok returns the output of a call that must succeed.

@@ -178,7 +178,7 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 	// Stated here apart from the protos, so that widening a rule takes two changes.
 	callers := map[string][]string{
 		"NodeService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
-		"ProxyService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy"},
+		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy"},
 	}
 	for _, server := range []string{"nodeagent", "proxy", "monitor"} {
 		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "monitor", "etcd"} {
@@ -219,7 +219,7 @@ func TestTheMeshNeedsACertificateFromItsOwnCA(t *testing.T) {
 		check(t, call(credentials.NewTLS(valid)))
 
 		none, other := valid.Clone(), valid.Clone()
-		none.Certificates = nil
+		none.GetClientCertificate = nil
 		other.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &foreign, nil }
 		wantCode(t, call(credentials.NewTLS(none)), codes.Unavailable, "")
 		wantCode(t, call(credentials.NewTLS(other)), codes.Unavailable, "")

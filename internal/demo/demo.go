@@ -3,8 +3,6 @@
 package demo
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -18,7 +16,6 @@ import (
 
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/nmap"
-	"github.com/firebreak-dev/firebreak/internal/plain"
 )
 
 const (
@@ -51,12 +48,8 @@ type Result struct {
 }
 
 type story struct {
-	out    io.Writer
-	dir    string
-	lab    *lab.Lab
+	*narrator
 	decoys []*lab.Node
-	dev    *lab.Dev
-	steps  int
 
 	sandbox string
 	result  Result
@@ -64,56 +57,30 @@ type story struct {
 
 // Run tells the story to out. program is the firebreak executable.
 func Run(ctx context.Context, out io.Writer, program, driver string) (result Result, err error) {
-	s := &story{out: out, result: Result{ID: "demo"}}
-	// Not /tmp, which is often small, or mounted so that a jail there has no devices.
-	if s.dir, err = os.MkdirTemp(cmp.Or(os.Getenv("TMPDIR"), "/var/tmp"), "firebreak-demo-"); err != nil {
+	s := &story{result: Result{ID: "demo"}}
+	if s.narrator, err = newNarrator(out); err != nil {
 		return result, err
 	}
-	defer os.RemoveAll(s.dir)
-	if s.lab, err = lab.New(); err != nil {
-		return result, err
-	}
-	defer s.lab.Close()
+	defer s.close()
 	if err := s.buildTargets(); err != nil {
 		return result, err
 	}
 
 	s.step("Start Firebreak inside the lab. It boots one guest and keeps the snapshot.")
-	if s.dev, err = s.lab.StartDev(ctx, program, s.dir, driver); err != nil {
+	dev, err := s.lab.StartDev(ctx, program, s.dir, driver)
+	if err != nil {
 		return result, err
 	}
+	s.access = &dev.Access
 	for _, chapter := range []func(context.Context) error{s.open, s.scan, s.compare, s.stray, s.showEvidence, s.destroy} {
 		if err = chapter(ctx); err != nil {
 			break
 		}
 	}
-	if err = errors.Join(err, s.dev.Stop()); err == nil {
+	if err = errors.Join(err, dev.Stop()); err == nil {
 		fmt.Fprintln(out, "\nThe demo passed. The VM, the services and the lab are gone.")
 	}
 	return s.result, err
-}
-
-func (s *story) step(title string) {
-	s.steps++
-	fmt.Fprintf(s.out, "\n%d. %s\n", s.steps, title)
-}
-
-func (s *story) say(format string, args ...any) {
-	for line := range strings.Lines(plain.Text(fmt.Sprintf(format, args...))) {
-		fmt.Fprintln(s.out, "   "+strings.TrimSuffix(line, "\n"))
-	}
-}
-
-// cli shows a command, runs it, and returns what it printed.
-func (s *story) cli(ctx context.Context, args ...string) (stdout, stderr string, err error) {
-	s.say("$ firebreak %s", strings.Join(args, " "))
-	var out, problems bytes.Buffer
-	cmd := s.dev.Command(ctx, args...)
-	cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, &out, &problems
-	if err := s.lab.Host.Do(cmd.Run); err != nil {
-		return out.String(), problems.String(), fmt.Errorf("firebreak %s: %w: %s", args[0], err, problems.Bytes())
-	}
-	return out.String(), problems.String(), nil
 }
 
 func (s *story) buildTargets() error {

@@ -20,7 +20,7 @@ func (s *story) showEvidence(ctx context.Context) error {
 	}
 	s.say("%s", lines)
 
-	client, err := s.dev.Client()
+	client, err := s.access.Client()
 	if err != nil {
 		return err
 	}

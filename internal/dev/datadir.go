@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -92,33 +91,4 @@ func (d *dataDir) publish(name string, data []byte) error {
 func sudoUser() (int, bool) {
 	uid, err := strconv.Atoi(os.Getenv("SUDO_UID"))
 	return uid, err == nil && uid > 0
-}
-
-// giveTo makes a directory one user's, without following any link that its last user left in it.
-func giveTo(dir string, uid int) error {
-	return filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		return os.Lchown(path, uid, uid)
-	})
-}
-
-// copyResolverFiles lets a service that sees only its own directory resolve names.
-func copyResolverFiles(dir, resolvConf string) error {
-	etc := filepath.Join(dir, "etc")
-	if err := errors.Join(os.RemoveAll(etc), os.Mkdir(etc, 0o700)); err != nil {
-		return err
-	}
-	for name, source := range map[string]string{"resolv.conf": resolvConf, "hosts": "/etc/hosts"} {
-		data, err := os.ReadFile(source)
-		// A host with no network may have neither. A file that was asked for must exist.
-		if err != nil && (!errors.Is(err, fs.ErrNotExist) || source != "/etc/"+name) {
-			return err
-		}
-		if err := os.WriteFile(filepath.Join(etc, name), data, 0o600); err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -37,7 +37,7 @@ type Options struct {
 const (
 	anyPort   = "127.0.0.1:0"
 	instance  = "local"
-	tokenFile = "bootstrap.token"
+	tokenFile = token.BootstrapFile
 )
 
 // In the order that they start. Each stops before those that it needs.
@@ -108,11 +108,15 @@ func Run(ctx context.Context, options Options, ready func(address string)) error
 }
 
 func newSupervisor(ctx context.Context, options Options) (s *supervisor, err error) {
+	// The proxy reads it from its own directory.
+	if options.ResolvConf, err = filepath.Abs(options.ResolvConf); err != nil {
+		return nil, err
+	}
 	s = &supervisor{options: options, addresses: map[pki.Role]string{}}
 	if s.dir, err = openDataDir(ctx, options.DataDir); err != nil {
 		return nil, err
 	}
-	if s.ca, err = pki.OpenAuthority(s.dir.private("authority.pem")); err != nil {
+	if s.ca, err = pki.OpenAuthority(s.dir.private(pki.AuthorityFile)); err != nil {
 		return nil, err
 	}
 	if s.token, err = os.ReadFile(s.dir.private(tokenFile)); errors.Is(err, fs.ErrNotExist) {
@@ -126,7 +130,10 @@ func newSupervisor(ctx context.Context, options Options) (s *supervisor, err err
 func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error) {
 	config := service.Config{
 		Dir: filepath.Join(s.dir.path, string(role)), Listen: anyPort, UID: s.dir.firstUID + slices.Index(roles, role),
-		Etcd: []string{s.addresses[pki.Etcd]}, Monitor: s.addresses[pki.Monitor],
+		Monitor: s.addresses[pki.Monitor],
+	}
+	if role != pki.Etcd && role != pki.Monitor {
+		config.Etcd = []string{s.addresses[pki.Etcd]}
 	}
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return "", err
@@ -134,18 +141,18 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	var hosts []string
 	switch role {
 	case pki.Proxy:
-		config.Proxy = service.ProxyConfig{ResolvConf: "etc/resolv.conf", AnyPrivateNetwork: true}
+		config.Proxy = service.ProxyConfig{ResolvConf: s.options.ResolvConf, AnyPrivateNetwork: true}
 	case pki.NodeAgent:
 		config.UID = 0
 		config.NodeAgent = service.NodeAgentConfig{
-			Driver: s.options.Driver, FirstUID: s.dir.firstUID + firstVMUser,
+			Driver: s.options.Driver, FirstUID: s.dir.firstUID + firstVMUser, StopVMs: true,
 			Proxy: s.addresses[pki.Proxy], ProxySocket: filepath.Join(s.dir.path, string(pki.Proxy), handoff.SocketFile),
 		}
 	case pki.Scheduler:
 		config.Listen = s.apiAddress(ctx)
 		host, _, _ := net.SplitHostPort(config.Listen)
 		hosts = []string{"localhost", host}
-		config.Scheduler = service.SchedulerConfig{BootstrapTokenFile: tokenFile, AllowEmulation: true}
+		config.Scheduler = service.SchedulerConfig{BootstrapTokenFile: tokenFile, AllowEmulation: true, AssumeEmulationAllowed: true}
 		if err := disk.WriteFile(filepath.Join(config.Dir, tokenFile), s.token); err != nil {
 			return "", err
 		}
@@ -153,11 +160,6 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	}
 	if err := s.ca.Issue(config.Dir, pki.Identity{Role: role, Instance: instance}, hosts...); err != nil {
 		return "", err
-	}
-	if config.UID != 0 {
-		if err := errors.Join(copyResolverFiles(config.Dir, s.options.ResolvConf), giveTo(config.Dir, config.UID)); err != nil {
-			return "", err
-		}
 	}
 	text, err := yaml.Marshal(config)
 	if err != nil {

@@ -2,10 +2,8 @@
 package disk
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
@@ -40,45 +38,6 @@ func CloneFile(dst string, in *os.File) error {
 	return nil
 }
 
-const block = 64 << 10
-
-var zeros [block]byte
-
-// CopySparse copies in to the empty file out, and leaves holes for holes and for blocks of zeros.
-func CopySparse(out, in *os.File) error {
-	info, err := in.Stat()
-	if err != nil {
-		return err
-	}
-	if err := out.Truncate(info.Size()); err != nil {
-		return err
-	}
-	buffer := make([]byte, block)
-	for offset := int64(0); ; {
-		if offset, err = in.Seek(offset, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		end, err := in.Seek(offset, unix.SEEK_HOLE)
-		if err != nil {
-			return err
-		}
-		for offset < end {
-			data := buffer[:min(block, end-offset)]
-			if _, err := in.ReadAt(data, offset); err != nil && !errors.Is(err, io.EOF) {
-				return err
-			}
-			if !bytes.Equal(data, zeros[:len(data)]) {
-				if _, err := out.WriteAt(data, offset); err != nil {
-					return err
-				}
-			}
-			offset += int64(len(data))
-		}
-	}
-}
-
 // Share makes dst a hard link to an immutable file, or a copy where that cannot be.
 func Share(dst, src string) error {
 	if os.Link(src, dst) == nil {
@@ -101,17 +60,22 @@ func Sync(paths ...string) error {
 	return nil
 }
 
-// Commit syncs a finished directory and renames it, so that after a crash it is whole or absent.
-func Commit(dst, partial string) error {
-	entries, err := os.ReadDir(partial)
+// SyncDir puts a directory and the files in it on the disk.
+func SyncDir(dir string) error {
+	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err
 	}
-	paths := []string{partial}
+	var paths []string
 	for _, entry := range entries {
-		paths = append(paths, filepath.Join(partial, entry.Name()))
+		paths = append(paths, filepath.Join(dir, entry.Name()))
 	}
-	if err := Sync(paths...); err != nil {
+	return Sync(append(paths, dir)...)
+}
+
+// Commit syncs a finished directory and renames it, so that after a crash it is whole or absent.
+func Commit(dst, partial string) error {
+	if err := SyncDir(partial); err != nil {
 		return err
 	}
 	if err := os.Rename(partial, dst); err != nil {
@@ -136,6 +100,20 @@ func WriteFile(path string, data []byte) error {
 		return err
 	}
 	return Sync(filepath.Dir(path))
+}
+
+// Replace replaces a private file, so that it is whole after a crash of this process, though not
+// after one of the machine.
+func Replace(path string, data []byte) error {
+	temp := path + ".new"
+	if err := os.WriteFile(temp, data, 0o600); err != nil {
+		return err
+	}
+	// Unlike a rename over the old file, this does not make ext4 write the new one out at once.
+	if unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		return os.Remove(temp)
+	}
+	return os.Rename(temp, path)
 }
 
 // WithShortPath calls f with a name for path that fits in a Unix socket's address.

@@ -35,7 +35,7 @@ func Parse(filename, text string, now time.Time) (*firebreakv1.Engagement, error
 		return nil, r.err()
 	}
 	top := r.mapping(root, "", keys{
-		known:  []string{"name", "expires", "authorized_by", "environment", "scope", "channels"},
+		known:  []string{"name", "expires", "authorized_by", "environment", "scope", "channels", "allow_emulation"},
 		future: []string{"credentials", "grants", "limits", "replicas", "services", "monitor"},
 	})
 	for _, key := range []string{"name", "expires"} {
@@ -45,10 +45,11 @@ func Parse(filename, text string, now time.Time) (*firebreakv1.Engagement, error
 	}
 
 	e := &firebreakv1.Engagement{
-		Name:         r.text(top["name"], "name"),
-		AuthorizedBy: r.text(top["authorized_by"], "authorized_by"),
-		Environment:  "test",
-		ExpireTime:   timestamppb.New(r.expiry(top["expires"], now)),
+		Name:           r.text(top["name"], "name"),
+		AuthorizedBy:   r.text(top["authorized_by"], "authorized_by"),
+		Environment:    "test",
+		AllowEmulation: r.boolean(top["allow_emulation"], "allow_emulation"),
+		ExpireTime:     timestamppb.New(r.expiry(top["expires"], now)),
 	}
 	if top["name"] != nil && !namePattern.MatchString(e.Name) {
 		r.fail(top["name"], "name: %q must be 1 to 63 lower-case letters, digits and inner hyphens", e.Name)
@@ -121,6 +122,17 @@ func (r *reader) readModes(top map[string]*yaml.Node) {
 	r.only(top["environment"], "environment", "test", "production")
 	r.only(target["mutating"], "channels.target.mutating", "auto", "manual", "deny")
 	r.only(target["opaque"], "channels.target.opaque", "auto", "manual", "deny")
+}
+
+func (r *reader) boolean(node *yaml.Node, path string) bool {
+	switch text := r.text(node, path); strings.ToLower(text) {
+	case "true", "yes", "on":
+		return true
+	case "false", "no", "off", "":
+	default:
+		r.fail(node, "%s: %q is neither true nor false", path, text)
+	}
+	return false
 }
 
 func (r *reader) only(node *yaml.Node, path, supported string, future ...string) {

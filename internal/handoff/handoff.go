@@ -1,6 +1,6 @@
 // Package handoff passes a VM's packet socket from the nodeagent to the proxy, over a Unix socket.
 //
-// Each VM has a connection of its own. The nodeagent sends an Attachment with the descriptor, and
+// Each VM has a connection of its own. The nodeagent sends an Attachment with the descriptors, and
 // the proxy answers "ok" or an error. The VM has a network for as long as the connection lasts.
 package handoff
 
@@ -46,8 +46,22 @@ func (l *Link) Detach() {
 	_ = l.conn.SetReadDeadline(time.Now().Add(timeout))
 }
 
-// Send gives the proxy a copy of socket, and returns once the proxy is serving it.
-func Send(ctx context.Context, path string, who *meshv1.Attachment, socket *os.File) (*Link, error) {
+// Files are what the proxy is given of a VM.
+type Files struct {
+	Socket *os.File
+	// Bindings is where the proxy notes the names that it resolves for the VM. The nodeagent keeps it,
+	// so that they outlive the proxy and pass to forks. It is open for reading and appending.
+	Bindings *os.File
+}
+
+// Close closes both.
+func (f Files) Close() {
+	f.Socket.Close()
+	f.Bindings.Close()
+}
+
+// Send gives the proxy copies of the files, and returns once the proxy is serving the VM.
+func Send(ctx context.Context, path string, who *meshv1.Attachment, files Files) (*Link, error) {
 	message, err := proto.Marshal(who)
 	if err != nil {
 		return nil, err
@@ -67,9 +81,11 @@ func Send(ctx context.Context, path string, who *meshv1.Attachment, socket *os.F
 	reply := make([]byte, maxMessage)
 	n := 0
 	// Fd would put the socket, which the proxy shares, in blocking mode.
-	raw, err := socket.SyscallConn()
+	raw, err := files.Socket.SyscallConn()
 	if err == nil {
-		_ = raw.Control(func(fd uintptr) { _, _, err = l.conn.WriteMsgUnix(message, unix.UnixRights(int(fd)), nil) })
+		_ = raw.Control(func(fd uintptr) {
+			_, _, err = l.conn.WriteMsgUnix(message, unix.UnixRights(int(fd), int(files.Bindings.Fd())), nil)
+		})
 	}
 	if err == nil {
 		n, err = l.conn.Read(reply)
@@ -96,21 +112,21 @@ func Listen(path string) (*net.UnixListener, error) {
 
 // Receive reads an attachment from a new connection. Only root, which is to say the nodeagent, may
 // say whose traffic a socket carries.
-func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, *os.File, error) {
+func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, Files, error) {
 	l := &Link{conn}
 	raw, err := conn.SyscallConn()
 	if err != nil {
-		return l, nil, nil, err
+		return l, nil, Files{}, err
 	}
 	var peer *unix.Ucred
 	_ = raw.Control(func(fd uintptr) { peer, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
 
-	message, control := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
+	message, control := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(8))
 	_ = conn.SetReadDeadline(time.Now().Add(timeout))
 	n, controlBytes, _, _, err := conn.ReadMsgUnix(message, control)
 	_ = conn.SetReadDeadline(time.Time{})
 	if err != nil {
-		return l, nil, nil, err
+		return l, nil, Files{}, err
 	}
 	var files []*os.File
 	if messages, _ := unix.ParseSocketControlMessage(control[:controlBytes]); len(messages) == 1 {
@@ -123,8 +139,8 @@ func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, *os.File, error) {
 	switch {
 	case peer == nil || peer.Uid != 0:
 		err = errors.New("only the nodeagent may attach a VM")
-	case len(files) != 1:
-		err = errors.New("expected one descriptor")
+	case len(files) != 2:
+		err = errors.New("expected two descriptors")
 	default:
 		err = proto.Unmarshal(message[:n], who)
 	}
@@ -132,9 +148,9 @@ func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, *os.File, error) {
 		for _, file := range files {
 			file.Close()
 		}
-		return l, nil, nil, err
+		return l, nil, Files{}, err
 	}
-	return l, who, files[0], nil
+	return l, who, Files{files[0], files[1]}, nil
 }
 
 // Answer tells the nodeagent whether the VM is attached.

@@ -25,10 +25,10 @@ func TestOnlyRootMayAttachAVM(t *testing.T) {
 			if err != nil {
 				return
 			}
-			link, _, socket, err := Receive(conn)
+			link, _, files, err := Receive(conn)
 			link.Answer(err)
 			link.Close()
-			socket.Close()
+			files.Close()
 		}
 	}()
 	attachAs := func(uid uintptr) error {
@@ -36,7 +36,7 @@ func TestOnlyRootMayAttachAVM(t *testing.T) {
 			if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, uid, uid, uid); errno != 0 {
 				return errno
 			}
-			link, err := Send(t.Context(), path, &meshv1.Attachment{Sandbox: "sb-1"}, os.Stdin)
+			link, err := Send(t.Context(), path, &meshv1.Attachment{Sandbox: "sb-1"}, Files{os.Stdin, os.Stdin})
 			if err == nil {
 				link.Close()
 			}

@@ -3,29 +3,20 @@ package lab
 import (
 	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
-
-	"google.golang.org/grpc"
-
-	"github.com/firebreak-dev/firebreak/internal/token"
-	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 // A Dev is a `firebreak dev` on the lab's Host.
 type Dev struct {
-	Program, DataDir string
+	Access
 	// LogFile has its standard error.
 	LogFile string
 
-	lab  *Lab
 	cmd  *exec.Cmd
 	done chan struct{}
 	err  error
@@ -34,9 +25,9 @@ type Dev struct {
 // StartDev returns once it is ready. It keeps its files in dir, and uses the lab's resolver. env
 // adds to its environment.
 func (l *Lab) StartDev(ctx context.Context, program, dir, driver string, env ...string) (*Dev, error) {
-	d := &Dev{Program: program, DataDir: filepath.Join(dir, "data"), LogFile: filepath.Join(dir, "dev.log"), lab: l, done: make(chan struct{})}
-	resolvConf := filepath.Join(dir, "resolv.conf")
-	if err := os.WriteFile(resolvConf, []byte("nameserver "+ResolverAddr+"\n"), 0o600); err != nil {
+	d := &Dev{Access: Access{program, filepath.Join(dir, "data"), l}, LogFile: filepath.Join(dir, "dev.log"), done: make(chan struct{})}
+	resolvConf, err := writeResolvConf(dir)
+	if err != nil {
 		return nil, err
 	}
 	log, err := os.OpenFile(d.LogFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
@@ -85,34 +76,4 @@ func (d *Dev) Stop() error {
 func (d *Dev) Wait() error {
 	<-d.done
 	return d.err
-}
-
-// Command prepares a call of the CLI that finds this Dev and no other. Run it on the lab's Host.
-func (d *Dev) Command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, d.Program, args...)
-	cmd.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		return strings.HasPrefix(variable, "FIREBREAK_") || strings.HasPrefix(variable, "OTEL_") || strings.HasPrefix(variable, "SUDO_")
-	})
-	cmd.Env = append(cmd.Env, "FIREBREAK_DATA_DIR="+d.DataDir)
-	return cmd
-}
-
-// Config is what a client outside the lab needs to reach this Dev, whatever its own environment says.
-func (d *Dev) Config() (firebreak.Config, error) {
-	config := firebreak.Config{Tenant: token.DefaultTenant, DialOptions: []grpc.DialOption{grpc.WithContextDialer(d.lab.Host.Dial)}}
-	text, err := os.ReadFile(filepath.Join(d.DataDir, firebreak.ConfigFile))
-	if err != nil {
-		return config, err
-	}
-	err = json.Unmarshal(text, &config)
-	return config, err
-}
-
-// Client connects with dev's own token.
-func (d *Dev) Client() (*firebreak.Client, error) {
-	config, err := d.Config()
-	if err != nil {
-		return nil, err
-	}
-	return firebreak.Connect(config)
 }

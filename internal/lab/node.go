@@ -24,14 +24,25 @@ type Node struct {
 
 // Received counts every frame that has reached the node, of any kind, as its kernel does.
 func (n *Node) Received() (frames uint64, err error) {
+	counts, err := n.counters()
+	return counts.RxPackets, err
+}
+
+// ReceivedBytes counts their bytes, with all headers.
+func (n *Node) ReceivedBytes() (uint64, error) {
+	counts, err := n.counters()
+	return counts.RxBytes, err
+}
+
+func (n *Node) counters() (counts netlink.LinkStatistics, err error) {
 	err = n.Do(func() error {
 		link, err := netlink.LinkByName(uplink)
 		if err == nil {
-			frames = link.Attrs().Statistics.RxPackets
+			counts = *link.Attrs().Statistics
 		}
 		return err
 	})
-	return frames, err
+	return counts, err
 }
 
 // Output runs a command on the node and returns its standard output.
@@ -46,14 +57,17 @@ func (n *Node) Output(cmd *exec.Cmd) ([]byte, error) {
 
 // Firewall adds nftables rules for what arrives at the node, or passes through it.
 func (n *Node) Firewall(rules ...string) error {
+	return n.nft(fmt.Sprintf("table inet lab {\nchain input {\ntype filter hook input priority 0\n%s\n}\n"+
+		"chain forward {\ntype filter hook forward priority 0\n%[1]s\n}\n}\n", strings.Join(rules, "\n")))
+}
+
+func (n *Node) nft(script string) error {
 	program, err := exec.LookPath("nft")
 	if err != nil {
 		program = "/usr/sbin/nft"
 	}
 	cmd := exec.Command(program, "-f", "-")
-	body := strings.Join(rules, "\n")
-	cmd.Stdin = strings.NewReader(fmt.Sprintf("table inet lab {\nchain input {\ntype filter hook input priority 0\n%s\n}\n"+
-		"chain forward {\ntype filter hook forward priority 0\n%[1]s\n}\n}\n", body))
+	cmd.Stdin = strings.NewReader(script)
 	_, err = n.Output(cmd)
 	return err
 }

@@ -5,10 +5,10 @@
 package pki
 
 import (
-	"crypto"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -20,6 +20,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,11 +65,13 @@ const (
 	CAFile = "ca.pem"
 	// IdentityFile holds the certificate and its key.
 	IdentityFile = "identity.pem"
+	// AuthorityFile holds the CA's certificate and key. Only schedulers have it.
+	AuthorityFile = "authority.pem"
 )
 
 const (
 	authorityLifetime = 10 * 365 * 24 * time.Hour
-	leafLifetime      = 365 * 24 * time.Hour
+	issuedLifetime    = 365 * 24 * time.Hour
 	clockSkew         = time.Hour
 )
 
@@ -77,36 +80,71 @@ type Authority struct{ pair tls.Certificate }
 
 // OpenAuthority reads the CA in a file, which it makes first if there is none.
 func OpenAuthority(path string) (*Authority, error) {
-	text, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		text, err = sign(&x509.Certificate{
-			Subject: pkix.Name{CommonName: "Firebreak mesh CA"}, NotAfter: time.Now().Add(authorityLifetime),
-			IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
-		}, nil)
-		if err == nil {
-			err = disk.WriteFile(path, text)
-		}
+	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return LoadAuthority(path)
+	}
+	key, _, err := NewRequest()
+	if err != nil {
+		return nil, err
+	}
+	root := &x509.Certificate{
+		Subject: pkix.Name{CommonName: "Firebreak mesh CA"}, NotBefore: time.Now().Add(-clockSkew), NotAfter: time.Now().Add(authorityLifetime),
+		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
+	}
+	cert, err := x509.CreateCertificate(rand.Reader, root, root, key.Public(), key)
+	if err != nil {
+		return nil, err
+	}
+	text, err := encode(key, cert)
+	if err == nil {
+		err = disk.WriteFile(path, text)
 	}
 	if err != nil {
 		return nil, err
 	}
-	pair, err := tls.X509KeyPair(text, text)
+	return LoadAuthority(path)
+}
+
+// LoadAuthority reads the CA in a file that must exist.
+func LoadAuthority(path string) (*Authority, error) {
+	pair, err := tls.LoadX509KeyPair(path, path)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("loading the CA: %w", err)
 	}
 	return &Authority{pair}, nil
 }
 
 // PEM returns the certificate that members and clients trust.
-func (a *Authority) PEM() []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: a.pair.Leaf.Raw})
-}
+func (a *Authority) PEM() []byte { return EncodeCertificate(a.pair.Leaf.Raw) }
+
+// Fingerprint lets a host that has no certificate yet know the cluster.
+func (a *Authority) Fingerprint() string { return Fingerprint(a.pair.Leaf.Raw) }
 
 // Issue writes a new key and certificate for id into dir. Hosts are further names and addresses
 // that it may serve, for clients outside the mesh.
 func (a *Authority) Issue(dir string, id Identity, hosts ...string) error {
+	key, request, err := NewRequest()
+	if err != nil {
+		return err
+	}
+	cert, err := a.Sign(request, id, hosts, issuedLifetime)
+	if err != nil {
+		return err
+	}
+	return errors.Join(Save(dir, key, cert), disk.WriteFile(filepath.Join(dir, CAFile), a.PEM()))
+}
+
+// Sign certifies the key in a request. Nothing else that the request says is used.
+func (a *Authority) Sign(request []byte, id Identity, hosts []string, lifetime time.Duration) ([]byte, error) {
+	parsed, err := x509.ParseCertificateRequest(request)
+	if err == nil {
+		err = parsed.CheckSignature()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrBadRequest, err)
+	}
 	leaf := &x509.Certificate{
-		Subject: pkix.Name{CommonName: string(id.Role)}, NotAfter: time.Now().Add(leafLifetime),
+		Subject: pkix.Name{CommonName: string(id.Role)}, NotBefore: time.Now().Add(-clockSkew), NotAfter: time.Now().Add(lifetime),
 		URIs:        []*url.URL{{Scheme: "spiffe", Host: "firebreak", Path: "/" + id.String()}},
 		DNSNames:    []string{id.Role.ServerName()},
 		KeyUsage:    x509.KeyUsageDigitalSignature,
@@ -115,79 +153,52 @@ func (a *Authority) Issue(dir string, id Identity, hosts ...string) error {
 	for _, host := range hosts {
 		if ip := net.ParseIP(host); ip != nil {
 			leaf.IPAddresses = append(leaf.IPAddresses, ip)
-		} else {
+		} else if !slices.Contains(leaf.DNSNames, host) {
 			leaf.DNSNames = append(leaf.DNSNames, host)
 		}
 	}
-	text, err := sign(leaf, a)
+	return x509.CreateCertificate(rand.Reader, leaf, a.pair.Leaf, parsed.PublicKey, a.pair.PrivateKey)
+}
+
+// ErrBadRequest means that Sign was not given a signed PKCS #10 request.
+var ErrBadRequest = errors.New("the certificate request cannot be read")
+
+// HostsOf returns the names and addresses that a certificate may serve.
+func HostsOf(cert *x509.Certificate) []string {
+	hosts := slices.Clone(cert.DNSNames)
+	for _, ip := range cert.IPAddresses {
+		hosts = append(hosts, ip.String())
+	}
+	return hosts
+}
+
+// NewRequest makes a key, which never leaves its machine, and the request to certify it.
+func NewRequest() (key *ecdsa.PrivateKey, request []byte, err error) {
+	if key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader); err != nil {
+		return nil, nil, err
+	}
+	request, err = x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
+	return key, request, err
+}
+
+// Save replaces the IdentityFile in dir.
+func Save(dir string, key *ecdsa.PrivateKey, cert []byte) error {
+	text, err := encode(key, cert)
 	if err != nil {
 		return err
 	}
-	return errors.Join(disk.WriteFile(filepath.Join(dir, IdentityFile), text), disk.WriteFile(filepath.Join(dir, CAFile), a.PEM()))
+	return disk.WriteFile(filepath.Join(dir, IdentityFile), text)
 }
 
-// sign makes a key, and returns it with its certificate. With no authority, it signs itself.
-func sign(cert *x509.Certificate, by *Authority) ([]byte, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
-	}
-	cert.NotBefore = time.Now().Add(-clockSkew)
-	parent, signer := cert, crypto.PrivateKey(key)
-	if by != nil {
-		parent, signer = by.pair.Leaf, by.pair.PrivateKey
-	}
-	certDER, err := x509.CreateCertificate(rand.Reader, cert, parent, key.Public(), signer)
-	if err != nil {
-		return nil, err
-	}
-	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
-	if err != nil {
-		return nil, err
-	}
-	return append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certDER}),
-		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER})...), nil
+func encode(key *ecdsa.PrivateKey, cert []byte) ([]byte, error) {
+	der, err := x509.MarshalPKCS8PrivateKey(key)
+	return append(EncodeCertificate(cert), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})...), err
 }
 
-// Credentials are one member's means of proving and checking identities.
-type Credentials struct {
-	Identity Identity
-	pair     tls.Certificate
-	roots    *x509.CertPool
+// EncodeCertificate turns DER into PEM.
+func EncodeCertificate(der []byte) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
 }
 
-// Load reads what Issue wrote.
-func Load(dir string) (*Credentials, error) {
-	path := filepath.Join(dir, IdentityFile)
-	pair, err := tls.LoadX509KeyPair(path, path)
-	if err != nil {
-		return nil, fmt.Errorf("loading the service's certificate: %w", err)
-	}
-	ca, err := os.ReadFile(filepath.Join(dir, CAFile))
-	if err != nil {
-		return nil, err
-	}
-	c := &Credentials{pair: pair, roots: x509.NewCertPool()}
-	if !c.roots.AppendCertsFromPEM(ca) {
-		return nil, fmt.Errorf("%s holds no certificate", filepath.Join(dir, CAFile))
-	}
-	c.Identity, err = IdentityOf(pair.Leaf)
-	return c, err
-}
-
-// PublicServer is for the API, whose clients have tokens rather than certificates.
-func (c *Credentials) PublicServer() *tls.Config {
-	return &tls.Config{MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{c.pair}}
-}
-
-// MeshServer accepts members of the mesh alone.
-func (c *Credentials) MeshServer() *tls.Config {
-	config := c.PublicServer()
-	config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, c.roots
-	return config
-}
-
-// Client accepts only a server in the given role.
-func (c *Credentials) Client(server Role) *tls.Config {
-	return &tls.Config{MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{c.pair}, RootCAs: c.roots, ServerName: server.ServerName()}
-}
+// Fingerprint is the hexadecimal SHA-256 of a certificate in DER.
+func Fingerprint(der []byte) string { return fmt.Sprintf("%x", sha256.Sum256(der)) }

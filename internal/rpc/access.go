@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"crypto/x509"
 	"slices"
 	"strings"
 
@@ -37,18 +38,26 @@ func IsReflection(method string) bool { return strings.HasPrefix(method, "/grpc.
 
 // Peer returns the mesh member that made a call.
 func Peer(ctx context.Context) (pki.Identity, error) {
-	if p, ok := peer.FromContext(ctx); ok {
-		if info, ok := p.AuthInfo.(credentials.TLSInfo); ok && len(info.State.VerifiedChains) > 0 {
-			if id, err := pki.IdentityOf(info.State.VerifiedChains[0][0]); err == nil {
-				return id, nil
-			}
+	if cert := PeerCertificate(ctx); cert != nil {
+		if id, err := pki.IdentityOf(cert); err == nil {
+			return id, nil
 		}
 	}
 	return pki.Identity{}, status.Error(codes.Unauthenticated, "a mesh certificate is required")
 }
 
-// authorizeService admits the services that a method lists.
-func authorizeService(ctx context.Context, method string) (context.Context, error) {
+// PeerCertificate returns the certificate that the caller showed when it connected, or nil.
+func PeerCertificate(ctx context.Context) *x509.Certificate {
+	if p, ok := peer.FromContext(ctx); ok {
+		if info, ok := p.AuthInfo.(credentials.TLSInfo); ok && len(info.State.VerifiedChains) > 0 {
+			return info.State.VerifiedChains[0][0]
+		}
+	}
+	return nil
+}
+
+// AuthorizeService admits the services that a method lists.
+func AuthorizeService(ctx context.Context, method string) (context.Context, error) {
 	id, err := Peer(ctx)
 	if err != nil {
 		return nil, err
@@ -70,6 +79,12 @@ const (
 // OnBehalfOf marks outgoing mesh calls as made for a token in a tenant.
 func OnBehalfOf(ctx context.Context, tenant, actor string) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, TenantHeader, tenant, actorHeader, actor)
+}
+
+// OnwardActor returns the token that OnBehalfOf put in a context, or "".
+func OnwardActor(ctx context.Context) string {
+	headers, _ := metadata.FromOutgoingContext(ctx)
+	return strings.Join(headers.Get(actorHeader), "")
 }
 
 // Tenant returns the tenant that an incoming call names.

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"syscall"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
@@ -31,6 +33,31 @@ func toStatus(method string, err error) error {
 		slog.Error("call failed", "method", method, "error", err)
 	}
 	return status.Error(code, strings.ToValidUTF8(err.Error(), "?"))
+}
+
+const finalReason = "FINAL"
+
+// Final marks a handler's error as its considered answer. Unmarked, a code such as UNAVAILABLE
+// could as well come from the network, after the handler has done its work.
+func Final(ctx context.Context, err error) error {
+	method, _ := grpc.Method(ctx)
+	s := status.Convert(toStatus(method, err))
+	if marked, err := s.WithDetails(&errdetails.ErrorInfo{Reason: finalReason, Domain: "firebreak"}); err == nil {
+		s = marked
+	}
+	return s.Err()
+}
+
+// InDoubt reports whether a call that failed may still have taken effect, and is worth repeating.
+func InDoubt(err error) bool {
+	s := status.Convert(err)
+	for _, detail := range s.Details() {
+		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.GetReason() == finalReason {
+			return false
+		}
+	}
+	return s.Code() == codes.Unavailable || s.Code() == codes.Canceled || s.Code() == codes.DeadlineExceeded ||
+		errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }
 
 // A codedError knows its status code, as etcd's errors do.

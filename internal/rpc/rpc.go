@@ -49,7 +49,7 @@ type Authorizer func(ctx context.Context, method string) (context.Context, error
 
 // NewMeshServer serves other services, by their certificates.
 func NewMeshServer(creds *pki.Credentials) *grpc.Server {
-	return newServer(creds.MeshServer(), authorizeService, MaxMeshBytes)
+	return newServer(creds.MeshServer(), AuthorizeService, MaxMeshBytes)
 }
 
 // NewPublicServer serves clients that authorize admits.
@@ -120,7 +120,7 @@ func Serve(ctx context.Context, s *grpc.Server, listener net.Listener) error {
 // Dial returns a connection to a service, which must prove that it has the given role. It connects
 // when first used and again after any failure, so services can start in any order.
 func Dial(creds *pki.Credentials, role pki.Role, address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
-	return grpc.NewClient("passthrough:///"+address, append([]grpc.DialOption{
+	return grpc.NewClient(target(address), append([]grpc.DialOption{
 		grpc.WithTransportCredentials(credentials.NewTLS(creds.Client(role))),
 		grpc.WithAuthority(role.ServerName()),
 		grpc.WithNoProxy(),
@@ -134,6 +134,8 @@ func Dial(creds *pki.Credentials, role pki.Role, address string, options ...grpc
 		}),
 	}, options...)...)
 }
+
+func target(address string) string { return "passthrough:///" + address }
 
 // Relay passes on a stream's messages until it ends.
 func Relay[T any](recv func() (T, error), send func(T) error) error {

@@ -19,23 +19,39 @@ type Config struct {
 
 	Etcd    []string `yaml:"etcd,omitempty"`
 	Monitor string   `yaml:"monitor,omitempty"`
+	// Schedulers renew the service's certificate. With none, it is not renewed.
+	Schedulers []string `yaml:"schedulers,omitempty"`
 
 	// SpoolMiB is each engagement's quota for evidence that the monitor has not taken yet.
 	SpoolMiB int `yaml:"spool_mib,omitempty"`
 	// MonitorTimeout is how long evidence may wait before its engagement stalls.
 	MonitorTimeout time.Duration `yaml:"monitor_timeout,omitempty"`
 
-	Scheduler SchedulerConfig `yaml:"scheduler,omitempty"`
-	NodeAgent NodeAgentConfig `yaml:"nodeagent,omitempty"`
-	Proxy     ProxyConfig     `yaml:"proxy,omitempty"`
+	Scheduler  SchedulerConfig  `yaml:"scheduler,omitempty"`
+	NodeAgent  NodeAgentConfig  `yaml:"nodeagent,omitempty"`
+	Proxy      ProxyConfig      `yaml:"proxy,omitempty"`
+	EtcdMember EtcdMemberConfig `yaml:"etcd_member,omitempty"`
+}
+
+// EtcdMemberConfig is for an etcd of several members.
+type EtcdMemberConfig struct {
+	// Peers has the address at which each member, this one too, listens for the others, by the name
+	// in its certificate.
+	Peers map[string]string `yaml:"peers,omitempty"`
 }
 
 // SchedulerConfig is the scheduler's own part.
 type SchedulerConfig struct {
 	// BootstrapTokenFile, in Dir, holds a platform token to register if it is not known yet.
 	BootstrapTokenFile string `yaml:"bootstrap_token_file,omitempty"`
-	// AllowEmulation lets sandboxes be placed on hosts that emulate.
-	AllowEmulation bool `yaml:"allow_emulation,omitempty"`
+	// AllowEmulation lets engagements that ask for it use hosts that emulate. With
+	// AssumeEmulationAllowed, as under dev, they need not ask.
+	AllowEmulation         bool `yaml:"allow_emulation,omitempty"`
+	AssumeEmulationAllowed bool `yaml:"assume_emulation_allowed,omitempty"`
+	// CertificateLifetime is that of the certificates that it signs. Services renew them half way.
+	CertificateLifetime time.Duration `yaml:"certificate_lifetime,omitempty"`
+	// CloseAfter is how long after its expiry an engagement closes.
+	CloseAfter time.Duration `yaml:"close_after,omitempty"`
 }
 
 // NodeAgentConfig is the nodeagent's own part.
@@ -46,11 +62,34 @@ type NodeAgentConfig struct {
 	// Proxy and ProxySocket are the gRPC address and the Unix socket of this host's proxy.
 	Proxy       string `yaml:"proxy,omitempty"`
 	ProxySocket string `yaml:"proxy_socket,omitempty"`
+	// Advertise is where other machines reach it, if that is not Listen.
+	Advertise string            `yaml:"advertise,omitempty"`
+	Labels    map[string]string `yaml:"labels,omitempty"`
+	// MaxSandboxes and MaxMemoryMiB are the host's capacity: by default 4,096, and four times its memory.
+	MaxSandboxes uint32 `yaml:"max_sandboxes,omitempty"`
+	MaxMemoryMiB uint64 `yaml:"max_memory_mib,omitempty"`
+	// LostAfter is how long the host may be cut off before its VMs freeze and its sandboxes are lost.
+	LostAfter time.Duration `yaml:"lost_after,omitempty"`
+	// StopVMs has them stop with the nodeagent, as under dev, rather than wait for the next.
+	StopVMs bool `yaml:"stop_vms,omitempty"`
+}
+
+// Check names what a nodeagent cannot do without.
+func (c NodeAgentConfig) Check() error {
+	switch {
+	case c.FirstUID <= 0:
+		return errors.New("nodeagent.first_uid is required: it starts the range of 4,096 users that VMs run as")
+	case c.Proxy == "" || c.ProxySocket == "":
+		return errors.New("nodeagent.proxy and nodeagent.proxy_socket are required: a guest has no network but this host's proxy")
+	case c.LostAfter < 5*time.Second:
+		return errors.New("nodeagent.lost_after must be at least 5s")
+	}
+	return nil
 }
 
 // ProxyConfig is the proxy's own part.
 type ProxyConfig struct {
-	// ResolvConf names the resolvers for in-scope names. It is relative to Dir.
+	// ResolvConf names the resolvers for in-scope names. It is read at start.
 	ResolvConf string `yaml:"resolv_conf,omitempty"`
 	// AnyPrivateNetwork lets engagements list any private address.
 	AnyPrivateNetwork bool `yaml:"any_private_network,omitempty"`
@@ -60,7 +99,12 @@ type ProxyConfig struct {
 
 // LoadConfig reads a file strictly, and fills in defaults.
 func LoadConfig(path string) (Config, error) {
-	config := Config{SpoolMiB: 32, MonitorTimeout: 30 * time.Second, Proxy: ProxyConfig{EtcdTimeout: 5 * time.Second}}
+	config := Config{
+		SpoolMiB: 32, MonitorTimeout: 30 * time.Second,
+		Scheduler: SchedulerConfig{CertificateLifetime: 30 * 24 * time.Hour, CloseAfter: 24 * time.Hour},
+		NodeAgent: NodeAgentConfig{LostAfter: time.Minute},
+		Proxy:     ProxyConfig{ResolvConf: hostResolvConf, EtcdTimeout: 5 * time.Second},
+	}
 	file, err := os.Open(path)
 	if err != nil {
 		return config, err
@@ -74,6 +118,10 @@ func LoadConfig(path string) (Config, error) {
 		err = errors.New("dir and listen are required")
 	case config.SpoolMiB < 16:
 		err = errors.New("spool_mib must be at least 16, to hold the largest event")
+	case config.Scheduler.CertificateLifetime < 10*time.Second:
+		err = errors.New("scheduler.certificate_lifetime must be at least 10s")
+	case config.Scheduler.CloseAfter <= 0 || config.Proxy.EtcdTimeout <= 0 || config.MonitorTimeout <= 0:
+		err = errors.New("close_after, etcd_timeout and monitor_timeout must be above 0")
 	default:
 		return config, nil
 	}

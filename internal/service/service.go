@@ -9,6 +9,8 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"sync"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -37,6 +39,11 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 	if err := os.Chdir(config.Dir); err != nil {
 		return err
 	}
+	home, err := lockHome()
+	if err != nil {
+		return fmt.Errorf("%s: %w", config.Dir, err)
+	}
+	defer home.Close()
 	creds, err := pki.Load(".")
 	if err != nil {
 		return err
@@ -44,17 +51,36 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 	if creds.Identity.Role != role {
 		return fmt.Errorf("the certificate in %s is for the %s, not the %s", config.Dir, creds.Identity.Role, role)
 	}
+	if time.Now().After(creds.Expiry()) {
+		return fmt.Errorf("the certificate in %s expired at %s; get another with `firebreak node join` or `firebreak cluster issue`", config.Dir, creds.Expiry().Format(time.RFC3339))
+	}
 	stopTracing, err := startTracing(ctx, creds.Identity)
 	if err != nil {
 		return err
 	}
 	defer stopTracing()
-	if config.UID != 0 {
-		if err := errors.Join(confine.ToWorkingDirectory(), confine.ToUser(config.UID, keep...)); err != nil {
+	if config.UID != 0 && role == pki.NodeAgent {
+		return errors.New("the nodeagent must stay root; remove uid from its configuration")
+	}
+	if config.UID != 0 || role == pki.Proxy {
+		if err := copyResolverFiles(config.Proxy.ResolvConf); err != nil {
 			return err
 		}
 	}
-	return main(ctx, Env{Config: config, Credentials: creds, Ready: ready})
+	if config.UID != 0 {
+		if err := errors.Join(giveHomeTo(config.UID), confine.ToWorkingDirectory(), confine.ToUser(config.UID, keep...)); err != nil {
+			return err
+		}
+	}
+
+	env := Env{Config: config, Credentials: creds, Ready: ready}
+	var duties sync.WaitGroup
+	defer duties.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	duties.Go(func() { env.keepRenewed(ctx) })
+	duties.Go(func() { env.keepAnnounced(ctx) })
+	return main(ctx, env)
 }
 
 // Listen opens the service's address.
@@ -71,9 +97,15 @@ type Mesh struct {
 
 // Join connects to etcd and the monitor, and opens the service's spool.
 func (e Env) Join(ctx context.Context) (*Mesh, error) {
+	if len(e.Config.Etcd) == 0 || e.Config.Monitor == "" {
+		return nil, errors.New("etcd and monitor are required in its configuration")
+	}
 	store, err := state.Open(ctx, e.Config.Etcd, e.Credentials)
 	if err != nil {
 		return nil, err
+	}
+	if err := e.announce(ctx, store); err != nil {
+		return nil, errors.Join(err, store.Close())
 	}
 	monitor, err := rpc.Dial(e.Credentials, pki.Monitor, e.Config.Monitor)
 	if err != nil {

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -30,7 +31,7 @@ const (
 )
 
 // A Store has one table for each kind of record. All that a tenant owns has the tenant as the first
-// part of its key.
+// part of its key, but for claims, which are the hosts' index to it and go with their sandboxes.
 type Store struct {
 	Client *clientv3.Client
 
@@ -39,9 +40,17 @@ type Store struct {
 	Engagements Table[*firebreakv1.Engagement] // tenant, name
 	Templates   Table[*firebreakv1.Template]   // tenant, name
 	Sandboxes   Table[*firebreakv1.Sandbox]    // tenant, id
-	Requests    Table[*meshv1.RequestRecord]   // tenant, engagement, hash of the request id
-	Exits       Table[*meshv1.ExitRecord]      // tenant, sandbox
-	Nodes       Table[*meshv1.NodeRecord]      // name
+	Snapshots   Table[*meshv1.SnapshotRecord]  // tenant, id
+	// SnapshotNames has an entry for each snapshot that a client keeps, under its id if it has no name.
+	SnapshotNames Table[*meshv1.SnapshotRef]   // tenant, engagement, name
+	Requests      Table[*meshv1.RequestRecord] // tenant, engagement, hash of the request id
+	Exits         Table[*meshv1.ExitRecord]    // tenant, VM
+
+	Nodes   Table[*meshv1.NodeRecord]   // name
+	Hosts   Table[*meshv1.HostRecord]   // name
+	Members Table[*meshv1.MemberRecord] // role, instance
+	Claims  Table[*meshv1.Claim]        // node, sandbox, VM
+	Bakes   Table[*meshv1.BakeRecord]   // compatibility, size
 }
 
 // Open connects to etcd, and refuses data in a format that it does not know.
@@ -49,27 +58,42 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 	client, err := clientv3.New(clientv3.Config{
 		Endpoints: endpoints, TLS: creds.Client(pki.Etcd), Logger: zap.NewNop(),
 		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 5 * time.Second,
-		DialOptions: []grpc.DialOption{grpc.WithNoProxy(), grpc.WithAuthority(pki.Etcd.ServerName())},
+		DialOptions: []grpc.DialOption{
+			grpc.WithNoProxy(), grpc.WithAuthority(pki.Etcd.ServerName()),
+			// gRPC's own pauses grow to minutes, and a host that is back must be seen to be at once.
+			grpc.WithConnectParams(grpc.ConnectParams{
+				Backoff: backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second}, MinConnectTimeout: 4 * time.Second,
+			}),
+		},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("connecting to etcd: %w", err)
 	}
 	s := &Store{
-		Client:      client,
-		Tenants:     newTable[*firebreakv1.Tenant](client, "tenants", "tenant"),
-		Tokens:      newTable[*meshv1.TokenRecord](client, "tokens", "token"),
-		Engagements: newTable[*firebreakv1.Engagement](client, "engagements", "engagement"),
-		Templates:   newTable[*firebreakv1.Template](client, "templates", "template"),
-		Sandboxes:   newTable[*firebreakv1.Sandbox](client, "sandboxes", "sandbox"),
-		Requests:    newTable[*meshv1.RequestRecord](client, "requests", "request"),
-		Exits:       newTable[*meshv1.ExitRecord](client, "exits", "exit"),
-		Nodes:       newTable[*meshv1.NodeRecord](client, "nodes", "node"),
+		Client:        client,
+		Tenants:       newTable[*firebreakv1.Tenant](client, "tenants", "tenant"),
+		Tokens:        newTable[*meshv1.TokenRecord](client, "tokens", "token"),
+		Engagements:   newTable[*firebreakv1.Engagement](client, "engagements", "engagement"),
+		Templates:     newTable[*firebreakv1.Template](client, "templates", "template"),
+		Sandboxes:     newTable[*firebreakv1.Sandbox](client, "sandboxes", "sandbox"),
+		Requests:      newTable[*meshv1.RequestRecord](client, "requests", "request"),
+		Exits:         newTable[*meshv1.ExitRecord](client, "exits", "exit"),
+		Nodes:         newTable[*meshv1.NodeRecord](client, "nodes", "node"),
+		Snapshots:     newTable[*meshv1.SnapshotRecord](client, "snapshots", "snapshot"),
+		SnapshotNames: newTable[*meshv1.SnapshotRef](client, "snapshot-names", "snapshot"),
+		Hosts:         newTable[*meshv1.HostRecord](client, "hosts", "host"),
+		Members:       newTable[*meshv1.MemberRecord](client, "members", "member"),
+		Claims:        newTable[*meshv1.Claim](client, "claims", "claim"),
+		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),
 	}
 	if err := s.checkFormat(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("etcd at %v: %w", endpoints, err), client.Close())
 	}
 	return s, nil
 }
+
+// ClaimKey is where a claim is stored.
+func ClaimKey(c *meshv1.Claim) Key { return Key{c.GetNode(), c.GetSandbox(), c.GetVm()} }
 
 func (s *Store) checkFormat(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
@@ -87,11 +111,7 @@ func (s *Store) checkFormat(ctx context.Context) error {
 // Close disconnects.
 func (s *Store) Close() error { return s.Client.Close() }
 
-// Commit makes all of the changes if all of the conditions hold, and reports whether they did.
-func (s *Store) Commit(ctx context.Context, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
-	return commit(ctx, s.Client, conditions, changes...)
-}
-
+// commit makes all of the changes if all of the conditions hold, and reports whether they did.
 func commit(ctx context.Context, client *clientv3.Client, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
 	bounded, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

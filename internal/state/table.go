@@ -47,6 +47,14 @@ func (t Table[T]) NotFound(name string) error {
 // IsNotFound reports whether err came from NotFound.
 func IsNotFound(err error) bool { return status.Code(err) == codes.NotFound }
 
+// IgnoreNotFound returns nil for an error from NotFound.
+func IgnoreNotFound(err error) error {
+	if IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
 func unavailable(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
@@ -92,11 +100,7 @@ func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
 	return reply.Kvs[0].ModRevision, nil
 }
 
-// Absent is the condition that there is no such record.
-func (t Table[T]) Absent(key Key) clientv3.Cmp { return absent(t.path(key)) }
-
-// PutOp is the change that stores a record.
-func (t Table[T]) PutOp(key Key, record T, options ...clientv3.OpOption) clientv3.Op {
+func (t Table[T]) putOp(key Key, record T, options ...clientv3.OpOption) clientv3.Op {
 	value, err := proto.Marshal(record)
 	if err != nil {
 		// Only text that is not UTF-8 can do this, and it is cleaned where it comes in.
@@ -107,13 +111,13 @@ func (t Table[T]) PutOp(key Key, record T, options ...clientv3.OpOption) clientv
 
 // Put stores a record, whether or not there is one.
 func (t Table[T]) Put(ctx context.Context, key Key, record T, options ...clientv3.OpOption) error {
-	_, err := commit(ctx, t.client, nil, t.PutOp(key, record, options...))
+	_, err := commit(ctx, t.client, nil, t.putOp(key, record, options...))
 	return err
 }
 
 // Create stores a record that must be new.
 func (t Table[T]) Create(ctx context.Context, key Key, record T) error {
-	created, err := commit(ctx, t.client, []clientv3.Cmp{t.Absent(key)}, t.PutOp(key, record))
+	created, err := commit(ctx, t.client, []clientv3.Cmp{absent(t.path(key))}, t.putOp(key, record))
 	if err == nil && !created {
 		return status.Errorf(codes.AlreadyExists, "the %s %q already exists", t.noun, key[len(key)-1])
 	}
@@ -131,7 +135,7 @@ func (t Table[T]) Update(ctx context.Context, key Key, change func(T) error) (T,
 			return record, err
 		}
 		unchanged := clientv3.Compare(clientv3.ModRevision(t.path(key)), "=", revision)
-		if stored, err := commit(ctx, t.client, []clientv3.Cmp{unchanged}, t.PutOp(key, record)); stored || err != nil {
+		if stored, err := commit(ctx, t.client, []clientv3.Cmp{unchanged}, t.putOp(key, record)); stored || err != nil {
 			return record, err
 		}
 	}
@@ -175,6 +179,40 @@ func (t Table[T]) List(ctx context.Context, prefix Key, after string) iter.Seq2[
 			more = reply.More
 		}
 	}
+}
+
+// All returns the records below a prefix as they were at one moment. It is for small records.
+func (t Table[T]) All(ctx context.Context, prefix Key) ([]T, error) {
+	records, _, err := t.all(ctx, prefix)
+	return records, err
+}
+
+func (t Table[T]) all(ctx context.Context, prefix Key) (records []T, revision int64, err error) {
+	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix())
+	if err != nil {
+		return nil, 0, err
+	}
+	for _, kv := range reply.Kvs {
+		record, err := t.decode(kv.Key, kv.Value)
+		if err != nil {
+			return nil, 0, err
+		}
+		records = append(records, record)
+	}
+	return records, reply.Header.Revision, nil
+}
+
+// Names returns the rest of each key below a prefix.
+func (t Table[T]) Names(ctx context.Context, prefix Key) (map[string]bool, error) {
+	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	if err != nil {
+		return nil, err
+	}
+	names := map[string]bool{}
+	for _, kv := range reply.Kvs {
+		names[strings.TrimPrefix(string(kv.Key), t.below(prefix))] = true
+	}
+	return names, nil
 }
 
 func (t Table[T]) below(prefix Key) string {

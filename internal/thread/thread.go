@@ -44,6 +44,15 @@ func NewNamespace() (*Namespace, error) {
 	return ns, nil
 }
 
+// NamespaceOf opens the network namespace of a process.
+func NamespaceOf(pid int) (*Namespace, error) {
+	file, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
+	if err != nil {
+		return nil, err
+	}
+	return &Namespace{file}, nil
+}
+
 // Do calls f inside the namespace. Sockets that f opens and processes that it starts stay there;
 // goroutines that it starts do not.
 func (ns *Namespace) Do(f func() error) error {

@@ -12,6 +12,9 @@ import (
 // DefaultTenant always exists. Platform tokens belong to it.
 const DefaultTenant = "default"
 
+// BootstrapFile is the usual name of the file that holds a cluster's first platform token.
+const BootstrapFile = "bootstrap.token"
+
 // A Token is a parsed token.
 type Token struct{ Tenant, ID, secret string }
 

@@ -1,4 +1,5 @@
-// Package wait has the two ways in which goroutines here wait: for a time, and for a change.
+// Package wait has the ways in which goroutines here wait: for a time, for a change, and for a clock
+// that can be stopped.
 package wait
 
 import (

@@ -22,6 +22,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -29,7 +31,7 @@ import (
 // Config says how to reach the API. Each empty field is taken from its environment variable, and
 // failing that from the data directory of `firebreak dev`.
 type Config struct {
-	// Address is HOST:PORT. FIREBREAK_ADDR.
+	// Address is HOST:PORT, or several with commas, of which the first that answers is used. FIREBREAK_ADDR.
 	Address string `json:"address"`
 	// Token authenticates every call. FIREBREAK_TOKEN.
 	Token string `json:"token"`
@@ -106,6 +108,8 @@ type Client struct {
 	Engagements firebreakv1.EngagementServiceClient
 	Templates   firebreakv1.TemplateServiceClient
 	Sandboxes   firebreakv1.SandboxServiceClient
+	Snapshots   firebreakv1.SnapshotServiceClient
+	Cluster     firebreakv1.ClusterServiceClient
 	Commands    firebreakv1.CommandServiceClient
 	Files       firebreakv1.FileServiceClient
 	Evidence    firebreakv1.EventServiceClient
@@ -123,7 +127,15 @@ func Connect(config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	conn, err := grpc.NewClient("passthrough:///"+config.Address, append([]grpc.DialOption{
+	var servers resolver.State
+	for address := range strings.SplitSeq(config.Address, ",") {
+		address = strings.TrimSpace(address)
+		servers.Addresses = append(servers.Addresses, resolver.Address{Addr: address, ServerName: address})
+	}
+	fixed := manual.NewBuilderWithScheme("firebreak")
+	fixed.InitialState(servers)
+	conn, err := grpc.NewClient("firebreak:///"+servers.Addresses[0].Addr, append([]grpc.DialOption{
+		grpc.WithResolvers(fixed),
 		grpc.WithTransportCredentials(credentials.NewTLS(secure)),
 		grpc.WithPerRPCCredentials(bearer{strings.TrimSpace(config.Token), config.Tenant}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second, Timeout: 30 * time.Second}),
@@ -134,6 +146,7 @@ func Connect(config Config) (*Client, error) {
 	return &Client{
 		Tenants: firebreakv1.NewTenantServiceClient(conn), Engagements: firebreakv1.NewEngagementServiceClient(conn),
 		Templates: firebreakv1.NewTemplateServiceClient(conn), Sandboxes: firebreakv1.NewSandboxServiceClient(conn),
+		Snapshots: firebreakv1.NewSnapshotServiceClient(conn), Cluster: firebreakv1.NewClusterServiceClient(conn),
 		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
 	}, nil

@@ -41,6 +41,12 @@ func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
 	return err
 }
 
+// CloseEngagement destroys its sandboxes and snapshots, and seals its log.
+func (c *Client) CloseEngagement(ctx context.Context, name string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.CloseEngagement(ctx, &firebreakv1.CloseEngagementRequest{Name: name})
+	return reply.GetEngagement(), err
+}
+
 // pages yields the items of every page. An error is the last thing that it yields.
 func pages[T any](fetch func(token string) (items []T, next string, err error)) iter.Seq2[T, error] {
 	return func(yield func(T, error) bool) {
@@ -69,6 +75,22 @@ func (c *Client) ListSandboxes(ctx context.Context, filter *firebreakv1.ListSand
 		req.PageToken = token
 		reply, err := c.Sandboxes.ListSandboxes(ctx, req)
 		return reply.GetSandboxes(), reply.GetNextPageToken(), err
+	})
+}
+
+// ListSnapshots yields the snapshots that match.
+func (c *Client) ListSnapshots(ctx context.Context, filter *firebreakv1.ListSnapshotsRequest) iter.Seq2[*firebreakv1.Snapshot, error] {
+	return pages(func(token string) ([]*firebreakv1.Snapshot, string, error) {
+		reply, err := c.Snapshots.ListSnapshots(ctx, &firebreakv1.ListSnapshotsRequest{Engagement: filter.GetEngagement(), Sandbox: filter.GetSandbox(), PageSize: filter.GetPageSize(), PageToken: token})
+		return reply.GetSnapshots(), reply.GetNextPageToken(), err
+	})
+}
+
+// ListNodes yields the cluster's hosts.
+func (c *Client) ListNodes(ctx context.Context) iter.Seq2[*firebreakv1.Node, error] {
+	return pages(func(token string) ([]*firebreakv1.Node, string, error) {
+		reply, err := c.Cluster.ListNodes(ctx, &firebreakv1.ListNodesRequest{PageToken: token})
+		return reply.GetNodes(), reply.GetNextPageToken(), err
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -53,15 +54,29 @@ func (s *server) Ingest(ctx context.Context, req *meshv1.IngestRequest) (*meshv1
 		return nil, err
 	}
 	defer s.appended.Notify()
+	defer fault.Point("evidence.stored")
 	return &meshv1.IngestResponse{}, s.store.Append(ctx, evidence.Batch{
 		Log:      evidence.LogName{Tenant: req.GetTenant(), Engagement: req.GetEngagement()},
 		Producer: producer.String(), Stream: req.GetStream(), FirstSequence: req.GetFirstSequence(), Events: req.GetEvents(),
 	})
 }
 
+type logRequest interface {
+	GetEngagement() string
+	GetLate() bool
+}
+
+func logOf(ctx context.Context, req logRequest) evidence.LogName {
+	log := evidence.LogName{Tenant: rpc.Tenant(ctx), Engagement: req.GetEngagement()}
+	if req.GetLate() {
+		return log.Late()
+	}
+	return log
+}
+
 func (s *server) StreamEvents(req *firebreakv1.StreamEventsRequest, stream firebreakv1.EventService_StreamEventsServer) error {
 	ctx := stream.Context()
-	log := evidence.LogName{Tenant: rpc.Tenant(ctx), Engagement: req.GetEngagement()}
+	log := logOf(ctx, req)
 	wanted := func(e *firebreakv1.Event) bool {
 		isKind := func(kind string) bool { return e.GetKind() == kind || strings.HasPrefix(e.GetKind(), kind+".") }
 		return (req.GetSandbox() == "" || e.GetSandbox() == req.GetSandbox()) &&
@@ -91,6 +106,6 @@ func (s *server) StreamEvents(req *firebreakv1.StreamEventsRequest, stream fireb
 }
 
 func (s *server) GetCheckpoint(ctx context.Context, req *firebreakv1.GetCheckpointRequest) (*firebreakv1.GetCheckpointResponse, error) {
-	checkpoint, err := s.store.Checkpoint(ctx, evidence.LogName{Tenant: rpc.Tenant(ctx), Engagement: req.GetEngagement()})
+	checkpoint, err := s.store.Checkpoint(ctx, logOf(ctx, req))
 	return &firebreakv1.GetCheckpointResponse{Checkpoint: checkpoint, PublicKey: s.publicKey}, err
 }

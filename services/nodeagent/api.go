@@ -6,7 +6,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -25,22 +24,61 @@ type api struct {
 	firebreakv1.UnimplementedFileServiceServer
 
 	sandboxes *sandbox.Set
+	peers     peers
+	census    *census
+}
+
+// final marks an error as the host's answer, unless the next nodeagent or the next call may do better.
+func (a *api) final(ctx context.Context, err error) error {
+	switch {
+	case err == nil || ctx.Err() != nil:
+		return err
+	case a.sandboxes.Stopping():
+		return sandbox.ErrStopping
+	}
+	return rpc.Final(ctx, err)
 }
 
 func (a *api) CreateVM(ctx context.Context, req *meshv1.CreateVMRequest) (*meshv1.CreateVMResponse, error) {
-	expires, err := a.sandboxes.Create(ctx, rpc.Actor(ctx), req)
-	if err != nil || expires.IsZero() {
-		return &meshv1.CreateVMResponse{}, err
+	source, err := a.peers.source(req.GetSource())
+	if err != nil {
+		return nil, err
 	}
-	return &meshv1.CreateVMResponse{ExpireTime: timestamppb.New(expires)}, nil
+	expires, err := a.sandboxes.Create(ctx, req, source)
+	return &meshv1.CreateVMResponse{ExpireTime: expires}, a.final(ctx, err)
 }
 
-func (a *api) DeleteVM(ctx context.Context, req *meshv1.DeleteVMRequest) (*meshv1.DeleteVMResponse, error) {
-	return &meshv1.DeleteVMResponse{}, a.sandboxes.Delete(ctx, req.GetId(), req.GetReason(), rpc.Actor(ctx))
+func (a *api) DeleteVMs(ctx context.Context, req *meshv1.DeleteVMsRequest) (*meshv1.DeleteVMsResponse, error) {
+	return &meshv1.DeleteVMsResponse{}, a.final(ctx, a.sandboxes.Delete(ctx, req.GetSandbox(), req.GetReason(), rpc.Actor(ctx)))
+}
+
+func (a *api) TakeSnapshot(ctx context.Context, req *meshv1.TakeSnapshotRequest) (*meshv1.TakeSnapshotResponse, error) {
+	reply, err := a.sandboxes.Snapshot(ctx, req.GetRecord())
+	return reply, a.final(ctx, err)
+}
+
+func (a *api) CopySnapshot(ctx context.Context, req *meshv1.CopySnapshotRequest) (*meshv1.CopySnapshotResponse, error) {
+	source, err := a.peers.source(req.GetSource())
+	if err != nil {
+		return nil, err
+	}
+	pulled, err := a.sandboxes.Pull(ctx, source)
+	if err == nil {
+		defer pulled.Release()
+		err = pulled.Sync()
+	}
+	return &meshv1.CopySnapshotResponse{}, a.final(ctx, err)
+}
+
+func (a *api) DropSnapshot(_ context.Context, req *meshv1.DropSnapshotRequest) (*meshv1.DropSnapshotResponse, error) {
+	return &meshv1.DropSnapshotResponse{}, a.sandboxes.Host.Snapshots.Drop(req.GetId())
 }
 
 func (a *api) FlushNode(ctx context.Context, req *meshv1.FlushNodeRequest) (*meshv1.FlushNodeResponse, error) {
 	_, err := a.sandboxes.Proxy.FlushProxy(ctx, &meshv1.FlushProxyRequest{Tenant: req.GetTenant(), Engagement: req.GetEngagement()})
+	if e := (sandbox.Engagement{req.GetTenant(), req.GetEngagement()}); a.sandboxes.Engagements()[e] {
+		err = errors.Join(err, a.census.readExpiry(ctx, e, false))
+	}
 	return &meshv1.FlushNodeResponse{}, errors.Join(err, a.sandboxes.Spool.Flush(ctx, req.GetTenant(), req.GetEngagement()))
 }
 

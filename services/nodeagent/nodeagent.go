@@ -3,11 +3,16 @@
 package nodeagent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
+	"net"
 	"os"
 	"sync"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -18,19 +23,33 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sandbox"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
-// Main runs the nodeagent. Its VMs stop with it.
+// memoryOvercommit is how many times the host's memory its guests may have between them, by default.
+// Most of a guest's memory is never touched, or is shared with its template.
+const memoryOvercommit = 4
+
+// Main runs the nodeagent.
 func Main(ctx context.Context, env service.Env) error {
 	config := env.Config.NodeAgent
-	if config.FirstUID <= 0 {
-		return errors.New("nodeagent.first_uid is required: it starts the range of users that VMs run as")
+	if err := config.Check(); err != nil {
+		return err
 	}
+	listener, err := env.Listen(ctx)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
 	host, err := chooseDriver(ctx, config)
 	if err != nil {
 		return err
 	}
 	defer host.Close()
+	node, err := describe(env, host, listener.Addr())
+	if err != nil {
+		return err
+	}
 	mesh, err := env.Join(ctx)
 	if err != nil {
 		return err
@@ -41,48 +60,71 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer proxy.Close()
-	listener, err := env.Listen(ctx)
-	if err != nil {
+	others := peers{self: node.GetName(), conns: rpc.NewPool(env.Credentials, pki.NodeAgent)}
+	defer others.conns.Close()
+
+	member := newMembership(mesh.Store, node)
+	defer member.leave(ctx) // After the sandboxes, to report their ends.
+	shared := &templates{store: mesh.Store, host: host, peers: others}
+	sandboxes := sandbox.NewSet(sandbox.Options{
+		Node: node.GetName(), Host: host, Spool: mesh.Spool, Proxy: meshv1.NewProxyServiceClient(proxy), ProxySocket: config.ProxySocket,
+		LostAfter: config.LostAfter, Template: shared.get, Report: member.report,
+	})
+	letGo := sandboxes.Leave
+	if config.StopVMs {
+		letGo = sandboxes.Shutdown
+	}
+	defer letGo()
+	count := &census{store: mesh.Store, member: member, sandboxes: sandboxes, revisions: map[sandbox.Engagement]int64{}}
+	if err := count.recover(ctx); err != nil {
 		return err
 	}
-	defer listener.Close()
 
-	node := &meshv1.NodeRecord{
-		Name: env.Credentials.Identity.Instance, Address: listener.Addr().String(),
-		Driver: host.Info().Name, Isolation: firebreakv1.Isolation_ISOLATION_KVM,
+	server, handlers := rpc.NewMeshServer(env.Credentials), &api{sandboxes: sandboxes, peers: others, census: count}
+	meshv1.RegisterNodeServiceServer(server, handlers)
+	meshv1.RegisterPeerServiceServer(server, snapshot.Server{Store: host.Snapshots})
+	firebreakv1.RegisterCommandServiceServer(server, handlers)
+	firebreakv1.RegisterFileServiceServer(server, handlers)
+
+	var duties sync.WaitGroup
+	defer duties.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	duties.Go(func() { count.keep(ctx) })
+	duties.Go(func() { sandboxes.GuardDisk(ctx) })
+	duties.Go(func() {
+		// While it serves, since the host that it pulls from may be starting too.
+		base, _ := shared.get(ctx, machine.SizeOf(template.Base()))
+		if base.Release(); ctx.Err() == nil {
+			env.Ready(node.GetAddress())
+		}
+	})
+	// At once, so that calls in progress learn why they end.
+	context.AfterFunc(ctx, letGo)
+	return rpc.Serve(ctx, server, listener)
+}
+
+func describe(env service.Env, host *machine.Host, listening net.Addr) (*meshv1.NodeRecord, error) {
+	config := env.Config.NodeAgent
+	if address, ok := listening.(*net.TCPAddr); ok && address.IP.IsUnspecified() && config.Advertise == "" {
+		return nil, errors.New("listen names no one address, so nodeagent.advertise must say where other machines reach this one")
 	}
+	var info unix.Sysinfo_t
+	if err := unix.Sysinfo(&info); err != nil {
+		return nil, err
+	}
+	memory := info.Totalram * uint64(info.Unit) >> 20
+	node := &meshv1.NodeRecord{
+		Name: env.Credentials.Identity.Instance, Address: cmp.Or(config.Advertise, listening.String()), Labels: config.Labels,
+		Driver: host.Info().Name, Isolation: firebreakv1.Isolation_ISOLATION_KVM, Compatibility: host.Compatibility(),
+		MaxSandboxes: min(cmp.Or(config.MaxSandboxes, machine.MaxMachines), machine.MaxMachines),
+		MaxMemoryMib: cmp.Or(config.MaxMemoryMiB, memory*memoryOvercommit), LostAfter: durationpb.New(config.LostAfter),
+	}
+	node.LargestMemoryMib = min(memory, node.GetMaxMemoryMib())
 	if host.Info().Emulated {
 		node.Isolation = firebreakv1.Isolation_ISOLATION_EMULATED
 	}
-	member := newMembership(mesh.Store, node)
-	sandboxes := &sandbox.Set{
-		Host: host, Spool: mesh.Spool, Report: member.report,
-		Proxy: meshv1.NewProxyServiceClient(proxy), ProxySocket: config.ProxySocket,
-	}
-	// Membership outlasts the sandboxes, to report their ends.
-	var staying sync.WaitGroup
-	defer staying.Wait()
-	memberCtx, leave := context.WithCancel(context.WithoutCancel(ctx))
-	defer leave()
-	defer sandboxes.Shutdown()
-	if err := member.recover(ctx, sandboxes); err != nil {
-		return err
-	}
-	session, err := member.register(memberCtx)
-	if err != nil {
-		return err
-	}
-	staying.Go(func() { member.stay(memberCtx, session) })
-	staying.Go(func() { sandboxes.GuardDisk(memberCtx) })
-
-	server, handlers := rpc.NewMeshServer(env.Credentials), &api{sandboxes: sandboxes}
-	meshv1.RegisterNodeServiceServer(server, handlers)
-	firebreakv1.RegisterCommandServiceServer(server, handlers)
-	firebreakv1.RegisterFileServiceServer(server, handlers)
-	// At once, so that calls in progress learn why they end.
-	context.AfterFunc(ctx, sandboxes.Shutdown)
-	env.Ready(node.GetAddress())
-	return rpc.Serve(ctx, server, listener)
+	return node, nil
 }
 
 func chooseDriver(ctx context.Context, config service.NodeAgentConfig) (*machine.Host, error) {

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -45,7 +46,7 @@ type attached struct {
 // Main runs the proxy.
 func Main(ctx context.Context, env service.Env) error {
 	config := env.Config.Proxy
-	resolver, err := upstream.NewResolver(config.ResolvConf)
+	resolver, err := upstream.NewResolver(service.ResolvConfFile)
 	if err != nil {
 		return err
 	}
@@ -61,7 +62,7 @@ func Main(ctx context.Context, env service.Env) error {
 	defer mesh.Close()
 	s := &server{
 		spool:       mesh.Spool,
-		engagements: &standing.Registry{Store: mesh.Store, Spool: mesh.Spool, Timeout: config.EtcdTimeout},
+		engagements: &standing.Registry{Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout},
 		upstream:    gateway.Upstream{Resolver: resolver, Pinger: pinger},
 		vms:         map[string]*attached{},
 	}
@@ -102,7 +103,7 @@ func Main(ctx context.Context, env service.Env) error {
 func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	link, who, socket, err := handoff.Receive(conn)
+	link, who, files, err := handoff.Receive(conn)
 	if err != nil {
 		slog.Warn("refused an attachment", "error", err)
 		link.Answer(err)
@@ -110,18 +111,19 @@ func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 	}
 	e, err := s.engagements.Acquire(ctx, who.GetTenant(), who.GetEngagement())
 	if err != nil {
-		socket.Close()
+		files.Close()
 		link.Answer(fmt.Errorf("loading the policy: %w", err))
 		return
 	}
 	defer e.Release()
-	g, err := gateway.Start(socket, who, e, s.upstream)
+	g, err := gateway.Start(files, who, e, s.upstream)
 	if err != nil {
 		link.Answer(err)
 		return
 	}
 	defer g.Close()
 
+	fault.Point("create.attached")
 	vm := &attached{who, g}
 	s.mu.Lock()
 	s.vms[who.GetSandbox()] = vm

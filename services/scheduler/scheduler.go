@@ -4,11 +4,14 @@ package scheduler
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"os"
 	"strings"
 	"sync"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/api"
@@ -31,9 +34,15 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer mesh.Close()
-	hosts := &fleet.Fleet{Store: mesh.Store, Credentials: env.Credentials, AllowEmulation: config.AllowEmulation}
-	defer hosts.Close()
+	hosts := &fleet.Fleet{
+		Store: mesh.Store, Spool: mesh.Spool, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
+		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(),
+	}
+	defer hosts.Hosts.Close()
 	handlers := &api.Server{Store: mesh.Store, Spool: mesh.Spool, Fleet: hosts, Monitor: firebreakv1.NewEventServiceClient(mesh.Monitor)}
+	if handlers.Authority, err = pki.LoadAuthority(pki.AuthorityFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	if err := handlers.Bootstrap(ctx, strings.TrimSpace(string(bootstrapToken))); err != nil {
 		return err
 	}

@@ -37,6 +37,8 @@ const (
 	Role_ROLE_AUDITOR Role = 4
 	// Drives the sandboxes of one engagement.
 	Role_ROLE_AGENT Role = 5
+	// Joins one host to the cluster, once. Only CreateJoinToken makes such a token.
+	Role_ROLE_JOIN Role = 6
 )
 
 // Enum value maps for Role.
@@ -48,6 +50,7 @@ var (
 		3: "ROLE_OPERATOR",
 		4: "ROLE_AUDITOR",
 		5: "ROLE_AGENT",
+		6: "ROLE_JOIN",
 	}
 	Role_value = map[string]int32{
 		"ROLE_UNSPECIFIED": 0,
@@ -56,6 +59,7 @@ var (
 		"ROLE_OPERATOR":    3,
 		"ROLE_AUDITOR":     4,
 		"ROLE_AGENT":       5,
+		"ROLE_JOIN":        6,
 	}
 )
 
@@ -95,6 +99,7 @@ const (
 	Service_SERVICE_NODEAGENT   Service = 2
 	Service_SERVICE_PROXY       Service = 3
 	Service_SERVICE_MONITOR     Service = 4
+	Service_SERVICE_ETCD        Service = 5
 )
 
 // Enum value maps for Service.
@@ -105,6 +110,7 @@ var (
 		2: "SERVICE_NODEAGENT",
 		3: "SERVICE_PROXY",
 		4: "SERVICE_MONITOR",
+		5: "SERVICE_ETCD",
 	}
 	Service_value = map[string]int32{
 		"SERVICE_UNSPECIFIED": 0,
@@ -112,6 +118,7 @@ var (
 		"SERVICE_NODEAGENT":   2,
 		"SERVICE_PROXY":       3,
 		"SERVICE_MONITOR":     4,
+		"SERVICE_ETCD":        5,
 	}
 )
 
@@ -223,7 +230,7 @@ const file_firebreak_v1_access_proto_rawDesc = "" +
 	"\x19firebreak/v1/access.proto\x12\ffirebreak.v1\x1a google/protobuf/descriptor.proto\"e\n" +
 	"\x06Access\x12(\n" +
 	"\x05roles\x18\x01 \x03(\x0e2\x12.firebreak.v1.RoleR\x05roles\x121\n" +
-	"\bservices\x18\x02 \x03(\x0e2\x15.firebreak.v1.ServiceR\bservices*t\n" +
+	"\bservices\x18\x02 \x03(\x0e2\x15.firebreak.v1.ServiceR\bservices*\x83\x01\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rROLE_PLATFORM\x10\x01\x12\x0e\n" +
@@ -232,13 +239,15 @@ const file_firebreak_v1_access_proto_rawDesc = "" +
 	"\rROLE_OPERATOR\x10\x03\x12\x10\n" +
 	"\fROLE_AUDITOR\x10\x04\x12\x0e\n" +
 	"\n" +
-	"ROLE_AGENT\x10\x05*x\n" +
+	"ROLE_AGENT\x10\x05\x12\r\n" +
+	"\tROLE_JOIN\x10\x06*\x8a\x01\n" +
 	"\aService\x12\x17\n" +
 	"\x13SERVICE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11SERVICE_SCHEDULER\x10\x01\x12\x15\n" +
 	"\x11SERVICE_NODEAGENT\x10\x02\x12\x11\n" +
 	"\rSERVICE_PROXY\x10\x03\x12\x13\n" +
-	"\x0fSERVICE_MONITOR\x10\x04:N\n" +
+	"\x0fSERVICE_MONITOR\x10\x04\x12\x10\n" +
+	"\fSERVICE_ETCD\x10\x05:N\n" +
 	"\x06access\x12\x1e.google.protobuf.MethodOptions\x18\xf4\x93\x03 \x01(\v2\x14.firebreak.v1.AccessR\x06accessBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (

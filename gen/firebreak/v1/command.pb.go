@@ -205,8 +205,11 @@ type Command struct {
 	ShedCount uint64 `protobuf:"varint,13,opt,name=shed_count,json=shedCount,proto3" json:"shed_count,omitempty"`
 	// The proxy could not be asked, so the three fields above say nothing.
 	DenialsUnknown bool `protobuf:"varint,14,opt,name=denials_unknown,json=denialsUnknown,proto3" json:"denials_unknown,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Output that is missing: it was on its way when the host's nodeagent restarted, or when the
+	// snapshot that the sandbox came from was taken.
+	MissingOutputSize uint64 `protobuf:"varint,15,opt,name=missing_output_size,json=missingOutputSize,proto3" json:"missing_output_size,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Command) Reset() {
@@ -335,6 +338,13 @@ func (x *Command) GetDenialsUnknown() bool {
 		return x.DenialsUnknown
 	}
 	return false
+}
+
+func (x *Command) GetMissingOutputSize() uint64 {
+	if x != nil {
+		return x.MissingOutputSize
+	}
+	return 0
 }
 
 // Denial counts attempts on one address or name that were stopped for one reason.
@@ -1097,7 +1107,7 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:Y\xbaHV\x1aT\n" +
-	"\aprogram\x12\x1eargv must start with a program\x1a)size(this.argv) > 0 && this.argv[0] != ''\"\x81\x04\n" +
+	"\aprogram\x12\x1eargv must start with a program\x1a)size(this.argv) > 0 && this.argv[0] != ''\"\xb1\x04\n" +
 	"\aCommand\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\asandbox\x18\x02 \x01(\tR\asandbox\x120\n" +
@@ -1117,7 +1127,8 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\fdenied_count\x18\f \x01(\x04R\vdeniedCount\x12\x1d\n" +
 	"\n" +
 	"shed_count\x18\r \x01(\x04R\tshedCount\x12'\n" +
-	"\x0fdenials_unknown\x18\x0e \x01(\bR\x0edenialsUnknown\"X\n" +
+	"\x0fdenials_unknown\x18\x0e \x01(\bR\x0edenialsUnknown\x12.\n" +
+	"\x13missing_output_size\x18\x0f \x01(\x04R\x11missingOutputSize\"X\n" +
 	"\x06Denial\x12 \n" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n" +

@@ -28,8 +28,12 @@ type EngagementState int32
 const (
 	EngagementState_ENGAGEMENT_STATE_UNSPECIFIED EngagementState = 0
 	EngagementState_ENGAGEMENT_STATE_RUNNING     EngagementState = 1
-	// Past its expire_time: no traffic passes and no sandbox starts.
+	// Past its expire_time: no traffic passes, no sandbox starts, and its VMs are frozen. Unless it is
+	// extended, it closes a day later.
 	EngagementState_ENGAGEMENT_STATE_EXPIRED EngagementState = 2
+	EngagementState_ENGAGEMENT_STATE_CLOSING EngagementState = 3
+	// Nothing is left of it but its sealed log.
+	EngagementState_ENGAGEMENT_STATE_CLOSED EngagementState = 4
 )
 
 // Enum value maps for EngagementState.
@@ -38,11 +42,15 @@ var (
 		0: "ENGAGEMENT_STATE_UNSPECIFIED",
 		1: "ENGAGEMENT_STATE_RUNNING",
 		2: "ENGAGEMENT_STATE_EXPIRED",
+		3: "ENGAGEMENT_STATE_CLOSING",
+		4: "ENGAGEMENT_STATE_CLOSED",
 	}
 	EngagementState_value = map[string]int32{
 		"ENGAGEMENT_STATE_UNSPECIFIED": 0,
 		"ENGAGEMENT_STATE_RUNNING":     1,
 		"ENGAGEMENT_STATE_EXPIRED":     2,
+		"ENGAGEMENT_STATE_CLOSING":     3,
+		"ENGAGEMENT_STATE_CLOSED":      4,
 	}
 )
 
@@ -87,9 +95,11 @@ type Engagement struct {
 	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	// What its owner should know about how it is enforced.
-	Notices       []string `protobuf:"bytes,10,rep,name=notices,proto3" json:"notices,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Notices []string `protobuf:"bytes,10,rep,name=notices,proto3" json:"notices,omitempty"`
+	// Its sandboxes may run on hosts that emulate, if the platform allows that too.
+	AllowEmulation bool `protobuf:"varint,11,opt,name=allow_emulation,json=allowEmulation,proto3" json:"allow_emulation,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Engagement) Reset() {
@@ -190,6 +200,13 @@ func (x *Engagement) GetNotices() []string {
 		return x.Notices
 	}
 	return nil
+}
+
+func (x *Engagement) GetAllowEmulation() bool {
+	if x != nil {
+		return x.AllowEmulation
+	}
+	return false
 }
 
 // Scope holds rules in their canonical spelling. Exclusions always win.
@@ -476,6 +493,94 @@ func (x *UpdateEngagementResponse) GetEngagement() *Engagement {
 	return nil
 }
 
+type CloseEngagementRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseEngagementRequest) Reset() {
+	*x = CloseEngagementRequest{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseEngagementRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseEngagementRequest) ProtoMessage() {}
+
+func (x *CloseEngagementRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseEngagementRequest.ProtoReflect.Descriptor instead.
+func (*CloseEngagementRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CloseEngagementRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type CloseEngagementResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Engagement    *Engagement            `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseEngagementResponse) Reset() {
+	*x = CloseEngagementResponse{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseEngagementResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseEngagementResponse) ProtoMessage() {}
+
+func (x *CloseEngagementResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseEngagementResponse.ProtoReflect.Descriptor instead.
+func (*CloseEngagementResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *CloseEngagementResponse) GetEngagement() *Engagement {
+	if x != nil {
+		return x.Engagement
+	}
+	return nil
+}
+
 type GetEngagementRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -485,7 +590,7 @@ type GetEngagementRequest struct {
 
 func (x *GetEngagementRequest) Reset() {
 	*x = GetEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -497,7 +602,7 @@ func (x *GetEngagementRequest) String() string {
 func (*GetEngagementRequest) ProtoMessage() {}
 
 func (x *GetEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -510,7 +615,7 @@ func (x *GetEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEngagementRequest.ProtoReflect.Descriptor instead.
 func (*GetEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetEngagementRequest) GetName() string {
@@ -529,7 +634,7 @@ type GetEngagementResponse struct {
 
 func (x *GetEngagementResponse) Reset() {
 	*x = GetEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -541,7 +646,7 @@ func (x *GetEngagementResponse) String() string {
 func (*GetEngagementResponse) ProtoMessage() {}
 
 func (x *GetEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -554,7 +659,7 @@ func (x *GetEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEngagementResponse.ProtoReflect.Descriptor instead.
 func (*GetEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetEngagementResponse) GetEngagement() *Engagement {
@@ -576,7 +681,7 @@ type ListEngagementsRequest struct {
 
 func (x *ListEngagementsRequest) Reset() {
 	*x = ListEngagementsRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -588,7 +693,7 @@ func (x *ListEngagementsRequest) String() string {
 func (*ListEngagementsRequest) ProtoMessage() {}
 
 func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -601,7 +706,7 @@ func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsRequest.ProtoReflect.Descriptor instead.
 func (*ListEngagementsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListEngagementsRequest) GetPageSize() uint32 {
@@ -629,7 +734,7 @@ type ListEngagementsResponse struct {
 
 func (x *ListEngagementsResponse) Reset() {
 	*x = ListEngagementsResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -641,7 +746,7 @@ func (x *ListEngagementsResponse) String() string {
 func (*ListEngagementsResponse) ProtoMessage() {}
 
 func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -654,7 +759,7 @@ func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsResponse.ProtoReflect.Descriptor instead.
 func (*ListEngagementsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListEngagementsResponse) GetEngagements() []*Engagement {
@@ -675,7 +780,7 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9a\x03\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x03\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -690,7 +795,8 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\vexpire_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\x12\x18\n" +
 	"\anotices\x18\n" +
-	" \x03(\tR\anotices\";\n" +
+	" \x03(\tR\anotices\x12'\n" +
+	"\x0fallow_emulation\x18\v \x01(\bR\x0eallowEmulation\";\n" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\"V\n" +
@@ -709,6 +815,12 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x18UpdateEngagementResponse\x128\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\v2\x18.firebreak.v1.EngagementR\n" +
+	"engagement\"Y\n" +
+	"\x16CloseEngagementRequest\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"S\n" +
+	"\x17CloseEngagementResponse\x128\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\v2\x18.firebreak.v1.EngagementR\n" +
 	"engagement\"W\n" +
 	"\x14GetEngagementRequest\x12?\n" +
 	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"Q\n" +
@@ -722,15 +834,19 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"}\n" +
 	"\x17ListEngagementsResponse\x12:\n" +
 	"\vengagements\x18\x01 \x03(\v2\x18.firebreak.v1.EngagementR\vengagements\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*o\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xaa\x01\n" +
 	"\x0fEngagementState\x12 \n" +
 	"\x1cENGAGEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_RUNNING\x10\x01\x12\x1c\n" +
-	"\x18ENGAGEMENT_STATE_EXPIRED\x10\x022\xbd\x03\n" +
+	"\x18ENGAGEMENT_STATE_EXPIRED\x10\x02\x12\x1c\n" +
+	"\x18ENGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n" +
+	"\x17ENGAGEMENT_STATE_CLOSED\x10\x042\xa6\x04\n" +
 	"\x11EngagementService\x12j\n" +
 	"\x10CreateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
 	"\x01\x02\x12j\n" +
 	"\x10UpdateEngagement\x12%.firebreak.v1.UpdateEngagementRequest\x1a&.firebreak.v1.UpdateEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
+	"\x01\x02\x12g\n" +
+	"\x0fCloseEngagement\x12$.firebreak.v1.CloseEngagementRequest\x1a%.firebreak.v1.CloseEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
 	"\x01\x02\x12d\n" +
 	"\rGetEngagement\x12\".firebreak.v1.GetEngagementRequest\x1a#.firebreak.v1.GetEngagementResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
@@ -752,7 +868,7 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
@@ -762,36 +878,41 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*CreateEngagementResponse)(nil), // 5: firebreak.v1.CreateEngagementResponse
 	(*UpdateEngagementRequest)(nil),  // 6: firebreak.v1.UpdateEngagementRequest
 	(*UpdateEngagementResponse)(nil), // 7: firebreak.v1.UpdateEngagementResponse
-	(*GetEngagementRequest)(nil),     // 8: firebreak.v1.GetEngagementRequest
-	(*GetEngagementResponse)(nil),    // 9: firebreak.v1.GetEngagementResponse
-	(*ListEngagementsRequest)(nil),   // 10: firebreak.v1.ListEngagementsRequest
-	(*ListEngagementsResponse)(nil),  // 11: firebreak.v1.ListEngagementsResponse
-	(*timestamppb.Timestamp)(nil),    // 12: google.protobuf.Timestamp
+	(*CloseEngagementRequest)(nil),   // 8: firebreak.v1.CloseEngagementRequest
+	(*CloseEngagementResponse)(nil),  // 9: firebreak.v1.CloseEngagementResponse
+	(*GetEngagementRequest)(nil),     // 10: firebreak.v1.GetEngagementRequest
+	(*GetEngagementResponse)(nil),    // 11: firebreak.v1.GetEngagementResponse
+	(*ListEngagementsRequest)(nil),   // 12: firebreak.v1.ListEngagementsRequest
+	(*ListEngagementsResponse)(nil),  // 13: firebreak.v1.ListEngagementsResponse
+	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
 	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	12, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	12, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	14, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	14, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
 	3,  // 4: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
 	1,  // 5: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
 	3,  // 6: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
 	1,  // 7: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 8: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 9: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	4,  // 10: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 11: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 12: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	10, // 13: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 14: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 15: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 16: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	11, // 17: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	14, // [14:18] is the sub-list for method output_type
-	10, // [10:14] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	1,  // 8: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 9: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 10: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	4,  // 11: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	6,  // 12: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	8,  // 13: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	10, // 14: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	12, // 15: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 16: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 17: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 18: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 19: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 20: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	16, // [16:21] is the sub-list for method output_type
+	11, // [11:16] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -806,7 +927,7 @@ func file_firebreak_v1_engagement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	EngagementService_CreateEngagement_FullMethodName = "/firebreak.v1.EngagementService/CreateEngagement"
 	EngagementService_UpdateEngagement_FullMethodName = "/firebreak.v1.EngagementService/UpdateEngagement"
+	EngagementService_CloseEngagement_FullMethodName  = "/firebreak.v1.EngagementService/CloseEngagement"
 	EngagementService_GetEngagement_FullMethodName    = "/firebreak.v1.EngagementService/GetEngagement"
 	EngagementService_ListEngagements_FullMethodName  = "/firebreak.v1.EngagementService/ListEngagements"
 )
@@ -34,6 +35,9 @@ type EngagementServiceClient interface {
 	CreateEngagement(ctx context.Context, in *CreateEngagementRequest, opts ...grpc.CallOption) (*CreateEngagementResponse, error)
 	// UpdateEngagement replaces the engagement that the file names. Open flows are judged again.
 	UpdateEngagement(ctx context.Context, in *UpdateEngagementRequest, opts ...grpc.CallOption) (*UpdateEngagementResponse, error)
+	// CloseEngagement cuts its traffic, revokes its agent tokens, destroys its sandboxes and snapshots,
+	// and seals its log. That cannot be undone. If the call fails, closing goes on by itself.
+	CloseEngagement(ctx context.Context, in *CloseEngagementRequest, opts ...grpc.CallOption) (*CloseEngagementResponse, error)
 	GetEngagement(ctx context.Context, in *GetEngagementRequest, opts ...grpc.CallOption) (*GetEngagementResponse, error)
 	ListEngagements(ctx context.Context, in *ListEngagementsRequest, opts ...grpc.CallOption) (*ListEngagementsResponse, error)
 }
@@ -60,6 +64,16 @@ func (c *engagementServiceClient) UpdateEngagement(ctx context.Context, in *Upda
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UpdateEngagementResponse)
 	err := c.cc.Invoke(ctx, EngagementService_UpdateEngagement_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *engagementServiceClient) CloseEngagement(ctx context.Context, in *CloseEngagementRequest, opts ...grpc.CallOption) (*CloseEngagementResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CloseEngagementResponse)
+	err := c.cc.Invoke(ctx, EngagementService_CloseEngagement_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -95,6 +109,9 @@ type EngagementServiceServer interface {
 	CreateEngagement(context.Context, *CreateEngagementRequest) (*CreateEngagementResponse, error)
 	// UpdateEngagement replaces the engagement that the file names. Open flows are judged again.
 	UpdateEngagement(context.Context, *UpdateEngagementRequest) (*UpdateEngagementResponse, error)
+	// CloseEngagement cuts its traffic, revokes its agent tokens, destroys its sandboxes and snapshots,
+	// and seals its log. That cannot be undone. If the call fails, closing goes on by itself.
+	CloseEngagement(context.Context, *CloseEngagementRequest) (*CloseEngagementResponse, error)
 	GetEngagement(context.Context, *GetEngagementRequest) (*GetEngagementResponse, error)
 	ListEngagements(context.Context, *ListEngagementsRequest) (*ListEngagementsResponse, error)
 	mustEmbedUnimplementedEngagementServiceServer()
@@ -112,6 +129,9 @@ func (UnimplementedEngagementServiceServer) CreateEngagement(context.Context, *C
 }
 func (UnimplementedEngagementServiceServer) UpdateEngagement(context.Context, *UpdateEngagementRequest) (*UpdateEngagementResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateEngagement not implemented")
+}
+func (UnimplementedEngagementServiceServer) CloseEngagement(context.Context, *CloseEngagementRequest) (*CloseEngagementResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CloseEngagement not implemented")
 }
 func (UnimplementedEngagementServiceServer) GetEngagement(context.Context, *GetEngagementRequest) (*GetEngagementResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetEngagement not implemented")
@@ -176,6 +196,24 @@ func _EngagementService_UpdateEngagement_Handler(srv interface{}, ctx context.Co
 	return interceptor(ctx, in, info, handler)
 }
 
+func _EngagementService_CloseEngagement_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CloseEngagementRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EngagementServiceServer).CloseEngagement(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EngagementService_CloseEngagement_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EngagementServiceServer).CloseEngagement(ctx, req.(*CloseEngagementRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _EngagementService_GetEngagement_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetEngagementRequest)
 	if err := dec(in); err != nil {
@@ -226,6 +264,10 @@ var EngagementService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UpdateEngagement",
 			Handler:    _EngagementService_UpdateEngagement_Handler,
+		},
+		{
+			MethodName: "CloseEngagement",
+			Handler:    _EngagementService_CloseEngagement_Handler,
 		},
 		{
 			MethodName: "GetEngagement",

@@ -109,6 +109,7 @@ type Event struct {
 	//	*Event_Command
 	//	*Event_File
 	//	*Event_Vm
+	//	*Event_Snapshot
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -315,6 +316,15 @@ func (x *Event) GetVm() *SandboxDetail {
 	return nil
 }
 
+func (x *Event) GetSnapshot() *SnapshotDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Snapshot); ok {
+			return x.Snapshot
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -339,6 +349,10 @@ type Event_Vm struct {
 	Vm *SandboxDetail `protobuf:"bytes,24,opt,name=vm,proto3,oneof"`
 }
 
+type Event_Snapshot struct {
+	Snapshot *SnapshotDetail `protobuf:"bytes,25,opt,name=snapshot,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -348,6 +362,8 @@ func (*Event_Command) isEvent_Detail() {}
 func (*Event_File) isEvent_Detail() {}
 
 func (*Event_Vm) isEvent_Detail() {}
+
+func (*Event_Snapshot) isEvent_Detail() {}
 
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
@@ -772,10 +788,17 @@ func (x *FileDetail) GetName() string {
 }
 
 type SandboxDetail struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Template      string                 `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
-	Driver        string                 `protobuf:"bytes,2,opt,name=driver,proto3" json:"driver,omitempty"`
-	Isolation     string                 `protobuf:"bytes,3,opt,name=isolation,proto3" json:"isolation,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Template  string                 `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	Driver    string                 `protobuf:"bytes,2,opt,name=driver,proto3" json:"driver,omitempty"`
+	Isolation string                 `protobuf:"bytes,3,opt,name=isolation,proto3" json:"isolation,omitempty"`
+	Node      string                 `protobuf:"bytes,4,opt,name=node,proto3" json:"node,omitempty"`
+	// The snapshot that it was restored from, unless that was its template's.
+	Snapshot string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The sandboxes that it descends from, oldest first.
+	Lineage []string `protobuf:"bytes,6,rep,name=lineage,proto3" json:"lineage,omitempty"`
+	// It was booted from the snapshot's disk, without its memory.
+	Cold          bool `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -831,6 +854,103 @@ func (x *SandboxDetail) GetIsolation() string {
 	return ""
 }
 
+func (x *SandboxDetail) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *SandboxDetail) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *SandboxDetail) GetLineage() []string {
+	if x != nil {
+		return x.Lineage
+	}
+	return nil
+}
+
+func (x *SandboxDetail) GetCold() bool {
+	if x != nil {
+		return x.Cold
+	}
+	return false
+}
+
+type SnapshotDetail struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Node  string                 `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
+	// In "snapshot.transfer": the compressed bytes that each host sent.
+	Received      map[string]uint64 `protobuf:"bytes,4,rep,name=received,proto3" json:"received,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SnapshotDetail) Reset() {
+	*x = SnapshotDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SnapshotDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SnapshotDetail) ProtoMessage() {}
+
+func (x *SnapshotDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SnapshotDetail.ProtoReflect.Descriptor instead.
+func (*SnapshotDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *SnapshotDetail) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *SnapshotDetail) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SnapshotDetail) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *SnapshotDetail) GetReceived() map[string]uint64 {
+	if x != nil {
+		return x.Received
+	}
+	return nil
+}
+
 type StreamEventsRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
@@ -841,14 +961,16 @@ type StreamEventsRequest struct {
 	// Only this sandbox's events.
 	Sandbox string `protobuf:"bytes,4,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Only these kinds. "command" also selects "command.start" and the like.
-	Kinds         []string `protobuf:"bytes,5,rep,name=kinds,proto3" json:"kinds,omitempty"`
+	Kinds []string `protobuf:"bytes,5,rep,name=kinds,proto3" json:"kinds,omitempty"`
+	// Read instead what arrived after the log was sealed, as from a host that was lost.
+	Late          bool `protobuf:"varint,6,opt,name=late,proto3" json:"late,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StreamEventsRequest) Reset() {
 	*x = StreamEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[7]
+	mi := &file_firebreak_v1_event_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -860,7 +982,7 @@ func (x *StreamEventsRequest) String() string {
 func (*StreamEventsRequest) ProtoMessage() {}
 
 func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[7]
+	mi := &file_firebreak_v1_event_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -873,7 +995,7 @@ func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsRequest.ProtoReflect.Descriptor instead.
 func (*StreamEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StreamEventsRequest) GetEngagement() string {
@@ -911,6 +1033,13 @@ func (x *StreamEventsRequest) GetKinds() []string {
 	return nil
 }
 
+func (x *StreamEventsRequest) GetLate() bool {
+	if x != nil {
+		return x.Late
+	}
+	return false
+}
+
 type StreamEventsResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Events        []*Event               `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
@@ -920,7 +1049,7 @@ type StreamEventsResponse struct {
 
 func (x *StreamEventsResponse) Reset() {
 	*x = StreamEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[8]
+	mi := &file_firebreak_v1_event_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -932,7 +1061,7 @@ func (x *StreamEventsResponse) String() string {
 func (*StreamEventsResponse) ProtoMessage() {}
 
 func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[8]
+	mi := &file_firebreak_v1_event_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -945,7 +1074,7 @@ func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsResponse.ProtoReflect.Descriptor instead.
 func (*StreamEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StreamEventsResponse) GetEvents() []*Event {
@@ -956,15 +1085,17 @@ func (x *StreamEventsResponse) GetEvents() []*Event {
 }
 
 type GetCheckpointRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Engagement    string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// That of the events that arrived after the log was sealed.
+	Late          bool `protobuf:"varint,2,opt,name=late,proto3" json:"late,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetCheckpointRequest) Reset() {
 	*x = GetCheckpointRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	mi := &file_firebreak_v1_event_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -976,7 +1107,7 @@ func (x *GetCheckpointRequest) String() string {
 func (*GetCheckpointRequest) ProtoMessage() {}
 
 func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	mi := &file_firebreak_v1_event_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -989,7 +1120,7 @@ func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*GetCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetCheckpointRequest) GetEngagement() string {
@@ -997,6 +1128,13 @@ func (x *GetCheckpointRequest) GetEngagement() string {
 		return x.Engagement
 	}
 	return ""
+}
+
+func (x *GetCheckpointRequest) GetLate() bool {
+	if x != nil {
+		return x.Late
+	}
+	return false
 }
 
 type GetCheckpointResponse struct {
@@ -1011,7 +1149,7 @@ type GetCheckpointResponse struct {
 
 func (x *GetCheckpointResponse) Reset() {
 	*x = GetCheckpointResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[10]
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1023,7 +1161,7 @@ func (x *GetCheckpointResponse) String() string {
 func (*GetCheckpointResponse) ProtoMessage() {}
 
 func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[10]
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1036,7 +1174,7 @@ func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*GetCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetCheckpointResponse) GetCheckpoint() string {
@@ -1057,7 +1195,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfe\x05\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x06\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -1083,7 +1221,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x03dns\x18\x15 \x01(\v2\x17.firebreak.v1.DNSDetailH\x00R\x03dns\x127\n" +
 	"\acommand\x18\x16 \x01(\v2\x1b.firebreak.v1.CommandDetailH\x00R\acommand\x12.\n" +
 	"\x04file\x18\x17 \x01(\v2\x18.firebreak.v1.FileDetailH\x00R\x04file\x12-\n" +
-	"\x02vm\x18\x18 \x01(\v2\x1b.firebreak.v1.SandboxDetailH\x00R\x02vmB\b\n" +
+	"\x02vm\x18\x18 \x01(\v2\x1b.firebreak.v1.SandboxDetailH\x00R\x02vm\x12:\n" +
+	"\bsnapshot\x18\x19 \x01(\v2\x1c.firebreak.v1.SnapshotDetailH\x00R\bsnapshotB\b\n" +
 	"\x06detail\"{\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -1122,11 +1261,23 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\tdirectory\x18\x03 \x01(\bR\tdirectory\x12\x12\n" +
 	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x16\n" +
 	"\x06sha256\x18\x05 \x01(\tR\x06sha256\x12\x12\n" +
-	"\x04name\x18\x06 \x01(\tR\x04name\"a\n" +
+	"\x04name\x18\x06 \x01(\tR\x04name\"\xbf\x01\n" +
 	"\rSandboxDetail\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x1c\n" +
-	"\tisolation\x18\x03 \x01(\tR\tisolation\"\xff\x01\n" +
+	"\tisolation\x18\x03 \x01(\tR\tisolation\x12\x12\n" +
+	"\x04node\x18\x04 \x01(\tR\x04node\x12\x1a\n" +
+	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12\x18\n" +
+	"\alineage\x18\x06 \x03(\tR\alineage\x12\x12\n" +
+	"\x04cold\x18\a \x01(\bR\x04cold\"\xcd\x01\n" +
+	"\x0eSnapshotDetail\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
+	"\x04node\x18\x03 \x01(\tR\x04node\x12F\n" +
+	"\breceived\x18\x04 \x03(\v2*.firebreak.v1.SnapshotDetail.ReceivedEntryR\breceived\x1a;\n" +
+	"\rReceivedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\x93\x02\n" +
 	"\x13StreamEventsRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -1134,13 +1285,15 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\bafter_id\x18\x02 \x01(\x04R\aafterId\x12\x16\n" +
 	"\x06follow\x18\x03 \x01(\bR\x06follow\x12H\n" +
 	"\asandbox\x18\x04 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\asandbox\x12\x1e\n" +
-	"\x05kinds\x18\x05 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x05kinds\"C\n" +
+	"\x05kinds\x18\x05 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x05kinds\x12\x12\n" +
+	"\x04late\x18\x06 \x01(\bR\x04late\"C\n" +
 	"\x14StreamEventsResponse\x12+\n" +
-	"\x06events\x18\x01 \x03(\v2\x13.firebreak.v1.EventR\x06events\"c\n" +
+	"\x06events\x18\x01 \x03(\v2\x13.firebreak.v1.EventR\x06events\"w\n" +
 	"\x14GetCheckpointRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
-	"engagement\"V\n" +
+	"engagement\x12\x12\n" +
+	"\x04late\x18\x02 \x01(\bR\x04late\"V\n" +
 	"\x15GetCheckpointResponse\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\tR\n" +
@@ -1170,7 +1323,7 @@ func file_firebreak_v1_event_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_event_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_firebreak_v1_event_proto_goTypes = []any{
 	(Witness)(0),                  // 0: firebreak.v1.Witness
 	(*Event)(nil),                 // 1: firebreak.v1.Event
@@ -1180,15 +1333,17 @@ var file_firebreak_v1_event_proto_goTypes = []any{
 	(*CommandDetail)(nil),         // 5: firebreak.v1.CommandDetail
 	(*FileDetail)(nil),            // 6: firebreak.v1.FileDetail
 	(*SandboxDetail)(nil),         // 7: firebreak.v1.SandboxDetail
-	(*StreamEventsRequest)(nil),   // 8: firebreak.v1.StreamEventsRequest
-	(*StreamEventsResponse)(nil),  // 9: firebreak.v1.StreamEventsResponse
-	(*GetCheckpointRequest)(nil),  // 10: firebreak.v1.GetCheckpointRequest
-	(*GetCheckpointResponse)(nil), // 11: firebreak.v1.GetCheckpointResponse
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
-	(CommandState)(0),             // 13: firebreak.v1.CommandState
+	(*SnapshotDetail)(nil),        // 8: firebreak.v1.SnapshotDetail
+	(*StreamEventsRequest)(nil),   // 9: firebreak.v1.StreamEventsRequest
+	(*StreamEventsResponse)(nil),  // 10: firebreak.v1.StreamEventsResponse
+	(*GetCheckpointRequest)(nil),  // 11: firebreak.v1.GetCheckpointRequest
+	(*GetCheckpointResponse)(nil), // 12: firebreak.v1.GetCheckpointResponse
+	nil,                           // 13: firebreak.v1.SnapshotDetail.ReceivedEntry
+	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(CommandState)(0),             // 15: firebreak.v1.CommandState
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
-	12, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
+	14, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0,  // 1: firebreak.v1.Event.witness:type_name -> firebreak.v1.Witness
 	2,  // 2: firebreak.v1.Event.bodies:type_name -> firebreak.v1.Body
 	3,  // 3: firebreak.v1.Event.flow:type_name -> firebreak.v1.FlowDetail
@@ -1196,17 +1351,19 @@ var file_firebreak_v1_event_proto_depIdxs = []int32{
 	5,  // 5: firebreak.v1.Event.command:type_name -> firebreak.v1.CommandDetail
 	6,  // 6: firebreak.v1.Event.file:type_name -> firebreak.v1.FileDetail
 	7,  // 7: firebreak.v1.Event.vm:type_name -> firebreak.v1.SandboxDetail
-	13, // 8: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	1,  // 9: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	8,  // 10: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	10, // 11: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	9,  // 12: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	11, // 13: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	12, // [12:14] is the sub-list for method output_type
-	10, // [10:12] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	8,  // 8: firebreak.v1.Event.snapshot:type_name -> firebreak.v1.SnapshotDetail
+	15, // 9: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	13, // 10: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	1,  // 11: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	9,  // 12: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	11, // 13: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	10, // 14: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	12, // 15: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	14, // [14:16] is the sub-list for method output_type
+	12, // [12:14] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -1222,6 +1379,7 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Command)(nil),
 		(*Event_File)(nil),
 		(*Event_Vm)(nil),
+		(*Event_Snapshot)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1229,7 +1387,7 @@ func file_firebreak_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_event_proto_rawDesc), len(file_firebreak_v1_event_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -31,8 +31,17 @@ const (
 	SandboxState_SANDBOX_STATE_CREATING    SandboxState = 1
 	SandboxState_SANDBOX_STATE_RUNNING     SandboxState = 2
 	// Its VM ended by itself. The record stays until it is deleted or its TTL passes.
-	SandboxState_SANDBOX_STATE_FAILED   SandboxState = 3
-	SandboxState_SANDBOX_STATE_DELETING SandboxState = 4
+	SandboxState_SANDBOX_STATE_FAILED      SandboxState = 3
+	SandboxState_SANDBOX_STATE_DELETING    SandboxState = 4
+	SandboxState_SANDBOX_STATE_HIBERNATING SandboxState = 5
+	SandboxState_SANDBOX_STATE_HIBERNATED  SandboxState = 6
+	// It is being woken or rolled back.
+	SandboxState_SANDBOX_STATE_RESTORING SandboxState = 7
+	// Its host was cut off for too long. It is never started elsewhere. When the host is back its VM
+	// is destroyed, and a persistent one boots again from its disk.
+	SandboxState_SANDBOX_STATE_LOST SandboxState = 8
+	// Its engagement has expired. It can be snapshotted, and its files can be copied out.
+	SandboxState_SANDBOX_STATE_FROZEN SandboxState = 9
 )
 
 // Enum value maps for SandboxState.
@@ -43,6 +52,11 @@ var (
 		2: "SANDBOX_STATE_RUNNING",
 		3: "SANDBOX_STATE_FAILED",
 		4: "SANDBOX_STATE_DELETING",
+		5: "SANDBOX_STATE_HIBERNATING",
+		6: "SANDBOX_STATE_HIBERNATED",
+		7: "SANDBOX_STATE_RESTORING",
+		8: "SANDBOX_STATE_LOST",
+		9: "SANDBOX_STATE_FROZEN",
 	}
 	SandboxState_value = map[string]int32{
 		"SANDBOX_STATE_UNSPECIFIED": 0,
@@ -50,6 +64,11 @@ var (
 		"SANDBOX_STATE_RUNNING":     2,
 		"SANDBOX_STATE_FAILED":      3,
 		"SANDBOX_STATE_DELETING":    4,
+		"SANDBOX_STATE_HIBERNATING": 5,
+		"SANDBOX_STATE_HIBERNATED":  6,
+		"SANDBOX_STATE_RESTORING":   7,
+		"SANDBOX_STATE_LOST":        8,
+		"SANDBOX_STATE_FROZEN":      9,
 	}
 )
 
@@ -78,6 +97,57 @@ func (x SandboxState) Number() protoreflect.EnumNumber {
 // Deprecated: Use SandboxState.Descriptor instead.
 func (SandboxState) EnumDescriptor() ([]byte, []int) {
 	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{0}
+}
+
+type Strategy int32
+
+const (
+	Strategy_STRATEGY_UNSPECIFIED Strategy = 0
+	// Fill the hosts that have the data, and then the fullest.
+	Strategy_STRATEGY_PACK Strategy = 1
+	// Use as many hosts as possible, the emptiest first.
+	Strategy_STRATEGY_SPREAD Strategy = 2
+)
+
+// Enum value maps for Strategy.
+var (
+	Strategy_name = map[int32]string{
+		0: "STRATEGY_UNSPECIFIED",
+		1: "STRATEGY_PACK",
+		2: "STRATEGY_SPREAD",
+	}
+	Strategy_value = map[string]int32{
+		"STRATEGY_UNSPECIFIED": 0,
+		"STRATEGY_PACK":        1,
+		"STRATEGY_SPREAD":      2,
+	}
+)
+
+func (x Strategy) Enum() *Strategy {
+	p := new(Strategy)
+	*p = x
+	return p
+}
+
+func (x Strategy) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Strategy) Descriptor() protoreflect.EnumDescriptor {
+	return file_firebreak_v1_sandbox_proto_enumTypes[1].Descriptor()
+}
+
+func (Strategy) Type() protoreflect.EnumType {
+	return &file_firebreak_v1_sandbox_proto_enumTypes[1]
+}
+
+func (x Strategy) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Strategy.Descriptor instead.
+func (Strategy) EnumDescriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{1}
 }
 
 // Isolation is what stands between a guest and its host.
@@ -116,11 +186,11 @@ func (x Isolation) String() string {
 }
 
 func (Isolation) Descriptor() protoreflect.EnumDescriptor {
-	return file_firebreak_v1_sandbox_proto_enumTypes[1].Descriptor()
+	return file_firebreak_v1_sandbox_proto_enumTypes[2].Descriptor()
 }
 
 func (Isolation) Type() protoreflect.EnumType {
-	return &file_firebreak_v1_sandbox_proto_enumTypes[1]
+	return &file_firebreak_v1_sandbox_proto_enumTypes[2]
 }
 
 func (x Isolation) Number() protoreflect.EnumNumber {
@@ -129,7 +199,7 @@ func (x Isolation) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Isolation.Descriptor instead.
 func (Isolation) EnumDescriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
 // Sandbox is a microVM in which an agent's tools run.
@@ -141,7 +211,7 @@ type Sandbox struct {
 	Branch     string                 `protobuf:"bytes,4,opt,name=branch,proto3" json:"branch,omitempty"`
 	Template   string                 `protobuf:"bytes,5,opt,name=template,proto3" json:"template,omitempty"`
 	State      SandboxState           `protobuf:"varint,6,opt,name=state,proto3,enum=firebreak.v1.SandboxState" json:"state,omitempty"`
-	// Why it failed.
+	// Why it failed, or was lost.
 	StateReason string `protobuf:"bytes,7,opt,name=state_reason,json=stateReason,proto3" json:"state_reason,omitempty"`
 	Node        string `protobuf:"bytes,8,opt,name=node,proto3" json:"node,omitempty"`
 	// "firecracker" or "qemu".
@@ -151,7 +221,17 @@ type Sandbox struct {
 	Persistent bool                   `protobuf:"varint,12,opt,name=persistent,proto3" json:"persistent,omitempty"`
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// Unset for a persistent sandbox.
-	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	// The sandbox that it is a copy of, and the named snapshot that it was made from, if any. Either
+	// may since have been deleted.
+	Parent   string `protobuf:"bytes,15,opt,name=parent,proto3" json:"parent,omitempty"`
+	Snapshot string `protobuf:"bytes,16,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// Its ancestors, oldest first and ending with its parent. Only the last 64 are listed.
+	Lineage []string `protobuf:"bytes,17,rep,name=lineage,proto3" json:"lineage,omitempty"`
+	// The labels that its host must have, wherever it moves.
+	NodeLabels map[string]string `protobuf:"bytes,18,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The snapshot that holds it while it is hibernated.
+	Hibernation   string `protobuf:"bytes,19,opt,name=hibernation,proto3" json:"hibernation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -284,6 +364,96 @@ func (x *Sandbox) GetExpireTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Sandbox) GetParent() string {
+	if x != nil {
+		return x.Parent
+	}
+	return ""
+}
+
+func (x *Sandbox) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *Sandbox) GetLineage() []string {
+	if x != nil {
+		return x.Lineage
+	}
+	return nil
+}
+
+func (x *Sandbox) GetNodeLabels() map[string]string {
+	if x != nil {
+		return x.NodeLabels
+	}
+	return nil
+}
+
+func (x *Sandbox) GetHibernation() string {
+	if x != nil {
+		return x.Hibernation
+	}
+	return ""
+}
+
+// Placement says which hosts to use.
+type Placement struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset means SPREAD for a create, and PACK for a fork.
+	Strategy Strategy `protobuf:"varint,1,opt,name=strategy,proto3,enum=firebreak.v1.Strategy" json:"strategy,omitempty"`
+	// Only hosts that have all of these labels. A fork also keeps those of its parent.
+	Labels        map[string]string `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Placement) Reset() {
+	*x = Placement{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Placement) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Placement) ProtoMessage() {}
+
+func (x *Placement) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Placement.ProtoReflect.Descriptor instead.
+func (*Placement) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Placement) GetStrategy() Strategy {
+	if x != nil {
+		return x.Strategy
+	}
+	return Strategy_STRATEGY_UNSPECIFIED
+}
+
+func (x *Placement) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
 type CreateSandboxRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
@@ -295,14 +465,19 @@ type CreateSandboxRequest struct {
 	Persistent bool              `protobuf:"varint,4,opt,name=persistent,proto3" json:"persistent,omitempty"`
 	Metadata   map[string]string `protobuf:"bytes,5,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// For 24 hours, the same request with the same id returns the first one's sandbox.
-	RequestId     string `protobuf:"bytes,6,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,6,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// The id or name of a snapshot in the same engagement, to start from instead of a template.
+	Snapshot string `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// Boot from the snapshot's disk, without its memory. That works on any host and in any release.
+	Cold          bool       `protobuf:"varint,8,opt,name=cold,proto3" json:"cold,omitempty"`
+	Placement     *Placement `protobuf:"bytes,9,opt,name=placement,proto3" json:"placement,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSandboxRequest) Reset() {
 	*x = CreateSandboxRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[1]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -314,7 +489,7 @@ func (x *CreateSandboxRequest) String() string {
 func (*CreateSandboxRequest) ProtoMessage() {}
 
 func (x *CreateSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[1]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -327,7 +502,7 @@ func (x *CreateSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSandboxRequest.ProtoReflect.Descriptor instead.
 func (*CreateSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *CreateSandboxRequest) GetEngagement() string {
@@ -372,6 +547,27 @@ func (x *CreateSandboxRequest) GetRequestId() string {
 	return ""
 }
 
+func (x *CreateSandboxRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *CreateSandboxRequest) GetCold() bool {
+	if x != nil {
+		return x.Cold
+	}
+	return false
+}
+
+func (x *CreateSandboxRequest) GetPlacement() *Placement {
+	if x != nil {
+		return x.Placement
+	}
+	return nil
+}
+
 type CreateSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -381,7 +577,7 @@ type CreateSandboxResponse struct {
 
 func (x *CreateSandboxResponse) Reset() {
 	*x = CreateSandboxResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[2]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -393,7 +589,7 @@ func (x *CreateSandboxResponse) String() string {
 func (*CreateSandboxResponse) ProtoMessage() {}
 
 func (x *CreateSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[2]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -406,10 +602,590 @@ func (x *CreateSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSandboxResponse.ProtoReflect.Descriptor instead.
 func (*CreateSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+type ForkSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Source:
+	//
+	//	*ForkSandboxRequest_Sandbox
+	//	*ForkSandboxRequest_Snapshot
+	Source isForkSandboxRequest_Source `protobuf_oneof:"source"`
+	// If set, the source must belong to it.
+	Engagement string `protobuf:"bytes,3,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// 1 to 256.
+	Count uint32 `protobuf:"varint,4,opt,name=count,proto3" json:"count,omitempty"`
+	// These three are as for CreateSandbox, and are not inherited.
+	Ttl        *durationpb.Duration `protobuf:"bytes,5,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Persistent bool                 `protobuf:"varint,6,opt,name=persistent,proto3" json:"persistent,omitempty"`
+	Metadata   map[string]string    `protobuf:"bytes,7,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Placement  *Placement           `protobuf:"bytes,8,opt,name=placement,proto3" json:"placement,omitempty"`
+	// For 24 hours, the same request with the same id returns the children that the first made, and
+	// makes only those that are missing.
+	RequestId     string `protobuf:"bytes,9,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkSandboxRequest) Reset() {
+	*x = ForkSandboxRequest{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkSandboxRequest) ProtoMessage() {}
+
+func (x *ForkSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkSandboxRequest.ProtoReflect.Descriptor instead.
+func (*ForkSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ForkSandboxRequest) GetSource() isForkSandboxRequest_Source {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+func (x *ForkSandboxRequest) GetSandbox() string {
+	if x != nil {
+		if x, ok := x.Source.(*ForkSandboxRequest_Sandbox); ok {
+			return x.Sandbox
+		}
+	}
+	return ""
+}
+
+func (x *ForkSandboxRequest) GetSnapshot() string {
+	if x != nil {
+		if x, ok := x.Source.(*ForkSandboxRequest_Snapshot); ok {
+			return x.Snapshot
+		}
+	}
+	return ""
+}
+
+func (x *ForkSandboxRequest) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *ForkSandboxRequest) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *ForkSandboxRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+func (x *ForkSandboxRequest) GetPersistent() bool {
+	if x != nil {
+		return x.Persistent
+	}
+	return false
+}
+
+func (x *ForkSandboxRequest) GetMetadata() map[string]string {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
+}
+
+func (x *ForkSandboxRequest) GetPlacement() *Placement {
+	if x != nil {
+		return x.Placement
+	}
+	return nil
+}
+
+func (x *ForkSandboxRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+type isForkSandboxRequest_Source interface {
+	isForkSandboxRequest_Source()
+}
+
+type ForkSandboxRequest_Sandbox struct {
+	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3,oneof"`
+}
+
+type ForkSandboxRequest_Snapshot struct {
+	// An id, or with engagement a name.
+	Snapshot string `protobuf:"bytes,2,opt,name=snapshot,proto3,oneof"`
+}
+
+func (*ForkSandboxRequest_Sandbox) isForkSandboxRequest_Source() {}
+
+func (*ForkSandboxRequest_Snapshot) isForkSandboxRequest_Source() {}
+
+type ForkSandboxResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Which child, from 0.
+	Index uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// Types that are valid to be assigned to Result:
+	//
+	//	*ForkSandboxResponse_Sandbox
+	//	*ForkSandboxResponse_Failure
+	Result        isForkSandboxResponse_Result `protobuf_oneof:"result"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkSandboxResponse) Reset() {
+	*x = ForkSandboxResponse{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkSandboxResponse) ProtoMessage() {}
+
+func (x *ForkSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkSandboxResponse.ProtoReflect.Descriptor instead.
+func (*ForkSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ForkSandboxResponse) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *ForkSandboxResponse) GetResult() isForkSandboxResponse_Result {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
+
+func (x *ForkSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		if x, ok := x.Result.(*ForkSandboxResponse_Sandbox); ok {
+			return x.Sandbox
+		}
+	}
+	return nil
+}
+
+func (x *ForkSandboxResponse) GetFailure() *Failure {
+	if x != nil {
+		if x, ok := x.Result.(*ForkSandboxResponse_Failure); ok {
+			return x.Failure
+		}
+	}
+	return nil
+}
+
+type isForkSandboxResponse_Result interface {
+	isForkSandboxResponse_Result()
+}
+
+type ForkSandboxResponse_Sandbox struct {
+	Sandbox *Sandbox `protobuf:"bytes,2,opt,name=sandbox,proto3,oneof"`
+}
+
+type ForkSandboxResponse_Failure struct {
+	Failure *Failure `protobuf:"bytes,3,opt,name=failure,proto3,oneof"`
+}
+
+func (*ForkSandboxResponse_Sandbox) isForkSandboxResponse_Result() {}
+
+func (*ForkSandboxResponse_Failure) isForkSandboxResponse_Result() {}
+
+// Failure is why one part of a call failed.
+type Failure struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A gRPC status code.
+	Code          uint32 `protobuf:"varint,1,opt,name=code,proto3" json:"code,omitempty"`
+	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Failure) Reset() {
+	*x = Failure{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Failure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Failure) ProtoMessage() {}
+
+func (x *Failure) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Failure.ProtoReflect.Descriptor instead.
+func (*Failure) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Failure) GetCode() uint32 {
+	if x != nil {
+		return x.Code
+	}
+	return 0
+}
+
+func (x *Failure) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+type RollBackSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Its id or name.
+	Snapshot string `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// Boot from the snapshot's disk, without its memory.
+	Cold          bool `protobuf:"varint,3,opt,name=cold,proto3" json:"cold,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollBackSandboxRequest) Reset() {
+	*x = RollBackSandboxRequest{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollBackSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollBackSandboxRequest) ProtoMessage() {}
+
+func (x *RollBackSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollBackSandboxRequest.ProtoReflect.Descriptor instead.
+func (*RollBackSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *RollBackSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *RollBackSandboxRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *RollBackSandboxRequest) GetCold() bool {
+	if x != nil {
+		return x.Cold
+	}
+	return false
+}
+
+type RollBackSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollBackSandboxResponse) Reset() {
+	*x = RollBackSandboxResponse{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollBackSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollBackSandboxResponse) ProtoMessage() {}
+
+func (x *RollBackSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollBackSandboxResponse.ProtoReflect.Descriptor instead.
+func (*RollBackSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *RollBackSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+type HibernateSandboxRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HibernateSandboxRequest) Reset() {
+	*x = HibernateSandboxRequest{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HibernateSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HibernateSandboxRequest) ProtoMessage() {}
+
+func (x *HibernateSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HibernateSandboxRequest.ProtoReflect.Descriptor instead.
+func (*HibernateSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *HibernateSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type HibernateSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HibernateSandboxResponse) Reset() {
+	*x = HibernateSandboxResponse{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HibernateSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HibernateSandboxResponse) ProtoMessage() {}
+
+func (x *HibernateSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HibernateSandboxResponse.ProtoReflect.Descriptor instead.
+func (*HibernateSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *HibernateSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+type WakeSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Boot from its disk, and give up its memory.
+	Cold          bool `protobuf:"varint,2,opt,name=cold,proto3" json:"cold,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeSandboxRequest) Reset() {
+	*x = WakeSandboxRequest{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeSandboxRequest) ProtoMessage() {}
+
+func (x *WakeSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeSandboxRequest.ProtoReflect.Descriptor instead.
+func (*WakeSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *WakeSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *WakeSandboxRequest) GetCold() bool {
+	if x != nil {
+		return x.Cold
+	}
+	return false
+}
+
+type WakeSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeSandboxResponse) Reset() {
+	*x = WakeSandboxResponse{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeSandboxResponse) ProtoMessage() {}
+
+func (x *WakeSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeSandboxResponse.ProtoReflect.Descriptor instead.
+func (*WakeSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *WakeSandboxResponse) GetSandbox() *Sandbox {
 	if x != nil {
 		return x.Sandbox
 	}
@@ -425,7 +1201,7 @@ type GetSandboxRequest struct {
 
 func (x *GetSandboxRequest) Reset() {
 	*x = GetSandboxRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[3]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -437,7 +1213,7 @@ func (x *GetSandboxRequest) String() string {
 func (*GetSandboxRequest) ProtoMessage() {}
 
 func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[3]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -450,7 +1226,7 @@ func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetSandboxRequest) GetId() string {
@@ -469,7 +1245,7 @@ type GetSandboxResponse struct {
 
 func (x *GetSandboxResponse) Reset() {
 	*x = GetSandboxResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[4]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -481,7 +1257,7 @@ func (x *GetSandboxResponse) String() string {
 func (*GetSandboxResponse) ProtoMessage() {}
 
 func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[4]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -494,7 +1270,7 @@ func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxResponse.ProtoReflect.Descriptor instead.
 func (*GetSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetSandboxResponse) GetSandbox() *Sandbox {
@@ -520,7 +1296,7 @@ type ListSandboxesRequest struct {
 
 func (x *ListSandboxesRequest) Reset() {
 	*x = ListSandboxesRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[5]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -532,7 +1308,7 @@ func (x *ListSandboxesRequest) String() string {
 func (*ListSandboxesRequest) ProtoMessage() {}
 
 func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[5]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -545,7 +1321,7 @@ func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
 func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListSandboxesRequest) GetEngagement() string {
@@ -587,7 +1363,7 @@ type ListSandboxesResponse struct {
 
 func (x *ListSandboxesResponse) Reset() {
 	*x = ListSandboxesResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[6]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +1375,7 @@ func (x *ListSandboxesResponse) String() string {
 func (*ListSandboxesResponse) ProtoMessage() {}
 
 func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[6]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +1388,7 @@ func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
 func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
@@ -638,7 +1414,7 @@ type DeleteSandboxRequest struct {
 
 func (x *DeleteSandboxRequest) Reset() {
 	*x = DeleteSandboxRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[7]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -650,7 +1426,7 @@ func (x *DeleteSandboxRequest) String() string {
 func (*DeleteSandboxRequest) ProtoMessage() {}
 
 func (x *DeleteSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[7]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -663,7 +1439,7 @@ func (x *DeleteSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSandboxRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DeleteSandboxRequest) GetId() string {
@@ -681,7 +1457,7 @@ type DeleteSandboxResponse struct {
 
 func (x *DeleteSandboxResponse) Reset() {
 	*x = DeleteSandboxResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[8]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -693,7 +1469,7 @@ func (x *DeleteSandboxResponse) String() string {
 func (*DeleteSandboxResponse) ProtoMessage() {}
 
 func (x *DeleteSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[8]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -706,14 +1482,14 @@ func (x *DeleteSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSandboxResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{18}
 }
 
 var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x04\n" +
+	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcc\x06\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -735,10 +1511,25 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\vcreate_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12;\n" +
 	"\vexpire_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\x1a;\n" +
+	"expireTime\x12\x16\n" +
+	"\x06parent\x18\x0f \x01(\tR\x06parent\x12\x1a\n" +
+	"\bsnapshot\x18\x10 \x01(\tR\bsnapshot\x12\x18\n" +
+	"\alineage\x18\x11 \x03(\tR\alineage\x12F\n" +
+	"\vnode_labels\x18\x12 \x03(\v2%.firebreak.v1.Sandbox.NodeLabelsEntryR\n" +
+	"nodeLabels\x12 \n" +
+	"\vhibernation\x18\x13 \x01(\tR\vhibernation\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd3\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
+	"\x0fNodeLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdb\x01\n" +
+	"\tPlacement\x12<\n" +
+	"\bstrategy\x18\x01 \x01(\x0e2\x16.firebreak.v1.StrategyB\b\xbaH\x05\x82\x01\x02\x10\x01R\bstrategy\x12U\n" +
+	"\x06labels\x18\x02 \x03(\v2#.firebreak.v1.Placement.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\bR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb9\a\n" +
 	"\x14CreateSandboxRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -750,12 +1541,61 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"persistent\x12f\n" +
 	"\bmetadata\x18\x05 \x03(\v20.firebreak.v1.CreateSandboxRequest.MetadataEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\bR\bmetadata\x12'\n" +
 	"\n" +
-	"request_id\x18\x06 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x1a;\n" +
+	"request_id\x18\x06 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x12J\n" +
+	"\bsnapshot\x18\a \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bsnapshot\x12\x12\n" +
+	"\x04cold\x18\b \x01(\bR\x04cold\x125\n" +
+	"\tplacement\x18\t \x01(\v2\x17.firebreak.v1.PlacementR\tplacement\x1a;\n" +
+	"\rMetadataEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:\xc2\x02\xbaH\xbe\x02\x1ao\n" +
+	"\x11ttl_or_persistent\x125a persistent sandbox has no TTL; set one or the other\x1a#!(this.persistent && has(this.ttl))\x1ay\n" +
+	"\x14template_or_snapshot\x125a snapshot has its own template; set one or the other\x1a*this.template == '' || this.snapshot == ''\x1aP\n" +
+	"\rcold_snapshot\x12\x1ca cold boot needs a snapshot\x1a!!this.cold || this.snapshot != ''\"H\n" +
+	"\x15CreateSandboxResponse\x12/\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"\x84\x06\n" +
+	"\x12ForkSandboxRequest\x12G\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$H\x00R\asandbox\x12I\n" +
+	"\bsnapshot\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$H\x00R\bsnapshot\x12N\n" +
+	"\n" +
+	"engagement\x18\x03 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\n" +
+	"engagement\x12 \n" +
+	"\x05count\x18\x04 \x01(\rB\n" +
+	"\xbaH\a*\x05\x18\x80\x02(\x01R\x05count\x12>\n" +
+	"\x03ttl\x18\x05 \x01(\v2\x19.google.protobuf.DurationB\x11\xbaH\x0e\xaa\x01\v\"\x05\b\x80\x9a\x9e\x012\x02\b\x01R\x03ttl\x12\x1e\n" +
+	"\n" +
+	"persistent\x18\x06 \x01(\bR\n" +
+	"persistent\x12d\n" +
+	"\bmetadata\x18\a \x03(\v2..firebreak.v1.ForkSandboxRequest.MetadataEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\bR\bmetadata\x125\n" +
+	"\tplacement\x18\b \x01(\v2\x17.firebreak.v1.PlacementR\tplacement\x12'\n" +
+	"\n" +
+	"request_id\x18\t \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:t\xbaHq\x1ao\n" +
-	"\x11ttl_or_persistent\x125a persistent sandbox has no TTL; set one or the other\x1a#!(this.persistent && has(this.ttl))\"H\n" +
-	"\x15CreateSandboxResponse\x12/\n" +
+	"\x11ttl_or_persistent\x125a persistent sandbox has no TTL; set one or the other\x1a#!(this.persistent && has(this.ttl))B\x0f\n" +
+	"\x06source\x12\x05\xbaH\x02\b\x01\"\x9b\x01\n" +
+	"\x13ForkSandboxResponse\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\rR\x05index\x121\n" +
+	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxH\x00R\asandbox\x121\n" +
+	"\afailure\x18\x03 \x01(\v2\x15.firebreak.v1.FailureH\x00R\afailureB\b\n" +
+	"\x06result\"7\n" +
+	"\aFailure\x12\x12\n" +
+	"\x04code\x18\x01 \x01(\rR\x04code\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\xb2\x01\n" +
+	"\x16RollBackSandboxRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12G\n" +
+	"\bsnapshot\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\bsnapshot\x12\x12\n" +
+	"\x04cold\x18\x03 \x01(\bR\x04cold\"J\n" +
+	"\x17RollBackSandboxResponse\x12/\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"V\n" +
+	"\x17HibernateSandboxRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"K\n" +
+	"\x18HibernateSandboxResponse\x12/\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"e\n" +
+	"\x12WakeSandboxRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12\x12\n" +
+	"\x04cold\x18\x02 \x01(\bR\x04cold\"F\n" +
+	"\x13WakeSandboxResponse\x12/\n" +
 	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"P\n" +
 	"\x11GetSandboxRequest\x12;\n" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"E\n" +
@@ -777,19 +1617,36 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"S\n" +
 	"\x14DeleteSandboxRequest\x12;\n" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"\x17\n" +
-	"\x15DeleteSandboxResponse*\x9a\x01\n" +
+	"\x15DeleteSandboxResponse*\xa6\x02\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_CREATING\x10\x01\x12\x19\n" +
 	"\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x18\n" +
 	"\x14SANDBOX_STATE_FAILED\x10\x03\x12\x1a\n" +
-	"\x16SANDBOX_STATE_DELETING\x10\x04*Q\n" +
+	"\x16SANDBOX_STATE_DELETING\x10\x04\x12\x1d\n" +
+	"\x19SANDBOX_STATE_HIBERNATING\x10\x05\x12\x1c\n" +
+	"\x18SANDBOX_STATE_HIBERNATED\x10\x06\x12\x1b\n" +
+	"\x17SANDBOX_STATE_RESTORING\x10\a\x12\x16\n" +
+	"\x12SANDBOX_STATE_LOST\x10\b\x12\x18\n" +
+	"\x14SANDBOX_STATE_FROZEN\x10\t*L\n" +
+	"\bStrategy\x12\x18\n" +
+	"\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rSTRATEGY_PACK\x10\x01\x12\x13\n" +
+	"\x0fSTRATEGY_SPREAD\x10\x02*Q\n" +
 	"\tIsolation\x12\x19\n" +
 	"\x15ISOLATION_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rISOLATION_KVM\x10\x01\x12\x16\n" +
-	"\x12ISOLATION_EMULATED\x10\x022\x9b\x03\n" +
+	"\x12ISOLATION_EMULATED\x10\x022\xb0\x06\n" +
 	"\x0eSandboxService\x12b\n" +
 	"\rCreateSandbox\x12\".firebreak.v1.CreateSandboxRequest\x1a#.firebreak.v1.CreateSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x05\x12^\n" +
+	"\vForkSandbox\x12 .firebreak.v1.ForkSandboxRequest\x1a!.firebreak.v1.ForkSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x050\x01\x12h\n" +
+	"\x0fRollBackSandbox\x12$.firebreak.v1.RollBackSandboxRequest\x1a%.firebreak.v1.RollBackSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x05\x12k\n" +
+	"\x10HibernateSandbox\x12%.firebreak.v1.HibernateSandboxRequest\x1a&.firebreak.v1.HibernateSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x05\x12\\\n" +
+	"\vWakeSandbox\x12 .firebreak.v1.WakeSandboxRequest\x1a!.firebreak.v1.WakeSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x05\x12[\n" +
 	"\n" +
 	"GetSandbox\x12\x1f.firebreak.v1.GetSandboxRequest\x1a .firebreak.v1.GetSandboxResponse\"\n" +
@@ -813,51 +1670,85 @@ func file_firebreak_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_sandbox_proto_rawDescData
 }
 
-var file_firebreak_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_firebreak_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_firebreak_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_firebreak_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_firebreak_v1_sandbox_proto_goTypes = []any{
-	(SandboxState)(0),             // 0: firebreak.v1.SandboxState
-	(Isolation)(0),                // 1: firebreak.v1.Isolation
-	(*Sandbox)(nil),               // 2: firebreak.v1.Sandbox
-	(*CreateSandboxRequest)(nil),  // 3: firebreak.v1.CreateSandboxRequest
-	(*CreateSandboxResponse)(nil), // 4: firebreak.v1.CreateSandboxResponse
-	(*GetSandboxRequest)(nil),     // 5: firebreak.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),    // 6: firebreak.v1.GetSandboxResponse
-	(*ListSandboxesRequest)(nil),  // 7: firebreak.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil), // 8: firebreak.v1.ListSandboxesResponse
-	(*DeleteSandboxRequest)(nil),  // 9: firebreak.v1.DeleteSandboxRequest
-	(*DeleteSandboxResponse)(nil), // 10: firebreak.v1.DeleteSandboxResponse
-	nil,                           // 11: firebreak.v1.Sandbox.MetadataEntry
-	nil,                           // 12: firebreak.v1.CreateSandboxRequest.MetadataEntry
-	nil,                           // 13: firebreak.v1.ListSandboxesRequest.MetadataEntry
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 15: google.protobuf.Duration
+	(SandboxState)(0),                // 0: firebreak.v1.SandboxState
+	(Strategy)(0),                    // 1: firebreak.v1.Strategy
+	(Isolation)(0),                   // 2: firebreak.v1.Isolation
+	(*Sandbox)(nil),                  // 3: firebreak.v1.Sandbox
+	(*Placement)(nil),                // 4: firebreak.v1.Placement
+	(*CreateSandboxRequest)(nil),     // 5: firebreak.v1.CreateSandboxRequest
+	(*CreateSandboxResponse)(nil),    // 6: firebreak.v1.CreateSandboxResponse
+	(*ForkSandboxRequest)(nil),       // 7: firebreak.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),      // 8: firebreak.v1.ForkSandboxResponse
+	(*Failure)(nil),                  // 9: firebreak.v1.Failure
+	(*RollBackSandboxRequest)(nil),   // 10: firebreak.v1.RollBackSandboxRequest
+	(*RollBackSandboxResponse)(nil),  // 11: firebreak.v1.RollBackSandboxResponse
+	(*HibernateSandboxRequest)(nil),  // 12: firebreak.v1.HibernateSandboxRequest
+	(*HibernateSandboxResponse)(nil), // 13: firebreak.v1.HibernateSandboxResponse
+	(*WakeSandboxRequest)(nil),       // 14: firebreak.v1.WakeSandboxRequest
+	(*WakeSandboxResponse)(nil),      // 15: firebreak.v1.WakeSandboxResponse
+	(*GetSandboxRequest)(nil),        // 16: firebreak.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),       // 17: firebreak.v1.GetSandboxResponse
+	(*ListSandboxesRequest)(nil),     // 18: firebreak.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),    // 19: firebreak.v1.ListSandboxesResponse
+	(*DeleteSandboxRequest)(nil),     // 20: firebreak.v1.DeleteSandboxRequest
+	(*DeleteSandboxResponse)(nil),    // 21: firebreak.v1.DeleteSandboxResponse
+	nil,                              // 22: firebreak.v1.Sandbox.MetadataEntry
+	nil,                              // 23: firebreak.v1.Sandbox.NodeLabelsEntry
+	nil,                              // 24: firebreak.v1.Placement.LabelsEntry
+	nil,                              // 25: firebreak.v1.CreateSandboxRequest.MetadataEntry
+	nil,                              // 26: firebreak.v1.ForkSandboxRequest.MetadataEntry
+	nil,                              // 27: firebreak.v1.ListSandboxesRequest.MetadataEntry
+	(*timestamppb.Timestamp)(nil),    // 28: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 29: google.protobuf.Duration
 }
 var file_firebreak_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Sandbox.state:type_name -> firebreak.v1.SandboxState
-	1,  // 1: firebreak.v1.Sandbox.isolation:type_name -> firebreak.v1.Isolation
-	11, // 2: firebreak.v1.Sandbox.metadata:type_name -> firebreak.v1.Sandbox.MetadataEntry
-	14, // 3: firebreak.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	14, // 4: firebreak.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
-	15, // 5: firebreak.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	12, // 6: firebreak.v1.CreateSandboxRequest.metadata:type_name -> firebreak.v1.CreateSandboxRequest.MetadataEntry
-	2,  // 7: firebreak.v1.CreateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	2,  // 8: firebreak.v1.GetSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	13, // 9: firebreak.v1.ListSandboxesRequest.metadata:type_name -> firebreak.v1.ListSandboxesRequest.MetadataEntry
-	2,  // 10: firebreak.v1.ListSandboxesResponse.sandboxes:type_name -> firebreak.v1.Sandbox
-	3,  // 11: firebreak.v1.SandboxService.CreateSandbox:input_type -> firebreak.v1.CreateSandboxRequest
-	5,  // 12: firebreak.v1.SandboxService.GetSandbox:input_type -> firebreak.v1.GetSandboxRequest
-	7,  // 13: firebreak.v1.SandboxService.ListSandboxes:input_type -> firebreak.v1.ListSandboxesRequest
-	9,  // 14: firebreak.v1.SandboxService.DeleteSandbox:input_type -> firebreak.v1.DeleteSandboxRequest
-	4,  // 15: firebreak.v1.SandboxService.CreateSandbox:output_type -> firebreak.v1.CreateSandboxResponse
-	6,  // 16: firebreak.v1.SandboxService.GetSandbox:output_type -> firebreak.v1.GetSandboxResponse
-	8,  // 17: firebreak.v1.SandboxService.ListSandboxes:output_type -> firebreak.v1.ListSandboxesResponse
-	10, // 18: firebreak.v1.SandboxService.DeleteSandbox:output_type -> firebreak.v1.DeleteSandboxResponse
-	15, // [15:19] is the sub-list for method output_type
-	11, // [11:15] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	2,  // 1: firebreak.v1.Sandbox.isolation:type_name -> firebreak.v1.Isolation
+	22, // 2: firebreak.v1.Sandbox.metadata:type_name -> firebreak.v1.Sandbox.MetadataEntry
+	28, // 3: firebreak.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	28, // 4: firebreak.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
+	23, // 5: firebreak.v1.Sandbox.node_labels:type_name -> firebreak.v1.Sandbox.NodeLabelsEntry
+	1,  // 6: firebreak.v1.Placement.strategy:type_name -> firebreak.v1.Strategy
+	24, // 7: firebreak.v1.Placement.labels:type_name -> firebreak.v1.Placement.LabelsEntry
+	29, // 8: firebreak.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	25, // 9: firebreak.v1.CreateSandboxRequest.metadata:type_name -> firebreak.v1.CreateSandboxRequest.MetadataEntry
+	4,  // 10: firebreak.v1.CreateSandboxRequest.placement:type_name -> firebreak.v1.Placement
+	3,  // 11: firebreak.v1.CreateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	29, // 12: firebreak.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	26, // 13: firebreak.v1.ForkSandboxRequest.metadata:type_name -> firebreak.v1.ForkSandboxRequest.MetadataEntry
+	4,  // 14: firebreak.v1.ForkSandboxRequest.placement:type_name -> firebreak.v1.Placement
+	3,  // 15: firebreak.v1.ForkSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	9,  // 16: firebreak.v1.ForkSandboxResponse.failure:type_name -> firebreak.v1.Failure
+	3,  // 17: firebreak.v1.RollBackSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 18: firebreak.v1.HibernateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 19: firebreak.v1.WakeSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 20: firebreak.v1.GetSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	27, // 21: firebreak.v1.ListSandboxesRequest.metadata:type_name -> firebreak.v1.ListSandboxesRequest.MetadataEntry
+	3,  // 22: firebreak.v1.ListSandboxesResponse.sandboxes:type_name -> firebreak.v1.Sandbox
+	5,  // 23: firebreak.v1.SandboxService.CreateSandbox:input_type -> firebreak.v1.CreateSandboxRequest
+	7,  // 24: firebreak.v1.SandboxService.ForkSandbox:input_type -> firebreak.v1.ForkSandboxRequest
+	10, // 25: firebreak.v1.SandboxService.RollBackSandbox:input_type -> firebreak.v1.RollBackSandboxRequest
+	12, // 26: firebreak.v1.SandboxService.HibernateSandbox:input_type -> firebreak.v1.HibernateSandboxRequest
+	14, // 27: firebreak.v1.SandboxService.WakeSandbox:input_type -> firebreak.v1.WakeSandboxRequest
+	16, // 28: firebreak.v1.SandboxService.GetSandbox:input_type -> firebreak.v1.GetSandboxRequest
+	18, // 29: firebreak.v1.SandboxService.ListSandboxes:input_type -> firebreak.v1.ListSandboxesRequest
+	20, // 30: firebreak.v1.SandboxService.DeleteSandbox:input_type -> firebreak.v1.DeleteSandboxRequest
+	6,  // 31: firebreak.v1.SandboxService.CreateSandbox:output_type -> firebreak.v1.CreateSandboxResponse
+	8,  // 32: firebreak.v1.SandboxService.ForkSandbox:output_type -> firebreak.v1.ForkSandboxResponse
+	11, // 33: firebreak.v1.SandboxService.RollBackSandbox:output_type -> firebreak.v1.RollBackSandboxResponse
+	13, // 34: firebreak.v1.SandboxService.HibernateSandbox:output_type -> firebreak.v1.HibernateSandboxResponse
+	15, // 35: firebreak.v1.SandboxService.WakeSandbox:output_type -> firebreak.v1.WakeSandboxResponse
+	17, // 36: firebreak.v1.SandboxService.GetSandbox:output_type -> firebreak.v1.GetSandboxResponse
+	19, // 37: firebreak.v1.SandboxService.ListSandboxes:output_type -> firebreak.v1.ListSandboxesResponse
+	21, // 38: firebreak.v1.SandboxService.DeleteSandbox:output_type -> firebreak.v1.DeleteSandboxResponse
+	31, // [31:39] is the sub-list for method output_type
+	23, // [23:31] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_sandbox_proto_init() }
@@ -866,13 +1757,21 @@ func file_firebreak_v1_sandbox_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
+	file_firebreak_v1_sandbox_proto_msgTypes[4].OneofWrappers = []any{
+		(*ForkSandboxRequest_Sandbox)(nil),
+		(*ForkSandboxRequest_Snapshot)(nil),
+	}
+	file_firebreak_v1_sandbox_proto_msgTypes[5].OneofWrappers = []any{
+		(*ForkSandboxResponse_Sandbox)(nil),
+		(*ForkSandboxResponse_Failure)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_sandbox_proto_rawDesc), len(file_firebreak_v1_sandbox_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   12,
+			NumEnums:      3,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,10 +19,14 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SandboxService_CreateSandbox_FullMethodName = "/firebreak.v1.SandboxService/CreateSandbox"
-	SandboxService_GetSandbox_FullMethodName    = "/firebreak.v1.SandboxService/GetSandbox"
-	SandboxService_ListSandboxes_FullMethodName = "/firebreak.v1.SandboxService/ListSandboxes"
-	SandboxService_DeleteSandbox_FullMethodName = "/firebreak.v1.SandboxService/DeleteSandbox"
+	SandboxService_CreateSandbox_FullMethodName    = "/firebreak.v1.SandboxService/CreateSandbox"
+	SandboxService_ForkSandbox_FullMethodName      = "/firebreak.v1.SandboxService/ForkSandbox"
+	SandboxService_RollBackSandbox_FullMethodName  = "/firebreak.v1.SandboxService/RollBackSandbox"
+	SandboxService_HibernateSandbox_FullMethodName = "/firebreak.v1.SandboxService/HibernateSandbox"
+	SandboxService_WakeSandbox_FullMethodName      = "/firebreak.v1.SandboxService/WakeSandbox"
+	SandboxService_GetSandbox_FullMethodName       = "/firebreak.v1.SandboxService/GetSandbox"
+	SandboxService_ListSandboxes_FullMethodName    = "/firebreak.v1.SandboxService/ListSandboxes"
+	SandboxService_DeleteSandbox_FullMethodName    = "/firebreak.v1.SandboxService/DeleteSandbox"
 )
 
 // SandboxServiceClient is the client API for SandboxService service.
@@ -33,6 +37,16 @@ const (
 type SandboxServiceClient interface {
 	// CreateSandbox returns once the sandbox can run commands.
 	CreateSandbox(ctx context.Context, in *CreateSandboxRequest, opts ...grpc.CallOption) (*CreateSandboxResponse, error)
+	// ForkSandbox starts copies of a running sandbox, or of a snapshot, that share its memory until they
+	// write to it. It sends one result for each child, as soon as that child is ready or has failed.
+	ForkSandbox(ctx context.Context, in *ForkSandboxRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ForkSandboxResponse], error)
+	// RollBackSandbox replaces a sandbox's memory and disk with those of a snapshot of itself or of an
+	// ancestor. If that fails, the sandbox goes on as it was.
+	RollBackSandbox(ctx context.Context, in *RollBackSandboxRequest, opts ...grpc.CallOption) (*RollBackSandboxResponse, error)
+	// HibernateSandbox saves a persistent sandbox whole, and stops its VM.
+	HibernateSandbox(ctx context.Context, in *HibernateSandboxRequest, opts ...grpc.CallOption) (*HibernateSandboxResponse, error)
+	// WakeSandbox continues a hibernated sandbox, on any host that has room.
+	WakeSandbox(ctx context.Context, in *WakeSandboxRequest, opts ...grpc.CallOption) (*WakeSandboxResponse, error)
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
 	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
 	// DeleteSandbox returns once the VM and its disk are gone.
@@ -51,6 +65,55 @@ func (c *sandboxServiceClient) CreateSandbox(ctx context.Context, in *CreateSand
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CreateSandboxResponse)
 	err := c.cc.Invoke(ctx, SandboxService_CreateSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) ForkSandbox(ctx context.Context, in *ForkSandboxRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ForkSandboxResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SandboxService_ServiceDesc.Streams[0], SandboxService_ForkSandbox_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ForkSandboxRequest, ForkSandboxResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SandboxService_ForkSandboxClient = grpc.ServerStreamingClient[ForkSandboxResponse]
+
+func (c *sandboxServiceClient) RollBackSandbox(ctx context.Context, in *RollBackSandboxRequest, opts ...grpc.CallOption) (*RollBackSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RollBackSandboxResponse)
+	err := c.cc.Invoke(ctx, SandboxService_RollBackSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) HibernateSandbox(ctx context.Context, in *HibernateSandboxRequest, opts ...grpc.CallOption) (*HibernateSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(HibernateSandboxResponse)
+	err := c.cc.Invoke(ctx, SandboxService_HibernateSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) WakeSandbox(ctx context.Context, in *WakeSandboxRequest, opts ...grpc.CallOption) (*WakeSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WakeSandboxResponse)
+	err := c.cc.Invoke(ctx, SandboxService_WakeSandbox_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -95,6 +158,16 @@ func (c *sandboxServiceClient) DeleteSandbox(ctx context.Context, in *DeleteSand
 type SandboxServiceServer interface {
 	// CreateSandbox returns once the sandbox can run commands.
 	CreateSandbox(context.Context, *CreateSandboxRequest) (*CreateSandboxResponse, error)
+	// ForkSandbox starts copies of a running sandbox, or of a snapshot, that share its memory until they
+	// write to it. It sends one result for each child, as soon as that child is ready or has failed.
+	ForkSandbox(*ForkSandboxRequest, grpc.ServerStreamingServer[ForkSandboxResponse]) error
+	// RollBackSandbox replaces a sandbox's memory and disk with those of a snapshot of itself or of an
+	// ancestor. If that fails, the sandbox goes on as it was.
+	RollBackSandbox(context.Context, *RollBackSandboxRequest) (*RollBackSandboxResponse, error)
+	// HibernateSandbox saves a persistent sandbox whole, and stops its VM.
+	HibernateSandbox(context.Context, *HibernateSandboxRequest) (*HibernateSandboxResponse, error)
+	// WakeSandbox continues a hibernated sandbox, on any host that has room.
+	WakeSandbox(context.Context, *WakeSandboxRequest) (*WakeSandboxResponse, error)
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	// DeleteSandbox returns once the VM and its disk are gone.
@@ -111,6 +184,18 @@ type UnimplementedSandboxServiceServer struct{}
 
 func (UnimplementedSandboxServiceServer) CreateSandbox(context.Context, *CreateSandboxRequest) (*CreateSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) ForkSandbox(*ForkSandboxRequest, grpc.ServerStreamingServer[ForkSandboxResponse]) error {
+	return status.Error(codes.Unimplemented, "method ForkSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) RollBackSandbox(context.Context, *RollBackSandboxRequest) (*RollBackSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RollBackSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) HibernateSandbox(context.Context, *HibernateSandboxRequest) (*HibernateSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method HibernateSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) WakeSandbox(context.Context, *WakeSandboxRequest) (*WakeSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WakeSandbox not implemented")
 }
 func (UnimplementedSandboxServiceServer) GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSandbox not implemented")
@@ -156,6 +241,71 @@ func _SandboxService_CreateSandbox_Handler(srv interface{}, ctx context.Context,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SandboxServiceServer).CreateSandbox(ctx, req.(*CreateSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_ForkSandbox_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ForkSandboxRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SandboxServiceServer).ForkSandbox(m, &grpc.GenericServerStream[ForkSandboxRequest, ForkSandboxResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SandboxService_ForkSandboxServer = grpc.ServerStreamingServer[ForkSandboxResponse]
+
+func _SandboxService_RollBackSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RollBackSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).RollBackSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_RollBackSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).RollBackSandbox(ctx, req.(*RollBackSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_HibernateSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(HibernateSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).HibernateSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_HibernateSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).HibernateSandbox(ctx, req.(*HibernateSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_WakeSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WakeSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).WakeSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_WakeSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).WakeSandbox(ctx, req.(*WakeSandboxRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -226,6 +376,18 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SandboxService_CreateSandbox_Handler,
 		},
 		{
+			MethodName: "RollBackSandbox",
+			Handler:    _SandboxService_RollBackSandbox_Handler,
+		},
+		{
+			MethodName: "HibernateSandbox",
+			Handler:    _SandboxService_HibernateSandbox_Handler,
+		},
+		{
+			MethodName: "WakeSandbox",
+			Handler:    _SandboxService_WakeSandbox_Handler,
+		},
+		{
 			MethodName: "GetSandbox",
 			Handler:    _SandboxService_GetSandbox_Handler,
 		},
@@ -238,6 +400,12 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SandboxService_DeleteSandbox_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "ForkSandbox",
+			Handler:       _SandboxService_ForkSandbox_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "firebreak/v1/sandbox.proto",
 }

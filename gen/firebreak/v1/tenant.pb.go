@@ -668,9 +668,10 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"m\n" +
 	"\x13ListTenantsResponse\x12.\n" +
 	"\atenants\x18\x01 \x03(\v2\x14.firebreak.v1.TenantR\atenants\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa3\x02\n" +
-	"\x12CreateTokenRequest\x123\n" +
-	"\x04role\x18\x01 \x01(\x0e2\x12.firebreak.v1.RoleB\v\xbaH\b\xc8\x01\x01\x82\x01\x02\x10\x01R\x04role\x12N\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa5\x02\n" +
+	"\x12CreateTokenRequest\x125\n" +
+	"\x04role\x18\x01 \x01(\x0e2\x12.firebreak.v1.RoleB\r\xbaH\n" +
+	"\xc8\x01\x01\x82\x01\x04\x10\x01 \x06R\x04role\x12N\n" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\n" +
 	"engagement:\x87\x01\xbaH\x83\x01\x1a\x80\x01\n" +

@@ -1,36 +1,31 @@
 package machine
 
 import (
-	"bytes"
 	"context"
-	"crypto/rand"
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"time"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
-	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
 
 // snapshotFormat changes with the devices that a driver gives a guest.
-const snapshotFormat = 1
+const snapshotFormat = 2
 
 // saveTimeout bounds the rest of a bake, once its guest is up.
 const saveTimeout = 10 * time.Minute
 
-// generation names the conditions under which saved memory can be restored. The image's digest
+// compatibility names the conditions under which saved memory can be restored. The image's digest
 // covers the guest's protocol.
-func generation(img image, info vmm.Info) (string, error) {
+func compatibility(img image, info vmm.Info) (string, error) {
 	cpus, err := os.ReadFile("/proc/cpuinfo")
 	if err != nil {
 		return "", err
@@ -41,58 +36,56 @@ func generation(img image, info vmm.Info) (string, error) {
 	}
 	cpu := regexp.MustCompile(`(?m)^(model name|flags)\s*:.*$`).FindAll(cpus, 2)
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s %v %s %s", snapshotFormat, img.digest, info, cpu, kernel))
-	return fmt.Sprintf("%x", sum[:8]), nil
+	return fmt.Sprintf("%s-%x", info.Name, sum[:8]), nil
 }
 
-func (h *Host) snapshotDir() string { return filepath.Join(h.config.Dir, "templates") }
+const bakePrefix = "bake"
 
-// DropStaleSnapshots removes those made for another image, driver or CPU. They are baked again
-// when needed. Call it before creating machines.
-func (h *Host) DropStaleSnapshots() error {
-	return keepOnly(h.snapshotDir(), func(name string) bool { return strings.HasPrefix(name, h.generation) })
-}
+// IsBake reports whether a stored machine is one that the host itself is using to make a template.
+func IsBake(id string) bool { return strings.HasPrefix(id, bakePrefix+"-") }
 
-func (h *Host) snapshotFor(size Size) string {
-	return filepath.Join(h.snapshotDir(), fmt.Sprintf("%s-%dcpu-%dmib-%dmib", h.generation, size.CPUs, size.MemoryMiB, size.DiskMiB))
-}
-
-// Baked reports whether the host has the snapshot for a size, which proves that its driver boots.
-func (h *Host) Baked(size Size) bool {
-	_, err := os.Stat(h.snapshotFor(size))
-	return err == nil
-}
-
-// Bake returns the snapshot for a size. The first call boots a guest to make it; others wait for
-// that one, which goes on even if its own caller gives up.
-func (h *Host) Bake(ctx context.Context, size Size) (string, error) {
-	snapshot := h.snapshotFor(size)
-	if now := time.Now(); os.Chtimes(snapshot, now, now) == nil {
-		return snapshot, nil
-	}
-	baked := h.baking.DoChan(snapshot, func() (any, error) {
-		if h.Baked(size) {
-			return nil, nil //nolint:nilnil // Only the error is used.
+// Bake returns the template for a size, held. The first call boots a guest to make it; others wait
+// for that one, which goes on even if its own caller gives up.
+func (h *Host) Bake(ctx context.Context, size Size) (*snapshot.Snapshot, error) {
+	for {
+		if template := h.Template(size); template != nil {
+			return template, nil
 		}
-		return nil, h.bake(size, snapshot)
-	})
-	select {
-	case result := <-baked:
-		return snapshot, result.Err
-	case <-ctx.Done():
-		return "", ctx.Err()
+		baked := h.baking.DoChan(fmt.Sprint(size), func() (any, error) {
+			if template := h.Template(size); template != nil {
+				template.Release()
+				return nil, nil //nolint:nilnil // Only the error is used.
+			}
+			return nil, h.bake(size)
+		})
+		select {
+		case result := <-baked:
+			if result.Err != nil {
+				return nil, result.Err
+			}
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
 	}
 }
 
-func (h *Host) bake(size Size, snapshot string) (err error) {
+func (h *Host) bake(size Size) (err error) {
 	h.bakes.RLock()
 	defer h.bakes.RUnlock()
 	ctx := h.open
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	// Baking may write all of a guest's memory.
+	if err := h.Snapshots.CheckRoom(int64(size.MemoryMiB) << 20); err != nil {
+		return err
+	}
 	booting, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
 	defer cancel()
-	m, err := h.assemble(booting, "bake-"+strings.ToLower(rand.Text()[:12]), size, "", func(path string) error { return formatDisk(booting, path, size) })
+	m := h.newMachine(ids.New(bakePrefix), size)
+	err = m.assemble(booting, Identity{Hostname: "sandbox"}, nil, func() error {
+		return errors.Join(m.linkImage(h.image.file(imageFile), h.image.digest), formatDisk(booting, m.path(diskFile), size))
+	})
 	if err != nil {
 		if errors.Is(booting.Err(), context.DeadlineExceeded) {
 			return fmt.Errorf("no guest came up within %s: %w", h.config.BootTimeout, err)
@@ -106,45 +99,25 @@ func (h *Host) bake(size Size, snapshot string) (err error) {
 	if err := m.warm(ctx); err != nil {
 		return fmt.Errorf("running a first command: %w", err)
 	}
-	partial, err := os.MkdirTemp(h.snapshotDir(), "partial-")
+	if err := m.vm.Pause(ctx); err != nil {
+		return err
+	}
+	draft, err := h.Snapshots.NewDraft(m.manifest(ids.New("template")))
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(partial)
-	if err := m.vm.Save(ctx, partial); err != nil {
+	defer draft.Discard()
+	saved, err := m.save(ctx, draft)
+	if err != nil {
 		return fmt.Errorf("saving the template: %w", err)
 	}
-	if err := disk.Clone(filepath.Join(partial, diskFile), filepath.Join(m.dir, diskFile)); err != nil {
-		return err
+	defer saved.Close()
+	template, err := m.complete(draft, saved, true)
+	if err != nil {
+		return fmt.Errorf("saving the template: %w", err)
 	}
-	if err := disk.Commit(snapshot, partial); err != nil {
-		return err
-	}
-	return h.dropUnusedSnapshots()
-}
-
-// maxSnapshots bounds the sizes that a host keeps, since templates come and go without telling it.
-const maxSnapshots = 16
-
-// dropUnusedSnapshots keeps those that were used last.
-func (h *Host) dropUnusedSnapshots() error {
-	h.dropping.Lock()
-	defer h.dropping.Unlock()
-	entries, err := os.ReadDir(h.snapshotDir())
-	var snapshots []fs.FileInfo
-	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && strings.HasPrefix(info.Name(), h.generation) {
-			snapshots = append(snapshots, info)
-		}
-	}
-	slices.SortFunc(snapshots, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
-	for _, info := range snapshots[min(len(snapshots), maxSnapshots):] {
-		// Renamed first, so that it is never found half removed.
-		snapshot, doomed := filepath.Join(h.snapshotDir(), info.Name()), filepath.Join(h.snapshotDir(), "removing-"+info.Name())
-		err = errors.Join(err, os.Rename(snapshot, doomed), os.RemoveAll(doomed))
-		h.driver.Forget(snapshot)
-	}
-	return err
+	defer template.Release()
+	return h.UseTemplate(template)
 }
 
 // warm runs a command, so that what every command needs is in the snapshot's memory, and then
@@ -157,32 +130,6 @@ func (m *Machine) warm(ctx context.Context) error {
 		return err
 	}
 	return m.conn.Close()
-}
-
-// Run runs a command of our own and returns the first MiB of its output, whatever its status.
-// Users' commands do not come this way: they are timed and recorded.
-func (m *Machine) Run(ctx context.Context, argv ...string) (string, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := m.Guest.Run(ctx)
-	if err != nil {
-		return "", err
-	}
-	start := &guestv1.Start{Id: rand.Text(), Argv: argv}
-	if err := errors.Join(stream.Send(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}), stream.CloseSend()); err != nil && !errors.Is(err, io.EOF) {
-		return "", err
-	}
-	var output bytes.Buffer
-	for {
-		reply, err := stream.Recv()
-		if err != nil || reply.GetExited() != nil {
-			return output.String(), err
-		}
-		if output.Len() < 1<<20 {
-			output.Write(reply.GetStdout())
-			output.Write(reply.GetStderr())
-		}
-	}
 }
 
 func formatDisk(ctx context.Context, path string, size Size) error {

@@ -109,8 +109,9 @@ func Try(ctx context.Context, config Config, c Candidate, size Size) (*Host, Att
 	if c.Patience > 0 {
 		h.config.BootTimeout = c.Patience
 	}
-	_, attempt.Err = h.Bake(ctx, size)
-	attempt.Took = time.Since(began)
+	template, err := h.Bake(ctx, size)
+	template.Release()
+	attempt.Took, attempt.Err = time.Since(began), err
 	if attempt.Err != nil {
 		h.Close()
 		return nil, attempt
@@ -127,7 +128,7 @@ func Choose(ctx context.Context, config Config, candidates []Candidate, size Siz
 	for _, c := range candidates {
 		h, attempt := Try(ctx, config, c, size)
 		if attempts = append(attempts, attempt); h != nil {
-			return h, attempts, h.DropStaleSnapshots()
+			return h, attempts, nil
 		}
 		if ctx.Err() != nil {
 			return nil, attempts, ctx.Err()

@@ -19,8 +19,11 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
 
@@ -53,16 +56,15 @@ func conform(t *testing.T, driver string) {
 	check(t, err)
 	t.Cleanup(host.Close)
 
-	count := 0
 	create := func(t *testing.T, size Size) *Machine {
 		t.Helper()
-		count++
-		m, err := host.Create(t.Context(), fmt.Sprintf("vm-%d-%d", os.Getpid(), count), size)
+		template, err := host.Bake(t.Context(), size)
 		check(t, err)
-		t.Cleanup(func() { _ = m.Destroy() })
-		return m
+		defer template.Release()
+		return restore(t, host, template)
 	}
-	before := hashFiles(t, host.snapshotFor(small))
+	template := host.Template(small)
+	before := hashFiles(t, template.Dir())
 	a, b := create(t, small), create(t, small)
 
 	t.Run("RestoresRatherThanBoots", func(t *testing.T) {
@@ -91,7 +93,7 @@ func conform(t *testing.T, driver string) {
 		if got := sh(t, b, "echo 3 >/proc/sys/vm/drop_caches; ls /on-disk /run/in-memory /usr/bin/nmap 2>/dev/null"); got != "/usr/bin/nmap" {
 			t.Errorf("the other guest sees %q", got)
 		}
-		if after := hashFiles(t, host.snapshotFor(small)); after != before {
+		if after := hashFiles(t, template.Dir()); after != before {
 			t.Error("the snapshot changed")
 		}
 	})
@@ -138,13 +140,18 @@ func conform(t *testing.T, driver string) {
 		if cpus, _ := os.ReadFile("/proc/cpuinfo"); !host.Info().Emulated && bytes.Count(cpus, []byte("processor\t")) < 2 {
 			size.CPUs = 1 // Two vCPUs on one host CPU spend their time waiting for each other.
 		}
-		for i := range maxSnapshots {
-			old := host.snapshotFor(Size{DiskMiB: i})
-			check(t, errors.Join(os.Mkdir(old, 0o700), os.Chtimes(old, time.Time{}, time.Unix(int64(i), 0))))
+		var dirs []string
+		for i := range maxTemplates {
+			old := fakeTemplate(t, host, Size{DiskMiB: i}, nil)
+			check(t, host.UseTemplate(old))
+			old.Release()
+			host.Template(small).Release()
+			dirs = append(dirs, old.Dir())
 		}
 		defer func() {
-			if host.Baked(Size{DiskMiB: 1}) || !host.Baked(Size{DiskMiB: 2}) || !host.Baked(small) {
-				t.Error("the host did not keep just the snapshots that were used last")
+			_, second := os.Stat(dirs[1])
+			if _, third := os.Stat(dirs[2]); second == nil || third != nil || host.Template(small) == nil {
+				t.Error("the host did not keep just the templates that were used last")
 			}
 		}()
 		var cpus, memory, disk int
@@ -157,7 +164,7 @@ func conform(t *testing.T, driver string) {
 		m := create(t, small)
 		sh(t, m, "echo kept >/note; rm /etc/resolv.conf; mkdir -p /etc/resolv.conf/x; sync")
 		check(t, m.Stop())
-		again, err := host.Reboot(t.Context(), m.id, small)
+		again, err := host.Reboot(t.Context(), m.id, Identity{Hostname: m.id}, small)
 		check(t, err)
 		defer again.Destroy() //nolint:errcheck // Checked by another case.
 		if got := sh(t, again, "cat /note"); got != "kept" {
@@ -178,11 +185,9 @@ func conform(t *testing.T, driver string) {
 		}
 	})
 	t.Run("ACorruptSnapshotIsAnErrorAndLeavesNothing", func(t *testing.T) {
-		size := Size{CPUs: 1, MemoryMiB: 256, DiskMiB: 65}
-		broken := host.snapshotFor(size)
-		check(t, exec.Command("cp", "-r", "--sparse=always", host.snapshotFor(small), broken).Run())
-		check(t, os.Truncate(filepath.Join(broken, vmm.StateFile), 100))
-		if m, err := host.Create(t.Context(), "corrupt", size); err == nil {
+		broken := fakeTemplate(t, host, small, template)
+		defer broken.Release()
+		if m, err := host.Restore(t.Context(), "corrupt", Identity{}, broken); err == nil {
 			t.Errorf("restored; destroying it: %v", m.Destroy())
 		}
 		nothingLeft(t, host, "corrupt", 0)
@@ -192,16 +197,29 @@ func conform(t *testing.T, driver string) {
 		check(t, m.Destroy())
 		nothingLeft(t, host, m.id, m.Process().PID())
 	})
-	t.Run("ALaterHostEndsOrphans", func(t *testing.T) {
-		later, err := NewHost(host.config, host.driver)
-		check(t, err)
-		defer later.Close()
-		select {
-		case <-a.Process().Done():
-		case <-time.After(time.Minute):
-			t.Error("the orphan is still running")
-		}
-	})
+	conformInSnapshots(t, host, func(t *testing.T) *Machine { return create(t, small) })
+}
+
+func restore(t *testing.T, host *Host, from *snapshot.Snapshot) *Machine {
+	t.Helper()
+	id := ids.New("vm")
+	m, err := host.Restore(t.Context(), id, Identity{Hostname: id, New: !from.IsTemplate()}, from)
+	check(t, err)
+	t.Cleanup(func() { _ = m.Destroy() })
+	return m
+}
+
+// fakeTemplate has no VM in it. It is for counting templates, and for the fault of a corrupt one.
+func fakeTemplate(t *testing.T, host *Host, size Size, copyOf *snapshot.Snapshot) *snapshot.Snapshot {
+	draft, err := host.Snapshots.NewDraft(host.newMachine("", size).manifest(ids.New("template")))
+	check(t, err)
+	if copyOf != nil {
+		check(t, errors.Join(disk.Clone(draft.Path(vmm.MemoryFile), copyOf.Path(vmm.MemoryFile)), disk.Clone(draft.Path(diskFile), copyOf.Path(diskFile)),
+			disk.Clone(draft.Path(vmm.StateFile), copyOf.Path(vmm.StateFile)), os.Truncate(draft.Path(vmm.StateFile), 100)))
+	}
+	made, err := draft.Commit(false)
+	check(t, err)
+	return made
 }
 
 func confined(t *testing.T, a, b *Machine) {

@@ -3,16 +3,20 @@ package machine
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/singleflight"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
 
@@ -43,14 +47,22 @@ type Config struct {
 
 // A Host makes machines with one driver.
 type Host struct {
-	config Config
-	driver vmm.Driver
-	image  image
-	users  users
-	// generation is all that a snapshot depends on, besides its size.
-	generation string
-	baking     singleflight.Group
-	dropping   sync.Mutex
+	// Snapshots has its templates, and its machines' snapshots.
+	Snapshots *snapshot.Store
+
+	config        Config
+	driver        vmm.Driver
+	image         image
+	users         users
+	compatibility string
+	// cannotSnapshot is why running machines cannot be saved here, or nil.
+	cannotSnapshot error
+	baking         singleflight.Group
+	// starting is a semaphore. More starts at once would only all finish later.
+	starting chan struct{}
+
+	mu        sync.Mutex
+	templates []*snapshot.Snapshot // Each is held. The last to be used is last.
 
 	// Bakes outlive their callers, but not Close: each holds a read lock and ends with open.
 	bakes sync.RWMutex
@@ -58,31 +70,58 @@ type Host struct {
 	close context.CancelFunc
 }
 
-// NewHost prepares the directory, and ends any VMM that an earlier process left running there.
+// NewHost prepares the directory. The machines that an earlier process left there are the caller's
+// to Adopt, Reboot or Remove.
 func NewHost(config Config, driver vmm.Driver) (*Host, error) {
-	h := &Host{config: config, driver: driver, users: users{first: config.FirstUID, taken: map[int]bool{}}}
+	h := &Host{
+		config: config, driver: driver, users: users{first: config.FirstUID, taken: map[int]bool{}},
+		starting: make(chan struct{}, 2*runtime.NumCPU()),
+	}
 	var err error
 	if h.image, err = importImage(filepath.Join(config.Dir, "images"), config.Image); err != nil {
 		return nil, err
 	}
-	if h.generation, err = generation(h.image, driver.Info()); err != nil {
+	if h.compatibility, err = compatibility(h.image, driver.Info()); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(os.MkdirAll(h.Dir(""), 0o700), os.MkdirAll(h.snapshotDir(), 0o700)); err != nil {
-		return nil, err
-	}
-	ids, err := h.Stored()
+	h.Snapshots, err = snapshot.Open(snapshot.Options{
+		Dir: filepath.Join(config.Dir, "snapshots"), Image: h.image.digest, ImagePath: h.image.file(imageFile), Removed: driver.Forget,
+	})
 	if err != nil {
 		return nil, err
 	}
-	for _, id := range ids {
-		if err := errors.Join(vmm.KillOrphan(h.Dir(id)), driver.Sweep(id)); err != nil {
-			return nil, fmt.Errorf("clearing up after %s: %w", id, err)
+	// The second is a cache of templates in a layout that has no manifests.
+	if err := errors.Join(os.MkdirAll(h.Dir(""), 0o700), os.RemoveAll(filepath.Join(config.Dir, "templates"))); err != nil {
+		return nil, err
+	}
+	if err := disk.CheckExactHoles(filepath.Join(config.Dir, "snapshots")); errors.Is(err, disk.ErrInexactHoles) {
+		h.cannotSnapshot = status.Errorf(codes.FailedPrecondition, "the host cannot take snapshots in %s: %v", config.Dir, err)
+	}
+	h.findTemplates()
+	stored, err := h.Stored()
+	if err != nil {
+		return nil, err
+	}
+	for _, id := range stored {
+		if !IsBake(id) {
+			h.users.taken[h.ownerOf(id)] = true // Its VMM may be running.
+		} else if err := h.Remove(id); err != nil {
+			return nil, err
 		}
 	}
 	h.open, h.close = context.WithCancel(context.Background())
 	return h, nil
 }
+
+// ownerOf returns the user that a stored machine last ran as.
+func (h *Host) ownerOf(id string) int {
+	var stat unix.Stat_t
+	_ = unix.Stat(filepath.Join(h.Dir(id), diskFile), &stat) // With no disk it never ran.
+	return int(stat.Uid)
+}
+
+// Compatibility is the same on hosts that can open each other's saved memory.
+func (h *Host) Compatibility() string { return h.compatibility }
 
 // Close ends any bake in progress. Machines are their callers' to end.
 func (h *Host) Close() {
@@ -107,72 +146,88 @@ func (h *Host) Stored() ([]string, error) {
 	return dir.Readdirnames(-1)
 }
 
-// Create restores a new machine from the snapshot for its size, which it makes first if need be.
-func (h *Host) Create(ctx context.Context, id string, size Size) (*Machine, error) {
-	snapshot, err := h.Bake(ctx, size)
-	if err != nil {
+// An Identity is what a guest is told when it starts.
+type Identity struct {
+	Hostname string
+	// New means that its memory and disk come from another sandbox, whose ids it must not keep.
+	New bool
+}
+
+// Restore makes a new machine from a snapshot that the caller holds.
+func (h *Host) Restore(ctx context.Context, id string, who Identity, from *snapshot.Snapshot) (*Machine, error) {
+	if have := from.Manifest.GetCompatibility(); have != h.compatibility {
+		return nil, status.Errorf(codes.FailedPrecondition, "the snapshot's memory needs a host like %s, and this is %s; boot its disk with --cold", have, h.compatibility)
+	}
+	return h.create(ctx, id, who, from, from)
+}
+
+// Boot makes a new machine from a snapshot's disk alone.
+func (h *Host) Boot(ctx context.Context, id string, who Identity, from *snapshot.Snapshot) (*Machine, error) {
+	return h.create(ctx, id, who, from, nil)
+}
+
+func (h *Host) create(ctx context.Context, id string, who Identity, from, memory *snapshot.Snapshot) (*Machine, error) {
+	select {
+	case h.starting <- struct{}{}:
+		defer func() { <-h.starting }()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	if err := h.Snapshots.CheckRoom(disk.Used(from.Path(diskFile))); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
 	defer cancel()
-	return h.assemble(ctx, id, size, snapshot, func(path string) error {
-		return disk.Clone(path, filepath.Join(snapshot, diskFile))
+	m := h.newMachine(id, sizeIn(from.Manifest))
+	err := m.assemble(ctx, who, memory, func() error {
+		if from.IsTemplate() {
+			return errors.Join(m.linkImage(h.image.file(imageFile), h.image.digest), disk.Clone(m.path(diskFile), from.Path(diskFile)))
+		}
+		return errors.Join(m.linkImage(from.Path(imageFile), from.Manifest.GetImage()),
+			disk.Clone(m.path(diskFile), from.Path(diskFile)), disk.Clone(m.BindingsPath(), from.Path(snapshot.BindingsFile)))
 	})
-}
-
-func (h *Host) assemble(ctx context.Context, id string, size Size, snapshot string, makeDisk func(path string) error) (*Machine, error) {
-	m := &Machine{host: h, id: id, dir: h.Dir(id)}
-	if err := os.Mkdir(m.dir, 0o700); err != nil {
-		return nil, err
-	}
-	// The disk only makes sense over this very image, so the machine keeps a link of its own.
-	err := errors.Join(disk.Share(filepath.Join(m.dir, imageFile), h.image.file(imageFile)), makeDisk(filepath.Join(m.dir, diskFile)))
-	if err == nil {
-		err = m.start(ctx, size, snapshot)
-	}
 	if err != nil {
-		return nil, errors.Join(err, m.Destroy())
+		return nil, err
 	}
 	return m, nil
 }
 
-// Reboot starts a stored machine from its disk. On an error the disk is kept.
-func (h *Host) Reboot(ctx context.Context, id string, size Size) (*Machine, error) {
+// Reboot starts a stored machine from its disk, after ending its VMM if that is still running. On
+// an error the disk is kept.
+func (h *Host) Reboot(ctx context.Context, id string, who Identity, size Size) (*Machine, error) {
+	if err := h.End(id); err != nil {
+		return nil, err
+	}
 	ctx, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
 	defer cancel()
-	m := &Machine{host: h, id: id, dir: h.Dir(id)}
-	if err := m.start(ctx, size, ""); err != nil {
+	m := h.newMachine(id, size)
+	// Without a record of it, the image is taken to be like no other.
+	m.origin.Image = "of-" + id
+	if old, err := m.readOrigin(); err == nil {
+		m.origin.Image = old.GetImage()
+	}
+	if err := m.start(ctx, who, nil); err != nil {
 		return nil, errors.Join(err, m.Stop())
 	}
 	return m, nil
 }
 
-// ErrTooMany means that the host has MaxMachines already.
-var ErrTooMany = fmt.Errorf("the host runs its limit of %d VMs", MaxMachines)
-
-// users gives each VMM a uid of its own.
-type users struct {
-	mu          sync.Mutex
-	first, next int
-	taken       map[int]bool
-}
-
-func (u *users) take() (int, error) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for range MaxMachines {
-		uid := u.first + u.next
-		u.next = (u.next + 1) % MaxMachines
-		if !u.taken[uid] {
-			u.taken[uid] = true
-			return uid, nil
-		}
+// Remove ends and removes a stored machine that this process has not taken up.
+func (h *Host) Remove(id string) error {
+	if err := h.End(id); err != nil {
+		return err
 	}
-	return 0, ErrTooMany
+	return os.RemoveAll(h.Dir(id))
 }
 
-func (u *users) release(uid int) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	delete(u.taken, uid)
+// End ends the VMM of a stored machine that this process has not taken up, and keeps its disk.
+func (h *Host) End(id string) error {
+	if process, err := vmm.Find(h.Dir(id)); err == nil {
+		process.Kill()
+	} else if !errors.Is(err, vmm.ErrNotRunning) {
+		return err
+	}
+	h.users.release(h.ownerOf(id))
+	_ = os.Chown(filepath.Join(h.Dir(id), diskFile), 0, 0) // As in Stop.
+	return h.driver.Sweep(id)
 }

@@ -1,81 +1,119 @@
-// Package machine assembles running guests from a driver, an image, a disk and a network
-// namespace, and keeps the snapshot of each template. It knows nothing of tenants or policy.
+// Package machine assembles running guests from a driver, a snapshot and a network namespace, saves
+// them, and bakes the snapshot of each template. It knows nothing of policy.
 // Its types are safe for concurrent use.
 package machine
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
-	"time"
+	"sync"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/connectivity"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
-	"github.com/firebreak-dev/firebreak/internal/chunk"
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
-	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/thread"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
 
-// The files in a machine's directory that make up its stored state.
+// The files in a machine's directory.
 const (
-	imageFile = "root.erofs"
-	diskFile  = "disk.ext4"
+	imageFile = snapshot.ImageFile
+	diskFile  = snapshot.DiskFile
+	// originFile is a manifest with what the machine's next snapshot needs to know of its start.
+	originFile = "origin"
+	// originMemory is a link to the memory that it was restored from, which so outlives that snapshot.
+	originMemory = "origin.memory"
 )
 
 // A Machine is one guest and all that it has on the host.
 type Machine struct {
 	// Guest is its agent. Every reply is hostile input.
 	Guest guestv1.GuestServiceClient
+	// Clock runs while the guest does.
+	Clock wait.Clock
 
 	host    *Host
 	id, dir string
+	origin  *meshv1.Manifest
+	base    *snapshot.Snapshot // Held, for its snapshots to differ from.
 	uid     int
 	network *thread.Namespace
 	vm      vmm.VM
 	conn    *grpc.ClientConn
+
+	// control is held to pause, save or resume it.
+	control sync.Mutex
+	frozen  bool
+}
+
+func (h *Host) newMachine(id string, size Size) *Machine {
+	return &Machine{host: h, id: id, dir: h.Dir(id), origin: &meshv1.Manifest{
+		Compatibility: h.compatibility, Cpus: uint32(size.CPUs), MemoryMib: uint32(size.MemoryMiB), DiskMib: uint32(size.DiskMiB),
+	}}
 }
 
 // Dir is the machine's directory. Files that the caller adds to it go with the machine.
 func (m *Machine) Dir() string { return m.dir }
 
+func (m *Machine) path(name string) string { return filepath.Join(m.dir, name) }
+
+// BindingsPath is a file that goes into the machine's snapshots, and comes out of them. It is the proxy's.
+func (m *Machine) BindingsPath() string { return m.path(snapshot.BindingsFile) }
+
 // Process is the VMM.
 func (m *Machine) Process() *vmm.Process { return m.vm.Process() }
 
-// start runs the VMM, from snapshot or else from the kernel, and returns once the guest is distinct
-// from every other and ready for commands. On an error the caller must Stop it.
-func (m *Machine) start(ctx context.Context, size Size, snapshot string) (err error) {
+// linkImage gives the machine a link of its own, since its disk only makes sense over this very image.
+func (m *Machine) linkImage(path, digest string) error {
+	m.origin.Image = digest
+	return disk.Share(m.path(imageFile), path)
+}
+
+// assemble makes the machine's directory, has furnish put its image and disk there, and starts it.
+func (m *Machine) assemble(ctx context.Context, who Identity, memory *snapshot.Snapshot, furnish func() error) error {
+	if err := os.Mkdir(m.dir, 0o700); err != nil {
+		return err
+	}
+	err := furnish()
+	if err == nil {
+		err = m.start(ctx, who, memory)
+	}
+	if err != nil {
+		return errors.Join(err, m.Destroy())
+	}
+	return nil
+}
+
+func (m *Machine) spec() vmm.Spec {
+	return vmm.Spec{
+		ID: m.id, Dir: m.dir, UID: m.uid, Network: m.network, CPUs: int(m.origin.GetCpus()), MemoryMiB: int(m.origin.GetMemoryMib()),
+		Kernel: m.host.image.file(kernelFile), Initramfs: m.host.image.file(initramfsFile), Image: m.path(imageFile), Disk: m.path(diskFile),
+	}
+}
+
+// start runs the VMM, from a snapshot's memory or else from the kernel, and returns once the guest
+// is distinct from every other and ready for commands. On an error the caller must Stop it.
+func (m *Machine) start(ctx context.Context, who Identity, memory *snapshot.Snapshot) (err error) {
 	if m.uid, err = m.host.users.take(); err != nil {
 		return err
 	}
-	spec := vmm.Spec{
-		ID: m.id, Dir: m.dir, UID: m.uid, CPUs: size.CPUs, MemoryMiB: size.MemoryMiB,
-		Kernel: m.host.image.file(kernelFile), Initramfs: m.host.image.file(initramfsFile),
-		Image: filepath.Join(m.dir, imageFile), Disk: filepath.Join(m.dir, diskFile),
-	}
-	if err := errors.Join(os.Chown(spec.Disk, m.uid, m.uid), os.Chmod(spec.Disk, 0o600)); err != nil {
+	if err := errors.Join(os.Chown(m.path(diskFile), m.uid, m.uid), os.Chmod(m.path(diskFile), 0o600), m.writeOrigin(memory)); err != nil {
 		return err
 	}
 	if m.network, err = newNetwork(m.uid); err != nil {
 		return err
 	}
-	spec.Network = m.network
-	if snapshot == "" {
-		m.vm, err = m.host.driver.Boot(ctx, spec)
+	if memory == nil {
+		m.vm, err = m.host.driver.Boot(ctx, m.spec())
 	} else {
-		m.vm, err = m.host.driver.Restore(ctx, spec, snapshot)
+		m.vm, err = m.host.driver.Restore(ctx, m.spec(), memory.Dir())
 	}
 	if err != nil {
 		return err
@@ -86,60 +124,16 @@ func (m *Machine) start(ctx context.Context, size Size, snapshot string) (err er
 	if err := m.pinNeighbour(); err != nil {
 		return err
 	}
-	if err := m.connect(ctx); err != nil {
+	err = m.connect()
+	if err == nil {
+		err = m.prepare(ctx, &guestv1.PrepareRequest{
+			Entropy: entropy(), Hostname: who.Hostname, NewIdentity: who.New, ResetConnections: memory != nil && !memory.IsTemplate(),
+		})
+	}
+	if err != nil {
 		return m.Process().Abandon(fmt.Errorf("the guest's agent did not answer: %w", err))
 	}
 	return nil
-}
-
-func (m *Machine) connect(ctx context.Context) (err error) {
-	address := netip.AddrPortFrom(guestnet.ControlGuest.Addr(), guestnet.AgentPort).String()
-	m.conn, err = grpc.NewClient("passthrough:///"+address,
-		grpc.WithContextDialer(m.dial),
-		// The link is private to this one VM, and the guest could read any key that we gave it.
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 10 * time.Millisecond, Multiplier: 1.5, MaxDelay: time.Second},
-			MinConnectTimeout: 20 * time.Second,
-		}),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 20 * time.Second}),
-		grpc.WithIdleTimeout(0),
-		grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(4<<20),
-		grpc.WithMaxHeaderListSize(16<<10),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(chunk.Size+1024)),
-	)
-	if err != nil {
-		return err
-	}
-	m.Guest = guestv1.NewGuestServiceClient(m.conn)
-
-	// Connect first, so that the time is not stale by the length of a boot.
-	m.conn.Connect()
-	for state := m.conn.GetState(); state != connectivity.Ready; state = m.conn.GetState() {
-		if !m.conn.WaitForStateChange(ctx, state) {
-			return ctx.Err()
-		}
-	}
-	if m.host.config.Bare {
-		return nil
-	}
-	entropy := make([]byte, 64)
-	rand.Read(entropy)
-	_, err = m.Guest.Prepare(ctx, &guestv1.PrepareRequest{Entropy: entropy, UnixNanos: time.Now().UnixNano(), Hostname: m.id})
-	return err
-}
-
-// dial tries afresh rather than wait for TCP, whose first retry comes after a whole second.
-func (m *Machine) dial(ctx context.Context, address string) (conn net.Conn, err error) {
-	for patience := 200 * time.Millisecond; ; patience += patience / 4 {
-		err = m.network.Do(func() error {
-			conn, err = (&net.Dialer{Timeout: patience, KeepAlive: -1}).DialContext(ctx, "tcp4", address)
-			return err
-		})
-		if failed, ok := errors.AsType[net.Error](err); !ok || !failed.Timeout() || ctx.Err() != nil {
-			return conn, err
-		}
-	}
 }
 
 // Stop ends the VM and keeps its directory. Call it, or Destroy, once.
@@ -150,11 +144,17 @@ func (m *Machine) Stop() error {
 	if m.vm != nil {
 		m.Process().Kill()
 	}
+	m.control.Lock()
+	defer m.control.Unlock()
 	if m.network != nil {
 		m.network.Close()
 	}
 	m.host.users.release(m.uid)
-	return m.host.driver.Sweep(m.id)
+	m.base.Release()
+	m.base = nil
+	// A disk that is kept must not name a user that another machine may now be given.
+	_ = os.Chown(m.path(diskFile), 0, 0)
+	return errors.Join(m.host.driver.Sweep(m.id), os.RemoveAll(m.path(originMemory)))
 }
 
 // Destroy ends the VM and removes all that it had.
@@ -166,11 +166,7 @@ func (m *Machine) SyncFiles() error {
 }
 
 // DiskBytes is the space that the machine's sparse disk takes on the host.
-func (m *Machine) DiskBytes() int64 {
-	var stat unix.Stat_t
-	_ = unix.Stat(filepath.Join(m.dir, diskFile), &stat) // One that has gone takes none.
-	return stat.Blocks * 512
-}
+func (m *Machine) DiskBytes() int64 { return disk.Used(m.path(diskFile)) }
 
 // ImageBytes is the size of the machine's read-only image.
 func (m *Machine) ImageBytes() uint64 {

@@ -1,42 +1,50 @@
 package vmm
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 )
 
 const (
-	// pidFile, in a VM's directory, lets a later nodeagent find the process.
-	pidFile = "pid"
+	// pidFile, in a VM's directory, lets a later nodeagent find the process. inputFile is empty, and is
+	// the process's standard input: that finds one whose nodeagent died before it wrote pidFile.
+	pidFile   = "pid"
+	inputFile = "input"
 	// consoleBytes is how much of a VMM's output is kept. A guest can write without end.
 	consoleBytes = 4 << 10
 )
 
-// A Process is a VMM that we started.
+// A Process is a VMM, started by us or by an earlier nodeagent.
 type Process struct {
-	cmd     *exec.Cmd
+	pid     int
+	kill    func() error
 	console tail
 	done    chan struct{}
 }
 
 // Start runs cmd in the VM's network namespace, with none of our environment.
 func Start(cmd *exec.Cmd, spec Spec) (*Process, error) {
-	p := &Process{cmd: cmd, done: make(chan struct{})}
+	if err := os.RemoveAll(filepath.Join(spec.Dir, pidFile)); err != nil {
+		return nil, err
+	}
+	input, err := os.OpenFile(filepath.Join(spec.Dir, inputFile), os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer input.Close()
+	p := &Process{done: make(chan struct{})}
 	cmd.Env, cmd.Dir = []string{}, "/"
-	cmd.Stdout, cmd.Stderr = &p.console, &p.console
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = input, &p.console, &p.console
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
@@ -44,9 +52,11 @@ func Start(cmd *exec.Cmd, spec Spec) (*Process, error) {
 	if err := spec.Network.Do(cmd.Start); err != nil {
 		return nil, fmt.Errorf("starting %s: %w", cmd.Path, err)
 	}
-	identity, err := identify(cmd.Process.Pid)
+	fault.Point("create.spawned")
+	p.pid, p.kill = cmd.Process.Pid, cmd.Process.Kill
+	identity, err := identify(p.pid)
 	go func() {
-		_ = cmd.Wait() // Describe reports it.
+		_ = cmd.Wait() // LastWords reports it.
 		close(p.done)
 	}()
 	if err == nil {
@@ -60,14 +70,14 @@ func Start(cmd *exec.Cmd, spec Spec) (*Process, error) {
 }
 
 // PID returns the process id.
-func (p *Process) PID() int { return p.cmd.Process.Pid }
+func (p *Process) PID() int { return p.pid }
 
 // Done is closed when the process has ended.
 func (p *Process) Done() <-chan struct{} { return p.done }
 
 // Kill ends the process and waits for it.
 func (p *Process) Kill() {
-	_ = p.cmd.Process.Kill()
+	_ = p.kill()
 	<-p.done
 }
 
@@ -112,54 +122,6 @@ func (p *Process) LastWords() string {
 		return ""
 	}
 	return fmt.Sprintf("%.400q", strings.Join(lines[max(0, len(lines)-2):], "; "))
-}
-
-// identify names a process in a way that no other, in this boot or a later one, can have.
-func identify(pid int) (string, error) {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	if err != nil {
-		return "", err
-	}
-	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	if err != nil {
-		return "", err
-	}
-	const startTimeField = 19 // Counted from the state, which follows the name.
-	started := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])[startTimeField]
-	return fmt.Sprintf("%d %s %s", pid, started, boot), nil
-}
-
-// KillOrphan ends the VMM that an earlier nodeagent started in dir, if it is still running.
-func KillOrphan(dir string) error {
-	recorded, err := os.ReadFile(filepath.Join(dir, pidFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	number, _, _ := strings.Cut(string(recorded), " ")
-	pid, _ := strconv.Atoi(number)
-	// Opening first means that the process checked is the process signalled.
-	handle, err := unix.PidfdOpen(pid, 0)
-	if err != nil {
-		return nil // There is no such process.
-	}
-	defer unix.Close(handle)
-	if identity, _ := identify(pid); identity != string(recorded) {
-		return nil
-	}
-	if err := unix.PidfdSendSignal(handle, unix.SIGKILL, nil, 0); err != nil && !errors.Is(err, unix.ESRCH) {
-		return err
-	}
-	for {
-		n, err := unix.Poll([]unix.PollFd{{Fd: int32(handle), Events: unix.POLLIN}}, 30_000)
-		switch {
-		case n == 0:
-			return fmt.Errorf("the VMM with pid %d did not end", pid)
-		case !errors.Is(err, unix.EINTR):
-			return err
-		}
-	}
 }
 
 // A tail keeps the end of what is written to it.

@@ -1,15 +1,19 @@
 // Package vmm is the interface between the nodeagent and virtual machine monitors.
 //
 // A Driver starts a VM in one of two ways: Boot runs a kernel, and Restore continues from a
-// snapshot. A snapshot is a directory that VM.Save filled with device state and guest memory; it is
-// never changed afterwards, and any number of VMs may be restored from it at once. Disks are not
-// part of it: the caller gives a restored VM a copy of the disk as it was at the Save.
+// snapshot. A snapshot is a directory with device state and guest memory; it is never changed, and
+// any number of VMs may be restored from it at once. VM.Save gives what the next one needs: the
+// device state, and the pages to lay over the memory that the VM started with. Disks are not part
+// of it: the caller gives a restored VM a copy of the disk as it was at the Save.
+//
+// A VM outlives the process that started it, and a later one takes it over with Adopt.
 //
 // Every driver passes the conformance suite in package machine. All types are safe for concurrent use.
 package vmm
 
 import (
 	"context"
+	"os"
 
 	"github.com/firebreak-dev/firebreak/internal/thread"
 )
@@ -55,6 +59,8 @@ type Driver interface {
 	Info() Info
 	Boot(ctx context.Context, spec Spec) (VM, error)
 	Restore(ctx context.Context, spec Spec, snapshot string) (VM, error)
+	// Adopt takes over a VM that an earlier process started with the same Spec.
+	Adopt(ctx context.Context, spec Spec, process *Process) (VM, error)
 	// Forget lets go of a snapshot that is being removed. VMs that were restored from it go on.
 	Forget(snapshot string)
 	// Sweep removes what the driver keeps outside a VM's directory, once its process has ended.
@@ -63,7 +69,26 @@ type Driver interface {
 
 // A VM is one running VMM process.
 type VM interface {
-	// Save stops a booted guest for good and writes a snapshot into the directory.
-	Save(ctx context.Context, snapshot string) error
+	// Pause and Resume stop and start the guest's CPUs. Either may be repeated.
+	Pause(ctx context.Context) error
+	Resume(ctx context.Context) error
+	// Save needs a paused VM. A failed Save loses nothing from a later one.
+	Save(ctx context.Context) (Saved, error)
+	// Leave lets go of it, so that another can Adopt it.
+	Leave()
 	Process() *Process
+}
+
+// Saved is a VM at one moment. It stays as it is until the next Save, even while the VM runs.
+type Saved struct {
+	State *os.File
+	// Changes is as large as the guest's memory. It has every page that was written since the VM was
+	// booted or restored, and holes elsewhere.
+	Changes *os.File
+}
+
+// Close closes the files.
+func (s Saved) Close() {
+	s.State.Close()
+	s.Changes.Close()
 }

@@ -3,16 +3,13 @@ package agent
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
-	"fmt"
 	"io/fs"
 	"net"
 	"os"
 	"os/signal"
 	"strings"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
@@ -21,12 +18,13 @@ import (
 	"google.golang.org/grpc/status"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
-	"github.com/firebreak-dev/firebreak/internal/archive"
 )
 
 type server struct {
 	guestv1.UnimplementedGuestServiceServer
 	processes *processes
+	commands  commands
+	callers   *callers
 	hosts     *os.File
 }
 
@@ -40,67 +38,9 @@ func Serve(listener net.Listener, cgroup string) error {
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second}),
 		grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(4<<20),
 	)
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), hosts: openHosts()})
-	return s.Serve(listener)
-}
-
-func (s *server) Prepare(_ context.Context, req *guestv1.PrepareRequest) (*guestv1.PrepareResponse, error) {
-	now := unix.NsecToTimespec(req.GetUnixNanos())
-	err := errors.Join(
-		unix.ClockSettime(unix.CLOCK_REALTIME, &now),
-		reseed(req.GetEntropy()),
-		s.setHostname(req.GetHostname()),
-	)
-	return &guestv1.PrepareResponse{}, toStatus(err)
-}
-
-// reseed makes the kernel's generator depend on entropy before anything reads from it again.
-func reseed(entropy []byte) error {
-	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	defer random.Close()
-	// struct rand_pool_info: bits to credit, length, data.
-	info := binary.NativeEndian.AppendUint32(nil, uint32(len(entropy)*8))
-	info = append(binary.NativeEndian.AppendUint32(info, uint32(len(entropy))), entropy...)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
-		return fmt.Errorf("adding entropy: %w", errno)
-	}
-	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
-}
-
-// The first line of /etc/hosts lists the guest's own name, so that programs which look it up raise
-// no denial. It has a fixed width: after a restore, filling it in is one small write.
-const (
-	ownAddress = "127.0.1.1\t"
-	ownLine    = ownAddress + "%-63s\n"
-)
-
-// openHosts makes room for that line, and keeps those that a user added. It is only a convenience,
-// so it returns nil rather than keep a guest whose disk is full from starting.
-func openHosts() *os.File {
-	const path = "/etc/hosts"
-	old, err := os.ReadFile(path)
-	if err != nil {
-		old = []byte("127.0.0.1\tlocalhost\n::1\tlocalhost\n")
-	}
-	hosts := fmt.Sprintf(ownLine, "sandbox")
-	for line := range strings.Lines(string(old)) {
-		if !strings.HasPrefix(line, ownAddress) {
-			hosts += line
-		}
-	}
-	if archive.WriteFile(path, 0, strings.NewReader(hosts)) != nil {
-		return nil
-	}
-	file, _ := os.OpenFile(path, os.O_WRONLY, 0)
-	return file
-}
-
-func (s *server) setHostname(name string) error {
-	_, _ = s.hosts.WriteAt(fmt.Appendf(nil, ownLine, name), 0)
-	return unix.Sethostname([]byte(name))
+	known := &callers{Listener: listener}
+	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts()})
+	return s.Serve(known)
 }
 
 func (s *server) Sync(context.Context, *guestv1.SyncRequest) (*guestv1.SyncResponse, error) {

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // processes starts commands and, being init, reaps every process in the guest. Each command has a
@@ -24,6 +26,7 @@ type processes struct {
 	waiting map[int]chan<- syscall.WaitStatus
 	// lingering are finished commands whose background children are still running.
 	lingering map[string]bool
+	frozen    bool
 }
 
 func newProcesses(cgroup string) *processes {
@@ -72,6 +75,10 @@ func (p *processes) start(id, program string, argv []string, attr *syscall.ProcA
 	// Holding the lock keeps reap from collecting the child before it is listed.
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.frozen {
+		// The child would freeze before its exec, and hold our only thread.
+		return nil, status.Error(codes.FailedPrecondition, "the sandbox is frozen")
+	}
 	pid, err := syscall.ForkExec(program, argv, attr)
 	if err != nil {
 		return nil, err
@@ -79,6 +86,24 @@ func (p *processes) start(id, program string, argv []string, attr *syscall.ProcA
 	exited := make(chan syscall.WaitStatus, 1)
 	p.waiting[pid] = exited
 	return exited, nil
+}
+
+// freeze keeps every command's processes from returning to their own code, or lets them again.
+func (p *processes) freeze(frozen bool) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.frozen == frozen {
+		return nil
+	}
+	value := "0"
+	if frozen {
+		value = "1"
+	}
+	if err := os.WriteFile(p.cgroup+"/cgroup.freeze", []byte(value), 0); err != nil {
+		return err
+	}
+	p.frozen = frozen
+	return nil
 }
 
 // release removes the cgroup of a finished command once it is empty.

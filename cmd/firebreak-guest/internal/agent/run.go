@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -24,7 +23,11 @@ import (
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 func (s *server) Kill(ctx context.Context, req *guestv1.KillRequest) (*guestv1.KillResponse, error) {
-	return &guestv1.KillResponse{}, toStatus(s.processes.kill(ctx, req.GetId()))
+	err := s.processes.kill(ctx, req.GetId())
+	if c := s.commands.find(req.GetId()); c != nil && err == nil {
+		c.dismiss()
+	}
+	return &guestv1.KillResponse{}, toStatus(err)
 }
 
 func (s *server) Run(stream guestv1.GuestService_RunServer) error {
@@ -32,49 +35,57 @@ func (s *server) Run(stream guestv1.GuestService_RunServer) error {
 	if err != nil {
 		return err
 	}
-	start := first.GetStart()
-	defer s.processes.release(start.GetId())
-	c, err := s.start(start)
-	out := &replies{stream: stream}
-	if failed, ok := errors.AsType[*execError](err); ok {
-		// As a shell would report it.
-		out.started()
-		out.stderr([]byte(failed.Error() + "\n"))
-		return out.exited(&guestv1.Exit{Code: failed.code()})
+	if attach := first.GetAttach(); attach != nil {
+		c := s.commands.find(attach.GetId())
+		if c == nil {
+			return status.Error(codes.NotFound, "the command is not running")
+		}
+		return c.serve(stream, [2]uint64{attach.GetStdoutOffset(), attach.GetStderrOffset()})
 	}
+
+	c := &command{id: first.GetStart().GetId()}
+	program, err := s.start(first.GetStart())
 	if err != nil {
-		return toStatus(err)
+		s.processes.release(c.id)
+		failed, ok := errors.AsType[*execError](err)
+		if !ok {
+			return toStatus(err)
+		}
+		// As a shell would report it.
+		c.write(stderr, []byte(failed.Error()+"\n"))
+		c.end(&guestv1.Exit{Code: failed.code()})
+	} else {
+		c.stdin = program.stdin
+		go func() {
+			exit := program.await(c)
+			s.processes.release(c.id)
+			c.end(exit)
+		}()
 	}
-	out.started()
-
-	go feed(c.stdin, stream)
-	defer c.stdin.Close()
-	var relays sync.WaitGroup
-	relays.Go(func() { relay(c.stdout, out.stdout) })
-	relays.Go(func() { relay(c.stderr, out.stderr) })
-
-	var result syscall.WaitStatus
-	select {
-	case result = <-c.exited:
-	case <-stream.Context().Done():
-		// Nobody is timing it or recording its output any more.
-		ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-		defer cancel()
-		_ = s.processes.kill(ctx, start.GetId())
-	}
-	_ = c.stdout.SetReadDeadline(time.Now())
-	_ = c.stderr.SetReadDeadline(time.Now())
-	relays.Wait()
-	if result.Signaled() {
-		return out.exited(&guestv1.Exit{Signal: int32(result.Signal())})
-	}
-	return out.exited(&guestv1.Exit{Code: int32(result.ExitStatus())})
+	s.commands.add(c)
+	return c.serve(stream, [2]uint64{})
 }
 
-// A command is a running program and our ends of its pipes.
-type command struct {
+// A program is a running process and our ends of its pipes.
+type program struct {
 	stdin, stdout, stderr *os.File
 	exited                <-chan syscall.WaitStatus
+}
+
+// await gives c the program's output until it exits.
+func (p *program) await(c *command) *guestv1.Exit {
+	defer p.stdin.Close()
+	var relays sync.WaitGroup
+	relays.Go(func() { relay(p.stdout, func(data []byte) { c.write(stdout, data) }) })
+	relays.Go(func() { relay(p.stderr, func(data []byte) { c.write(stderr, data) }) })
+	result := <-p.exited
+	_ = p.stdout.SetReadDeadline(time.Now())
+	_ = p.stderr.SetReadDeadline(time.Now())
+	relays.Wait()
+	if result.Signaled() {
+		return &guestv1.Exit{Signal: int32(result.Signal())}
+	}
+	return &guestv1.Exit{Code: int32(result.ExitStatus())}
 }
 
 // An execError means that the program could not be executed.
@@ -97,7 +108,7 @@ func (e *execError) code() int32 {
 	return 126
 }
 
-func (s *server) start(start *guestv1.Start) (*command, error) {
+func (s *server) start(start *guestv1.Start) (*program, error) {
 	who, err := lookupAccount(start.GetUser())
 	if err != nil {
 		return nil, err
@@ -113,7 +124,7 @@ func (s *server) start(start *guestv1.Start) (*command, error) {
 		attr.Env = append(attr.Env, name+"="+value)
 	}
 	name := start.GetArgv()[0]
-	program, found := lookPath(name, env["PATH"], dir)
+	path, found := lookPath(name, env["PATH"], dir)
 	if !found {
 		return nil, &execError{name, unix.ENOENT}
 	}
@@ -138,7 +149,7 @@ func (s *server) start(start *guestv1.Start) (*command, error) {
 		_ = theirs.Chown(int(who.Uid), int(who.Gid)) // So that it can open /dev/stdout.
 		attr.Files = append(attr.Files, theirs.Fd())
 	}
-	exited, err := s.processes.start(start.GetId(), program, start.GetArgv(), attr)
+	exited, err := s.processes.start(start.GetId(), path, start.GetArgv(), attr)
 	if err != nil {
 		closeOurs()
 		if errno, ok := err.(syscall.Errno); ok && errno != unix.EAGAIN && errno != unix.ENOMEM { //nolint:errorlint // Only ForkExec's is bare.
@@ -146,7 +157,7 @@ func (s *server) start(start *guestv1.Start) (*command, error) {
 		}
 		return nil, err
 	}
-	return &command{stdin: ours[0], stdout: ours[1], stderr: ours[2], exited: exited}, nil
+	return &program{stdin: ours[0], stdout: ours[1], stderr: ours[2], exited: exited}, nil
 }
 
 // lookPath searches the command's PATH, where os/exec would search the agent's.
@@ -166,18 +177,6 @@ func lookPath(name, path, dir string) (string, bool) {
 	return "", false
 }
 
-func feed(stdin *os.File, stream guestv1.GuestService_RunServer) {
-	defer stdin.Close()
-	for {
-		next, err := stream.Recv()
-		if err != nil {
-			return
-		}
-		// Input that the command will not read is dropped, so that its sender does not block.
-		_, _ = stdin.Write(next.GetStdin())
-	}
-}
-
 // relay sends a pipe's contents until it ends or its deadline says that the command has exited.
 // Background children may still hold it then: what they write later is discarded.
 func relay(pipe *os.File, send func([]byte)) {
@@ -186,7 +185,7 @@ func relay(pipe *os.File, send func([]byte)) {
 	for err == nil {
 		var n int
 		if n, err = pipe.Read(buffer); n > 0 {
-			send(bytes.Clone(buffer[:n]))
+			send(buffer[:n])
 		}
 	}
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
@@ -199,7 +198,7 @@ func relay(pipe *os.File, send func([]byte)) {
 		if err != nil {
 			break
 		}
-		send(bytes.Clone(buffer[:n]))
+		send(buffer[:n])
 		left -= n
 	}
 	go func() {
@@ -213,32 +212,4 @@ func unread(pipe *os.File) (n int) {
 		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
 	}
 	return n
-}
-
-// replies serialises the messages of one command. A failed send shows as the stream's context ending.
-type replies struct {
-	mu     sync.Mutex
-	stream guestv1.GuestService_RunServer
-}
-
-func (r *replies) send(message *guestv1.RunResponse) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.stream.Send(message)
-}
-
-func (r *replies) started() {
-	_ = r.send(&guestv1.RunResponse{Item: &guestv1.RunResponse_Started{Started: true}})
-}
-
-func (r *replies) stdout(data []byte) {
-	_ = r.send(&guestv1.RunResponse{Item: &guestv1.RunResponse_Stdout{Stdout: data}})
-}
-
-func (r *replies) stderr(data []byte) {
-	_ = r.send(&guestv1.RunResponse{Item: &guestv1.RunResponse_Stderr{Stderr: data}})
-}
-
-func (r *replies) exited(exit *guestv1.Exit) error {
-	return r.send(&guestv1.RunResponse{Item: &guestv1.RunResponse_Exited{Exited: exit}})
 }

@@ -18,6 +18,9 @@ import (
 // WorkloadCgroup holds every command.
 const WorkloadCgroup = "/sys/fs/cgroup/workload"
 
+// PrivateDir is for the agent's own files, which a full disk does not affect.
+const PrivateDir = "/run/firebreak"
+
 // agentReserve is the memory that commands cannot take, so that the agent still answers when they
 // have taken the rest.
 const agentReserve = 48 << 20
@@ -127,6 +130,10 @@ func mountSystem() error {
 		mount{"sys", "/sys", "sysfs", plain, ""},
 		mount{"cgroup", "/sys/fs/cgroup", "cgroup2", plain, ""},
 		mount{"run", "/run", "tmpfs", plain, "mode=755,size=32m"},
+		mount{"firebreak", PrivateDir, "tmpfs", plain, "mode=755,size=64k"},
+		// A fork has a file mounted over its boot id. A container can mount /proc only while there is
+		// one that hides nothing.
+		mount{"proc", PrivateDir + "/proc", "proc", plain, ""},
 	)
 	if err != nil {
 		return err

@@ -67,7 +67,7 @@ func Main(args []string) int {
 func (a *app) root() *cobra.Command {
 	root := group("firebreak", "Contain an AI-driven security test, and prove what happened",
 		a.dev(), a.doctor(), a.demo(), a.serve(),
-		a.engagement(), a.sandbox(), a.events(), a.scope(), a.template(), a.tenants(), a.tokens())
+		a.engagement(), a.sandbox(), a.snapshots(), a.events(), a.scope(), a.template(), a.tenants(), a.tokens(), a.nodes(), a.cluster())
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {

@@ -54,10 +54,17 @@ func (a *app) engagement() *cobra.Command {
 			return []string{e.GetName(), word(e.GetState()), when(e.GetExpireTime()), strconv.Itoa(len(rulesOf(e)))}
 		})
 	})
+	end := a.call("close NAME", "Destroy its sandboxes and snapshots, revoke its agent tokens and seal its log, for good", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		e, err := client.CloseEngagement(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return a.result(e)
+	})
 	return group("engagement", "Manage authorised tests",
 		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagement),
 		a.sendFile("update", "Replace an engagement's scope and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagement),
-		show, all)
+		show, all, end)
 }
 
 // rulesOf returns pairs of "include" or "exclude" and a rule.

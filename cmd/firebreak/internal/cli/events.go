@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -36,6 +37,7 @@ func (a *app) events() *cobra.Command {
 	flags.StringVar(&req.Sandbox, "sandbox", "", "only this sandbox's")
 	flags.StringSliceVar(&req.Kinds, "kind", nil, "only these kinds, such as flow, dns, command or file")
 	flags.Uint64Var(&req.AfterId, "after", 0, "start after the event with this id")
+	flags.BoolVar(&req.Late, "late", false, "instead, what arrived after the engagement was closed")
 	required(cmd, "engagement")
 	return cmd
 }
@@ -56,7 +58,16 @@ func eventLine(e *firebreakv1.Event) string {
 			parts = append(parts, counted(detail.File.GetSize(), "byte"), fmt.Sprintf("sha256 %.12s", sum))
 		}
 	case *firebreakv1.Event_Vm:
-		parts = []string{labelled("from", detail.Vm.GetTemplate()), labelled("on", detail.Vm.GetDriver()), detail.Vm.GetIsolation()}
+		vm := detail.Vm
+		parts = []string{
+			labelled("from", cmp.Or(vm.GetSnapshot(), vm.GetTemplate())), labelled("on", vm.GetNode()), vm.GetDriver(), vm.GetIsolation(),
+			labelled("lineage", strings.Join(vm.GetLineage(), " > ")),
+		}
+	case *firebreakv1.Event_Snapshot:
+		parts = []string{detail.Snapshot.GetId(), detail.Snapshot.GetName(), labelled("on", detail.Snapshot.GetNode())}
+		for _, from := range slices.Sorted(maps.Keys(detail.Snapshot.GetReceived())) {
+			parts = append(parts, fmt.Sprintf("[%s from %s]", counted(detail.Snapshot.GetReceived()[from], "byte"), from))
+		}
 	default:
 		if e.GetPolicyVersion() > 0 {
 			parts = []string{fmt.Sprint("version ", e.GetPolicyVersion())}
@@ -68,8 +79,11 @@ func eventLine(e *firebreakv1.Event) string {
 	if e.GetReason() != "" {
 		parts = append(parts, "("+e.GetReason()+")")
 	}
-	text := strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), " ")
-	return fmt.Sprintf("%5d %s %-19s %-17s %s", e.GetId(), e.GetTime().AsTime().Format("2006-01-02T15:04:05.000Z"), e.GetSandbox(), e.GetKind(), text)
+	return fmt.Sprintf("%5d %s %-19s %-17s %s", e.GetId(), e.GetTime().AsTime().Format("2006-01-02T15:04:05.000Z"), e.GetSandbox(), e.GetKind(), joinParts(parts))
+}
+
+func joinParts(parts []string) string {
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), " ")
 }
 
 func labelled(label, value string) string {

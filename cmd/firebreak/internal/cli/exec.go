@@ -148,6 +148,9 @@ func interference(c *firebreakv1.Command) []string {
 	if c.GetShedCount() > 0 {
 		lines = append(lines, fmt.Sprintf("incomplete scan: a limit or a stall kept %s from being sent; slow down, and see `firebreak events`", counted(c.GetShedCount(), "probe")))
 	}
+	if n := c.GetMissingOutputSize(); n > 0 {
+		lines = append(lines, fmt.Sprintf("%s of its output went missing while its host's nodeagent restarted", counted(n, "byte")))
+	}
 	if c.GetDenialsUnknown() {
 		lines = append(lines, "the proxy was down for part of this command, so its network results may be incomplete")
 	}

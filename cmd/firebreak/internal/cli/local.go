@@ -20,6 +20,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/install"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/etcd"
 	"github.com/firebreak-dev/firebreak/services/monitor"
 	"github.com/firebreak-dev/firebreak/services/nodeagent"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
@@ -104,7 +105,7 @@ func (a *app) serve() *cobra.Command {
 	cmd := command("serve scheduler|nodeagent|proxy|monitor|etcd", "Run one service", 1, 1, func(ctx context.Context, args []string) error {
 		role := pki.Role(args[0])
 		main := map[pki.Role]service.Main{
-			pki.Scheduler: scheduler.Main, pki.NodeAgent: nodeagent.Main, pki.Proxy: proxy.Main, pki.Monitor: monitor.Main, pki.Etcd: dev.Etcd,
+			pki.Scheduler: scheduler.Main, pki.NodeAgent: nodeagent.Main, pki.Proxy: proxy.Main, pki.Monitor: monitor.Main, pki.Etcd: etcd.Main,
 		}[role]
 		if main == nil {
 			return fmt.Errorf("unknown service %q; use scheduler, nodeagent, proxy, monitor or etcd", role)
@@ -172,6 +173,7 @@ func (a *app) doctor() *cobra.Command {
 
 func (a *app) demo() *cobra.Command {
 	var driver string
+	var cluster bool
 	cmd := command("demo", "Run a scoped scan from a microVM, in a lab with no uplink", 0, 0, func(ctx context.Context, _ []string) error {
 		executable, err := os.Executable()
 		if err == nil {
@@ -184,12 +186,18 @@ func (a *app) demo() *cobra.Command {
 		if a.json {
 			story = io.Discard
 		}
-		result, err := demo.Run(ctx, story, executable, driver)
+		var result any
+		if cluster {
+			result, err = demo.RunCluster(ctx, story, executable, driver)
+		} else {
+			result, err = demo.Run(ctx, story, executable, driver)
+		}
 		if err != nil {
 			return err
 		}
 		return a.result(result)
 	})
+	cmd.Flags().BoolVar(&cluster, "cluster", false, "instead, start three hosts and fork a sandbox across them")
 	driverFlag(cmd, &driver)
 	return cmd
 }

@@ -4,10 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"regexp"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
@@ -20,28 +23,69 @@ func (a *app) sandbox() *cobra.Command {
 			return err
 		}
 		return a.result(s, details("id", s.GetId(), "state", word(s.GetState()), "reason", s.GetStateReason(),
-			"engagement", s.GetEngagement(), "template", s.GetTemplate(), "driver", s.GetDriver(), "isolation", word(s.GetIsolation()),
+			"engagement", s.GetEngagement(), "template", s.GetTemplate(), "parent", s.GetParent(), "snapshot", s.GetSnapshot(),
+			"node", s.GetNode(), "driver", s.GetDriver(), "isolation", word(s.GetIsolation()),
 			"created", when(s.GetCreateTime()), "expires", when(s.GetExpireTime()), "metadata", pairsText(s.GetMetadata()))...)
 	})
 	show.Aliases = []string{"get"}
 
 	remove := a.call("delete ID...", "Destroy sandboxes and their disks", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		var errs []error
-		for _, id := range args {
-			err := client.DeleteSandbox(ctx, id)
-			if err == nil {
-				err = a.result(object{{"id", id}, {"state", "deleted"}})
-			}
-			errs = append(errs, err)
-		}
-		return errors.Join(errs...)
+		return a.deleteEach(args, func(id string) error { return client.DeleteSandbox(ctx, id) })
 	})
-	return group("sandbox", "Manage microVMs, and work in them", a.sandboxCreate(), show, a.sandboxList(), a.exec(), a.cp(), remove)
+	return group("sandbox", "Manage microVMs, and work in them", a.sandboxCreate(), show, a.sandboxList(), a.exec(), a.cp(),
+		a.fork(), a.tree(), a.takeSnapshot(), a.rollBack(), a.hibernate(), a.wake(), remove)
+}
+
+// deleteEach goes on after a failure.
+func (a *app) deleteEach(ids []string, remove func(id string) error) error {
+	var errs []error
+	for _, id := range ids {
+		err := remove(id)
+		if err == nil {
+			err = a.result(object{{"id", id}, {"state", "deleted"}})
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+// launchFlags are those that create and fork share.
+type launchFlags struct {
+	ttl                 *durationpb.Duration
+	persistent          bool
+	metadata, labels    map[string]string
+	strategy, requestID string
+}
+
+func addLaunchFlags(cmd *cobra.Command, f *launchFlags) {
+	f.metadata, f.labels = map[string]string{}, map[string]string{}
+	flags := cmd.Flags()
+	flags.Var(durationFlag{&f.ttl}, "ttl", "how long until it is destroyed (default 15m)")
+	flags.BoolVar(&f.persistent, "persistent", false, "keep it until it is deleted, and its disk across restarts")
+	flags.VarP(pairsFlag(f.metadata), "metadata", "m", "a label to find it by; repeatable")
+	flags.StringVar(&f.strategy, "placement", "", "pack or spread (default: spread from a template, and otherwise pack)")
+	flags.Var(pairsFlag(f.labels), "node-label", "a label that its host must have; repeatable")
+	flags.StringVar(&f.requestID, "request-id", "", "makes a retry return what the first try made")
+}
+
+func (f *launchFlags) placement() (*firebreakv1.Placement, error) {
+	strategy := firebreakv1.Strategy_value["STRATEGY_"+strings.ToUpper(f.strategy)]
+	if strategy == 0 && f.strategy != "" {
+		return nil, fmt.Errorf("unknown placement %q; use pack or spread", f.strategy)
+	}
+	if strategy == 0 && len(f.labels) == 0 {
+		return nil, nil //nolint:nilnil // Unset is the default.
+	}
+	return &firebreakv1.Placement{Strategy: firebreakv1.Strategy(strategy), Labels: f.labels}, nil
 }
 
 func (a *app) sandboxCreate() *cobra.Command {
-	req := &firebreakv1.CreateSandboxRequest{Metadata: map[string]string{}}
-	cmd := a.call("create -e NAME", "Start a sandbox and print its id", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+	req, launch := &firebreakv1.CreateSandboxRequest{}, &launchFlags{}
+	cmd := a.call("create -e NAME", "Start a sandbox and print its id", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) (err error) {
+		req.Ttl, req.Persistent, req.Metadata, req.RequestId = launch.ttl, launch.persistent, launch.metadata, launch.requestID
+		if req.Placement, err = launch.placement(); err != nil {
+			return err
+		}
 		s, err := client.CreateSandbox(ctx, req)
 		if err != nil {
 			return err
@@ -50,11 +94,10 @@ func (a *app) sandboxCreate() *cobra.Command {
 	})
 	flags := cmd.Flags()
 	flags.StringVarP(&req.Engagement, "engagement", "e", "", "the engagement whose scope it has")
-	flags.StringVar(&req.Template, "template", "base", "what to make it from")
-	flags.Var(durationFlag{&req.Ttl}, "ttl", "how long until it is destroyed (default 15m)")
-	flags.BoolVar(&req.Persistent, "persistent", false, "keep it until it is deleted, and its disk across restarts")
-	flags.VarP(pairsFlag(req.Metadata), "metadata", "m", "a label to find it by; repeatable")
-	flags.StringVar(&req.RequestId, "request-id", "", "makes a retry return the same sandbox")
+	flags.StringVar(&req.Template, "template", "", "what to make it from (default base)")
+	flags.StringVar(&req.Snapshot, "snapshot", "", "instead, the id or name of a snapshot")
+	flags.BoolVar(&req.Cold, "cold", false, "boot the snapshot's disk, without its memory")
+	addLaunchFlags(cmd, launch)
 	required(cmd, "engagement")
 	return cmd
 }
@@ -62,8 +105,8 @@ func (a *app) sandboxCreate() *cobra.Command {
 func (a *app) sandboxList() *cobra.Command {
 	req := &firebreakv1.ListSandboxesRequest{Metadata: map[string]string{}}
 	cmd := a.call("list", "List sandboxes", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		return list(a, client.ListSandboxes(ctx, req), "ID ENGAGEMENT STATE ISOLATION EXPIRES METADATA", func(s *firebreakv1.Sandbox) []string {
-			return []string{s.GetId(), s.GetEngagement(), word(s.GetState()), word(s.GetIsolation()), when(s.GetExpireTime()), pairsText(s.GetMetadata())}
+		return list(a, client.ListSandboxes(ctx, req), "ID ENGAGEMENT STATE NODE ISOLATION EXPIRES METADATA", func(s *firebreakv1.Sandbox) []string {
+			return []string{s.GetId(), s.GetEngagement(), word(s.GetState()), s.GetNode(), word(s.GetIsolation()), when(s.GetExpireTime()), pairsText(s.GetMetadata())}
 		})
 	})
 	cmd.Flags().StringVarP(&req.Engagement, "engagement", "e", "", "only this engagement's")

@@ -22,12 +22,17 @@ const (
 )
 
 type PrepareRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Entropy       []byte                 `protobuf:"bytes,1,opt,name=entropy,proto3" json:"entropy,omitempty"`
-	UnixNanos     int64                  `protobuf:"varint,2,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
-	Hostname      string                 `protobuf:"bytes,3,opt,name=hostname,proto3" json:"hostname,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Entropy   []byte                 `protobuf:"bytes,1,opt,name=entropy,proto3" json:"entropy,omitempty"`
+	UnixNanos int64                  `protobuf:"varint,2,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
+	// Empty leaves it as it is.
+	Hostname string `protobuf:"bytes,3,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	// It is a copy of a guest that has been in use, so its boot id and machine id must change.
+	NewIdentity bool `protobuf:"varint,4,opt,name=new_identity,json=newIdentity,proto3" json:"new_identity,omitempty"`
+	// The proxy knows none of its connections, so they must end.
+	ResetConnections bool `protobuf:"varint,5,opt,name=reset_connections,json=resetConnections,proto3" json:"reset_connections,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *PrepareRequest) Reset() {
@@ -81,6 +86,20 @@ func (x *PrepareRequest) GetHostname() string {
 	return ""
 }
 
+func (x *PrepareRequest) GetNewIdentity() bool {
+	if x != nil {
+		return x.NewIdentity
+	}
+	return false
+}
+
+func (x *PrepareRequest) GetResetConnections() bool {
+	if x != nil {
+		return x.ResetConnections
+	}
+	return false
+}
+
 type PrepareResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -117,6 +136,78 @@ func (*PrepareResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{1}
 }
 
+type FreezeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FreezeRequest) Reset() {
+	*x = FreezeRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FreezeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FreezeRequest) ProtoMessage() {}
+
+func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FreezeRequest.ProtoReflect.Descriptor instead.
+func (*FreezeRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{2}
+}
+
+type FreezeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FreezeResponse) Reset() {
+	*x = FreezeResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FreezeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FreezeResponse) ProtoMessage() {}
+
+func (x *FreezeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FreezeResponse.ProtoReflect.Descriptor instead.
+func (*FreezeResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{3}
+}
+
 type Start struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -130,7 +221,7 @@ type Start struct {
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[2]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -142,7 +233,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[2]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -155,7 +246,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Start) GetId() string {
@@ -193,12 +284,74 @@ func (x *Start) GetUser() string {
 	return ""
 }
 
+// Attach takes over a command that another stream started, from these offsets in its output.
+type Attach struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	StdoutOffset  uint64                 `protobuf:"varint,2,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
+	StderrOffset  uint64                 `protobuf:"varint,3,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Attach) Reset() {
+	*x = Attach{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Attach) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Attach) ProtoMessage() {}
+
+func (x *Attach) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Attach.ProtoReflect.Descriptor instead.
+func (*Attach) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Attach) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Attach) GetStdoutOffset() uint64 {
+	if x != nil {
+		return x.StdoutOffset
+	}
+	return 0
+}
+
+func (x *Attach) GetStderrOffset() uint64 {
+	if x != nil {
+		return x.StderrOffset
+	}
+	return 0
+}
+
 type RunRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Item:
 	//
 	//	*RunRequest_Start
 	//	*RunRequest_Stdin
+	//	*RunRequest_Attach
 	Item          isRunRequest_Item `protobuf_oneof:"item"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -206,7 +359,7 @@ type RunRequest struct {
 
 func (x *RunRequest) Reset() {
 	*x = RunRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[3]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -218,7 +371,7 @@ func (x *RunRequest) String() string {
 func (*RunRequest) ProtoMessage() {}
 
 func (x *RunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[3]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -231,7 +384,7 @@ func (x *RunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunRequest.ProtoReflect.Descriptor instead.
 func (*RunRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RunRequest) GetItem() isRunRequest_Item {
@@ -259,6 +412,15 @@ func (x *RunRequest) GetStdin() []byte {
 	return nil
 }
 
+func (x *RunRequest) GetAttach() *Attach {
+	if x != nil {
+		if x, ok := x.Item.(*RunRequest_Attach); ok {
+			return x.Attach
+		}
+	}
+	return nil
+}
+
 type isRunRequest_Item interface {
 	isRunRequest_Item()
 }
@@ -271,9 +433,15 @@ type RunRequest_Stdin struct {
 	Stdin []byte `protobuf:"bytes,2,opt,name=stdin,proto3,oneof"`
 }
 
+type RunRequest_Attach struct {
+	Attach *Attach `protobuf:"bytes,3,opt,name=attach,proto3,oneof"`
+}
+
 func (*RunRequest_Start) isRunRequest_Item() {}
 
 func (*RunRequest_Stdin) isRunRequest_Item() {}
+
+func (*RunRequest_Attach) isRunRequest_Item() {}
 
 type Exit struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -285,7 +453,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[4]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -297,7 +465,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[4]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -310,7 +478,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -335,14 +503,17 @@ type RunResponse struct {
 	//	*RunResponse_Stdout
 	//	*RunResponse_Stderr
 	//	*RunResponse_Exited
-	Item          isRunResponse_Item `protobuf_oneof:"item"`
+	Item isRunResponse_Item `protobuf_oneof:"item"`
+	// With started: the output after the offsets asked for that the guest no longer has.
+	StdoutMissing uint64 `protobuf:"varint,5,opt,name=stdout_missing,json=stdoutMissing,proto3" json:"stdout_missing,omitempty"`
+	StderrMissing uint64 `protobuf:"varint,6,opt,name=stderr_missing,json=stderrMissing,proto3" json:"stderr_missing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RunResponse) Reset() {
 	*x = RunResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -354,7 +525,7 @@ func (x *RunResponse) String() string {
 func (*RunResponse) ProtoMessage() {}
 
 func (x *RunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -367,7 +538,7 @@ func (x *RunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunResponse.ProtoReflect.Descriptor instead.
 func (*RunResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RunResponse) GetItem() isRunResponse_Item {
@@ -413,6 +584,20 @@ func (x *RunResponse) GetExited() *Exit {
 	return nil
 }
 
+func (x *RunResponse) GetStdoutMissing() uint64 {
+	if x != nil {
+		return x.StdoutMissing
+	}
+	return 0
+}
+
+func (x *RunResponse) GetStderrMissing() uint64 {
+	if x != nil {
+		return x.StderrMissing
+	}
+	return 0
+}
+
 type isRunResponse_Item interface {
 	isRunResponse_Item()
 }
@@ -450,7 +635,7 @@ type KillRequest struct {
 
 func (x *KillRequest) Reset() {
 	*x = KillRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -462,7 +647,7 @@ func (x *KillRequest) String() string {
 func (*KillRequest) ProtoMessage() {}
 
 func (x *KillRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -475,7 +660,7 @@ func (x *KillRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KillRequest.ProtoReflect.Descriptor instead.
 func (*KillRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *KillRequest) GetId() string {
@@ -493,7 +678,7 @@ type KillResponse struct {
 
 func (x *KillResponse) Reset() {
 	*x = KillResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +690,7 @@ func (x *KillResponse) String() string {
 func (*KillResponse) ProtoMessage() {}
 
 func (x *KillResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +703,7 @@ func (x *KillResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KillResponse.ProtoReflect.Descriptor instead.
 func (*KillResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{10}
 }
 
 type WriteHeader struct {
@@ -534,7 +719,7 @@ type WriteHeader struct {
 
 func (x *WriteHeader) Reset() {
 	*x = WriteHeader{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -546,7 +731,7 @@ func (x *WriteHeader) String() string {
 func (*WriteHeader) ProtoMessage() {}
 
 func (x *WriteHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -559,7 +744,7 @@ func (x *WriteHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteHeader.ProtoReflect.Descriptor instead.
 func (*WriteHeader) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WriteHeader) GetPath() string {
@@ -610,7 +795,7 @@ type WriteRequest struct {
 
 func (x *WriteRequest) Reset() {
 	*x = WriteRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -622,7 +807,7 @@ func (x *WriteRequest) String() string {
 func (*WriteRequest) ProtoMessage() {}
 
 func (x *WriteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -635,7 +820,7 @@ func (x *WriteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteRequest.ProtoReflect.Descriptor instead.
 func (*WriteRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WriteRequest) GetItem() isWriteRequest_Item {
@@ -687,7 +872,7 @@ type WriteResponse struct {
 
 func (x *WriteResponse) Reset() {
 	*x = WriteResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -699,7 +884,7 @@ func (x *WriteResponse) String() string {
 func (*WriteResponse) ProtoMessage() {}
 
 func (x *WriteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -712,7 +897,7 @@ func (x *WriteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteResponse.ProtoReflect.Descriptor instead.
 func (*WriteResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{13}
 }
 
 type ReadRequest struct {
@@ -726,7 +911,7 @@ type ReadRequest struct {
 
 func (x *ReadRequest) Reset() {
 	*x = ReadRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -738,7 +923,7 @@ func (x *ReadRequest) String() string {
 func (*ReadRequest) ProtoMessage() {}
 
 func (x *ReadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -751,7 +936,7 @@ func (x *ReadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadRequest.ProtoReflect.Descriptor instead.
 func (*ReadRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ReadRequest) GetPath() string {
@@ -785,7 +970,7 @@ type ReadInfo struct {
 
 func (x *ReadInfo) Reset() {
 	*x = ReadInfo{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -797,7 +982,7 @@ func (x *ReadInfo) String() string {
 func (*ReadInfo) ProtoMessage() {}
 
 func (x *ReadInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -810,7 +995,7 @@ func (x *ReadInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadInfo.ProtoReflect.Descriptor instead.
 func (*ReadInfo) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ReadInfo) GetDirectory() bool {
@@ -840,7 +1025,7 @@ type ReadResponse struct {
 
 func (x *ReadResponse) Reset() {
 	*x = ReadResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -852,7 +1037,7 @@ func (x *ReadResponse) String() string {
 func (*ReadResponse) ProtoMessage() {}
 
 func (x *ReadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -865,7 +1050,7 @@ func (x *ReadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadResponse.ProtoReflect.Descriptor instead.
 func (*ReadResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ReadResponse) GetItem() isReadResponse_Item {
@@ -917,7 +1102,7 @@ type SyncRequest struct {
 
 func (x *SyncRequest) Reset() {
 	*x = SyncRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1114,7 @@ func (x *SyncRequest) String() string {
 func (*SyncRequest) ProtoMessage() {}
 
 func (x *SyncRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1127,7 @@ func (x *SyncRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
 func (*SyncRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{17}
 }
 
 type SyncResponse struct {
@@ -953,7 +1138,7 @@ type SyncResponse struct {
 
 func (x *SyncResponse) Reset() {
 	*x = SyncResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -965,7 +1150,7 @@ func (x *SyncResponse) String() string {
 func (*SyncResponse) ProtoMessage() {}
 
 func (x *SyncResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -978,20 +1163,24 @@ func (x *SyncResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncResponse.ProtoReflect.Descriptor instead.
 func (*SyncResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{18}
 }
 
 var File_firebreak_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1efirebreak/guest/v1/guest.proto\x12\x12firebreak.guest.v1\"e\n" +
+	"\x1efirebreak/guest/v1/guest.proto\x12\x12firebreak.guest.v1\"\xb5\x01\n" +
 	"\x0ePrepareRequest\x12\x18\n" +
 	"\aentropy\x18\x01 \x01(\fR\aentropy\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x02 \x01(\x03R\tunixNanos\x12\x1a\n" +
-	"\bhostname\x18\x03 \x01(\tR\bhostname\"\x11\n" +
-	"\x0fPrepareResponse\"\xcb\x01\n" +
+	"\bhostname\x18\x03 \x01(\tR\bhostname\x12!\n" +
+	"\fnew_identity\x18\x04 \x01(\bR\vnewIdentity\x12+\n" +
+	"\x11reset_connections\x18\x05 \x01(\bR\x10resetConnections\"\x11\n" +
+	"\x0fPrepareResponse\"\x0f\n" +
+	"\rFreezeRequest\"\x10\n" +
+	"\x0eFreezeResponse\"\xcb\x01\n" +
 	"\x05Start\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\tR\x04argv\x124\n" +
@@ -1000,20 +1189,27 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04user\x18\x05 \x01(\tR\x04user\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"_\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"b\n" +
+	"\x06Attach\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12#\n" +
+	"\rstdout_offset\x18\x02 \x01(\x04R\fstdoutOffset\x12#\n" +
+	"\rstderr_offset\x18\x03 \x01(\x04R\fstderrOffset\"\x95\x01\n" +
 	"\n" +
 	"RunRequest\x121\n" +
 	"\x05start\x18\x01 \x01(\v2\x19.firebreak.guest.v1.StartH\x00R\x05start\x12\x16\n" +
-	"\x05stdin\x18\x02 \x01(\fH\x00R\x05stdinB\x06\n" +
+	"\x05stdin\x18\x02 \x01(\fH\x00R\x05stdin\x124\n" +
+	"\x06attach\x18\x03 \x01(\v2\x1a.firebreak.guest.v1.AttachH\x00R\x06attachB\x06\n" +
 	"\x04item\"2\n" +
 	"\x04Exit\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x16\n" +
-	"\x06signal\x18\x02 \x01(\x05R\x06signal\"\x99\x01\n" +
+	"\x06signal\x18\x02 \x01(\x05R\x06signal\"\xe7\x01\n" +
 	"\vRunResponse\x12\x1a\n" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x18\n" +
 	"\x06stdout\x18\x02 \x01(\fH\x00R\x06stdout\x12\x18\n" +
 	"\x06stderr\x18\x03 \x01(\fH\x00R\x06stderr\x122\n" +
-	"\x06exited\x18\x04 \x01(\v2\x18.firebreak.guest.v1.ExitH\x00R\x06exitedB\x06\n" +
+	"\x06exited\x18\x04 \x01(\v2\x18.firebreak.guest.v1.ExitH\x00R\x06exited\x12%\n" +
+	"\x0estdout_missing\x18\x05 \x01(\x04R\rstdoutMissing\x12%\n" +
+	"\x0estderr_missing\x18\x06 \x01(\x04R\rstderrMissingB\x06\n" +
 	"\x04item\"\x1d\n" +
 	"\vKillRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\x0e\n" +
@@ -1041,9 +1237,10 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
 	"\x04item\"\r\n" +
 	"\vSyncRequest\"\x0e\n" +
-	"\fSyncResponse2\xe1\x03\n" +
+	"\fSyncResponse2\xb2\x04\n" +
 	"\fGuestService\x12R\n" +
-	"\aPrepare\x12\".firebreak.guest.v1.PrepareRequest\x1a#.firebreak.guest.v1.PrepareResponse\x12J\n" +
+	"\aPrepare\x12\".firebreak.guest.v1.PrepareRequest\x1a#.firebreak.guest.v1.PrepareResponse\x12O\n" +
+	"\x06Freeze\x12!.firebreak.guest.v1.FreezeRequest\x1a\".firebreak.guest.v1.FreezeResponse\x12J\n" +
 	"\x03Run\x12\x1e.firebreak.guest.v1.RunRequest\x1a\x1f.firebreak.guest.v1.RunResponse(\x010\x01\x12I\n" +
 	"\x04Kill\x12\x1f.firebreak.guest.v1.KillRequest\x1a .firebreak.guest.v1.KillResponse\x12N\n" +
 	"\x05Write\x12 .firebreak.guest.v1.WriteRequest\x1a!.firebreak.guest.v1.WriteResponse(\x01\x12K\n" +
@@ -1062,49 +1259,55 @@ func file_firebreak_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_firebreak_guest_v1_guest_proto_rawDescData
 }
 
-var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*PrepareRequest)(nil),  // 0: firebreak.guest.v1.PrepareRequest
 	(*PrepareResponse)(nil), // 1: firebreak.guest.v1.PrepareResponse
-	(*Start)(nil),           // 2: firebreak.guest.v1.Start
-	(*RunRequest)(nil),      // 3: firebreak.guest.v1.RunRequest
-	(*Exit)(nil),            // 4: firebreak.guest.v1.Exit
-	(*RunResponse)(nil),     // 5: firebreak.guest.v1.RunResponse
-	(*KillRequest)(nil),     // 6: firebreak.guest.v1.KillRequest
-	(*KillResponse)(nil),    // 7: firebreak.guest.v1.KillResponse
-	(*WriteHeader)(nil),     // 8: firebreak.guest.v1.WriteHeader
-	(*WriteRequest)(nil),    // 9: firebreak.guest.v1.WriteRequest
-	(*WriteResponse)(nil),   // 10: firebreak.guest.v1.WriteResponse
-	(*ReadRequest)(nil),     // 11: firebreak.guest.v1.ReadRequest
-	(*ReadInfo)(nil),        // 12: firebreak.guest.v1.ReadInfo
-	(*ReadResponse)(nil),    // 13: firebreak.guest.v1.ReadResponse
-	(*SyncRequest)(nil),     // 14: firebreak.guest.v1.SyncRequest
-	(*SyncResponse)(nil),    // 15: firebreak.guest.v1.SyncResponse
-	nil,                     // 16: firebreak.guest.v1.Start.EnvEntry
+	(*FreezeRequest)(nil),   // 2: firebreak.guest.v1.FreezeRequest
+	(*FreezeResponse)(nil),  // 3: firebreak.guest.v1.FreezeResponse
+	(*Start)(nil),           // 4: firebreak.guest.v1.Start
+	(*Attach)(nil),          // 5: firebreak.guest.v1.Attach
+	(*RunRequest)(nil),      // 6: firebreak.guest.v1.RunRequest
+	(*Exit)(nil),            // 7: firebreak.guest.v1.Exit
+	(*RunResponse)(nil),     // 8: firebreak.guest.v1.RunResponse
+	(*KillRequest)(nil),     // 9: firebreak.guest.v1.KillRequest
+	(*KillResponse)(nil),    // 10: firebreak.guest.v1.KillResponse
+	(*WriteHeader)(nil),     // 11: firebreak.guest.v1.WriteHeader
+	(*WriteRequest)(nil),    // 12: firebreak.guest.v1.WriteRequest
+	(*WriteResponse)(nil),   // 13: firebreak.guest.v1.WriteResponse
+	(*ReadRequest)(nil),     // 14: firebreak.guest.v1.ReadRequest
+	(*ReadInfo)(nil),        // 15: firebreak.guest.v1.ReadInfo
+	(*ReadResponse)(nil),    // 16: firebreak.guest.v1.ReadResponse
+	(*SyncRequest)(nil),     // 17: firebreak.guest.v1.SyncRequest
+	(*SyncResponse)(nil),    // 18: firebreak.guest.v1.SyncResponse
+	nil,                     // 19: firebreak.guest.v1.Start.EnvEntry
 }
 var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
-	16, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
-	2,  // 1: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
-	4,  // 2: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
-	8,  // 3: firebreak.guest.v1.WriteRequest.header:type_name -> firebreak.guest.v1.WriteHeader
-	12, // 4: firebreak.guest.v1.ReadResponse.info:type_name -> firebreak.guest.v1.ReadInfo
-	0,  // 5: firebreak.guest.v1.GuestService.Prepare:input_type -> firebreak.guest.v1.PrepareRequest
-	3,  // 6: firebreak.guest.v1.GuestService.Run:input_type -> firebreak.guest.v1.RunRequest
-	6,  // 7: firebreak.guest.v1.GuestService.Kill:input_type -> firebreak.guest.v1.KillRequest
-	9,  // 8: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
-	11, // 9: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
-	14, // 10: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
-	1,  // 11: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
-	5,  // 12: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
-	7,  // 13: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
-	10, // 14: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
-	13, // 15: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
-	15, // 16: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
-	11, // [11:17] is the sub-list for method output_type
-	5,  // [5:11] is the sub-list for method input_type
-	5,  // [5:5] is the sub-list for extension type_name
-	5,  // [5:5] is the sub-list for extension extendee
-	0,  // [0:5] is the sub-list for field type_name
+	19, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
+	4,  // 1: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
+	5,  // 2: firebreak.guest.v1.RunRequest.attach:type_name -> firebreak.guest.v1.Attach
+	7,  // 3: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
+	11, // 4: firebreak.guest.v1.WriteRequest.header:type_name -> firebreak.guest.v1.WriteHeader
+	15, // 5: firebreak.guest.v1.ReadResponse.info:type_name -> firebreak.guest.v1.ReadInfo
+	0,  // 6: firebreak.guest.v1.GuestService.Prepare:input_type -> firebreak.guest.v1.PrepareRequest
+	2,  // 7: firebreak.guest.v1.GuestService.Freeze:input_type -> firebreak.guest.v1.FreezeRequest
+	6,  // 8: firebreak.guest.v1.GuestService.Run:input_type -> firebreak.guest.v1.RunRequest
+	9,  // 9: firebreak.guest.v1.GuestService.Kill:input_type -> firebreak.guest.v1.KillRequest
+	12, // 10: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
+	14, // 11: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
+	17, // 12: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
+	1,  // 13: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
+	3,  // 14: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
+	8,  // 15: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
+	10, // 16: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
+	13, // 17: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
+	16, // 18: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
+	18, // 19: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
+	13, // [13:20] is the sub-list for method output_type
+	6,  // [6:13] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_guest_v1_guest_proto_init() }
@@ -1112,21 +1315,22 @@ func file_firebreak_guest_v1_guest_proto_init() {
 	if File_firebreak_guest_v1_guest_proto != nil {
 		return
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[3].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[6].OneofWrappers = []any{
 		(*RunRequest_Start)(nil),
 		(*RunRequest_Stdin)(nil),
+		(*RunRequest_Attach)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[5].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[8].OneofWrappers = []any{
 		(*RunResponse_Started)(nil),
 		(*RunResponse_Stdout)(nil),
 		(*RunResponse_Stderr)(nil),
 		(*RunResponse_Exited)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[9].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[12].OneofWrappers = []any{
 		(*WriteRequest_Header)(nil),
 		(*WriteRequest_Data)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[13].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[16].OneofWrappers = []any{
 		(*ReadResponse_Info)(nil),
 		(*ReadResponse_Data)(nil),
 	}
@@ -1136,7 +1340,7 @@ func file_firebreak_guest_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_guest_v1_guest_proto_rawDesc), len(file_firebreak_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	GuestService_Prepare_FullMethodName = "/firebreak.guest.v1.GuestService/Prepare"
+	GuestService_Freeze_FullMethodName  = "/firebreak.guest.v1.GuestService/Freeze"
 	GuestService_Run_FullMethodName     = "/firebreak.guest.v1.GuestService/Run"
 	GuestService_Kill_FullMethodName    = "/firebreak.guest.v1.GuestService/Kill"
 	GuestService_Write_FullMethodName   = "/firebreak.guest.v1.GuestService/Write"
@@ -34,10 +35,15 @@ const (
 // GuestService is the agent inside each VM. Only the nodeagent calls it, over ctl0. The workload
 // has root, so every reply is hostile input.
 type GuestServiceClient interface {
-	// Prepare makes a booted or restored guest distinct from every other. It comes before any command.
+	// Prepare makes a booted or restored guest distinct from every other, and then lets its processes
+	// run. It comes before any command, and after any pause.
 	Prepare(ctx context.Context, in *PrepareRequest, opts ...grpc.CallOption) (*PrepareResponse, error)
-	// Run takes a start message and then standard input, until the caller closes its side. It answers
-	// with started, output, and last exited. If the stream breaks first, the command is killed.
+	// Freeze holds the workload's processes until the next Prepare, so that in no copy of the guest do
+	// they run with the randomness, time or name of another.
+	Freeze(ctx context.Context, in *FreezeRequest, opts ...grpc.CallOption) (*FreezeResponse, error)
+	// Run takes a start or attach message and then standard input, until the caller closes its side.
+	// It answers with started, output, and last exited. If the stream breaks first, the command goes
+	// on, and waits for the next to take its output.
 	Run(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[RunRequest, RunResponse], error)
 	// Kill ends every process that a command started.
 	Kill(ctx context.Context, in *KillRequest, opts ...grpc.CallOption) (*KillResponse, error)
@@ -59,6 +65,16 @@ func (c *guestServiceClient) Prepare(ctx context.Context, in *PrepareRequest, op
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PrepareResponse)
 	err := c.cc.Invoke(ctx, GuestService_Prepare_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *guestServiceClient) Freeze(ctx context.Context, in *FreezeRequest, opts ...grpc.CallOption) (*FreezeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FreezeResponse)
+	err := c.cc.Invoke(ctx, GuestService_Freeze_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -137,10 +153,15 @@ func (c *guestServiceClient) Sync(ctx context.Context, in *SyncRequest, opts ...
 // GuestService is the agent inside each VM. Only the nodeagent calls it, over ctl0. The workload
 // has root, so every reply is hostile input.
 type GuestServiceServer interface {
-	// Prepare makes a booted or restored guest distinct from every other. It comes before any command.
+	// Prepare makes a booted or restored guest distinct from every other, and then lets its processes
+	// run. It comes before any command, and after any pause.
 	Prepare(context.Context, *PrepareRequest) (*PrepareResponse, error)
-	// Run takes a start message and then standard input, until the caller closes its side. It answers
-	// with started, output, and last exited. If the stream breaks first, the command is killed.
+	// Freeze holds the workload's processes until the next Prepare, so that in no copy of the guest do
+	// they run with the randomness, time or name of another.
+	Freeze(context.Context, *FreezeRequest) (*FreezeResponse, error)
+	// Run takes a start or attach message and then standard input, until the caller closes its side.
+	// It answers with started, output, and last exited. If the stream breaks first, the command goes
+	// on, and waits for the next to take its output.
 	Run(grpc.BidiStreamingServer[RunRequest, RunResponse]) error
 	// Kill ends every process that a command started.
 	Kill(context.Context, *KillRequest) (*KillResponse, error)
@@ -160,6 +181,9 @@ type UnimplementedGuestServiceServer struct{}
 
 func (UnimplementedGuestServiceServer) Prepare(context.Context, *PrepareRequest) (*PrepareResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Prepare not implemented")
+}
+func (UnimplementedGuestServiceServer) Freeze(context.Context, *FreezeRequest) (*FreezeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Freeze not implemented")
 }
 func (UnimplementedGuestServiceServer) Run(grpc.BidiStreamingServer[RunRequest, RunResponse]) error {
 	return status.Error(codes.Unimplemented, "method Run not implemented")
@@ -211,6 +235,24 @@ func _GuestService_Prepare_Handler(srv interface{}, ctx context.Context, dec fun
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(GuestServiceServer).Prepare(ctx, req.(*PrepareRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _GuestService_Freeze_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FreezeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(GuestServiceServer).Freeze(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: GuestService_Freeze_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(GuestServiceServer).Freeze(ctx, req.(*FreezeRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -286,6 +328,10 @@ var GuestService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Prepare",
 			Handler:    _GuestService_Prepare_Handler,
+		},
+		{
+			MethodName: "Freeze",
+			Handler:    _GuestService_Freeze_Handler,
 		},
 		{
 			MethodName: "Kill",

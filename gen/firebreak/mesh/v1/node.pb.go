@@ -11,7 +11,6 @@ import (
 	v1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -25,19 +24,136 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-type CreateVMRequest struct {
+// Source says where a snapshot can be had.
+type Source struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
-	Sandbox  *v1.Sandbox            `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Template *v1.Template           `protobuf:"bytes,2,opt,name=template,proto3" json:"template,omitempty"`
-	// Unset for a persistent sandbox.
-	Ttl           *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Snapshot *SnapshotRef           `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The hosts that have it.
+	Holders []*Peer `protobuf:"bytes,2,rep,name=holders,proto3" json:"holders,omitempty"`
+	// The hosts that are pulling it at the same time, this one among them, in the same order for all.
+	Fellows       []*Peer `protobuf:"bytes,3,rep,name=fellows,proto3" json:"fellows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
+func (x *Source) Reset() {
+	*x = Source{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Source) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Source) ProtoMessage() {}
+
+func (x *Source) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Source.ProtoReflect.Descriptor instead.
+func (*Source) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *Source) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *Source) GetHolders() []*Peer {
+	if x != nil {
+		return x.Holders
+	}
+	return nil
+}
+
+func (x *Source) GetFellows() []*Peer {
+	if x != nil {
+		return x.Fellows
+	}
+	return nil
+}
+
+type Peer struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Address       string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Peer) Reset() {
+	*x = Peer{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Peer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Peer) ProtoMessage() {}
+
+func (x *Peer) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Peer.ProtoReflect.Descriptor instead.
+func (*Peer) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Peer) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Peer) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+type CreateVMRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox *v1.Sandbox            `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Claim   *Claim                 `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
+	// Unset for a VM from its template.
+	Source *Source `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
+	// The engagement's, so that a host that is cut off at once still knows it.
+	EngagementExpireTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=engagement_expire_time,json=engagementExpireTime,proto3" json:"engagement_expire_time,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
 func (x *CreateVMRequest) Reset() {
 	*x = CreateVMRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[0]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -49,7 +165,7 @@ func (x *CreateVMRequest) String() string {
 func (*CreateVMRequest) ProtoMessage() {}
 
 func (x *CreateVMRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[0]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -62,7 +178,7 @@ func (x *CreateVMRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateVMRequest.ProtoReflect.Descriptor instead.
 func (*CreateVMRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{0}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *CreateVMRequest) GetSandbox() *v1.Sandbox {
@@ -72,16 +188,23 @@ func (x *CreateVMRequest) GetSandbox() *v1.Sandbox {
 	return nil
 }
 
-func (x *CreateVMRequest) GetTemplate() *v1.Template {
+func (x *CreateVMRequest) GetClaim() *Claim {
 	if x != nil {
-		return x.Template
+		return x.Claim
 	}
 	return nil
 }
 
-func (x *CreateVMRequest) GetTtl() *durationpb.Duration {
+func (x *CreateVMRequest) GetSource() *Source {
 	if x != nil {
-		return x.Ttl
+		return x.Source
+	}
+	return nil
+}
+
+func (x *CreateVMRequest) GetEngagementExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EngagementExpireTime
 	}
 	return nil
 }
@@ -95,7 +218,7 @@ type CreateVMResponse struct {
 
 func (x *CreateVMResponse) Reset() {
 	*x = CreateVMResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[1]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -107,7 +230,7 @@ func (x *CreateVMResponse) String() string {
 func (*CreateVMResponse) ProtoMessage() {}
 
 func (x *CreateVMResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[1]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -120,7 +243,7 @@ func (x *CreateVMResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateVMResponse.ProtoReflect.Descriptor instead.
 func (*CreateVMResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateVMResponse) GetExpireTime() *timestamppb.Timestamp {
@@ -130,29 +253,29 @@ func (x *CreateVMResponse) GetExpireTime() *timestamppb.Timestamp {
 	return nil
 }
 
-type DeleteVMRequest struct {
+type DeleteVMsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Reason        string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *DeleteVMRequest) Reset() {
-	*x = DeleteVMRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[2]
+func (x *DeleteVMsRequest) Reset() {
+	*x = DeleteVMsRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *DeleteVMRequest) String() string {
+func (x *DeleteVMsRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*DeleteVMRequest) ProtoMessage() {}
+func (*DeleteVMsRequest) ProtoMessage() {}
 
-func (x *DeleteVMRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[2]
+func (x *DeleteVMsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -163,46 +286,46 @@ func (x *DeleteVMRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use DeleteVMRequest.ProtoReflect.Descriptor instead.
-func (*DeleteVMRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{2}
+// Deprecated: Use DeleteVMsRequest.ProtoReflect.Descriptor instead.
+func (*DeleteVMsRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *DeleteVMRequest) GetId() string {
+func (x *DeleteVMsRequest) GetSandbox() string {
 	if x != nil {
-		return x.Id
+		return x.Sandbox
 	}
 	return ""
 }
 
-func (x *DeleteVMRequest) GetReason() string {
+func (x *DeleteVMsRequest) GetReason() string {
 	if x != nil {
 		return x.Reason
 	}
 	return ""
 }
 
-type DeleteVMResponse struct {
+type DeleteVMsResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *DeleteVMResponse) Reset() {
-	*x = DeleteVMResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[3]
+func (x *DeleteVMsResponse) Reset() {
+	*x = DeleteVMsResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *DeleteVMResponse) String() string {
+func (x *DeleteVMsResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*DeleteVMResponse) ProtoMessage() {}
+func (*DeleteVMsResponse) ProtoMessage() {}
 
-func (x *DeleteVMResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[3]
+func (x *DeleteVMsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -213,9 +336,281 @@ func (x *DeleteVMResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use DeleteVMResponse.ProtoReflect.Descriptor instead.
-func (*DeleteVMResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{3}
+// Deprecated: Use DeleteVMsResponse.ProtoReflect.Descriptor instead.
+func (*DeleteVMsResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{5}
+}
+
+type TakeSnapshotRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Record        *SnapshotRecord        `protobuf:"bytes,1,opt,name=record,proto3" json:"record,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeSnapshotRequest) Reset() {
+	*x = TakeSnapshotRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeSnapshotRequest) ProtoMessage() {}
+
+func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*TakeSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *TakeSnapshotRequest) GetRecord() *SnapshotRecord {
+	if x != nil {
+		return x.Record
+	}
+	return nil
+}
+
+type TakeSnapshotResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot      *SnapshotRef           `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Compatibility string                 `protobuf:"bytes,2,opt,name=compatibility,proto3" json:"compatibility,omitempty"`
+	Size          uint64                 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	PauseMicros   uint64                 `protobuf:"varint,4,opt,name=pause_micros,json=pauseMicros,proto3" json:"pause_micros,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeSnapshotResponse) Reset() {
+	*x = TakeSnapshotResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeSnapshotResponse) ProtoMessage() {}
+
+func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*TakeSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *TakeSnapshotResponse) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *TakeSnapshotResponse) GetCompatibility() string {
+	if x != nil {
+		return x.Compatibility
+	}
+	return ""
+}
+
+func (x *TakeSnapshotResponse) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *TakeSnapshotResponse) GetPauseMicros() uint64 {
+	if x != nil {
+		return x.PauseMicros
+	}
+	return 0
+}
+
+type CopySnapshotRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Source        *Source                `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopySnapshotRequest) Reset() {
+	*x = CopySnapshotRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopySnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopySnapshotRequest) ProtoMessage() {}
+
+func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopySnapshotRequest.ProtoReflect.Descriptor instead.
+func (*CopySnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *CopySnapshotRequest) GetSource() *Source {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+type CopySnapshotResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopySnapshotResponse) Reset() {
+	*x = CopySnapshotResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopySnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopySnapshotResponse) ProtoMessage() {}
+
+func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopySnapshotResponse.ProtoReflect.Descriptor instead.
+func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{9}
+}
+
+type DropSnapshotRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropSnapshotRequest) Reset() {
+	*x = DropSnapshotRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropSnapshotRequest) ProtoMessage() {}
+
+func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*DropSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *DropSnapshotRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type DropSnapshotResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropSnapshotResponse) Reset() {
+	*x = DropSnapshotResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropSnapshotResponse) ProtoMessage() {}
+
+func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*DropSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{11}
 }
 
 type FlushNodeRequest struct {
@@ -228,7 +623,7 @@ type FlushNodeRequest struct {
 
 func (x *FlushNodeRequest) Reset() {
 	*x = FlushNodeRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -240,7 +635,7 @@ func (x *FlushNodeRequest) String() string {
 func (*FlushNodeRequest) ProtoMessage() {}
 
 func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -253,7 +648,7 @@ func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeRequest.ProtoReflect.Descriptor instead.
 func (*FlushNodeRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *FlushNodeRequest) GetTenant() string {
@@ -278,7 +673,7 @@ type FlushNodeResponse struct {
 
 func (x *FlushNodeResponse) Reset() {
 	*x = FlushNodeResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -290,7 +685,7 @@ func (x *FlushNodeResponse) String() string {
 func (*FlushNodeResponse) ProtoMessage() {}
 
 func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -303,34 +698,58 @@ func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeResponse.ProtoReflect.Descriptor instead.
 func (*FlushNodeResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 var File_firebreak_mesh_v1_node_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb3\x01\n" +
+	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n" +
+	"\x06Source\x12B\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x121\n" +
+	"\aholders\x18\x02 \x03(\v2\x17.firebreak.mesh.v1.PeerR\aholders\x121\n" +
+	"\afellows\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PeerR\afellows\"4\n" +
+	"\x04Peer\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"\x87\x02\n" +
 	"\x0fCreateVMRequest\x127\n" +
-	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxB\x06\xbaH\x03\xc8\x01\x01R\asandbox\x12:\n" +
-	"\btemplate\x18\x02 \x01(\v2\x16.firebreak.v1.TemplateB\x06\xbaH\x03\xc8\x01\x01R\btemplate\x12+\n" +
-	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"O\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxB\x06\xbaH\x03\xc8\x01\x01R\asandbox\x126\n" +
+	"\x05claim\x18\x02 \x01(\v2\x18.firebreak.mesh.v1.ClaimB\x06\xbaH\x03\xc8\x01\x01R\x05claim\x121\n" +
+	"\x06source\x18\x03 \x01(\v2\x19.firebreak.mesh.v1.SourceR\x06source\x12P\n" +
+	"\x16engagement_expire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x14engagementExpireTime\"O\n" +
 	"\x10CreateVMResponse\x12;\n" +
 	"\vexpire_time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"S\n" +
-	"\x0fDeleteVMRequest\x12(\n" +
-	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x12\n" +
-	"\x10DeleteVMResponse\"J\n" +
+	"expireTime\"^\n" +
+	"\x10DeleteVMsRequest\x122\n" +
+	"\asandbox\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\asandbox\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x13\n" +
+	"\x11DeleteVMsResponse\"X\n" +
+	"\x13TakeSnapshotRequest\x12A\n" +
+	"\x06record\x18\x01 \x01(\v2!.firebreak.mesh.v1.SnapshotRecordB\x06\xbaH\x03\xc8\x01\x01R\x06record\"\xaf\x01\n" +
+	"\x14TakeSnapshotResponse\x12:\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12$\n" +
+	"\rcompatibility\x18\x02 \x01(\tR\rcompatibility\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\x12!\n" +
+	"\fpause_micros\x18\x04 \x01(\x04R\vpauseMicros\"P\n" +
+	"\x13CopySnapshotRequest\x129\n" +
+	"\x06source\x18\x01 \x01(\v2\x19.firebreak.mesh.v1.SourceB\x06\xbaH\x03\xc8\x01\x01R\x06source\"\x16\n" +
+	"\x14CopySnapshotResponse\"?\n" +
+	"\x13DropSnapshotRequest\x12(\n" +
+	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\"\x16\n" +
+	"\x14DropSnapshotResponse\"J\n" +
 	"\x10FlushNodeRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1e\n" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tR\n" +
 	"engagement\"\x13\n" +
-	"\x11FlushNodeResponse2\xaa\x02\n" +
+	"\x11FlushNodeResponse2\xeb\x04\n" +
 	"\vNodeService\x12\\\n" +
-	"\bCreateVM\x12\".firebreak.mesh.v1.CreateVMRequest\x1a#.firebreak.mesh.v1.CreateVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12\\\n" +
-	"\bDeleteVM\x12\".firebreak.mesh.v1.DeleteVMRequest\x1a#.firebreak.mesh.v1.DeleteVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
+	"\bCreateVM\x12\".firebreak.mesh.v1.CreateVMRequest\x1a#.firebreak.mesh.v1.CreateVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
+	"\tDeleteVMs\x12#.firebreak.mesh.v1.DeleteVMsRequest\x1a$.firebreak.mesh.v1.DeleteVMsResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
+	"\fTakeSnapshot\x12&.firebreak.mesh.v1.TakeSnapshotRequest\x1a'.firebreak.mesh.v1.TakeSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
+	"\fCopySnapshot\x12&.firebreak.mesh.v1.CopySnapshotRequest\x1a'.firebreak.mesh.v1.CopySnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
+	"\fDropSnapshot\x12&.firebreak.mesh.v1.DropSnapshotRequest\x1a'.firebreak.mesh.v1.DropSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
 	"\tFlushNode\x12#.firebreak.mesh.v1.FlushNodeRequest\x1a$.firebreak.mesh.v1.FlushNodeResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
@@ -345,35 +764,57 @@ func file_firebreak_mesh_v1_node_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_node_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_firebreak_mesh_v1_node_proto_goTypes = []any{
-	(*CreateVMRequest)(nil),       // 0: firebreak.mesh.v1.CreateVMRequest
-	(*CreateVMResponse)(nil),      // 1: firebreak.mesh.v1.CreateVMResponse
-	(*DeleteVMRequest)(nil),       // 2: firebreak.mesh.v1.DeleteVMRequest
-	(*DeleteVMResponse)(nil),      // 3: firebreak.mesh.v1.DeleteVMResponse
-	(*FlushNodeRequest)(nil),      // 4: firebreak.mesh.v1.FlushNodeRequest
-	(*FlushNodeResponse)(nil),     // 5: firebreak.mesh.v1.FlushNodeResponse
-	(*v1.Sandbox)(nil),            // 6: firebreak.v1.Sandbox
-	(*v1.Template)(nil),           // 7: firebreak.v1.Template
-	(*durationpb.Duration)(nil),   // 8: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
+	(*Source)(nil),                // 0: firebreak.mesh.v1.Source
+	(*Peer)(nil),                  // 1: firebreak.mesh.v1.Peer
+	(*CreateVMRequest)(nil),       // 2: firebreak.mesh.v1.CreateVMRequest
+	(*CreateVMResponse)(nil),      // 3: firebreak.mesh.v1.CreateVMResponse
+	(*DeleteVMsRequest)(nil),      // 4: firebreak.mesh.v1.DeleteVMsRequest
+	(*DeleteVMsResponse)(nil),     // 5: firebreak.mesh.v1.DeleteVMsResponse
+	(*TakeSnapshotRequest)(nil),   // 6: firebreak.mesh.v1.TakeSnapshotRequest
+	(*TakeSnapshotResponse)(nil),  // 7: firebreak.mesh.v1.TakeSnapshotResponse
+	(*CopySnapshotRequest)(nil),   // 8: firebreak.mesh.v1.CopySnapshotRequest
+	(*CopySnapshotResponse)(nil),  // 9: firebreak.mesh.v1.CopySnapshotResponse
+	(*DropSnapshotRequest)(nil),   // 10: firebreak.mesh.v1.DropSnapshotRequest
+	(*DropSnapshotResponse)(nil),  // 11: firebreak.mesh.v1.DropSnapshotResponse
+	(*FlushNodeRequest)(nil),      // 12: firebreak.mesh.v1.FlushNodeRequest
+	(*FlushNodeResponse)(nil),     // 13: firebreak.mesh.v1.FlushNodeResponse
+	(*SnapshotRef)(nil),           // 14: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 15: firebreak.v1.Sandbox
+	(*Claim)(nil),                 // 16: firebreak.mesh.v1.Claim
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(*SnapshotRecord)(nil),        // 18: firebreak.mesh.v1.SnapshotRecord
 }
 var file_firebreak_mesh_v1_node_proto_depIdxs = []int32{
-	6, // 0: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
-	7, // 1: firebreak.mesh.v1.CreateVMRequest.template:type_name -> firebreak.v1.Template
-	8, // 2: firebreak.mesh.v1.CreateVMRequest.ttl:type_name -> google.protobuf.Duration
-	9, // 3: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
-	0, // 4: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
-	2, // 5: firebreak.mesh.v1.NodeService.DeleteVM:input_type -> firebreak.mesh.v1.DeleteVMRequest
-	4, // 6: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
-	1, // 7: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
-	3, // 8: firebreak.mesh.v1.NodeService.DeleteVM:output_type -> firebreak.mesh.v1.DeleteVMResponse
-	5, // 9: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
-	7, // [7:10] is the sub-list for method output_type
-	4, // [4:7] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	14, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	1,  // 1: firebreak.mesh.v1.Source.holders:type_name -> firebreak.mesh.v1.Peer
+	1,  // 2: firebreak.mesh.v1.Source.fellows:type_name -> firebreak.mesh.v1.Peer
+	15, // 3: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
+	16, // 4: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
+	0,  // 5: firebreak.mesh.v1.CreateVMRequest.source:type_name -> firebreak.mesh.v1.Source
+	17, // 6: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
+	17, // 7: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
+	18, // 8: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
+	14, // 9: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	0,  // 10: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
+	2,  // 11: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
+	4,  // 12: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
+	6,  // 13: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
+	8,  // 14: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
+	10, // 15: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
+	12, // 16: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
+	3,  // 17: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
+	5,  // 18: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
+	7,  // 19: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
+	9,  // 20: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
+	11, // 21: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
+	13, // 22: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
+	17, // [17:23] is the sub-list for method output_type
+	11, // [11:17] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_node_proto_init() }
@@ -381,13 +822,15 @@ func file_firebreak_mesh_v1_node_proto_init() {
 	if File_firebreak_mesh_v1_node_proto != nil {
 		return
 	}
+	file_firebreak_mesh_v1_peer_proto_init()
+	file_firebreak_mesh_v1_state_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_node_proto_rawDesc), len(file_firebreak_mesh_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

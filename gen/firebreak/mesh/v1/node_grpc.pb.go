@@ -19,9 +19,12 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	NodeService_CreateVM_FullMethodName  = "/firebreak.mesh.v1.NodeService/CreateVM"
-	NodeService_DeleteVM_FullMethodName  = "/firebreak.mesh.v1.NodeService/DeleteVM"
-	NodeService_FlushNode_FullMethodName = "/firebreak.mesh.v1.NodeService/FlushNode"
+	NodeService_CreateVM_FullMethodName     = "/firebreak.mesh.v1.NodeService/CreateVM"
+	NodeService_DeleteVMs_FullMethodName    = "/firebreak.mesh.v1.NodeService/DeleteVMs"
+	NodeService_TakeSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/TakeSnapshot"
+	NodeService_CopySnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/CopySnapshot"
+	NodeService_DropSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/DropSnapshot"
+	NodeService_FlushNode_FullMethodName    = "/firebreak.mesh.v1.NodeService/FlushNode"
 )
 
 // NodeServiceClient is the client API for NodeService service.
@@ -30,11 +33,19 @@ const (
 //
 // NodeService is a nodeagent's control of its VMs. The nodeagent also serves the public
 // CommandService and FileService, to the scheduler alone.
+//
+// Every call is safe to repeat. An error with the detail that rpc.Final adds is the host's answer;
+// after any other, the caller cannot know what happened.
 type NodeServiceClient interface {
-	// CreateVM restores a VM from its template. Repeating it returns the same VM.
+	// CreateVM starts the VM that a claim describes, and then ends the one that it replaces.
 	CreateVM(ctx context.Context, in *CreateVMRequest, opts ...grpc.CallOption) (*CreateVMResponse, error)
-	// DeleteVM removes all that a VM has on the host. An unknown VM is no error.
-	DeleteVM(ctx context.Context, in *DeleteVMRequest, opts ...grpc.CallOption) (*DeleteVMResponse, error)
+	// DeleteVMs removes all that a sandbox has on the host. An unknown one is no error.
+	DeleteVMs(ctx context.Context, in *DeleteVMsRequest, opts ...grpc.CallOption) (*DeleteVMsResponse, error)
+	TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error)
+	// CopySnapshot has the host pull a snapshot, and put it on its disk.
+	CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error)
+	// DropSnapshot removes the host's copy, whole or partial. An unknown one is no error.
+	DropSnapshot(ctx context.Context, in *DropSnapshotRequest, opts ...grpc.CallOption) (*DropSnapshotResponse, error)
 	// FlushNode returns once the host enforces the engagement's latest policy, and the monitor has all
 	// that the host recorded for it.
 	FlushNode(ctx context.Context, in *FlushNodeRequest, opts ...grpc.CallOption) (*FlushNodeResponse, error)
@@ -58,10 +69,40 @@ func (c *nodeServiceClient) CreateVM(ctx context.Context, in *CreateVMRequest, o
 	return out, nil
 }
 
-func (c *nodeServiceClient) DeleteVM(ctx context.Context, in *DeleteVMRequest, opts ...grpc.CallOption) (*DeleteVMResponse, error) {
+func (c *nodeServiceClient) DeleteVMs(ctx context.Context, in *DeleteVMsRequest, opts ...grpc.CallOption) (*DeleteVMsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(DeleteVMResponse)
-	err := c.cc.Invoke(ctx, NodeService_DeleteVM_FullMethodName, in, out, cOpts...)
+	out := new(DeleteVMsResponse)
+	err := c.cc.Invoke(ctx, NodeService_DeleteVMs_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TakeSnapshotResponse)
+	err := c.cc.Invoke(ctx, NodeService_TakeSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CopySnapshotResponse)
+	err := c.cc.Invoke(ctx, NodeService_CopySnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) DropSnapshot(ctx context.Context, in *DropSnapshotRequest, opts ...grpc.CallOption) (*DropSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DropSnapshotResponse)
+	err := c.cc.Invoke(ctx, NodeService_DropSnapshot_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -84,11 +125,19 @@ func (c *nodeServiceClient) FlushNode(ctx context.Context, in *FlushNodeRequest,
 //
 // NodeService is a nodeagent's control of its VMs. The nodeagent also serves the public
 // CommandService and FileService, to the scheduler alone.
+//
+// Every call is safe to repeat. An error with the detail that rpc.Final adds is the host's answer;
+// after any other, the caller cannot know what happened.
 type NodeServiceServer interface {
-	// CreateVM restores a VM from its template. Repeating it returns the same VM.
+	// CreateVM starts the VM that a claim describes, and then ends the one that it replaces.
 	CreateVM(context.Context, *CreateVMRequest) (*CreateVMResponse, error)
-	// DeleteVM removes all that a VM has on the host. An unknown VM is no error.
-	DeleteVM(context.Context, *DeleteVMRequest) (*DeleteVMResponse, error)
+	// DeleteVMs removes all that a sandbox has on the host. An unknown one is no error.
+	DeleteVMs(context.Context, *DeleteVMsRequest) (*DeleteVMsResponse, error)
+	TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error)
+	// CopySnapshot has the host pull a snapshot, and put it on its disk.
+	CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error)
+	// DropSnapshot removes the host's copy, whole or partial. An unknown one is no error.
+	DropSnapshot(context.Context, *DropSnapshotRequest) (*DropSnapshotResponse, error)
 	// FlushNode returns once the host enforces the engagement's latest policy, and the monitor has all
 	// that the host recorded for it.
 	FlushNode(context.Context, *FlushNodeRequest) (*FlushNodeResponse, error)
@@ -105,8 +154,17 @@ type UnimplementedNodeServiceServer struct{}
 func (UnimplementedNodeServiceServer) CreateVM(context.Context, *CreateVMRequest) (*CreateVMResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateVM not implemented")
 }
-func (UnimplementedNodeServiceServer) DeleteVM(context.Context, *DeleteVMRequest) (*DeleteVMResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method DeleteVM not implemented")
+func (UnimplementedNodeServiceServer) DeleteVMs(context.Context, *DeleteVMsRequest) (*DeleteVMsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteVMs not implemented")
+}
+func (UnimplementedNodeServiceServer) TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method TakeSnapshot not implemented")
+}
+func (UnimplementedNodeServiceServer) CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CopySnapshot not implemented")
+}
+func (UnimplementedNodeServiceServer) DropSnapshot(context.Context, *DropSnapshotRequest) (*DropSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DropSnapshot not implemented")
 }
 func (UnimplementedNodeServiceServer) FlushNode(context.Context, *FlushNodeRequest) (*FlushNodeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method FlushNode not implemented")
@@ -150,20 +208,74 @@ func _NodeService_CreateVM_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
-func _NodeService_DeleteVM_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(DeleteVMRequest)
+func _NodeService_DeleteVMs_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteVMsRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
 	if interceptor == nil {
-		return srv.(NodeServiceServer).DeleteVM(ctx, in)
+		return srv.(NodeServiceServer).DeleteVMs(ctx, in)
 	}
 	info := &grpc.UnaryServerInfo{
 		Server:     srv,
-		FullMethod: NodeService_DeleteVM_FullMethodName,
+		FullMethod: NodeService_DeleteVMs_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(NodeServiceServer).DeleteVM(ctx, req.(*DeleteVMRequest))
+		return srv.(NodeServiceServer).DeleteVMs(ctx, req.(*DeleteVMsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_TakeSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TakeSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).TakeSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_TakeSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).TakeSnapshot(ctx, req.(*TakeSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_CopySnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CopySnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).CopySnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_CopySnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).CopySnapshot(ctx, req.(*CopySnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_DropSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DropSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).DropSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_DropSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).DropSnapshot(ctx, req.(*DropSnapshotRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -198,8 +310,20 @@ var NodeService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _NodeService_CreateVM_Handler,
 		},
 		{
-			MethodName: "DeleteVM",
-			Handler:    _NodeService_DeleteVM_Handler,
+			MethodName: "DeleteVMs",
+			Handler:    _NodeService_DeleteVMs_Handler,
+		},
+		{
+			MethodName: "TakeSnapshot",
+			Handler:    _NodeService_TakeSnapshot_Handler,
+		},
+		{
+			MethodName: "CopySnapshot",
+			Handler:    _NodeService_CopySnapshot_Handler,
+		},
+		{
+			MethodName: "DropSnapshot",
+			Handler:    _NodeService_DropSnapshot_Handler,
 		},
 		{
 			MethodName: "FlushNode",

@@ -10,6 +10,8 @@ import (
 	v1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -22,10 +24,72 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Purpose is why a snapshot exists, and so when it is removed. Clients see only those that they keep.
+type Purpose int32
+
+const (
+	Purpose_PURPOSE_UNSPECIFIED Purpose = 0
+	Purpose_PURPOSE_KEEP        Purpose = 1
+	// Until its children have started. It is not synced to disk.
+	Purpose_PURPOSE_FORK Purpose = 2
+	// Until its sandbox is woken.
+	Purpose_PURPOSE_HIBERNATE Purpose = 3
+	// The same, and its sandbox is to be woken at once, elsewhere.
+	Purpose_PURPOSE_MOVE Purpose = 4
+)
+
+// Enum value maps for Purpose.
+var (
+	Purpose_name = map[int32]string{
+		0: "PURPOSE_UNSPECIFIED",
+		1: "PURPOSE_KEEP",
+		2: "PURPOSE_FORK",
+		3: "PURPOSE_HIBERNATE",
+		4: "PURPOSE_MOVE",
+	}
+	Purpose_value = map[string]int32{
+		"PURPOSE_UNSPECIFIED": 0,
+		"PURPOSE_KEEP":        1,
+		"PURPOSE_FORK":        2,
+		"PURPOSE_HIBERNATE":   3,
+		"PURPOSE_MOVE":        4,
+	}
+)
+
+func (x Purpose) Enum() *Purpose {
+	p := new(Purpose)
+	*p = x
+	return p
+}
+
+func (x Purpose) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Purpose) Descriptor() protoreflect.EnumDescriptor {
+	return file_firebreak_mesh_v1_state_proto_enumTypes[0].Descriptor()
+}
+
+func (Purpose) Type() protoreflect.EnumType {
+	return &file_firebreak_mesh_v1_state_proto_enumTypes[0]
+}
+
+func (x Purpose) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Purpose.Descriptor instead.
+func (Purpose) EnumDescriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{0}
+}
+
 type TokenRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Token         *v1.Token              `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
-	SecretSha256  []byte                 `protobuf:"bytes,2,opt,name=secret_sha256,json=secretSha256,proto3" json:"secret_sha256,omitempty"`
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Token        *v1.Token              `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	SecretSha256 []byte                 `protobuf:"bytes,2,opt,name=secret_sha256,json=secretSha256,proto3" json:"secret_sha256,omitempty"`
+	// For a join token: the host that it is for, and until when.
+	Node          string                 `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
+	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -74,11 +138,26 @@ func (x *TokenRecord) GetSecretSha256() []byte {
 	return nil
 }
 
+func (x *TokenRecord) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *TokenRecord) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
 // RequestRecord remembers what a request id made.
 type RequestRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	RequestSha256 []byte                 `protobuf:"bytes,2,opt,name=request_sha256,json=requestSha256,proto3" json:"request_sha256,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// An id for each thing that was asked for, or "" where none has been made.
+	Made          []string `protobuf:"bytes,1,rep,name=made,proto3" json:"made,omitempty"`
+	RequestSha256 []byte   `protobuf:"bytes,2,opt,name=request_sha256,json=requestSha256,proto3" json:"request_sha256,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -113,11 +192,11 @@ func (*RequestRecord) Descriptor() ([]byte, []int) {
 	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{1}
 }
 
-func (x *RequestRecord) GetSandbox() string {
+func (x *RequestRecord) GetMade() []string {
 	if x != nil {
-		return x.Sandbox
+		return x.Made
 	}
-	return ""
+	return nil
 }
 
 func (x *RequestRecord) GetRequestSha256() []byte {
@@ -134,6 +213,15 @@ type NodeRecord struct {
 	Address       string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	Driver        string                 `protobuf:"bytes,3,opt,name=driver,proto3" json:"driver,omitempty"`
 	Isolation     v1.Isolation           `protobuf:"varint,4,opt,name=isolation,proto3,enum=firebreak.v1.Isolation" json:"isolation,omitempty"`
+	Compatibility string                 `protobuf:"bytes,5,opt,name=compatibility,proto3" json:"compatibility,omitempty"`
+	Labels        map[string]string      `protobuf:"bytes,6,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	MaxSandboxes  uint32                 `protobuf:"varint,7,opt,name=max_sandboxes,json=maxSandboxes,proto3" json:"max_sandboxes,omitempty"`
+	// For all of its sandboxes, and for any one.
+	MaxMemoryMib     uint64 `protobuf:"varint,8,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
+	LargestMemoryMib uint64 `protobuf:"varint,9,opt,name=largest_memory_mib,json=largestMemoryMib,proto3" json:"largest_memory_mib,omitempty"`
+	DiskFull         bool   `protobuf:"varint,10,opt,name=disk_full,json=diskFull,proto3" json:"disk_full,omitempty"`
+	// How long it may be cut off before its sandboxes are lost.
+	LostAfter     *durationpb.Duration `protobuf:"bytes,11,opt,name=lost_after,json=lostAfter,proto3" json:"lost_after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -196,6 +284,522 @@ func (x *NodeRecord) GetIsolation() v1.Isolation {
 	return v1.Isolation(0)
 }
 
+func (x *NodeRecord) GetCompatibility() string {
+	if x != nil {
+		return x.Compatibility
+	}
+	return ""
+}
+
+func (x *NodeRecord) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *NodeRecord) GetMaxSandboxes() uint32 {
+	if x != nil {
+		return x.MaxSandboxes
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetMaxMemoryMib() uint64 {
+	if x != nil {
+		return x.MaxMemoryMib
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetLargestMemoryMib() uint64 {
+	if x != nil {
+		return x.LargestMemoryMib
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetDiskFull() bool {
+	if x != nil {
+		return x.DiskFull
+	}
+	return false
+}
+
+func (x *NodeRecord) GetLostAfter() *durationpb.Duration {
+	if x != nil {
+		return x.LostAfter
+	}
+	return nil
+}
+
+// HostRecord exists from when a host joins until it is removed.
+type HostRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As it last was.
+	Node          *NodeRecord `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Cordoned      bool        `protobuf:"varint,2,opt,name=cordoned,proto3" json:"cordoned,omitempty"`
+	Lost          bool        `protobuf:"varint,3,opt,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HostRecord) Reset() {
+	*x = HostRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HostRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HostRecord) ProtoMessage() {}
+
+func (x *HostRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HostRecord.ProtoReflect.Descriptor instead.
+func (*HostRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *HostRecord) GetNode() *NodeRecord {
+	if x != nil {
+		return x.Node
+	}
+	return nil
+}
+
+func (x *HostRecord) GetCordoned() bool {
+	if x != nil {
+		return x.Cordoned
+	}
+	return false
+}
+
+func (x *HostRecord) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
+// MemberRecord has the addresses of a machine that runs a service. No guest may reach them.
+type MemberRecord struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Addresses     []string               `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MemberRecord) Reset() {
+	*x = MemberRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MemberRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MemberRecord) ProtoMessage() {}
+
+func (x *MemberRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MemberRecord.ProtoReflect.Descriptor instead.
+func (*MemberRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *MemberRecord) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+// Claim lets one VM exist on a host, and reserves its capacity. A host destroys a VM that has none.
+// A sandbox has one while it runs, and a second while it is being rolled back.
+type Claim struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Node    string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Tenant  string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Sandbox string                 `protobuf:"bytes,3,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// The VM's name: at first the sandbox's id, and a new one at each roll-back or wake.
+	Vm       string       `protobuf:"bytes,4,opt,name=vm,proto3" json:"vm,omitempty"`
+	Template *v1.Template `protobuf:"bytes,5,opt,name=template,proto3" json:"template,omitempty"`
+	// Set until the VM has started. It is all that any scheduler needs to see that through.
+	Start *Start `protobuf:"bytes,6,opt,name=start,proto3" json:"start,omitempty"`
+	// The host must destroy the VM, and boot it again from its disk.
+	Lost          bool `protobuf:"varint,7,opt,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Claim) Reset() {
+	*x = Claim{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Claim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Claim) ProtoMessage() {}
+
+func (x *Claim) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Claim.ProtoReflect.Descriptor instead.
+func (*Claim) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Claim) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Claim) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Claim) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *Claim) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *Claim) GetTemplate() *v1.Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+func (x *Claim) GetStart() *Start {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *Claim) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
+// Start is how a VM is to be started.
+type Start struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty means from its template.
+	Snapshot string `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Cold     bool   `protobuf:"varint,2,opt,name=cold,proto3" json:"cold,omitempty"`
+	// For a new sandbox that is not persistent. Any other keeps its expire_time.
+	Ttl *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// The VM on the same host that it takes over from.
+	Replaces string `protobuf:"bytes,4,opt,name=replaces,proto3" json:"replaces,omitempty"`
+	// What the sandbox was before, and is again if this fails. Unset for a new one.
+	PreviousState v1.SandboxState `protobuf:"varint,5,opt,name=previous_state,json=previousState,proto3,enum=firebreak.v1.SandboxState" json:"previous_state,omitempty"`
+	PreviousNode  string          `protobuf:"bytes,6,opt,name=previous_node,json=previousNode,proto3" json:"previous_node,omitempty"`
+	// The token that asked for it, and when.
+	Actor string                 `protobuf:"bytes,7,opt,name=actor,proto3" json:"actor,omitempty"`
+	Time  *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=time,proto3" json:"time,omitempty"`
+	// The key of the request that made the sandbox, if that had an id.
+	Request       []string `protobuf:"bytes,9,rep,name=request,proto3" json:"request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Start) Reset() {
+	*x = Start{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Start) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Start) ProtoMessage() {}
+
+func (x *Start) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Start.ProtoReflect.Descriptor instead.
+func (*Start) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Start) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *Start) GetCold() bool {
+	if x != nil {
+		return x.Cold
+	}
+	return false
+}
+
+func (x *Start) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+func (x *Start) GetReplaces() string {
+	if x != nil {
+		return x.Replaces
+	}
+	return ""
+}
+
+func (x *Start) GetPreviousState() v1.SandboxState {
+	if x != nil {
+		return x.PreviousState
+	}
+	return v1.SandboxState(0)
+}
+
+func (x *Start) GetPreviousNode() string {
+	if x != nil {
+		return x.PreviousNode
+	}
+	return ""
+}
+
+func (x *Start) GetActor() string {
+	if x != nil {
+		return x.Actor
+	}
+	return ""
+}
+
+func (x *Start) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Start) GetRequest() []string {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+type SnapshotRecord struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot *v1.Snapshot           `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Purpose  Purpose                `protobuf:"varint,2,opt,name=purpose,proto3,enum=firebreak.mesh.v1.Purpose" json:"purpose,omitempty"`
+	Template *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	// Set once it is ready.
+	ManifestSha256 []byte            `protobuf:"bytes,4,opt,name=manifest_sha256,json=manifestSha256,proto3" json:"manifest_sha256,omitempty"`
+	NodeLabels     map[string]string `protobuf:"bytes,5,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Actor          string            `protobuf:"bytes,6,opt,name=actor,proto3" json:"actor,omitempty"`
+	// For a move: the sandbox may be booted cold.
+	Cold          bool `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SnapshotRecord) Reset() {
+	*x = SnapshotRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SnapshotRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SnapshotRecord) ProtoMessage() {}
+
+func (x *SnapshotRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SnapshotRecord.ProtoReflect.Descriptor instead.
+func (*SnapshotRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *SnapshotRecord) GetSnapshot() *v1.Snapshot {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetPurpose() Purpose {
+	if x != nil {
+		return x.Purpose
+	}
+	return Purpose_PURPOSE_UNSPECIFIED
+}
+
+func (x *SnapshotRecord) GetTemplate() *v1.Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetManifestSha256() []byte {
+	if x != nil {
+		return x.ManifestSha256
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetNodeLabels() map[string]string {
+	if x != nil {
+		return x.NodeLabels
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetActor() string {
+	if x != nil {
+		return x.Actor
+	}
+	return ""
+}
+
+func (x *SnapshotRecord) GetCold() bool {
+	if x != nil {
+		return x.Cold
+	}
+	return false
+}
+
+// BakeRecord names the snapshot that all compatible hosts use for one size of template.
+type BakeRecord struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot *SnapshotRef           `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The last few hosts to have got it.
+	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BakeRecord) Reset() {
+	*x = BakeRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BakeRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BakeRecord) ProtoMessage() {}
+
+func (x *BakeRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BakeRecord.ProtoReflect.Descriptor instead.
+func (*BakeRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *BakeRecord) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *BakeRecord) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
 // ExitRecord is a nodeagent's report that a VM ended without being asked to.
 type ExitRecord struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -204,15 +808,19 @@ type ExitRecord struct {
 	Reason  string                 `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	// It failed, as opposed to reaching its TTL or stopping with its host.
 	Failed bool `protobuf:"varint,4,opt,name=failed,proto3" json:"failed,omitempty"`
-	// It had failed, and its host has booted it again from its disk.
-	Rebooted      bool `protobuf:"varint,5,opt,name=rebooted,proto3" json:"rebooted,omitempty"`
+	// It had ended, and its host has booted it again from its disk.
+	Rebooted bool   `protobuf:"varint,5,opt,name=rebooted,proto3" json:"rebooted,omitempty"`
+	Node     string `protobuf:"bytes,6,opt,name=node,proto3" json:"node,omitempty"`
+	Vm       string `protobuf:"bytes,7,opt,name=vm,proto3" json:"vm,omitempty"`
+	// Its host has its disk, and will boot it again.
+	Kept          bool `protobuf:"varint,8,opt,name=kept,proto3" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExitRecord) Reset() {
 	*x = ExitRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[3]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -224,7 +832,7 @@ func (x *ExitRecord) String() string {
 func (*ExitRecord) ProtoMessage() {}
 
 func (x *ExitRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[3]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -237,7 +845,7 @@ func (x *ExitRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExitRecord.ProtoReflect.Descriptor instead.
 func (*ExitRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ExitRecord) GetTenant() string {
@@ -275,6 +883,27 @@ func (x *ExitRecord) GetRebooted() bool {
 	return false
 }
 
+func (x *ExitRecord) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *ExitRecord) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *ExitRecord) GetKept() bool {
+	if x != nil {
+		return x.Kept
+	}
+	return false
+}
+
 // VMRecord lies in a VM's directory, so that a later nodeagent knows what it has found.
 type VMRecord struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -287,7 +916,7 @@ type VMRecord struct {
 
 func (x *VMRecord) Reset() {
 	*x = VMRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -299,7 +928,7 @@ func (x *VMRecord) String() string {
 func (*VMRecord) ProtoMessage() {}
 
 func (x *VMRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -312,7 +941,7 @@ func (x *VMRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMRecord.ProtoReflect.Descriptor instead.
 func (*VMRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *VMRecord) GetFormat() uint32 {
@@ -340,30 +969,95 @@ var File_firebreak_mesh_v1_state_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/state.proto\x12\x11firebreak.mesh.v1\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x19firebreak/v1/tenant.proto\"]\n" +
+	"\x1dfirebreak/mesh/v1/state.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x19firebreak/v1/tenant.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x01\n" +
 	"\vTokenRecord\x12)\n" +
 	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token\x12#\n" +
-	"\rsecret_sha256\x18\x02 \x01(\fR\fsecretSha256\"P\n" +
-	"\rRequestRecord\x12\x18\n" +
-	"\asandbox\x18\x01 \x01(\tR\asandbox\x12%\n" +
-	"\x0erequest_sha256\x18\x02 \x01(\fR\rrequestSha256\"\x89\x01\n" +
+	"\rsecret_sha256\x18\x02 \x01(\fR\fsecretSha256\x12\x12\n" +
+	"\x04node\x18\x03 \x01(\tR\x04node\x12;\n" +
+	"\vexpire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\"J\n" +
+	"\rRequestRecord\x12\x12\n" +
+	"\x04made\x18\x01 \x03(\tR\x04made\x12%\n" +
+	"\x0erequest_sha256\x18\x02 \x01(\fR\rrequestSha256\"\xfd\x03\n" +
 	"\n" +
 	"NodeRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x16\n" +
 	"\x06driver\x18\x03 \x01(\tR\x06driver\x125\n" +
-	"\tisolation\x18\x04 \x01(\x0e2\x17.firebreak.v1.IsolationR\tisolation\"\x8a\x01\n" +
+	"\tisolation\x18\x04 \x01(\x0e2\x17.firebreak.v1.IsolationR\tisolation\x12$\n" +
+	"\rcompatibility\x18\x05 \x01(\tR\rcompatibility\x12A\n" +
+	"\x06labels\x18\x06 \x03(\v2).firebreak.mesh.v1.NodeRecord.LabelsEntryR\x06labels\x12#\n" +
+	"\rmax_sandboxes\x18\a \x01(\rR\fmaxSandboxes\x12$\n" +
+	"\x0emax_memory_mib\x18\b \x01(\x04R\fmaxMemoryMib\x12,\n" +
+	"\x12largest_memory_mib\x18\t \x01(\x04R\x10largestMemoryMib\x12\x1b\n" +
+	"\tdisk_full\x18\n" +
+	" \x01(\bR\bdiskFull\x128\n" +
+	"\n" +
+	"lost_after\x18\v \x01(\v2\x19.google.protobuf.DurationR\tlostAfter\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +
+	"\n" +
+	"HostRecord\x121\n" +
+	"\x04node\x18\x01 \x01(\v2\x1d.firebreak.mesh.v1.NodeRecordR\x04node\x12\x1a\n" +
+	"\bcordoned\x18\x02 \x01(\bR\bcordoned\x12\x12\n" +
+	"\x04lost\x18\x03 \x01(\bR\x04lost\",\n" +
+	"\fMemberRecord\x12\x1c\n" +
+	"\taddresses\x18\x01 \x03(\tR\taddresses\"\xd5\x01\n" +
+	"\x05Claim\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n" +
+	"\asandbox\x18\x03 \x01(\tR\asandbox\x12\x0e\n" +
+	"\x02vm\x18\x04 \x01(\tR\x02vm\x122\n" +
+	"\btemplate\x18\x05 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12.\n" +
+	"\x05start\x18\x06 \x01(\v2\x18.firebreak.mesh.v1.StartR\x05start\x12\x12\n" +
+	"\x04lost\x18\a \x01(\bR\x04lost\"\xc8\x02\n" +
+	"\x05Start\x12\x1a\n" +
+	"\bsnapshot\x18\x01 \x01(\tR\bsnapshot\x12\x12\n" +
+	"\x04cold\x18\x02 \x01(\bR\x04cold\x12+\n" +
+	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x1a\n" +
+	"\breplaces\x18\x04 \x01(\tR\breplaces\x12A\n" +
+	"\x0eprevious_state\x18\x05 \x01(\x0e2\x1a.firebreak.v1.SandboxStateR\rpreviousState\x12#\n" +
+	"\rprevious_node\x18\x06 \x01(\tR\fpreviousNode\x12\x14\n" +
+	"\x05actor\x18\a \x01(\tR\x05actor\x12.\n" +
+	"\x04time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x18\n" +
+	"\arequest\x18\t \x03(\tR\arequest\"\x94\x03\n" +
+	"\x0eSnapshotRecord\x122\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\x124\n" +
+	"\apurpose\x18\x02 \x01(\x0e2\x1a.firebreak.mesh.v1.PurposeR\apurpose\x122\n" +
+	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12'\n" +
+	"\x0fmanifest_sha256\x18\x04 \x01(\fR\x0emanifestSha256\x12R\n" +
+	"\vnode_labels\x18\x05 \x03(\v21.firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntryR\n" +
+	"nodeLabels\x12\x14\n" +
+	"\x05actor\x18\x06 \x01(\tR\x05actor\x12\x12\n" +
+	"\x04cold\x18\a \x01(\bR\x04cold\x1a=\n" +
+	"\x0fNodeLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"^\n" +
+	"\n" +
+	"BakeRecord\x12:\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"\xc2\x01\n" +
 	"\n" +
 	"ExitRecord\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +
 	"\asandbox\x18\x02 \x01(\tR\asandbox\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x16\n" +
 	"\x06failed\x18\x04 \x01(\bR\x06failed\x12\x1a\n" +
-	"\brebooted\x18\x05 \x01(\bR\brebooted\"\x87\x01\n" +
+	"\brebooted\x18\x05 \x01(\bR\brebooted\x12\x12\n" +
+	"\x04node\x18\x06 \x01(\tR\x04node\x12\x0e\n" +
+	"\x02vm\x18\a \x01(\tR\x02vm\x12\x12\n" +
+	"\x04kept\x18\b \x01(\bR\x04kept\"\x87\x01\n" +
 	"\bVMRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12/\n" +
 	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\x122\n" +
-	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplateBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate*o\n" +
+	"\aPurpose\x12\x17\n" +
+	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
+	"\fPURPOSE_FORK\x10\x02\x12\x15\n" +
+	"\x11PURPOSE_HIBERNATE\x10\x03\x12\x10\n" +
+	"\fPURPOSE_MOVE\x10\x04BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_state_proto_rawDescOnce sync.Once
@@ -377,28 +1071,57 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_state_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
-	(*TokenRecord)(nil),   // 0: firebreak.mesh.v1.TokenRecord
-	(*RequestRecord)(nil), // 1: firebreak.mesh.v1.RequestRecord
-	(*NodeRecord)(nil),    // 2: firebreak.mesh.v1.NodeRecord
-	(*ExitRecord)(nil),    // 3: firebreak.mesh.v1.ExitRecord
-	(*VMRecord)(nil),      // 4: firebreak.mesh.v1.VMRecord
-	(*v1.Token)(nil),      // 5: firebreak.v1.Token
-	(v1.Isolation)(0),     // 6: firebreak.v1.Isolation
-	(*v1.Sandbox)(nil),    // 7: firebreak.v1.Sandbox
-	(*v1.Template)(nil),   // 8: firebreak.v1.Template
+	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
+	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
+	(*RequestRecord)(nil),         // 2: firebreak.mesh.v1.RequestRecord
+	(*NodeRecord)(nil),            // 3: firebreak.mesh.v1.NodeRecord
+	(*HostRecord)(nil),            // 4: firebreak.mesh.v1.HostRecord
+	(*MemberRecord)(nil),          // 5: firebreak.mesh.v1.MemberRecord
+	(*Claim)(nil),                 // 6: firebreak.mesh.v1.Claim
+	(*Start)(nil),                 // 7: firebreak.mesh.v1.Start
+	(*SnapshotRecord)(nil),        // 8: firebreak.mesh.v1.SnapshotRecord
+	(*BakeRecord)(nil),            // 9: firebreak.mesh.v1.BakeRecord
+	(*ExitRecord)(nil),            // 10: firebreak.mesh.v1.ExitRecord
+	(*VMRecord)(nil),              // 11: firebreak.mesh.v1.VMRecord
+	nil,                           // 12: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 13: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	(*v1.Token)(nil),              // 14: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 16: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
+	(*v1.Template)(nil),           // 18: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 19: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 20: firebreak.v1.Snapshot
+	(*SnapshotRef)(nil),           // 21: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 22: firebreak.v1.Sandbox
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	5, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	6, // 1: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	7, // 2: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	8, // 3: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	14, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	15, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	16, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	12, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	17, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
+	18, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	7,  // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
+	17, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	19, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	15, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	20, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
+	18, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	13, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	21, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	22, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	18, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }
@@ -406,18 +1129,20 @@ func file_firebreak_mesh_v1_state_proto_init() {
 	if File_firebreak_mesh_v1_state_proto != nil {
 		return
 	}
+	file_firebreak_mesh_v1_peer_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   5,
+			NumEnums:      1,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_firebreak_mesh_v1_state_proto_goTypes,
 		DependencyIndexes: file_firebreak_mesh_v1_state_proto_depIdxs,
+		EnumInfos:         file_firebreak_mesh_v1_state_proto_enumTypes,
 		MessageInfos:      file_firebreak_mesh_v1_state_proto_msgTypes,
 	}.Build()
 	File_firebreak_mesh_v1_state_proto = out.File

@@ -7,12 +7,16 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"golang.org/x/mod/sumdb/note"
 	"golang.org/x/mod/sumdb/tlog"
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
 // A Batch is a run of one producer's numbered events.
@@ -24,15 +28,15 @@ type Batch struct {
 }
 
 // Append adds the events that the log does not have yet, and returns once they are on disk. Where
-// the batch skips numbers, it records a gap. It takes ownership of the events.
+// the batch skips numbers, it records a gap. Those that come after the log was sealed go to its Late
+// one. It takes ownership of the events.
 func (s *Store) Append(ctx context.Context, b Batch) error {
 	return s.transact(ctx, func(tx *sql.Tx) error {
-		t := &tree{ctx: ctx, tx: tx, known: map[int64]tlog.Hash{}}
-		err := tx.QueryRowContext(ctx, `INSERT INTO logs (tenant, engagement) VALUES (?, ?)
-			ON CONFLICT DO UPDATE SET size = size RETURNING id, size`, b.Log.Tenant, b.Log.Engagement).Scan(&t.log, &t.size)
+		t, err := openTree(ctx, tx, b.Log)
 		if err != nil {
 			return err
 		}
+		defer t.insert.Close()
 		stream, next := b.Producer+"/"+b.Stream, uint64(1)
 		err = tx.QueryRowContext(ctx, "SELECT next_sequence FROM streams WHERE log = ? AND name = ?", t.log, stream).Scan(&next)
 		if err != nil && !errors.Is(err, sql.ErrNoRows) {
@@ -53,32 +57,66 @@ func (s *Store) Append(ctx context.Context, b Batch) error {
 		} else {
 			events = events[next-b.FirstSequence:]
 		}
-		if t.insert, err = tx.PrepareContext(ctx, "INSERT INTO events (log, id, leaf, hashes) VALUES (?, ?, ?, ?)"); err != nil {
-			return err
-		}
-		defer t.insert.Close()
 		for _, e := range events {
 			// A producer cannot write as another, nor into another log than the batch's.
 			e.Tenant, e.Engagement, e.Producer = b.Log.Tenant, b.Log.Engagement, b.Producer
-			if err := t.add(e); err != nil {
+		}
+		late, err := s.extend(t, events)
+		if err != nil {
+			return err
+		}
+		// Two schedulers may both have closed it.
+		if late = slices.DeleteFunc(late, seals); len(late) > 0 {
+			annex, err := openTree(ctx, tx, b.Log.Late())
+			if err != nil {
 				return err
 			}
-		}
-
-		root, err := tlog.TreeHash(t.size, t)
-		if err != nil {
-			return err
-		}
-		checkpoint, err := s.sign(b.Log, t.size, root)
-		if err != nil {
-			return err
-		}
-		if _, err := tx.ExecContext(ctx, "UPDATE logs SET size = ?, checkpoint = ? WHERE id = ?", t.size, checkpoint, t.log); err != nil {
-			return err
+			defer annex.insert.Close()
+			if _, err := s.extend(annex, late); err != nil {
+				return err
+			}
 		}
 		_, err = tx.ExecContext(ctx, "INSERT OR REPLACE INTO streams (log, name, next_sequence) VALUES (?, ?, ?)", t.log, stream, end)
 		return err
 	})
+}
+
+// seals reports whether an event is the last of its log.
+func seals(e *firebreakv1.Event) bool {
+	return e.GetKind() == engagement.CloseKind && strings.HasPrefix(e.GetProducer(), string(pki.Scheduler)+"/")
+}
+
+// extend adds events until the log is sealed, signs it, and returns the rest.
+func (s *Store) extend(t *tree, events []*firebreakv1.Event) (late []*firebreakv1.Event, err error) {
+	last := &firebreakv1.Event{}
+	if t.size > 0 {
+		var leaf []byte
+		if err := t.tx.QueryRowContext(t.ctx, "SELECT leaf FROM events WHERE log = ? AND id = ?", t.log, t.size).Scan(&leaf); err != nil {
+			return nil, err
+		}
+		if err := proto.Unmarshal(leaf, last); err != nil {
+			return nil, fmt.Errorf("event %d is damaged: %w", t.size, err)
+		}
+	}
+	if seals(last) {
+		return events, nil
+	}
+	for len(events) > 0 && !seals(last) {
+		last, events = events[0], events[1:]
+		if err := t.add(last); err != nil {
+			return nil, err
+		}
+	}
+	root, err := tlog.TreeHash(t.size, t)
+	if err != nil {
+		return nil, err
+	}
+	checkpoint, err := s.sign(t.name, t.size, root)
+	if err != nil {
+		return nil, err
+	}
+	_, err = t.tx.ExecContext(t.ctx, "UPDATE logs SET size = ?, checkpoint = ? WHERE id = ?", t.size, checkpoint, t.log)
+	return events, err
 }
 
 func (s *Store) sign(log LogName, size int64, root tlog.Hash) (string, error) {
@@ -92,8 +130,20 @@ type tree struct {
 	ctx       context.Context //nolint:containedctx // tlog.HashReader takes none.
 	tx        *sql.Tx
 	insert    *sql.Stmt
+	name      LogName
 	log, size int64
 	known     map[int64]tlog.Hash // By tlog's stored hash index.
+}
+
+func openTree(ctx context.Context, tx *sql.Tx, name LogName) (*tree, error) {
+	t := &tree{ctx: ctx, tx: tx, name: name, known: map[int64]tlog.Hash{}}
+	err := tx.QueryRowContext(ctx, `INSERT INTO logs (tenant, engagement) VALUES (?, ?)
+		ON CONFLICT DO UPDATE SET size = size RETURNING id, size`, name.Tenant, name.Engagement).Scan(&t.log, &t.size)
+	if err != nil {
+		return nil, err
+	}
+	t.insert, err = tx.PrepareContext(ctx, "INSERT INTO events (log, id, leaf, hashes) VALUES (?, ?, ?, ?)")
+	return t, err
 }
 
 func (t *tree) add(e *firebreakv1.Event) error {

@@ -57,6 +57,10 @@ type Store struct {
 // A LogName identifies one engagement's log.
 type LogName struct{ Tenant, Engagement string }
 
+// Late names the log for what arrives after this one was sealed. A sealed log must not change, and
+// what a lost host recorded must not be thrown away.
+func (n LogName) Late() LogName { return LogName{n.Tenant, n.Engagement + "/late"} }
+
 // Open opens or makes the SQLite database at path.
 func Open(ctx context.Context, path string, signer note.Signer) (*Store, error) {
 	source := "file:" + path + "?_pragma=busy_timeout(30000)&_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)&_pragma=temp_store(MEMORY)"

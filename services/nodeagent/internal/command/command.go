@@ -1,6 +1,7 @@
 package command
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -8,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -47,8 +49,14 @@ type Command struct {
 	id, actor string
 	began     time.Time
 
-	stream         guestv1.GuestService_RunClient
-	hangUp         context.CancelCauseFunc
+	// stream changes only under the turn of stdin. stops is how often the VM had paused when it was opened.
+	stream guestv1.GuestService_RunClient
+	stops  int
+	ctx    context.Context //nolint:containedctx // For its streams.
+	hangUp context.CancelCauseFunc
+	// due is when it times out, by the sandbox's clock.
+	due            time.Time
+	missing        atomic.Uint64
 	stdin          input
 	stdout, stderr output
 	tallied        bool
@@ -71,58 +79,97 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 	if size := proto.Size(spec) - len(spec.GetStdin()); size > maxSpecBytes {
 		return nil, status.Errorf(codes.InvalidArgument, "the arguments and environment come to %d bytes, and the limit is %d", size, maxSpecBytes)
 	}
-	c := &Command{table: t, id: ids.New("cmd"), actor: actor, began: time.Now(), done: make(chan struct{})}
-	c.stdin.turn, c.stdin.evidence = make(chan struct{}, 1), spool.NewBody("stdin", EvidenceBytes)
-	c.stdin.turn <- struct{}{} // For the input that comes with the spec.
-	c.stdout.path, c.stdout.evidence = filepath.Join(t.dir, c.id+".out"), spool.NewBody("stdout", EvidenceBytes)
-	c.stderr.path, c.stderr.evidence = filepath.Join(t.dir, c.id+".err"), spool.NewBody("stderr", EvidenceBytes)
-	if err := t.add(c); err != nil {
+	if err := t.sandbox.Frozen(); err != nil {
 		return nil, err
 	}
-	if err := t.sandbox.Commit(ctx, c.startEvent(spec)); err != nil {
-		c.conclude(&firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"})
-		return nil, err
-	}
-	c.openTally(ctx)
-	if err := c.launch(spec); err != nil {
-		c.finish(nil, err)
-		return nil, err
-	}
-
 	timeout := DefaultTimeout
 	if spec.GetTimeout() != nil {
 		timeout = spec.GetTimeout().AsDuration()
 	}
-	timer := time.AfterFunc(timeout, func() { _ = c.stop(timedOut) })
+	c := t.newCommand(ids.New("cmd"), actor, time.Now(), timeout, openStdin)
+	t.launches.RLock()
+	defer t.launches.RUnlock()
+	if err := t.add(c); err != nil {
+		c.hangUp(nil)
+		return nil, err
+	}
+	// A nodeagent that takes over must know of every command that the guest may have.
+	err := cmp.Or(t.sandbox.Frozen(), c.saveRecord())
+	if err == nil {
+		err = t.sandbox.Commit(ctx, c.startEvent(spec))
+	}
+	if err != nil {
+		c.conclude(&firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"})
+		return nil, err
+	}
+	c.openTally(ctx)
+	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: spec.GetEnv(), Directory: spec.GetDirectory(), User: spec.GetUser()}
+	if _, err := c.open(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil {
+		c.finish(nil, err)
+		return nil, err
+	}
 	go c.feed(spec.GetStdin(), !openStdin) //nolint:errcheck // A command need not read its input.
-	go func() {
-		exit, err := c.collect()
-		timer.Stop()
-		c.finish(exit, err)
-	}()
+	go c.watch(timeout)
 	return c, nil
+}
+
+// newCommand returns one whose turn of stdin is taken, until its stream is open.
+func (t *Table) newCommand(id, actor string, began time.Time, timeout time.Duration, openStdin bool) *Command {
+	c := &Command{table: t, id: id, actor: actor, began: began, due: t.sandbox.Clock().Now().Add(timeout), done: make(chan struct{})}
+	c.ctx, c.hangUp = context.WithCancelCause(t.sandbox.Context())
+	c.stdin.turn, c.stdin.streamed, c.stdin.evidence = make(chan struct{}, 1), openStdin, spool.NewBody("stdin", EvidenceBytes)
+	c.stdin.turn <- struct{}{}
+	c.stdout.path, c.stdout.evidence = filepath.Join(t.dir, c.id+".out"), spool.NewBody("stdout", EvidenceBytes)
+	c.stderr.path, c.stderr.evidence = filepath.Join(t.dir, c.id+".err"), spool.NewBody("stderr", EvidenceBytes)
+	return c
+}
+
+// watch follows the command to its end. With no stream yet, it attaches first.
+func (c *Command) watch(timeout time.Duration) {
+	clock := c.table.sandbox.Clock()
+	stopTimer := clock.AfterFunc(c.ctx, timeout, func() { _ = c.stop(timedOut) })
+	var exit *guestv1.Exit
+	var err error
+	if c.stream == nil {
+		err = c.attach()
+	}
+	for err == nil {
+		if exit, err = c.collect(); status.Code(err) != codes.Unavailable {
+			break
+		}
+		// A long pause breaks the connection, through no fault of the guest's.
+		if stops, ended := clock.Running(c.ctx); ended == nil && stops != c.stops {
+			c.stdin.turn <- struct{}{}
+			err = c.attach()
+		} else if ended != nil {
+			err = context.Cause(c.ctx)
+		}
+	}
+	stopTimer()
+	c.finish(exit, err)
 }
 
 var errNoStart = status.Error(codes.Unavailable, "the sandbox's agent did not start the command in time")
 
-func (c *Command) launch(spec *firebreakv1.CommandSpec) (err error) {
-	var ctx context.Context
-	ctx, c.hangUp = context.WithCancelCause(c.table.sandbox.Context())
-	defer time.AfterFunc(c.table.limits.Patience, func() { c.hangUp(errNoStart) }).Stop()
-	defer func() { err = explain(ctx, err) }()
+// open needs the turn of stdin. It returns the guest's first reply.
+func (c *Command) open(first *guestv1.RunRequest, options ...grpc.CallOption) (reply *guestv1.RunResponse, err error) {
+	clock := c.table.sandbox.Clock()
+	defer clock.AfterFunc(c.ctx, c.table.limits.Patience, func() { c.hangUp(errNoStart) })()
+	defer func() { err = explain(c.ctx, err) }()
 
-	if c.stream, err = c.table.sandbox.Agent().Run(ctx); err != nil {
-		return err
+	if c.stops, err = clock.Running(c.ctx); err != nil {
+		return nil, err
 	}
-	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: spec.GetEnv(), Directory: spec.GetDirectory(), User: spec.GetUser()}
-	if err := c.stream.Send(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil && !errors.Is(err, io.EOF) {
-		return err
+	if c.stream, err = c.table.sandbox.Agent().Run(c.ctx, options...); err != nil {
+		return nil, err
 	}
-	reply, err := c.stream.Recv()
-	if err == nil && !reply.GetStarted() {
-		return errors.New("it answered out of turn")
+	if err := c.stream.Send(first); err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
 	}
-	return err
+	if reply, err = c.stream.Recv(); err == nil && !reply.GetStarted() {
+		return nil, errors.New("it answered out of turn")
+	}
+	return reply, err
 }
 
 // explain prefers our own reason for hanging up to the error that the call then gave.
@@ -142,7 +189,7 @@ func (c *Command) collect() (*guestv1.Exit, error) {
 	for {
 		reply, err := c.stream.Recv()
 		if err != nil {
-			return nil, explain(c.stream.Context(), err)
+			return nil, explain(c.ctx, err)
 		}
 		out, data := &c.stdout, reply.GetStdout()
 		if reply.GetStderr() != nil {
@@ -175,9 +222,16 @@ func (c *Command) markStopping(why firebreakv1.CommandState) {
 func (c *Command) stop(why firebreakv1.CommandState) error {
 	c.markStopping(why)
 	sandbox := c.table.sandbox
-	ctx, cancel := context.WithTimeout(sandbox.Context(), c.table.limits.Patience)
+	ctx, cancel := context.WithCancel(sandbox.Context())
 	defer cancel()
-	_, err := sandbox.Agent().Kill(ctx, &guestv1.KillRequest{Id: c.id}, grpc.WaitForReady(true))
+	sandbox.Clock().AfterFunc(ctx, c.table.limits.Patience, cancel)
+	var err error
+	for again := true; again; {
+		stops, _ := sandbox.Clock().Running(ctx)
+		_, err = sandbox.Agent().Kill(ctx, &guestv1.KillRequest{Id: c.id}, grpc.WaitForReady(true))
+		now, _ := sandbox.Clock().Running(ctx)
+		again = err != nil && ctx.Err() == nil && now != stops // A pause broke the connection.
+	}
 	if err == nil {
 		select {
 		case <-c.done:
@@ -191,6 +245,9 @@ func (c *Command) stop(why firebreakv1.CommandState) error {
 
 // Cancel ends the command and all that it started, even if the command itself has exited.
 func (c *Command) Cancel(actor string) error {
+	if err := c.table.sandbox.Frozen(); err != nil {
+		return err
+	}
 	event := c.event("command.cancel", &firebreakv1.CommandDetail{})
 	event.Actor = actor
 	c.table.sandbox.Append(event) // Stopping things must work even when the log is stalled.
@@ -198,7 +255,10 @@ func (c *Command) Cancel(actor string) error {
 }
 
 func (c *Command) finish(exit *guestv1.Exit, err error) {
-	c.hangUp(nil)
+	if exit == nil && errors.Is(context.Cause(c.table.sandbox.Context()), ErrLeft) {
+		c.table.retire(c)
+		return
+	}
 	final := &firebreakv1.Command{ExitCode: -1}
 	c.mu.Lock()
 	stopping := c.stopping
@@ -228,6 +288,7 @@ func (c *Command) finish(exit *guestv1.Exit, err error) {
 }
 
 func (c *Command) conclude(final *firebreakv1.Command) {
+	c.hangUp(nil)
 	c.stdout.file.Close()
 	c.stderr.file.Close()
 	// The event has these now, and a finished command is kept for long.
@@ -236,6 +297,7 @@ func (c *Command) conclude(final *firebreakv1.Command) {
 	c.mu.Lock()
 	c.final = final
 	c.mu.Unlock()
+	_ = c.saveRecord() // Otherwise a nodeagent that takes over asks the guest again.
 	c.table.retire(c)
 	close(c.done)
 	c.changed.Notify()
@@ -253,7 +315,7 @@ func (c *Command) State() *firebreakv1.Command {
 	}
 	c.mu.Unlock()
 	state.Id, state.Sandbox, state.StartTime = c.id, c.table.sandbox.ID(), timestamppb.New(c.began)
-	state.StdoutSize, state.StderrSize = c.stdout.size.Load(), c.stderr.size.Load()
+	state.StdoutSize, state.StderrSize, state.MissingOutputSize = c.stdout.size.Load(), c.stderr.size.Load(), c.missing.Load()
 	return state
 }
 

@@ -16,6 +16,7 @@ import (
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 // A liar is a fake sandbox, for the faults of an agent that root has replaced. It sends each command
@@ -27,11 +28,14 @@ type liar struct {
 	replies []*guestv1.RunResponse
 	stalled error
 	runs    int
+	clock   wait.Clock
 }
 
 func (l *liar) ID() string                                       { return "sb-1" }
 func (l *liar) Agent() guestv1.GuestServiceClient                { return l }
 func (l *liar) Context() context.Context                         { return l.ctx }
+func (l *liar) Clock() *wait.Clock                               { return &l.clock }
+func (l *liar) Frozen() error                                    { return nil }
 func (l *liar) Fail(reason string)                               { l.end(errors.New(reason)) }
 func (l *liar) Commit(context.Context, *firebreakv1.Event) error { return l.stalled }
 func (l *liar) Append(*firebreakv1.Event)                        {}
@@ -51,7 +55,6 @@ type script struct {
 	replies []*guestv1.RunResponse
 }
 
-func (s *script) Context() context.Context       { return s.ctx }
 func (s *script) Send(*guestv1.RunRequest) error { return nil }
 func (s *script) CloseSend() error               { return nil }
 

@@ -3,6 +3,7 @@ package command
 import (
 	"context"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"sync/atomic"
@@ -26,11 +27,30 @@ type output struct {
 	file     *os.File // Opened by the first write.
 	size     atomic.Uint64
 	evidence *spool.Body
+	// skipped is how much the guest sent that is not in the file: before a snapshot, or lost on the way.
+	skipped atomic.Uint64
+}
+
+// offset is how much of the stream the guest need not send again.
+func (o *output) offset() uint64 { return o.skipped.Load() + o.size.Load() }
+
+// reopen takes up what an earlier nodeagent had written.
+func (o *output) reopen(running bool) {
+	file, err := os.Open(o.path)
+	if err != nil {
+		return // There was no output.
+	}
+	defer file.Close()
+	size, _ := file.Seek(0, io.SeekEnd)
+	o.size.Store(uint64(size))
+	if running {
+		_, _ = io.Copy(o.evidence, io.NewSectionReader(file, 0, size))
+	}
 }
 
 func (o *output) write(data []byte) (err error) {
 	if o.file == nil {
-		if o.file, err = os.OpenFile(o.path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
+		if o.file, err = os.OpenFile(o.path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
 			return err
 		}
 	}

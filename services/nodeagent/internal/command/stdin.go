@@ -3,6 +3,7 @@ package command
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -17,7 +18,9 @@ import (
 type input struct {
 	// turn is held by whoever is writing, which may block for as long as the command does not read.
 	turn   chan struct{}
-	closed bool
+	closed atomic.Bool
+	// streamed means that a client writes to it and closes it, as opposed to its coming with the command.
+	streamed bool
 
 	mu       sync.Mutex
 	evidence *spool.Body
@@ -38,7 +41,7 @@ func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error 
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if c.stdin.closed {
+	if c.stdin.closed.Load() {
 		<-c.stdin.turn
 		return errStdinClosed
 	}
@@ -72,7 +75,8 @@ func (c *Command) feed(data []byte, last bool) error {
 	_, err := chunk.Writer(func(piece []byte) error {
 		return c.stream.Send(&guestv1.RunRequest{Item: &guestv1.RunRequest_Stdin{Stdin: piece}})
 	}).Write(data)
-	if c.stdin.closed = last || err != nil; c.stdin.closed {
+	if last || err != nil {
+		c.stdin.closed.Store(true)
 		_ = c.stream.CloseSend()
 	}
 	if err != nil {

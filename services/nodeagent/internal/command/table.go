@@ -16,6 +16,7 @@ import (
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 // Limits are those of one sandbox.
@@ -38,6 +39,10 @@ type Sandbox interface {
 	Agent() guestv1.GuestServiceClient
 	// Context ends, with the reason as its cause, when the sandbox does.
 	Context() context.Context
+	// Clock runs while its VM does. Commands are timed by it.
+	Clock() *wait.Clock
+	// Frozen returns why no command may start for now, or nil.
+	Frozen() error
 	// Fail ends the sandbox, without waiting.
 	Fail(reason string)
 	// Commit and Append record events, as a spool's log does.
@@ -53,6 +58,8 @@ type Table struct {
 	limits  Limits
 
 	active sync.WaitGroup
+	// launches is read-locked while the guest is being asked to start a command.
+	launches sync.RWMutex
 
 	mu       sync.Mutex
 	commands []*Command // Oldest first.
@@ -60,12 +67,15 @@ type Table struct {
 	bytes    int64
 }
 
-// NewTable keeps output in dir, which it empties.
+// NewTable keeps commands in dir, which it makes if need be.
 func NewTable(sandbox Sandbox, proxy meshv1.ProxyServiceClient, dir string, limits Limits) (*Table, error) {
-	if err := os.RemoveAll(dir); err != nil {
-		return nil, err
-	}
-	return &Table{sandbox: sandbox, proxy: proxy, dir: dir, limits: limits}, os.Mkdir(dir, 0o700)
+	return &Table{sandbox: sandbox, proxy: proxy, dir: dir, limits: limits}, os.MkdirAll(dir, 0o700)
+}
+
+// HoldLaunches waits until no command is half started, and keeps others waiting until release is called.
+func (t *Table) HoldLaunches() (release func()) {
+	t.launches.Lock()
+	return t.launches.Unlock
 }
 
 // Get finds a command.
@@ -140,6 +150,7 @@ func (t *Table) forgetOldest() bool {
 	}
 	c := t.commands[i]
 	t.commands, t.bytes = slices.Delete(t.commands, i, i+1), t.bytes-c.reserved
+	_ = os.Remove(c.recordPath())
 	_ = os.Remove(c.stdout.path)
 	_ = os.Remove(c.stderr.path)
 	return true

@@ -15,6 +15,7 @@ import (
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
@@ -30,12 +31,13 @@ type transfer struct {
 	cancel context.CancelCauseFunc
 	detail *firebreakv1.FileDetail
 	hash   hash.Hash
+	clock  *wait.Clock
 }
 
 // transfer records the start of a transfer, runs it, and records its end.
 func (s *Sandbox) transfer(ctx context.Context, kind, actor string, detail *firebreakv1.FileDetail, run func(*transfer) error) error {
-	s.transfers.RLock()
-	defer s.transfers.RUnlock()
+	s.busy.RLock()
+	defer s.busy.RUnlock()
 	if err := context.Cause(s.ctx); err != nil {
 		return err
 	}
@@ -45,7 +47,7 @@ func (s *Sandbox) transfer(ctx context.Context, kind, actor string, detail *fire
 	if err := s.Commit(ctx, event(kind+".start")); err != nil {
 		return err
 	}
-	t := &transfer{detail: detail, hash: sha256.New()}
+	t := &transfer{detail: detail, hash: sha256.New(), clock: s.Clock()}
 	t.ctx, t.cancel = context.WithCancelCause(ctx)
 	defer t.cancel(nil)
 	defer context.AfterFunc(s.ctx, func() { t.cancel(context.Cause(s.ctx)) })()
@@ -67,7 +69,7 @@ func (t *transfer) count(data []byte) {
 
 // withGuest times one step of the guest's. It returns io.EOF as it is.
 func (t *transfer) withGuest(step func() error) error {
-	defer time.AfterFunc(guestPatience, func() { t.cancel(errGuestSilent) }).Stop()
+	defer t.clock.AfterFunc(t.ctx, guestPatience, func() { t.cancel(errGuestSilent) })()
 	err := step()
 	switch {
 	case err == nil || errors.Is(err, io.EOF):
@@ -92,6 +94,9 @@ func (t *transfer) withClient(step func() error) error {
 
 // WriteFile puts what next returns, until io.EOF, in the guest.
 func (s *Sandbox) WriteFile(ctx context.Context, actor string, header *firebreakv1.WriteFileHeader, next func() ([]byte, error)) (*firebreakv1.WriteFileResponse, error) {
+	if err := s.Frozen(); err != nil {
+		return nil, err
+	}
 	detail := &firebreakv1.FileDetail{Path: header.GetPath(), Name: header.GetName(), User: header.GetUser(), Directory: header.GetDirectory()}
 	err := s.transfer(ctx, "file.write", actor, detail, func(t *transfer) error {
 		var guest guestv1.GuestService_WriteClient
@@ -128,6 +133,10 @@ func (s *Sandbox) ReadFile(ctx context.Context, actor string, req *firebreakv1.R
 	// A guest could send for ever, but no file of its own is larger than its disk, image and memory.
 	limit := uint64(s.record.GetTemplate().GetDiskMib()+s.record.GetTemplate().GetMemoryMib())<<20 + s.machine.ImageBytes()
 	return s.transfer(ctx, "file.read", actor, detail, func(t *transfer) error {
+		defer s.whileReading()()
+		if _, err := s.Clock().Running(t.ctx); err != nil {
+			return err
+		}
 		var guest guestv1.GuestService_ReadClient
 		var reply *guestv1.ReadResponse
 		receive := func() (err error) { reply, err = guest.Recv(); return err }

@@ -14,12 +14,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -32,10 +32,12 @@ const (
 	outputDir    = "output"
 	recordFormat = 1
 	syncTimeout  = 30 * time.Second
+	// attachPatience outlasts a restart of the proxy, or an election in etcd.
+	attachPatience = 30 * time.Second
 )
 
-// An ending is why a sandbox stops. It is the cause of the sandbox's context, and the error of any
-// call that this interrupts.
+// An ending is why a VM stops. It is the cause of the sandbox's context, and the error of any call
+// that this interrupts.
 type ending struct {
 	how           how
 	reason, actor string
@@ -44,27 +46,33 @@ type ending struct {
 type how int
 
 const (
-	deleted  how = iota // The scheduler asked, so it needs no report.
-	expired             // Its TTL passed.
-	failed              // It ended by itself.
-	shutDown            // The nodeagent is stopping.
+	deleted    how = iota // It was deleted, or has no claim, so it needs no report.
+	hibernated            // The sandbox goes on in a snapshot.
+	replaced              // The sandbox goes on in another VM.
+	expired               // Its TTL passed.
+	failed                // It ended by itself.
+	stopped               // Its host stopped it. A persistent one boots again.
 )
 
 func (e ending) Error() string { return "the sandbox has ended: " + e.reason }
 
 func (e ending) GRPCStatus() *status.Status { return status.New(codes.FailedPrecondition, e.Error()) }
 
-// A Sandbox is one VM and what belongs to it.
+// A Sandbox is one VM and what belongs to it. A sandbox that is rolled back or woken is a new one
+// of these, with the same ID.
 type Sandbox struct {
 	// Commands is set once the sandbox is ready.
 	Commands *command.Table
 
-	set     *Set
-	record  *meshv1.VMRecord
-	log     *spool.Log
-	machine *machine.Machine
-	link    *handoff.Link
-	expires time.Time
+	set    *Set
+	vm     string
+	record *meshv1.VMRecord
+	log    *spool.Log
+	// takesOver means that the sandbox exists apart from this VM, should that not start.
+	takesOver bool
+	machine   *machine.Machine
+	link      *handoff.Link
+	freezer   freezer
 
 	ctx context.Context //nolint:containedctx // The sandbox's lifetime.
 	end context.CancelCauseFunc
@@ -72,7 +80,7 @@ type Sandbox struct {
 	// of it is left.
 	ready, gone chan struct{}
 	startErr    error
-	transfers   sync.RWMutex // Read-locked by each file transfer, until it has recorded its end.
+	busy        sync.RWMutex // Read-locked by each file transfer and snapshot, until it has recorded its end.
 }
 
 // ID returns the sandbox's id.
@@ -83,6 +91,9 @@ func (s *Sandbox) Agent() guestv1.GuestServiceClient { return s.machine.Guest }
 
 // Context ends when the sandbox does.
 func (s *Sandbox) Context() context.Context { return s.ctx }
+
+// Clock runs while its VM does.
+func (s *Sandbox) Clock() *wait.Clock { return &s.machine.Clock }
 
 // Fail ends the sandbox, without waiting.
 func (s *Sandbox) Fail(reason string) { s.end(ending{how: failed, reason: reason}) }
@@ -100,28 +111,54 @@ func (s *Sandbox) own(e *firebreakv1.Event) *firebreakv1.Event {
 	return e
 }
 
-// live is the whole life of a sandbox. boot starts its machine.
-func (s *Sandbox) live(boot func(context.Context) error, ttl time.Duration) {
+func (s *Sandbox) vmEvent(kind string, start *meshv1.Start) *firebreakv1.Event {
+	info := s.set.Host.Info()
+	detail := &firebreakv1.SandboxDetail{
+		Template: s.record.GetTemplate().GetName(), Driver: info.Name, Isolation: "kvm", Node: s.set.Node,
+		Snapshot: start.GetSnapshot(), Cold: start.GetCold(), Lineage: s.record.GetSandbox().GetLineage(),
+	}
+	if info.Emulated {
+		detail.Isolation = "emulated"
+	}
+	return &firebreakv1.Event{Kind: kind, Actor: start.GetActor(), Detail: &firebreakv1.Event_Vm{Vm: detail}}
+}
+
+// live is the whole life of a VM. start gives it its machine and its commands.
+func (s *Sandbox) live(start func(*Sandbox) error) {
 	defer close(s.gone)
 	defer s.set.forget(s)
 	defer s.log.Release()
 
-	if s.startErr = boot(s.ctx); s.startErr == nil {
-		s.startErr = s.connect(ttl)
-	}
-	if s.startErr != nil {
-		s.Fail("it did not start: " + status.Convert(s.startErr).Message())
-		s.finish()
+	var duties sync.WaitGroup
+	if s.startErr = start(s); s.startErr == nil {
+		s.set.promote(s)
 		close(s.ready)
-		return
+		duties.Go(s.stayAttached)
+		duties.Go(s.obeyFreezes)
+		s.await()
+	} else {
+		if cause := context.Cause(s.ctx); cause != nil {
+			s.startErr = cause
+		}
+		s.Fail("it did not start: " + status.Convert(s.startErr).Message())
+		defer close(s.ready)
+		if s.link != nil {
+			s.link.Close()
+		}
 	}
-	close(s.ready)
+	if s.Commands != nil {
+		s.Commands.Wait()
+	}
+	s.busy.Lock()
+	s.busy.Unlock() //nolint:staticcheck // The lock is only a barrier.
+	duties.Wait()
+	s.finish()
+}
 
-	var network sync.WaitGroup
-	network.Go(s.stayAttached)
+func (s *Sandbox) await() {
 	var expiry <-chan time.Time
-	if ttl > 0 {
-		expiry = time.After(ttl)
+	if at := s.record.GetSandbox().GetExpireTime(); at != nil {
+		expiry = time.After(time.Until(at.AsTime()))
 	}
 	select {
 	case <-s.ctx.Done():
@@ -130,28 +167,20 @@ func (s *Sandbox) live(boot func(context.Context) error, ttl time.Duration) {
 	case <-s.machine.Process().Done():
 		s.Fail("its VM stopped " + s.machine.Process().LastWords())
 	}
-	s.Commands.Wait()
-	s.transfers.Lock()
-	s.transfers.Unlock() //nolint:staticcheck // The lock is only a barrier.
-	network.Wait()
-	s.finish()
 }
 
-func (s *Sandbox) connect(ttl time.Duration) (err error) {
-	if s.Commands, err = command.NewTable(s, s.set.Proxy, filepath.Join(s.machine.Dir(), outputDir), command.DefaultLimits); err != nil {
+// newCommands makes the table. Unless it adopts them, what an earlier VM left of commands is removed.
+func (s *Sandbox) newCommands(adopt bool) (err error) {
+	dir := filepath.Join(s.machine.Dir(), outputDir)
+	if !adopt {
+		if err := os.RemoveAll(dir); err != nil {
+			return err
+		}
+	}
+	if s.Commands, err = command.NewTable(s, s.set.Proxy, dir, command.DefaultLimits); err != nil || !adopt {
 		return err
 	}
-	if ttl > 0 {
-		s.expires = time.Now().Add(ttl)
-		s.record.Sandbox.ExpireTime = timestamppb.New(s.expires)
-	}
-	if err := s.saveRecord(); err != nil {
-		return err
-	}
-	if err := s.attach(); err != nil {
-		return status.Error(codes.Unavailable, err.Error())
-	}
-	return nil
+	return s.Commands.Adopt()
 }
 
 // saveRecord syncs only for a persistent sandbox, since no other outlives a crash of its host.
@@ -162,52 +191,51 @@ func (s *Sandbox) saveRecord() error {
 	}
 	path := filepath.Join(s.machine.Dir(), recordFile)
 	if !s.record.GetSandbox().GetPersistent() {
-		return os.WriteFile(path, data, 0o600)
+		return disk.Replace(path, data)
 	}
-	return errors.Join(s.machine.SyncFiles(), disk.WriteFile(path, data))
-}
-
-func (s *Sandbox) attach() error {
-	socket, err := s.machine.PacketSocket()
-	if err != nil {
+	if err := s.machine.SyncFiles(); err != nil {
 		return err
 	}
-	defer socket.Close()
-	who := s.record.GetSandbox()
-	s.link, err = handoff.Send(s.ctx, s.set.ProxySocket, &meshv1.Attachment{
-		Tenant: who.GetTenant(), Engagement: who.GetEngagement(), Branch: who.GetBranch(), Sandbox: who.GetId(),
-	}, socket)
-	return err
-}
-
-// stayAttached gives the guest its network back when the proxy restarts. In between it has none.
-func (s *Sandbox) stayAttached() {
-	for {
-		stop := context.AfterFunc(s.ctx, s.link.Detach)
-		s.link.Wait()
-		stop()
-		s.link.Close()
-		for attached := false; !attached; attached = s.attach() == nil {
-			if !wait.Sleep(s.ctx, 200*time.Millisecond) {
-				return
-			}
-		}
-	}
+	return disk.WriteFile(path, data)
 }
 
 // finish stops the VM, and removes all of it but a persistent sandbox's disk.
 func (s *Sandbox) finish() {
-	end, _ := errors.AsType[ending](context.Cause(s.ctx))
-	// A persistent sandbox that never got as far as its record has nothing worth keeping.
-	_, noRecord := os.Stat(filepath.Join(s.set.Host.Dir(s.ID()), recordFile))
-	keep := s.record.GetSandbox().GetPersistent() && end.how != deleted && noRecord == nil
+	cause := context.Cause(s.ctx)
+	// One that never got as far as its record has nothing worth keeping.
+	_, noRecord := os.Stat(filepath.Join(s.set.Host.Dir(s.vm), recordFile))
+	if errors.Is(cause, command.ErrLeft) && noRecord == nil {
+		if s.machine != nil {
+			s.machine.Leave()
+		}
+		return
+	}
+	end, ok := errors.AsType[ending](cause)
+	if !ok {
+		end = ending{how: stopped, reason: "its nodeagent stopped"}
+	}
+	keep := s.record.GetSandbox().GetPersistent() && (end.how == failed || end.how == stopped) && noRecord == nil
 
+	// Recorded first, so that no crash leaves a VM gone without a word.
+	switch {
+	case end.how == replaced:
+	case end.how == hibernated:
+		s.Append(&firebreakv1.Event{Kind: "sandbox.hibernate", Actor: end.actor})
+	case keep && end.how == stopped:
+		s.Append(&firebreakv1.Event{Kind: "sandbox.stop", Reason: end.reason})
+	case s.takesOver && s.startErr != nil:
+		s.Append(&firebreakv1.Event{Kind: "sandbox.unchanged", Reason: end.reason})
+	default:
+		s.Append(&firebreakv1.Event{Kind: "sandbox.end", Reason: end.reason, Actor: end.actor})
+	}
+	fault.Point("delete.recorded")
 	var err error
 	switch {
 	case s.machine == nil:
 	case keep:
-		if end.how == shutDown {
+		if end.how == stopped {
 			ctx, cancel := context.WithTimeout(context.Background(), syncTimeout)
+			_ = s.machine.Thaw(ctx)
 			_, _ = s.Agent().Sync(ctx, &guestv1.SyncRequest{})
 			cancel()
 		}
@@ -218,12 +246,8 @@ func (s *Sandbox) finish() {
 	if err != nil {
 		slog.Error("clearing up a sandbox", "sandbox", s.ID(), "error", err)
 	}
-	if keep && end.how == shutDown {
-		s.Append(&firebreakv1.Event{Kind: "sandbox.stop", Reason: end.reason})
-		return
-	}
-	s.Append(&firebreakv1.Event{Kind: "sandbox.end", Reason: end.reason, Actor: end.actor})
-	if end.how != deleted {
-		s.set.report(s.record.GetSandbox(), end)
+	// A start that failed is its caller's to report.
+	if (s.startErr == nil || noRecord == nil) && (end.how == failed || end.how == expired || (end.how == stopped && !keep)) {
+		s.set.report(s.record.GetSandbox(), s.vm, end, keep)
 	}
 }

@@ -80,18 +80,10 @@ const (
 	initramfsFile = "initramfs"
 )
 
-type vm struct {
-	process *vmm.Process
-	api     *api
-	root    string
-}
-
-func (v *vm) Process() *vmm.Process { return v.process }
-
 func (d *driver) Boot(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 	files := map[string]string{kernelFile: spec.Kernel, initramfsFile: spec.Initramfs}
 	return d.start(ctx, spec, files, func(ctx context.Context, api *api) error {
-		size := &models.MachineConfiguration{VcpuCount: new(int64(spec.CPUs)), MemSizeMib: new(int64(spec.MemoryMiB)), Smt: new(false)}
+		size := &models.MachineConfiguration{VcpuCount: new(int64(spec.CPUs)), MemSizeMib: new(int64(spec.MemoryMiB)), Smt: new(false), TrackDirtyPages: true}
 		if _, err := api.PutMachineConfiguration(ctx, size); err != nil {
 			return err
 		}
@@ -132,11 +124,30 @@ func (d *driver) Restore(ctx context.Context, spec vmm.Spec, snapshot string) (v
 	})
 }
 
+func (d *driver) Adopt(ctx context.Context, spec vmm.Spec, process *vmm.Process) (vmm.VM, error) {
+	base, _ := d.jail(spec)
+	// The program that it was started with may have had another name.
+	programs, err := os.ReadDir(base)
+	if err != nil || len(programs) != 1 {
+		return nil, fmt.Errorf("%s is not a jail: %w", base, err)
+	}
+	root := filepath.Join(base, programs[0].Name(), spec.ID, "root")
+	api, err := connect(ctx, root, process.Done())
+	if err != nil {
+		return nil, err
+	}
+	return &vm{process: process, api: api, root: root}, nil
+}
+
+func (d *driver) jail(spec vmm.Spec) (base, root string) {
+	base = filepath.Join(spec.Dir, "jail")
+	return base, filepath.Join(base, filepath.Base(d.bin.Firecracker), spec.ID, "root")
+}
+
 // start puts files, which must not be writable by the VM's user, in a new chroot, runs the jailer
 // and calls configure.
 func (d *driver) start(ctx context.Context, spec vmm.Spec, files map[string]string, configure func(context.Context, *api) error) (vmm.VM, error) {
-	base := filepath.Join(spec.Dir, "jail")
-	root := filepath.Join(base, filepath.Base(d.bin.Firecracker), spec.ID, "root")
+	base, root := d.jail(spec)
 	// The link must be the disk itself, never a copy.
 	if err := errors.Join(os.RemoveAll(base), os.MkdirAll(root, 0o700), os.Link(spec.Disk, filepath.Join(root, diskFile))); err != nil {
 		return nil, err
@@ -167,31 +178,4 @@ func (d *driver) start(ctx context.Context, spec vmm.Spec, files map[string]stri
 		return nil, process.Abandon(err)
 	}
 	return &vm{process: process, api: api, root: root}, nil
-}
-
-func (v *vm) Save(ctx context.Context, snapshot string) error {
-	if _, err := v.api.PatchVM(ctx, &models.VM{State: new(models.VMStatePaused)}); err != nil {
-		return err
-	}
-	const prefix = "saved-"
-	params := &models.SnapshotCreateParams{SnapshotPath: new(prefix + vmm.StateFile), MemFilePath: new(prefix + vmm.MemoryFile)}
-	if _, err := v.api.CreateSnapshot(ctx, params); err != nil {
-		return err
-	}
-	// The chroot belongs to the VMM, so follow no link out of it, and keep copies that it never owned.
-	root, err := os.OpenRoot(v.root)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	for _, name := range []string{vmm.StateFile, vmm.MemoryFile} {
-		saved, err := root.Open(prefix + name)
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(disk.CloneFile(filepath.Join(snapshot, name), saved), saved.Close(), root.Remove(prefix+name)); err != nil {
-			return err
-		}
-	}
-	return nil
 }

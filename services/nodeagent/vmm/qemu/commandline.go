@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
 
@@ -69,13 +70,19 @@ func openTAP(spec vmm.Spec, name string) (tap *os.File, err error) {
 	return tap, err
 }
 
-func socketPair() (ours net.Conn, theirs *os.File, err error) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, os.NewSyscallError("socketpair", err)
-	}
-	file := os.NewFile(uintptr(fds[0]), "qmp")
-	defer file.Close()
-	ours, err = net.FileConn(file)
-	return ours, os.NewFile(uintptr(fds[1]), "qmp"), err
+// listen makes the socket on which QEMU takes its monitor's connections, from us and from any later
+// nodeagent.
+func listen(path string) (socket *os.File, err error) {
+	_ = os.Remove(path)
+	err = disk.WithShortPath(path, func(short string) error {
+		listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: short, Net: "unix"})
+		if err != nil {
+			return err
+		}
+		listener.SetUnlinkOnClose(false)
+		defer listener.Close()
+		socket, err = listener.File()
+		return err
+	})
+	return socket, err
 }

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -23,6 +24,9 @@ const (
 type bindings struct {
 	mu     sync.Mutex
 	byAddr map[netip.Addr][]binding
+	// journal has a line for each, so that they outlive the proxy and pass to the VM's forks.
+	journal      *os.File
+	journalBytes int
 }
 
 type binding struct {
@@ -34,6 +38,13 @@ type binding struct {
 func (b *bindings) bind(name scope.Name, aliases []scope.Name, addr netip.Addr, ttl time.Duration, now time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	x := binding{name, aliases, now.Add(min(max(ttl, minBindingLife), maxBindingLife))}
+	b.add(addr, x)
+	b.note(addr, x)
+}
+
+// add needs the lock.
+func (b *bindings) add(addr netip.Addr, added binding) {
 	if b.byAddr == nil {
 		b.byAddr = map[netip.Addr][]binding{}
 	}
@@ -43,11 +54,11 @@ func (b *bindings) bind(name scope.Name, aliases []scope.Name, addr netip.Addr, 
 			break
 		}
 	}
-	list := slices.DeleteFunc(b.byAddr[addr], func(x binding) bool { return x.name == name })
+	list := slices.DeleteFunc(b.byAddr[addr], func(x binding) bool { return x.name == added.name })
 	if len(list) == maxNamesPerAddress {
 		list = slices.Delete(list, 0, 1)
 	}
-	b.byAddr[addr] = append(list, binding{name, aliases, now.Add(min(max(ttl, minBindingLife), maxBindingLife))})
+	b.byAddr[addr] = append(list, added)
 }
 
 // lookup returns the names bound to an address and their aliases. stale are those that need asking again.

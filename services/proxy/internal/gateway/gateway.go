@@ -10,7 +10,6 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,6 +21,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
@@ -66,16 +66,19 @@ type Gateway struct {
 	reader, workers sync.WaitGroup
 }
 
-// Start serves the guest behind a packet socket, which it takes over. The socket is the guest's
+// Start serves the guest behind a packet socket, and takes over its files. The socket is the guest's
 // identity: nothing that the guest says changes whose traffic it is.
-func Start(socket *os.File, who *meshv1.Attachment, e Engagement, up Upstream) (*Gateway, error) {
+func Start(files handoff.Files, who *meshv1.Attachment, e Engagement, up Upstream) (*Gateway, error) {
 	g := &Gateway{upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
-	var err error
-	if g.link, err = newLink(socket); err == nil {
+	err := g.bindings.load(files.Bindings)
+	if err == nil {
+		g.link, err = newLink(files.Socket)
+	}
+	if err == nil {
 		g.stack, err = g.newStack()
 	}
 	if err != nil {
-		socket.Close()
+		files.Close()
 		return nil, err
 	}
 	g.Recorder = newRecorder(who, e, g.link.overruns)
@@ -93,6 +96,7 @@ func (g *Gateway) Close() {
 	g.stack.Close()
 	g.workers.Wait()
 	g.stack.Destroy()
+	g.bindings.journal.Close()
 	g.Flush()
 }
 

@@ -18,6 +18,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
@@ -117,7 +118,9 @@ func TestPromise04AnOldAnswerIsAskedForAgain(t *testing.T) {
 	testenv.Check(t, err)
 	defer unix.Close(pair[1])
 	// A resolver with no servers cannot confirm anything.
-	g, err := Start(os.NewFile(uintptr(pair[0]), "link"), &meshv1.Attachment{}, e, Upstream{Resolver: &upstream.Resolver{}})
+	journal, err := os.Create(t.TempDir() + "/bindings")
+	testenv.Check(t, err)
+	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, e, Upstream{Resolver: &upstream.Resolver{}})
 	testenv.Check(t, err)
 	defer g.Close()
 

@@ -14,9 +14,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -28,6 +25,7 @@ import (
 type Registry struct {
 	Store *state.Store
 	Spool *spool.Spool
+	Site  *Site
 	// Networks are the private ranges that engagements may list.
 	Networks []netip.Prefix
 	// Timeout is how long a policy holds without etcd confirming it.
@@ -157,9 +155,9 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	own, err := ownAddresses()
+	own, err := e.registry.Site.addresses(ctx)
 	if err != nil {
-		return fmt.Errorf("listing the host's addresses: %w", err)
+		return fmt.Errorf("listing the cluster's addresses: %w", err)
 	}
 	next := *e.Policy()
 	if revision != e.revision || revision == 0 {
@@ -194,23 +192,4 @@ func (e *Engagement) load(ctx context.Context) (policy.Engagement, error) {
 		return policy.Engagement{}, err
 	}
 	return *compiled, e.Commit(ctx, event)
-}
-
-// ownAddresses returns all that the kernel would deliver to this host itself. The local routing
-// table has every interface's addresses, whole ranges that no interface shows, and the broadcast
-// and anycast addresses of its links. A broadcast would also reach hosts that are not in scope.
-func ownAddresses() ([]netip.Prefix, error) {
-	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_LOCAL}, netlink.RT_FILTER_TABLE)
-	if err != nil {
-		return nil, err
-	}
-	var own []netip.Prefix
-	for _, route := range routes {
-		if route.Type != unix.RTN_MULTICAST && route.Dst != nil {
-			addr, _ := netip.AddrFromSlice(route.Dst.IP)
-			bits, _ := route.Dst.Mask.Size()
-			own = append(own, netip.PrefixFrom(addr.Unmap(), bits))
-		}
-	}
-	return own, nil
 }

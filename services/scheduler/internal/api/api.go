@@ -6,11 +6,16 @@ package api
 import (
 	"cmp"
 	"context"
+	"strings"
+	"sync"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
@@ -22,6 +27,9 @@ type Server struct {
 	firebreakv1.UnimplementedEngagementServiceServer
 	firebreakv1.UnimplementedTemplateServiceServer
 	firebreakv1.UnimplementedSandboxServiceServer
+	firebreakv1.UnimplementedSnapshotServiceServer
+	firebreakv1.UnimplementedClusterServiceServer
+	meshv1.UnimplementedCertificateServiceServer
 	firebreakv1.UnimplementedCommandServiceServer
 	firebreakv1.UnimplementedFileServiceServer
 	firebreakv1.UnimplementedEventServiceServer
@@ -30,8 +38,8 @@ type Server struct {
 	Spool   *spool.Spool
 	Fleet   *fleet.Fleet
 	Monitor firebreakv1.EventServiceClient
-
-	requestLease sharedLease
+	// Authority signs the certificates of hosts that join and services that renew. It may be nil.
+	Authority *pki.Authority
 }
 
 // Register adds the services to a gRPC server.
@@ -40,6 +48,9 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterEngagementServiceServer(server, s)
 	firebreakv1.RegisterTemplateServiceServer(server, s)
 	firebreakv1.RegisterSandboxServiceServer(server, s)
+	firebreakv1.RegisterSnapshotServiceServer(server, s)
+	firebreakv1.RegisterClusterServiceServer(server, s)
+	meshv1.RegisterCertificateServiceServer(server, s)
 	firebreakv1.RegisterCommandServiceServer(server, s)
 	firebreakv1.RegisterFileServiceServer(server, s)
 	firebreakv1.RegisterEventServiceServer(server, s)
@@ -72,4 +83,19 @@ func page[T proto.Message](ctx context.Context, table state.Table[T], prefix sta
 		records, size, last = append(records, entry.Record), size+proto.Size(entry.Record), entry.Name
 	}
 	return records, "", nil
+}
+
+func failureOf(err error) *firebreakv1.Failure {
+	s := status.Convert(err)
+	return &firebreakv1.Failure{Code: uint32(s.Code()), Message: strings.ToValidUTF8(s.Message(), "?")}
+}
+
+// serially lets many goroutines send on one stream. A client that has gone misses the rest.
+func serially[T any](send func(T) error) func(T) {
+	var mu sync.Mutex
+	return func(message T) {
+		mu.Lock()
+		defer mu.Unlock()
+		_ = send(message)
+	}
 }

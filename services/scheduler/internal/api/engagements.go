@@ -29,12 +29,18 @@ func (s *Server) engagement(ctx context.Context, name string) (*firebreakv1.Enga
 	return withState(e), nil
 }
 
+// listFilter accepts the one engagement that a list names, or else all that the caller may see.
+func (s *Server) listFilter(ctx context.Context, only string) (func(engagement string) bool, error) {
+	if only == "" {
+		return auth.From(ctx).Sees, nil
+	}
+	_, err := s.engagement(ctx, only)
+	return func(engagement string) bool { return engagement == only }, err
+}
+
 // withState fills in the state, which depends on the time.
 func withState(e *firebreakv1.Engagement) *firebreakv1.Engagement {
-	e.State = firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
-	if engagement.Expired(e, time.Now()) {
-		e.State = firebreakv1.EngagementState_ENGAGEMENT_STATE_EXPIRED
-	}
+	e.State = engagement.State(e, time.Now())
 	return e
 }
 
@@ -75,6 +81,9 @@ func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEn
 func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
 	e, err := s.change(ctx, "engagement.update", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
 		_, err := s.Store.Engagements.Update(context.WithoutCancel(ctx), key, func(stored *firebreakv1.Engagement) error {
+			if engagement.Closed(stored) {
+				return errClosed(stored)
+			}
 			e.PolicyVersion, e.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime()
 			proto.Reset(stored)
 			proto.Merge(stored, e)
@@ -89,6 +98,16 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 		e.Notices = append(e.Notices, "not every host has confirmed this version; one that cannot reach etcd stalls its traffic by itself")
 	}
 	return &firebreakv1.UpdateEngagementResponse{Engagement: e}, nil
+}
+
+func errClosed(e *firebreakv1.Engagement) error {
+	return status.Errorf(codes.FailedPrecondition, "the engagement %q is closed; open another, under a new name", e.GetName())
+}
+
+func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEngagementRequest) (*firebreakv1.CloseEngagementResponse, error) {
+	caller := auth.From(ctx)
+	e, err := s.Fleet.Close(ctx, state.Key{caller.Tenant, req.GetName()}, caller.Token.GetId())
+	return &firebreakv1.CloseEngagementResponse{Engagement: e}, err
 }
 
 func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngagementRequest) (*firebreakv1.GetEngagementResponse, error) {

@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -18,8 +17,7 @@ const flushTimeout = 5 * time.Second
 func (s *Server) flush(ctx context.Context, engagement string) error {
 	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
 	defer cancel()
-	tenant := auth.From(ctx).Tenant
-	return errors.Join(s.Fleet.Flush(ctx, tenant, engagement), s.Spool.Flush(ctx, tenant, engagement))
+	return s.Fleet.Flush(ctx, auth.From(ctx).Tenant, engagement)
 }
 
 // openLog checks the caller, and returns the context for asking the monitor.

@@ -12,6 +12,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
 // Commands and files are served by the sandbox's host. The scheduler checks the caller, and passes
@@ -24,12 +25,8 @@ func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.
 	if err != nil {
 		return nil, nil, err
 	}
-	switch sandbox.GetState() {
-	case firebreakv1.SandboxState_SANDBOX_STATE_RUNNING:
-	case firebreakv1.SandboxState_SANDBOX_STATE_CREATING:
-		return nil, nil, status.Errorf(codes.FailedPrecondition, "the sandbox %q is still starting", id)
-	default:
-		return nil, nil, status.Errorf(codes.FailedPrecondition, "the sandbox %q has ended: %s", id, sandbox.GetStateReason())
+	if err := fleet.NotRunning(sandbox); err != nil {
+		return nil, nil, err
 	}
 	conn, err := s.Fleet.Node(ctx, sandbox.GetNode())
 	return auth.From(ctx).Onward(ctx), conn, err

@@ -1,18 +1,19 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
 const (
@@ -30,70 +31,162 @@ func (s *Server) sandbox(ctx context.Context, id string) (*firebreakv1.Sandbox, 
 	return sandbox, err
 }
 
-func (s *Server) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandboxRequest) (*firebreakv1.CreateSandboxResponse, error) {
-	caller := auth.From(ctx)
-	e, err := s.engagement(ctx, req.GetEngagement())
-	if err != nil {
-		return nil, err
-	}
-	if e.GetState() != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING {
-		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q expired at %s; extend it with `firebreak engagement update`",
-			e.GetName(), e.GetExpireTime().AsTime().Format(time.RFC3339))
-	}
-	t, err := s.template(ctx, req.GetTemplate())
-	if err != nil {
-		return nil, err
-	}
-	node, err := s.Fleet.Place(ctx)
-	if err != nil {
-		return nil, err
-	}
+type launchRequest interface {
+	fleet.Retryable
+	GetTtl() *durationpb.Duration
+	GetPersistent() bool
+	GetMetadata() map[string]string
+	GetPlacement() *firebreakv1.Placement
+}
 
-	sandbox := &firebreakv1.Sandbox{
-		Id: ids.New("sb"), Tenant: caller.Tenant, Engagement: e.GetName(), Branch: mainBranch, Template: t.GetName(),
-		State: firebreakv1.SandboxState_SANDBOX_STATE_CREATING, Node: node.GetName(), Driver: node.GetDriver(), Isolation: node.GetIsolation(),
-		Metadata: req.GetMetadata(), Persistent: req.GetPersistent(), CreateTime: timestamppb.Now(),
+// orderFor reads what a create and a fork have in common.
+func orderFor(ctx context.Context, engagement string, req launchRequest) (order fleet.Order, err error) {
+	caller := auth.From(ctx)
+	order = fleet.Order{Count: 1, Actor: caller.Token.GetId(), Spread: req.GetPlacement().GetStrategy() == firebreakv1.Strategy_STRATEGY_SPREAD}
+	order.Like = &firebreakv1.Sandbox{
+		Tenant: caller.Tenant, Engagement: engagement, Branch: mainBranch,
+		Metadata: req.GetMetadata(), Persistent: req.GetPersistent(), NodeLabels: req.GetPlacement().GetLabels(),
 	}
-	ttl := req.GetTtl()
 	if !req.GetPersistent() {
-		if ttl == nil {
-			ttl = durationpb.New(defaultTTL)
-		}
-		sandbox.ExpireTime = timestamppb.New(time.Now().Add(ttl.AsDuration())) // Until its host says.
+		order.TTL = cmp.Or(req.GetTtl(), durationpb.New(defaultTTL))
 	}
-	if sandbox, err = s.record(context.WithoutCancel(ctx), req, sandbox); err != nil {
+	order.Request, err = fleet.NewRequest(caller.Tenant, engagement, req)
+	return order, err
+}
+
+func (s *Server) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandboxRequest) (*firebreakv1.CreateSandboxResponse, error) {
+	if !auth.From(ctx).Sees(req.GetEngagement()) {
+		return nil, s.Store.Engagements.NotFound(req.GetEngagement())
+	}
+	order, err := orderFor(ctx, req.GetEngagement(), req)
+	if err != nil {
 		return nil, err
 	}
-	if sandbox.GetState() == firebreakv1.SandboxState_SANDBOX_STATE_CREATING {
-		sandbox, err = s.Fleet.Start(caller.Onward(ctx), sandbox, t, ttl)
+	if req.GetSnapshot() == "" {
+		order.Spread = req.GetPlacement().GetStrategy() != firebreakv1.Strategy_STRATEGY_PACK
+		order.Template, err = s.template(ctx, req.GetTemplate())
+	} else {
+		var from *firebreakv1.Snapshot
+		from, err = s.snapshot(ctx, req.GetSnapshot(), req.GetEngagement())
+		order.Snapshot, order.Cold = from.GetId(), req.GetCold()
 	}
 	if err != nil {
-		s.forgetRequest(context.WithoutCancel(ctx), req)
+		return nil, err
 	}
-	return &firebreakv1.CreateSandboxResponse{Sandbox: sandbox}, err
+	reply := &firebreakv1.CreateSandboxResponse{}
+	var failure error
+	err = s.Fleet.Launch(auth.From(ctx).Onward(ctx), order, func(_ int, made *firebreakv1.Sandbox, err error) { reply.Sandbox, failure = made, err })
+	return reply, cmp.Or(err, failure)
+}
+
+func (s *Server) ForkSandbox(req *firebreakv1.ForkSandboxRequest, stream firebreakv1.SandboxService_ForkSandboxServer) error {
+	ctx := stream.Context()
+	var parent *firebreakv1.Sandbox
+	var from *firebreakv1.Snapshot
+	var err error
+	if req.GetSandbox() != "" {
+		parent, err = s.sandbox(ctx, req.GetSandbox())
+	} else {
+		from, err = s.snapshot(ctx, req.GetSnapshot(), req.GetEngagement())
+	}
+	if err != nil {
+		return err
+	}
+	order, err := orderFor(ctx, cmp.Or(req.GetEngagement(), parent.GetEngagement(), from.GetEngagement()), req)
+	if err != nil {
+		return err
+	}
+	if parent != nil && parent.GetEngagement() != order.Like.GetEngagement() {
+		return status.Errorf(codes.FailedPrecondition, "the sandbox %q belongs to the engagement %q, and cannot be forked into %q", parent.GetId(), parent.GetEngagement(), req.GetEngagement())
+	}
+	order.Count, order.Parent, order.Snapshot = int(req.GetCount()), parent.GetId(), from.GetId()
+	send := serially(stream.Send)
+	return s.Fleet.Launch(auth.From(ctx).Onward(ctx), order, func(index int, child *firebreakv1.Sandbox, err error) {
+		reply := &firebreakv1.ForkSandboxResponse{Index: uint32(index), Result: &firebreakv1.ForkSandboxResponse_Sandbox{Sandbox: child}}
+		if err != nil {
+			reply.Result = &firebreakv1.ForkSandboxResponse_Failure{Failure: failureOf(err)}
+		}
+		send(reply)
+	})
+}
+
+// drive has the fleet do something to a sandbox that the caller may see.
+func (s *Server) drive(ctx context.Context, id string, do func(*firebreakv1.Sandbox, state.Key, string) (*firebreakv1.Sandbox, error)) (*firebreakv1.Sandbox, error) {
+	sandbox, err := s.sandbox(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	return do(sandbox, state.Key{sandbox.GetTenant(), id}, auth.From(ctx).Token.GetId())
+}
+
+func (s *Server) RollBackSandbox(ctx context.Context, req *firebreakv1.RollBackSandboxRequest) (*firebreakv1.RollBackSandboxResponse, error) {
+	sandbox, err := s.drive(ctx, req.GetId(), func(sandbox *firebreakv1.Sandbox, key state.Key, actor string) (*firebreakv1.Sandbox, error) {
+		to, err := s.snapshot(ctx, req.GetSnapshot(), sandbox.GetEngagement())
+		if err != nil {
+			return nil, err
+		}
+		return s.Fleet.RollBack(ctx, key, to.GetId(), req.GetCold(), actor)
+	})
+	return &firebreakv1.RollBackSandboxResponse{Sandbox: sandbox}, err
+}
+
+func (s *Server) HibernateSandbox(ctx context.Context, req *firebreakv1.HibernateSandboxRequest) (*firebreakv1.HibernateSandboxResponse, error) {
+	sandbox, err := s.drive(ctx, req.GetId(), func(_ *firebreakv1.Sandbox, key state.Key, actor string) (*firebreakv1.Sandbox, error) {
+		return s.Fleet.Hibernate(ctx, key, actor)
+	})
+	return &firebreakv1.HibernateSandboxResponse{Sandbox: sandbox}, err
+}
+
+func (s *Server) WakeSandbox(ctx context.Context, req *firebreakv1.WakeSandboxRequest) (*firebreakv1.WakeSandboxResponse, error) {
+	sandbox, err := s.drive(ctx, req.GetId(), func(_ *firebreakv1.Sandbox, key state.Key, actor string) (*firebreakv1.Sandbox, error) {
+		return s.Fleet.Wake(ctx, key, req.GetCold(), actor)
+	})
+	return &firebreakv1.WakeSandboxResponse{Sandbox: sandbox}, err
+}
+
+// showFrozen marks the sandboxes whose engagement has expired. Hosts freeze them by their own clocks,
+// so no record says so.
+func (s *Server) showFrozen(ctx context.Context, sandboxes ...*firebreakv1.Sandbox) error {
+	expired := map[string]bool{}
+	for _, sandbox := range sandboxes {
+		name := sandbox.GetEngagement()
+		if sandbox.GetState() != firebreakv1.SandboxState_SANDBOX_STATE_RUNNING {
+			continue
+		}
+		if _, known := expired[name]; !known {
+			e, err := s.engagement(ctx, name)
+			if err != nil {
+				return err
+			}
+			expired[name] = e.GetState() != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
+		}
+		if expired[name] {
+			sandbox.State, sandbox.StateReason = firebreakv1.SandboxState_SANDBOX_STATE_FROZEN, "its engagement has expired"
+		}
+	}
+	return nil
 }
 
 func (s *Server) GetSandbox(ctx context.Context, req *firebreakv1.GetSandboxRequest) (*firebreakv1.GetSandboxResponse, error) {
 	sandbox, err := s.sandbox(ctx, req.GetId())
-	return &firebreakv1.GetSandboxResponse{Sandbox: sandbox}, err
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.GetSandboxResponse{Sandbox: sandbox}, s.showFrozen(ctx, sandbox)
 }
 
 func (s *Server) ListSandboxes(ctx context.Context, req *firebreakv1.ListSandboxesRequest) (*firebreakv1.ListSandboxesResponse, error) {
-	caller := auth.From(ctx)
-	if req.GetEngagement() != "" {
-		if _, err := s.engagement(ctx, req.GetEngagement()); err != nil {
-			return nil, err
-		}
+	listed, err := s.listFilter(ctx, req.GetEngagement())
+	if err != nil {
+		return nil, err
 	}
-	list, next, err := page(ctx, s.Store.Sandboxes, state.Key{caller.Tenant}, req, func(sandbox *firebreakv1.Sandbox) bool {
-		for key, want := range req.GetMetadata() {
-			if have, ok := sandbox.GetMetadata()[key]; !ok || have != want {
-				return false
-			}
-		}
-		return caller.Sees(sandbox.GetEngagement()) && (req.GetEngagement() == "" || req.GetEngagement() == sandbox.GetEngagement())
+	list, next, err := page(ctx, s.Store.Sandboxes, state.Key{auth.From(ctx).Tenant}, req, func(sandbox *firebreakv1.Sandbox) bool {
+		return listed(sandbox.GetEngagement()) && placement.HasAll(sandbox.GetMetadata(), req.GetMetadata())
 	})
-	return &firebreakv1.ListSandboxesResponse{Sandboxes: list, NextPageToken: next}, err
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.ListSandboxesResponse{Sandboxes: list, NextPageToken: next}, s.showFrozen(ctx, list...)
 }
 
 func (s *Server) DeleteSandbox(ctx context.Context, req *firebreakv1.DeleteSandboxRequest) (*firebreakv1.DeleteSandboxResponse, error) {

@@ -10,6 +10,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/token"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
@@ -52,8 +53,12 @@ func (s *Server) CreateToken(ctx context.Context, req *firebreakv1.CreateTokenRe
 	case req.GetRole() == firebreakv1.Role_ROLE_PLATFORM && caller.Tenant != token.DefaultTenant:
 		return nil, status.Errorf(codes.InvalidArgument, "a platform token spans tenants, so it belongs to %q", token.DefaultTenant)
 	case req.GetEngagement() != "":
-		if _, err := s.engagement(ctx, req.GetEngagement()); err != nil {
+		e, err := s.engagement(ctx, req.GetEngagement())
+		if err != nil {
 			return nil, err
+		}
+		if engagement.Closed(e) {
+			return nil, errClosed(e)
 		}
 	}
 	t := token.New(caller.Tenant)
@@ -66,9 +71,10 @@ func (s *Server) storeToken(ctx context.Context, t token.Token, role firebreakv1
 	return described, s.Store.Tokens.Create(ctx, state.Key{t.Tenant, t.ID}, &meshv1.TokenRecord{Token: described, SecretSha256: t.Hash()})
 }
 
-// visibleToken hides platform tokens from the default tenant's admins.
+// visibleToken hides platform and join tokens from the default tenant's admins.
 func visibleToken(caller auth.Caller, record *meshv1.TokenRecord) bool {
-	return caller.IsPlatform() || record.GetToken().GetRole() != firebreakv1.Role_ROLE_PLATFORM
+	role := record.GetToken().GetRole()
+	return caller.IsPlatform() || (role != firebreakv1.Role_ROLE_PLATFORM && role != firebreakv1.Role_ROLE_JOIN)
 }
 
 func (s *Server) ListTokens(ctx context.Context, req *firebreakv1.ListTokensRequest) (*firebreakv1.ListTokensResponse, error) {

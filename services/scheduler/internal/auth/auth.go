@@ -45,11 +45,15 @@ func (c Caller) Onward(ctx context.Context) context.Context {
 
 var errBadToken = status.Error(codes.Unauthenticated, "the token is not valid; it may have been revoked, or be for another cluster")
 
-// Authorizer admits calls by their tokens. Health checks need none.
+// Authorizer admits calls by their tokens. Health checks need none, and the mesh's own methods need a
+// certificate instead.
 func Authorizer(store *state.Store) rpc.Authorizer {
 	return func(ctx context.Context, method string) (context.Context, error) {
 		if rpc.IsHealth(method) {
 			return ctx, nil
+		}
+		if strings.HasPrefix(method, "/firebreak.mesh.") {
+			return rpc.AuthorizeService(ctx, method)
 		}
 		caller, err := authenticate(ctx, store)
 		if err != nil {

@@ -1,38 +1,71 @@
-// Package fleet is the scheduler's dealings with hosts: reaching them, choosing one, and making
-// their VMs and the records in etcd agree. A Fleet is safe for concurrent use.
+// Package fleet is the scheduler's dealings with hosts: reaching them, reserving their capacity,
+// and making their VMs and snapshots agree with the records in etcd.
+//
+// Each operation is three steps. A transaction records what is to be done; the host is asked, in a
+// call that is safe to repeat; a second transaction records what came of it. So whatever a crash
+// interrupts, any scheduler can finish from the records alone, and the one that reconciles does.
+// A Fleet is safe for concurrent use.
 package fleet
 
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"sync"
+	"time"
 
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+)
+
+const (
+	creating    = firebreakv1.SandboxState_SANDBOX_STATE_CREATING
+	running     = firebreakv1.SandboxState_SANDBOX_STATE_RUNNING
+	failed      = firebreakv1.SandboxState_SANDBOX_STATE_FAILED
+	deleting    = firebreakv1.SandboxState_SANDBOX_STATE_DELETING
+	hibernating = firebreakv1.SandboxState_SANDBOX_STATE_HIBERNATING
+	hibernated  = firebreakv1.SandboxState_SANDBOX_STATE_HIBERNATED
+	restoring   = firebreakv1.SandboxState_SANDBOX_STATE_RESTORING
+	lost        = firebreakv1.SandboxState_SANDBOX_STATE_LOST
+
+	// workTimeout allows for baking a large template, or moving a large snapshot.
+	workTimeout = time.Hour
+	// patience is how long a step is repeated while a host or etcd does not answer.
+	patience = time.Minute
 )
 
 // A Fleet is the hosts that are registered in etcd.
 type Fleet struct {
-	Store          *state.Store
-	Credentials    *pki.Credentials
-	AllowEmulation bool
+	Store  *state.Store
+	Spool  *spool.Spool
+	Hosts  *rpc.Pool
+	Config service.SchedulerConfig
+	// Name is this scheduler's, in elections.
+	Name string
+	// Stopping is closed when the scheduler is. Another then finishes its work.
+	Stopping <-chan struct{}
 
-	mu    sync.Mutex
-	conns map[string]connection // By node.
+	// placing keeps this scheduler's own requests from undoing each other's transactions.
+	placing      sync.Mutex
+	sources      singleflight.Group
+	requestLease sharedLease
+
+	mu   sync.Mutex
+	busy map[string]int // What this scheduler is working on, by id.
 }
 
-type connection struct {
-	address string
-	conn    *grpc.ClientConn
-}
+func keyOf(s *firebreakv1.Sandbox) state.Key { return state.Key{s.GetTenant(), s.GetId()} }
+
+func claimsOf(s *firebreakv1.Sandbox) state.Key { return state.Key{s.GetNode(), s.GetId()} }
 
 // Node returns a connection to a host's nodeagent.
 func (f *Fleet) Node(ctx context.Context, name string) (*grpc.ClientConn, error) {
@@ -42,88 +75,124 @@ func (f *Fleet) Node(ctx context.Context, name string) (*grpc.ClientConn, error)
 	} else if err != nil {
 		return nil, err
 	}
-	return f.dial(node)
+	return f.Hosts.Get(name, node.GetAddress())
 }
 
-func (f *Fleet) dial(node *meshv1.NodeRecord) (*grpc.ClientConn, error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	old, known := f.conns[node.GetName()]
-	if known && old.address == node.GetAddress() {
-		return old.conn, nil
-	}
-	conn, err := rpc.Dial(f.Credentials, pki.NodeAgent, node.GetAddress())
+// call makes one call to a host.
+func call[Request, Reply any](ctx context.Context, f *Fleet, node string, req Request,
+	method func(meshv1.NodeServiceClient, context.Context, Request, ...grpc.CallOption) (*Reply, error),
+) (*Reply, error) {
+	conn, err := f.Node(ctx, node)
 	if err != nil {
 		return nil, err
 	}
-	if known {
-		old.conn.Close()
-	} else if f.conns == nil {
-		f.conns = map[string]connection{}
-	}
-	f.conns[node.GetName()] = connection{node.GetAddress(), conn}
-	return conn, nil
+	return method(meshv1.NewNodeServiceClient(conn), ctx, req)
 }
 
-// Close disconnects from every host.
-func (f *Fleet) Close() {
+// work returns a context for seeing an operation on id through. It does not end with ctx, so that a
+// client that vanishes leaves nothing half made.
+func (f *Fleet) work(ctx context.Context, id string) (context.Context, func()) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), workTimeout)
+	go func() {
+		select {
+		case <-f.Stopping:
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	count := func(n int) {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if f.busy == nil {
+			f.busy = map[string]int{}
+		}
+		if f.busy[id] += n; f.busy[id] == 0 {
+			delete(f.busy, id)
+		}
+	}
+	count(1)
+	return ctx, func() {
+		cancel()
+		count(-1)
+	}
+}
+
+func (f *Fleet) isBusy(id string) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, c := range f.conns {
-		c.conn.Close()
-	}
+	return f.busy[id] > 0
 }
 
-func (f *Fleet) nodes(ctx context.Context) ([]*meshv1.NodeRecord, error) {
-	var nodes []*meshv1.NodeRecord
-	for entry, err := range f.Store.Nodes.List(ctx, nil, "") {
-		if err != nil {
-			return nil, err
+var errStopping = status.Error(codes.Unavailable, "the scheduler is stopping; another will finish this")
+
+// persist repeats a step for as long as it is in doubt, up to patience.
+func persist(ctx context.Context, step func() error) error {
+	var since time.Time
+	for pause := 50 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+		err := step()
+		if !rpc.InDoubt(err) {
+			return err
 		}
-		nodes = append(nodes, entry.Record)
+		if since.IsZero() {
+			since = time.Now()
+		}
+		if time.Since(since) > patience {
+			return err
+		}
+		if !wait.Sleep(ctx, pause) {
+			return errStopping
+		}
 	}
-	return nodes, nil
 }
 
-// Place picks the host for a new sandbox.
-func (f *Fleet) Place(ctx context.Context) (*meshv1.NodeRecord, error) {
-	nodes, err := f.nodes(ctx)
+// transact is for a transaction that is safe to repeat after it has been committed.
+func (f *Fleet) transact(ctx context.Context, change func(*state.Tx) error) error {
+	return persist(ctx, func() error { return f.Store.Transact(ctx, change) })
+}
+
+// record puts an event of the scheduler's own on its disk.
+func (f *Fleet) record(ctx context.Context, tenant, engagement string, e *firebreakv1.Event) error {
+	log, err := f.Spool.Hold(tenant, engagement)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return place(nodes, f.AllowEmulation, rand.Int())
+	defer log.Release()
+	log.Append(e)
+	return log.Sync(ctx)
 }
 
-func place(nodes []*meshv1.NodeRecord, allowEmulation bool, draw int) (*meshv1.NodeRecord, error) {
-	var fit []*meshv1.NodeRecord
-	for _, node := range nodes {
-		if allowEmulation || node.GetIsolation() == firebreakv1.Isolation_ISOLATION_KVM {
-			fit = append(fit, node)
-		}
-	}
-	switch {
-	case len(nodes) == 0:
-		return nil, status.Error(codes.Unavailable, "no host is up")
-	case len(fit) == 0:
-		return nil, status.Error(codes.FailedPrecondition, "no host has working KVM, and emulation is not allowed; see `firebreak doctor`")
-	}
-	return fit[draw%len(fit)], nil
-}
-
-// Flush returns once every host enforces an engagement's latest policy, and the monitor has all
-// that they recorded for it.
+// Flush returns once every host that is up enforces an engagement's latest policy, and the monitor
+// has all that they and this scheduler recorded for it.
 func (f *Fleet) Flush(ctx context.Context, tenant, engagement string) error {
-	nodes, err := f.nodes(ctx)
+	nodes, err := f.Store.Nodes.All(ctx, nil)
 	errs := make([]error, len(nodes))
 	var calls sync.WaitGroup
 	for i, node := range nodes {
 		calls.Go(func() {
 			var conn *grpc.ClientConn
-			if conn, errs[i] = f.dial(node); errs[i] == nil {
+			if conn, errs[i] = f.Hosts.Get(node.GetName(), node.GetAddress()); errs[i] == nil {
 				_, errs[i] = meshv1.NewNodeServiceClient(conn).FlushNode(ctx, &meshv1.FlushNodeRequest{Tenant: tenant, Engagement: engagement})
 			}
 		})
 	}
+	err = errors.Join(err, f.Spool.Flush(ctx, tenant, engagement))
 	calls.Wait()
 	return errors.Join(append(errs, err)...)
+}
+
+// NotRunning says why a sandbox cannot be used, or returns nil if it can.
+func NotRunning(s *firebreakv1.Sandbox) error {
+	why := "has ended: " + s.GetStateReason()
+	switch s.GetState() {
+	case running:
+		return nil
+	case creating, restoring:
+		why = "is still starting"
+	case hibernating, hibernated:
+		why = "is hibernated; wake it with `firebreak sandbox wake`"
+	case lost:
+		why = "is lost: " + s.GetStateReason()
+	default:
+	}
+	return status.Errorf(codes.FailedPrecondition, "the sandbox %q %s", s.GetId(), why)
 }

@@ -2,115 +2,197 @@ package fleet
 
 import (
 	"context"
-	"errors"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
-const (
-	creating = firebreakv1.SandboxState_SANDBOX_STATE_CREATING
-	running  = firebreakv1.SandboxState_SANDBOX_STATE_RUNNING
-	failed   = firebreakv1.SandboxState_SANDBOX_STATE_FAILED
-	deleting = firebreakv1.SandboxState_SANDBOX_STATE_DELETING
-
-	// startTimeout allows for baking a large template first.
-	startTimeout  = 15 * time.Minute
-	removeTimeout = time.Minute
-)
-
-func keyOf(s *firebreakv1.Sandbox) state.Key { return state.Key{s.GetTenant(), s.GetId()} }
-
-// Start has a recorded sandbox's host start it, and marks it running. If that fails, it removes the
-// sandbox. It sees this through when ctx ends, so that a client that vanishes leaves nothing half made.
-func (f *Fleet) Start(ctx context.Context, s *firebreakv1.Sandbox, t *firebreakv1.Template, ttl *durationpb.Duration) (*firebreakv1.Sandbox, error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
-	defer cancel()
-	started, err := f.start(ctx, s, t, ttl)
-	if err != nil {
-		// If this fails too, the reconciler finishes it.
-		_ = f.Remove(ctx, s, "it did not start")
-	}
-	return started, err
-}
-
-func (f *Fleet) start(ctx context.Context, s *firebreakv1.Sandbox, t *firebreakv1.Template, ttl *durationpb.Duration) (*firebreakv1.Sandbox, error) {
-	conn, err := f.Node(ctx, s.GetNode())
-	if err != nil {
-		return nil, err
-	}
-	reply, err := meshv1.NewNodeServiceClient(conn).CreateVM(ctx, &meshv1.CreateVMRequest{Sandbox: s, Template: t, Ttl: ttl})
-	if err != nil {
-		return nil, err
-	}
-	return f.Store.Sandboxes.Update(ctx, keyOf(s), func(stored *firebreakv1.Sandbox) error {
-		if stored.GetState() != creating && stored.GetState() != running {
-			return status.Error(codes.Aborted, "the sandbox ended while it was starting")
-		}
-		stored.State, stored.ExpireTime = running, reply.GetExpireTime()
-		return nil
-	})
-}
+const removeTimeout = time.Minute
 
 // Remove deletes a sandbox from its host, and then its record. The record says so first, so that
 // the reconciler finishes what an error or a crash interrupts.
 func (f *Fleet) Remove(ctx context.Context, s *firebreakv1.Sandbox, reason string) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+	ctx, done := f.work(ctx, s.GetId())
+	defer done()
+	ctx, cancel := context.WithTimeout(ctx, removeTimeout)
 	defer cancel()
-	if s.GetState() != deleting {
-		_, err := f.Store.Sandboxes.Update(ctx, keyOf(s), func(stored *firebreakv1.Sandbox) error {
-			stored.State, stored.StateReason = deleting, reason
-			return nil
-		})
-		if err := ignoreNotFound(err); err != nil {
+	key := keyOf(s)
+	err := f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
+		if s, err = f.Store.Sandboxes.Read(tx, key); err != nil || s.GetState() == deleting {
 			return err
 		}
+		if s.GetState() == hibernated { // It has no host to say so.
+			end := &firebreakv1.Event{Kind: "sandbox.end", Sandbox: s.GetId(), Branch: s.GetBranch(), Reason: reason, Actor: rpc.OnwardActor(ctx)}
+			err = f.record(ctx, s.GetTenant(), s.GetEngagement(), end)
+		}
+		s.State, s.StateReason = deleting, reason
+		f.Store.Sandboxes.Write(tx, key, s)
+		return err
+	})
+	if err != nil {
+		return state.IgnoreNotFound(err)
 	}
-	conn, err := f.Node(ctx, s.GetNode())
-	if err == nil {
-		_, err = meshv1.NewNodeServiceClient(conn).DeleteVM(ctx, &meshv1.DeleteVMRequest{Id: s.GetId(), Reason: reason})
+	fault.Point("delete.marked")
+
+	claims, err := f.Store.Claims.All(ctx, claimsOf(s))
+	if err != nil {
+		return err
+	}
+	// A host that is lost removes it by itself, should it come back.
+	gone, err := f.isLost(ctx, s.GetNode())
+	if err == nil && len(claims) > 0 && !gone {
+		_, err = call(ctx, f, s.GetNode(), &meshv1.DeleteVMsRequest{Sandbox: s.GetId(), Reason: s.GetStateReason()}, meshv1.NodeServiceClient.DeleteVMs)
 	}
 	if err != nil {
 		return err
 	}
-	return ignoreNotFound(f.Store.Sandboxes.Delete(ctx, keyOf(s)))
-}
-
-func ignoreNotFound(err error) error {
-	if state.IsNotFound(err) {
+	fault.Point("delete.destroyed")
+	if id := s.GetHibernation(); id != "" {
+		if err := f.DeleteSnapshot(ctx, state.Key{s.GetTenant(), id}, ""); state.IgnoreNotFound(err) != nil {
+			return err
+		}
+	}
+	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+		f.Store.Claims.EraseAll(tx, claimsOf(s))
+		f.Store.Sandboxes.Erase(tx, key)
 		return nil
-	}
-	return err
+	})
 }
 
-var errUnchanged = errors.New("nothing to change")
-
-// applyExit brings a sandbox's record in line with its host's report, and removes the report.
-func (f *Fleet) applyExit(ctx context.Context, exit *meshv1.ExitRecord) (err error) {
-	key := state.Key{exit.GetTenant(), exit.GetSandbox()}
-	if exit.GetFailed() || exit.GetRebooted() {
-		_, err = f.Store.Sandboxes.Update(ctx, key, func(s *firebreakv1.Sandbox) error {
-			switch {
-			case exit.GetFailed() && (s.GetState() == running || s.GetState() == creating):
-				s.State, s.StateReason = failed, exit.GetReason()
-			case exit.GetRebooted() && s.GetState() == failed:
-				s.State, s.StateReason = running, ""
-			default:
-				return errUnchanged
+// RollBack replaces a sandbox's VM with one from a snapshot, on the same host.
+func (f *Fleet) RollBack(ctx context.Context, key state.Key, snapshot string, cold bool, actor string) (*firebreakv1.Sandbox, error) {
+	ctx, done := f.work(ctx, key[1])
+	defer done()
+	err := f.restart(ctx, key, func(tx *state.Tx, s *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error) {
+		if s.GetState() != failed {
+			if err := NotRunning(s); err != nil {
+				return nil, placement.Want{}, err
 			}
-			return nil
-		})
-	} else {
-		err = f.Store.Sandboxes.Delete(ctx, key)
+		}
+		from, err := f.Store.Snapshots.Read(tx, state.Key{s.GetTenant(), snapshot})
+		switch about := from.GetSnapshot(); {
+		case err != nil:
+		case about.GetEngagement() != s.GetEngagement():
+			err = errForeign(about, s.GetEngagement())
+		case about.GetSandbox() != s.GetId() && !slices.Contains(s.GetLineage(), about.GetSandbox()):
+			err = status.Errorf(codes.FailedPrecondition, "the snapshot %q is neither of %s nor of an ancestor; make a new sandbox from it instead", snapshot, s.GetId())
+		}
+		want := wantFor(from, cold)
+		want.Only = s.GetNode()
+		return from, want, err
+	}, cold, actor)
+	if err != nil {
+		return nil, err
 	}
-	if ignoreNotFound(err) != nil && !errors.Is(err, errUnchanged) {
-		return err
+	return f.settle(ctx, key, nil)
+}
+
+// restart records that a sandbox is to have a new VM, from the snapshot that plan returns. If that
+// is nil there is nothing to do.
+func (f *Fleet) restart(ctx context.Context, key state.Key, plan func(*state.Tx, *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error), cold bool, actor string) error {
+	f.placing.Lock()
+	defer f.placing.Unlock()
+	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+		s, err := f.Store.Sandboxes.Read(tx, key)
+		if err != nil {
+			return err
+		}
+		from, want, err := plan(tx, s)
+		if err != nil || from == nil {
+			return err
+		}
+		claims, err := f.Store.Claims.ReadAll(tx, claimsOf(s))
+		if err != nil {
+			return err
+		}
+		var old *meshv1.Claim
+		if len(claims) > 0 {
+			old = claims[0]
+		}
+		nodes, err := f.place(tx, s, want, 1, old)
+		if err != nil {
+			return err
+		}
+		start := &meshv1.Start{
+			Snapshot: from.GetSnapshot().GetId(), Cold: cold, Replaces: old.GetVm(), PreviousState: s.GetState(), PreviousNode: s.GetNode(), Actor: actor,
+		}
+		s.State = restoring
+		f.claim(tx, s, nodes[0], ids.New(s.GetId()), from.GetTemplate(), start)
+		return nil
+	})
+}
+
+// Hibernate saves a persistent sandbox, and stops its VM.
+func (f *Fleet) Hibernate(ctx context.Context, key state.Key, actor string) (*firebreakv1.Sandbox, error) {
+	return f.hibernate(ctx, key, meshv1.Purpose_PURPOSE_HIBERNATE, false, actor)
+}
+
+func (f *Fleet) hibernate(ctx context.Context, key state.Key, purpose meshv1.Purpose, cold bool, actor string) (*firebreakv1.Sandbox, error) {
+	ctx, done := f.work(ctx, key[1])
+	defer done()
+	id := ""
+	err := f.Store.Transact(ctx, func(tx *state.Tx) error {
+		s, err := f.Store.Sandboxes.Read(tx, key)
+		if id = s.GetHibernation(); err != nil || s.GetState() == hibernating || s.GetState() == hibernated {
+			return err
+		}
+		if !s.GetPersistent() {
+			return status.Errorf(codes.FailedPrecondition, "the sandbox %q has a TTL, and only a persistent one can hibernate; take a snapshot instead", s.GetId())
+		}
+		id = ids.New("snap")
+		s, record, err := f.describeSnapshot(tx, key, id, purpose, actor)
+		if err != nil {
+			return err
+		}
+		record.Cold, s.State, s.Hibernation = cold, hibernating, id
+		f.Store.Snapshots.Write(tx, state.Key{s.GetTenant(), id}, record)
+		f.Store.Sandboxes.Write(tx, key, s)
+		return nil
+	})
+	if err == nil {
+		_, err = f.settleSnapshot(ctx, state.Key{key[0], id})
 	}
-	return ignoreNotFound(f.Store.Exits.Delete(ctx, key))
+	if err != nil {
+		return nil, err
+	}
+	return f.Store.Sandboxes.Get(ctx, key)
+}
+
+// Wake continues a hibernated sandbox, by preference on a host that has its snapshot.
+func (f *Fleet) Wake(ctx context.Context, key state.Key, cold bool, actor string) (*firebreakv1.Sandbox, error) {
+	return f.wake(ctx, key, cold, actor, func(*placement.Want) {})
+}
+
+func (f *Fleet) wake(ctx context.Context, key state.Key, cold bool, actor string, narrow func(*placement.Want)) (*firebreakv1.Sandbox, error) {
+	ctx, done := f.work(ctx, key[1])
+	defer done()
+	err := f.restart(ctx, key, func(tx *state.Tx, s *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error) {
+		switch s.GetState() {
+		case hibernated:
+		case restoring:
+			return nil, placement.Want{}, nil
+		case hibernating:
+			return nil, placement.Want{}, status.Errorf(codes.FailedPrecondition, "the sandbox %q is still being hibernated", s.GetId())
+		default:
+			return nil, placement.Want{}, NotRunning(s)
+		}
+		from, err := f.Store.Snapshots.Read(tx, state.Key{s.GetTenant(), s.GetHibernation()})
+		want := wantFor(from, cold)
+		narrow(&want)
+		return from, want, err
+	}, cold, actor)
+	if err != nil {
+		return nil, err
+	}
+	return f.settle(ctx, key, nil)
 }

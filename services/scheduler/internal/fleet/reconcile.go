@@ -3,12 +3,14 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"time"
 
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"golang.org/x/sync/errgroup"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -19,6 +21,11 @@ const (
 	sweepInterval      = 2 * time.Second
 	// ttlGrace lets a host, which enforces TTLs by itself, go first.
 	ttlGrace = 2 * time.Second
+	// takeOverAfter lets the scheduler that began something finish it.
+	takeOverAfter = 5 * time.Second
+	maxRepairs    = 256
+	// engagementsRefresh is how often they are read though no change was signalled.
+	engagementsRefresh = time.Minute
 )
 
 // Reconcile stands for election until ctx ends, and reconciles whenever it is the leader. Every step
@@ -46,10 +53,13 @@ func (f *Fleet) lead(ctx context.Context) error {
 		_, _ = f.Store.Client.Revoke(resigning, session.Lease())
 	}()
 	term := session.Ctx()
-	if err := concurrency.NewElection(session, state.ReconcilerElection).Campaign(term, f.Credentials.Identity.Instance); err != nil {
+	if err := concurrency.NewElection(session, state.ReconcilerElection).Campaign(term, f.Name); err != nil {
 		return err
 	}
 
+	slog.Info("elected to reconcile")
+	r := &reconciler{Fleet: f, engagements: f.Store.Engagements.Changes(term, nil)}
+	r.repairs.SetLimit(maxRepairs)
 	exits := f.Store.Exits.Changes(term, nil)
 	sweeps := time.NewTicker(sweepInterval)
 	defer sweeps.Stop()
@@ -62,39 +72,94 @@ func (f *Fleet) lead(ctx context.Context) error {
 			return term.Err()
 		case <-exits:
 		case <-sweeps.C:
-			if err := f.sweep(term); err != nil {
+			if err := r.sweep(term); err != nil {
 				return err
 			}
 		}
 	}
 }
 
-// ApplyExits takes in what hosts have reported.
-func (f *Fleet) ApplyExits(ctx context.Context) error {
-	for entry, err := range f.Store.Exits.List(ctx, nil, "") {
-		if err == nil {
-			err = f.applyExit(ctx, entry.Record)
+// A reconciler is one term of the leader's. What it remembers starts afresh with each, so an outage
+// of etcd is never counted against a host.
+type reconciler struct {
+	*Fleet
+	// repairs outlast the term if need be, as a client's request would.
+	repairs errgroup.Group
+	// since and seen are when each thing was first found amiss: by the sweep before, and by this one.
+	since, seen map[string]time.Time
+
+	engagements <-chan struct{}
+	nextClose   time.Time
+}
+
+// repair does something in the background, once what it is about has been amiss for the given time.
+// If that fails, or there is no room for it, a later sweep tries again.
+func (r *reconciler) repair(ctx context.Context, id, what string, after time.Duration, do func(context.Context) error) {
+	key := id + " " + what
+	if r.seen[key] = cmp.Or(r.since[key], time.Now()); time.Since(r.seen[key]) < after || r.isBusy(id) {
+		return
+	}
+	ctx, done := r.work(ctx, id)
+	if !r.repairs.TryGo(func() error {
+		defer done()
+		if err := do(ctx); err != nil {
+			slog.Debug("not repaired", "id", id, "what", what, "error", err)
 		}
-		if err != nil {
+		return nil
+	}) {
+		done()
+	}
+}
+
+func (r *reconciler) sweep(ctx context.Context) error {
+	r.since, r.seen = r.seen, map[string]time.Time{}
+	for _, sweep := range []func(context.Context) error{r.sweepHosts, r.sweepSandboxes, r.sweepSnapshots, r.sweepEngagements} {
+		if err := sweep(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (f *Fleet) sweep(ctx context.Context) error {
-	var removals errgroup.Group
-	removals.SetLimit(16)
-	defer removals.Wait() //nolint:errcheck // They return nil.
-	for entry, err := range f.Store.Sandboxes.List(ctx, nil, "") {
+func (r *reconciler) sweepHosts(ctx context.Context) error {
+	hosts, err := r.Store.Hosts.All(ctx, nil)
+	if err != nil {
+		return err
+	}
+	up, err := r.Store.Nodes.Names(ctx, nil)
+	if err != nil {
+		return err
+	}
+	for _, host := range hosts {
+		// One that has joined and never run has no time of its own, and nothing to lose.
+		if node := host.GetNode(); !up[node.GetName()] && node.GetLostAfter() != nil {
+			// A host that was back between two sweeps has registered again, and so has another record.
+			revision, err := r.Store.Hosts.Revision(ctx, state.Key{node.GetName()})
+			if err != nil {
+				return err
+			}
+			after := node.GetLostAfter().AsDuration()
+			if host.GetLost() {
+				after = 0
+			}
+			r.repair(ctx, "host/"+node.GetName(), fmt.Sprint("down ", revision), after, func(ctx context.Context) error { return r.markLost(ctx, node.GetName()) })
+		}
+	}
+	return nil
+}
+
+func (r *reconciler) sweepSandboxes(ctx context.Context) error {
+	for entry, err := range r.Store.Sandboxes.List(ctx, nil, "") {
 		if err != nil {
 			return err
 		}
-		if reason := overdue(entry.Record, time.Now()); reason != "" {
-			removals.Go(func() error {
-				// A host that is down is tried again at the next sweep.
-				_ = f.Remove(ctx, entry.Record, reason)
-				return nil
+		s := entry.Record
+		if reason := overdue(s, time.Now()); reason != "" {
+			r.repair(ctx, s.GetId(), "overdue", 0, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
+		} else if s.GetState() == creating || s.GetState() == restoring {
+			r.repair(ctx, s.GetId(), "starting", takeOverAfter, func(ctx context.Context) error {
+				_, err := r.settle(ctx, keyOf(s), nil)
+				return err
 			})
 		}
 	}
@@ -106,12 +171,72 @@ func overdue(s *firebreakv1.Sandbox, now time.Time) string {
 	switch {
 	case s.GetState() == deleting:
 		return cmp.Or(s.GetStateReason(), "it was deleted")
-	case s.GetState() == creating:
-		if now.Sub(s.GetCreateTime().AsTime()) > startTimeout {
-			return "it did not start"
-		}
-	case !s.GetPersistent() && now.Sub(s.GetExpireTime().AsTime()) > ttlGrace:
+	case s.GetState() != creating && !s.GetPersistent() && now.Sub(s.GetExpireTime().AsTime()) > ttlGrace:
 		return "its TTL passed"
 	}
 	return ""
+}
+
+func (r *reconciler) sweepSnapshots(ctx context.Context) error {
+	for entry, err := range r.Store.Snapshots.List(ctx, nil, "") {
+		if err != nil {
+			return err
+		}
+		about, purpose := entry.Record.GetSnapshot(), entry.Record.GetPurpose()
+		key := snapshotKey(about)
+		switch {
+		case purpose == meshv1.Purpose_PURPOSE_FORK: // Its children have it taken.
+			r.repair(ctx, about.GetId(), "unused", takeOverAfter, func(ctx context.Context) error { return r.dropIfUnused(ctx, key) })
+		case about.GetState() == taking:
+			r.repair(ctx, about.GetId(), "taking", takeOverAfter, func(ctx context.Context) error {
+				if gone, _ := r.isLost(ctx, about.GetNodes()[0]); gone && purpose == meshv1.Purpose_PURPOSE_KEEP {
+					return r.DeleteSnapshot(ctx, key, "")
+				}
+				_, err := r.takeSnapshot(ctx, key)
+				return err
+			})
+		case purpose == meshv1.Purpose_PURPOSE_MOVE:
+			r.repair(ctx, about.GetSandbox(), "moving", takeOverAfter, func(ctx context.Context) error {
+				_, err := r.finishMove(ctx, state.Key{about.GetTenant(), about.GetSandbox()})
+				return err
+			})
+		}
+	}
+	return nil
+}
+
+// sweepEngagements reads them only when one has changed or is due, since they can be large.
+func (r *reconciler) sweepEngagements(ctx context.Context) error {
+	select {
+	case <-r.engagements:
+	default:
+		if time.Now().Before(r.nextClose) {
+			return nil
+		}
+	}
+	next := time.Now().Add(engagementsRefresh)
+	for entry, err := range r.Store.Engagements.List(ctx, nil, "") {
+		if err != nil {
+			return err
+		}
+		e := entry.Record
+		if e.GetState() == closed {
+			continue
+		}
+		due, after := r.closeTime(e), time.Duration(0)
+		if e.GetState() == closing {
+			due, after = time.Now(), takeOverAfter
+		}
+		if due.Before(next) {
+			next = due
+		}
+		if !time.Now().Before(due) {
+			r.repair(ctx, entry.Name, "closing", after, func(ctx context.Context) error {
+				_, err := r.Close(ctx, state.Key{e.GetTenant(), e.GetName()}, "")
+				return err
+			})
+		}
+	}
+	r.nextClose = next
+	return nil
 }

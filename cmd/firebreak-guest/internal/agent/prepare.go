@@ -1,0 +1,120 @@
+package agent
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/peer"
+
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
+	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	"github.com/firebreak-dev/firebreak/internal/archive"
+)
+
+func (s *server) Freeze(context.Context, *guestv1.FreezeRequest) (*guestv1.FreezeResponse, error) {
+	return &guestv1.FreezeResponse{}, toStatus(s.processes.freeze(true))
+}
+
+func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*guestv1.PrepareResponse, error) {
+	now := unix.NsecToTimespec(req.GetUnixNanos())
+	errs := []error{unix.ClockSettime(unix.CLOCK_REALTIME, &now)}
+	if len(req.GetEntropy()) > 0 {
+		errs = append(errs, reseed(req.GetEntropy()))
+	}
+	if req.GetHostname() != "" {
+		errs = append(errs, s.setHostname(req.GetHostname()))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, toStatus(err)
+	}
+	// The workload can break these two, and must not thereby keep its guest from starting.
+	if req.GetNewIdentity() {
+		_ = renewIdentity()
+	}
+	if req.GetResetConnections() {
+		_ = resetConnections()
+	}
+	if caller, ok := peer.FromContext(ctx); ok {
+		s.callers.keepOnly(caller.Addr)
+	}
+	return &guestv1.PrepareResponse{}, toStatus(s.processes.freeze(false))
+}
+
+// reseed makes the kernel's generator depend on entropy before anything reads from it again.
+func reseed(entropy []byte) error {
+	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer random.Close()
+	// struct rand_pool_info: bits to credit, length, data.
+	info := binary.NativeEndian.AppendUint32(nil, uint32(len(entropy)*8))
+	info = append(binary.NativeEndian.AppendUint32(info, uint32(len(entropy))), entropy...)
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
+		return fmt.Errorf("adding entropy: %w", errno)
+	}
+	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
+}
+
+// The first line of /etc/hosts lists the guest's own name, so that programs which look it up raise
+// no denial. It has a fixed width: after a restore, filling it in is one small write.
+const (
+	ownAddress = "127.0.1.1\t"
+	ownLine    = ownAddress + "%-63s\n"
+)
+
+// openHosts makes room for that line, and keeps those that a user added. It is only a convenience,
+// so it returns nil rather than keep a guest whose disk is full from starting.
+func openHosts() *os.File {
+	const path = "/etc/hosts"
+	old, err := os.ReadFile(path)
+	if err != nil {
+		old = []byte("127.0.0.1\tlocalhost\n::1\tlocalhost\n")
+	}
+	hosts := fmt.Sprintf(ownLine, "sandbox")
+	for line := range strings.Lines(string(old)) {
+		if !strings.HasPrefix(line, ownAddress) {
+			hosts += line
+		}
+	}
+	if archive.WriteFile(path, 0, strings.NewReader(hosts)) != nil {
+		return nil
+	}
+	file, _ := os.OpenFile(path, os.O_WRONLY, 0)
+	return file
+}
+
+func (s *server) setHostname(name string) error {
+	_, _ = s.hosts.WriteAt(fmt.Appendf(nil, ownLine, name), 0)
+	return unix.Sethostname([]byte(name))
+}
+
+const (
+	bootID    = "/proc/sys/kernel/random/boot_id"
+	ownBootID = boot.PrivateDir + "/boot_id"
+	machineID = "/etc/machine-id"
+)
+
+// renewIdentity replaces the ids by which programs tell machines apart. The kernel draws its boot
+// id only once, so a file of ours is mounted over it.
+func renewIdentity() error {
+	uuid, err := os.ReadFile("/proc/sys/kernel/random/uuid")
+	if err != nil {
+		return err
+	}
+	_, absent := os.Stat(ownBootID)
+	if err = os.WriteFile(ownBootID, uuid, 0o444); err == nil && absent != nil {
+		err = unix.Mount(ownBootID, bootID, "", unix.MS_BIND, "")
+	}
+	if info, missing := os.Stat(machineID); missing == nil && info.Mode().IsRegular() && info.Size() > 0 {
+		err = errors.Join(err, os.WriteFile(machineID, bytes.ReplaceAll(uuid, []byte("-"), nil), 0o444))
+	}
+	return err
+}

@@ -1,0 +1,50 @@
+package rpc
+
+import (
+	"sync"
+
+	"google.golang.org/grpc"
+
+	"github.com/firebreak-dev/firebreak/internal/pki"
+)
+
+// A Pool has one connection to each member of a role. It is safe for concurrent use.
+type Pool struct {
+	creds *pki.Credentials
+	role  pki.Role
+
+	mu    sync.Mutex
+	conns map[string]*grpc.ClientConn // By name.
+}
+
+// NewPool returns an empty pool.
+func NewPool(creds *pki.Credentials, role pki.Role) *Pool {
+	return &Pool{creds: creds, role: role, conns: map[string]*grpc.ClientConn{}}
+}
+
+// Get returns the connection to a member, which is a new one if its address has changed.
+func (p *Pool) Get(name, address string) (*grpc.ClientConn, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	old := p.conns[name]
+	if old != nil && old.Target() == target(address) {
+		return old, nil
+	}
+	conn, err := Dial(p.creds, p.role, address)
+	if err != nil {
+		return nil, err
+	}
+	if p.conns[name] = conn; old != nil {
+		old.Close()
+	}
+	return conn, nil
+}
+
+// Close disconnects from all of them.
+func (p *Pool) Close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, conn := range p.conns {
+		conn.Close()
+	}
+}

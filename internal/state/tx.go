@@ -1,0 +1,67 @@
+package state
+
+import (
+	"context"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A Tx is a set of changes that are made together, and only if what was read for them is still so.
+// It takes about a hundred reads and as many changes, and a MiB.
+type Tx struct {
+	ctx        context.Context //nolint:containedctx // That of the call to Transact.
+	conditions []clientv3.Cmp
+	changes    []clientv3.Op
+}
+
+// Transact calls f and commits what it wrote, again and again until nothing that it read has changed
+// meanwhile. After an error from etcd, the changes may or may not have been made.
+func (s *Store) Transact(ctx context.Context, f func(*Tx) error) error {
+	for {
+		tx := &Tx{ctx: ctx}
+		if err := f(tx); err != nil || len(tx.changes) == 0 {
+			return err
+		}
+		if done, err := commit(ctx, s.Client, tx.conditions, tx.changes...); done || err != nil {
+			return err
+		}
+	}
+}
+
+// Read returns a record. The transaction depends on it, or on there being none.
+func (t Table[T]) Read(tx *Tx, key Key) (T, error) {
+	record, revision, err := t.get(tx.ctx, key)
+	tx.conditions = append(tx.conditions, clientv3.Compare(clientv3.ModRevision(t.path(key)), "=", revision))
+	return record, err
+}
+
+// ReadAll returns the records below a prefix. The transaction depends on none being added or changed.
+func (t Table[T]) ReadAll(tx *Tx, prefix Key) ([]T, error) {
+	records, revision, err := t.all(tx.ctx, prefix)
+	tx.conditions = append(tx.conditions, clientv3.Compare(clientv3.ModRevision(t.below(prefix)), "<", revision+1).WithPrefix())
+	return records, err
+}
+
+// Survey returns all of a table's records. The transaction depends on nothing, until it calls
+// noneAdded: then on no record being added below that prefix.
+func (t Table[T]) Survey(tx *Tx) (records []T, noneAdded func(prefix Key), err error) {
+	records, revision, err := t.all(tx.ctx, nil)
+	return records, func(prefix Key) {
+		tx.conditions = append(tx.conditions, clientv3.Compare(clientv3.CreateRevision(t.below(prefix)), "<", revision+1).WithPrefix())
+	}, err
+}
+
+// Write stores a record.
+func (t Table[T]) Write(tx *Tx, key Key, record T, options ...clientv3.OpOption) {
+	tx.changes = append(tx.changes, t.putOp(key, record, options...))
+}
+
+// Erase removes a record, if there is one.
+func (t Table[T]) Erase(tx *Tx, key Key) {
+	tx.changes = append(tx.changes, clientv3.OpDelete(t.path(key)))
+}
+
+// EraseAll removes the records below a prefix.
+func (t Table[T]) EraseAll(tx *Tx, prefix Key) {
+	tx.changes = append(tx.changes, clientv3.OpDelete(t.below(prefix), clientv3.WithPrefix()))
+}

@@ -1,0 +1,118 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"regexp"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
+)
+
+// Create starts the VM that a claim describes, or finds it if it was asked for before, and returns
+// when it expires. It goes on starting if ctx ends. source is for a VM that is not from its template.
+func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source snapshot.Source) (*timestamppb.Timestamp, error) {
+	claim := req.GetClaim()
+	if !vmPattern.MatchString(claim.GetVm()) {
+		return nil, status.Errorf(codes.InvalidArgument, "%.64q is not a VM's name", claim.GetVm())
+	}
+	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate()}
+	s, err := set.add(claim.GetVm(), record, false, func(s *Sandbox) error {
+		set.noteExpiry(engagementOf(req.GetSandbox()), req.GetEngagementExpireTime().AsTime())
+		return s.create(claim.GetStart(), source)
+	})
+	if err == nil {
+		err = s.awaitStart(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Only now, so that a roll-back that fails has changed nothing.
+	if old := claim.GetStart().GetReplaces(); old != "" {
+		if err := set.remove(context.WithoutCancel(ctx), old, rolledBack); err != nil {
+			slog.Error("removing a VM that was rolled back", "vm", old, "error", err)
+		}
+	}
+	return s.record.GetSandbox().GetExpireTime(), nil
+}
+
+var (
+	vmPattern  = regexp.MustCompile(`^sb-[a-z0-9-]{1,60}$`)
+	rolledBack = ending{how: replaced, reason: "it was rolled back"}
+)
+
+func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error) {
+	kind := "sandbox.create"
+	if s.takesOver = start.GetPreviousState() != firebreakv1.SandboxState_SANDBOX_STATE_UNSPECIFIED; s.takesOver {
+		if kind = "sandbox.rollback"; start.GetPreviousState() == firebreakv1.SandboxState_SANDBOX_STATE_HIBERNATED {
+			kind = "sandbox.wake"
+		}
+	}
+	if err := s.Commit(s.ctx, s.vmEvent(kind, start)); err != nil {
+		return err
+	}
+	fault.Point("create.recorded")
+	from, err := s.snapshotFor(start, source)
+	if err != nil {
+		return err
+	}
+	defer from.Release()
+
+	// What an earlier try left, if it failed or its nodeagent did.
+	if err := s.set.Host.Remove(s.vm); err != nil {
+		return err
+	}
+	who := machine.Identity{Hostname: s.ID(), New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID()}
+	if start.GetCold() {
+		s.machine, err = s.set.Host.Boot(s.ctx, s.vm, who, from)
+	} else {
+		s.machine, err = s.set.Host.Restore(s.ctx, s.vm, who, from)
+	}
+	if err != nil {
+		return err
+	}
+	fault.Point("create.restored")
+	if err := errors.Join(s.newCommands(false), s.attach()); err != nil {
+		return err
+	}
+	if !start.GetCold() {
+		if err := s.Commands.Inherit(from.Manifest.GetCommands()); err != nil {
+			return err
+		}
+	}
+	if ttl := start.GetTtl(); ttl != nil {
+		s.record.Sandbox.ExpireTime = timestamppb.New(time.Now().Add(ttl.AsDuration()))
+	}
+	// From here on it outlives this process.
+	if err := s.saveRecord(); err != nil {
+		return err
+	}
+	fault.Point("create.saved")
+	return nil
+}
+
+// snapshotFor returns what the VM starts from, held.
+func (s *Sandbox) snapshotFor(start *meshv1.Start, source snapshot.Source) (*snapshot.Snapshot, error) {
+	if start.GetSnapshot() == "" {
+		return s.set.Template(s.ctx, machine.SizeOf(s.record.GetTemplate()))
+	}
+	from, err := s.set.Pull(s.ctx, source)
+	if err != nil {
+		return nil, err
+	}
+	// The scheduler has checked this too. The manifest is vouched for by its hash.
+	if (Engagement{from.Manifest.GetTenant(), from.Manifest.GetEngagement()}) != engagementOf(s.record.GetSandbox()) {
+		from.Release()
+		return nil, status.Errorf(codes.FailedPrecondition, "the snapshot %q belongs to another engagement", start.GetSnapshot())
+	}
+	return from, nil
+}

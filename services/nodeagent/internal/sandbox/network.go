@@ -1,0 +1,65 @@
+package sandbox
+
+import (
+	"context"
+	"os"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/handoff"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+)
+
+func (s *Sandbox) attachOnce() (err error) {
+	var files handoff.Files
+	defer func() { files.Close() }()
+	if files.Socket, err = s.machine.PacketSocket(); err != nil {
+		return err
+	}
+	if files.Bindings, err = os.OpenFile(s.machine.BindingsPath(), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
+		return err
+	}
+	who := s.record.GetSandbox()
+	s.link, err = handoff.Send(s.ctx, s.set.ProxySocket, &meshv1.Attachment{
+		Tenant: who.GetTenant(), Engagement: who.GetEngagement(), Branch: who.GetBranch(), Sandbox: who.GetId(),
+	}, files)
+	return err
+}
+
+// attach gives a new guest its network.
+func (s *Sandbox) attach() error {
+	for began := time.Now(); ; {
+		err := s.attachOnce()
+		if err == nil {
+			return nil
+		}
+		if time.Since(began) > attachPatience || !wait.Sleep(s.ctx, 200*time.Millisecond) {
+			return status.Error(codes.Unavailable, err.Error())
+		}
+	}
+}
+
+// stayAttached gives the guest its network back when the proxy, or the nodeagent, has restarted. In
+// between it has none.
+func (s *Sandbox) stayAttached() {
+	for {
+		if s.link != nil {
+			stop := context.AfterFunc(s.ctx, s.link.Detach)
+			s.link.Wait()
+			stop()
+			s.link.Close()
+			s.link = nil
+		}
+		if s.ctx.Err() != nil {
+			return
+		}
+		// Before there can be a new connection to end by mistake.
+		_ = s.machine.ResetConnections(s.ctx)
+		for s.ctx.Err() == nil && s.attachOnce() != nil {
+			wait.Sleep(s.ctx, 200*time.Millisecond)
+		}
+	}
+}

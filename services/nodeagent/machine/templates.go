@@ -1,0 +1,74 @@
+package machine
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
+)
+
+// maxTemplates bounds the sizes that a host keeps ready, since templates come and go without
+// telling it. One that a machine or a snapshot still needs stays until they have gone.
+const maxTemplates = 16
+
+func sizeIn(m *meshv1.Manifest) Size {
+	return Size{CPUs: int(m.GetCpus()), MemoryMiB: int(m.GetMemoryMib()), DiskMiB: int(m.GetDiskMib())}
+}
+
+// Template returns the snapshot that machines of a size are restored from, held, or nil if the host
+// has none. Having one proves that its driver boots.
+func (h *Host) Template(size Size) *snapshot.Snapshot {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	i := slices.IndexFunc(h.templates, func(t *snapshot.Snapshot) bool { return sizeIn(t.Manifest) == size })
+	if i < 0 {
+		return nil
+	}
+	template := h.templates[i]
+	h.templates = append(slices.Delete(h.templates, i, i+1), template)
+	touch(template)
+	return h.Snapshots.Hold(template.ID())
+}
+
+// touch tells the next process which templates were used last.
+func touch(template *snapshot.Snapshot) { _ = os.Chtimes(template.Dir(), time.Time{}, time.Now()) }
+
+// UseTemplate makes a snapshot that the caller holds the template for its size.
+func (h *Host) UseTemplate(template *snapshot.Snapshot) error {
+	if !template.IsTemplate() || template.Manifest.GetCompatibility() != h.compatibility {
+		return fmt.Errorf("%s is not a template for this host", template.ID())
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	held := h.Snapshots.Hold(template.ID())
+	i := slices.IndexFunc(h.templates, func(t *snapshot.Snapshot) bool { return sizeIn(t.Manifest) == sizeIn(template.Manifest) })
+	if i < 0 && len(h.templates) == maxTemplates {
+		i = 0
+	}
+	if i >= 0 {
+		h.templates[i].Release()
+		h.templates = slices.Delete(h.templates, i, i+1)
+	}
+	h.templates = append(h.templates, held)
+	touch(template)
+	return nil
+}
+
+// findTemplates takes up those that an earlier process left for this image, driver and CPU.
+func (h *Host) findTemplates() {
+	found := h.Snapshots.HoldAll((*snapshot.Snapshot).IsTemplate)
+	used := map[*snapshot.Snapshot]time.Time{}
+	for _, template := range found {
+		if info, err := os.Stat(template.Dir()); err == nil {
+			used[template] = info.ModTime()
+		}
+	}
+	slices.SortFunc(found, func(a, b *snapshot.Snapshot) int { return used[a].Compare(used[b]) })
+	for _, template := range found {
+		_ = h.UseTemplate(template) // It refuses the others.
+		template.Release()
+	}
+}

@@ -1,0 +1,272 @@
+package snapshot
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/chunk"
+	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/fault"
+)
+
+// maxManifestBytes is above what the largest memory and disk can need.
+const maxManifestBytes = 512 << 20
+
+// A Peer is another host. This host itself is one with no Client.
+type Peer struct {
+	Name   string
+	Client meshv1.PeerServiceClient
+}
+
+// A Source says where a snapshot can be had.
+type Source struct {
+	Ref *meshv1.SnapshotRef
+	// Holders have it whole.
+	Holders []Peer
+	// Fellows are pulling it now, this host among them, and list each other in the same order. Each
+	// takes only its share from the holders, and the rest from the others.
+	Fellows []Peer
+}
+
+// Received is the compressed bytes that each host sent.
+type Received map[string]uint64
+
+// A pull is one snapshot on its way here.
+type pull struct {
+	store  *Store
+	source Source
+	cancel context.CancelCauseFunc
+	done   chan struct{}
+	err    error
+	// snapshot is set once its files are there to be filled in.
+	snapshot atomic.Pointer[Snapshot]
+
+	mu       sync.Mutex
+	received Received
+	// tardy are the fellows that have failed to supply their share.
+	tardy map[string]bool
+}
+
+// Pull returns a snapshot, held, and gets it and its base first if the host lacks them. What an
+// interrupted pull had received is not asked for again. Only the call that did the work gets a
+// Received that is not nil.
+func (s *Store) Pull(ctx context.Context, source Source) (*Snapshot, Received, error) {
+	id := source.Ref.GetId()
+	for {
+		s.mu.Lock()
+		if n := s.byID[id]; n != nil {
+			defer s.mu.Unlock()
+			if !proto.Equal(n.Ref, source.Ref) {
+				return nil, nil, status.Errorf(codes.DataLoss, "this host's copy of the snapshot %q is damaged", id)
+			}
+			n.holds++
+			return n, nil, nil
+		}
+		p := s.pulls[id]
+		if p == nil {
+			break
+		}
+		s.mu.Unlock()
+		select {
+		case <-p.done:
+		case <-ctx.Done():
+			return nil, nil, context.Cause(ctx)
+		}
+		if p.err != nil {
+			return nil, nil, p.err
+		}
+	}
+	work, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	p := &pull{store: s, source: source, cancel: cancel, done: make(chan struct{}), received: Received{}, tardy: map[string]bool{}}
+	s.pulls[id] = p
+	s.mu.Unlock()
+
+	n, err := p.run(work)
+	if err != nil && work.Err() != nil {
+		err = context.Cause(work)
+	}
+	s.mu.Lock()
+	delete(s.pulls, id)
+	s.mu.Unlock()
+	if ctx.Err() == nil { // Otherwise the next caller takes over.
+		p.err = err
+	}
+	close(p.done)
+	s.arrived.Notify()
+	return n, p.received, err
+}
+
+func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
+	s, id := p.store, p.source.Ref.GetId()
+	encoded, err := p.readManifest(ctx, false, func(encoded []byte) bool {
+		digest := sha256.Sum256(encoded)
+		return bytes.Equal(digest[:], p.source.Ref.GetManifestSha256())
+	})
+	if err != nil {
+		return nil, err
+	}
+	n, err := s.decode(encoded, s.path(partialPrefix+id))
+	if err != nil {
+		return nil, err
+	}
+	if n.ID() != id {
+		return nil, status.Errorf(codes.DataLoss, "the manifest of %q is another snapshot's", id)
+	}
+	if ref := n.Manifest.GetBase(); ref != nil {
+		var received Received
+		if n.base, received, err = s.Pull(ctx, Source{ref, p.source.Holders, p.source.Fellows}); err != nil {
+			return nil, err
+		}
+		maps.Copy(p.received, received)
+		defer func() {
+			if err != nil {
+				n.base.Release()
+			}
+		}()
+	}
+
+	// Chunks are never shared between engagements: a quick pull would say what another holds.
+	kin := s.HoldAll(func(other *Snapshot) bool {
+		return other.Manifest.GetTenant() == n.Manifest.GetTenant() && other.Manifest.GetEngagement() == n.Manifest.GetEngagement()
+	})
+	defer func() {
+		for _, other := range kin {
+			other.Release()
+		}
+	}()
+	files, image := n.Manifest.GetFiles(), ""
+	if !n.IsTemplate() {
+		if image = s.findImage(n.Manifest.GetImage(), kin); image == "" {
+			described, err := p.readImageFile(ctx)
+			if err != nil {
+				return nil, err
+			}
+			files = append(slices.Clip(files), described)
+		}
+	}
+	resumed, err := n.layOut(encoded, files, image)
+	if err != nil {
+		return nil, err
+	}
+	p.snapshot.Store(n)
+	if err := p.fill(ctx, wantsOf(files), kin, resumed); err != nil {
+		return nil, err
+	}
+	fault.Point("transfer.received")
+	if err := n.publish(n.IsTemplate()); err != nil {
+		return nil, err
+	}
+	return n, nil
+}
+
+func (s *Store) findImage(digest string, among []*Snapshot) (path string) {
+	if digest == s.options.Image {
+		return s.options.ImagePath
+	}
+	if i := slices.IndexFunc(among, func(n *Snapshot) bool { return n.Manifest.GetImage() == digest }); i >= 0 {
+		return among[i].Path(ImageFile)
+	}
+	return ""
+}
+
+func (p *pull) readImageFile(ctx context.Context) (*meshv1.File, error) {
+	described := &meshv1.File{}
+	_, err := p.readManifest(ctx, true, func(encoded []byte) bool {
+		return proto.Unmarshal(encoded, described) == nil && checkFiles([]*meshv1.File{described}, ImageFile) == nil
+	})
+	return described, err
+}
+
+func (p *pull) readManifest(ctx context.Context, image bool, valid func([]byte) bool) (encoded []byte, err error) {
+	err = p.ask(ctx, shuffled(p.source.Holders), func(ctx context.Context, from Peer) error {
+		stream, err := from.Client.ReadManifest(ctx, &meshv1.ReadManifestRequest{Id: p.source.Ref.GetId(), Image: image})
+		if err != nil {
+			return err
+		}
+		pieces := chunk.NewReader(func() ([]byte, error) {
+			piece, err := stream.Recv()
+			return piece.GetData(), err
+		})
+		encoded, err = io.ReadAll(io.LimitReader(pieces, maxManifestBytes))
+		if p.count(from, len(encoded)); err == nil && !valid(encoded) {
+			return errCorrupt
+		}
+		return err
+	})
+	return encoded, err
+}
+
+func (p *pull) count(from Peer, bytes int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if bytes > 0 {
+		p.received[from.Name] += uint64(bytes)
+	}
+}
+
+// layOut makes each file as it is in the base, unless an interrupted pull had got that far.
+func (n *Snapshot) layOut(manifest []byte, files []*meshv1.File, image string) (resumed bool, err error) {
+	s := n.store
+	if old, _ := os.ReadFile(filepath.Join(n.dir, manifestFile)); bytes.Equal(old, manifest) {
+		return true, n.linkImage(image)
+	}
+	need := n.Size()
+	if n.base != nil {
+		need += n.base.Size()
+	}
+	if err := s.CheckRoom(need); err != nil {
+		return false, err
+	}
+	defer func() {
+		if err != nil {
+			_ = os.RemoveAll(n.dir)
+		}
+	}()
+	if err := errors.Join(os.RemoveAll(n.dir), os.Mkdir(n.dir, 0o700)); err != nil {
+		return false, err
+	}
+	for _, file := range files {
+		path := filepath.Join(n.dir, file.GetName())
+		err := fs.ErrNotExist
+		if n.base != nil {
+			err = disk.Clone(path, n.base.Path(file.GetName()))
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			err = errors.Join(os.WriteFile(path, nil, 0o644), os.Chmod(path, 0o644))
+		}
+		if err = errors.Join(err, os.Truncate(path, file.GetSize())); err != nil {
+			return false, err
+		}
+	}
+	if err := errors.Join(n.linkImage(image), s.begin(n.dir, manifest)); err != nil {
+		return false, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.partials[n.ID()] = n.Manifest.GetTenant()
+	return false, nil
+}
+
+func (n *Snapshot) linkImage(image string) error {
+	if image == "" {
+		return nil
+	}
+	path := filepath.Join(n.dir, ImageFile)
+	return errors.Join(os.RemoveAll(path), disk.Share(path, image))
+}

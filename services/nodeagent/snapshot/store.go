@@ -1,0 +1,367 @@
+// Package snapshot keeps a host's snapshots, and moves them between hosts.
+//
+// A snapshot is a directory of complete files that never change, so VMs map and clone them as they
+// are. Its manifest lists the pages in which they differ from those of its base, which is a
+// template's snapshot, as chunks named by their hash. Only chunks travel, and each is read from and
+// written to its place in the files: there is no second copy.
+//
+// A snapshot stays for as long as it is kept or held. A tenant's is kept from when it is made until
+// Drop; a template's is only ever held. Each holds its base. All types are safe for concurrent use.
+package snapshot
+
+import (
+	"crypto/sha256"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
+)
+
+const format = 1
+
+// The files in a snapshot, besides those that package vmm names.
+const (
+	DiskFile = "disk.ext4"
+	// BindingsFile has the names that the proxy had resolved for the sandbox.
+	BindingsFile = "bindings"
+	// ImageFile is a link to the image under the disk. The manifest names it by digest alone.
+	ImageFile = "root.erofs"
+
+	manifestFile = "manifest"
+	// sealFile says for how long the other files can be trusted: it has the word durable, or the id
+	// of the boot during which they were written and not synced.
+	sealFile = "seal"
+	durable  = "durable"
+
+	// A directory's name is its snapshot's id, after one of these until it is whole.
+	draftPrefix, partialPrefix = "draft-", "partial-"
+)
+
+// Options are what a store needs of its host.
+type Options struct {
+	Dir string
+	// Image and ImagePath are the digest and the file of the host's own root image.
+	Image, ImagePath string
+	// Removed is told the directory of each snapshot that goes.
+	Removed func(dir string)
+}
+
+// A Store is one host's snapshots.
+type Store struct {
+	options Options
+	boot    string
+	// arrived is notified when a chunk has been received, or a pull has ended.
+	arrived wait.Signal
+
+	mu    sync.Mutex
+	byID  map[string]*Snapshot
+	pulls map[string]*pull
+	// partials are the tenants of interrupted pulls, by id.
+	partials map[string]string
+}
+
+// A Snapshot is one that the host has, or is receiving.
+type Snapshot struct {
+	// Neither may be changed.
+	Manifest *meshv1.Manifest
+	Ref      *meshv1.SnapshotRef
+
+	store *Store
+	base  *Snapshot
+	// Guarded by the store's lock.
+	holds int
+	kept  bool
+
+	mu     sync.RWMutex
+	dir    string
+	places map[sum]place
+}
+
+// Open finds what an earlier process left. All of it is kept until it is dropped.
+func Open(options Options) (*Store, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err == nil {
+		err = os.MkdirAll(options.Dir, 0o700)
+	}
+	if err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(options.Dir)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{options: options, boot: string(boot), byID: map[string]*Snapshot{}, pulls: map[string]*pull{}, partials: map[string]string{}}
+	for _, entry := range entries {
+		if err := s.load(entry.Name()); err != nil {
+			return nil, err
+		}
+	}
+	for _, found := range s.byID {
+		if found.base = s.byID[found.Manifest.GetBase().GetId()]; found.base != nil {
+			found.base.holds++
+		}
+	}
+	return s, nil
+}
+
+func (s *Store) path(name string) string { return filepath.Join(s.options.Dir, name) }
+
+func (s *Store) load(name string) error {
+	dir := s.path(name)
+	seal, err := os.ReadFile(filepath.Join(dir, sealFile))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+		return err
+	}
+	if strings.HasPrefix(name, draftPrefix) || (string(seal) != durable && string(seal) != s.boot) {
+		return os.RemoveAll(dir)
+	}
+	encoded, err := os.ReadFile(filepath.Join(dir, manifestFile))
+	var found *Snapshot
+	if err == nil {
+		found, err = s.decode(encoded, dir)
+	}
+	switch {
+	case err != nil:
+		slog.Error("leaving a snapshot alone: it is damaged or from a later version", "dir", dir, "error", err)
+	case strings.HasPrefix(name, partialPrefix):
+		s.partials[found.ID()] = found.Manifest.GetTenant()
+	default:
+		found.kept = true
+		found.index(found.Manifest.GetFiles()...)
+		s.byID[found.ID()] = found
+	}
+	return nil
+}
+
+func (s *Store) decode(encoded []byte, dir string) (*Snapshot, error) {
+	m := &meshv1.Manifest{}
+	if err := proto.Unmarshal(encoded, m); err != nil {
+		return nil, err
+	}
+	if m.GetFormat() != format {
+		return nil, status.Errorf(codes.FailedPrecondition, "the snapshot has format %d, and this host reads format %d; upgrade Firebreak", m.GetFormat(), format)
+	}
+	if err := checkFiles(m.GetFiles(), vmm.StateFile, vmm.MemoryFile, DiskFile, BindingsFile); err != nil {
+		return nil, err
+	}
+	digest := sha256.Sum256(encoded)
+	return &Snapshot{Manifest: m, Ref: &meshv1.SnapshotRef{Id: m.GetId(), ManifestSha256: digest[:]}, store: s, dir: dir, places: map[sum]place{}}, nil
+}
+
+// ID returns the snapshot's id.
+func (n *Snapshot) ID() string { return n.Ref.GetId() }
+
+// Dir is where its files are.
+func (n *Snapshot) Dir() string { return n.store.path(n.ID()) }
+
+// Path is where one of its files is.
+func (n *Snapshot) Path(name string) string { return filepath.Join(n.Dir(), name) }
+
+// File describes one of its files.
+func (n *Snapshot) File(name string) *meshv1.File {
+	for _, file := range n.Manifest.GetFiles() {
+		if file.GetName() == name {
+			return file
+		}
+	}
+	return nil
+}
+
+// IsTemplate reports whether it belongs to no tenant.
+func (n *Snapshot) IsTemplate() bool { return n.Manifest.GetTenant() == "" }
+
+// Size is the number of bytes in which it differs from its base.
+func (n *Snapshot) Size() (size int64) {
+	for _, file := range n.Manifest.GetFiles() {
+		for _, chunk := range file.GetChunks() {
+			size += placeOf(file, chunk).length()
+		}
+	}
+	return size
+}
+
+// Hold returns a snapshot that stays until Release, or nil if the host has none with that id.
+func (s *Store) Hold(id string) *Snapshot {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	found := s.byID[id]
+	if found != nil {
+		found.holds++
+	}
+	return found
+}
+
+// HoldAll holds each snapshot that wanted accepts.
+func (s *Store) HoldAll(wanted func(*Snapshot) bool) []*Snapshot {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var held []*Snapshot
+	for _, found := range s.byID {
+		if wanted(found) {
+			found.holds++
+			held = append(held, found)
+		}
+	}
+	return held
+}
+
+// Release undoes one hold. A nil snapshot has none.
+func (n *Snapshot) Release() {
+	if n != nil {
+		n.change(func() { n.holds-- })
+	}
+}
+
+// change removes the snapshot if apply leaves nothing that refers to it.
+func (n *Snapshot) change(apply func()) {
+	s := n.store
+	doomed := s.path(ids.New(draftPrefix + "removed"))
+	s.mu.Lock()
+	apply()
+	unused := n.holds == 0 && !n.kept && s.byID[n.ID()] == n
+	var err error
+	if unused {
+		delete(s.byID, n.ID())
+		s.options.Removed(n.Dir())
+		err = os.Rename(n.Dir(), doomed) // So that it is never found half removed.
+	}
+	s.mu.Unlock()
+	if !unused {
+		return
+	}
+	if err != nil { // A full disk can refuse a rename.
+		doomed = n.Dir()
+		_ = os.Remove(n.Path(sealFile))
+	}
+	fault.Point("drop.unlisted")
+	if err := os.RemoveAll(doomed); err != nil {
+		slog.Error("removing a snapshot", "snapshot", n.ID(), "error", err)
+	}
+	n.base.Release()
+}
+
+// Drop stops keeping a snapshot, and abandons any pull of it.
+func (s *Store) Drop(id string) error {
+	s.mu.Lock()
+	for p := s.pulls[id]; p != nil; p = s.pulls[id] {
+		s.mu.Unlock()
+		p.cancel(status.Errorf(codes.NotFound, "the snapshot %q was deleted", id))
+		<-p.done
+		s.mu.Lock()
+	}
+	found := s.byID[id]
+	delete(s.partials, id)
+	err := os.RemoveAll(s.path(partialPrefix + id))
+	s.mu.Unlock()
+	if found != nil {
+		found.change(func() { found.kept = false })
+	}
+	return err
+}
+
+// resumeWindow is how long the interrupted pull of a template waits to be resumed. No record says
+// whether one is still wanted.
+const resumeWindow = time.Minute
+
+// Kept returns the tenant of all that stays until it is dropped, by id. A template's is "".
+func (s *Store) Kept() map[string]string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	kept := map[string]string{}
+	for id, tenant := range s.partials {
+		if info, err := os.Stat(s.path(partialPrefix + id)); tenant != "" || err != nil || (s.pulls[id] == nil && time.Since(info.ModTime()) > resumeWindow) {
+			kept[id] = tenant
+		}
+	}
+	for id, found := range s.byID {
+		if found.kept {
+			kept[id] = found.Manifest.GetTenant()
+		}
+	}
+	return kept
+}
+
+// publish lists a whole snapshot, held once. It takes over the caller's hold on its base.
+func (n *Snapshot) publish(synced bool) error {
+	s := n.store
+	if synced {
+		if err := seal(n.dir); err != nil {
+			return err
+		}
+	}
+	n.mu.Lock()
+	err := os.Rename(n.dir, n.Dir())
+	if err == nil {
+		n.dir = n.Dir()
+	}
+	n.mu.Unlock()
+	if err == nil && synced {
+		if err = disk.Sync(s.options.Dir); err != nil {
+			_ = os.RemoveAll(n.Dir())
+		}
+	}
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n.holds, n.kept = 1, !n.IsTemplate()
+	s.byID[n.ID()] = n
+	delete(s.partials, n.ID())
+	return nil
+}
+
+// Sync makes a snapshot outlive a crash of its host. A template always does.
+func (n *Snapshot) Sync() error {
+	if err := seal(n.Dir()); err != nil {
+		return err
+	}
+	return disk.Sync(n.store.options.Dir)
+}
+
+func seal(dir string) error {
+	path := filepath.Join(dir, sealFile)
+	if old, _ := os.ReadFile(path); string(old) == durable {
+		return nil
+	}
+	if err := disk.SyncDir(dir); err != nil {
+		return err
+	}
+	return disk.WriteFile(path, []byte(durable))
+}
+
+// begin writes what lets a later process in this boot use a directory.
+func (s *Store) begin(dir string, manifest []byte) error {
+	if err := os.WriteFile(filepath.Join(dir, manifestFile), manifest, 0o600); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, sealFile), []byte(s.boot), 0o600)
+}
+
+// Reserve is the disk space that is kept free for the state, the evidence and guests' everyday writes.
+const Reserve = 512 << 20
+
+// CheckRoom refuses to take space that the host does not have above its Reserve.
+func (s *Store) CheckRoom(bytes int64) error {
+	free, err := disk.Free(s.options.Dir)
+	if need := Reserve + bytes; err == nil && free < need {
+		return status.Errorf(codes.ResourceExhausted, "the host has %d MiB of disk free and needs %d; delete some snapshots or sandboxes, failed persistent ones too", free>>20, need>>20)
+	}
+	return err
+}

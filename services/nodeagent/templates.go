@@ -1,0 +1,119 @@
+package nodeagent
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/singleflight"
+	"google.golang.org/protobuf/proto"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
+)
+
+// maxBakeHolders is how many hosts a template's record lists.
+const maxBakeHolders = 8
+
+// templates has compatible hosts use one and the same snapshot for each size. Two boots never give
+// the same memory, so only then is a fork on another host a matter of its changed pages.
+type templates struct {
+	store *state.Store
+	host  *machine.Host
+	peers peers
+
+	agreeing singleflight.Group
+	// agreed has the id of each size's template, once the cluster is known to use it.
+	agreed sync.Map
+}
+
+// get returns the template for a size, held.
+func (t *templates) get(ctx context.Context, size machine.Size) (*snapshot.Snapshot, error) {
+	own := t.host.Template(size)
+	if id, _ := t.agreed.Load(size); own != nil && id == own.ID() {
+		return own, nil
+	}
+	own.Release()
+	agreed := t.agreeing.DoChan(fmt.Sprint(size), func() (any, error) { return nil, t.agree(context.WithoutCancel(ctx), size) })
+	select {
+	case result := <-agreed:
+		if result.Err != nil {
+			return nil, result.Err
+		}
+		return t.host.Bake(ctx, size)
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+// agree takes the cluster's template, or else bakes one and offers that. Only a failed bake is an
+// error: any template will do to run a sandbox.
+func (t *templates) agree(ctx context.Context, size machine.Size) error {
+	key := state.Key{t.host.Compatibility(), fmt.Sprintf("%d-%d-%d", size.CPUs, size.MemoryMiB, size.DiskMiB)}
+	for range 3 {
+		known, err := t.store.Bakes.Get(ctx, key)
+		if state.IgnoreNotFound(err) != nil {
+			return nil //nolint:nilerr // It bakes its own.
+		}
+		var chosen *snapshot.Snapshot
+		if known != nil {
+			if chosen, err = t.pull(ctx, known); err != nil {
+				slog.Info("not using another host's template", "why", err)
+			}
+		}
+		if chosen == nil {
+			if chosen, err = t.host.Bake(ctx, size); err != nil {
+				return err
+			}
+		}
+		ref, won := chosen.Ref, false
+		chosen.Release()
+		err = t.store.Transact(ctx, func(tx *state.Tx) error {
+			now, err := t.store.Bakes.Read(tx, key)
+			same := proto.Equal(now.GetSnapshot(), ref)
+			if won = same || proto.Equal(now.GetSnapshot(), known.GetSnapshot()); state.IgnoreNotFound(err) != nil || !won {
+				return state.IgnoreNotFound(err)
+			}
+			nodes := []string{t.peers.self}
+			if same {
+				nodes = append(nodes, slices.DeleteFunc(now.GetNodes(), func(name string) bool { return name == t.peers.self })...)
+			}
+			t.store.Bakes.Write(tx, key, &meshv1.BakeRecord{Snapshot: ref, Nodes: nodes[:min(len(nodes), maxBakeHolders)]})
+			return nil
+		})
+		if err == nil && won {
+			t.agreed.Store(size, ref.GetId())
+			break
+		}
+	}
+	return nil
+}
+
+func (t *templates) pull(ctx context.Context, known *meshv1.BakeRecord) (*snapshot.Snapshot, error) {
+	from := &meshv1.Source{Snapshot: known.GetSnapshot()}
+	for _, name := range known.GetNodes() {
+		if node, err := t.store.Nodes.Get(ctx, state.Key{name}); err == nil {
+			from.Holders = append(from.Holders, &meshv1.Peer{Name: name, Address: node.GetAddress()})
+		}
+	}
+	source, err := t.peers.source(from)
+	if err != nil {
+		return nil, err
+	}
+	pulled, received, err := t.host.Snapshots.Pull(ctx, source)
+	if err != nil {
+		return nil, err
+	}
+	if err := t.host.UseTemplate(pulled); err != nil {
+		pulled.Release()
+		return nil, err
+	}
+	if received != nil {
+		slog.Info("pulled a template", "template", pulled.ID(), "received", received)
+	}
+	return pulled, nil
+}

@@ -1,0 +1,188 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/state"
+)
+
+var errEnded = status.Error(codes.Aborted, "the sandbox ended while it was starting")
+
+// settle has a sandbox's host start the VM that it is waiting for, if any, and returns the sandbox.
+// If the VM does not start, that is undone. check, if set, may refuse the start before it is tried.
+// After an error that is in doubt, the VM may yet start.
+func (f *Fleet) settle(ctx context.Context, key state.Key, check func(*meshv1.Start) error) (*firebreakv1.Sandbox, error) {
+	ctx, done := f.work(ctx, key[1])
+	defer done()
+	var s *firebreakv1.Sandbox
+	var claim *meshv1.Claim
+	var reply *meshv1.CreateVMResponse
+	var refused error
+	err := persist(ctx, func() (err error) {
+		if s, claim, err = f.pending(ctx, key); err != nil || claim == nil {
+			return err
+		}
+		if check != nil {
+			if refused = check(claim.GetStart()); refused != nil {
+				return nil
+			}
+		}
+		reply, err = f.createVM(ctx, s, claim)
+		return err
+	})
+	err = cmp.Or(refused, err)
+	switch {
+	case claim == nil:
+	case err == nil:
+		fault.Point("launch.started")
+		s, err = f.started(ctx, claim, reply)
+	case rpc.InDoubt(err) && (claim.GetStart().GetReplaces() != "" || ctx.Err() != nil):
+		// The VM that it replaces may be gone already, so there is no going back.
+	default:
+		var undone bool
+		cause := err
+		if s, undone, err = f.undoStart(ctx, claim, cause); undone {
+			return nil, rpc.Final(ctx, cause)
+		}
+	}
+	switch now := s.GetState(); {
+	case state.IsNotFound(err), err == nil && (now == deleting || now == failed || now == lost):
+		return nil, errEnded
+	case err != nil:
+		return nil, err
+	}
+	return s, nil
+}
+
+// pending returns a sandbox, and the claim that it is waiting on or nil.
+func (f *Fleet) pending(ctx context.Context, key state.Key) (*firebreakv1.Sandbox, *meshv1.Claim, error) {
+	for {
+		s, err := f.Store.Sandboxes.Get(ctx, key)
+		if err != nil || (s.GetState() != creating && s.GetState() != restoring) {
+			return s, nil, err
+		}
+		claims, err := f.Store.Claims.All(ctx, claimsOf(s))
+		if err != nil {
+			return nil, nil, err
+		}
+		if i := slices.IndexFunc(claims, func(c *meshv1.Claim) bool { return c.GetStart() != nil }); i >= 0 {
+			return s, claims[i], nil
+		}
+		// Another scheduler finished between the two reads, unless the record is from before claims.
+		if again, err := f.Store.Sandboxes.Get(ctx, key); err == nil && len(claims) == 0 && proto.Equal(again, s) {
+			return nil, nil, cmp.Or(f.Remove(ctx, s, "it did not start"), errEnded)
+		}
+	}
+}
+
+func (f *Fleet) createVM(ctx context.Context, s *firebreakv1.Sandbox, claim *meshv1.Claim) (*meshv1.CreateVMResponse, error) {
+	e, err := f.Store.Engagements.Get(ctx, state.Key{s.GetTenant(), s.GetEngagement()})
+	if err != nil {
+		return nil, err
+	}
+	req := &meshv1.CreateVMRequest{Sandbox: s, Claim: claim, EngagementExpireTime: e.GetExpireTime()}
+	if id := claim.GetStart().GetSnapshot(); id != "" {
+		if req.Source, err = f.source(ctx, state.Key{s.GetTenant(), id}); err != nil {
+			return nil, err
+		}
+	}
+	return call(ctx, f, claim.GetNode(), req, meshv1.NodeServiceClient.CreateVM)
+}
+
+// stillPending reads a claim's sandbox, and reports whether the claim is still waiting for its VM.
+func (f *Fleet) stillPending(tx *state.Tx, claim *meshv1.Claim) (*firebreakv1.Sandbox, bool, error) {
+	s, err := f.Store.Sandboxes.Read(tx, state.Key{claim.GetTenant(), claim.GetSandbox()})
+	if err != nil {
+		return nil, false, err
+	}
+	stored, err := f.Store.Claims.Read(tx, state.ClaimKey(claim))
+	return s, stored.GetStart() != nil && s.GetState() != deleting, state.IgnoreNotFound(err)
+}
+
+// started records that a claim has its VM.
+func (f *Fleet) started(ctx context.Context, claim *meshv1.Claim, reply *meshv1.CreateVMResponse) (s *firebreakv1.Sandbox, err error) {
+	start := claim.GetStart()
+	var spent *meshv1.SnapshotRecord
+	err = f.transact(ctx, func(tx *state.Tx) (err error) {
+		var pending bool
+		if s, pending, err = f.stillPending(tx, claim); !pending {
+			return err
+		}
+		if start.GetSnapshot() != "" {
+			key := state.Key{s.GetTenant(), start.GetSnapshot()}
+			from, err := f.Store.Snapshots.Read(tx, key)
+			if state.IgnoreNotFound(err) != nil {
+				return err
+			}
+			if about := from.GetSnapshot(); about != nil {
+				isNew := !slices.Contains(about.GetNodes(), claim.GetNode())
+				if isNew {
+					about.Nodes = append(about.Nodes, claim.GetNode())
+				}
+				if about.GetId() == s.GetHibernation() {
+					spent = from
+					f.Store.Snapshots.Erase(tx, key)
+				} else if isNew {
+					f.Store.Snapshots.Write(tx, key, from)
+				}
+			}
+		}
+		s.State, s.StateReason, s.Hibernation, s.ExpireTime = running, "", "", reply.GetExpireTime()
+		f.Store.Sandboxes.Write(tx, keyOf(s), s)
+		settled := proto.CloneOf(claim)
+		settled.Start = nil
+		f.Store.Claims.Write(tx, state.ClaimKey(claim), settled)
+		if start.GetReplaces() != "" {
+			f.Store.Claims.Erase(tx, append(claimsOf(s), start.GetReplaces()))
+		}
+		return nil
+	})
+	if err == nil {
+		f.dropCopies(ctx, spent)
+	}
+	return s, err
+}
+
+// undoStart removes a new sandbox, and puts any other back as it was. It reports false if another
+// scheduler has meanwhile seen the VM start.
+func (f *Fleet) undoStart(ctx context.Context, claim *meshv1.Claim, cause error) (s *firebreakv1.Sandbox, undone bool, err error) {
+	start := claim.GetStart()
+	err = persist(ctx, func() error {
+		f.placing.Lock() // The children of one request all change its record.
+		defer f.placing.Unlock()
+		return f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
+			var pending bool
+			if s, pending, err = f.stillPending(tx, claim); !pending {
+				_, absent := f.Store.Claims.Read(tx, state.ClaimKey(claim))
+				undone = s.GetState() == deleting || state.IsNotFound(absent)
+				return state.IgnoreNotFound(err)
+			}
+			undone = true
+			if start.GetPreviousState() == firebreakv1.SandboxState_SANDBOX_STATE_UNSPECIFIED {
+				s.State, s.StateReason = deleting, "it did not start: "+status.Convert(cause).Message()
+			} else {
+				s.State, s.Node = start.GetPreviousState(), start.GetPreviousNode()
+				f.Store.Claims.Erase(tx, state.ClaimKey(claim))
+			}
+			f.Store.Sandboxes.Write(tx, keyOf(s), s)
+			return f.unmake(tx, start.GetRequest(), s.GetId())
+		})
+	})
+	if err != nil {
+		return nil, false, err
+	}
+	if s.GetState() == deleting {
+		_ = f.Remove(ctx, s, s.GetStateReason()) // If this fails too, the reconciler finishes it.
+	}
+	return s, undone, nil
+}

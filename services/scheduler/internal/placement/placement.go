@@ -1,0 +1,117 @@
+// Package placement chooses hosts for sandboxes. Place is a pure function.
+package placement
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// A Host is one that is up, with what its claims have reserved.
+type Host struct {
+	Name                         string
+	Emulated, Cordoned, DiskFull bool
+	Compatibility                string
+	Labels                       map[string]string
+
+	Sandboxes, MaxSandboxes int
+	// LargestMiB is the most that one sandbox may have.
+	MemoryMiB, MaxMemoryMiB, LargestMiB uint64
+}
+
+// A Want is what some like sandboxes need.
+type Want struct {
+	MemoryMiB uint64
+	// Compatibility is that of the memory that they are restored from. Empty accepts any host.
+	Compatibility string
+	Labels        map[string]string
+	// NoEmulation, if set, is why a host that emulates will not do.
+	NoEmulation string
+	// Only, if set, is the one host that will do, even if it is cordoned. Not is one that will not.
+	Only, Not string
+	// Near are the hosts that have their data.
+	Near   []string
+	Spread bool
+}
+
+// Place returns a host for each of n sandboxes, or for as many as fit and why the rest do not.
+func Place(hosts []Host, want Want, n int) (names []string, err error) {
+	fit, err := suitable(hosts, want)
+	if err != nil {
+		return nil, err
+	}
+	given := map[string]int{}
+	far := func(h *Host) int {
+		if given[h.Name] > 0 || slices.Contains(want.Near, h.Name) {
+			return 0
+		}
+		return 1
+	}
+	better := func(a, b *Host) int {
+		if want.Spread {
+			return cmp.Or(cmp.Compare(given[a.Name], given[b.Name]), cmp.Compare(a.load(), b.load()), cmp.Compare(far(a), far(b)), cmp.Compare(a.Name, b.Name))
+		}
+		return cmp.Or(cmp.Compare(far(a), far(b)), cmp.Compare(b.load(), a.load()), cmp.Compare(a.Name, b.Name))
+	}
+	for range n {
+		fit = slices.DeleteFunc(fit, func(h *Host) bool {
+			return h.Sandboxes >= h.MaxSandboxes || h.MemoryMiB+want.MemoryMiB > h.MaxMemoryMiB
+		})
+		if len(fit) == 0 {
+			return names, status.Errorf(codes.ResourceExhausted, "no suitable host has room for another sandbox of %d MiB; delete some, or add a host", want.MemoryMiB)
+		}
+		best := slices.MinFunc(fit, better)
+		best.Sandboxes, best.MemoryMiB = best.Sandboxes+1, best.MemoryMiB+want.MemoryMiB
+		given[best.Name]++
+		names = append(names, best.Name)
+	}
+	return names, nil
+}
+
+func (h *Host) load() float64 {
+	return max(float64(h.Sandboxes)/float64(h.MaxSandboxes), float64(h.MemoryMiB)/float64(h.MaxMemoryMiB))
+}
+
+// suitable returns copies of the hosts that would do if they had room. The test that leaves none is the error.
+func suitable(hosts []Host, want Want) ([]*Host, error) {
+	var fit []*Host
+	for _, h := range hosts {
+		fit = append(fit, &h)
+	}
+	for _, test := range []struct {
+		passes func(*Host) bool
+		code   codes.Code
+		why    string
+	}{
+		{func(*Host) bool { return true }, codes.Unavailable, "no host is up"},
+		{func(h *Host) bool { return want.Only == "" || h.Name == want.Only }, codes.Unavailable, fmt.Sprintf("the host %q is down", want.Only)},
+		{func(h *Host) bool { return h.Name != want.Not }, codes.ResourceExhausted, "no other host is up"},
+		{func(h *Host) bool { return HasAll(h.Labels, want.Labels) }, codes.FailedPrecondition, fmt.Sprintf("no host that is up has the labels %q", want.Labels)},
+		{func(h *Host) bool { return !h.Emulated || want.NoEmulation == "" }, codes.FailedPrecondition, "no suitable host has working KVM, and " + want.NoEmulation},
+		{
+			func(h *Host) bool { return want.Compatibility == "" || h.Compatibility == want.Compatibility }, codes.FailedPrecondition,
+			fmt.Sprintf("no suitable host can open the saved memory, which needs the VMM, CPU and release of %s; boot its disk with --cold", want.Compatibility),
+		},
+		{func(h *Host) bool { return h.LargestMiB >= want.MemoryMiB }, codes.ResourceExhausted, fmt.Sprintf("the template needs %d MiB of memory, which no suitable host has", want.MemoryMiB)},
+		{func(h *Host) bool { return !h.Cordoned || want.Only != "" }, codes.ResourceExhausted, "every suitable host is cordoned"},
+		{func(h *Host) bool { return !h.DiskFull }, codes.ResourceExhausted, "every suitable host's disk is full; delete some snapshots or sandboxes"},
+	} {
+		if fit = slices.DeleteFunc(fit, func(h *Host) bool { return !test.passes(h) }); len(fit) == 0 {
+			return nil, status.Error(test.code, test.why)
+		}
+	}
+	return fit, nil
+}
+
+// HasAll reports whether labels has every one of the wanted pairs.
+func HasAll(labels, wanted map[string]string) bool {
+	for key, want := range wanted {
+		if have, ok := labels[key]; !ok || have != want {
+			return false
+		}
+	}
+	return true
+}
