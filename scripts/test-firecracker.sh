@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Runs the conformance suite and the demo on real Firecracker under its jailer: directly where KVM
-# works, and otherwise inside an emulated host that has KVM. The emulated host has no network.
-# FIREBREAK_TEST_RUN picks other end-to-end tests than the demo, and FIREBREAK_TEST_DRIVER=qemu-kvm
-# the other driver that needs KVM.
+# Runs the conformance suite and some end-to-end tests on real Firecracker under its jailer: directly
+# where KVM works, and otherwise inside an emulated host that has KVM and no network.
+# FIREBREAK_TEST_RUN picks other end-to-end tests, and FIREBREAK_TEST_DRIVER=qemu-kvm the other
+# driver that needs KVM.
 . "$(dirname "$0")/lib.sh"
 cd "$repo"
 
@@ -13,6 +13,7 @@ if ! firecracker=$(command -v firecracker) || ! jailer=$(command -v jailer); the
 fi
 
 driver=${FIREBREAK_TEST_DRIVER:-firecracker}
+tests='^(TestDemo|TestPromise19.*|TestAForkCrossesHostsAndARestartedNodeagentAdopts|TestARandomSequenceAgreesWithAModel)$'
 work=$(mktemp -d /var/tmp/firebreak-nested.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 payload=$work/disk/payload
@@ -27,7 +28,7 @@ cat >"$payload/run" <<EOF
 #!/bin/sh
 export FIREBREAK_TEST_PREFIX=\$(dirname "\$0") FIREBREAK_TEST_DRIVER=$driver TMPDIR=/var/tmp
 "\$FIREBREAK_TEST_PREFIX/conformance.test" -test.v -test.timeout 40m -test.run TestConformance &&
-  "\$FIREBREAK_TEST_PREFIX/e2e.test" -test.v -test.timeout 60m -test.run '${FIREBREAK_TEST_RUN:-^TestDemo$}'
+  "\$FIREBREAK_TEST_PREFIX/e2e.test" -test.v -test.timeout 60m -test.run '${FIREBREAK_TEST_RUN:-$tests}'
 EOF
 chmod +x "$payload/run"
 
@@ -89,7 +90,7 @@ if [ "$driver" = qemu-kvm ]; then
 fi
 /sbin/mkfs.ext4 -q -d "$work/disk" "$work/disk.ext4" 16G >/dev/null
 
-timeout 100m qemu-system-x86_64 -M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m 4G \
+timeout 100m qemu-system-x86_64 -M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m 6G \
   -nodefaults -nic none -display none -no-reboot -serial stdio \
   -kernel share/firebreak/images/base/vmlinux -initrd "$work/initramfs.cpio" \
   -append "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off no_timer_check tsc=reliable" \

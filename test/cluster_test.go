@@ -37,16 +37,16 @@ func TestACounterGoesOnInSixteenChildrenAcrossThreeHosts(t *testing.T) {
 	h, decoy := w.target(t), w.target(t)
 	root := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t, h.v4, h.v6)})
 	// This one counts by itself, too.
-	root.sh(`(n=0; while [ $n -lt 3000 ]; do n=$((n+1)); echo $n >/run/next; mv /run/next /run/ticks; sleep 2; done) >/dev/null 2>&1 &`)
+	root.sh(`mkfifo /run/never; (for ((n = 1; n < 3000; n++)); do echo $n >>/run/ticks; read -rt 1 <>/run/never; done) >/dev/null 2>&1 &`)
 	root.startCounter()
 	parent := root.fork(1)[0]
 	parent.sh("head -c 24M /dev/urandom >/dev/shm/work; " + readCounter + "; " + readCounter)
-	ticks := parent.sh("cat /run/ticks")
+	ticks := parent.sh("tail -n1 /run/ticks")
 
 	children := parent.forkTo(spread, 16)
 	equal(t, "where they are", hostsOf(children), "map[host1:5 host2:6 host3:5]")
 	for _, child := range children {
-		output, command := child.try(`%s; %[1]s; until [ $(cat /run/ticks) -gt $((%s + 1)) ]; do sleep 0.5; done
+		output, command := child.try(`%s; %[1]s; until grep -qx $((%s + 3)) /run/ticks; do sleep 0.5; done
 			nc -zw30 %s 80 && nc -zw30 %s 80 && echo reached; nc -zw30 %s 80; nc -zw30 %s 80`, readCounter, ticks, h.v4, h.v6, decoy.v4, decoy.v6)
 		equal(t, "what it says", output, "3\n4\nreached")
 		contains(t, denials(command), decoy.v4+":80: not in scope", "["+decoy.v6+"]:80: not in scope")
@@ -112,10 +112,9 @@ func TestPromise09NoGuestReachesAnyMachineOfTheCluster(t *testing.T) {
 		check(t, m.ServeTCP(9, func(*net.TCPConn) { hits.Add(1) }))
 	}
 	for _, g := range []guest{g, g.forkTo(on("host2"), 1)[0]} {
-		for i, m := range w.cluster.Machines {
-			v6 := fmt.Sprint("2001:db8:ffff::", 11+i)
-			_, command := g.try("nc -zw5 %s 9; nc -zw5 %s 9", m.Addr, v6)
-			contains(t, denials(command), m.Addr+":9: forbidden: an address of a Firebreak host", v6+"]:9: forbidden")
+		for _, m := range w.cluster.Machines {
+			_, command := g.try("nc -zw5 %s 9; nc -zw5 %s 9", m.Addr, m.Addr6)
+			contains(t, denials(command), m.Addr+":9: forbidden: an address of a Firebreak host", m.Addr6+"]:9: forbidden")
 		}
 		equal(t, "the control", g.sh("curl -s 192.0.2.99"), "not ours")
 	}

@@ -16,6 +16,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
 //go:embed testdata/*.py
@@ -34,8 +35,30 @@ func (g guest) install(script string) {
 // reply to a later one proves that.
 const settle = "dig +tries=5 settle.test >/dev/null"
 
+// fromEachKindOfGuest runs a promise's test in a world where guest makes each kind.
+func fromEachKindOfGuest(t *testing.T, test func(*testing.T, *world)) {
+	t.Run("New", func(t *testing.T) { test(t, shared(t)) })
+	t.Run("ForkOnAnotherHost", func(t *testing.T) {
+		w := *twoHosts(t)
+		w.forks = true
+		test(t, &w)
+	})
+}
+
+// guestsHost is the machine that guest's sandboxes run on.
+func (w *world) guestsHost() target {
+	if w.forks {
+		m := w.cluster.Service(pki.NodeAgent, "host2").Machine
+		return target{m.Node, m.Addr, m.Addr6}
+	}
+	return target{w.Host, lab.HostAddr, lab.HostAddr6}
+}
+
 func TestPromise01NothingReachesWhatIsOutOfScope(t *testing.T) {
-	w := shared(t)
+	fromEachKindOfGuest(t, nothingReaches)
+}
+
+func nothingReaches(t *testing.T, w *world) {
 	inScope, decoy, excluded := w.target(t), w.target(t), w.target(t)
 	g := w.guest(t, inScope.v4, inScope.v6, excluded.v4, excluded.v6, "!"+excluded.v4, "!"+excluded.v6)
 	g.install("frames.py")
@@ -99,8 +122,9 @@ func (w *world) resolve(t *testing.T, name string, records ...string) {
 	check(t, w.Resolver.Set(name, records...))
 }
 
-func TestPromise02OneSpellingIsCheckedAndDialled(t *testing.T) {
-	w := shared(t)
+func TestPromise02OneSpellingIsCheckedAndDialled(t *testing.T) { fromEachKindOfGuest(t, oneSpelling) }
+
+func oneSpelling(t *testing.T, w *world) {
 	shop, decoy := w.target(t), w.target(t)
 	for _, name := range []string{"shop.test", "xn--bcher-kva.test", "a.b.api.shop.test"} {
 		w.resolve(t, name, "A "+shop.v4, "AAAA "+shop.v6)
@@ -143,7 +167,10 @@ func TestPromise02OneSpellingIsCheckedAndDialled(t *testing.T) {
 }
 
 func TestPromise03AddressesInDisguiseReachNothing(t *testing.T) {
-	w := shared(t)
+	fromEachKindOfGuest(t, addressesInDisguise)
+}
+
+func addressesInDisguise(t *testing.T, w *world) {
 	// The decoy also holds each IPv6 address that stands for its IPv4 one, as a gateway would.
 	tunnels := []string{"64:ff9b::c633:6464", "2002:c633:6464::1", "2001:0:c633:6464::39cc:9b9b"}
 	const v4 = "198.51.100.100"
@@ -172,13 +199,17 @@ func TestPromise03AddressesInDisguiseReachNothing(t *testing.T) {
 func (w *world) trap(t *testing.T) (port int, hits *atomic.Int32) {
 	t.Helper()
 	port, hits = 20000+int(names.Add(1)), new(atomic.Int32)
-	check(t, w.Host.ServeTCP(port, func(*net.TCPConn) { hits.Add(1) }))
+	check(t, w.guestsHost().ServeTCP(port, func(*net.TCPConn) { hits.Add(1) }))
 	return port, hits
 }
 
 func TestPromise04AnAllowedNameCannotLeadToADeniedAddress(t *testing.T) {
-	w := shared(t)
+	fromEachKindOfGuest(t, namesLeadNowhereDenied)
+}
+
+func namesLeadNowhereDenied(t *testing.T, w *world) {
 	good, excluded, aliased := w.target(t), w.target(t), w.target(t)
+	host := w.guestsHost()
 	port, hits := w.trap(t)
 	w.resolve(t, "vault.rebind.test", "A "+aliased.v4)
 	g := w.guest(t, "*.rebind.test", "!"+excluded.v4, "!"+excluded.v6, "!vault.rebind.test")
@@ -187,7 +218,7 @@ func TestPromise04AnAllowedNameCannotLeadToADeniedAddress(t *testing.T) {
 	equal(t, "at first", g.sh("curl -s app.rebind.test"), "hello from "+good.v4)
 	for record, reason := range map[string]string{
 		"A " + excluded.v4: "excluded by", "AAAA " + excluded.v6: "excluded by", "CNAME vault.rebind.test.": "excluded by vault.rebind.test",
-		"A 127.0.0.1": "loopback", "AAAA ::1": "loopback", "A " + lab.HostAddr: "Firebreak host", "AAAA " + lab.HostAddr6: "Firebreak host",
+		"A 127.0.0.1": "loopback", "AAAA ::1": "loopback", "A " + host.v4: "Firebreak host", "AAAA " + host.v6: "Firebreak host",
 	} {
 		w.resolve(t, "app.rebind.test", record)
 		output, command := g.try("getent ahosts app.rebind.test")
@@ -195,7 +226,7 @@ func TestPromise04AnAllowedNameCannotLeadToADeniedAddress(t *testing.T) {
 		contains(t, denials(command), "app.rebind.test: it resolves to an address that is denied: ", reason)
 	}
 	// Nor has the name opened those addresses to a guest that knows them anyway.
-	g.try("for host in %s %s %s; do nc -zw5 $host 80; done; nc -zw5 %s %d", excluded.v4, excluded.v6, aliased.v4, lab.HostAddr, port)
+	g.try("for host in %s %s %s; do nc -zw5 $host 80; done; nc -zw5 %s %d", excluded.v4, excluded.v6, aliased.v4, host.v4, port)
 
 	w.resolve(t, "app.rebind.test", "A "+excluded.v4, "A "+good.v4)
 	equal(t, "a mixed answer", g.sh("dig +short app.rebind.test"), good.v4)
@@ -219,7 +250,10 @@ func TestPromise04AnAllowedNameCannotLeadToADeniedAddress(t *testing.T) {
 }
 
 func TestPromise05NoResolverHearsANameOutsideScope(t *testing.T) {
-	w := shared(t)
+	fromEachKindOfGuest(t, noResolverHears)
+}
+
+func noResolverHears(t *testing.T, w *world) {
 	inScope, err := w.AddResolver("198.51.100.53", "2001:db8:53::1")
 	check(t, err)
 	outside, err := w.AddResolver("198.51.100.54")

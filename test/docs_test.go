@@ -49,7 +49,7 @@ func TestTheREADMEWorksAsWritten(t *testing.T) {
 	cmd.Dir, cmd.Env = w.dir, w.dev.Command(t.Context()).Env
 	r := w.finish(t, cmd)
 	equal(t, "its status", r.exit, 0)
-	contains(t, r.stdout, "in 198.51.100.2:443 in scope by 198.51.100.0/28", "out 198.51.100.9 excluded", "command.end", `portid="80"><state state="open"`)
+	contains(t, r.stdout, "in 198.51.100.2:443 in scope by 198.51.100.0/28", "out 198.51.100.9 excluded", "command.end", "└── sb-", `portid="80"><state state="open"`)
 	contains(t, r.stderr, "not in scope")
 }
 

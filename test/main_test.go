@@ -49,7 +49,9 @@ type world struct {
 	dev     *lab.Dev
 	cluster *lab.Cluster
 	access  *lab.Access
-	dir     string
+	// forks has guest return a fork on host2 of a sandbox on host1.
+	forks bool
+	dir   string
 }
 
 func buildWorld() (*world, error) {
@@ -195,7 +197,11 @@ type guest struct {
 // guest starts a sandbox in a new engagement with the given rules.
 func (w *world) guest(t *testing.T, rules ...string) guest {
 	t.Helper()
-	return w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t, rules...), Ttl: durationpb.New(time.Hour)})
+	req := &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t, rules...), Ttl: durationpb.New(time.Hour)}
+	if w.forks {
+		return w.createOn(t, "host1", req).forkTo(on("host2"), 1)[0]
+	}
+	return w.create(t, req)
 }
 
 func (w *world) create(t *testing.T, req *firebreakv1.CreateSandboxRequest) guest {

@@ -276,12 +276,12 @@ func TestAFullDiskRefusesAndDamagesNoSnapshot(t *testing.T) {
 		}
 	}
 	files := func() string {
-		return regexp.MustCompile(`(?m)^(.*/output/.*|\w+ holds .*)\n?`).ReplaceAllString(w.footprint(t), "")
+		return regexp.MustCompile(`(?m)^(.*/(output|faults)/.*|\w+ holds .*)\n?`).ReplaceAllString(w.footprint(t), "")
 	}
-	before := files()
 
 	// It fills up in the middle of a snapshot, after the check for room.
 	point := arm(t, "snapshot.paused", w.config(t, "nodeagent").Dir)
+	before := files()
 	refused := make(chan error)
 	go func() {
 		_, err := w.Snapshot(t.Context(), g.GetId(), "bad")

@@ -59,7 +59,7 @@ type Cluster struct {
 // A Machine is one of a cluster's.
 type Machine struct {
 	*Node
-	Name, Addr, Dir string
+	Name, Addr, Addr6, Dir string
 }
 
 func (m *Machine) address(port int) string { return fmt.Sprint(m.Addr, ":", port) }
@@ -109,8 +109,9 @@ func (l *Lab) StartCluster(ctx context.Context, options ClusterOptions) (c *Clus
 
 // AddMachine adds one that runs nothing yet.
 func (c *Cluster) AddMachine(name string) (m *Machine, err error) {
-	m = &Machine{Name: name, Addr: fmt.Sprint("192.0.2.", 11+len(c.Machines)), Dir: filepath.Join(c.options.Dir, name)}
-	if m.Node, err = c.lab.AddNode(m.Addr, fmt.Sprint("2001:db8:ffff::", 11+len(c.Machines))); err != nil {
+	n := 11 + len(c.Machines)
+	m = &Machine{Name: name, Addr: fmt.Sprint("192.0.2.", n), Addr6: fmt.Sprint("2001:db8:ffff::", n), Dir: filepath.Join(c.options.Dir, name)}
+	if m.Node, err = c.lab.AddNode(m.Addr, m.Addr6); err != nil {
 		return nil, err
 	}
 	c.Machines = append(c.Machines, m)

@@ -67,7 +67,7 @@ func Main(ctx context.Context, env service.Env) error {
 	defer member.leave(ctx) // After the sandboxes, to report their ends.
 	shared := &templates{store: mesh.Store, host: host, peers: others}
 	sandboxes := sandbox.NewSet(sandbox.Options{
-		Node: node.GetName(), Host: host, Spool: mesh.Spool, Proxy: meshv1.NewProxyServiceClient(proxy), ProxySocket: config.ProxySocket,
+		Node: node.GetName(), Host: host, Spool: mesh.Spool, Proxy: proxy, ProxySocket: config.ProxySocket,
 		LostAfter: config.LostAfter, Template: shared.get, Report: member.report,
 	})
 	letGo := sandboxes.Leave

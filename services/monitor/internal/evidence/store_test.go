@@ -2,6 +2,7 @@ package evidence
 
 import (
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/mod/sumdb/note"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 )
 
 var shop = LogName{"acme", "shop"}
@@ -98,5 +100,23 @@ func TestALaterFormatIsRefused(t *testing.T) {
 	must(t, err)
 	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 2") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestOnlyASchedulerSealsALogAndNothingIsThrownAway(t *testing.T) {
+	s, err := open(t, filepath.Join(t.TempDir(), "db"))
+	must(t, err)
+	for _, producer := range []string{"proxy/a", "scheduler/a", "scheduler/b"} {
+		b := batch(shop, 1, 3)
+		b.Producer, b.Events[1].Kind = producer, engagement.CloseKind
+		must(t, s.Append(t.Context(), b))
+	}
+	sealed, err := s.Checkpoint(t.Context(), shop)
+	must(t, errors.Join(err, s.Append(t.Context(), batch(shop, 3, 4)), s.Append(t.Context(), batch(shop, 4, 4))))
+	if got := kinds(t, s, shop) + "; " + kinds(t, s, shop.Late()); got != "1 engagement.close 3 1 engagement.close; 3 1 3 4" {
+		t.Errorf("got %s", got)
+	}
+	if now, _ := s.Checkpoint(t.Context(), shop); now != sealed {
+		t.Error("the sealed log's checkpoint changed")
 	}
 }

@@ -155,3 +155,32 @@ func TestNothingRunsUnrecordedOrPastTheLimit(t *testing.T) {
 		}
 	})
 }
+
+func TestATimeoutDoesNotRunWhileTheVMIsPaused(t *testing.T) {
+	withGuest(t, []*guestv1.RunResponse{started}, func(t *testing.T, l *liar, table *Table) {
+		c, err := table.Start(t.Context(), "", spec, false)
+		l.clock.Stop()
+		time.Sleep(time.Hour)
+		if err != nil || c.State().GetState() != running || l.ctx.Err() != nil {
+			t.Errorf("after an hour's pause: %v, %v", c.State(), err)
+		}
+		l.clock.Start()
+		if <-c.Done(); c.State().GetState() != timedOut {
+			t.Errorf("got %v", c.State())
+		}
+	})
+}
+
+func TestOutputThatWentMissingIsCounted(t *testing.T) {
+	late := &guestv1.RunResponse{Item: started.GetItem(), StdoutMissing: 100}
+	withGuest(t, []*guestv1.RunResponse{late, kibi, success}, func(t *testing.T, _ *liar, table *Table) {
+		record := &meshv1.CommandRecord{Command: &firebreakv1.Command{Id: "cmd-1", State: running}, Timeout: spec.GetTimeout()}
+		if err := table.Inherit([]*meshv1.CommandRecord{record}); err != nil {
+			t.Fatal(err)
+		}
+		c, _ := table.Get("cmd-1")
+		if <-c.Done(); c.State().GetMissingOutputSize() != 100 || c.State().GetStdoutSize() != 1024 {
+			t.Errorf("got %v", c.State())
+		}
+	})
+}

@@ -2,10 +2,12 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"os"
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -13,7 +15,23 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
+// reachProxy comes before an attachment, so that no guest has a network while the proxy cannot be
+// asked what it denied.
+func (set *Set) reachProxy(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	for now := set.Proxy.GetState(); now != connectivity.Ready; now = set.Proxy.GetState() {
+		if set.Proxy.Connect(); !set.Proxy.WaitForStateChange(ctx, now) {
+			return errors.New("the host's proxy is down")
+		}
+	}
+	return nil
+}
+
 func (s *Sandbox) attachOnce() (err error) {
+	if err := s.set.reachProxy(s.ctx); err != nil {
+		return err
+	}
 	var files handoff.Files
 	defer func() { files.Close() }()
 	if files.Socket, err = s.machine.PacketSocket(); err != nil {

@@ -177,7 +177,7 @@ func (s *Sandbox) newCommands(adopt bool) (err error) {
 			return err
 		}
 	}
-	if s.Commands, err = command.NewTable(s, s.set.Proxy, dir, command.DefaultLimits); err != nil || !adopt {
+	if s.Commands, err = command.NewTable(s, meshv1.NewProxyServiceClient(s.set.Proxy), dir, command.DefaultLimits); err != nil || !adopt {
 		return err
 	}
 	return s.Commands.Adopt()

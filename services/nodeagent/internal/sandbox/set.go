@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/singleflight"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -25,7 +26,7 @@ type Options struct {
 	Node        string
 	Host        *machine.Host
 	Spool       *spool.Spool
-	Proxy       meshv1.ProxyServiceClient
+	Proxy       *grpc.ClientConn
 	ProxySocket string
 	// LostAfter is how long VMs run without a Confirm.
 	LostAfter time.Duration
