@@ -55,5 +55,6 @@ if ! fresh initramfs "$key" || [ ! -f "$image/initramfs.cpio" ]; then
   stamp initramfs "$key"
 fi
 
-printf '{"format": 1, "digest": "%s"}\n' "$(digest "$parts"/{vmlinux,initramfs.cpio,root.erofs}.sha256)" >"$parts/image.json"
+printf '{"format": 1, "digest": "%s", "root": "%s"}\n' \
+  "$(digest "$parts"/{vmlinux,initramfs.cpio,root.erofs}.sha256)" "$(cat "$parts/root.erofs.sha256")" >"$parts/image.json"
 cmp -s "$parts/image.json" "$image/image.json" || install -m 644 "$parts/image.json" "$image/image.json"

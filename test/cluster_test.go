@@ -11,11 +11,14 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/demo"
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -76,7 +79,9 @@ func TestACounterGoesOnInSixteenChildrenAcrossThreeHosts(t *testing.T) {
 	if total := sent["host1"] + sent["host2"] + sent["host3"]; total < 48<<20 || total > 60<<20 {
 		t.Errorf("the hosts sent %v", sent)
 	}
-	t.Logf("the hosts sent %v", sent)
+	if sent["host2"]+sent["host3"] == 0 {
+		t.Errorf("the source sent everything: %v", sent)
+	}
 	parent.verifyLog()
 }
 
@@ -190,6 +195,11 @@ func TestRacingRequestsNeverOverfillAHost(t *testing.T) {
 		equal(t, "its count", w.own(t, &firebreakv1.Sandbox{Id: id}).count(), "1")
 	}
 	equal(t, "VMs", len(w.vmms()), 4)
+	fork = append(fork[:3:3], "-e", name, "--request-id", "last")
+	check(t, w.DeleteSandbox(t.Context(), parent.GetId()))
+	last := w.own(t, &firebreakv1.Sandbox{Id: w.ok(t, fork...)})
+	check(t, w.DeleteSnapshot(t.Context(), kept.GetId()))
+	equal(t, "a retry after its source has gone", w.ok(t, fork...), last.GetId())
 }
 
 func TestEmulationNeedsThePlatformAndTheEngagement(t *testing.T) {
@@ -214,6 +224,28 @@ func TestEmulationNeedsThePlatformAndTheEngagement(t *testing.T) {
 		contains(t, w.cli(t, append([]string{"sandbox"}, args...)...).stderr, "has working KVM, and the platform does not allow emulation")
 	}
 	equal(t, "VMs", len(w.vmms()), 1)
+}
+
+func TestAHostThatLostKVMDoesNotEmulateItsSandboxes(t *testing.T) {
+	if testenv.Driver() != "qemu-emulated" {
+		t.Skip("needs hosts that emulate, and this run is on " + testenv.Driver())
+	}
+	w := twoHosts(t)
+	g := w.persistent(t)
+	nodeagent := w.cluster.Service(pki.NodeAgent, g.GetNode())
+	nodeagent.Stop()
+	// A fake for one fault: the record says that it last ran on KVM.
+	path, record := filepath.Join(nodeagent.Config.Dir, "vms", g.GetId(), "record"), &meshv1.VMRecord{}
+	encoded, err := os.ReadFile(path)
+	check(t, errors.Join(err, proto.Unmarshal(encoded, record)))
+	record.Sandbox.Isolation = firebreakv1.Isolation_ISOLATION_KVM
+	encoded, err = proto.Marshal(record)
+	check(t, errors.Join(err, os.WriteFile(path, encoded, 0o600), syscall.Kill(w.vmms()[g.GetId()], syscall.SIGKILL)))
+	w.revive(t, nodeagent)
+	g.awaitState(firebreakv1.SandboxState_SANDBOX_STATE_FAILED)
+	contains(t, g.now().GetStateReason(), "now only emulates")
+	_, err = os.Stat(filepath.Join(filepath.Dir(path), "disk.ext4"))
+	check(t, errors.Join(err, countIs(len(w.vmms()), 0)))
 }
 
 func TestDrain(t *testing.T) {
@@ -258,10 +290,11 @@ func TestAnIncompatibleHostIsOfferedTheDisk(t *testing.T) {
 	kept, sleeper := g.snapshot(""), w.fork(t, &firebreakv1.ForkSandboxRequest{Source: forkOf(g.GetId(), 1).GetSource(), Count: 1, Persistent: true})[0]
 	w.ok(t, "sandbox", "hibernate", sleeper.GetId())
 
-	// A second host runs another release, whose image has another digest.
+	// A second host runs another release, with another image.
 	release := filepath.Join(w.dir, "release")
 	output, err := exec.Command("sh", "-ec", `mkdir -p "$2"; cp -r "$1/bin" "$1/share" "$2"; [ ! -d "$1/libexec" ] || cp -r "$1/libexec" "$2"
-		sed -i "s/[0-9a-f]\{64\}/$(printf %064d 1)/" "$2/share/firebreak/images/base/image.json"`, "sh", string(testenv.Prefix()), release).CombinedOutput()
+		cd "$2/share/firebreak/images/base"; truncate -s +4096 root.erofs
+		printf '{"format": 1, "digest": "%064d", "root": "%s"}' 1 $(sha256sum <root.erofs | cut -c-64) >image.json`, "sh", string(testenv.Prefix()), release).CombinedOutput()
 	if err != nil {
 		t.Fatalf("%v: %s", err, output)
 	}

@@ -34,13 +34,14 @@ var crashPoints = []struct {
 	{"snapshot.reserved", pki.Scheduler, "snapshot"}, {"snapshot.paused", pki.NodeAgent, "snapshot"}, {"snapshot.written", pki.NodeAgent, "snapshot"},
 	{"snapshot.committed", pki.NodeAgent, "snapshot"}, {"snapshot.taken", pki.Scheduler, "snapshot"},
 
-	{"launch.reserved", pki.Scheduler, "fork"}, {"snapshot.paused", pki.NodeAgent, "fork"}, {"drop.erased", pki.Scheduler, "fork"},
+	{"launch.reserving", pki.Scheduler, "fork"}, {"snapshot.paused", pki.NodeAgent, "fork"}, {"drop.erased", pki.Scheduler, "fork"},
 	{"transfer.serving", pki.NodeAgent, "fork"}, {"transfer.receiving", pki.NodeAgent, "fork"}, {"transfer.received", pki.NodeAgent, "fork"},
 
 	{"delete.marked", pki.Scheduler, "delete"}, {"delete.recorded", pki.NodeAgent, "delete"}, {"delete.destroyed", pki.Scheduler, "delete"},
 	{"drop.unlisted", pki.NodeAgent, "delete a snapshot"}, {"close.marked", pki.Scheduler, "close"},
 
-	{"create.saved", pki.NodeAgent, "roll back"}, {"snapshot.committed", pki.NodeAgent, "drain"}, {"move.hibernated", pki.Scheduler, "drain"},
+	{"create.saved", pki.NodeAgent, "roll back"}, {"launch.started", pki.Scheduler, "roll back"},
+	{"snapshot.committed", pki.NodeAgent, "drain"}, {"create.saved", pki.NodeAgent, "drain"}, {"move.hibernated", pki.Scheduler, "drain"},
 }
 
 func TestEveryNamedPointIsTested(t *testing.T) {
@@ -166,14 +167,10 @@ func TestPromise20NothingLeaksAndNoEventIsLostWhereverAServiceIsKilled(t *testin
 	before := w.clusterFootprint(t)
 	of := func(role pki.Role) []*lab.Service {
 		all := w.servicesIn(role)
-		switch role {
-		case pki.NodeAgent, pki.Proxy:
-			return all[:2] // The hosts that take part.
-		case pki.Etcd:
+		if role == pki.Etcd {
 			return all[sequenceOfMembers.Add(1)%3:][:1]
-		default:
-			return all
 		}
+		return all
 	}
 	others := map[string]pki.Role{
 		"create/create.restored": pki.Proxy, "create/create.saved": pki.Scheduler, "snapshot/snapshot.paused": pki.Etcd,
@@ -211,10 +208,7 @@ func TestPromise20NothingLeaksAndNoEventIsLostWhereverAServiceIsKilled(t *testin
 					})
 				}
 				for _, g := range c.result() {
-					eventually(t, func() error { // Its host may still be reconnecting.
-						_, err := w.Exec(t.Context(), g.GetId(), shell("true"))
-						return err
-					})
+					g.reachable()
 					equal(t, "its count", g.count(), "1")
 				}
 				eventually(t, func() error {

@@ -104,12 +104,19 @@ func TestAHostJoinsOnceAndCanBeRemoved(t *testing.T) {
 
 	contains(t, w.cli(t, "node", "remove", "host1").stderr, "is up")
 	nodeagent.Stop()
+	refused(w.ok(t, "node", "token", "host1"), "has sandboxes")
 	contains(t, w.ok(t, "node", "remove", "host1", "--json"), `{"id":"host1"`)
 	equal(t, "its sandbox", g.now().GetState(), firebreakv1.SandboxState_SANDBOX_STATE_LOST)
 	equal(t, "hosts", w.ok(t, "node", "list", "--json"), "")
 	_, err = renew(credentialsOf(t, proxy))
 	wantCode(t, err, codes.FailedPrecondition, "must join again")
+	contains(t, fmt.Sprint(nodeagent.Start(t.Context())), "must join again")
 	check(t, w.DeleteSandbox(t.Context(), g.GetId()))
+
+	proxy.Stop()
+	check(t, w.cluster.Join(t.Context(), m, w.ok(t, "node", "token", "host1")))
+	w.revive(t, proxy, nodeagent)
+	eventually(t, func() error { return countIs(len(w.vmms()), 0) })
 }
 
 func TestMistakesInSettingUpAClusterFail(t *testing.T) {

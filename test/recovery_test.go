@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
@@ -196,10 +197,7 @@ func TestAHostThatIsCutOff(t *testing.T) {
 	})
 	time.Sleep(time.Until(began.Add(lostAfter - 10*time.Second)))
 	check(t, w.cluster.Heal())
-	eventually(t, func() error {
-		_, err := w.Exec(t.Context(), g.GetId(), shell("true"))
-		return err
-	})
+	g.reachable()
 	equal(t, "back in time", g.sh("%s; until curl -sm2 %s; do :; done", readCounter, h.v4), "1\nhello from "+h.v4)
 	w.ok(t, "engagement", "close", expiring.GetEngagement())
 
@@ -226,15 +224,89 @@ func TestAHostThatIsCutOff(t *testing.T) {
 		t.Errorf("a lost sandbox sent %d packets when its host was back", more)
 	}
 	durable.awaitState(running)
-	eventually(t, func() error {
-		_, err := w.Exec(t.Context(), durable.GetId(), shell("true"))
-		return err
-	})
+	durable.reachable()
 	equal(t, "the persistent one", durable.sh("cat /note; ls /run/count 2>/dev/null || echo no process"), "kept\nno process")
 	equal(t, "the other", g.now().GetState(), firebreakv1.SandboxState_SANDBOX_STATE_LOST)
 	contains(t, w.ok(t, "events", "-e", name, "--sandbox", g.GetId()), "sandbox.freeze", "its host is cut off", "sandbox.lost", "sandbox.end")
 	w.ok(t, "engagement", "close", name)
 	w.nothingNewInCluster(t, before)
+}
+
+func TestANodeagentThatRestartsWhileCutOffStillContains(t *testing.T) {
+	w := threeHosts(t)
+	nodeagent := w.cluster.Service(pki.NodeAgent, "host3")
+	g := w.createOn(t, "host3", &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t)})
+	g.startCounter()
+	g.sh(spin)
+	brief := w.createOn(t, "host3", &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement(), Ttl: durationpb.New(8 * time.Second)})
+	pids := w.vmms()
+	nodeagent.Kill()
+	check(t, w.cluster.Partition(nodeagent.Machine))
+	contains(t, fmt.Sprint(nodeagent.Start(t.Context())), "etcd at")
+	check(t, errors.Join(ended(pids[brief.GetId()]), w.cluster.Heal()))
+	equal(t, "whether the other is frozen", isFrozen(t, pids[g.GetId()]), true)
+	w.revive(t, nodeagent)
+	g.reachable()
+	equal(t, "afterwards", g.count(), "1")
+}
+
+// reachable waits for the scheduler's connection to a host that has come back.
+func (g guest) reachable() {
+	g.t.Helper()
+	eventually(g.t, func() error {
+		_, err := g.w.Exec(g.t.Context(), g.GetId(), shell("true"))
+		return err
+	})
+}
+
+func TestACallThatComesLateOrIsUndoneLosesNothing(t *testing.T) {
+	w := twoHosts(t)
+	g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Persistent: true})
+	g.startCounter()
+	kept := g.snapshot("")
+	g.count()
+	nodeagent, scheduler := w.cluster.Service(pki.NodeAgent, "host1"), w.servicesIn(pki.Scheduler)[0]
+
+	// A second scheduler's call for a hibernation that the first has called off.
+	host := meshv1.NewNodeServiceClient(w.dialService(t, nodeagent, credentialsOf(t, scheduler).Client(pki.NodeAgent)))
+	_, err := host.TakeSnapshot(t.Context(), &meshv1.TakeSnapshotRequest{Record: &meshv1.SnapshotRecord{
+		Purpose: meshv1.Purpose_PURPOSE_HIBERNATE, Snapshot: &firebreakv1.Snapshot{Id: "snap-late", Tenant: "default", Engagement: g.GetEngagement(), Sandbox: g.GetId()},
+	}})
+	check(t, err)
+	g.reachable()
+	equal(t, "after a late hibernation", g.count(), "2")
+
+	// A roll-back's new VM has started, but its scheduler dies and its snapshot is deleted.
+	waiting := armIn(t, "launch.started", scheduler)
+	var rolling sync.WaitGroup
+	rolling.Go(func() { _, _ = w.RollBack(t.Context(), g.GetId(), kept.GetId()) })
+	waiting.await()
+	check(t, w.DeleteSnapshot(t.Context(), kept.GetId()))
+	scheduler.Kill()
+	waiting.release()
+	w.revive(t, scheduler)
+	rolling.Wait()
+	eventually(t, func() error { return w.settled(t) })
+	equal(t, "after a roll-back that was undone", g.count(), "3")
+	equal(t, "ends", len(g.events("sandbox.end")), 0)
+}
+
+func TestAMemberOfEtcdThatIsCutOffFromTheOthersIsPassedOver(t *testing.T) {
+	w := threeHosts(t)
+	g, member := w.guest(t), w.servicesIn(pki.Etcd)[2]
+	check(t, w.Router.Firewall(fmt.Sprintf("ip daddr %s tcp dport 2380 drop\nip saddr %[1]s tcp dport 2380 drop", member.Machine.Addr)))
+	defer w.cluster.Heal() //nolint:errcheck // The next test would fail.
+	status := etcdserverpb.NewMaintenanceClient(w.dialService(t, member, credentialsOf(t, member).Client(pki.Etcd)))
+	eventually(t, func() error {
+		reply, err := status.Status(t.Context(), &etcdserverpb.StatusRequest{})
+		return errors.Join(err, countIs(int(min(reply.GetLeader(), 1)), 0))
+	})
+	g.reachable()
+	for range 10 {
+		_, err := w.GetSandbox(t.Context(), g.GetId())
+		check(t, err)
+	}
+	g.forkTo(spread, 3)
 }
 
 func TestExpiryFreezesAndLaterCloses(t *testing.T) {
@@ -301,14 +373,14 @@ func TestAFanOutSurvivesTheLeaderAndAMemberOfEtcd(t *testing.T) {
 		},
 	}
 	for who, find := range leaders {
-		for _, at := range testenv.Size([]string{"launch.started"}, []string{"launch.reserved", "snapshot.taken", "launch.started"}) {
+		for _, at := range testenv.Size([]string{"launch.started"}, []string{"launch.reserving", "snapshot.taken", "launch.started"}) {
 			t.Run(who+"/"+at, func(t *testing.T) {
 				victim, schedulers := find(t), w.servicesIn(pki.Scheduler)
 				if schedulers[1] == victim {
 					slices.Reverse(schedulers)
 				}
 				client, waiting := w.through(t, schedulers...), armIn(t, at, schedulers[0])
-				req := forkOf(parent.GetId(), uint32(testenv.Size(6, 16)))
+				req := forkOf(parent.GetId(), uint32(testenv.Size(6, 34)))
 				req.Placement, req.RequestId = spread, uniqueName("request")
 				var children []guest
 				var errs []error
@@ -325,10 +397,7 @@ func TestAFanOutSurvivesTheLeaderAndAMemberOfEtcd(t *testing.T) {
 				want := []string{parent.GetId()}
 				for _, child := range children {
 					want = append(want, child.GetId())
-					eventually(t, func() error { // A member that has gone may still fail a call.
-						_, err := client.Exec(t.Context(), child.GetId(), shell("true"))
-						return err
-					})
+					child.reachable()
 					equal(t, "its count", child.count(), "2")
 				}
 				again := []string{parent.GetId()}

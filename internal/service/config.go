@@ -72,6 +72,8 @@ type NodeAgentConfig struct {
 	LostAfter time.Duration `yaml:"lost_after,omitempty"`
 	// StopVMs has them stop with the nodeagent, as under dev, rather than wait for the next.
 	StopVMs bool `yaml:"stop_vms,omitempty"`
+	// AssumeEmulationAllowed, as under dev, lets a host that has lost KVM emulate the sandboxes that it has.
+	AssumeEmulationAllowed bool `yaml:"assume_emulation_allowed,omitempty"`
 }
 
 // Check names what a nodeagent cannot do without.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -16,6 +17,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 const (
@@ -115,11 +117,16 @@ func (s *Store) Close() error { return s.Client.Close() }
 func commit(ctx context.Context, client *clientv3.Client, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
 	bounded, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	reply, err := client.Txn(bounded).If(conditions...).Then(changes...).Commit()
-	if err != nil {
-		return false, unavailable(ctx, err)
+	for {
+		// A member that is cut off from the others then refuses at once, having done nothing.
+		reply, err := client.Txn(clientv3.WithRequireLeader(bounded)).If(conditions...).Then(changes...).Commit()
+		if err == nil {
+			return reply.Succeeded, nil
+		}
+		if !errors.Is(err, rpctypes.ErrNoLeader) || !wait.Sleep(bounded, 20*time.Millisecond) {
+			return false, unavailable(ctx, err)
+		}
 	}
-	return reply.Succeeded, nil
 }
 
 func absent(key string) clientv3.Cmp { return clientv3.Compare(clientv3.CreateRevision(key), "=", 0) }

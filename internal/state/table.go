@@ -65,7 +65,8 @@ func unavailable(ctx context.Context, err error) error {
 func (t Table[T]) read(ctx context.Context, path string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	bounded, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	reply, err := t.client.Get(bounded, path, options...)
+	// The client asks another member if this one has no leader.
+	reply, err := t.client.Get(clientv3.WithRequireLeader(bounded), path, options...)
 	if err != nil {
 		return nil, unavailable(ctx, err)
 	}
@@ -232,7 +233,7 @@ func (t Table[T]) Changes(ctx context.Context, key Key) <-chan struct{} {
 	changed := make(chan struct{}, 1)
 	go func() {
 		for ctx.Err() == nil && t.client.Ctx().Err() == nil {
-			for range t.client.Watch(ctx, t.path(key), options...) {
+			for range t.client.Watch(clientv3.WithRequireLeader(ctx), t.path(key), options...) {
 				wait.Nudge(changed)
 			}
 			wait.Sleep(ctx, time.Second)

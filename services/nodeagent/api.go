@@ -49,6 +49,9 @@ func (a *api) CreateVM(ctx context.Context, req *meshv1.CreateVMRequest) (*meshv
 }
 
 func (a *api) DeleteVMs(ctx context.Context, req *meshv1.DeleteVMsRequest) (*meshv1.DeleteVMsResponse, error) {
+	if req.GetVm() != "" {
+		return &meshv1.DeleteVMsResponse{}, a.final(ctx, a.sandboxes.Retire(ctx, req.GetVm()))
+	}
 	return &meshv1.DeleteVMsResponse{}, a.final(ctx, a.sandboxes.Delete(ctx, req.GetSandbox(), req.GetReason(), rpc.Actor(ctx)))
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -21,6 +22,7 @@ import (
 
 const (
 	censusInterval = time.Second
+	mendPatience   = 2 * time.Second
 	// snapshotCensus is how many counts of VMs there are to one of snapshots.
 	snapshotCensus = 5
 )
@@ -31,6 +33,7 @@ type census struct {
 	store     *state.Store
 	member    *membership
 	sandboxes *sandbox.Set
+	mending   singleflight.Group
 
 	mu sync.Mutex
 	// revisions are those of the engagements whose expiry has been read.
@@ -68,7 +71,7 @@ func (c *census) recover(ctx context.Context) error {
 }
 
 func (c *census) recoverOne(ctx context.Context, vm string, claim *meshv1.Claim) (err error) {
-	record := c.sandboxes.Stored(vm)
+	record := c.sandboxes.Record(vm)
 	if claim == nil && record != nil {
 		if claim, err = c.claimUnclaimed(ctx, vm, record); err != nil {
 			return err
@@ -160,15 +163,13 @@ func (c *census) count(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	c.mendAll(ctx, before, claims)
 	var errs []error
-	for vm := range before {
-		switch claim := claims[vm]; {
-		case claim == nil:
-			errs = append(errs, c.sandboxes.Sweep(ctx, vm))
-		case claim.GetLost():
-			errs = append(errs, c.bootAgain(ctx, claim))
-		}
-	}
+	c.sandboxes.Unpark(func(vm, tenant, snapshot string) bool {
+		_, err := c.store.Snapshots.Get(ctx, state.Key{tenant, snapshot})
+		errs = append(errs, state.IgnoreNotFound(err))
+		return claims[vm] != nil && state.IsNotFound(err)
+	})
 	for vm, claim := range claims {
 		if !after[vm] && claim.GetStart() == nil && !c.member.reporting(vm) {
 			missing := &meshv1.ExitRecord{Node: c.member.name, Tenant: claim.GetTenant(), Sandbox: claim.GetSandbox(), Vm: vm, Failed: true, Reason: "its host no longer has it"}
@@ -191,8 +192,52 @@ func (c *census) count(ctx context.Context) error {
 	return errors.Join(append(errs, c.member.sendReports(ctx))...)
 }
 
+// mendAll deals with the VMs that have no claim or are lost. It waits for them only a moment, so that
+// none can hold up the rest, but that is enough for each to have been told to end.
+func (c *census) mendAll(ctx context.Context, vms map[string]bool, claims map[string]*meshv1.Claim) {
+	var waits []<-chan singleflight.Result
+	for vm := range vms {
+		if claim := claims[vm]; claim == nil || claim.GetLost() {
+			waits = append(waits, c.mending.DoChan(vm, func() (_ any, err error) {
+				if claim == nil {
+					err = c.sweep(ctx, vm)
+				} else {
+					err = c.bootAgain(ctx, claim)
+				}
+				if err != nil && ctx.Err() == nil {
+					slog.Warn("cannot clear up a VM", "vm", vm, "error", err)
+				}
+				return nil, err
+			}))
+		}
+	}
+	patience := time.After(mendPatience)
+	for _, done := range waits {
+		select {
+		case <-done:
+		case <-patience:
+			return
+		}
+	}
+}
+
+// sweep removes a VM that has no claim. Its sandbox may well go on without it.
+func (c *census) sweep(ctx context.Context, vm string) error {
+	if who := c.sandboxes.Record(vm).GetSandbox(); who != nil {
+		stored, err := c.store.Sandboxes.Get(ctx, state.Key{who.GetTenant(), who.GetId()})
+		if now := stored.GetState(); err == nil && now != firebreakv1.SandboxState_SANDBOX_STATE_LOST && now != firebreakv1.SandboxState_SANDBOX_STATE_DELETING {
+			return c.sandboxes.Retire(ctx, vm)
+		}
+	}
+	return c.sandboxes.Sweep(ctx, vm)
+}
+
 // bootAgain is for a persistent sandbox that was declared lost while the host was cut off.
 func (c *census) bootAgain(ctx context.Context, claim *meshv1.Claim) error {
+	// The count that saw it may have been overtaken by the last call.
+	if now, err := c.store.Claims.Get(ctx, state.ClaimKey(claim)); !now.GetLost() {
+		return state.IgnoreNotFound(err)
+	}
 	if err := c.sandboxes.Stop(ctx, claim.GetVm()); err != nil {
 		return err
 	}

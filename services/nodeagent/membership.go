@@ -2,6 +2,7 @@ package nodeagent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"sync"
@@ -94,6 +95,9 @@ func (m *membership) register(ctx context.Context, diskFull bool) error {
 		host, err := m.store.Hosts.Read(tx, key)
 		if err != nil && !state.IsNotFound(err) {
 			return err
+		}
+		if host.GetRemoved() {
+			return errors.New("it has been removed from the cluster, and must join again")
 		}
 		m.store.Hosts.Write(tx, key, &meshv1.HostRecord{Node: m.node, Cordoned: host.GetCordoned()})
 		m.store.Nodes.Write(tx, key, m.node, clientv3.WithLease(lease.ID))

@@ -31,7 +31,7 @@ import (
 const memoryOvercommit = 4
 
 // Main runs the nodeagent.
-func Main(ctx context.Context, env service.Env) error {
+func Main(ctx context.Context, env service.Env) (err error) {
 	config := env.Config.NodeAgent
 	if err := config.Check(); err != nil {
 		return err
@@ -46,6 +46,11 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer host.Close()
+	defer func() {
+		if err != nil && ctx.Err() == nil {
+			err = errors.Join(err, sandbox.Contain(ctx, host))
+		}
+	}()
 	node, err := describe(env, host, listener.Addr())
 	if err != nil {
 		return err
@@ -68,7 +73,7 @@ func Main(ctx context.Context, env service.Env) error {
 	shared := &templates{store: mesh.Store, host: host, peers: others}
 	sandboxes := sandbox.NewSet(sandbox.Options{
 		Node: node.GetName(), Host: host, Spool: mesh.Spool, Proxy: proxy, ProxySocket: config.ProxySocket,
-		LostAfter: config.LostAfter, Template: shared.get, Report: member.report,
+		LostAfter: config.LostAfter, AssumeEmulationAllowed: config.AssumeEmulationAllowed, Template: shared.get, Report: member.report,
 	})
 	letGo := sandboxes.Leave
 	if config.StopVMs {
@@ -88,14 +93,14 @@ func Main(ctx context.Context, env service.Env) error {
 
 	var duties sync.WaitGroup
 	defer duties.Wait()
-	ctx, stop := context.WithCancel(ctx)
+	serving, stop := context.WithCancel(ctx)
 	defer stop()
-	duties.Go(func() { count.keep(ctx) })
-	duties.Go(func() { sandboxes.GuardDisk(ctx) })
+	duties.Go(func() { count.keep(serving) })
+	duties.Go(func() { sandboxes.GuardDisk(serving) })
 	duties.Go(func() {
 		// While it serves, since the host that it pulls from may be starting too.
-		base, _ := shared.get(ctx, machine.SizeOf(template.Base()))
-		if base.Release(); ctx.Err() == nil {
+		base, _ := shared.get(serving, machine.SizeOf(template.Base()))
+		if base.Release(); serving.Err() == nil {
 			env.Ready(node.GetAddress())
 		}
 	})

@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -35,7 +37,7 @@ type server struct {
 	upstream    gateway.Upstream
 
 	mu  sync.Mutex
-	vms map[string]*attached // By sandbox.
+	vms map[string][]*attached // By sandbox. One that is being rolled back has two.
 }
 
 type attached struct {
@@ -64,7 +66,7 @@ func Main(ctx context.Context, env service.Env) error {
 		spool:       mesh.Spool,
 		engagements: &standing.Registry{Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout},
 		upstream:    gateway.Upstream{Resolver: resolver, Pinger: pinger},
-		vms:         map[string]*attached{},
+		vms:         map[string][]*attached{},
 	}
 	if config.AnyPrivateNetwork {
 		s.engagements.Networks = policy.AllPrivateNetworks()
@@ -126,13 +128,14 @@ func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 	fault.Point("create.attached")
 	vm := &attached{who, g}
 	s.mu.Lock()
-	s.vms[who.GetSandbox()] = vm
+	s.vms[who.GetSandbox()] = append(s.vms[who.GetSandbox()], vm)
 	s.mu.Unlock()
 	link.Answer(nil)
 	link.Wait()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.vms[who.GetSandbox()] == vm {
+	s.vms[who.GetSandbox()] = slices.DeleteFunc(s.vms[who.GetSandbox()], func(other *attached) bool { return other == vm })
+	if len(s.vms[who.GetSandbox()]) == 0 {
 		delete(s.vms, who.GetSandbox())
 	}
 }
@@ -140,8 +143,8 @@ func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 func (s *server) gateway(sandbox string) (*gateway.Gateway, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if vm := s.vms[sandbox]; vm != nil {
-		return vm.gateway, nil
+	if vms := s.vms[sandbox]; len(vms) > 0 {
+		return vms[len(vms)-1].gateway, nil
 	}
 	return nil, status.Errorf(codes.NotFound, "%q is not attached", sandbox)
 }
@@ -167,7 +170,7 @@ func (s *server) FlushProxy(ctx context.Context, req *meshv1.FlushProxyRequest) 
 		return nil, err
 	}
 	s.mu.Lock()
-	for _, vm := range s.vms {
+	for _, vm := range slices.Concat(slices.Collect(maps.Values(s.vms))...) {
 		if vm.who.GetTenant() == req.GetTenant() && vm.who.GetEngagement() == req.GetEngagement() {
 			vm.gateway.Flush()
 		}

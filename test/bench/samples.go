@@ -65,7 +65,7 @@ func (r *rig) restoreBare(ctx context.Context) (*machine.Machine, error) {
 		return nil, err
 	}
 	defer base.Release()
-	m, err := r.bare.Restore(ctx, ids.New("bare"), machine.Identity{}, base)
+	m, err := r.bare.Restore(ctx, ids.New("bare"), machine.Start{}, base)
 	if err != nil {
 		return nil, err
 	}

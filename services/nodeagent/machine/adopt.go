@@ -50,13 +50,13 @@ func (m *Machine) readOrigin() (*meshv1.Manifest, error) {
 }
 
 // Adopt takes over a machine whose VMM an earlier process left running, in whatever state. It is
-// frozen until Thaw. On an error the VMM is left as it is.
+// Frozen, and its connections are ended when it next runs. On an error the VMM is left as it is.
 func (h *Host) Adopt(ctx context.Context, id string) (_ *Machine, err error) {
 	process, err := vmm.Find(h.Dir(id))
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{host: h, id: id, dir: h.Dir(id), uid: h.ownerOf(id)}
+	m := &Machine{host: h, id: id, dir: h.Dir(id), uid: h.ownerOf(id), resetDue: true}
 	if m.origin, err = m.readOrigin(); err != nil {
 		return nil, err
 	}
@@ -68,7 +68,7 @@ func (h *Host) Adopt(ctx context.Context, id string) (_ *Machine, err error) {
 	ctx, cancel = context.WithTimeout(ctx, controlTimeout)
 	defer cancel()
 	if m.vm, err = h.driver.Adopt(ctx, m.spec(), process); err == nil {
-		err = m.Freeze(ctx)
+		err = m.pause(ctx)
 	}
 	if err == nil {
 		err = m.connect()

@@ -20,7 +20,7 @@ import (
 // snapshotFormat changes with the devices that a driver gives a guest.
 const snapshotFormat = 2
 
-// saveTimeout bounds the rest of a bake, once its guest is up.
+// saveTimeout bounds saving a guest's memory.
 const saveTimeout = 10 * time.Minute
 
 // compatibility names the conditions under which saved memory can be restored. The image's digest
@@ -83,8 +83,8 @@ func (h *Host) bake(size Size) (err error) {
 	booting, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
 	defer cancel()
 	m := h.newMachine(ids.New(bakePrefix), size)
-	err = m.assemble(booting, Identity{Hostname: "sandbox"}, nil, func() error {
-		return errors.Join(m.linkImage(h.image.file(imageFile), h.image.digest), formatDisk(booting, m.path(diskFile), size))
+	err = m.assemble(booting, Start{Hostname: "sandbox"}, nil, func() error {
+		return errors.Join(m.linkImage(h.image.file(imageFile), h.image.root), formatDisk(booting, m.path(diskFile), size))
 	})
 	if err != nil {
 		if errors.Is(booting.Err(), context.DeadlineExceeded) {
@@ -99,7 +99,7 @@ func (h *Host) bake(size Size) (err error) {
 	if err := m.warm(ctx); err != nil {
 		return fmt.Errorf("running a first command: %w", err)
 	}
-	if err := m.vm.Pause(ctx); err != nil {
+	if err := m.pause(ctx); err != nil {
 		return err
 	}
 	draft, err := h.Snapshots.NewDraft(m.manifest(ids.New("template")))

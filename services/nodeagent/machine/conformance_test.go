@@ -164,7 +164,7 @@ func conform(t *testing.T, driver string) {
 		m := create(t, small)
 		sh(t, m, "echo kept >/note; rm /etc/resolv.conf; mkdir -p /etc/resolv.conf/x; sync")
 		check(t, m.Stop())
-		again, err := host.Reboot(t.Context(), m.id, Identity{Hostname: m.id}, small)
+		again, err := host.Reboot(t.Context(), m.id, Start{Hostname: m.id}, small)
 		check(t, err)
 		defer again.Destroy() //nolint:errcheck // Checked by another case.
 		if got := sh(t, again, "cat /note"); got != "kept" {
@@ -187,7 +187,7 @@ func conform(t *testing.T, driver string) {
 	t.Run("ACorruptSnapshotIsAnErrorAndLeavesNothing", func(t *testing.T) {
 		broken := fakeTemplate(t, host, small, template)
 		defer broken.Release()
-		if m, err := host.Restore(t.Context(), "corrupt", Identity{}, broken); err == nil {
+		if m, err := host.Restore(t.Context(), "corrupt", Start{}, broken); err == nil {
 			t.Errorf("restored; destroying it: %v", m.Destroy())
 		}
 		nothingLeft(t, host, "corrupt", 0)
@@ -203,7 +203,7 @@ func conform(t *testing.T, driver string) {
 func restore(t *testing.T, host *Host, from *snapshot.Snapshot) *Machine {
 	t.Helper()
 	id := ids.New("vm")
-	m, err := host.Restore(t.Context(), id, Identity{Hostname: id, New: !from.IsTemplate()}, from)
+	m, err := host.Restore(t.Context(), id, Start{Hostname: id, New: !from.IsTemplate()}, from)
 	check(t, err)
 	t.Cleanup(func() { _ = m.Destroy() })
 	return m

@@ -58,8 +58,9 @@ type Host struct {
 	// cannotSnapshot is why running machines cannot be saved here, or nil.
 	cannotSnapshot error
 	baking         singleflight.Group
-	// starting is a semaphore. More starts at once would only all finish later.
-	starting chan struct{}
+	// starting has a semaphore for each snapshot's directory. More starts at once would only all
+	// finish later; with one for the whole host, copies of a guest that stalls would hold up the rest.
+	starting sync.Map
 
 	mu        sync.Mutex
 	templates []*snapshot.Snapshot // Each is held. The last to be used is last.
@@ -75,7 +76,6 @@ type Host struct {
 func NewHost(config Config, driver vmm.Driver) (*Host, error) {
 	h := &Host{
 		config: config, driver: driver, users: users{first: config.FirstUID, taken: map[int]bool{}},
-		starting: make(chan struct{}, 2*runtime.NumCPU()),
 	}
 	var err error
 	if h.image, err = importImage(filepath.Join(config.Dir, "images"), config.Image); err != nil {
@@ -85,7 +85,11 @@ func NewHost(config Config, driver vmm.Driver) (*Host, error) {
 		return nil, err
 	}
 	h.Snapshots, err = snapshot.Open(snapshot.Options{
-		Dir: filepath.Join(config.Dir, "snapshots"), Image: h.image.digest, ImagePath: h.image.file(imageFile), Removed: driver.Forget,
+		Dir: filepath.Join(config.Dir, "snapshots"), Image: h.image.root, ImagePath: h.image.file(imageFile),
+		Removed: func(dir string) {
+			driver.Forget(dir)
+			h.starting.Delete(dir)
+		},
 	})
 	if err != nil {
 		return nil, err
@@ -146,15 +150,17 @@ func (h *Host) Stored() ([]string, error) {
 	return dir.Readdirnames(-1)
 }
 
-// An Identity is what a guest is told when it starts.
-type Identity struct {
+// A Start is what a guest is given before its processes run.
+type Start struct {
 	Hostname string
 	// New means that its memory and disk come from another sandbox, whose ids it must not keep.
 	New bool
+	// Attach, if set, gives it its network.
+	Attach func(*Machine) error
 }
 
 // Restore makes a new machine from a snapshot that the caller holds.
-func (h *Host) Restore(ctx context.Context, id string, who Identity, from *snapshot.Snapshot) (*Machine, error) {
+func (h *Host) Restore(ctx context.Context, id string, who Start, from *snapshot.Snapshot) (*Machine, error) {
 	if have := from.Manifest.GetCompatibility(); have != h.compatibility {
 		return nil, status.Errorf(codes.FailedPrecondition, "the snapshot's memory needs a host like %s, and this is %s; boot its disk with --cold", have, h.compatibility)
 	}
@@ -162,14 +168,16 @@ func (h *Host) Restore(ctx context.Context, id string, who Identity, from *snaps
 }
 
 // Boot makes a new machine from a snapshot's disk alone.
-func (h *Host) Boot(ctx context.Context, id string, who Identity, from *snapshot.Snapshot) (*Machine, error) {
+func (h *Host) Boot(ctx context.Context, id string, who Start, from *snapshot.Snapshot) (*Machine, error) {
 	return h.create(ctx, id, who, from, nil)
 }
 
-func (h *Host) create(ctx context.Context, id string, who Identity, from, memory *snapshot.Snapshot) (*Machine, error) {
+func (h *Host) create(ctx context.Context, id string, who Start, from, memory *snapshot.Snapshot) (*Machine, error) {
+	stored, _ := h.starting.LoadOrStore(from.Dir(), make(chan struct{}, 2*runtime.NumCPU()))
+	starting, _ := stored.(chan struct{})
 	select {
-	case h.starting <- struct{}{}:
-		defer func() { <-h.starting }()
+	case starting <- struct{}{}:
+		defer func() { <-starting }()
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
@@ -181,7 +189,7 @@ func (h *Host) create(ctx context.Context, id string, who Identity, from, memory
 	m := h.newMachine(id, sizeIn(from.Manifest))
 	err := m.assemble(ctx, who, memory, func() error {
 		if from.IsTemplate() {
-			return errors.Join(m.linkImage(h.image.file(imageFile), h.image.digest), disk.Clone(m.path(diskFile), from.Path(diskFile)))
+			return errors.Join(m.linkImage(h.image.file(imageFile), h.image.root), disk.Clone(m.path(diskFile), from.Path(diskFile)))
 		}
 		return errors.Join(m.linkImage(from.Path(imageFile), from.Manifest.GetImage()),
 			disk.Clone(m.path(diskFile), from.Path(diskFile)), disk.Clone(m.BindingsPath(), from.Path(snapshot.BindingsFile)))
@@ -194,17 +202,17 @@ func (h *Host) create(ctx context.Context, id string, who Identity, from, memory
 
 // Reboot starts a stored machine from its disk, after ending its VMM if that is still running. On
 // an error the disk is kept.
-func (h *Host) Reboot(ctx context.Context, id string, who Identity, size Size) (*Machine, error) {
+func (h *Host) Reboot(ctx context.Context, id string, who Start, size Size) (*Machine, error) {
 	if err := h.End(id); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
 	defer cancel()
 	m := h.newMachine(id, size)
-	// Without a record of it, the image is taken to be like no other.
-	m.origin.Image = "of-" + id
 	if old, err := m.readOrigin(); err == nil {
 		m.origin.Image = old.GetImage()
+	} else if m.origin.Image, err = disk.SHA256(m.path(imageFile)); err != nil {
+		return nil, err
 	}
 	if err := m.start(ctx, who, nil); err != nil {
 		return nil, errors.Join(err, m.Stop())

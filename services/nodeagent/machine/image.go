@@ -17,7 +17,11 @@ const (
 )
 
 // An image is a kernel, an initramfs with the agent, and a root filesystem.
-type image struct{ dir, digest string }
+type image struct {
+	dir string
+	// digest covers all three, and root is the SHA-256 of the last.
+	digest, root string
+}
 
 func (i image) file(name string) string { return filepath.Join(i.dir, name) }
 
@@ -29,13 +33,13 @@ func importImage(store, installed string) (image, error) {
 		return image{}, fmt.Errorf("no guest image; run `make setup`: %w", err)
 	}
 	var manifest struct {
-		Format int
-		Digest string
+		Format       int
+		Digest, Root string
 	}
-	if err := json.Unmarshal(text, &manifest); err != nil || manifest.Format != imageFormat || !regexp.MustCompile(`^[0-9a-f]{64}$`).MatchString(manifest.Digest) {
+	if err := json.Unmarshal(text, &manifest); err != nil || manifest.Format != imageFormat || !regexp.MustCompile(`^[0-9a-f]{64} [0-9a-f]{64}$`).MatchString(manifest.Digest+" "+manifest.Root) {
 		return image{}, fmt.Errorf("%s is not an image of format %d; run `make setup`", installed, imageFormat)
 	}
-	img := image{dir: filepath.Join(store, manifest.Digest), digest: manifest.Digest}
+	img := image{dir: filepath.Join(store, manifest.Digest), digest: manifest.Digest, root: manifest.Root}
 	if err := keepOnly(store, func(name string) bool { return name == img.digest }); err != nil {
 		return image{}, err
 	}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 
 	"google.golang.org/grpc"
@@ -50,7 +51,9 @@ type Machine struct {
 
 	// control is held to pause, save or resume it.
 	control sync.Mutex
-	frozen  bool
+	mode    Mode
+	// resetDue means that its connections must be ended when it next runs.
+	resetDue bool
 }
 
 func (h *Host) newMachine(id string, size Size) *Machine {
@@ -77,7 +80,7 @@ func (m *Machine) linkImage(path, digest string) error {
 }
 
 // assemble makes the machine's directory, has furnish put its image and disk there, and starts it.
-func (m *Machine) assemble(ctx context.Context, who Identity, memory *snapshot.Snapshot, furnish func() error) error {
+func (m *Machine) assemble(ctx context.Context, who Start, memory *snapshot.Snapshot, furnish func() error) error {
 	if err := os.Mkdir(m.dir, 0o700); err != nil {
 		return err
 	}
@@ -100,7 +103,7 @@ func (m *Machine) spec() vmm.Spec {
 
 // start runs the VMM, from a snapshot's memory or else from the kernel, and returns once the guest
 // is distinct from every other and ready for commands. On an error the caller must Stop it.
-func (m *Machine) start(ctx context.Context, who Identity, memory *snapshot.Snapshot) (err error) {
+func (m *Machine) start(ctx context.Context, who Start, memory *snapshot.Snapshot) (err error) {
 	if m.uid, err = m.host.users.take(); err != nil {
 		return err
 	}
@@ -123,6 +126,11 @@ func (m *Machine) start(ctx context.Context, who Identity, memory *snapshot.Snap
 	defer cancel()
 	if err := m.pinNeighbour(); err != nil {
 		return err
+	}
+	if who.Attach != nil {
+		if err := who.Attach(m); err != nil {
+			return err
+		}
 	}
 	err = m.connect()
 	if err == nil {
@@ -167,6 +175,15 @@ func (m *Machine) SyncFiles() error {
 
 // DiskBytes is the space that the machine's sparse disk takes on the host.
 func (m *Machine) DiskBytes() int64 { return disk.Used(m.path(diskFile)) }
+
+// WrittenBytes is how much its VMM has written to the host's disks. Over blocks that it shared, that
+// takes space though its own disk has not grown.
+func (m *Machine) WrittenBytes() (written int64) {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/io", m.Process().PID()))
+	_, rest, _ := strings.Cut(string(text), "\nwrite_bytes: ")
+	_, _ = fmt.Sscan(rest, &written)
+	return written
+}
 
 // ImageBytes is the size of the machine's read-only image.
 func (m *Machine) ImageBytes() uint64 {

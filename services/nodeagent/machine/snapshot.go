@@ -6,12 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -22,74 +19,12 @@ import (
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
 
-// controlTimeout is how long a VMM or a guest's agent has for one small step.
-const controlTimeout = 30 * time.Second
-
-// Freeze stops the guest's CPUs until Thaw.
-func (m *Machine) Freeze(ctx context.Context) error {
-	m.control.Lock()
-	defer m.control.Unlock()
-	if m.frozen {
-		return nil
-	}
-	m.frozen = true
-	return m.pause(ctx)
-}
-
-// Thaw lets a frozen guest run again, with the right time.
-func (m *Machine) Thaw(ctx context.Context) error {
-	m.control.Lock()
-	defer m.control.Unlock()
-	if !m.frozen {
-		return nil
-	}
-	m.frozen = false
-	return m.resume(ctx)
-}
-
-// ResetConnections ends the guest's TCP connections, once the proxy has forgotten them.
-func (m *Machine) ResetConnections(ctx context.Context) error {
-	m.control.Lock()
-	defer m.control.Unlock()
-	if m.frozen {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
-	defer cancel()
-	return m.prepare(ctx, &guestv1.PrepareRequest{ResetConnections: true})
-}
-
-func (m *Machine) pause(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
-	defer cancel()
-	m.Clock.Stop()
-	return m.vm.Pause(ctx)
-}
-
-func (m *Machine) resume(ctx context.Context) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
-	defer cancel()
-	defer m.Clock.Start()
-	if err := m.vm.Resume(ctx); err != nil {
-		return err
-	}
-	// After a long pause the connection may prove to be dead only once it is used.
-	for range 3 {
-		if err = m.prepare(ctx, &guestv1.PrepareRequest{}); status.Code(err) != codes.Unavailable {
-			break
-		}
-	}
-	return GuestError(err)
-}
-
 // SnapshotOptions say what snapshot to take.
 type SnapshotOptions struct {
 	ID, Tenant, Engagement, Sandbox string
-	// Durable means that the snapshot outlives a crash of the host, and that its disk has all that
-	// the guest had written, so that it can be booted alone.
+	// Durable means that the snapshot outlives a crash of the host, and that the guest syncs first,
+	// so that its disk can be booted alone. Of a machine that is not Running, that disk lacks nothing.
 	Durable bool
-	// Final leaves the machine frozen if all goes well, so that nothing happens after the snapshot.
-	Final bool
 	// Commands lists those that are running. It is called while the guest stands still.
 	Commands func() []*meshv1.CommandRecord
 	// Resumed is called when it no longer does, before the slower part of the work.
@@ -98,6 +33,8 @@ type SnapshotOptions struct {
 
 // ErrStuck means that a machine did not go on after a snapshot, and must be stopped.
 var ErrStuck = errors.New("its VM did not resume after a snapshot")
+
+const syncTimeout = 2 * time.Minute
 
 // Snapshot saves the machine, and returns the snapshot, held, and how long the guest's processes
 // stood still. They do so only while its changed pages are written and its disk is cloned.
@@ -117,48 +54,56 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 	if err := disk.Share(draft.Path(imageFile), m.path(imageFile)); err != nil {
 		return nil, 0, err
 	}
-	if m.frozen {
-		// Only a guest that runs can hold its processes.
-		if err := m.vm.Resume(ctx); err != nil {
-			return nil, 0, err
-		}
-	}
-	if options.Durable {
-		syncing, cancel := context.WithTimeout(ctx, controlTimeout)
-		_, _ = m.Guest.Sync(syncing, &guestv1.SyncRequest{}, grpc.WaitForReady(true)) // Its memory has the rest.
-		cancel()
-	}
 
-	began := time.Now()
-	goOn := sync.OnceValue(func() (err error) {
-		if m.frozen {
-			err = m.pause(context.WithoutCancel(ctx))
-		} else {
-			err = m.resume(context.WithoutCancel(ctx))
+	was := m.mode
+	saved, began, err := m.stopAndSave(ctx, draft, options.Durable)
+	if err == nil {
+		defer saved.Close()
+		manifest.Commands = options.Commands()
+		fault.Point("snapshot.paused")
+	}
+	if stuck := m.enter(context.WithoutCancel(ctx), was); stuck != nil {
+		return nil, 0, fmt.Errorf("%w: %w", ErrStuck, stuck)
+	}
+	pause = time.Since(began)
+	if options.Resumed(); err != nil {
+		return nil, 0, err
+	}
+	taken, err = m.complete(draft, saved, options.Durable)
+	return taken, pause, err
+}
+
+// stopAndSave leaves the machine in any mode. began is when its processes were stopped.
+func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, durable bool) (_ vmm.Saved, began time.Time, err error) {
+	was := m.mode
+	if was != Running {
+		if err = m.resume(ctx); err == nil {
+			err = m.hold(ctx, controlTimeout)
 		}
-		if pause = time.Since(began); err != nil {
-			return fmt.Errorf("%w: %w", ErrStuck, err)
+	}
+	if durable && err == nil {
+		unsynced := askAgent(ctx, syncTimeout, func(ctx context.Context) error {
+			_, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}, grpc.WaitForReady(true))
+			return err
+		})
+		if was != Running {
+			err = unsynced // A hibernation may be all that is left of it.
 		}
-		options.Resumed()
-		return nil
-	})
-	saved, err := m.holdAndSave(ctx, draft)
+	}
+	began = time.Now()
+	if was == Running {
+		m.mode, err = Held, m.hold(ctx, controlTimeout)
+	}
+	if err == nil {
+		err = m.pause(ctx)
+	}
 	if err != nil {
-		return nil, 0, cmp.Or(goOn(), err)
+		return vmm.Saved{}, began, err
 	}
-	defer saved.Close()
-	manifest.Commands = options.Commands()
-	fault.Point("snapshot.paused")
-	if !options.Final {
-		if err := goOn(); err != nil {
-			return nil, 0, err
-		}
-	}
-	if taken, err = m.complete(draft, saved, options.Durable); err != nil {
-		return nil, 0, cmp.Or(goOn(), err)
-	}
-	m.frozen = m.frozen || options.Final
-	return taken, pause, nil
+	ctx, cancel := context.WithTimeout(ctx, saveTimeout)
+	defer cancel()
+	saved, err := m.save(ctx, draft)
+	return saved, began, err
 }
 
 // checkRoom allows for the memory that it started with, its changes twice over, and its disk.
@@ -177,18 +122,6 @@ func (m *Machine) manifest(id string) *meshv1.Manifest {
 		Id: id, Compatibility: o.GetCompatibility(), Image: o.GetImage(), Base: o.GetBase(),
 		Cpus: o.GetCpus(), MemoryMib: o.GetMemoryMib(), DiskMib: o.GetDiskMib(),
 	}
-}
-
-func (m *Machine) holdAndSave(ctx context.Context, draft *snapshot.Draft) (vmm.Saved, error) {
-	freezing, cancel := context.WithTimeout(ctx, controlTimeout)
-	defer cancel()
-	if _, err := m.Guest.Freeze(freezing, &guestv1.FreezeRequest{}, grpc.WaitForReady(true)); err != nil {
-		return vmm.Saved{}, GuestError(err)
-	}
-	if err := m.pause(ctx); err != nil {
-		return vmm.Saved{}, err
-	}
-	return m.save(ctx, draft)
 }
 
 // save does all that needs the VM paused.

@@ -95,7 +95,7 @@ func conformInSnapshots(t *testing.T, host *Host, create func(*testing.T) *Machi
 		if grew := memoryKiB(t, child, "RssAnon") - before; grew > 16<<10 {
 			t.Errorf("reading 48 MiB of its parent's memory took a child %d KiB of its own", grew)
 		}
-		check(t, child.Freeze(t.Context()))
+		check(t, child.SetMode(t.Context(), Frozen))
 		saved, err := child.vm.Save(t.Context())
 		check(t, err)
 		defer saved.Close()
@@ -115,7 +115,7 @@ func conformInSnapshots(t *testing.T, host *Host, create func(*testing.T) *Machi
 		options.Durable = true
 		taken, _, err := parent.Snapshot(t.Context(), options)
 		check(t, err)
-		booted, err := host.Boot(t.Context(), ids.New("vm"), Identity{Hostname: "cold"}, taken)
+		booted, err := host.Boot(t.Context(), ids.New("vm"), Start{Hostname: "cold"}, taken)
 		taken.Release()
 		check(t, errors.Join(err, host.Snapshots.Drop(taken.ID())))
 		defer booted.Destroy() //nolint:errcheck // Checked by another case.
@@ -129,14 +129,14 @@ func conformInSnapshots(t *testing.T, host *Host, create func(*testing.T) *Machi
 		m := create(t)
 		sh(t, m, fmt.Sprintf(write, "a"))
 		want := sh(t, m, read)
-		check(t, m.Freeze(t.Context()))
+		check(t, m.SetMode(t.Context(), Frozen))
 		frozen := take(t, m)
 		ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second)
 		defer cancel()
 		if _, err := m.Run(ctx, "true"); err == nil {
 			t.Error("a frozen guest ran a command")
 		}
-		check(t, m.Thaw(t.Context()))
+		check(t, m.SetMode(t.Context(), Running))
 		from := time.Now().Unix()
 		if seconds, _ := strconv.ParseInt(sh(t, m, "date +%s"), 10, 64); seconds < from-2 {
 			t.Errorf("its clock is %d s behind", from-seconds)
@@ -162,7 +162,7 @@ func conformInSnapshots(t *testing.T, host *Host, create func(*testing.T) *Machi
 
 		adopted, err := later.Adopt(t.Context(), kept.id)
 		check(t, err)
-		check(t, adopted.Thaw(t.Context()))
+		check(t, adopted.SetMode(t.Context(), Running))
 		child := restore(t, later, take(t, adopted))
 		same(t, "an adopted guest's child", child, want)
 		if child.uid == adopted.uid || adopted.uid != kept.uid {
@@ -199,6 +199,10 @@ func TestChildrenShareDiskBlocksWhereThereIsReflink(t *testing.T) {
 	if check(t, err); before-after > 32<<20 {
 		t.Errorf("two children of a 64 MiB disk took %d MiB", (before-after)>>20)
 	}
-	sh(t, a, fmt.Sprintf(write, "a")+"; sync")
+	written := a.WrittenBytes()
+	sh(t, a, fmt.Sprintf(write, "a")+"; dd if=/dev/zero of=/large bs=1M count=32 conv=notrunc; sync")
+	if grew := a.WrittenBytes() - written; grew < 32<<20 {
+		t.Errorf("the disk guard would see %d bytes of a write over shared blocks", grew)
+	}
 	same(t, "the other child", b, want)
 }

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -13,7 +14,9 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -103,6 +106,12 @@ func (s *Store) Pull(ctx context.Context, source Source) (*Snapshot, Received, e
 	}
 	s.mu.Lock()
 	delete(s.pulls, id)
+	if left, ok := s.partials[id]; ok && errors.Is(err, unix.ENOSPC) {
+		delete(s.partials, id)
+		_ = os.RemoveAll(s.path(partialPrefix + id))
+	} else if ok {
+		s.partials[id] = partial{left.tenant, time.Now()}
+	}
 	s.mu.Unlock()
 	if ctx.Err() == nil { // Otherwise the next caller takes over.
 		p.err = err
@@ -168,6 +177,12 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 	if err := p.fill(ctx, wantsOf(files), kin, resumed); err != nil {
 		return nil, err
 	}
+	// The image's chunks were described by the host that sent them, so only this vouches for it.
+	if !n.IsTemplate() && image == "" {
+		if sum, err := disk.SHA256(filepath.Join(n.dir, ImageFile)); err != nil || sum != n.Manifest.GetImage() {
+			return nil, cmp.Or(err, status.Errorf(codes.DataLoss, "the image of the snapshot %q does not match its hash", id))
+		}
+	}
 	fault.Point("transfer.received")
 	if err := n.publish(n.IsTemplate()); err != nil {
 		return nil, err
@@ -224,9 +239,9 @@ func (p *pull) count(from Peer, bytes int) {
 func (n *Snapshot) layOut(manifest []byte, files []*meshv1.File, image string) (resumed bool, err error) {
 	s := n.store
 	if old, _ := os.ReadFile(filepath.Join(n.dir, manifestFile)); bytes.Equal(old, manifest) {
-		return true, n.linkImage(image)
+		return true, cmp.Or(s.CheckRoom(0), n.linkImage(image))
 	}
-	need := n.Size()
+	need := sizeOf(files)
 	if n.base != nil {
 		need += n.base.Size()
 	}
@@ -259,7 +274,7 @@ func (n *Snapshot) layOut(manifest []byte, files []*meshv1.File, image string) (
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.partials[n.ID()] = n.Manifest.GetTenant()
+	s.partials[n.ID()] = partial{n.Manifest.GetTenant(), time.Now()}
 	return false, nil
 }
 

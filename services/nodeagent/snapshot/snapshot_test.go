@@ -315,6 +315,24 @@ func TestACorruptChunkIsFetchedAgain(t *testing.T) {
 	}
 }
 
+func TestAnImageThatAHostLacksIsPulledAndChecked(t *testing.T) {
+	a, b := newHost(t, "a"), newHost(t, "b")
+	image := noise(1, 3*regionSize+5)
+	draft, err := a.NewDraft(&meshv1.Manifest{Id: "snap-1", Tenant: "tenant", Image: fmt.Sprintf("%x", sha256.Sum256(image))})
+	check(t, errors.Join(err, os.WriteFile(draft.Path(ImageFile), noise(2, len(image)), 0o600)))
+	taken, err := draft.Commit(false)
+	check(t, err)
+	source := Source{Ref: taken.Ref, Holders: []Peer{a.Peer}}
+	if _, _, err := b.Pull(t.Context(), source); status.Code(err) != codes.DataLoss {
+		t.Errorf("with a damaged image: %v", err)
+	}
+	check(t, os.WriteFile(taken.Path(ImageFile), image, 0o600))
+	pulled, _, err := b.Pull(t.Context(), source)
+	if check(t, err); !bytes.Equal(contentsOf(t, pulled, ImageFile), image) {
+		t.Error("the images differ")
+	}
+}
+
 func TestAManifestReachesNothingOutsideItsFiles(t *testing.T) {
 	hash := make([]byte, sha256.Size)
 	for why, file := range map[string]*meshv1.File{

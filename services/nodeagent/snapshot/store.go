@@ -40,7 +40,7 @@ const (
 	DiskFile = "disk.ext4"
 	// BindingsFile has the names that the proxy had resolved for the sandbox.
 	BindingsFile = "bindings"
-	// ImageFile is a link to the image under the disk. The manifest names it by digest alone.
+	// ImageFile is a link to the image under the disk. The manifest names it by its hash alone.
 	ImageFile = "root.erofs"
 
 	manifestFile = "manifest"
@@ -56,7 +56,7 @@ const (
 // Options are what a store needs of its host.
 type Options struct {
 	Dir string
-	// Image and ImagePath are the digest and the file of the host's own root image.
+	// Image and ImagePath are the SHA-256 and the file of the host's own root image.
 	Image, ImagePath string
 	// Removed is told the directory of each snapshot that goes.
 	Removed func(dir string)
@@ -69,11 +69,16 @@ type Store struct {
 	// arrived is notified when a chunk has been received, or a pull has ended.
 	arrived wait.Signal
 
-	mu    sync.Mutex
-	byID  map[string]*Snapshot
-	pulls map[string]*pull
-	// partials are the tenants of interrupted pulls, by id.
-	partials map[string]string
+	mu       sync.Mutex
+	byID     map[string]*Snapshot
+	pulls    map[string]*pull
+	partials map[string]partial
+}
+
+// A partial is the directory of a pull that has not finished.
+type partial struct {
+	tenant string
+	since  time.Time
 }
 
 // A Snapshot is one that the host has, or is receiving.
@@ -106,7 +111,7 @@ func Open(options Options) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{options: options, boot: string(boot), byID: map[string]*Snapshot{}, pulls: map[string]*pull{}, partials: map[string]string{}}
+	s := &Store{options: options, boot: string(boot), byID: map[string]*Snapshot{}, pulls: map[string]*pull{}, partials: map[string]partial{}}
 	for _, entry := range entries {
 		if err := s.load(entry.Name()); err != nil {
 			return nil, err
@@ -140,7 +145,7 @@ func (s *Store) load(name string) error {
 	case err != nil:
 		slog.Error("leaving a snapshot alone: it is damaged or from a later version", "dir", dir, "error", err)
 	case strings.HasPrefix(name, partialPrefix):
-		s.partials[found.ID()] = found.Manifest.GetTenant()
+		s.partials[found.ID()] = partial{found.Manifest.GetTenant(), time.Now()}
 	default:
 		found.kept = true
 		found.index(found.Manifest.GetFiles()...)
@@ -187,8 +192,10 @@ func (n *Snapshot) File(name string) *meshv1.File {
 func (n *Snapshot) IsTemplate() bool { return n.Manifest.GetTenant() == "" }
 
 // Size is the number of bytes in which it differs from its base.
-func (n *Snapshot) Size() (size int64) {
-	for _, file := range n.Manifest.GetFiles() {
+func (n *Snapshot) Size() int64 { return sizeOf(n.Manifest.GetFiles()) }
+
+func sizeOf(files []*meshv1.File) (size int64) {
+	for _, file := range files {
 		for _, chunk := range file.GetChunks() {
 			size += placeOf(file, chunk).length()
 		}
@@ -275,18 +282,20 @@ func (s *Store) Drop(id string) error {
 	return err
 }
 
-// resumeWindow is how long the interrupted pull of a template waits to be resumed. No record says
-// whether one is still wanted.
-const resumeWindow = time.Minute
+// resumeWindow is how long an interrupted pull waits to be resumed.
+const resumeWindow = 10 * time.Minute
 
-// Kept returns the tenant of all that stays until it is dropped, by id. A template's is "".
+// Kept returns the tenant of all that stays until it is dropped, by id. It is "" for what no record
+// can want: a template, and a pull that was not resumed.
 func (s *Store) Kept() map[string]string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	kept := map[string]string{}
-	for id, tenant := range s.partials {
-		if info, err := os.Stat(s.path(partialPrefix + id)); tenant != "" || err != nil || (s.pulls[id] == nil && time.Since(info.ModTime()) > resumeWindow) {
-			kept[id] = tenant
+	for id, p := range s.partials {
+		if s.pulls[id] == nil && time.Since(p.since) > resumeWindow {
+			kept[id] = ""
+		} else if p.tenant != "" {
+			kept[id] = p.tenant
 		}
 	}
 	for id, found := range s.byID {

@@ -26,6 +26,8 @@ type server struct {
 	commands  commands
 	callers   *callers
 	hosts     *os.File
+	// random is opened once, since the workload may remove or replace its name.
+	random *os.File
 }
 
 // Serve answers calls until the listener fails. Commands run in cgroups below cgroup.
@@ -38,8 +40,12 @@ func Serve(listener net.Listener, cgroup string) error {
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second}),
 		grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(4<<20),
 	)
+	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
 	known := &callers{Listener: listener}
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts()})
+	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), random: random})
 	return s.Serve(known)
 }
 

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
@@ -29,9 +30,10 @@ const (
 // A command is a program's output and status. It outlives the stream that started it, so that
 // another can take it over: in a fork, or after the nodeagent restarts.
 type command struct {
-	id      string
-	stdin   *os.File
-	changed wait.Signal
+	id       string
+	stdin    *os.File
+	received atomic.Uint64 // Of its input.
+	changed  wait.Signal
 
 	mu      sync.Mutex
 	outputs [2]backlog
@@ -85,10 +87,11 @@ func (c *command) serve(stream guestv1.GuestService_RunServer, from [2]uint64) e
 			b.sent = at[i]
 		}
 	})
-	go feed(c.stdin, stream)
 	message := &guestv1.RunResponse{
 		Item: &guestv1.RunResponse_Started{Started: true}, StdoutMissing: at[stdout] - from[stdout], StderrMissing: at[stderr] - from[stderr],
+		StdinSize: c.received.Load(),
 	}
+	go c.feed(stream)
 	for turn := 0; ; turn++ {
 		if err := stream.Send(message); err != nil {
 			return err
@@ -129,17 +132,18 @@ func (c *command) next(at *[2]uint64, turn int) *guestv1.RunResponse {
 }
 
 // feed leaves the input open if the stream breaks, for the next one.
-func feed(stdin *os.File, stream guestv1.GuestService_RunServer) {
+func (c *command) feed(stream guestv1.GuestService_RunServer) {
 	for {
 		next, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
-			stdin.Close()
+			c.stdin.Close()
 		}
 		if err != nil {
 			return
 		}
+		c.received.Add(uint64(len(next.GetStdin())))
 		// Input that the command will not read is dropped, so that its sender does not block.
-		_, _ = stdin.Write(next.GetStdin())
+		_, _ = c.stdin.Write(next.GetStdin())
 	}
 }
 

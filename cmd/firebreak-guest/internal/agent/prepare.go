@@ -26,7 +26,7 @@ func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*gue
 	now := unix.NsecToTimespec(req.GetUnixNanos())
 	errs := []error{unix.ClockSettime(unix.CLOCK_REALTIME, &now)}
 	if len(req.GetEntropy()) > 0 {
-		errs = append(errs, reseed(req.GetEntropy()))
+		errs = append(errs, s.reseed(req.GetEntropy()))
 	}
 	if req.GetHostname() != "" {
 		errs = append(errs, s.setHostname(req.GetHostname()))
@@ -48,19 +48,14 @@ func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*gue
 }
 
 // reseed makes the kernel's generator depend on entropy before anything reads from it again.
-func reseed(entropy []byte) error {
-	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	defer random.Close()
+func (s *server) reseed(entropy []byte) error {
 	// struct rand_pool_info: bits to credit, length, data.
 	info := binary.NativeEndian.AppendUint32(nil, uint32(len(entropy)*8))
 	info = append(binary.NativeEndian.AppendUint32(info, uint32(len(entropy))), entropy...)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, s.random.Fd(), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
 		return fmt.Errorf("adding entropy: %w", errno)
 	}
-	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
+	return unix.IoctlSetInt(int(s.random.Fd()), unix.RNDRESEEDCRNG, 0)
 }
 
 // The first line of /etc/hosts lists the guest's own name, so that programs which look it up raise

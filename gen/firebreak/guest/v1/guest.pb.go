@@ -507,6 +507,8 @@ type RunResponse struct {
 	// With started: the output after the offsets asked for that the guest no longer has.
 	StdoutMissing uint64 `protobuf:"varint,5,opt,name=stdout_missing,json=stdoutMissing,proto3" json:"stdout_missing,omitempty"`
 	StderrMissing uint64 `protobuf:"varint,6,opt,name=stderr_missing,json=stderrMissing,proto3" json:"stderr_missing,omitempty"`
+	// With started: how much input has arrived.
+	StdinSize     uint64 `protobuf:"varint,7,opt,name=stdin_size,json=stdinSize,proto3" json:"stdin_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -594,6 +596,13 @@ func (x *RunResponse) GetStdoutMissing() uint64 {
 func (x *RunResponse) GetStderrMissing() uint64 {
 	if x != nil {
 		return x.StderrMissing
+	}
+	return 0
+}
+
+func (x *RunResponse) GetStdinSize() uint64 {
+	if x != nil {
+		return x.StdinSize
 	}
 	return 0
 }
@@ -1202,14 +1211,16 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04item\"2\n" +
 	"\x04Exit\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x16\n" +
-	"\x06signal\x18\x02 \x01(\x05R\x06signal\"\xe7\x01\n" +
+	"\x06signal\x18\x02 \x01(\x05R\x06signal\"\x86\x02\n" +
 	"\vRunResponse\x12\x1a\n" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x18\n" +
 	"\x06stdout\x18\x02 \x01(\fH\x00R\x06stdout\x12\x18\n" +
 	"\x06stderr\x18\x03 \x01(\fH\x00R\x06stderr\x122\n" +
 	"\x06exited\x18\x04 \x01(\v2\x18.firebreak.guest.v1.ExitH\x00R\x06exited\x12%\n" +
 	"\x0estdout_missing\x18\x05 \x01(\x04R\rstdoutMissing\x12%\n" +
-	"\x0estderr_missing\x18\x06 \x01(\x04R\rstderrMissingB\x06\n" +
+	"\x0estderr_missing\x18\x06 \x01(\x04R\rstderrMissing\x12\x1d\n" +
+	"\n" +
+	"stdin_size\x18\a \x01(\x04R\tstdinSizeB\x06\n" +
 	"\x04item\"\x1d\n" +
 	"\vKillRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\x0e\n" +

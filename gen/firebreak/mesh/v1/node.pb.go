@@ -254,9 +254,11 @@ func (x *CreateVMResponse) GetExpireTime() *timestamppb.Timestamp {
 }
 
 type DeleteVMsRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Reason        string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Reason  string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	// Only this VM. The sandbox goes on, in another or in a snapshot.
+	Vm            string `protobuf:"bytes,3,opt,name=vm,proto3" json:"vm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -301,6 +303,13 @@ func (x *DeleteVMsRequest) GetSandbox() string {
 func (x *DeleteVMsRequest) GetReason() string {
 	if x != nil {
 		return x.Reason
+	}
+	return ""
+}
+
+func (x *DeleteVMsRequest) GetVm() string {
+	if x != nil {
+		return x.Vm
 	}
 	return ""
 }
@@ -720,10 +729,11 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\x16engagement_expire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x14engagementExpireTime\"O\n" +
 	"\x10CreateVMResponse\x12;\n" +
 	"\vexpire_time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"^\n" +
+	"expireTime\"n\n" +
 	"\x10DeleteVMsRequest\x122\n" +
 	"\asandbox\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\asandbox\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x13\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x0e\n" +
+	"\x02vm\x18\x03 \x01(\tR\x02vm\"\x13\n" +
 	"\x11DeleteVMsResponse\"X\n" +
 	"\x13TakeSnapshotRequest\x12A\n" +
 	"\x06record\x18\x01 \x01(\v2!.firebreak.mesh.v1.SnapshotRecordB\x06\xbaH\x03\xc8\x01\x01R\x06record\"\xaf\x01\n" +

@@ -35,12 +35,14 @@ const (
 // CommandService and FileService, to the scheduler alone.
 //
 // Every call is safe to repeat. An error with the detail that rpc.Final adds is the host's answer;
-// after any other, the caller cannot know what happened.
+// after any other, the caller cannot know what happened. Only DeleteVMs and DropSnapshot destroy
+// anything, and they follow a change in etcd. So a call that arrives late, or twice, loses no data.
 type NodeServiceClient interface {
-	// CreateVM starts the VM that a claim describes, and then ends the one that it replaces.
+	// CreateVM starts the VM that a claim describes.
 	CreateVM(ctx context.Context, in *CreateVMRequest, opts ...grpc.CallOption) (*CreateVMResponse, error)
 	// DeleteVMs removes all that a sandbox has on the host. An unknown one is no error.
 	DeleteVMs(ctx context.Context, in *DeleteVMsRequest, opts ...grpc.CallOption) (*DeleteVMsResponse, error)
+	// TakeSnapshot for a hibernation leaves the VM frozen, for as long as that snapshot has a record.
 	TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error)
 	// CopySnapshot has the host pull a snapshot, and put it on its disk.
 	CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error)
@@ -127,12 +129,14 @@ func (c *nodeServiceClient) FlushNode(ctx context.Context, in *FlushNodeRequest,
 // CommandService and FileService, to the scheduler alone.
 //
 // Every call is safe to repeat. An error with the detail that rpc.Final adds is the host's answer;
-// after any other, the caller cannot know what happened.
+// after any other, the caller cannot know what happened. Only DeleteVMs and DropSnapshot destroy
+// anything, and they follow a change in etcd. So a call that arrives late, or twice, loses no data.
 type NodeServiceServer interface {
-	// CreateVM starts the VM that a claim describes, and then ends the one that it replaces.
+	// CreateVM starts the VM that a claim describes.
 	CreateVM(context.Context, *CreateVMRequest) (*CreateVMResponse, error)
 	// DeleteVMs removes all that a sandbox has on the host. An unknown one is no error.
 	DeleteVMs(context.Context, *DeleteVMsRequest) (*DeleteVMsResponse, error)
+	// TakeSnapshot for a hibernation leaves the VM frozen, for as long as that snapshot has a record.
 	TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error)
 	// CopySnapshot has the host pull a snapshot, and put it on its disk.
 	CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error)

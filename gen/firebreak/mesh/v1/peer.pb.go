@@ -35,7 +35,7 @@ type Manifest struct {
 	Engagement string `protobuf:"bytes,4,opt,name=engagement,proto3" json:"engagement,omitempty"`
 	// Its memory opens only on a host with the same compatibility.
 	Compatibility string `protobuf:"bytes,5,opt,name=compatibility,proto3" json:"compatibility,omitempty"`
-	// The digest of the image under its disk.
+	// The hexadecimal SHA-256 of the image under its disk.
 	Image     string `protobuf:"bytes,6,opt,name=image,proto3" json:"image,omitempty"`
 	Cpus      uint32 `protobuf:"varint,7,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	MemoryMib uint32 `protobuf:"varint,8,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
@@ -357,8 +357,10 @@ type CommandRecord struct {
 	Timeout   *durationpb.Duration `protobuf:"bytes,3,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	StdinOpen bool                 `protobuf:"varint,4,opt,name=stdin_open,json=stdinOpen,proto3" json:"stdin_open,omitempty"`
 	// How much the guest had sent before the first byte of each stream that the host keeps.
-	StdoutOffset  uint64 `protobuf:"varint,5,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
-	StderrOffset  uint64 `protobuf:"varint,6,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
+	StdoutOffset uint64 `protobuf:"varint,5,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
+	StderrOffset uint64 `protobuf:"varint,6,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
+	// How much input it had been given.
+	StdinSize     uint64 `protobuf:"varint,7,opt,name=stdin_size,json=stdinSize,proto3" json:"stdin_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -431,6 +433,13 @@ func (x *CommandRecord) GetStdoutOffset() uint64 {
 func (x *CommandRecord) GetStderrOffset() uint64 {
 	if x != nil {
 		return x.StderrOffset
+	}
+	return 0
+}
+
+func (x *CommandRecord) GetStdinSize() uint64 {
+	if x != nil {
+		return x.StdinSize
 	}
 	return 0
 }
@@ -671,7 +680,7 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\x05Chunk\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\x12\x14\n" +
 	"\x05pages\x18\x02 \x01(\x06R\x05pages\x12\x16\n" +
-	"\x06sha256\x18\x03 \x01(\fR\x06sha256\"\xf4\x01\n" +
+	"\x06sha256\x18\x03 \x01(\fR\x06sha256\"\x93\x02\n" +
 	"\rCommandRecord\x12/\n" +
 	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\x12\x14\n" +
 	"\x05actor\x18\x02 \x01(\tR\x05actor\x123\n" +
@@ -679,7 +688,9 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\n" +
 	"stdin_open\x18\x04 \x01(\bR\tstdinOpen\x12#\n" +
 	"\rstdout_offset\x18\x05 \x01(\x04R\fstdoutOffset\x12#\n" +
-	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\"U\n" +
+	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\x12\x1d\n" +
+	"\n" +
+	"stdin_size\x18\a \x01(\x04R\tstdinSize\"U\n" +
 	"\x13ReadManifestRequest\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\bR\x05image\"*\n" +

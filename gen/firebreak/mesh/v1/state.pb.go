@@ -158,6 +158,8 @@ type RequestRecord struct {
 	// An id for each thing that was asked for, or "" where none has been made.
 	Made          []string `protobuf:"bytes,1,rep,name=made,proto3" json:"made,omitempty"`
 	RequestSha256 []byte   `protobuf:"bytes,2,opt,name=request_sha256,json=requestSha256,proto3" json:"request_sha256,omitempty"`
+	// For a fork: the snapshot that its children are from.
+	Snapshot      string `protobuf:"bytes,3,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -204,6 +206,13 @@ func (x *RequestRecord) GetRequestSha256() []byte {
 		return x.RequestSha256
 	}
 	return nil
+}
+
+func (x *RequestRecord) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
 }
 
 // NodeRecord exists for as long as its nodeagent keeps a lease.
@@ -333,13 +342,15 @@ func (x *NodeRecord) GetLostAfter() *durationpb.Duration {
 	return nil
 }
 
-// HostRecord exists from when a host joins until it is removed.
+// HostRecord exists from when a host joins.
 type HostRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As it last was.
-	Node          *NodeRecord `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	Cordoned      bool        `protobuf:"varint,2,opt,name=cordoned,proto3" json:"cordoned,omitempty"`
-	Lost          bool        `protobuf:"varint,3,opt,name=lost,proto3" json:"lost,omitempty"`
+	Node     *NodeRecord `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Cordoned bool        `protobuf:"varint,2,opt,name=cordoned,proto3" json:"cordoned,omitempty"`
+	Lost     bool        `protobuf:"varint,3,opt,name=lost,proto3" json:"lost,omitempty"`
+	// It may not register or renew until it has joined again.
+	Removed       bool `protobuf:"varint,4,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -391,6 +402,13 @@ func (x *HostRecord) GetCordoned() bool {
 func (x *HostRecord) GetLost() bool {
 	if x != nil {
 		return x.Lost
+	}
+	return false
+}
+
+func (x *HostRecord) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
 	}
 	return false
 }
@@ -906,10 +924,12 @@ func (x *ExitRecord) GetKept() bool {
 
 // VMRecord lies in a VM's directory, so that a later nodeagent knows what it has found.
 type VMRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Format        uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
-	Sandbox       *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Template      *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Format   uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	Sandbox  *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Template *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	// Of a sandbox's two VMs, the later takes its calls.
+	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -965,6 +985,13 @@ func (x *VMRecord) GetTemplate() *v1.Template {
 	return nil
 }
 
+func (x *VMRecord) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_state_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
@@ -975,10 +1002,11 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\rsecret_sha256\x18\x02 \x01(\fR\fsecretSha256\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12;\n" +
 	"\vexpire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"J\n" +
+	"expireTime\"f\n" +
 	"\rRequestRecord\x12\x12\n" +
 	"\x04made\x18\x01 \x03(\tR\x04made\x12%\n" +
-	"\x0erequest_sha256\x18\x02 \x01(\fR\rrequestSha256\"\xfd\x03\n" +
+	"\x0erequest_sha256\x18\x02 \x01(\fR\rrequestSha256\x12\x1a\n" +
+	"\bsnapshot\x18\x03 \x01(\tR\bsnapshot\"\xfd\x03\n" +
 	"\n" +
 	"NodeRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
@@ -996,12 +1024,13 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"lost_after\x18\v \x01(\v2\x19.google.protobuf.DurationR\tlostAfter\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x89\x01\n" +
 	"\n" +
 	"HostRecord\x121\n" +
 	"\x04node\x18\x01 \x01(\v2\x1d.firebreak.mesh.v1.NodeRecordR\x04node\x12\x1a\n" +
 	"\bcordoned\x18\x02 \x01(\bR\bcordoned\x12\x12\n" +
-	"\x04lost\x18\x03 \x01(\bR\x04lost\",\n" +
+	"\x04lost\x18\x03 \x01(\bR\x04lost\x12\x18\n" +
+	"\aremoved\x18\x04 \x01(\bR\aremoved\",\n" +
 	"\fMemberRecord\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\"\xd5\x01\n" +
 	"\x05Claim\x12\x12\n" +
@@ -1047,11 +1076,13 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\brebooted\x18\x05 \x01(\bR\brebooted\x12\x12\n" +
 	"\x04node\x18\x06 \x01(\tR\x04node\x12\x0e\n" +
 	"\x02vm\x18\a \x01(\tR\x02vm\x12\x12\n" +
-	"\x04kept\x18\b \x01(\bR\x04kept\"\x87\x01\n" +
+	"\x04kept\x18\b \x01(\bR\x04kept\"\xc4\x01\n" +
 	"\bVMRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12/\n" +
 	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\x122\n" +
-	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate*o\n" +
+	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12;\n" +
+	"\vcreate_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime*o\n" +
 	"\aPurpose\x12\x17\n" +
 	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
@@ -1117,11 +1148,12 @@ var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
 	21, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
 	22, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
 	18, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	15, // 18: firebreak.mesh.v1.VMRecord.create_time:type_name -> google.protobuf.Timestamp
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }

@@ -64,6 +64,8 @@ type Command struct {
 	changed wait.Signal   // There is more output, or it has ended.
 	done    chan struct{} // It has ended.
 
+	saving sync.Mutex // For its record.
+
 	mu sync.Mutex
 	// stopping is why we asked the guest to kill it, which overrides what the guest reports.
 	stopping firebreakv1.CommandState
@@ -87,6 +89,7 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 		timeout = spec.GetTimeout().AsDuration()
 	}
 	c := t.newCommand(ids.New("cmd"), actor, time.Now(), timeout, openStdin)
+	c.stdin.given.Store(uint64(len(spec.GetStdin())))
 	t.launches.RLock()
 	defer t.launches.RUnlock()
 	if err := t.add(c); err != nil {

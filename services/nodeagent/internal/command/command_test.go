@@ -184,3 +184,17 @@ func TestOutputThatWentMissingIsCounted(t *testing.T) {
 		}
 	})
 }
+
+func TestACommandThatLostInputIsNotLeftToSucceed(t *testing.T) {
+	short := &guestv1.RunResponse{Item: started.GetItem(), StdinSize: 99}
+	withGuest(t, []*guestv1.RunResponse{short, success}, func(t *testing.T, _ *liar, table *Table) {
+		record := &meshv1.CommandRecord{Command: &firebreakv1.Command{Id: "cmd-1", State: running}, Timeout: spec.GetTimeout(), StdinSize: 100}
+		if err := table.Inherit([]*meshv1.CommandRecord{record}); err != nil {
+			t.Fatal(err)
+		}
+		c, _ := table.Get("cmd-1")
+		if <-c.Done(); c.State().GetState() != lost {
+			t.Errorf("got %v", c.State())
+		}
+	})
+}

@@ -21,6 +21,8 @@ type input struct {
 	closed atomic.Bool
 	// streamed means that a client writes to it and closes it, as opposed to its coming with the command.
 	streamed bool
+	// given is how much has been accepted for it, here or before a snapshot.
+	given atomic.Uint64
 
 	mu       sync.Mutex
 	evidence *spool.Body
@@ -53,6 +55,8 @@ func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error 
 			return err
 		}
 	}
+	c.stdin.given.Add(uint64(len(data)))
+	_ = c.saveRecord() // Otherwise a nodeagent that takes over cannot tell if this went missing.
 	sent := make(chan error, 1)
 	go func() { sent <- c.feed(data, last) }()
 	select {

@@ -38,11 +38,14 @@ func (c *Command) record() *meshv1.CommandRecord {
 	return &meshv1.CommandRecord{
 		Command: c.State(), Actor: c.actor, Timeout: durationpb.New(c.due.Sub(c.table.sandbox.Clock().Now())),
 		StdinOpen: c.stdin.streamed && !c.stdin.closed.Load(), StdoutOffset: c.stdout.skipped.Load(), StderrOffset: c.stderr.skipped.Load(),
+		StdinSize: c.stdin.given.Load(),
 	}
 }
 
 // saveRecord does not sync, since no command outlives a crash of its host.
 func (c *Command) saveRecord() error {
+	c.saving.Lock()
+	defer c.saving.Unlock()
 	encoded, err := proto.Marshal(c.record())
 	if err != nil {
 		return err
@@ -133,6 +136,7 @@ func (t *Table) restore(record *meshv1.CommandRecord, timeout time.Duration) (*C
 	c.stdin.closed.Store(!record.GetStdinOpen())
 	c.stdout.skipped.Store(record.GetStdoutOffset())
 	c.stderr.skipped.Store(record.GetStderrOffset())
+	c.stdin.given.Store(record.GetStdinSize())
 	c.missing.Store(state.GetMissingOutputSize())
 	c.stdout.reopen(state.GetState() == running)
 	c.stderr.reopen(state.GetState() == running)
@@ -153,10 +157,16 @@ func (t *Table) restore(record *meshv1.CommandRecord, timeout time.Duration) (*C
 	return c, nil
 }
 
+// errInputCut ends a command that would otherwise take part of its input for the whole.
+var errInputCut = status.Error(codes.Unavailable, "some of its input was on its way when its sandbox was saved, or its nodeagent restarted")
+
 // attach needs the turn of stdin, and gives it up.
 func (c *Command) attach() error {
 	attach := &guestv1.Attach{Id: c.id, StdoutOffset: c.stdout.offset(), StderrOffset: c.stderr.offset()}
 	reply, err := c.open(&guestv1.RunRequest{Item: &guestv1.RunRequest_Attach{Attach: attach}}, grpc.WaitForReady(true))
+	if err == nil && reply.GetStdinSize() < c.stdin.given.Load() {
+		err = errInputCut
+	}
 	if err != nil {
 		c.stdin.closed.Store(true)
 		<-c.stdin.turn

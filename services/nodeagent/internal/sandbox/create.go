@@ -2,8 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"errors"
-	"log/slog"
 	"regexp"
 	"time"
 
@@ -23,9 +21,9 @@ import (
 func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source snapshot.Source) (*timestamppb.Timestamp, error) {
 	claim := req.GetClaim()
 	if !vmPattern.MatchString(claim.GetVm()) {
-		return nil, status.Errorf(codes.InvalidArgument, "%.64q is not a VM's name", claim.GetVm())
+		return nil, errNoVM(claim.GetVm())
 	}
-	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate()}
+	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), CreateTime: timestamppb.Now()}
 	s, err := set.add(claim.GetVm(), record, false, func(s *Sandbox) error {
 		set.noteExpiry(engagementOf(req.GetSandbox()), req.GetEngagementExpireTime().AsTime())
 		return s.create(claim.GetStart(), source)
@@ -36,19 +34,22 @@ func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source 
 	if err != nil {
 		return nil, err
 	}
-	// Only now, so that a roll-back that fails has changed nothing.
-	if old := claim.GetStart().GetReplaces(); old != "" {
-		if err := set.remove(context.WithoutCancel(ctx), old, rolledBack); err != nil {
-			slog.Error("removing a VM that was rolled back", "vm", old, "error", err)
-		}
-	}
 	return s.record.GetSandbox().GetExpireTime(), nil
 }
 
-var (
-	vmPattern  = regexp.MustCompile(`^sb-[a-z0-9-]{1,60}$`)
-	rolledBack = ending{how: replaced, reason: "it was rolled back"}
-)
+var vmPattern = regexp.MustCompile(`^sb-[a-z0-9-]{1,60}$`)
+
+func errNoVM(name string) error {
+	return status.Errorf(codes.InvalidArgument, "%.64q is not a VM's name", name)
+}
+
+// checkIsolation is for a host that has lost KVM since the sandbox was placed on it.
+func (s *Sandbox) checkIsolation() error {
+	if s.set.Host.Info().Emulated && !s.set.AssumeEmulationAllowed && s.record.GetSandbox().GetIsolation() != firebreakv1.Isolation_ISOLATION_EMULATED {
+		return status.Error(codes.FailedPrecondition, "it was placed on KVM, and its host now only emulates; see `firebreak doctor`")
+	}
+	return nil
+}
 
 func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error) {
 	kind := "sandbox.create"
@@ -56,6 +57,9 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 		if kind = "sandbox.rollback"; start.GetPreviousState() == firebreakv1.SandboxState_SANDBOX_STATE_HIBERNATED {
 			kind = "sandbox.wake"
 		}
+	}
+	if err := s.checkIsolation(); err != nil {
+		return err
 	}
 	if err := s.Commit(s.ctx, s.vmEvent(kind, start)); err != nil {
 		return err
@@ -71,7 +75,11 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	if err := s.set.Host.Remove(s.vm); err != nil {
 		return err
 	}
-	who := machine.Identity{Hostname: s.ID(), New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID()}
+	who := machine.Start{Hostname: s.ID(), New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID()}
+	who.Attach = func(m *machine.Machine) error {
+		s.machine = m
+		return s.attach()
+	}
 	if start.GetCold() {
 		s.machine, err = s.set.Host.Boot(s.ctx, s.vm, who, from)
 	} else {
@@ -81,7 +89,7 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 		return err
 	}
 	fault.Point("create.restored")
-	if err := errors.Join(s.newCommands(false), s.attach()); err != nil {
+	if err := s.newCommands(false); err != nil {
 		return err
 	}
 	if !start.GetCold() {

@@ -20,7 +20,7 @@ const (
 
 // GuardDisk ends any sandbox that goes on filling the host's disk once it is nearly full, until ctx ends.
 func (set *Set) GuardDisk(ctx context.Context) {
-	var before map[*Sandbox]int64 // What each took when the host last had its reserve.
+	var before map[*Sandbox][2]int64 // What each took when the host last had its reserve.
 	for interval := fastInterval; wait.Sleep(ctx, interval); {
 		free, err := disk.Free(set.Host.Dir(""))
 		if err != nil || free >= diskWatch {
@@ -28,17 +28,17 @@ func (set *Set) GuardDisk(ctx context.Context) {
 			continue
 		}
 		interval = fastInterval
-		next := map[*Sandbox]int64{}
+		next := map[*Sandbox][2]int64{}
 		for _, s := range set.all() {
 			if !s.started() {
 				continue
 			}
-			used := s.machine.DiskBytes() + s.Commands.OutputBytes()
+			used := [2]int64{s.machine.DiskBytes() + s.Commands.OutputBytes(), s.machine.WrittenBytes()}
 			baseline, known := before[s]
 			if !known || free >= snapshot.Reserve {
 				baseline = used
 			}
-			if next[s] = baseline; used-baseline > diskAllowance {
+			if next[s] = baseline; max(used[0]-baseline[0], used[1]-baseline[1]) > diskAllowance {
 				s.Fail("it kept writing while its host's disk was nearly full")
 			}
 		}

@@ -133,7 +133,7 @@ func (s *Sandbox) ReadFile(ctx context.Context, actor string, req *firebreakv1.R
 	// A guest could send for ever, but no file of its own is larger than its disk, image and memory.
 	limit := uint64(s.record.GetTemplate().GetDiskMib()+s.record.GetTemplate().GetMemoryMib())<<20 + s.machine.ImageBytes()
 	return s.transfer(ctx, "file.read", actor, detail, func(t *transfer) error {
-		defer s.whileReading()()
+		defer s.whileReading(t)()
 		if _, err := s.Clock().Running(t.ctx); err != nil {
 			return err
 		}

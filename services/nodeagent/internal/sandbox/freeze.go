@@ -10,6 +10,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
 // A freezer is whether a VM should be running.
@@ -17,13 +18,31 @@ type freezer struct {
 	changed wait.Signal
 
 	mu sync.Mutex
-	// readers are copying files out, for which even a frozen VM runs.
+	// readers are copying files out, for which even a frozen VM's agent runs.
 	readers int
+	// parked is the snapshot that it is being hibernated into, or "".
+	parked string
 }
+
+func (f *freezer) change(apply func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	apply()
+	f.changed.Notify()
+}
+
+// frozenReadLimit is how long one copy may keep a frozen VM's agent running.
+const frozenReadLimit = 10 * time.Minute
 
 // Frozen returns why the sandbox takes no commands for now, or nil.
 func (s *Sandbox) Frozen() error {
-	if why, _ := s.set.whyFrozen(s.record.GetSandbox(), time.Now()); why != "" {
+	why, _ := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
+	s.freezer.mu.Lock()
+	defer s.freezer.mu.Unlock()
+	if s.freezer.parked != "" {
+		why = "it is being hibernated"
+	}
+	if why != "" {
 		return status.Errorf(codes.FailedPrecondition, "the sandbox is frozen: %s", why)
 	}
 	return nil
@@ -35,19 +54,7 @@ func (s *Sandbox) obeyFreezes() {
 	for s.ctx.Err() == nil {
 		changed, standing := s.freezer.changed.Next(), s.set.standing.changed.Next()
 		why, until := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
-		s.freezer.mu.Lock()
-		freeze := why != "" && s.freezer.readers == 0
-		s.freezer.mu.Unlock()
-
-		var err error
-		if freeze {
-			release := s.Commands.HoldLaunches()
-			err = s.machine.Freeze(s.ctx)
-			release()
-		} else {
-			err = s.machine.Thaw(s.ctx)
-		}
-		if err != nil {
+		if err := s.setMode(why != ""); err != nil {
 			s.Fail("its VM could not be frozen or thawed: " + status.Convert(err).Message())
 			return
 		}
@@ -68,16 +75,38 @@ func (s *Sandbox) obeyFreezes() {
 	}
 }
 
-// whileReading keeps the VM running until done is called, so that findings can be saved from it.
-func (s *Sandbox) whileReading() (done func()) {
-	count := func(n int) {
+// setMode decides again under the hold on launches, so that it cannot cross with a parking.
+func (s *Sandbox) setMode(frozen bool) error {
+	wanted := func() machine.Mode {
 		s.freezer.mu.Lock()
-		s.freezer.readers += n
-		s.freezer.mu.Unlock()
-		s.freezer.changed.Notify()
+		defer s.freezer.mu.Unlock()
+		switch {
+		case !frozen && s.freezer.parked == "":
+			return machine.Running
+		case s.freezer.readers > 0 && s.freezer.parked == "":
+			return machine.Held
+		}
+		return machine.Frozen
 	}
-	count(1)
-	return func() { count(-1) }
+	if wanted() == s.machine.Mode() {
+		return nil
+	}
+	defer s.Commands.HoldLaunches()()
+	return s.machine.SetMode(s.ctx, wanted())
+}
+
+// whileReading keeps the VM's agent running until done is called, so that findings can be saved from it.
+func (s *Sandbox) whileReading(t *transfer) (done func()) {
+	s.freezer.change(func() { s.freezer.readers++ })
+	limit := time.AfterFunc(frozenReadLimit, func() {
+		for s.Frozen() == nil && wait.Sleep(t.ctx, frozenReadLimit) {
+		}
+		t.cancel(s.Frozen())
+	})
+	return func() {
+		limit.Stop()
+		s.freezer.change(func() { s.freezer.readers-- })
+	}
 }
 
 // standing is what the host last learnt from etcd.

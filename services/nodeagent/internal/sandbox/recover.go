@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"time"
 
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -20,8 +21,8 @@ import (
 var errUnreadable = errors.New("its record is damaged or from a later version")
 
 // readRecord returns fs.ErrNotExist for a VM that was never ready, or was disposable and never synced.
-func (set *Set) readRecord(vm string) (*meshv1.VMRecord, error) {
-	data, err := os.ReadFile(filepath.Join(set.Host.Dir(vm), recordFile))
+func readRecord(host *machine.Host, vm string) (*meshv1.VMRecord, error) {
+	data, err := os.ReadFile(filepath.Join(host.Dir(vm), recordFile))
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +49,7 @@ func (set *Set) recordEnd(who *firebreakv1.Sandbox, end ending) error {
 // Recover deals with a VM that an earlier nodeagent left, and that has a claim. It adopts one that
 // is running, starts booting a persistent one that is not, and removes any other.
 func (set *Set) Recover(ctx context.Context, vm string) error {
-	record, err := set.readRecord(vm)
+	record, err := readRecord(set.Host, vm)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return set.Host.Remove(vm)
@@ -60,15 +61,16 @@ func (set *Set) Recover(ctx context.Context, vm string) error {
 	}
 	adopted, err := set.Host.Adopt(ctx, vm)
 	if err == nil {
+		set.reportRunning(vm, record.GetSandbox()) // The last nodeagent may have booted it, and died before saying so.
 		_, err = set.add(vm, record, true, func(s *Sandbox) error {
 			s.machine = adopted
 			s.Append(s.vmEvent("sandbox.adopt", nil))
-			// So that its first command has a network. If the proxy is down too, that comes later.
+			s.recoverParking()
+			_ = s.attachOnce() // If the proxy is down too, that comes later.
 			if s.Frozen() == nil {
-				if err := errors.Join(adopted.Thaw(s.ctx), adopted.ResetConnections(s.ctx)); err != nil {
+				if err := adopted.SetMode(s.ctx, machine.Running); err != nil {
 					return err
 				}
-				_ = s.attachOnce()
 			}
 			return s.newCommands(true)
 		})
@@ -101,12 +103,22 @@ func (set *Set) Stop(ctx context.Context, vm string) error {
 	return set.Host.End(vm)
 }
 
+func (set *Set) reportRunning(vm string, who *firebreakv1.Sandbox) {
+	if who.GetPersistent() {
+		set.Report(&meshv1.ExitRecord{Tenant: who.GetTenant(), Sandbox: who.GetId(), Vm: vm, Rebooted: true})
+	}
+}
+
 func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 	who := record.GetSandbox()
-	set.Report(&meshv1.ExitRecord{Tenant: who.GetTenant(), Sandbox: who.GetId(), Vm: vm, Rebooted: true})
+	set.reportRunning(vm, who)
 	_, err := set.add(vm, record, true, func(s *Sandbox) (err error) {
+		if err := s.checkIsolation(); err != nil {
+			return errors.Join(err, set.Host.End(vm))
+		}
 		s.Append(s.vmEvent("sandbox.boot", nil))
-		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Identity{Hostname: s.ID()}, machine.SizeOf(record.GetTemplate())); err != nil {
+		s.recoverParking()
+		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.ID()}, machine.SizeOf(record.GetTemplate())); err != nil {
 			return err
 		}
 		_ = s.attachOnce() // As for one that is adopted.
@@ -117,8 +129,26 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 	}
 }
 
-// Stored returns the record in a VM's directory, or nil.
-func (set *Set) Stored(vm string) *meshv1.VMRecord {
-	record, _ := set.readRecord(vm)
+// Record describes a VM that is listed or has left a directory, or returns nil.
+func (set *Set) Record(vm string) *meshv1.VMRecord {
+	if s := set.find(vm); s != nil {
+		return s.record
+	}
+	record, _ := readRecord(set.Host, vm)
 	return record
+}
+
+// Contain is for a nodeagent that cannot start, as when its host is cut off. Of the VMs that an earlier
+// one left, it ends those past their TTL and freezes the rest, for Recover to record and to thaw.
+func Contain(ctx context.Context, host *machine.Host) error {
+	vms, err := host.Stored()
+	for _, vm := range vms {
+		record, _ := readRecord(host, vm)
+		if expiry := record.GetSandbox().GetExpireTime(); expiry != nil && expiry.AsTime().Before(time.Now()) {
+			err = errors.Join(err, host.End(vm))
+		} else if m, absent := host.Adopt(ctx, vm); absent == nil {
+			m.Leave()
+		}
+	}
+	return err
 }

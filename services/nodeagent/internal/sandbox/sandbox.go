@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -46,12 +47,11 @@ type ending struct {
 type how int
 
 const (
-	deleted    how = iota // It was deleted, or has no claim, so it needs no report.
-	hibernated            // The sandbox goes on in a snapshot.
-	replaced              // The sandbox goes on in another VM.
-	expired               // Its TTL passed.
-	failed                // It ended by itself.
-	stopped               // Its host stopped it. A persistent one boots again.
+	deleted  how = iota // It was deleted, or has no claim, so it needs no report.
+	replaced            // The sandbox goes on, in another VM or in a snapshot.
+	expired             // Its TTL passed.
+	failed              // It ended by itself.
+	stopped             // Its host stopped it. A persistent one boots again.
 )
 
 func (e ending) Error() string { return "the sandbox has ended: " + e.reason }
@@ -70,6 +70,8 @@ type Sandbox struct {
 	log    *spool.Log
 	// takesOver means that the sandbox exists apart from this VM, should that not start.
 	takesOver bool
+	// recovered means that an earlier nodeagent started it, so calls wait for it to be ready.
+	recovered bool
 	machine   *machine.Machine
 	link      *handoff.Link
 	freezer   freezer
@@ -131,7 +133,6 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 
 	var duties sync.WaitGroup
 	if s.startErr = start(s); s.startErr == nil {
-		s.set.promote(s)
 		close(s.ready)
 		duties.Go(s.stayAttached)
 		duties.Go(s.obeyFreezes)
@@ -219,8 +220,6 @@ func (s *Sandbox) finish() {
 	// Recorded first, so that no crash leaves a VM gone without a word.
 	switch {
 	case end.how == replaced:
-	case end.how == hibernated:
-		s.Append(&firebreakv1.Event{Kind: "sandbox.hibernate", Actor: end.actor})
 	case keep && end.how == stopped:
 		s.Append(&firebreakv1.Event{Kind: "sandbox.stop", Reason: end.reason})
 	case s.takesOver && s.startErr != nil:
@@ -235,8 +234,8 @@ func (s *Sandbox) finish() {
 	case keep:
 		if end.how == stopped {
 			ctx, cancel := context.WithTimeout(context.Background(), syncTimeout)
-			_ = s.machine.Thaw(ctx)
-			_, _ = s.Agent().Sync(ctx, &guestv1.SyncRequest{})
+			_ = s.machine.SetMode(ctx, machine.Held)
+			_, _ = s.Agent().Sync(ctx, &guestv1.SyncRequest{}, grpc.WaitForReady(true))
 			cancel()
 		}
 		err = errors.Join(s.machine.Stop(), s.machine.SyncFiles(), os.RemoveAll(filepath.Join(s.machine.Dir(), outputDir)))

@@ -30,6 +30,8 @@ type Options struct {
 	ProxySocket string
 	// LostAfter is how long VMs run without a Confirm.
 	LostAfter time.Duration
+	// AssumeEmulationAllowed lets a sandbox that was placed on KVM start here even if the host emulates.
+	AssumeEmulationAllowed bool
 	// Template returns the snapshot for a size, held.
 	Template func(context.Context, machine.Size) (*snapshot.Snapshot, error)
 	// Report is told of each VM that ends without being asked to.
@@ -42,10 +44,8 @@ type Set struct {
 	standing standing
 	taking   singleflight.Group
 
-	mu   sync.Mutex
-	byVM map[string]*Sandbox
-	// current is the VM that takes each sandbox's calls.
-	current  map[string]*Sandbox
+	mu       sync.Mutex
+	byVM     map[string]*Sandbox
 	stopping bool
 	// removing is held while the directory of a VM that is not listed is removed.
 	removing sync.RWMutex
@@ -53,7 +53,7 @@ type Set struct {
 
 // NewSet returns one with no sandboxes yet. See Recover.
 func NewSet(options Options) *Set {
-	set := &Set{Options: options, byVM: map[string]*Sandbox{}, current: map[string]*Sandbox{}}
+	set := &Set{Options: options, byVM: map[string]*Sandbox{}}
 	set.standing.confirmed, set.standing.expiries = time.Now(), map[Engagement]time.Time{}
 	return set
 }
@@ -61,7 +61,13 @@ func NewSet(options Options) *Set {
 // Get returns a tenant's running sandbox. It waits for one that is being recovered.
 func (set *Set) Get(ctx context.Context, tenant, id string) (*Sandbox, error) {
 	set.mu.Lock()
-	s, stopping := set.current[id], set.stopping
+	var s *Sandbox
+	for _, other := range set.byVM { // A roll-back or a wake has two for a moment.
+		if other.ID() == id && (other.recovered || other.started()) && (s == nil || other.record.GetCreateTime().AsTime().After(s.record.GetCreateTime().AsTime())) {
+			s = other
+		}
+	}
+	stopping := set.stopping
 	set.mu.Unlock()
 	if stopping {
 		return nil, ErrStopping
@@ -93,8 +99,7 @@ func (s *Sandbox) started() bool {
 // ErrStopping means that the nodeagent is stopping. The next one may do what it did not.
 var ErrStopping = status.Error(codes.Unavailable, "the host's nodeagent is stopping")
 
-// add starts the life of a VM, unless there is one with that name. One that is recovered takes its
-// sandbox's calls at once, and any other once it is ready.
+// add starts the life of a VM, unless there is one with that name.
 func (set *Set) add(vm string, record *meshv1.VMRecord, recovered bool, start func(*Sandbox) error) (*Sandbox, error) {
 	who := record.GetSandbox()
 	log, err := set.Spool.Hold(who.GetTenant(), who.GetEngagement())
@@ -113,28 +118,17 @@ func (set *Set) add(vm string, record *meshv1.VMRecord, recovered bool, start fu
 		log.Release()
 		return s, nil
 	}
-	s := &Sandbox{set: set, vm: vm, record: record, log: log, ready: make(chan struct{}), gone: make(chan struct{})}
+	s := &Sandbox{set: set, vm: vm, record: record, recovered: recovered, log: log, ready: make(chan struct{}), gone: make(chan struct{})}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	if set.byVM[vm] = s; recovered {
-		set.current[s.ID()] = s
-	}
+	set.byVM[vm] = s
 	go s.live(start)
 	return s, nil
-}
-
-func (set *Set) promote(s *Sandbox) {
-	set.mu.Lock()
-	defer set.mu.Unlock()
-	set.current[s.ID()] = s
 }
 
 func (set *Set) forget(s *Sandbox) {
 	set.mu.Lock()
 	defer set.mu.Unlock()
 	delete(set.byVM, s.vm)
-	if set.current[s.ID()] == s {
-		delete(set.current, s.ID())
-	}
 }
 
 func (set *Set) find(vm string) *Sandbox {
@@ -181,7 +175,15 @@ func (set *Set) Delete(ctx context.Context, id, reason, actor string) error {
 	return err
 }
 
-// Sweep removes a VM that has no claim.
+// Retire removes a VM whose sandbox goes on without it.
+func (set *Set) Retire(ctx context.Context, vm string) error {
+	if !vmPattern.MatchString(vm) {
+		return errNoVM(vm)
+	}
+	return set.remove(ctx, vm, ending{how: replaced, reason: "it was rolled back or hibernated"})
+}
+
+// Sweep removes a VM whose sandbox has gone.
 func (set *Set) Sweep(ctx context.Context, vm string) error {
 	return set.remove(ctx, vm, ending{how: deleted, reason: "it was deleted or lost while its host was out of reach"})
 }
@@ -198,7 +200,7 @@ func (set *Set) remove(ctx context.Context, vm string, end ending) error {
 	if set.find(vm) != nil {
 		return nil // It has been asked for again.
 	}
-	if record, err := set.readRecord(vm); err == nil && end.how == deleted {
+	if record, err := readRecord(set.Host, vm); err == nil && end.how == deleted {
 		if err := set.recordEnd(record.GetSandbox(), end); err != nil {
 			return err
 		}

@@ -3,7 +3,6 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"sync"
 	"time"
 
@@ -15,7 +14,7 @@ import (
 )
 
 // Snapshot saves a sandbox, or finds the snapshot if it was asked for before. One for a hibernation
-// then ends the VM. It goes on if ctx ends.
+// leaves the VM frozen. It goes on if ctx ends.
 func (set *Set) Snapshot(ctx context.Context, record *meshv1.SnapshotRecord) (*meshv1.TakeSnapshotResponse, error) {
 	taken := set.taking.DoChan(record.GetSnapshot().GetId(), func() (any, error) { return set.snapshot(context.WithoutCancel(ctx), record) })
 	select {
@@ -28,13 +27,12 @@ func (set *Set) Snapshot(ctx context.Context, record *meshv1.SnapshotRecord) (*m
 }
 
 func (set *Set) snapshot(ctx context.Context, record *meshv1.SnapshotRecord) (*meshv1.TakeSnapshotResponse, error) {
-	about, purpose := record.GetSnapshot(), record.GetPurpose()
-	final := purpose == meshv1.Purpose_PURPOSE_HIBERNATE || purpose == meshv1.Purpose_PURPOSE_MOVE
-	s, err := set.Get(ctx, about.GetTenant(), about.GetSandbox())
+	about := record.GetSnapshot()
 	taken, pause := set.Host.Snapshots.Hold(about.GetId()), time.Duration(0)
 	if taken == nil {
+		s, err := set.Get(ctx, about.GetTenant(), about.GetSandbox())
 		if err == nil {
-			taken, pause, err = s.snapshot(record, final)
+			taken, pause, err = s.snapshot(record)
 		}
 		if err != nil {
 			return nil, err
@@ -42,21 +40,12 @@ func (set *Set) snapshot(ctx context.Context, record *meshv1.SnapshotRecord) (*m
 	}
 	defer taken.Release()
 	fault.Point("snapshot.committed")
-	if final && s != nil {
-		if err := set.remove(ctx, s.vm, hibernation(record)); err != nil {
-			slog.Error("removing a VM that was hibernated", "vm", s.vm, "error", err)
-		}
-	}
 	return &meshv1.TakeSnapshotResponse{
 		Snapshot: taken.Ref, Compatibility: taken.Manifest.GetCompatibility(), Size: uint64(taken.Size()), PauseMicros: uint64(pause.Microseconds()),
 	}, nil
 }
 
-func hibernation(record *meshv1.SnapshotRecord) ending {
-	return ending{how: hibernated, reason: "it was hibernated", actor: record.GetActor()}
-}
-
-func (s *Sandbox) snapshot(record *meshv1.SnapshotRecord, final bool) (*snapshot.Snapshot, time.Duration, error) {
+func (s *Sandbox) snapshot(record *meshv1.SnapshotRecord) (taken *snapshot.Snapshot, pause time.Duration, err error) {
 	s.busy.RLock()
 	defer s.busy.RUnlock()
 	if err := context.Cause(s.ctx); err != nil {
@@ -69,15 +58,24 @@ func (s *Sandbox) snapshot(record *meshv1.SnapshotRecord, final bool) (*snapshot
 	}
 	release := sync.OnceFunc(s.Commands.HoldLaunches())
 	defer release()
-	taken, pause, err := s.machine.Snapshot(s.ctx, machine.SnapshotOptions{
+	if purpose := record.GetPurpose(); purpose == meshv1.Purpose_PURPOSE_HIBERNATE || purpose == meshv1.Purpose_PURPOSE_MOVE {
+		defer func() {
+			if err != nil {
+				s.unpark(about.GetId())
+			}
+		}()
+		if err := s.park(about.GetId()); err != nil {
+			return nil, 0, err
+		}
+		s.Append(&firebreakv1.Event{Kind: "sandbox.hibernate", Actor: record.GetActor()})
+	}
+	taken, pause, err = s.machine.Snapshot(s.ctx, machine.SnapshotOptions{
 		ID: about.GetId(), Tenant: about.GetTenant(), Engagement: about.GetEngagement(), Sandbox: s.ID(),
-		Durable: record.GetPurpose() != meshv1.Purpose_PURPOSE_FORK, Final: final, Commands: s.Commands.Running, Resumed: release,
+		Durable: record.GetPurpose() != meshv1.Purpose_PURPOSE_FORK, Commands: s.Commands.Running, Resumed: release,
 	})
 	switch {
 	case errors.Is(err, machine.ErrStuck):
 		s.Fail(err.Error())
-	case err == nil && final:
-		s.end(hibernation(record)) // Before anything can thaw it.
 	case err != nil && s.ctx.Err() != nil:
 		err = context.Cause(s.ctx)
 	}

@@ -59,6 +59,14 @@ func (s *Server) JoinNode(ctx context.Context, req *firebreakv1.JoinNodeRequest)
 		if _, err := s.Store.Nodes.Read(tx, state.Key{name}); !state.IsNotFound(err) {
 			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "a host named %q is up", name))
 		}
+		host, hostErr := s.Store.Hosts.Read(tx, state.Key{name})
+		claims, claimsErr := s.Store.Claims.ReadAll(tx, state.Key{name})
+		if err := cmp.Or(state.IgnoreNotFound(hostErr), claimsErr); err != nil {
+			return err
+		}
+		if len(claims) > 0 && !host.GetRemoved() {
+			return status.Errorf(codes.AlreadyExists, "a host named %q has sandboxes; if this is that host or replaces it, run `firebreak node remove %[1]s` first", name)
+		}
 		reply = &firebreakv1.JoinNodeResponse{Name: name}
 		if reply.NodeagentCertificate, err = s.sign(req.GetNodeagentRequest(), pki.Identity{Role: pki.NodeAgent, Instance: name}, nil); err != nil {
 			return err
@@ -67,10 +75,8 @@ func (s *Server) JoinNode(ctx context.Context, req *firebreakv1.JoinNodeRequest)
 			return err
 		}
 		s.Store.Tokens.Erase(tx, key)
-		if _, err = s.Store.Hosts.Read(tx, state.Key{name}); state.IsNotFound(err) {
-			s.Store.Hosts.Write(tx, state.Key{name}, &meshv1.HostRecord{Node: &meshv1.NodeRecord{Name: name}})
-		}
-		return state.IgnoreNotFound(err)
+		s.Store.Hosts.Write(tx, state.Key{name}, &meshv1.HostRecord{Node: &meshv1.NodeRecord{Name: name}, Lost: host.GetLost()})
+		return nil
 	})
 	return reply, err
 }
@@ -85,7 +91,7 @@ func (s *Server) RenewCertificate(ctx context.Context, req *meshv1.RenewCertific
 		return nil, status.Error(codes.Unauthenticated, "the certificate has expired")
 	}
 	if id.Role == pki.NodeAgent || id.Role == pki.Proxy {
-		if _, err := s.Store.Hosts.Get(ctx, state.Key{id.Instance}); state.IsNotFound(err) {
+		if host, err := s.Store.Hosts.Get(ctx, state.Key{id.Instance}); state.IsNotFound(err) || host.GetRemoved() {
 			return nil, status.Errorf(codes.FailedPrecondition, "the host %q has been removed, and must join again", id.Instance)
 		} else if err != nil {
 			return nil, err

@@ -3,13 +3,14 @@ package api
 import (
 	"context"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
 
 func (s *Server) ListNodes(ctx context.Context, req *firebreakv1.ListNodesRequest) (*firebreakv1.ListNodesResponse, error) {
-	hosts, next, err := page(ctx, s.Store.Hosts, nil, req, nil)
+	hosts, next, err := page(ctx, s.Store.Hosts, nil, req, func(host *meshv1.HostRecord) bool { return !host.GetRemoved() })
 	if err != nil {
 		return nil, err
 	}

@@ -70,7 +70,7 @@ func (s *Server) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandb
 		from, err = s.snapshot(ctx, req.GetSnapshot(), req.GetEngagement())
 		order.Snapshot, order.Cold = from.GetId(), req.GetCold()
 	}
-	if err != nil {
+	if order.Missing = err; state.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
 	reply := &firebreakv1.CreateSandboxResponse{}
@@ -89,13 +89,16 @@ func (s *Server) ForkSandbox(req *firebreakv1.ForkSandboxRequest, stream firebre
 	} else {
 		from, err = s.snapshot(ctx, req.GetSnapshot(), req.GetEngagement())
 	}
+	missing, caller := err, auth.From(ctx)
+	name := cmp.Or(req.GetEngagement(), parent.GetEngagement(), from.GetEngagement(), caller.Token.GetEngagement())
+	if missing != nil && (!state.IsNotFound(missing) || name == "" || !caller.Sees(name)) {
+		return missing
+	}
+	order, err := orderFor(ctx, name, req)
 	if err != nil {
 		return err
 	}
-	order, err := orderFor(ctx, cmp.Or(req.GetEngagement(), parent.GetEngagement(), from.GetEngagement()), req)
-	if err != nil {
-		return err
-	}
+	order.Missing = missing
 	if parent != nil && parent.GetEngagement() != order.Like.GetEngagement() {
 		return status.Errorf(codes.FailedPrecondition, "the sandbox %q belongs to the engagement %q, and cannot be forked into %q", parent.GetId(), parent.GetEngagement(), req.GetEngagement())
 	}

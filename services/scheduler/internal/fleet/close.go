@@ -15,6 +15,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 const (
@@ -112,13 +113,22 @@ func (f *Fleet) clearUp(ctx context.Context, e *firebreakv1.Engagement, actor st
 	if unfinished != nil {
 		return unfinished
 	}
-	ctx, cancel := context.WithTimeout(ctx, closeFlushTimeout)
+	seal := &firebreakv1.Event{Kind: engagement.CloseKind, Actor: actor}
+	flushing, cancel := context.WithTimeout(ctx, closeFlushTimeout)
 	defer cancel()
-	if err := f.Flush(ctx, tenant, name); err != nil {
+	for f.Flush(flushing, tenant, name) != nil {
+		if !wait.Sleep(flushing, 200*time.Millisecond) {
+			seal.Reason = "not every host confirmed that it had sent its events; any more are in the late log"
+			break
+		}
+	}
+	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if err := f.record(ctx, tenant, name, &firebreakv1.Event{Kind: engagement.CloseKind, Actor: actor}); err != nil {
+	if err := f.record(ctx, tenant, name, seal); err != nil {
 		return err
 	}
+	ctx, cancel = context.WithTimeout(ctx, closeFlushTimeout)
+	defer cancel()
 	return f.Spool.Flush(ctx, tenant, name)
 }

@@ -40,6 +40,9 @@ func (f *Fleet) Drain(ctx context.Context, name string, cold bool, actor string,
 				return state.IgnoreNotFound(err)
 			}
 			s, err := f.move(ctx, key, name, cold, actor)
+			if err == nil && s.GetNode() == name { // Another scheduler took the move over.
+				err = status.Error(codes.Aborted, "it did not start on another host; see `firebreak events`")
+			}
 			each(key, s.GetNode(), err)
 			return nil
 		})

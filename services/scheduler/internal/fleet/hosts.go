@@ -92,7 +92,7 @@ func (f *Fleet) loseSandbox(ctx context.Context, claim *meshv1.Claim) error {
 		case !s.GetPersistent():
 			f.Store.Claims.EraseAll(tx, claimsOf(s))
 		case now == hibernating || now == restoring:
-			return nil // Only its host knows which of its two forms holds its data.
+			return nil // Once that has settled or been undone.
 		default:
 			stored.Lost = true
 			f.Store.Claims.Write(tx, state.ClaimKey(stored), stored)
@@ -114,10 +114,12 @@ func (f *Fleet) RemoveHost(ctx context.Context, name string) error {
 		return err
 	}
 	return f.Store.Transact(ctx, func(tx *state.Tx) error {
-		if host, err := f.Store.Hosts.Read(tx, state.Key{name}); !host.GetLost() {
+		host, err := f.Store.Hosts.Read(tx, state.Key{name})
+		if !host.GetLost() {
 			return cmp.Or(err, status.Errorf(codes.FailedPrecondition, "the host %q has come back", name))
 		}
-		f.Store.Hosts.Erase(tx, state.Key{name})
+		host.Removed = true
+		f.Store.Hosts.Write(tx, state.Key{name}, host)
 		f.Store.Members.Erase(tx, state.Key{string(pki.NodeAgent), name})
 		f.Store.Members.Erase(tx, state.Key{string(pki.Proxy), name})
 		return nil

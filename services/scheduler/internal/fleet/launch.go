@@ -44,6 +44,8 @@ type Order struct {
 	Parent   string
 	// Cold is for Snapshot.
 	Cold bool
+	// Missing, instead, says that their source has gone. A retry still gets those that were made.
+	Missing error
 }
 
 // Launch makes an order's sandboxes, and calls each, from any goroutine, as one is ready or has
@@ -51,11 +53,14 @@ type Order struct {
 func (f *Fleet) Launch(ctx context.Context, order Order, each func(index int, s *firebreakv1.Sandbox, err error)) error {
 	snapshot := order.Snapshot
 	if order.Parent != "" {
-		snapshot = ids.New("snap")
+		snapshot = f.snapshotFor(ctx, order.Request)
 	}
 	ctx, done := f.work(ctx, snapshot)
 	defer done()
 	made, short := f.reserve(ctx, order, snapshot)
+	if ctx.Err() != nil {
+		return errStopping
+	}
 	// What was reserved before etcd failed is the reconciler's to start, and a retry's to find.
 	if strings.Join(made, "") == "" || rpc.InDoubt(short) {
 		return short
@@ -113,18 +118,22 @@ func (f *Fleet) reserve(ctx context.Context, order Order, snapshot string) (made
 			if short = f.reserveSome(tx, order, snapshot, next); slices.Equal(before, next) {
 				return nil
 			}
-			return f.writeMade(ctx, tx, order.Request, next)
+			return f.writeMade(ctx, tx, order.Request, next, snapshot)
 		})
 		if err != nil {
 			return made, err
 		}
 		made = next
+		fault.Point("launch.reserving")
 	}
 	return made, short
 }
 
 // reserveSome fills as many of the empty places in made as one transaction can take.
 func (f *Fleet) reserveSome(tx *state.Tx, order Order, snapshot string, made []string) error {
+	if order.Missing != nil {
+		return order.Missing
+	}
 	like, t := proto.CloneOf(order.Like), order.Template
 	want := placement.Want{MemoryMiB: uint64(t.GetMemoryMib())}
 	var from *meshv1.SnapshotRecord

@@ -71,9 +71,7 @@ func (f *Fleet) Remove(ctx context.Context, s *firebreakv1.Sandbox, reason strin
 
 // RollBack replaces a sandbox's VM with one from a snapshot, on the same host.
 func (f *Fleet) RollBack(ctx context.Context, key state.Key, snapshot string, cold bool, actor string) (*firebreakv1.Sandbox, error) {
-	ctx, done := f.work(ctx, key[1])
-	defer done()
-	err := f.restart(ctx, key, func(tx *state.Tx, s *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error) {
+	return f.restart(ctx, key, func(tx *state.Tx, s *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error) {
 		if s.GetState() != failed {
 			if err := NotRunning(s); err != nil {
 				return nil, placement.Want{}, err
@@ -91,18 +89,36 @@ func (f *Fleet) RollBack(ctx context.Context, key state.Key, snapshot string, co
 		want.Only = s.GetNode()
 		return from, want, err
 	}, cold, actor)
+}
+
+// A plan returns the snapshot for a sandbox's new VM, and what that needs of a host. With no snapshot
+// there is nothing to do.
+type plan func(*state.Tx, *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error)
+
+// restart gives a sandbox a new VM.
+func (f *Fleet) restart(ctx context.Context, key state.Key, plan plan, cold bool, actor string) (*firebreakv1.Sandbox, error) {
+	ctx, done := f.work(ctx, key[1])
+	defer done()
+	vm, err := f.claimAnother(ctx, key, plan, cold, actor)
 	if err != nil {
 		return nil, err
 	}
-	return f.settle(ctx, key, nil)
+	s, err := f.settle(ctx, key, nil)
+	if err == nil && vm != "" {
+		_, err = f.Store.Claims.Get(ctx, append(claimsOf(s), vm))
+	}
+	// Another scheduler took it over, and had the host's refusal.
+	if state.IsNotFound(err) || (err == nil && s.GetState() != running) {
+		return nil, status.Errorf(codes.Aborted, "the sandbox %q is as it was: its new VM did not start; see `firebreak events`", key[1])
+	}
+	return s, err
 }
 
-// restart records that a sandbox is to have a new VM, from the snapshot that plan returns. If that
-// is nil there is nothing to do.
-func (f *Fleet) restart(ctx context.Context, key state.Key, plan func(*state.Tx, *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error), cold bool, actor string) error {
+func (f *Fleet) claimAnother(ctx context.Context, key state.Key, plan plan, cold bool, actor string) (vm string, err error) {
 	f.placing.Lock()
 	defer f.placing.Unlock()
-	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+	err = f.Store.Transact(ctx, func(tx *state.Tx) error {
+		vm = ""
 		s, err := f.Store.Sandboxes.Read(tx, key)
 		if err != nil {
 			return err
@@ -126,10 +142,11 @@ func (f *Fleet) restart(ctx context.Context, key state.Key, plan func(*state.Tx,
 		start := &meshv1.Start{
 			Snapshot: from.GetSnapshot().GetId(), Cold: cold, Replaces: old.GetVm(), PreviousState: s.GetState(), PreviousNode: s.GetNode(), Actor: actor,
 		}
-		s.State = restoring
-		f.claim(tx, s, nodes[0], ids.New(s.GetId()), from.GetTemplate(), start)
+		s.State, vm = restoring, ids.New(s.GetId())
+		f.claim(tx, s, nodes[0], vm, from.GetTemplate(), start)
 		return nil
 	})
+	return vm, err
 }
 
 // Hibernate saves a persistent sandbox, and stops its VM.
@@ -174,9 +191,7 @@ func (f *Fleet) Wake(ctx context.Context, key state.Key, cold bool, actor string
 }
 
 func (f *Fleet) wake(ctx context.Context, key state.Key, cold bool, actor string, narrow func(*placement.Want)) (*firebreakv1.Sandbox, error) {
-	ctx, done := f.work(ctx, key[1])
-	defer done()
-	err := f.restart(ctx, key, func(tx *state.Tx, s *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error) {
+	return f.restart(ctx, key, func(tx *state.Tx, s *firebreakv1.Sandbox) (*meshv1.SnapshotRecord, placement.Want, error) {
 		switch s.GetState() {
 		case hibernated:
 		case restoring:
@@ -191,8 +206,4 @@ func (f *Fleet) wake(ctx context.Context, key state.Key, cold bool, actor string
 		narrow(&want)
 		return from, want, err
 	}, cold, actor)
-	if err != nil {
-		return nil, err
-	}
-	return f.settle(ctx, key, nil)
 }

@@ -60,6 +60,7 @@ func (f *Fleet) lead(ctx context.Context) error {
 	slog.Info("elected to reconcile")
 	r := &reconciler{Fleet: f, engagements: f.Store.Engagements.Changes(term, nil)}
 	r.repairs.SetLimit(maxRepairs)
+	r.starts.SetLimit(maxRepairs)
 	exits := f.Store.Exits.Changes(term, nil)
 	sweeps := time.NewTicker(sweepInterval)
 	defer sweeps.Stop()
@@ -79,12 +80,15 @@ func (f *Fleet) lead(ctx context.Context) error {
 	}
 }
 
+const starting = "starting"
+
 // A reconciler is one term of the leader's. What it remembers starts afresh with each, so an outage
 // of etcd is never counted against a host.
 type reconciler struct {
 	*Fleet
 	// repairs outlast the term if need be, as a client's request would.
-	repairs errgroup.Group
+	// starts are apart, so that a wide fork does not hold up the rest.
+	repairs, starts errgroup.Group
 	// since and seen are when each thing was first found amiss: by the sweep before, and by this one.
 	since, seen map[string]time.Time
 
@@ -100,7 +104,11 @@ func (r *reconciler) repair(ctx context.Context, id, what string, after time.Dur
 		return
 	}
 	ctx, done := r.work(ctx, id)
-	if !r.repairs.TryGo(func() error {
+	group := &r.repairs
+	if what == starting {
+		group = &r.starts
+	}
+	if !group.TryGo(func() error {
 		defer done()
 		if err := do(ctx); err != nil {
 			slog.Debug("not repaired", "id", id, "what", what, "error", err)
@@ -157,7 +165,7 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 		if reason := overdue(s, time.Now()); reason != "" {
 			r.repair(ctx, s.GetId(), "overdue", 0, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
 		} else if s.GetState() == creating || s.GetState() == restoring {
-			r.repair(ctx, s.GetId(), "starting", takeOverAfter, func(ctx context.Context) error {
+			r.repair(ctx, s.GetId(), starting, takeOverAfter, func(ctx context.Context) error {
 				_, err := r.settle(ctx, keyOf(s), nil)
 				return err
 			})

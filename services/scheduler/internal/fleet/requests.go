@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/state"
 )
 
@@ -63,13 +64,26 @@ func (f *Fleet) readMade(tx *state.Tx, r Request, made []string) ([]string, erro
 	return first.GetMade(), nil
 }
 
-func (f *Fleet) writeMade(ctx context.Context, tx *state.Tx, r Request, made []string) error {
+func (f *Fleet) writeMade(ctx context.Context, tx *state.Tx, r Request, made []string, snapshot string) error {
 	if r.id == "" {
 		return nil
 	}
 	lease, err := f.requestLease.get(ctx, f.Store.Client)
-	f.Store.Requests.Write(tx, r.key, &meshv1.RequestRecord{Made: made, RequestSha256: r.sum[:]}, clientv3.WithLease(lease))
+	f.Store.Requests.Write(tx, r.key, &meshv1.RequestRecord{Made: made, RequestSha256: r.sum[:], Snapshot: snapshot}, clientv3.WithLease(lease))
 	return err
+}
+
+// snapshotFor names a fork's snapshot. A retry uses that of the first try while it exists, so that
+// all of the children are from one moment.
+func (f *Fleet) snapshotFor(ctx context.Context, r Request) string {
+	if r.id != "" {
+		if first, err := f.Store.Requests.Get(ctx, r.key); err == nil && first.GetSnapshot() != "" {
+			if record, _ := f.Store.Snapshots.Get(ctx, state.Key{r.key[0], first.GetSnapshot()}); record.GetPurpose() == meshv1.Purpose_PURPOSE_FORK {
+				return first.GetSnapshot()
+			}
+		}
+	}
+	return ids.New("snap")
 }
 
 // unmake lets a retry make again something that failed.

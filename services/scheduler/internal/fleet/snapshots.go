@@ -94,7 +94,7 @@ func (f *Fleet) Snapshot(ctx context.Context, sandbox state.Key, name, actor str
 		}
 		f.Store.SnapshotNames.Write(tx, nameKey(about), &meshv1.SnapshotRef{Id: id})
 		f.Store.Snapshots.Write(tx, snapshotKey(about), record)
-		return f.writeMade(ctx, tx, request, made)
+		return f.writeMade(ctx, tx, request, made, "")
 	})
 	if err != nil {
 		return nil, err
@@ -132,7 +132,9 @@ func (f *Fleet) takeSnapshot(ctx context.Context, key state.Key) (*meshv1.Snapsh
 		return nil, refused
 	}
 	fault.Point("snapshot.taken")
+	var parked []*meshv1.Claim
 	err = f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
+		parked = nil
 		if record, err = f.Store.Snapshots.Read(tx, key); err != nil {
 			return cmp.Or(refused, err)
 		}
@@ -156,13 +158,17 @@ func (f *Fleet) takeSnapshot(ctx context.Context, key state.Key) (*meshv1.Snapsh
 			s.State, s.Hibernation = running, ""
 		} else {
 			s.State = hibernated
+			parked, err = f.Store.Claims.ReadAll(tx, claimsOf(s))
 			f.Store.Claims.EraseAll(tx, claimsOf(s))
 		}
 		f.Store.Sandboxes.Write(tx, keyOf(s), s)
-		return nil
+		return err
 	})
 	if err = cmp.Or(err, refused); err != nil {
 		return nil, err
+	}
+	for _, claim := range parked {
+		f.retire(ctx, claim.GetNode(), claim.GetSandbox(), claim.GetVm())
 	}
 	return record, nil
 }

@@ -46,8 +46,7 @@ func (f *Fleet) settle(ctx context.Context, key state.Key, check func(*meshv1.St
 	case err == nil:
 		fault.Point("launch.started")
 		s, err = f.started(ctx, claim, reply)
-	case rpc.InDoubt(err) && (claim.GetStart().GetReplaces() != "" || ctx.Err() != nil):
-		// The VM that it replaces may be gone already, so there is no going back.
+	case ctx.Err() != nil:
 	default:
 		var undone bool
 		cause := err
@@ -79,7 +78,7 @@ func (f *Fleet) pending(ctx context.Context, key state.Key) (*firebreakv1.Sandbo
 			return s, claims[i], nil
 		}
 		// Another scheduler finished between the two reads, unless the record is from before claims.
-		if again, err := f.Store.Sandboxes.Get(ctx, key); err == nil && len(claims) == 0 && proto.Equal(again, s) {
+		if again, err := f.Store.Sandboxes.Get(ctx, key); err == nil && len(claims) == 0 && s.GetState() == creating && proto.Equal(again, s) {
 			return nil, nil, cmp.Or(f.Remove(ctx, s, "it did not start"), errEnded)
 		}
 	}
@@ -113,7 +112,9 @@ func (f *Fleet) stillPending(tx *state.Tx, claim *meshv1.Claim) (*firebreakv1.Sa
 func (f *Fleet) started(ctx context.Context, claim *meshv1.Claim, reply *meshv1.CreateVMResponse) (s *firebreakv1.Sandbox, err error) {
 	start := claim.GetStart()
 	var spent *meshv1.SnapshotRecord
+	var replaced string
 	err = f.transact(ctx, func(tx *state.Tx) (err error) {
+		spent, replaced = nil, "" // Nothing may be destroyed on the word of a try that did not commit.
 		var pending bool
 		if s, pending, err = f.stillPending(tx, claim); !pending {
 			return err
@@ -142,15 +143,25 @@ func (f *Fleet) started(ctx context.Context, claim *meshv1.Claim, reply *meshv1.
 		settled := proto.CloneOf(claim)
 		settled.Start = nil
 		f.Store.Claims.Write(tx, state.ClaimKey(claim), settled)
-		if start.GetReplaces() != "" {
-			f.Store.Claims.Erase(tx, append(claimsOf(s), start.GetReplaces()))
+		if replaced = start.GetReplaces(); replaced != "" {
+			f.Store.Claims.Erase(tx, append(claimsOf(s), replaced))
 		}
 		return nil
 	})
 	if err == nil {
+		f.retire(ctx, claim.GetNode(), claim.GetSandbox(), replaced)
 		f.dropCopies(ctx, spent)
 	}
 	return s, err
+}
+
+// retire only hastens what the host does by itself once a VM's claim has gone. vm may be "".
+func (f *Fleet) retire(ctx context.Context, node, sandbox, vm string) {
+	if vm != "" {
+		ctx, cancel := context.WithTimeout(ctx, removeTimeout)
+		defer cancel()
+		_, _ = call(ctx, f, node, &meshv1.DeleteVMsRequest{Sandbox: sandbox, Vm: vm}, meshv1.NodeServiceClient.DeleteVMs)
+	}
 }
 
 // undoStart removes a new sandbox, and puts any other back as it was. It reports false if another
