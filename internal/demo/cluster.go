@@ -63,10 +63,10 @@ func RunCluster(ctx context.Context, out io.Writer, program, driver string) (res
 	s.step("Start a cluster in a lab with no uplink: three hosts, three members of etcd, two schedulers and a monitor.")
 	s.say("Each machine is a network namespace with a directory of its own. Each host joins with a one-time token.")
 	cluster, err := s.lab.StartCluster(ctx, lab.ClusterOptions{Program: program, Dir: s.dir, Driver: driver, Controls: 3, Hosts: 3})
-	defer cluster.Close()
 	if err != nil {
 		return result, err
 	}
+	defer cluster.Close()
 	s.access = &cluster.Access
 	for _, chapter := range []func(context.Context) error{s.start, s.fork, s.check, s.finish} {
 		if err := chapter(ctx); err != nil {

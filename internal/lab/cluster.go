@@ -64,9 +64,15 @@ type Machine struct {
 
 func (m *Machine) address(port int) string { return fmt.Sprint(m.Addr, ":", port) }
 
-// StartCluster returns once every service is ready. Close it, after an error too.
+// StartCluster returns once every service is ready.
 func (l *Lab) StartCluster(ctx context.Context, options ClusterOptions) (c *Cluster, err error) {
 	c = &Cluster{Access: Access{options.Program, filepath.Join(options.Dir, "client"), l}, options: options}
+	defer func() {
+		if err != nil {
+			c.Close()
+			c = nil
+		}
+	}()
 	// Below the users of dev, and apart from those of other clusters.
 	c.uid = 1_700_000_000 + int(crc32.ChecksumIEEE([]byte(options.Dir))%2000)<<16
 	if c.resolvConf, err = writeResolvConf(options.Dir); err != nil {

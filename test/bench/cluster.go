@@ -37,10 +37,10 @@ func (r *rig) withCluster(ctx context.Context, measure func(*lab.Cluster, *fireb
 	}
 	defer l.Close()
 	cluster, err := l.StartCluster(ctx, lab.ClusterOptions{Program: r.prefix.Program(), Dir: dir, Driver: r.driver, Controls: 1, Hosts: 2})
-	defer cluster.Close()
 	if err != nil {
 		return figure{}, err
 	}
+	defer cluster.Close()
 	client, err := cluster.Client()
 	if err != nil {
 		return figure{}, err

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 
@@ -51,7 +52,7 @@ type Machine struct {
 
 	// control is held to pause, save or resume it.
 	control sync.Mutex
-	mode    Mode
+	mode    atomic.Int32
 	// resetDue means that its connections must be ended when it next runs.
 	resetDue bool
 }

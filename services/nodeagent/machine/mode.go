@@ -30,18 +30,16 @@ const (
 	Frozen
 )
 
-// Mode waits for any change or snapshot that is in progress.
-func (m *Machine) Mode() Mode {
-	m.control.Lock()
-	defer m.control.Unlock()
-	return m.mode
-}
+// Mode says how much of the guest runs at this moment.
+func (m *Machine) Mode() Mode { return Mode(m.mode.Load()) }
+
+func (m *Machine) note(mode Mode) { m.mode.Store(int32(mode)) }
 
 // SetMode changes how much of the guest runs. It goes back to Running with the right time.
 func (m *Machine) SetMode(ctx context.Context, mode Mode) error {
 	m.control.Lock()
 	defer m.control.Unlock()
-	if m.mode == mode {
+	if m.Mode() == mode {
 		return nil
 	}
 	return m.enter(ctx, mode)
@@ -50,7 +48,7 @@ func (m *Machine) SetMode(ctx context.Context, mode Mode) error {
 // enter needs the lock.
 func (m *Machine) enter(ctx context.Context, mode Mode) error {
 	if mode == Frozen {
-		if m.mode == Running {
+		if m.Mode() == Running {
 			_ = m.hold(ctx, holdTimeout)
 		}
 		return m.pause(ctx)
@@ -58,28 +56,30 @@ func (m *Machine) enter(ctx context.Context, mode Mode) error {
 	if err := m.resume(ctx); err != nil {
 		return err
 	}
-	if m.mode = mode; mode == Held {
+	if mode == Held {
+		m.note(Held)
 		_ = m.hold(ctx, holdTimeout)
 		return nil
 	}
+	defer m.note(Running)
 	return m.release(ctx)
 }
 
 func (m *Machine) pause(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
 	defer cancel()
-	m.mode = Frozen
+	m.note(Frozen)
 	m.Clock.Stop()
 	return m.vm.Pause(ctx)
 }
 
 func (m *Machine) resume(ctx context.Context) error {
-	if m.mode != Frozen {
+	if m.Mode() != Frozen {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
 	defer cancel()
-	m.mode = Held
+	m.note(Held)
 	defer m.Clock.Start()
 	return m.vm.Resume(ctx)
 }
@@ -118,7 +118,7 @@ func askAgent(ctx context.Context, patience time.Duration, ask func(context.Cont
 func (m *Machine) ResetConnections(ctx context.Context) error {
 	m.control.Lock()
 	defer m.control.Unlock()
-	if m.resetDue = true; m.mode != Running {
+	if m.resetDue = true; m.Mode() != Running {
 		return nil
 	}
 	return m.release(ctx)

@@ -55,7 +55,7 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 		return nil, 0, err
 	}
 
-	was := m.mode
+	was := m.Mode()
 	saved, began, err := m.stopAndSave(ctx, draft, options.Durable)
 	if err == nil {
 		defer saved.Close()
@@ -75,7 +75,7 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 
 // stopAndSave leaves the machine in any mode. began is when its processes were stopped.
 func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, durable bool) (_ vmm.Saved, began time.Time, err error) {
-	was := m.mode
+	was := m.Mode()
 	if was != Running {
 		if err = m.resume(ctx); err == nil {
 			err = m.hold(ctx, controlTimeout)
@@ -92,7 +92,8 @@ func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, durabl
 	}
 	began = time.Now()
 	if was == Running {
-		m.mode, err = Held, m.hold(ctx, controlTimeout)
+		m.note(Held)
+		err = m.hold(ctx, controlTimeout)
 	}
 	if err == nil {
 		err = m.pause(ctx)

@@ -1,7 +1,6 @@
 package command
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -81,7 +80,9 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 	if size := proto.Size(spec) - len(spec.GetStdin()); size > maxSpecBytes {
 		return nil, status.Errorf(codes.InvalidArgument, "the arguments and environment come to %d bytes, and the limit is %d", size, maxSpecBytes)
 	}
-	if err := t.sandbox.Frozen(); err != nil {
+	t.launches.RLock()
+	defer t.launches.RUnlock()
+	if err := t.sandbox.Admit(); err != nil {
 		return nil, err
 	}
 	timeout := DefaultTimeout
@@ -90,14 +91,12 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 	}
 	c := t.newCommand(ids.New("cmd"), actor, time.Now(), timeout, openStdin)
 	c.stdin.given.Store(uint64(len(spec.GetStdin())))
-	t.launches.RLock()
-	defer t.launches.RUnlock()
 	if err := t.add(c); err != nil {
 		c.hangUp(nil)
 		return nil, err
 	}
 	// A nodeagent that takes over must know of every command that the guest may have.
-	err := cmp.Or(t.sandbox.Frozen(), c.saveRecord())
+	err := c.saveRecord()
 	if err == nil {
 		err = t.sandbox.Commit(ctx, c.startEvent(spec))
 	}

@@ -41,8 +41,10 @@ type Sandbox interface {
 	Context() context.Context
 	// Clock runs while its VM does. Commands are timed by it.
 	Clock() *wait.Clock
-	// Frozen returns why no command may start for now, or nil.
+	// Frozen returns why its VM is not to run for now, or nil. Admit is the same, and if there is no
+	// reason it returns once the VM does run.
 	Frozen() error
+	Admit() error
 	// Fail ends the sandbox, without waiting.
 	Fail(reason string)
 	// Commit and Append record events, as a spool's log does.

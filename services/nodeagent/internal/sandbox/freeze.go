@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"maps"
 	"sync"
 	"time"
 
@@ -15,7 +14,8 @@ import (
 
 // A freezer is whether a VM should be running.
 type freezer struct {
-	changed wait.Signal
+	changed  wait.Signal
+	entering sync.Mutex // From choosing a mode until it is set.
 
 	mu sync.Mutex
 	// readers are copying files out, for which even a frozen VM's agent runs.
@@ -54,7 +54,7 @@ func (s *Sandbox) obeyFreezes() {
 	for s.ctx.Err() == nil {
 		changed, standing := s.freezer.changed.Next(), s.set.standing.changed.Next()
 		why, until := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
-		if err := s.setMode(why != ""); err != nil {
+		if err := s.obey(); err != nil {
 			s.Fail("its VM could not be frozen or thawed: " + status.Convert(err).Message())
 			return
 		}
@@ -75,24 +75,49 @@ func (s *Sandbox) obeyFreezes() {
 	}
 }
 
-// setMode decides again under the hold on launches, so that it cannot cross with a parking.
-func (s *Sandbox) setMode(frozen bool) error {
-	wanted := func() machine.Mode {
-		s.freezer.mu.Lock()
-		defer s.freezer.mu.Unlock()
-		switch {
-		case !frozen && s.freezer.parked == "":
-			return machine.Running
-		case s.freezer.readers > 0 && s.freezer.parked == "":
-			return machine.Held
-		}
-		return machine.Frozen
+// Admit is Frozen for a command that is about to start. It also finishes any thaw that is due.
+func (s *Sandbox) Admit() error {
+	if err := s.Frozen(); err != nil || s.machine.Mode() == machine.Running {
+		return err
 	}
-	if wanted() == s.machine.Mode() {
-		return nil
+	return s.enterMode(onlyRunning)
+}
+
+func (s *Sandbox) wantedMode() machine.Mode {
+	frozen := s.Frozen() != nil
+	s.freezer.mu.Lock()
+	defer s.freezer.mu.Unlock()
+	switch {
+	case !frozen:
+		return machine.Running
+	case s.freezer.readers > 0 && s.freezer.parked == "":
+		return machine.Held
+	}
+	return machine.Frozen
+}
+
+// enterMode puts the VM in the mode that is wanted, if that is one that the caller may bring about.
+func (s *Sandbox) enterMode(may func(machine.Mode) bool) error {
+	s.freezer.entering.Lock()
+	defer s.freezer.entering.Unlock()
+	if mode := s.wantedMode(); may(mode) {
+		return s.machine.SetMode(s.ctx, mode)
+	}
+	return nil
+}
+
+func onlyRunning(mode machine.Mode) bool { return mode == machine.Running }
+
+func anyMode(machine.Mode) bool { return true }
+
+// obey stops a VM only while no command is half started. It thaws one regardless, since such a
+// command would be waiting for just that.
+func (s *Sandbox) obey() error {
+	if s.wantedMode() == machine.Running {
+		return s.enterMode(onlyRunning)
 	}
 	defer s.Commands.HoldLaunches()()
-	return s.machine.SetMode(s.ctx, wanted())
+	return s.enterMode(anyMode)
 }
 
 // whileReading keeps the VM's agent running until done is called, so that findings can be saved from it.
@@ -107,80 +132,4 @@ func (s *Sandbox) whileReading(t *transfer) (done func()) {
 		limit.Stop()
 		s.freezer.change(func() { s.freezer.readers-- })
 	}
-}
-
-// standing is what the host last learnt from etcd.
-type standing struct {
-	changed wait.Signal
-
-	mu        sync.Mutex
-	confirmed time.Time
-	expiries  map[Engagement]time.Time
-}
-
-// An Engagement is a tenant, and the name of one of its engagements.
-type Engagement [2]string
-
-func engagementOf(who *firebreakv1.Sandbox) Engagement {
-	return Engagement{who.GetTenant(), who.GetEngagement()}
-}
-
-// whyFrozen returns "" for a sandbox that may run, and when that is next due to change.
-func (set *Set) whyFrozen(who *firebreakv1.Sandbox, now time.Time) (why string, until time.Time) {
-	set.standing.mu.Lock()
-	defer set.standing.mu.Unlock()
-	cutOff := set.standing.confirmed.Add(set.LostAfter)
-	expiry, known := set.standing.expiries[engagementOf(who)]
-	switch {
-	case known && !now.Before(expiry):
-		return "its engagement has expired", now.Add(time.Hour)
-	case !now.Before(cutOff):
-		return "its host is cut off", now.Add(time.Hour)
-	case known && expiry.Before(cutOff):
-		return "", expiry
-	}
-	return "", cutOff
-}
-
-// Confirm notes that the host's VMs agreed with etcd at the given time.
-func (set *Set) Confirm(at time.Time) {
-	set.standing.mu.Lock()
-	defer set.standing.mu.Unlock()
-	if time.Since(set.standing.confirmed) >= set.LostAfter {
-		defer set.standing.changed.Notify()
-	}
-	set.standing.confirmed = at
-}
-
-// SetExpiry notes when an engagement's VMs must freeze.
-func (set *Set) SetExpiry(e Engagement, at time.Time) {
-	set.standing.mu.Lock()
-	defer set.standing.mu.Unlock()
-	if !set.standing.expiries[e].Equal(at) {
-		set.standing.expiries[e] = at
-		set.standing.changed.Notify()
-	}
-}
-
-// noteExpiry is for an engagement's first VM here. What etcd has since said is newer.
-func (set *Set) noteExpiry(e Engagement, at time.Time) {
-	set.standing.mu.Lock()
-	defer set.standing.mu.Unlock()
-	if _, known := set.standing.expiries[e]; !known {
-		set.standing.expiries[e] = at
-	}
-}
-
-// Engagements lists those that have VMs here, and forgets the expiry of the others.
-func (set *Set) Engagements() map[Engagement]bool {
-	set.mu.Lock()
-	defer set.mu.Unlock()
-	inUse := map[Engagement]bool{}
-	for _, s := range set.byVM {
-		inUse[engagementOf(s.record.GetSandbox())] = true
-	}
-	set.standing.mu.Lock()
-	defer set.standing.mu.Unlock()
-	maps.DeleteFunc(set.standing.expiries, func(e Engagement, _ time.Time) bool { return !inUse[e] })
-	return inUse
 }

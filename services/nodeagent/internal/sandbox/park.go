@@ -5,7 +5,6 @@ import (
 	"path/filepath"
 
 	"github.com/firebreak-dev/firebreak/internal/disk"
-	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
 // A VM that is being hibernated is parked: frozen, so that nothing happens after its snapshot, but
@@ -16,12 +15,13 @@ const parkedFile = "parked"
 
 func (s *Sandbox) parkedPath() string { return filepath.Join(s.set.Host.Dir(s.vm), parkedFile) }
 
+// park needs the hold on launches.
 func (s *Sandbox) park(snapshot string) error {
 	if err := disk.Replace(s.parkedPath(), []byte(snapshot)); err != nil {
 		return err
 	}
 	s.freezer.change(func() { s.freezer.parked = snapshot })
-	return s.machine.SetMode(s.ctx, machine.Frozen)
+	return s.enterMode(anyMode)
 }
 
 func (s *Sandbox) unpark(snapshot string) {

@@ -67,10 +67,8 @@ func (set *Set) Recover(ctx context.Context, vm string) error {
 			s.Append(s.vmEvent("sandbox.adopt", nil))
 			s.recoverParking()
 			_ = s.attachOnce() // If the proxy is down too, that comes later.
-			if s.Frozen() == nil {
-				if err := adopted.SetMode(s.ctx, machine.Running); err != nil {
-					return err
-				}
+			if err := s.enterMode(anyMode); err != nil {
+				return err
 			}
 			return s.newCommands(true)
 		})

@@ -27,26 +27,25 @@ func (f *Fleet) settle(ctx context.Context, key state.Key, check func(*meshv1.St
 	var s *firebreakv1.Sandbox
 	var claim *meshv1.Claim
 	var reply *meshv1.CreateVMResponse
-	var refused error
 	err := persist(ctx, func() (err error) {
 		if s, claim, err = f.pending(ctx, key); err != nil || claim == nil {
 			return err
 		}
 		if check != nil {
-			if refused = check(claim.GetStart()); refused != nil {
-				return nil
+			if refused := check(claim.GetStart()); refused != nil {
+				return rpc.Final(ctx, refused)
 			}
 		}
 		reply, err = f.createVM(ctx, s, claim)
 		return err
 	})
-	err = cmp.Or(refused, err)
 	switch {
 	case claim == nil:
 	case err == nil:
 		fault.Point("launch.started")
 		s, err = f.started(ctx, claim, reply)
 	case ctx.Err() != nil:
+		return nil, errStopping
 	default:
 		var undone bool
 		cause := err
