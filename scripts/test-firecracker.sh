@@ -59,7 +59,7 @@ mount -t devtmpfs dev /dev
 for module in /modules/*; do insmod "$module"; done
 chown 0:104 /dev/kvm && chmod 660 /dev/kvm # As udev would.
 mount -t erofs /dev/vda /image
-mount -t ext4 -o noinit_itable /dev/vdb /disk
+mount -t ext4 -o noinit_itable,data=writeback /dev/vdb /disk
 mount -t overlay -o lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work overlay /new
 mkdir /new/disk
 mount --bind /disk /new/disk

@@ -79,14 +79,21 @@ func TestPromise19ForksDifferInRandomnessAndIdentityAndHaveTheTime(t *testing.T)
 	parent.install("draws.py")
 	parent.sh("python3 /draws.py >/dev/null 2>&1 & until [ -s /dev/shm/draws ]; do sleep 0.1; done")
 	snapshot := parent.snapshot("")
+	parent.sh("touch /run/stop")
 	time.Sleep(5 * time.Second)
 
 	began := time.Now()
-	all := append(w.fork(t, forkOf(snapshot.GetId(), 2)), parent.fork(1)...)
+	var all []guest
+	for range 2 {
+		child := w.fork(t, forkOf(snapshot.GetId(), 1))[0]
+		child.sh("until [ $(grep -c %s /dev/shm/draws) -gt 2 ]; do sleep 0.1; done; touch /run/stop", child.GetId())
+		all = append(all, child)
+	}
+	all = append(all, parent.fork(1)...)
 	all = append(all, all[2].fork(1)[0], parent)
 	seen := map[string]string{}
 	for i, g := range all {
-		lines := strings.Split(g.sh("touch /run/stop; hostname; cat /proc/sys/kernel/random/boot_id /etc/machine-id; head -c16 /dev/urandom | md5sum"), "\n")
+		lines := strings.Split(g.sh("hostname; cat /proc/sys/kernel/random/boot_id /etc/machine-id; head -c16 /dev/urandom | md5sum"), "\n")
 		equal(t, "its hostname", lines[0], g.GetId())
 		for _, line := range lines {
 			if other, taken := seen[line]; taken {

@@ -251,12 +251,17 @@ func (c *Cluster) Heal() error { return c.lab.Router.nft("flush ruleset") }
 // started, by the VM's name. Each has a file in its VM's directory as its standard input.
 func VMMs(dir string) map[string]int {
 	found := map[string]int{}
+	files, _ := filepath.Glob(filepath.Join(dir, string(pki.NodeAgent), "vms", "*", "input"))
 	inputs, _ := filepath.Glob("/proc/[0-9]*/fd/0")
-	dir, _ = filepath.EvalSymlinks(dir)
 	for _, input := range inputs {
-		target, _ := os.Readlink(input)
-		if rest, ours := strings.CutPrefix(target, filepath.Join(dir, string(pki.NodeAgent), "vms")+"/"); ours {
-			found[filepath.Dir(rest)], _ = strconv.Atoi(strings.Split(input, "/")[2])
+		open, err := os.Stat(input)
+		if err != nil || !open.Mode().IsRegular() {
+			continue
+		}
+		for _, file := range files {
+			if info, err := os.Stat(file); err == nil && os.SameFile(info, open) {
+				found[filepath.Base(filepath.Dir(file))], _ = strconv.Atoi(strings.Split(input, "/")[2])
+			}
 		}
 	}
 	return found

@@ -74,6 +74,8 @@ const (
 	// scheduler, which has checked the caller.
 	TenantHeader = "firebreak-tenant"
 	actorHeader  = "firebreak-actor"
+	// VMHeader tells a host which of a sandbox's VMs a command or a file is for.
+	VMHeader = "firebreak-vm"
 )
 
 // OnBehalfOf marks outgoing mesh calls as made for a token in a tenant.

@@ -85,8 +85,12 @@ func (a *api) FlushNode(ctx context.Context, req *meshv1.FlushNodeRequest) (*mes
 	return &meshv1.FlushNodeResponse{}, errors.Join(err, a.sandboxes.Spool.Flush(ctx, req.GetTenant(), req.GetEngagement()))
 }
 
+func (a *api) sandbox(ctx context.Context, id string) (*sandbox.Sandbox, error) {
+	return a.sandboxes.Get(ctx, rpc.Tenant(ctx), id, rpc.Header(ctx, rpc.VMHeader))
+}
+
 func (a *api) start(ctx context.Context, id string, spec *firebreakv1.CommandSpec, openStdin bool) (*command.Command, error) {
-	s, err := a.sandboxes.Get(ctx, rpc.Tenant(ctx), id)
+	s, err := a.sandbox(ctx, id)
 	if err != nil {
 		return nil, err
 	}
@@ -99,7 +103,7 @@ type commandRequest interface {
 }
 
 func (a *api) command(ctx context.Context, req commandRequest) (*command.Command, error) {
-	s, err := a.sandboxes.Get(ctx, rpc.Tenant(ctx), req.GetSandbox())
+	s, err := a.sandbox(ctx, req.GetSandbox())
 	if err != nil {
 		return nil, err
 	}
@@ -173,7 +177,7 @@ func (a *api) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
 	if err != nil {
 		return err
 	}
-	s, err := a.sandboxes.Get(ctx, rpc.Tenant(ctx), first.GetHeader().GetSandbox())
+	s, err := a.sandbox(ctx, first.GetHeader().GetSandbox())
 	if err != nil {
 		return err
 	}
@@ -192,7 +196,7 @@ func (a *api) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
 
 func (a *api) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.FileService_ReadFileServer) error {
 	ctx := stream.Context()
-	s, err := a.sandboxes.Get(ctx, rpc.Tenant(ctx), req.GetSandbox())
+	s, err := a.sandbox(ctx, req.GetSandbox())
 	if err != nil {
 		return err
 	}

@@ -172,7 +172,7 @@ func (c *census) count(ctx context.Context) error {
 	})
 	for vm, claim := range claims {
 		if !after[vm] && claim.GetStart() == nil && !c.member.reporting(vm) {
-			missing := &meshv1.ExitRecord{Node: c.member.name, Tenant: claim.GetTenant(), Sandbox: claim.GetSandbox(), Vm: vm, Failed: true, Reason: "its host no longer has it"}
+			missing := &meshv1.ExitRecord{Node: c.member.name, Tenant: claim.GetTenant(), Sandbox: claim.GetSandbox(), Vm: vm, Reason: "its host no longer has it"}
 			// A report that is still waiting has the reason.
 			if err := c.store.Exits.Create(ctx, state.Key{claim.GetTenant(), vm}, missing); status.Code(err) != codes.AlreadyExists {
 				errs = append(errs, err)

@@ -231,7 +231,9 @@ type Sandbox struct {
 	// The labels that its host must have, wherever it moves.
 	NodeLabels map[string]string `protobuf:"bytes,18,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The snapshot that holds it while it is hibernated.
-	Hibernation   string `protobuf:"bytes,19,opt,name=hibernation,proto3" json:"hibernation,omitempty"`
+	Hibernation string `protobuf:"bytes,19,opt,name=hibernation,proto3" json:"hibernation,omitempty"`
+	// The VM that takes its calls: named as it is at first, and a new one after a roll-back or a wake.
+	Vm            string `protobuf:"bytes,20,opt,name=vm,proto3" json:"vm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -395,6 +397,13 @@ func (x *Sandbox) GetNodeLabels() map[string]string {
 func (x *Sandbox) GetHibernation() string {
 	if x != nil {
 		return x.Hibernation
+	}
+	return ""
+}
+
+func (x *Sandbox) GetVm() string {
+	if x != nil {
+		return x.Vm
 	}
 	return ""
 }
@@ -1489,7 +1498,7 @@ var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcc\x06\n" +
+	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdc\x06\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1517,7 +1526,8 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\alineage\x18\x11 \x03(\tR\alineage\x12F\n" +
 	"\vnode_labels\x18\x12 \x03(\v2%.firebreak.v1.Sandbox.NodeLabelsEntryR\n" +
 	"nodeLabels\x12 \n" +
-	"\vhibernation\x18\x13 \x01(\tR\vhibernation\x1a;\n" +
+	"\vhibernation\x18\x13 \x01(\tR\vhibernation\x12\x0e\n" +
+	"\x02vm\x18\x14 \x01(\tR\x02vm\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +

@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
@@ -230,6 +231,9 @@ func confined(t *testing.T, a, b *Machine) {
 	}
 	if status["CapEff"] != "0000000000000000" || status["Seccomp"] != "2" {
 		t.Errorf("capabilities %s, seccomp mode %s", status["CapEff"], status["Seccomp"])
+	}
+	if priority, err := unix.Getpriority(unix.PRIO_PROCESS, a.Process().PID()); err != nil || 20-priority != 10 {
+		t.Errorf("its nice value is %d, %v", 20-priority, err)
 	}
 	// No descriptor that the VMM holds may write to what other guests share.
 	fds, _ := filepath.Glob(proc + "/fd/*")

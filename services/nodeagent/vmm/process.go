@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/firebreak-dev/firebreak/internal/fault"
 )
 
@@ -20,6 +22,8 @@ const (
 	// the process's standard input: that finds one whose nodeagent died before it wrote pidFile.
 	pidFile   = "pid"
 	inputFile = "input"
+	// niceness keeps busy guests from starving the services that contain them, and their leases.
+	niceness = 10
 	// consoleBytes is how much of a VMM's output is kept. A guest can write without end.
 	consoleBytes = 4 << 10
 )
@@ -49,9 +53,15 @@ func Start(cmd *exec.Cmd, spec Spec) (*Process, error) {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
 	cmd.SysProcAttr.Setsid = true // Out of reach of the terminal's signals.
-	if err := spec.Network.Do(cmd.Start); err != nil {
+	err = spec.Network.Do(func() error {
+		_ = unix.Setpriority(unix.PRIO_PROCESS, 0, niceness) // Of this thread, and so of its child.
+		return cmd.Start()
+	})
+	if err != nil {
 		return nil, fmt.Errorf("starting %s: %w", cmd.Path, err)
 	}
+	// Where the kernel shares the CPUs between sessions, only the session's own value counts.
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/autogroup", cmd.Process.Pid), fmt.Append(nil, niceness), 0)
 	fault.Point("create.spawned")
 	p.pid, p.kill = cmd.Process.Pid, cmd.Process.Kill
 	identity, err := identify(p.pid)

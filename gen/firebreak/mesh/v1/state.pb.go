@@ -680,7 +680,9 @@ type SnapshotRecord struct {
 	NodeLabels     map[string]string `protobuf:"bytes,5,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Actor          string            `protobuf:"bytes,6,opt,name=actor,proto3" json:"actor,omitempty"`
 	// For a move: the sandbox may be booted cold.
-	Cold          bool `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
+	Cold bool `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
+	// The VM that it is to be taken of.
+	Vm            string `protobuf:"bytes,8,opt,name=vm,proto3" json:"vm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -764,6 +766,13 @@ func (x *SnapshotRecord) GetCold() bool {
 	return false
 }
 
+func (x *SnapshotRecord) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
 // BakeRecord names the snapshot that all compatible hosts use for one size of template.
 type BakeRecord struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -824,7 +833,7 @@ type ExitRecord struct {
 	Tenant  string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Sandbox string                 `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Reason  string                 `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
-	// It failed, as opposed to reaching its TTL or stopping with its host.
+	// It failed, as opposed to reaching its TTL or going with its host.
 	Failed bool `protobuf:"varint,4,opt,name=failed,proto3" json:"failed,omitempty"`
 	// It had ended, and its host has booted it again from its disk.
 	Rebooted bool   `protobuf:"varint,5,opt,name=rebooted,proto3" json:"rebooted,omitempty"`
@@ -924,12 +933,10 @@ func (x *ExitRecord) GetKept() bool {
 
 // VMRecord lies in a VM's directory, so that a later nodeagent knows what it has found.
 type VMRecord struct {
-	state    protoimpl.MessageState `protogen:"open.v1"`
-	Format   uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
-	Sandbox  *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Template *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
-	// Of a sandbox's two VMs, the later takes its calls.
-	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Format        uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	Sandbox       *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Template      *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -981,13 +988,6 @@ func (x *VMRecord) GetSandbox() *v1.Sandbox {
 func (x *VMRecord) GetTemplate() *v1.Template {
 	if x != nil {
 		return x.Template
-	}
-	return nil
-}
-
-func (x *VMRecord) GetCreateTime() *timestamppb.Timestamp {
-	if x != nil {
-		return x.CreateTime
 	}
 	return nil
 }
@@ -1050,7 +1050,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\rprevious_node\x18\x06 \x01(\tR\fpreviousNode\x12\x14\n" +
 	"\x05actor\x18\a \x01(\tR\x05actor\x12.\n" +
 	"\x04time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x18\n" +
-	"\arequest\x18\t \x03(\tR\arequest\"\x94\x03\n" +
+	"\arequest\x18\t \x03(\tR\arequest\"\xa4\x03\n" +
 	"\x0eSnapshotRecord\x122\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\x124\n" +
 	"\apurpose\x18\x02 \x01(\x0e2\x1a.firebreak.mesh.v1.PurposeR\apurpose\x122\n" +
@@ -1059,7 +1059,8 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\vnode_labels\x18\x05 \x03(\v21.firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntryR\n" +
 	"nodeLabels\x12\x14\n" +
 	"\x05actor\x18\x06 \x01(\tR\x05actor\x12\x12\n" +
-	"\x04cold\x18\a \x01(\bR\x04cold\x1a=\n" +
+	"\x04cold\x18\a \x01(\bR\x04cold\x12\x0e\n" +
+	"\x02vm\x18\b \x01(\tR\x02vm\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"^\n" +
@@ -1076,13 +1077,11 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\brebooted\x18\x05 \x01(\bR\brebooted\x12\x12\n" +
 	"\x04node\x18\x06 \x01(\tR\x04node\x12\x0e\n" +
 	"\x02vm\x18\a \x01(\tR\x02vm\x12\x12\n" +
-	"\x04kept\x18\b \x01(\bR\x04kept\"\xc4\x01\n" +
+	"\x04kept\x18\b \x01(\bR\x04kept\"\x87\x01\n" +
 	"\bVMRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12/\n" +
 	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\x122\n" +
-	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12;\n" +
-	"\vcreate_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"createTime*o\n" +
+	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate*o\n" +
 	"\aPurpose\x12\x17\n" +
 	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
@@ -1148,12 +1147,11 @@ var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
 	21, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
 	22, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
 	18, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	15, // 18: firebreak.mesh.v1.VMRecord.create_time:type_name -> google.protobuf.Timestamp
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }

@@ -23,8 +23,8 @@ func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source 
 	if !vmPattern.MatchString(claim.GetVm()) {
 		return nil, errNoVM(claim.GetVm())
 	}
-	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), CreateTime: timestamppb.Now()}
-	s, err := set.add(claim.GetVm(), record, false, func(s *Sandbox) error {
+	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate()}
+	s, err := set.add(claim.GetVm(), record, func(s *Sandbox) error {
 		set.noteExpiry(engagementOf(req.GetSandbox()), req.GetEngagementExpireTime().AsTime())
 		return s.create(claim.GetStart(), source)
 	})

@@ -62,7 +62,7 @@ func (set *Set) Recover(ctx context.Context, vm string) error {
 	adopted, err := set.Host.Adopt(ctx, vm)
 	if err == nil {
 		set.reportRunning(vm, record.GetSandbox()) // The last nodeagent may have booted it, and died before saying so.
-		_, err = set.add(vm, record, true, func(s *Sandbox) error {
+		_, err = set.add(vm, record, func(s *Sandbox) error {
 			s.machine = adopted
 			s.Append(s.vmEvent("sandbox.adopt", nil))
 			s.recoverParking()
@@ -110,7 +110,7 @@ func (set *Set) reportRunning(vm string, who *firebreakv1.Sandbox) {
 func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 	who := record.GetSandbox()
 	set.reportRunning(vm, who)
-	_, err := set.add(vm, record, true, func(s *Sandbox) (err error) {
+	_, err := set.add(vm, record, func(s *Sandbox) (err error) {
 		if err := s.checkIsolation(); err != nil {
 			return errors.Join(err, set.Host.End(vm))
 		}

@@ -70,8 +70,6 @@ type Sandbox struct {
 	log    *spool.Log
 	// takesOver means that the sandbox exists apart from this VM, should that not start.
 	takesOver bool
-	// recovered means that an earlier nodeagent started it, so calls wait for it to be ready.
-	recovered bool
 	machine   *machine.Machine
 	link      *handoff.Link
 	freezer   freezer

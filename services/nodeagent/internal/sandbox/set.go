@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -58,21 +59,16 @@ func NewSet(options Options) *Set {
 	return set
 }
 
-// Get returns a tenant's running sandbox. It waits for one that is being recovered.
-func (set *Set) Get(ctx context.Context, tenant, id string) (*Sandbox, error) {
+// Get returns a tenant's running sandbox, in the VM that the scheduler's record names: a roll-back has
+// two for a moment. With no name, that is its first. It waits for one that is being recovered.
+func (set *Set) Get(ctx context.Context, tenant, id, vm string) (*Sandbox, error) {
 	set.mu.Lock()
-	var s *Sandbox
-	for _, other := range set.byVM { // A roll-back or a wake has two for a moment.
-		if other.ID() == id && (other.recovered || other.started()) && (s == nil || other.record.GetCreateTime().AsTime().After(s.record.GetCreateTime().AsTime())) {
-			s = other
-		}
-	}
-	stopping := set.stopping
+	s, stopping := set.byVM[cmp.Or(vm, id)], set.stopping
 	set.mu.Unlock()
 	if stopping {
 		return nil, ErrStopping
 	}
-	if s == nil || s.record.GetSandbox().GetTenant() != tenant {
+	if s == nil || s.ID() != id || s.record.GetSandbox().GetTenant() != tenant {
 		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox %q is not running", id)
 	}
 	return s, s.awaitStart(ctx)
@@ -100,7 +96,7 @@ func (s *Sandbox) started() bool {
 var ErrStopping = status.Error(codes.Unavailable, "the host's nodeagent is stopping")
 
 // add starts the life of a VM, unless there is one with that name.
-func (set *Set) add(vm string, record *meshv1.VMRecord, recovered bool, start func(*Sandbox) error) (*Sandbox, error) {
+func (set *Set) add(vm string, record *meshv1.VMRecord, start func(*Sandbox) error) (*Sandbox, error) {
 	who := record.GetSandbox()
 	log, err := set.Spool.Hold(who.GetTenant(), who.GetEngagement())
 	if err != nil {
@@ -118,7 +114,7 @@ func (set *Set) add(vm string, record *meshv1.VMRecord, recovered bool, start fu
 		log.Release()
 		return s, nil
 	}
-	s := &Sandbox{set: set, vm: vm, record: record, recovered: recovered, log: log, ready: make(chan struct{}), gone: make(chan struct{})}
+	s := &Sandbox{set: set, vm: vm, record: record, log: log, ready: make(chan struct{}), gone: make(chan struct{})}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	set.byVM[vm] = s
 	go s.live(start)

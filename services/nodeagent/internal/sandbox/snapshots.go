@@ -30,7 +30,7 @@ func (set *Set) snapshot(ctx context.Context, record *meshv1.SnapshotRecord) (*m
 	about := record.GetSnapshot()
 	taken, pause := set.Host.Snapshots.Hold(about.GetId()), time.Duration(0)
 	if taken == nil {
-		s, err := set.Get(ctx, about.GetTenant(), about.GetSandbox())
+		s, err := set.Get(ctx, about.GetTenant(), about.GetSandbox(), record.GetVm())
 		if err == nil {
 			taken, pause, err = s.snapshot(record)
 		}

@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -29,7 +30,7 @@ func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.
 		return nil, nil, err
 	}
 	conn, err := s.Fleet.Node(ctx, sandbox.GetNode())
-	return auth.From(ctx).Onward(ctx), conn, err
+	return metadata.AppendToOutgoingContext(auth.From(ctx).Onward(ctx), rpc.VMHeader, sandbox.GetVm()), conn, err
 }
 
 type sandboxRequest interface{ GetSandbox() string }

@@ -104,11 +104,8 @@ func (f *Fleet) restart(ctx context.Context, key state.Key, plan plan, cold bool
 		return nil, err
 	}
 	s, err := f.settle(ctx, key, nil)
-	if err == nil && vm != "" {
-		_, err = f.Store.Claims.Get(ctx, append(claimsOf(s), vm))
-	}
 	// Another scheduler took it over, and had the host's refusal.
-	if state.IsNotFound(err) || (err == nil && s.GetState() != running) {
+	if err == nil && (s.GetState() != running || (vm != "" && s.GetVm() != vm)) {
 		return nil, status.Errorf(codes.Aborted, "the sandbox %q is as it was: its new VM did not start; see `firebreak events`", key[1])
 	}
 	return s, err

@@ -64,7 +64,7 @@ func (f *Fleet) describeSnapshot(tx *state.Tx, key state.Key, id string, purpose
 		State: taking, Nodes: []string{s.GetNode()}, CreateTime: timestamppb.Now(),
 		Compatibility: node.GetCompatibility(), // Until the host says. A VM from before an upgrade has another.
 	}
-	return s, &meshv1.SnapshotRecord{Snapshot: about, Purpose: purpose, Template: claims[0].GetTemplate(), NodeLabels: s.GetNodeLabels(), Actor: actor}, err
+	return s, &meshv1.SnapshotRecord{Snapshot: about, Purpose: purpose, Vm: s.GetVm(), Template: claims[0].GetTemplate(), NodeLabels: s.GetNodeLabels(), Actor: actor}, err
 }
 
 // Snapshot saves a sandbox, for a client to keep.

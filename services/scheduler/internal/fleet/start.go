@@ -137,7 +137,7 @@ func (f *Fleet) started(ctx context.Context, claim *meshv1.Claim, reply *meshv1.
 				}
 			}
 		}
-		s.State, s.StateReason, s.Hibernation, s.ExpireTime = running, "", "", reply.GetExpireTime()
+		s.State, s.StateReason, s.Hibernation, s.Vm, s.ExpireTime = running, "", "", claim.GetVm(), reply.GetExpireTime()
 		f.Store.Sandboxes.Write(tx, keyOf(s), s)
 		settled := proto.CloneOf(claim)
 		settled.Start = nil
