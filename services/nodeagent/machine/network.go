@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -62,6 +63,9 @@ func addTAP(name string, uid int) (netlink.Link, error) {
 		Owner:     uint32(uid),
 		Group:     uint32(uid),
 	}
+	// Adding a TAP opens it for a moment. A process that was forked just then would keep it busy.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	if err := netlink.LinkAdd(tap); err != nil {
 		return nil, fmt.Errorf("adding %s: %w", name, err)
 	}

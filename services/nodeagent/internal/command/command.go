@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -102,12 +103,15 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 	}
 	if err != nil {
 		c.conclude(&firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"})
+		_ = os.Remove(c.recordPath())
 		return nil, err
 	}
 	c.openTally(ctx)
 	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: spec.GetEnv(), Directory: spec.GetDirectory(), User: spec.GetUser()}
 	if _, err := c.open(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil {
-		c.finish(nil, err)
+		if c.finish(nil, err); status.Code(err) != codes.Unavailable {
+			_ = os.Remove(c.recordPath()) // The guest has refused it.
+		}
 		return nil, err
 	}
 	go c.feed(spec.GetStdin(), !openStdin) //nolint:errcheck // A command need not read its input.
