@@ -184,6 +184,7 @@ func TestPromise20NothingLeaksAndNoEventIsLostWhereverAServiceIsKilled(t *testin
 			}
 			t.Run(name+"/"+string(victim), func(t *testing.T) {
 				c := w.planCrash(t, at.operation)
+				defer w.CloseEngagement(t.Context(), c.parent.GetEngagement()) //nolint:errcheck // So that one failure is not every later case's.
 				told := c.parent.events()
 				waiting := armIn(t, at.name, of(at.in)...)
 				var acknowledged []string

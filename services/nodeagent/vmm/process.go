@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -25,7 +26,7 @@ const (
 	// niceness keeps busy guests from starving the services that contain them, and their leases.
 	niceness = 10
 	// consoleBytes is how much of a VMM's output is kept. A guest can write without end.
-	consoleBytes = 4 << 10
+	consoleBytes = 8 << 10
 )
 
 // A Process is a VMM, started by us or by an earlier nodeagent.
@@ -118,13 +119,16 @@ func (p *Process) Abandon(err error) error {
 	return err
 }
 
+// oops matches what a kernel says of a fault, and where it was, before it panics.
+var oops = regexp.MustCompile(`(BUG|Oops|RIP): [^\r\n]{1,100}`)
+
 // LastWords quotes the lines of the console that best explain an exit. The guest may have written them.
 func (p *Process) LastWords() string {
 	lines := strings.FieldsFunc(p.console.String(), func(c rune) bool { return c == '\n' || c == '\r' })
 	for _, marker := range []string{"firebreak-guest:", "Kernel panic"} {
 		for _, line := range lines {
 			if i := strings.Index(line, marker); i >= 0 {
-				return fmt.Sprintf("%.300q", line[i:])
+				return fmt.Sprintf("%.500q", strings.Join(append([]string{line[i:]}, oops.FindAllString(p.console.String(), 3)...), "; "))
 			}
 		}
 	}
