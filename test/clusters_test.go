@@ -126,7 +126,14 @@ func (w *world) revive(t *testing.T, services ...*lab.Service) {
 	t.Helper()
 	var starting errgroup.Group
 	for _, s := range services {
-		starting.Go(func() error { return s.Start(context.Background()) })
+		starting.Go(func() (err error) {
+			for range 3 { // As its supervisor would: one that cannot reach etcd in time exits.
+				if err = s.Start(context.Background()); err == nil {
+					break
+				}
+			}
+			return err
+		})
 	}
 	check(t, starting.Wait())
 	eventually(t, func() error {
