@@ -93,7 +93,7 @@ fi
 timeout 100m qemu-system-x86_64 -M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m 6G \
   -nodefaults -nic none -display none -no-reboot -serial stdio \
   -kernel share/firebreak/images/base/vmlinux -initrd "$work/initramfs.cpio" \
-  -append "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off no_timer_check tsc=reliable" \
+  -append "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off clearcpuid=cx16 no_timer_check tsc=reliable" \
   -drive if=virtio,format=raw,readonly=on,file=share/firebreak/images/base/root.erofs \
   -drive if=virtio,format=raw,cache=unsafe,file="$work/disk.ext4" \
   </dev/null 2> >(grep -v "TCG doesn't support" >&2) | tee "$work/console" | grep --line-buffered -v '^=== '

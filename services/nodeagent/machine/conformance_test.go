@@ -105,6 +105,13 @@ func conform(t *testing.T, driver string) {
 			t.Errorf("writing to the image: %q", got)
 		}
 	})
+	if host.Info().Emulated {
+		t.Run("TheKernelAvoidsAnInstructionThatIsEmulatedWrongly", func(t *testing.T) {
+			if flags := strings.Fields(sh(t, a, "grep -m1 ^flags /proc/cpuinfo")); slices.Contains(flags, "cx16") || !slices.Contains(flags, "cx8") {
+				t.Errorf("want cx8 and no cx16 in %v", flags)
+			}
+		})
+	}
 	t.Run("TheVMMIsConfined", func(t *testing.T) { confined(t, a, b) })
 	t.Run("TheNamespaceHasNoUplink", func(t *testing.T) {
 		check(t, a.network.Do(func() error {

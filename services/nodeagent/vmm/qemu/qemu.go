@@ -82,8 +82,12 @@ func (d *driver) Boot(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 
 // EmulatedKernelArgs suit a CPU that does not speculate, and whose clock is the host's however the
 // guest is scheduled.
+//
+// They also keep the kernel from using CMPXCHG16B. QEMU 7.2 can leave an earlier operand in the flags
+// after it. An interrupt at that moment saves and reloads them, the direction and VM flags too, and
+// the kernel's allocator then zeroes the wrong object or double-faults.
 func EmulatedKernelArgs() string {
-	return fmt.Sprintf("mitigations=off tsc=reliable no_timer_check tsc_early_khz=%d", tscKilohertz())
+	return fmt.Sprintf("mitigations=off clearcpuid=cx16 tsc=reliable no_timer_check tsc_early_khz=%d", tscKilohertz())
 }
 
 func (d *driver) Restore(ctx context.Context, spec vmm.Spec, snapshot string) (vmm.VM, error) {
