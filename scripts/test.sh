@@ -12,11 +12,12 @@ if [ "${1:-}" = --sealed ]; then
   shift 4
   ip link set lo up
   setpriv --reuid "$uid" --regid "$gid" --clear-groups scripts/setup.sh
-  status=0
+  status=0 limit=80m
+  if [ -n "$FIREBREAK_TEST_LONG" ]; then limit=4h; fi
   # One package at a time, since those with guests keep the CPUs busy.
   for dir in "$@"; do
     echo "# ${dir#"$repo"/}"
-    (cd "$dir" && TMPDIR=/var/tmp "$repo/build/tests/$(basename "$dir").test" -test.v -test.timeout 80m -test.run "$pattern") || status=1
+    (cd "$dir" && TMPDIR=/var/tmp "$repo/build/tests/$(basename "$dir").test" -test.v -test.timeout "$limit" -test.run "$pattern") || status=1
   done
   exit "$status"
 fi
