@@ -293,7 +293,8 @@ func TestAFullDiskRefusesAndDamagesNoSnapshot(t *testing.T) {
 	wantCode(t, <-refused, codes.ResourceExhausted, "no space left")
 	empty()
 
-	fill(500 << 20)
+	// Far below the reserve of 512 MiB, since the failed snapshot may still be giving space back.
+	fill(256 << 20)
 	_, err := w.Snapshot(t.Context(), g.GetId(), "bad")
 	wantCode(t, err, codes.ResourceExhausted, "disk")
 	_, err = w.Hibernate(t.Context(), g.GetId())
