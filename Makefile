@@ -10,6 +10,8 @@ GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(
 setup: ## Install what is missing; build bin/firebreak and the base image.
 	@scripts/setup.sh
 
+demo demo-cluster: export FIREBREAK_SETUP := demo
+
 demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
 	@bin/firebreak demo
 

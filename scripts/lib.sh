@@ -3,7 +3,7 @@
 set -euo pipefail
 
 repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-export PATH="$repo/build/go/bin:$PATH:/usr/sbin:/sbin"
+export PATH="$repo/build/go/bin:$PATH:/usr/sbin:/sbin:$repo/build/host"
 export CGO_ENABLED=0
 
 step() { printf '==> %s\n' "$*" >&2; }

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing, and builds bin/firebreak and the base image. A step that is already done
-# needs neither root nor the network.
+# needs neither root nor the network. With FIREBREAK_SETUP=demo it leaves out the programs that only
+# tests and benchmarks run.
 . "$(dirname "$0")/lib.sh"
 cd "$repo"
 
@@ -14,6 +15,7 @@ apt_install ca-certificates qemu-system-x86 e2fsprogs \
   nmap nftables iproute2 xfsprogs \
   busybox-static kmod \
   shellcheck python3-venv
+[ "${FIREBREAK_SETUP:-}" = demo ] || scripts/install-test-programs.sh
 scripts/install-go.sh
 
 key=$(digest go.sum tools/*/go.sum)

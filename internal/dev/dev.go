@@ -20,6 +20,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/token"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
@@ -66,11 +67,22 @@ func Run(ctx context.Context, options Options, ready func(address string)) error
 	defer s.dir.own.Close()
 	defer s.dir.services.Close()
 
+	// The proxy starts first, and must know where the scheduler will be.
+	reserved, err := s.reserveAPI(ctx)
+	if err != nil {
+		return err
+	}
+	defer reserved.Close()
+	s.addresses[pki.Scheduler] = reserved.Addr().String()
+
 	ended := make(chan *child, len(roles))
 	for _, role := range roles {
 		configFile, err := s.prepare(ctx, role)
 		if err != nil {
 			return fmt.Errorf("setting up the %s: %w", role, err)
+		}
+		if role == pki.Scheduler {
+			reserved.Close()
 		}
 		c, err := startChild(ctx, role, configFile, s.dir.services)
 		if c != nil {
@@ -141,6 +153,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	var hosts []string
 	switch role {
 	case pki.Proxy:
+		config.Schedulers = []string{s.addresses[pki.Scheduler]}
 		config.Proxy = service.ProxyConfig{ResolvConf: s.options.ResolvConf, AnyPrivateNetwork: true}
 	case pki.NodeAgent:
 		config.UID = 0
@@ -149,11 +162,11 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 			Proxy: s.addresses[pki.Proxy], ProxySocket: filepath.Join(s.dir.path, string(pki.Proxy), handoff.SocketFile),
 		}
 	case pki.Scheduler:
-		config.Listen = s.apiAddress(ctx)
+		config.Listen = s.addresses[pki.Scheduler]
 		host, _, _ := net.SplitHostPort(config.Listen)
 		hosts = []string{"localhost", host}
 		config.Scheduler = service.SchedulerConfig{BootstrapTokenFile: tokenFile, AllowEmulation: true, AssumeEmulationAllowed: true}
-		if err := disk.WriteFile(filepath.Join(config.Dir, tokenFile), s.token); err != nil {
+		if err := errors.Join(disk.WriteFile(filepath.Join(config.Dir, tokenFile), s.token), seal.Ensure(config.Dir)); err != nil {
 			return "", err
 		}
 	case pki.Etcd, pki.Monitor:
@@ -169,21 +182,18 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	return path, os.WriteFile(path, text, 0o600)
 }
 
-// apiAddress keeps the last run's address if it can, so that running clients find the new one.
-func (s *supervisor) apiAddress(ctx context.Context) string {
+// reserveAPI keeps the last run's address if it can, so that running clients find the new one.
+func (s *supervisor) reserveAPI(ctx context.Context) (net.Listener, error) {
+	listen := new(net.ListenConfig).Listen
 	if s.options.Listen != "" {
-		return s.options.Listen
+		return listen(ctx, "tcp", s.options.Listen)
 	}
-	last, err := os.ReadFile(s.dir.private("address"))
-	if err != nil {
-		return anyPort
+	if last, err := os.ReadFile(s.dir.private("address")); err == nil {
+		if listener, err := listen(ctx, "tcp", string(last)); err == nil {
+			return listener, nil
+		}
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", string(last))
-	if err != nil {
-		return anyPort
-	}
-	listener.Close()
-	return string(last)
+	return listen(ctx, "tcp", anyPort)
 }
 
 func (s *supervisor) publish() error {

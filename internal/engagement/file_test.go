@@ -38,7 +38,7 @@ func TestTheSameFileInEveryEncoding(t *testing.T) {
 		if err != nil {
 			t.Fatalf("%s: %v", kind, err)
 		}
-		e, err := Parse("e.yaml", text, now)
+		e, err := Parse("e.yaml", text, now, NoLoader)
 		if err != nil {
 			t.Fatalf("%s: %v", kind, err)
 		}
@@ -87,7 +87,7 @@ func TestPromise16MistakesAreErrorsWithTheirLine(t *testing.T) {
 		head + "scope: " + strings.Repeat("[", 50000):                    `not valid YAML`,
 		head + "scope: {include: [" + strings.Repeat("a,", 20001) + "]}": `the limit is 20000`,
 	} {
-		if _, err := Parse("e.yaml", text, now); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Parse("e.yaml", text, now, NoLoader); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Parse(%.90q) = %v; want %s", text, err, want)
 		}
 	}
@@ -106,14 +106,14 @@ func TestALargeScopeIsAccepted(t *testing.T) {
 	for i := range MaxRules {
 		fmt.Fprintf(&text, "    - host-%d.region.shop.test\n", i)
 	}
-	e, err := Parse("e.yaml", text.String(), now)
+	e, err := Parse("e.yaml", text.String(), now, NoLoader)
 	if err != nil || len(e.Scope.Include) != MaxRules {
 		t.Fatal(err)
 	}
 }
 
 func TestNoticesNameWhatNoScopeOpens(t *testing.T) {
-	e, err := Parse("e.yaml", head+"scope: {include: [127.0.0.1]}", now)
+	e, err := Parse("e.yaml", head+"scope: {include: [127.0.0.1]}", now, NoLoader)
 	if err != nil || !strings.Contains(e.Notices[0], "127.0.0.1 is loopback") {
 		t.Fatal(e, err)
 	}

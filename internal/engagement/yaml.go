@@ -13,11 +13,14 @@ import (
 
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/firebreak-dev/firebreak/internal/mistakes"
 )
 
 const (
-	maxErrors    = 10
-	maxTextBytes = 1024
+	maxTextBytes = 2048
+	// maxItems bounds each list but those of scope rules.
+	maxItems = 256
 )
 
 // Decode turns a file's bytes into text. It takes UTF-8, and the UTF-16 that Windows tools write.
@@ -42,34 +45,11 @@ func Decode(filename string, data []byte) (string, error) {
 
 // A reader walks a YAML tree strictly and collects its mistakes, each with its line.
 type reader struct {
-	filename string
-	lines    []string
-	problems []string
-	more     int
+	mistakes.List
+	lines []string
 }
 
-func (r *reader) failAt(line int, format string, args ...any) {
-	if len(r.problems) == maxErrors {
-		r.more++
-		return
-	}
-	r.problems = append(r.problems, fmt.Sprintf("%s:%d: %s", r.filename, line, fmt.Sprintf(format, args...)))
-}
-
-func (r *reader) fail(node *yaml.Node, format string, args ...any) {
-	r.failAt(node.Line, format, args...)
-}
-
-func (r *reader) err() error {
-	if len(r.problems) == 0 {
-		return nil
-	}
-	text := strings.Join(r.problems, "\n")
-	if r.more > 0 {
-		text += fmt.Sprintf("\nand %d more", r.more)
-	}
-	return errors.New(text)
-}
+func (r *reader) fail(node *yaml.Node, format string, args ...any) { r.Add(node.Line, format, args...) }
 
 var (
 	lineBreak = regexp.MustCompile("\r\n|[\r\n\u0085\u2028\u2029]")
@@ -88,7 +68,7 @@ func (r *reader) document(text string) *yaml.Node {
 		err := decoder.Decode(&doc)
 		switch {
 		case errors.Is(err, io.EOF) && root == nil:
-			r.failAt(1, "the file is empty")
+			r.Add(1, "the file is empty")
 			return nil
 		case errors.Is(err, io.EOF):
 			return root
@@ -113,15 +93,15 @@ func (r *reader) syntaxError(err error) {
 	}
 	for i, source := range r.lines {
 		if bareWildcard.MatchString(source) {
-			r.failAt(i+1, "put a wildcard in quotes, as in \"*.shop.test\"")
+			r.Add(i+1, "put a wildcard in quotes, as in \"*.shop.test\"")
 			return
 		}
 		if strings.Contains(source, ":\u00a0") {
-			r.failAt(i+1, "a no-break space follows the colon; type a plain one")
+			r.Add(i+1, "a no-break space follows the colon; type a plain one")
 			return
 		}
 	}
-	r.failAt(line, "not valid YAML: %.200s", message)
+	r.Add(line, "not valid YAML: %.200s", message)
 }
 
 func isNull(node *yaml.Node) bool { return node.Kind == yaml.ScalarNode && node.Tag == "!!null" }
@@ -218,4 +198,47 @@ func (r *reader) text(node *yaml.Node, path string) string {
 		return strings.TrimSpace(node.Value)
 	}
 	return ""
+}
+
+// items is list for one that is not of scope rules.
+func (r *reader) items(node *yaml.Node, path string) []*yaml.Node {
+	items := r.list(node, path)
+	if len(items) > maxItems {
+		r.fail(node, "%s has %d items, and the limit is %d", path, len(items), maxItems)
+		return nil
+	}
+	return items
+}
+
+// require reports whether a mapping has some keys.
+func (r *reader) require(node *yaml.Node, fields map[string]*yaml.Node, path string, names ...string) bool {
+	ok := node.Kind == yaml.MappingNode
+	for _, name := range names {
+		if fields[name] == nil && node.Kind == yaml.MappingNode {
+			r.fail(node, "%s%q is required", path, name)
+			ok = false
+		}
+	}
+	return ok
+}
+
+// oneOf returns a word in lower case, or "" if there is none.
+func (r *reader) oneOf(node *yaml.Node, path string, choices ...string) string {
+	value := strings.ToLower(r.text(node, path))
+	if node != nil && !slices.Contains(choices, value) {
+		r.fail(node, "%s: %.80q is not %s", path, value, strings.Join(choices, " or "))
+		return ""
+	}
+	return value
+}
+
+func (r *reader) boolean(node *yaml.Node, path string) bool {
+	switch text := r.text(node, path); strings.ToLower(text) {
+	case "true", "yes", "on":
+		return true
+	case "false", "no", "off", "":
+	default:
+		r.fail(node, "%s: %q is neither true nor false", path, text)
+	}
+	return false
 }

@@ -24,12 +24,13 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/token"
 )
 
 const joinTimeout = 30 * time.Second
 
-// Init makes a new cluster's CA and first platform token in dir.
+// Init makes a new cluster's CA, sealing key and first platform token in dir.
 func Init(dir string) error {
 	path := filepath.Join(dir, pki.AuthorityFile)
 	if _, err := os.Stat(path); err == nil {
@@ -39,6 +40,9 @@ func Init(dir string) error {
 		return err
 	}
 	if err := disk.WriteFile(filepath.Join(dir, token.BootstrapFile), []byte(token.New(token.DefaultTenant).Reveal()+"\n")); err != nil {
+		return err
+	}
+	if err := seal.Ensure(dir); err != nil {
 		return err
 	}
 	ca, err := pki.OpenAuthority(path)
@@ -51,7 +55,7 @@ func Init(dir string) error {
 var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
 // Issue puts a certificate from the CA that Init made in a service's directory. A scheduler also
-// gets the CA's key, to sign others with, and the first token.
+// gets the CA's key, to sign others with, the sealing key and the first token.
 func Issue(from, dir string, id pki.Identity, hosts []string) error {
 	switch {
 	case id.Role != pki.Etcd && id.Role != pki.Monitor && id.Role != pki.Scheduler:
@@ -71,7 +75,10 @@ func Issue(from, dir string, id pki.Identity, hosts []string) error {
 	if err != nil || id.Role != pki.Scheduler {
 		return err
 	}
-	for _, name := range []string{pki.AuthorityFile, token.BootstrapFile} {
+	if err := seal.Ensure(from); err != nil { // For a cluster that was made without one.
+		return err
+	}
+	for _, name := range []string{pki.AuthorityFile, seal.KeyFile, token.BootstrapFile} {
 		text, err := os.ReadFile(filepath.Join(from, name))
 		if err == nil {
 			err = disk.WriteFile(filepath.Join(dir, name), text)

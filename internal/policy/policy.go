@@ -3,6 +3,7 @@
 package policy
 
 import (
+	"cmp"
 	"iter"
 	"net/netip"
 	"slices"
@@ -16,7 +17,15 @@ type Engagement struct {
 	Version          uint32
 	Expires          time.Time
 	Include, Exclude scope.Set
-	Site             Site
+	// Dedicated are names whose addresses serve nobody else. Passthrough are endpoints whose TLS is
+	// not terminated, and Brokered those that a credential is bound to.
+	Dedicated, Passthrough, Brokered scope.Set
+	// Windows, if there are any, are when targets may be reached.
+	Windows  []Window
+	Channels map[Channel]Terms
+	Limits   Limits
+	Pins     []Pin
+	Site     Site
 }
 
 // A Site is what the platform, as opposed to the tenant, says about addresses.
@@ -30,42 +39,47 @@ type Site struct {
 // AllPrivateNetworks returns the Networks of a site that belongs to its only user.
 func AllPrivateNetworks() []netip.Prefix { return slices.Clone(privateBlocks) }
 
-// Protocol is the kind of thing that a guest attempts.
-type Protocol uint8
-
-// The protocols. Any other is Other, which never passes.
-const (
-	Other Protocol = iota
-	TCP
-	UDP
-	ICMP
-	// Lookup asks whether a name may be resolved. With an address too, it asks whether the guest
-	// may be given that answer; with an address alone, whether its reverse name may be resolved.
-	Lookup
-)
-
-// A Flow is one attempt.
-type Flow struct {
-	Time     time.Time
-	Protocol Protocol
-	// Addr is where the packets would go. It is unset when only a name is being asked about.
-	Addr netip.Addr
-	Port uint16
-	// Names are those that the proxy itself resolved to Addr, never ones that a guest claims.
-	Names []scope.Name
-	// Aliases are those that Names led through. They can exclude a flow, but never include one.
-	Aliases []scope.Name
-}
-
 // Channel is a class of traffic.
 type Channel string
 
 // The channels.
 const (
-	ChannelTarget    Channel = "target"
-	ChannelInternet  Channel = "internet"
-	ChannelForbidden Channel = "forbidden"
+	ChannelTarget     Channel = "target"
+	ChannelTooling    Channel = "tooling"
+	ChannelDependency Channel = "dependency"
+	ChannelModel      Channel = "model"
+	ChannelInternet   Channel = "internet"
+	ChannelForbidden  Channel = "forbidden"
 )
+
+// Terms are how one channel treats its traffic.
+type Terms struct {
+	// Mode is for all of it. Mutating and Opaque are for those kinds, and can only be stricter.
+	// Unset, they are as in Defaults.
+	Mode, Mutating, Opaque Verdict
+	// Hosts are a listed channel's. Addresses are the private ones that those may resolve to, and
+	// Paths where any request counts as a read.
+	Hosts, Addresses, Paths scope.Set
+	Rules                   []Rule
+	Limit                   Limit
+	// Header, as "Name: value", is added to each request.
+	Header string
+}
+
+// Defaults are each channel's modes unless an engagement sets them.
+var Defaults = map[Channel]Terms{
+	ChannelTarget:     {Mode: Allow, Mutating: Hold, Opaque: Allow},
+	ChannelTooling:    {Mode: Allow, Mutating: Hold, Opaque: Deny},
+	ChannelDependency: {Mode: Allow, Mutating: Hold, Opaque: Deny},
+	ChannelModel:      {Mode: Allow, Mutating: Allow, Opaque: Deny},
+	ChannelInternet:   {Mode: Deny, Mutating: Hold, Opaque: Deny},
+}
+
+func (e *Engagement) terms(channel Channel) *Terms {
+	t, otherwise := e.Channels[channel], Defaults[channel]
+	t.Mode, t.Mutating, t.Opaque = cmp.Or(t.Mode, otherwise.Mode), cmp.Or(t.Mutating, otherwise.Mutating), cmp.Or(t.Opaque, otherwise.Opaque)
+	return &t
+}
 
 // Verdict is what happens to a flow.
 type Verdict string
@@ -73,6 +87,7 @@ type Verdict string
 // The verdicts.
 const (
 	Allow Verdict = "allow"
+	Hold  Verdict = "hold"
 	Deny  Verdict = "deny"
 )
 
@@ -82,12 +97,32 @@ type Decision struct {
 	Channel Channel
 	Verdict Verdict
 	Reason  string
+	// Mutating means that it may change something.
+	Mutating bool
+	// Doubt, in a hold, is why its method does not describe it. No grant for a method releases it.
+	Doubt Doubt
 }
 
 // Allowed reports whether the flow may pass.
 func (d Decision) Allowed() bool { return d.Verdict == Allow }
 
-func deny(channel Channel, reason string) Decision { return Decision{channel, Deny, reason} }
+func deny(channel Channel, reason string) Decision {
+	return Decision{Channel: channel, Verdict: Deny, Reason: reason}
+}
+
+// tighten changes the decision only to a stricter one.
+func (d *Decision) tighten(verdict Verdict, reason string) {
+	if verdict != Allow && d.Verdict != Deny && d.Verdict != verdict {
+		d.Verdict, d.Reason = verdict, reason
+	}
+}
+
+// doubt holds what is not denied. The first doubt is the one that is named.
+func (d *Decision) doubt(doubt Doubt, reason string) {
+	if d.Verdict != Deny && d.Doubt == "" {
+		d.Verdict, d.Doubt, d.Reason = Hold, doubt, reason
+	}
+}
 
 // Decide judges one flow. The checks run from those that nothing can override to those that the
 // engagement controls, and whatever is left is denied.
@@ -106,51 +141,42 @@ func Decide(e *Engagement, f Flow) Decision {
 	if f.Protocol == Other {
 		return deny(ChannelInternet, "only TCP, UDP and ICMP echo and timestamp are relayed")
 	}
+	if f.Via != "" {
+		f.Names = []scope.Name{f.Via}
+	} else if !f.Addr.IsValid() && len(f.Names) == 1 && e.Route(f.Names[0]) != ChannelTarget {
+		f.Via = f.Names[0]
+	}
 
 	for rule := range rulesAbout(e.Exclude, f.Addr, slices.Concat(f.Names, f.Aliases)) {
 		// Unlike an inclusion, an excluded URL also takes the UDP port: HTTP/3 would reach it there.
-		if rule.Whole() || (f.hasPort() && rule.CoversTCP(f.Port)) {
+		if rule.Whole() || (f.hasPort() && rule.CoversTCP(f.Port) && !rule.HasPath()) {
 			return deny(ChannelTarget, "excluded by "+rule.String())
 		}
 	}
-
-	rules := rulesAbout(e.Include, f.Addr, f.Names)
-	if private, ok := containing(privateBlocks, f.Addr); ok {
-		if !listsPrivate(e.Include, f.Addr, private) {
-			return deny(ChannelForbidden, "a private address that the engagement does not list")
-		}
-		if _, given := containing(e.Site.Networks, f.Addr); !given {
-			return deny(ChannelForbidden, "a private address outside the tenant's networks")
-		}
-		if f.Protocol != Lookup {
-			// A name never opens more of a private address than its listing does.
-			rules = e.Include.ForAddr(f.Addr)
-		}
+	if channel := e.channelOf(f); channel != ChannelTarget {
+		return e.decideListed(channel, f)
 	}
-
-	reason := "not in scope"
-	for rule := range rules {
-		if covers(rule, f) {
-			return Decision{ChannelTarget, Allow, "in scope by " + rule.String()}
-		}
-		reason = "only other ports of this host are in scope, as in " + rule.String()
-	}
-	return deny(ChannelInternet, reason)
+	return e.decideTarget(f)
 }
 
-func (f Flow) hasPort() bool { return f.Protocol == TCP || f.Protocol == UDP }
-
-func covers(rule scope.Rule, f Flow) bool {
-	switch f.Protocol {
-	case TCP:
-		return rule.CoversTCP(f.Port)
-	case UDP:
-		return rule.CoversUDP(f.Port)
-	case ICMP:
-		return rule.Whole()
-	default:
-		return f.Protocol == Lookup
+// checkPrivate returns why a private address is closed to an engagement that lists some, or "".
+func (e *Engagement) checkPrivate(addr netip.Addr, lists ...scope.Set) string {
+	private, isPrivate := containing(privateBlocks, addr)
+	if !isPrivate {
+		return ""
 	}
+	if !slices.ContainsFunc(lists, func(list scope.Set) bool { return listsPrivate(list, addr, private) }) {
+		return "a private address that the engagement does not list"
+	}
+	if _, given := containing(e.Site.Networks, addr); !given {
+		return "a private address outside the tenant's networks"
+	}
+	return ""
+}
+
+func isPrivate(addr netip.Addr) bool {
+	_, private := containing(privateBlocks, addr)
+	return private
 }
 
 // listsPrivate reports whether a rule names addr on purpose. A wide public range that happens to
@@ -182,15 +208,3 @@ func rulesAbout(set scope.Set, addr netip.Addr, names []scope.Name) iter.Seq[sco
 	}
 }
 
-// FlowTo returns the flow that a person means by a destination: TCP to its port, or without a
-// port, the whole host.
-func FlowTo(d scope.Destination, now time.Time) Flow {
-	f := Flow{Time: now, Protocol: TCP, Addr: d.Addr, Port: d.Port}
-	if d.Port == 0 {
-		f.Protocol = ICMP
-	}
-	if d.Name != "" {
-		f.Names = []scope.Name{d.Name}
-	}
-	return f
-}

@@ -32,9 +32,9 @@ import (
 )
 
 const (
-	// MaxRequestBytes bounds a message to the public API.
-	MaxRequestBytes = 4 << 20
-	// MaxMeshBytes leaves room for the largest request inside a batch of events.
+	// MaxRequestBytes bounds a message to the public API. The largest is an engagement with its scope file.
+	MaxRequestBytes = 12 << 20
+	// MaxMeshBytes leaves room for the largest event inside a batch.
 	MaxMeshBytes = 16 << 20
 
 	// Fixed windows keep a slow reader from growing a service's memory.

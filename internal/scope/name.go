@@ -3,6 +3,7 @@ package scope
 import (
 	"errors"
 	"fmt"
+	"path"
 	"strings"
 
 	"golang.org/x/net/idna"
@@ -109,3 +110,19 @@ func (w wildcard) matches(name Name) bool {
 }
 
 func (w wildcard) String() string { return w.prefix + "*" + w.suffix + "." + string(w.parent) }
+
+// parsePattern reads a host in which "**" stands for any characters, dots among them.
+func parsePattern(text string) (string, error) {
+	text = strings.ToLower(text)
+	rest := strings.ReplaceAll(text, "**", "")
+	if len(text) > 253 || strings.Contains(rest, "*") || strings.ContainsFunc(strings.ReplaceAll(rest, ".", ""), notNameChar) || strings.HasSuffix(text, ".") {
+		return "", errors.New("beside \"**\", a host has only ASCII letters, digits, hyphens and inner dots")
+	}
+	return text, nil
+}
+
+// matchesPattern needs no escaping, since parsePattern leaves path.Match no other special character.
+func matchesPattern(pattern, host string) bool {
+	matched, _ := path.Match(pattern, strings.ReplaceAll(host, "/", "_"))
+	return matched
+}

@@ -17,15 +17,17 @@ import (
 // MaxRuleLength bounds the text of one rule.
 const MaxRuleLength = 2048
 
-// A Rule names hosts, by address or by name, and some or all of their ports.
+// A Rule names hosts, by address or by name, and some or all of their ports and paths.
 type Rule struct {
-	// Exactly one of these three is set.
+	// Exactly one of these four is set.
 	addrs    Range
 	name     Name
 	wildcard wildcard
+	pattern  string // Only in an exclusion. Each "**" in it stands for any characters.
 
 	scheme string // Set for a URL, which means TCP alone.
 	ports  Ports  // Empty means every port and protocol.
+	path   pathRule
 }
 
 // almostAddress would be a valid name, and as an exclusion would then exclude nothing.
@@ -34,7 +36,12 @@ var almostAddress = regexp.MustCompile(`^\d+\.(\d+\.\d+\.[^.\d][^.]*|[^.]*\.[^.]
 var schemePorts = map[string]uint16{"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 // ParseExclude reads a rule that takes hosts out of scope.
-func ParseExclude(text string) (Rule, error) {
+func ParseExclude(text string) (Rule, error) { return parse(text, true) }
+
+// prefixLength, as a URL's path, was probably meant to make a range of its address.
+var prefixLength = regexp.MustCompile(`^/\d{1,3}(:|$)`)
+
+func parse(text string, exclusion bool) (Rule, error) {
 	parts, err := split(text)
 	if err != nil {
 		return Rule{}, err
@@ -42,12 +49,18 @@ func ParseExclude(text string) (Rule, error) {
 	if parts.hasUser {
 		return Rule{}, errors.New("a rule cannot hold a user name or an \"@\"; write the host alone")
 	}
-	if parts.path != "" && parts.path != "/" && parts.path != "/*" {
-		return Rule{}, errors.New("this version does not read HTTP, so it cannot enforce a path; list the whole host or leave it out")
-	}
 	rule, err := parts.rule()
 	if err != nil {
 		return Rule{}, err
+	}
+	if prefixLength.MatchString(parts.path) && (parts.scheme == "" || rule.addrs.From.IsValid()) {
+		return Rule{}, errors.New("this could be a path or a prefix length; write a range of addresses with no scheme, or end the path with \"/\"")
+	}
+	if rule.path, err = parsePath(parts.path, exclusion); err != nil {
+		return Rule{}, err
+	}
+	if rule.HasPath() && !exclusion && len(rule.ports) == 0 {
+		rule.ports = PortsOf(80, 443)
 	}
 	for _, tunnel := range Tunnels {
 		if rule.addrs.Within(tunnel.Prefix) {
@@ -59,9 +72,12 @@ func ParseExclude(text string) (Rule, error) {
 
 // ParseInclude reads a rule that puts hosts in scope. It also refuses what is too wide to be meant.
 func ParseInclude(text string) (Rule, error) {
-	rule, err := ParseExclude(text)
+	rule, err := parse(text, false)
 	if err != nil {
 		return Rule{}, err
+	}
+	if rule.pattern != "" {
+		return Rule{}, errors.New("\"**\" could match other people's hosts, so it is for exclusions alone")
 	}
 	if rule.wildcard.parent != "" && rule.wildcard.spansOwners() {
 		return Rule{}, fmt.Errorf("anyone can own a name under %s, so the wildcard would match other people's hosts", rule.wildcard.parent)
@@ -153,9 +169,10 @@ func (p parts) rule() (Rule, error) {
 	}
 
 	if rule.addrs, err = parseRange(p.host); err != nil || rule.addrs.From.IsValid() {
-		if p.scheme != "" && rule.addrs.From != rule.addrs.To {
-			err = errors.New("a URL holds one host; write RANGE:PORT")
-		}
+		return rule, err
+	}
+	if strings.Contains(p.host, "**") {
+		rule.pattern, err = parsePattern(p.host)
 		return rule, err
 	}
 	if mapped, _ := lookup.ToASCII(p.host); almostAddress.MatchString(mapped) {
@@ -173,26 +190,49 @@ func (p parts) rule() (Rule, error) {
 func (r Rule) Addresses() Range { return r.addrs }
 
 // Whole reports whether the rule covers every port and protocol of its hosts.
-func (r Rule) Whole() bool { return len(r.ports) == 0 }
+func (r Rule) Whole() bool { return len(r.ports) == 0 && !r.HasPath() }
+
+// Name returns the one name that the rule is about, if it is about one.
+func (r Rule) Name() Name { return r.name }
+
+// IsWeb reports whether the rule was written as a URL, or has a path.
+func (r Rule) IsWeb() bool { return r.scheme != "" || r.HasPath() }
+
+// AllowsScheme reports whether the rule names no scheme, or one that does or does not use TLS.
+func (r Rule) AllowsScheme(tls bool) bool { return r.scheme == "" || (schemePorts[r.scheme] == 443) == tls }
+
+// HasPath reports whether the rule is about some requests only.
+func (r Rule) HasPath() bool { return r.path.pattern != nil }
+
+// CoversPath reports whether the rule covers a request's path: for an inclusion, however a server
+// reads it, and for an exclusion, in any reading.
+func (r Rule) CoversPath(p Path) bool { return r.path.matches(p) }
 
 // MatchesName reports whether the rule is about name, on any port.
 func (r Rule) MatchesName(name Name) bool {
 	if r.wildcard.parent != "" {
 		return r.wildcard.matches(name)
 	}
+	if r.pattern != "" {
+		return matchesPattern(r.pattern, string(name))
+	}
 	return r.name != "" && r.name == name
 }
 
 // CoversTCP reports whether the rule covers a TCP port of its hosts.
-func (r Rule) CoversTCP(port uint16) bool { return r.Whole() || r.ports.Contains(port) }
+func (r Rule) CoversTCP(port uint16) bool { return len(r.ports) == 0 || r.ports.Contains(port) }
 
 // CoversUDP reports whether the rule covers a UDP port of its hosts.
-func (r Rule) CoversUDP(port uint16) bool { return r.scheme == "" && r.CoversTCP(port) }
+func (r Rule) CoversUDP(port uint16) bool { return !r.IsWeb() && r.CoversTCP(port) }
 
 // String returns the canonical spelling, which parses back to the same rule.
 func (r Rule) String() string {
-	host := string(r.name)
+	host := string(r.name) + r.pattern
 	switch {
+	case r.IsWeb() && r.addrs.From.Is4() && r.addrs.From != r.addrs.To:
+		host = r.addrs.From.String() + "-" + r.addrs.To.String() // A "/" would start the path.
+	case r.IsWeb() && r.addrs.From.Is6() && r.addrs.From != r.addrs.To:
+		host = "[" + r.addrs.From.String() + "-" + r.addrs.To.String() + "]"
 	case r.wildcard.parent != "":
 		host = r.wildcard.String()
 	case r.addrs.From.Is6() && !r.Whole():
@@ -200,13 +240,13 @@ func (r Rule) String() string {
 	case r.addrs.From.IsValid():
 		host = r.addrs.String()
 	}
-	if port, ok := r.ports.single(); !r.Whole() && (!ok || port != schemePorts[r.scheme]) {
+	if port, ok := r.ports.single(); len(r.ports) > 0 && (!ok || port != schemePorts[r.scheme]) {
 		host += ":" + r.ports.String()
 	}
 	if r.scheme != "" {
-		return r.scheme + "://" + host
+		host = r.scheme + "://" + host
 	}
-	return host
+	return host + r.path.text
 }
 
 // A Destination is one host, by address or by name, as a person writes it.
@@ -214,6 +254,9 @@ type Destination struct {
 	Addr netip.Addr
 	Name Name
 	Port uint16 // 0 if none was given.
+	// Path is what a request would ask for, with any query. It is "" unless it was written as a URL.
+	Path string
+	TLS  bool
 }
 
 // ParseDestination reads an address, a name or a URL, with or without a port.
@@ -227,8 +270,15 @@ func ParseDestination(text string) (Destination, error) {
 		return Destination{}, err
 	}
 	port, single := rule.ports.single()
-	if rule.wildcard.parent != "" || rule.addrs.From != rule.addrs.To || (!single && !rule.Whole()) {
+	if rule.wildcard.parent != "" || rule.pattern != "" || rule.addrs.From != rule.addrs.To || (!single && !rule.Whole()) {
 		return Destination{}, errors.New("a destination is one host and at most one port")
 	}
-	return Destination{Addr: rule.addrs.From, Name: rule.name, Port: port}, nil
+	d := Destination{Addr: rule.addrs.From, Name: rule.name, Port: port, TLS: schemePorts[parts.scheme] == 443}
+	if parts.scheme != "" || parts.path != "" {
+		d.Path = "/" + strings.TrimPrefix(cutAt(parts.path, "#"), "/")
+	}
+	if d.Path != "" && d.Port == 0 {
+		d.Port, d.TLS = 443, true
+	}
+	return d, nil
 }

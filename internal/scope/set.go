@@ -13,6 +13,9 @@ type Set struct {
 	byName   map[Name][]int         // A name's own rules, and the wildcards directly below it.
 	byPrefix map[netip.Prefix][]int // Each range, under the narrowest prefix that holds it.
 	lengths  []int                  // The prefix lengths in byPrefix.
+	patterns []Rule                 // These have no index.
+	partial  []Rule                 // Those about names that have a path.
+	hasNames bool
 }
 
 // NewSet indexes rules.
@@ -21,6 +24,13 @@ func NewSet(rules ...Rule) Set {
 	seen := map[int]bool{}
 	for i, rule := range rules {
 		if !rule.addrs.From.IsValid() {
+			if s.hasNames = true; rule.HasPath() {
+				s.partial = append(s.partial, rule)
+			}
+			if rule.pattern != "" {
+				s.patterns = append(s.patterns, rule)
+				continue
+			}
 			key := rule.name + rule.wildcard.parent
 			s.byName[key] = append(s.byName[key], i)
 			continue
@@ -38,6 +48,12 @@ func NewSet(rules ...Rule) Set {
 // Rules returns the rules in their given order. The caller must not change them.
 func (s Set) Rules() []Rule { return s.rules }
 
+// HasNames reports whether any rule is about names.
+func (s Set) HasNames() bool { return s.hasNames }
+
+// NamesWithPaths returns the rules that are about names and have a path. The caller must not change them.
+func (s Set) NamesWithPaths() []Rule { return s.partial }
+
 // Strings returns each rule's canonical spelling.
 func (s Set) Strings() []string {
 	out := make([]string, len(s.rules))
@@ -50,6 +66,11 @@ func (s Set) Strings() []string {
 // ForAddr yields the rules about addr, on any port.
 func (s Set) ForAddr(addr netip.Addr) iter.Seq[Rule] {
 	return func(yield func(Rule) bool) {
+		for _, rule := range s.patterns {
+			if addr.IsValid() && matchesPattern(rule.pattern, addr.String()) && !yield(rule) {
+				return
+			}
+		}
 		for _, bits := range s.lengths {
 			if bits > addr.BitLen() {
 				continue
@@ -67,6 +88,11 @@ func (s Set) ForAddr(addr netip.Addr) iter.Seq[Rule] {
 // ForName yields the rules about name, on any port.
 func (s Set) ForName(name Name) iter.Seq[Rule] {
 	return func(yield func(Rule) bool) {
+		for _, rule := range s.patterns {
+			if rule.MatchesName(name) && !yield(rule) {
+				return
+			}
+		}
 		for rest, more := string(name), true; more; _, rest, more = strings.Cut(rest, ".") {
 			for _, i := range s.byName[Name(rest)] {
 				if s.rules[i].MatchesName(name) && !yield(s.rules[i]) {

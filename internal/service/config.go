@@ -19,7 +19,8 @@ type Config struct {
 
 	Etcd    []string `yaml:"etcd,omitempty"`
 	Monitor string   `yaml:"monitor,omitempty"`
-	// Schedulers renew the service's certificate. With none, it is not renewed.
+	// Schedulers renew the service's certificate. With none, it is not renewed. A proxy needs them
+	// for its engagements' keys too.
 	Schedulers []string `yaml:"schedulers,omitempty"`
 
 	// SpoolMiB is each engagement's quota for evidence that the monitor has not taken yet.
@@ -93,6 +94,8 @@ func (c NodeAgentConfig) Check() error {
 type ProxyConfig struct {
 	// ResolvConf names the resolvers for in-scope names. It is read at start.
 	ResolvConf string `yaml:"resolv_conf,omitempty"`
+	// CAFile adds to the host's own CAs, by which servers are verified. It is read at start.
+	CAFile string `yaml:"ca_file,omitempty"`
 	// AnyPrivateNetwork lets engagements list any private address.
 	AnyPrivateNetwork bool `yaml:"any_private_network,omitempty"`
 	// EtcdTimeout is how long a policy may go unconfirmed before its traffic stalls.

@@ -1,6 +1,7 @@
 package service
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -54,6 +55,19 @@ func copyResolverFiles(resolvConf string) error {
 		errs = append(errs, os.WriteFile(name, data, 0o600))
 	}
 	return errors.Join(errs...)
+}
+
+// loadRoots returns the host's CAs, and those in a file if one is named.
+func loadRoots(file string) (*x509.CertPool, error) {
+	roots, err := x509.SystemCertPool()
+	if err != nil || file == "" {
+		return roots, err
+	}
+	text, err := os.ReadFile(file)
+	if err == nil && !roots.AppendCertsFromPEM(text) {
+		err = fmt.Errorf("%s holds no PEM certificate", file)
+	}
+	return roots, err
 }
 
 // giveHomeTo makes the working directory one user's, without following any link that its last user left in it.

@@ -4,6 +4,7 @@ package service
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -26,6 +27,8 @@ import (
 type Env struct {
 	Config      Config
 	Credentials *pki.Credentials
+	// Roots, for the proxy, are the CAs by which it verifies servers.
+	Roots *x509.CertPool
 	// Ready announces that the service takes calls at an address.
 	Ready func(address string)
 }
@@ -36,6 +39,13 @@ type Main func(ctx context.Context, env Env) error
 // Run sets the process up for a service and runs it. keep are the capabilities that it keeps if it
 // gives up root.
 func Run(ctx context.Context, role pki.Role, config Config, ready func(string), main Main, keep ...int) error {
+	var roots *x509.CertPool
+	if role == pki.Proxy { // While it can still see its host's files.
+		var err error
+		if roots, err = loadRoots(config.Proxy.CAFile); err != nil {
+			return err
+		}
+	}
 	if err := os.Chdir(config.Dir); err != nil {
 		return err
 	}
@@ -73,7 +83,7 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 		}
 	}
 
-	env := Env{Config: config, Credentials: creds, Ready: ready}
+	env := Env{Config: config, Credentials: creds, Roots: roots, Ready: ready}
 	var duties sync.WaitGroup
 	defer duties.Wait()
 	ctx, stop := context.WithCancel(ctx)

@@ -109,6 +109,11 @@ func (l *Log) Stalled() error {
 func (l *Log) Append(e *firebreakv1.Event) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.append(e)
+}
+
+// append needs the lock.
+func (l *Log) append(e *firebreakv1.Event) {
 	if err := l.write(e); err != nil {
 		if l.gap == nil {
 			slog.Error("evidence is being lost", "tenant", l.tenant, "engagement", l.engagement, "error", err)
@@ -117,6 +122,34 @@ func (l *Log) Append(e *firebreakv1.Event) {
 		l.gap.Count += max(e.GetCount(), 1)
 		wait.Nudge(l.dirty) // The syncer writes the gap once there is room.
 	}
+}
+
+// Pace waits while the log is more than half full. A producer that can wait thereby goes at the
+// monitor's speed, and never stalls its engagement.
+func (l *Log) Pace(ctx context.Context) error { return l.whenRoomy(ctx, func() {}) }
+
+// AppendPaced is Pace and then Append, with no other event between. It appends even if ctx ends.
+func (l *Log) AppendPaced(ctx context.Context, e *firebreakv1.Event) {
+	if l.whenRoomy(ctx, func() { l.append(e) }) != nil {
+		l.Append(e)
+	}
+}
+
+// whenRoomy calls do under the lock.
+func (l *Log) whenRoomy(ctx context.Context, do func()) error {
+	try := func() bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		roomy := l.head.Offset-l.reclaimed < l.ring.capacity/2 || l.err != nil
+		if roomy {
+			do()
+		}
+		return roomy
+	}
+	if try() {
+		return nil
+	}
+	return l.progress.Until(ctx, try)
 }
 
 // Commit records an event about something that must not happen unrecorded. It returns nil only once

@@ -48,6 +48,13 @@ type Store struct {
 	Requests      Table[*meshv1.RequestRecord] // tenant, engagement, hash of the request id
 	Exits         Table[*meshv1.ExitRecord]    // tenant, VM
 
+	Secrets      Table[*meshv1.SecretRecord]    // tenant, name
+	Authorities  Table[*meshv1.AuthorityRecord] // tenant, engagement
+	Ledgers      Table[*meshv1.Ledger]          // tenant, engagement
+	Dockets      Table[*meshv1.Docket]          // tenant, engagement
+	Holds        Table[*firebreakv1.Hold]       // tenant, engagement, id
+	HoldContents Table[*meshv1.HoldContent]     // tenant, id
+
 	Nodes   Table[*meshv1.NodeRecord]   // name
 	Hosts   Table[*meshv1.HostRecord]   // name
 	Members Table[*meshv1.MemberRecord] // role, instance
@@ -86,6 +93,12 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Hosts:         newTable[*meshv1.HostRecord](client, "hosts", "host"),
 		Members:       newTable[*meshv1.MemberRecord](client, "members", "member"),
 		Claims:        newTable[*meshv1.Claim](client, "claims", "claim"),
+		Secrets:       newTable[*meshv1.SecretRecord](client, "secrets", "secret"),
+		Authorities:   newTable[*meshv1.AuthorityRecord](client, "authorities", "authority"),
+		Ledgers:       newTable[*meshv1.Ledger](client, "ledgers", "ledger"),
+		Dockets:       newTable[*meshv1.Docket](client, "dockets", "docket"),
+		Holds:         newTable[*firebreakv1.Hold](client, "holds", "hold"),
+		HoldContents:  newTable[*meshv1.HoldContent](client, "hold-contents", "hold"),
 		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),
 	}
 	if err := s.checkFormat(ctx); err != nil {

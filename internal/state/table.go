@@ -101,6 +101,19 @@ func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
 	return reply.Kvs[0].ModRevision, nil
 }
 
+// Revisions is Revision for each record below a prefix, by the rest of its key.
+func (t Table[T]) Revisions(ctx context.Context, prefix Key) (map[string]int64, error) {
+	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	if err != nil {
+		return nil, err
+	}
+	revisions := map[string]int64{}
+	for _, kv := range reply.Kvs {
+		revisions[strings.TrimPrefix(string(kv.Key), t.below(prefix))] = kv.ModRevision
+	}
+	return revisions, nil
+}
+
 func (t Table[T]) putOp(key Key, record T, options ...clientv3.OpOption) clientv3.Op {
 	value, err := proto.Marshal(record)
 	if err != nil {

@@ -109,6 +109,8 @@ type Client struct {
 	Templates   firebreakv1.TemplateServiceClient
 	Sandboxes   firebreakv1.SandboxServiceClient
 	Snapshots   firebreakv1.SnapshotServiceClient
+	Holds       firebreakv1.HoldServiceClient
+	Secrets     firebreakv1.SecretServiceClient
 	Cluster     firebreakv1.ClusterServiceClient
 	Commands    firebreakv1.CommandServiceClient
 	Files       firebreakv1.FileServiceClient
@@ -148,6 +150,7 @@ func Connect(config Config) (*Client, error) {
 		Templates: firebreakv1.NewTemplateServiceClient(conn), Sandboxes: firebreakv1.NewSandboxServiceClient(conn),
 		Snapshots: firebreakv1.NewSnapshotServiceClient(conn), Cluster: firebreakv1.NewClusterServiceClient(conn),
 		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),
+		Holds: firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
 	}, nil
 }

@@ -11,18 +11,6 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
-// CreateEngagement opens an engagement from the text of its file. filename names it in errors.
-func (c *Client) CreateEngagement(ctx context.Context, filename, text string) (*firebreakv1.Engagement, error) {
-	reply, err := c.Engagements.CreateEngagement(ctx, &firebreakv1.CreateEngagementRequest{File: &firebreakv1.EngagementFile{Filename: filename, Text: text}})
-	return reply.GetEngagement(), err
-}
-
-// UpdateEngagement replaces the engagement that the file names.
-func (c *Client) UpdateEngagement(ctx context.Context, filename, text string) (*firebreakv1.Engagement, error) {
-	reply, err := c.Engagements.UpdateEngagement(ctx, &firebreakv1.UpdateEngagementRequest{File: &firebreakv1.EngagementFile{Filename: filename, Text: text}})
-	return reply.GetEngagement(), err
-}
-
 // CreateSandbox returns once the sandbox can run commands.
 func (c *Client) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandboxRequest) (*firebreakv1.Sandbox, error) {
 	reply, err := c.Sandboxes.CreateSandbox(ctx, req)
@@ -39,12 +27,6 @@ func (c *Client) GetSandbox(ctx context.Context, id string) (*firebreakv1.Sandbo
 func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
 	_, err := c.Sandboxes.DeleteSandbox(ctx, &firebreakv1.DeleteSandboxRequest{Id: id})
 	return err
-}
-
-// CloseEngagement destroys its sandboxes and snapshots, and seals its log.
-func (c *Client) CloseEngagement(ctx context.Context, name string) (*firebreakv1.Engagement, error) {
-	reply, err := c.Engagements.CloseEngagement(ctx, &firebreakv1.CloseEngagementRequest{Name: name})
-	return reply.GetEngagement(), err
 }
 
 // pages yields the items of every page. An error is the last thing that it yields.
@@ -123,6 +105,20 @@ func (c *Client) ListTokens(ctx context.Context) iter.Seq2[*firebreakv1.Token, e
 	return pages(func(token string) ([]*firebreakv1.Token, string, error) {
 		reply, err := c.Tenants.ListTokens(ctx, &firebreakv1.ListTokensRequest{PageToken: token})
 		return reply.GetTokens(), reply.GetNextPageToken(), err
+	})
+}
+
+// SetSecret stores the value behind a credential, or replaces it.
+func (c *Client) SetSecret(ctx context.Context, name string, value []byte) (*firebreakv1.Secret, error) {
+	reply, err := c.Secrets.SetSecret(ctx, &firebreakv1.SetSecretRequest{Name: name, Value: value})
+	return reply.GetSecret(), err
+}
+
+// ListSecrets yields the tenant's secrets, without their values.
+func (c *Client) ListSecrets(ctx context.Context) iter.Seq2[*firebreakv1.Secret, error] {
+	return pages(func(token string) ([]*firebreakv1.Secret, string, error) {
+		reply, err := c.Secrets.ListSecrets(ctx, &firebreakv1.ListSecretsRequest{PageToken: token})
+		return reply.GetSecrets(), reply.GetNextPageToken(), err
 	})
 }
 

@@ -80,7 +80,7 @@ func (a *api) DropSnapshot(_ context.Context, req *meshv1.DropSnapshotRequest) (
 func (a *api) FlushNode(ctx context.Context, req *meshv1.FlushNodeRequest) (*meshv1.FlushNodeResponse, error) {
 	_, err := meshv1.NewProxyServiceClient(a.sandboxes.Proxy).FlushProxy(ctx, &meshv1.FlushProxyRequest{Tenant: req.GetTenant(), Engagement: req.GetEngagement()})
 	if e := (sandbox.Engagement{req.GetTenant(), req.GetEngagement()}); a.sandboxes.Engagements()[e] {
-		err = errors.Join(err, a.census.readExpiry(ctx, e, false))
+		err = errors.Join(err, a.census.readTerms(ctx, e, false))
 	}
 	return &meshv1.FlushNodeResponse{}, errors.Join(err, a.sandboxes.Spool.Flush(ctx, req.GetTenant(), req.GetEngagement()))
 }

@@ -36,7 +36,7 @@ type census struct {
 	mending   singleflight.Group
 
 	mu sync.Mutex
-	// revisions are those of the engagements whose expiry has been read.
+	// revisions are those of the engagements whose terms have been read.
 	revisions map[sandbox.Engagement]int64
 }
 
@@ -81,7 +81,7 @@ func (c *census) recoverOne(ctx context.Context, vm string, claim *meshv1.Claim)
 		return nil // The first count deals with it.
 	}
 	if who := record.GetSandbox(); who != nil {
-		if err := c.readExpiry(ctx, sandbox.Engagement{who.GetTenant(), who.GetEngagement()}, true); err != nil {
+		if err := c.readTerms(ctx, sandbox.Engagement{who.GetTenant(), who.GetEngagement()}, true); err != nil {
 			return err
 		}
 	}
@@ -184,7 +184,7 @@ func (c *census) count(ctx context.Context) error {
 	maps.DeleteFunc(c.revisions, func(e sandbox.Engagement, _ int64) bool { return !inUse[e] })
 	c.mu.Unlock()
 	for e := range inUse {
-		if err := c.readExpiry(ctx, e, false); err != nil {
+		if err := c.readTerms(ctx, e, false); err != nil {
 			return err
 		}
 	}
@@ -252,8 +252,8 @@ func (c *census) bootAgain(ctx context.Context, claim *meshv1.Claim) error {
 	return errors.Join(err, c.sandboxes.Recover(ctx, claim.GetVm()))
 }
 
-// readExpiry reads an engagement only if it has changed, or if forced to, since one can be large.
-func (c *census) readExpiry(ctx context.Context, e sandbox.Engagement, force bool) error {
+// readTerms reads an engagement only if it has changed, or if forced to, since one can be large.
+func (c *census) readTerms(ctx context.Context, e sandbox.Engagement, force bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	revision, err := c.store.Engagements.Revision(ctx, e[:])
@@ -265,7 +265,7 @@ func (c *census) readExpiry(ctx context.Context, e sandbox.Engagement, force boo
 		return err
 	}
 	c.revisions[e] = revision
-	c.sandboxes.SetExpiry(e, stored.GetExpireTime().AsTime())
+	c.sandboxes.SetTerms(e, sandbox.Terms{Expires: stored.GetExpireTime().AsTime(), Credentials: stored.GetCredentials()})
 	return nil
 }
 

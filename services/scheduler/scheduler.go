@@ -13,10 +13,12 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/api"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/keys"
 )
 
 // Main runs the scheduler.
@@ -29,13 +31,17 @@ func Main(ctx context.Context, env service.Env) error {
 			return err
 		}
 	}
+	sealing, err := seal.Load(".")
+	if err != nil {
+		return err
+	}
 	mesh, err := env.Join(ctx)
 	if err != nil {
 		return err
 	}
 	defer mesh.Close()
 	hosts := &fleet.Fleet{
-		Store: mesh.Store, Spool: mesh.Spool, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
+		Store: mesh.Store, Spool: mesh.Spool, Keys: &keys.Store{State: mesh.Store, Key: sealing}, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
 		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(),
 	}
 	defer hosts.Hosts.Close()

@@ -10,6 +10,7 @@ import (
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -97,9 +98,17 @@ type Engagement struct {
 	// What its owner should know about how it is enforced.
 	Notices []string `protobuf:"bytes,10,rep,name=notices,proto3" json:"notices,omitempty"`
 	// Its sandboxes may run on hosts that emulate, if the platform allows that too.
-	AllowEmulation bool `protobuf:"varint,11,opt,name=allow_emulation,json=allowEmulation,proto3" json:"allow_emulation,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	AllowEmulation bool          `protobuf:"varint,11,opt,name=allow_emulation,json=allowEmulation,proto3" json:"allow_emulation,omitempty"`
+	Channels       []*Channel    `protobuf:"bytes,12,rep,name=channels,proto3" json:"channels,omitempty"`
+	Limits         *Limits       `protobuf:"bytes,13,opt,name=limits,proto3" json:"limits,omitempty"`
+	Credentials    []*Credential `protobuf:"bytes,14,rep,name=credentials,proto3" json:"credentials,omitempty"`
+	// Those that stand in its file.
+	Grants        []*Grant             `protobuf:"bytes,15,rep,name=grants,proto3" json:"grants,omitempty"`
+	Windows       []*Window            `protobuf:"bytes,16,rep,name=windows,proto3" json:"windows,omitempty"`
+	HoldTimeout   *durationpb.Duration `protobuf:"bytes,17,opt,name=hold_timeout,json=holdTimeout,proto3" json:"hold_timeout,omitempty"`
+	Tls           *TLSTerms            `protobuf:"bytes,18,opt,name=tls,proto3" json:"tls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Engagement) Reset() {
@@ -209,11 +218,62 @@ func (x *Engagement) GetAllowEmulation() bool {
 	return false
 }
 
+func (x *Engagement) GetChannels() []*Channel {
+	if x != nil {
+		return x.Channels
+	}
+	return nil
+}
+
+func (x *Engagement) GetLimits() *Limits {
+	if x != nil {
+		return x.Limits
+	}
+	return nil
+}
+
+func (x *Engagement) GetCredentials() []*Credential {
+	if x != nil {
+		return x.Credentials
+	}
+	return nil
+}
+
+func (x *Engagement) GetGrants() []*Grant {
+	if x != nil {
+		return x.Grants
+	}
+	return nil
+}
+
+func (x *Engagement) GetWindows() []*Window {
+	if x != nil {
+		return x.Windows
+	}
+	return nil
+}
+
+func (x *Engagement) GetHoldTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.HoldTimeout
+	}
+	return nil
+}
+
+func (x *Engagement) GetTls() *TLSTerms {
+	if x != nil {
+		return x.Tls
+	}
+	return nil
+}
+
 // Scope holds rules in their canonical spelling. Exclusions always win.
 type Scope struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Include       []string               `protobuf:"bytes,1,rep,name=include,proto3" json:"include,omitempty"`
-	Exclude       []string               `protobuf:"bytes,2,rep,name=exclude,proto3" json:"exclude,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Include []string               `protobuf:"bytes,1,rep,name=include,proto3" json:"include,omitempty"`
+	Exclude []string               `protobuf:"bytes,2,rep,name=exclude,proto3" json:"exclude,omitempty"`
+	// In-scope names whose addresses serve nobody else.
+	Dedicated     []string `protobuf:"bytes,3,rep,name=dedicated,proto3" json:"dedicated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -262,13 +322,22 @@ func (x *Scope) GetExclude() []string {
 	return nil
 }
 
+func (x *Scope) GetDedicated() []string {
+	if x != nil {
+		return x.Dedicated
+	}
+	return nil
+}
+
 // EngagementFile is the YAML or JSON text that describes an engagement.
 type EngagementFile struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// At most 2 MiB.
 	Text string `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
 	// Only used to name the place of an error. The server opens no file.
-	Filename      string `protobuf:"bytes,2,opt,name=filename,proto3" json:"filename,omitempty"`
+	Filename string `protobuf:"bytes,2,opt,name=filename,proto3" json:"filename,omitempty"`
+	// The contents of the file that scope.file names. At most 8 MiB.
+	ScopeFile     []byte `protobuf:"bytes,3,opt,name=scope_file,json=scopeFile,proto3,oneof" json:"scope_file,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -315,6 +384,13 @@ func (x *EngagementFile) GetFilename() string {
 		return x.Filename
 	}
 	return ""
+}
+
+func (x *EngagementFile) GetScopeFile() []byte {
+	if x != nil {
+		return x.ScopeFile
+	}
+	return nil
 }
 
 type CreateEngagementRequest struct {
@@ -780,7 +856,7 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x03\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/hold.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa5\x06\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -796,14 +872,26 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"expireTime\x12\x18\n" +
 	"\anotices\x18\n" +
 	" \x03(\tR\anotices\x12'\n" +
-	"\x0fallow_emulation\x18\v \x01(\bR\x0eallowEmulation\";\n" +
+	"\x0fallow_emulation\x18\v \x01(\bR\x0eallowEmulation\x121\n" +
+	"\bchannels\x18\f \x03(\v2\x15.firebreak.v1.ChannelR\bchannels\x12,\n" +
+	"\x06limits\x18\r \x01(\v2\x14.firebreak.v1.LimitsR\x06limits\x12:\n" +
+	"\vcredentials\x18\x0e \x03(\v2\x18.firebreak.v1.CredentialR\vcredentials\x12+\n" +
+	"\x06grants\x18\x0f \x03(\v2\x13.firebreak.v1.GrantR\x06grants\x12.\n" +
+	"\awindows\x18\x10 \x03(\v2\x14.firebreak.v1.WindowR\awindows\x12<\n" +
+	"\fhold_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vholdTimeout\x12(\n" +
+	"\x03tls\x18\x12 \x01(\v2\x16.firebreak.v1.TLSTermsR\x03tls\"Y\n" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
-	"\aexclude\x18\x02 \x03(\tR\aexclude\"V\n" +
+	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
+	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\x95\x01\n" +
 	"\x0eEngagementFile\x12\x1e\n" +
 	"\x04text\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05(\x80\x80\x80\x01R\x04text\x12$\n" +
-	"\bfilename\x18\x02 \x01(\tB\b\xbaH\x05r\x03(\x80 R\bfilename\"S\n" +
+	"\bfilename\x18\x02 \x01(\tB\b\xbaH\x05r\x03(\x80 R\bfilename\x12.\n" +
+	"\n" +
+	"scope_file\x18\x03 \x01(\fB\n" +
+	"\xbaH\az\x05\x18\x80\x80\x80\x04H\x00R\tscopeFile\x88\x01\x01B\r\n" +
+	"\v_scope_file\"S\n" +
 	"\x17CreateEngagementRequest\x128\n" +
 	"\x04file\x18\x01 \x01(\v2\x1c.firebreak.v1.EngagementFileB\x06\xbaH\x03\xc8\x01\x01R\x04file\"T\n" +
 	"\x18CreateEngagementResponse\x128\n" +
@@ -885,34 +973,48 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*ListEngagementsRequest)(nil),   // 12: firebreak.v1.ListEngagementsRequest
 	(*ListEngagementsResponse)(nil),  // 13: firebreak.v1.ListEngagementsResponse
 	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 15: firebreak.v1.Channel
+	(*Limits)(nil),                   // 16: firebreak.v1.Limits
+	(*Credential)(nil),               // 17: firebreak.v1.Credential
+	(*Grant)(nil),                    // 18: firebreak.v1.Grant
+	(*Window)(nil),                   // 19: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 20: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 21: firebreak.v1.TLSTerms
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
 	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
 	14, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
 	14, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	3,  // 4: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 5: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	3,  // 6: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 7: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 8: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 9: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 10: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	4,  // 11: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 12: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 13: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	10, // 14: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 15: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 16: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 17: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 18: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 19: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 20: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	16, // [16:21] is the sub-list for method output_type
-	11, // [11:16] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	15, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	16, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	17, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	18, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	19, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	20, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	21, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	3,  // 11: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 12: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	3,  // 13: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 14: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 15: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 16: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 17: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	4,  // 18: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	6,  // 19: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	8,  // 20: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	10, // 21: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	12, // 22: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 23: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 24: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 25: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 26: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 27: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	23, // [23:28] is the sub-list for method output_type
+	18, // [18:23] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -921,6 +1023,9 @@ func file_firebreak_v1_engagement_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
+	file_firebreak_v1_hold_proto_init()
+	file_firebreak_v1_terms_proto_init()
+	file_firebreak_v1_engagement_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

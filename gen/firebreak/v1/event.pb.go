@@ -92,7 +92,7 @@ type Event struct {
 	Producer string `protobuf:"bytes,9,opt,name=producer,proto3" json:"producer,omitempty"`
 	// The id of the token that asked for it.
 	Actor string `protobuf:"bytes,10,opt,name=actor,proto3" json:"actor,omitempty"`
-	// For traffic: "allow", "deny" or "shed".
+	// For traffic: "allow", "hold", "deny" or "shed".
 	Verdict string `protobuf:"bytes,11,opt,name=verdict,proto3" json:"verdict,omitempty"`
 	// For traffic: an address with its port, an address alone, or a name.
 	Destination   string `protobuf:"bytes,12,opt,name=destination,proto3" json:"destination,omitempty"`
@@ -110,6 +110,9 @@ type Event struct {
 	//	*Event_File
 	//	*Event_Vm
 	//	*Event_Snapshot
+	//	*Event_Exchange
+	//	*Event_Tls
+	//	*Event_Hold
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -325,6 +328,33 @@ func (x *Event) GetSnapshot() *SnapshotDetail {
 	return nil
 }
 
+func (x *Event) GetExchange() *ExchangeDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Exchange); ok {
+			return x.Exchange
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetTls() *TLSDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Tls); ok {
+			return x.Tls
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetHold() *HoldDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Hold); ok {
+			return x.Hold
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -353,6 +383,18 @@ type Event_Snapshot struct {
 	Snapshot *SnapshotDetail `protobuf:"bytes,25,opt,name=snapshot,proto3,oneof"`
 }
 
+type Event_Exchange struct {
+	Exchange *ExchangeDetail `protobuf:"bytes,26,opt,name=exchange,proto3,oneof"`
+}
+
+type Event_Tls struct {
+	Tls *TLSDetail `protobuf:"bytes,27,opt,name=tls,proto3,oneof"`
+}
+
+type Event_Hold struct {
+	Hold *HoldDetail `protobuf:"bytes,28,opt,name=hold,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -364,6 +406,12 @@ func (*Event_File) isEvent_Detail() {}
 func (*Event_Vm) isEvent_Detail() {}
 
 func (*Event_Snapshot) isEvent_Detail() {}
+
+func (*Event_Exchange) isEvent_Detail() {}
+
+func (*Event_Tls) isEvent_Detail() {}
+
+func (*Event_Hold) isEvent_Detail() {}
 
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
@@ -532,6 +580,340 @@ func (x *FlowDetail) GetBytesReceived() uint64 {
 	return 0
 }
 
+// ExchangeDetail is a request and its response, or a stream that is not HTTP.
+type ExchangeDetail struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The same in its "http.request" and its "http".
+	Id     string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Method string `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
+	// With the host that the sandbox claimed.
+	Url            string `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
+	Version        string `protobuf:"bytes,4,opt,name=version,proto3" json:"version,omitempty"`
+	Status         uint32 `protobuf:"varint,5,opt,name=status,proto3" json:"status,omitempty"`
+	DurationMicros uint64 `protobuf:"varint,6,opt,name=duration_micros,json=durationMicros,proto3" json:"duration_micros,omitempty"`
+	Mutating       bool   `protobuf:"varint,7,opt,name=mutating,proto3" json:"mutating,omitempty"`
+	// What released it, or kept it waiting.
+	Hold  string `protobuf:"bytes,8,opt,name=hold,proto3" json:"hold,omitempty"`
+	Grant string `protobuf:"bytes,9,opt,name=grant,proto3" json:"grant,omitempty"`
+	// The names of those that the proxy put in.
+	Credentials []string `protobuf:"bytes,10,rep,name=credentials,proto3" json:"credentials,omitempty"`
+	// What kept it from ending well.
+	Failure       string `protobuf:"bytes,11,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExchangeDetail) Reset() {
+	*x = ExchangeDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExchangeDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExchangeDetail) ProtoMessage() {}
+
+func (x *ExchangeDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExchangeDetail.ProtoReflect.Descriptor instead.
+func (*ExchangeDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ExchangeDetail) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ExchangeDetail) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *ExchangeDetail) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *ExchangeDetail) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *ExchangeDetail) GetStatus() uint32 {
+	if x != nil {
+		return x.Status
+	}
+	return 0
+}
+
+func (x *ExchangeDetail) GetDurationMicros() uint64 {
+	if x != nil {
+		return x.DurationMicros
+	}
+	return 0
+}
+
+func (x *ExchangeDetail) GetMutating() bool {
+	if x != nil {
+		return x.Mutating
+	}
+	return false
+}
+
+func (x *ExchangeDetail) GetHold() string {
+	if x != nil {
+		return x.Hold
+	}
+	return ""
+}
+
+func (x *ExchangeDetail) GetGrant() string {
+	if x != nil {
+		return x.Grant
+	}
+	return ""
+}
+
+func (x *ExchangeDetail) GetCredentials() []string {
+	if x != nil {
+		return x.Credentials
+	}
+	return nil
+}
+
+func (x *ExchangeDetail) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
+type TLSDetail struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	ServerName string                 `protobuf:"bytes,1,opt,name=server_name,json=serverName,proto3" json:"server_name,omitempty"`
+	Version    string                 `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
+	Protocol   string                 `protobuf:"bytes,3,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	// Those of the server's certificate.
+	Subject string `protobuf:"bytes,4,opt,name=subject,proto3" json:"subject,omitempty"`
+	Issuer  string `protobuf:"bytes,5,opt,name=issuer,proto3" json:"issuer,omitempty"`
+	Sha256  string `protobuf:"bytes,6,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	// What is wrong with that certificate, if anything.
+	Problem string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
+	Pinned  bool   `protobuf:"varint,8,opt,name=pinned,proto3" json:"pinned,omitempty"`
+	// The client certificate that the proxy showed.
+	Credential    string `protobuf:"bytes,9,opt,name=credential,proto3" json:"credential,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TLSDetail) Reset() {
+	*x = TLSDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TLSDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TLSDetail) ProtoMessage() {}
+
+func (x *TLSDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TLSDetail.ProtoReflect.Descriptor instead.
+func (*TLSDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *TLSDetail) GetServerName() string {
+	if x != nil {
+		return x.ServerName
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetProtocol() string {
+	if x != nil {
+		return x.Protocol
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetIssuer() string {
+	if x != nil {
+		return x.Issuer
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetSha256() string {
+	if x != nil {
+		return x.Sha256
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+func (x *TLSDetail) GetPinned() bool {
+	if x != nil {
+		return x.Pinned
+	}
+	return false
+}
+
+func (x *TLSDetail) GetCredential() string {
+	if x != nil {
+		return x.Credential
+	}
+	return ""
+}
+
+type HoldDetail struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Id     string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Method string                 `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
+	Url    string                 `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
+	// The grant that was made or revoked, and its bounds.
+	Grant         string                 `protobuf:"bytes,4,opt,name=grant,proto3" json:"grant,omitempty"`
+	Match         string                 `protobuf:"bytes,5,opt,name=match,proto3" json:"match,omitempty"`
+	Count         uint64                 `protobuf:"varint,6,opt,name=count,proto3" json:"count,omitempty"`
+	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HoldDetail) Reset() {
+	*x = HoldDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HoldDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HoldDetail) ProtoMessage() {}
+
+func (x *HoldDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HoldDetail.ProtoReflect.Descriptor instead.
+func (*HoldDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *HoldDetail) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *HoldDetail) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *HoldDetail) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *HoldDetail) GetGrant() string {
+	if x != nil {
+		return x.Grant
+	}
+	return ""
+}
+
+func (x *HoldDetail) GetMatch() string {
+	if x != nil {
+		return x.Match
+	}
+	return ""
+}
+
+func (x *HoldDetail) GetCount() uint64 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *HoldDetail) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
 type DNSDetail struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Type  string                 `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
@@ -545,7 +927,7 @@ type DNSDetail struct {
 
 func (x *DNSDetail) Reset() {
 	*x = DNSDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[3]
+	mi := &file_firebreak_v1_event_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -557,7 +939,7 @@ func (x *DNSDetail) String() string {
 func (*DNSDetail) ProtoMessage() {}
 
 func (x *DNSDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[3]
+	mi := &file_firebreak_v1_event_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -570,7 +952,7 @@ func (x *DNSDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DNSDetail.ProtoReflect.Descriptor instead.
 func (*DNSDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DNSDetail) GetType() string {
@@ -618,7 +1000,7 @@ type CommandDetail struct {
 
 func (x *CommandDetail) Reset() {
 	*x = CommandDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[4]
+	mi := &file_firebreak_v1_event_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +1012,7 @@ func (x *CommandDetail) String() string {
 func (*CommandDetail) ProtoMessage() {}
 
 func (x *CommandDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[4]
+	mi := &file_firebreak_v1_event_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +1025,7 @@ func (x *CommandDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommandDetail.ProtoReflect.Descriptor instead.
 func (*CommandDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CommandDetail) GetId() string {
@@ -717,7 +1099,7 @@ type FileDetail struct {
 
 func (x *FileDetail) Reset() {
 	*x = FileDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[5]
+	mi := &file_firebreak_v1_event_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +1111,7 @@ func (x *FileDetail) String() string {
 func (*FileDetail) ProtoMessage() {}
 
 func (x *FileDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[5]
+	mi := &file_firebreak_v1_event_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +1124,7 @@ func (x *FileDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileDetail.ProtoReflect.Descriptor instead.
 func (*FileDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *FileDetail) GetPath() string {
@@ -798,14 +1180,15 @@ type SandboxDetail struct {
 	// The sandboxes that it descends from, oldest first.
 	Lineage []string `protobuf:"bytes,6,rep,name=lineage,proto3" json:"lineage,omitempty"`
 	// It was booted from the snapshot's disk, without its memory.
-	Cold          bool `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
+	Cold          bool   `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
+	Identity      string `protobuf:"bytes,8,opt,name=identity,proto3" json:"identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SandboxDetail) Reset() {
 	*x = SandboxDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[6]
+	mi := &file_firebreak_v1_event_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -817,7 +1200,7 @@ func (x *SandboxDetail) String() string {
 func (*SandboxDetail) ProtoMessage() {}
 
 func (x *SandboxDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[6]
+	mi := &file_firebreak_v1_event_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -830,7 +1213,7 @@ func (x *SandboxDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxDetail.ProtoReflect.Descriptor instead.
 func (*SandboxDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *SandboxDetail) GetTemplate() string {
@@ -882,6 +1265,13 @@ func (x *SandboxDetail) GetCold() bool {
 	return false
 }
 
+func (x *SandboxDetail) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
 type SnapshotDetail struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -895,7 +1285,7 @@ type SnapshotDetail struct {
 
 func (x *SnapshotDetail) Reset() {
 	*x = SnapshotDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[7]
+	mi := &file_firebreak_v1_event_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -907,7 +1297,7 @@ func (x *SnapshotDetail) String() string {
 func (*SnapshotDetail) ProtoMessage() {}
 
 func (x *SnapshotDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[7]
+	mi := &file_firebreak_v1_event_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -920,7 +1310,7 @@ func (x *SnapshotDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotDetail.ProtoReflect.Descriptor instead.
 func (*SnapshotDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SnapshotDetail) GetId() string {
@@ -970,7 +1360,7 @@ type StreamEventsRequest struct {
 
 func (x *StreamEventsRequest) Reset() {
 	*x = StreamEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[8]
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -982,7 +1372,7 @@ func (x *StreamEventsRequest) String() string {
 func (*StreamEventsRequest) ProtoMessage() {}
 
 func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[8]
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -995,7 +1385,7 @@ func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsRequest.ProtoReflect.Descriptor instead.
 func (*StreamEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StreamEventsRequest) GetEngagement() string {
@@ -1049,7 +1439,7 @@ type StreamEventsResponse struct {
 
 func (x *StreamEventsResponse) Reset() {
 	*x = StreamEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1061,7 +1451,7 @@ func (x *StreamEventsResponse) String() string {
 func (*StreamEventsResponse) ProtoMessage() {}
 
 func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1074,7 +1464,7 @@ func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsResponse.ProtoReflect.Descriptor instead.
 func (*StreamEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StreamEventsResponse) GetEvents() []*Event {
@@ -1095,7 +1485,7 @@ type GetCheckpointRequest struct {
 
 func (x *GetCheckpointRequest) Reset() {
 	*x = GetCheckpointRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[10]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1107,7 +1497,7 @@ func (x *GetCheckpointRequest) String() string {
 func (*GetCheckpointRequest) ProtoMessage() {}
 
 func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[10]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1120,7 +1510,7 @@ func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*GetCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetCheckpointRequest) GetEngagement() string {
@@ -1149,7 +1539,7 @@ type GetCheckpointResponse struct {
 
 func (x *GetCheckpointResponse) Reset() {
 	*x = GetCheckpointResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1161,7 +1551,7 @@ func (x *GetCheckpointResponse) String() string {
 func (*GetCheckpointResponse) ProtoMessage() {}
 
 func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1174,7 +1564,7 @@ func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*GetCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetCheckpointResponse) GetCheckpoint() string {
@@ -1195,7 +1585,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x06\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\a\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -1222,7 +1612,10 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\acommand\x18\x16 \x01(\v2\x1b.firebreak.v1.CommandDetailH\x00R\acommand\x12.\n" +
 	"\x04file\x18\x17 \x01(\v2\x18.firebreak.v1.FileDetailH\x00R\x04file\x12-\n" +
 	"\x02vm\x18\x18 \x01(\v2\x1b.firebreak.v1.SandboxDetailH\x00R\x02vm\x12:\n" +
-	"\bsnapshot\x18\x19 \x01(\v2\x1c.firebreak.v1.SnapshotDetailH\x00R\bsnapshotB\b\n" +
+	"\bsnapshot\x18\x19 \x01(\v2\x1c.firebreak.v1.SnapshotDetailH\x00R\bsnapshot\x12:\n" +
+	"\bexchange\x18\x1a \x01(\v2\x1c.firebreak.v1.ExchangeDetailH\x00R\bexchange\x12+\n" +
+	"\x03tls\x18\x1b \x01(\v2\x17.firebreak.v1.TLSDetailH\x00R\x03tls\x12.\n" +
+	"\x04hold\x18\x1c \x01(\v2\x18.firebreak.v1.HoldDetailH\x00R\x04holdB\b\n" +
 	"\x06detail\"{\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -1239,7 +1632,43 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\aoutcome\x18\x04 \x01(\tR\aoutcome\x12\x1d\n" +
 	"\n" +
 	"bytes_sent\x18\x05 \x01(\x04R\tbytesSent\x12%\n" +
-	"\x0ebytes_received\x18\x06 \x01(\x04R\rbytesReceived\"g\n" +
+	"\x0ebytes_received\x18\x06 \x01(\x04R\rbytesReceived\"\xa7\x02\n" +
+	"\x0eExchangeDetail\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06method\x18\x02 \x01(\tR\x06method\x12\x10\n" +
+	"\x03url\x18\x03 \x01(\tR\x03url\x12\x18\n" +
+	"\aversion\x18\x04 \x01(\tR\aversion\x12\x16\n" +
+	"\x06status\x18\x05 \x01(\rR\x06status\x12'\n" +
+	"\x0fduration_micros\x18\x06 \x01(\x04R\x0edurationMicros\x12\x1a\n" +
+	"\bmutating\x18\a \x01(\bR\bmutating\x12\x12\n" +
+	"\x04hold\x18\b \x01(\tR\x04hold\x12\x14\n" +
+	"\x05grant\x18\t \x01(\tR\x05grant\x12 \n" +
+	"\vcredentials\x18\n" +
+	" \x03(\tR\vcredentials\x12\x18\n" +
+	"\afailure\x18\v \x01(\tR\afailure\"\xfe\x01\n" +
+	"\tTLSDetail\x12\x1f\n" +
+	"\vserver_name\x18\x01 \x01(\tR\n" +
+	"serverName\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\tR\aversion\x12\x1a\n" +
+	"\bprotocol\x18\x03 \x01(\tR\bprotocol\x12\x18\n" +
+	"\asubject\x18\x04 \x01(\tR\asubject\x12\x16\n" +
+	"\x06issuer\x18\x05 \x01(\tR\x06issuer\x12\x16\n" +
+	"\x06sha256\x18\x06 \x01(\tR\x06sha256\x12\x18\n" +
+	"\aproblem\x18\a \x01(\tR\aproblem\x12\x16\n" +
+	"\x06pinned\x18\b \x01(\bR\x06pinned\x12\x1e\n" +
+	"\n" +
+	"credential\x18\t \x01(\tR\n" +
+	"credential\"\xc5\x01\n" +
+	"\n" +
+	"HoldDetail\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06method\x18\x02 \x01(\tR\x06method\x12\x10\n" +
+	"\x03url\x18\x03 \x01(\tR\x03url\x12\x14\n" +
+	"\x05grant\x18\x04 \x01(\tR\x05grant\x12\x14\n" +
+	"\x05match\x18\x05 \x01(\tR\x05match\x12\x14\n" +
+	"\x05count\x18\x06 \x01(\x04R\x05count\x12;\n" +
+	"\vexpire_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\"g\n" +
 	"\tDNSDetail\x12\x12\n" +
 	"\x04type\x18\x01 \x01(\tR\x04type\x12\x16\n" +
 	"\x06server\x18\x02 \x01(\tR\x06server\x12\x14\n" +
@@ -1261,7 +1690,7 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\tdirectory\x18\x03 \x01(\bR\tdirectory\x12\x12\n" +
 	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x16\n" +
 	"\x06sha256\x18\x05 \x01(\tR\x06sha256\x12\x12\n" +
-	"\x04name\x18\x06 \x01(\tR\x04name\"\xbf\x01\n" +
+	"\x04name\x18\x06 \x01(\tR\x04name\"\xdb\x01\n" +
 	"\rSandboxDetail\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x1c\n" +
@@ -1269,7 +1698,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x04node\x18\x04 \x01(\tR\x04node\x12\x1a\n" +
 	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12\x18\n" +
 	"\alineage\x18\x06 \x03(\tR\alineage\x12\x12\n" +
-	"\x04cold\x18\a \x01(\bR\x04cold\"\xcd\x01\n" +
+	"\x04cold\x18\a \x01(\bR\x04cold\x12\x1a\n" +
+	"\bidentity\x18\b \x01(\tR\bidentity\"\xcd\x01\n" +
 	"\x0eSnapshotDetail\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -1323,47 +1753,54 @@ func file_firebreak_v1_event_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_event_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_firebreak_v1_event_proto_goTypes = []any{
 	(Witness)(0),                  // 0: firebreak.v1.Witness
 	(*Event)(nil),                 // 1: firebreak.v1.Event
 	(*Body)(nil),                  // 2: firebreak.v1.Body
 	(*FlowDetail)(nil),            // 3: firebreak.v1.FlowDetail
-	(*DNSDetail)(nil),             // 4: firebreak.v1.DNSDetail
-	(*CommandDetail)(nil),         // 5: firebreak.v1.CommandDetail
-	(*FileDetail)(nil),            // 6: firebreak.v1.FileDetail
-	(*SandboxDetail)(nil),         // 7: firebreak.v1.SandboxDetail
-	(*SnapshotDetail)(nil),        // 8: firebreak.v1.SnapshotDetail
-	(*StreamEventsRequest)(nil),   // 9: firebreak.v1.StreamEventsRequest
-	(*StreamEventsResponse)(nil),  // 10: firebreak.v1.StreamEventsResponse
-	(*GetCheckpointRequest)(nil),  // 11: firebreak.v1.GetCheckpointRequest
-	(*GetCheckpointResponse)(nil), // 12: firebreak.v1.GetCheckpointResponse
-	nil,                           // 13: firebreak.v1.SnapshotDetail.ReceivedEntry
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
-	(CommandState)(0),             // 15: firebreak.v1.CommandState
+	(*ExchangeDetail)(nil),        // 4: firebreak.v1.ExchangeDetail
+	(*TLSDetail)(nil),             // 5: firebreak.v1.TLSDetail
+	(*HoldDetail)(nil),            // 6: firebreak.v1.HoldDetail
+	(*DNSDetail)(nil),             // 7: firebreak.v1.DNSDetail
+	(*CommandDetail)(nil),         // 8: firebreak.v1.CommandDetail
+	(*FileDetail)(nil),            // 9: firebreak.v1.FileDetail
+	(*SandboxDetail)(nil),         // 10: firebreak.v1.SandboxDetail
+	(*SnapshotDetail)(nil),        // 11: firebreak.v1.SnapshotDetail
+	(*StreamEventsRequest)(nil),   // 12: firebreak.v1.StreamEventsRequest
+	(*StreamEventsResponse)(nil),  // 13: firebreak.v1.StreamEventsResponse
+	(*GetCheckpointRequest)(nil),  // 14: firebreak.v1.GetCheckpointRequest
+	(*GetCheckpointResponse)(nil), // 15: firebreak.v1.GetCheckpointResponse
+	nil,                           // 16: firebreak.v1.SnapshotDetail.ReceivedEntry
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(CommandState)(0),             // 18: firebreak.v1.CommandState
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
-	14, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
+	17, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0,  // 1: firebreak.v1.Event.witness:type_name -> firebreak.v1.Witness
 	2,  // 2: firebreak.v1.Event.bodies:type_name -> firebreak.v1.Body
 	3,  // 3: firebreak.v1.Event.flow:type_name -> firebreak.v1.FlowDetail
-	4,  // 4: firebreak.v1.Event.dns:type_name -> firebreak.v1.DNSDetail
-	5,  // 5: firebreak.v1.Event.command:type_name -> firebreak.v1.CommandDetail
-	6,  // 6: firebreak.v1.Event.file:type_name -> firebreak.v1.FileDetail
-	7,  // 7: firebreak.v1.Event.vm:type_name -> firebreak.v1.SandboxDetail
-	8,  // 8: firebreak.v1.Event.snapshot:type_name -> firebreak.v1.SnapshotDetail
-	15, // 9: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	13, // 10: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	1,  // 11: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	9,  // 12: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	11, // 13: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	10, // 14: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	12, // 15: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	14, // [14:16] is the sub-list for method output_type
-	12, // [12:14] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	7,  // 4: firebreak.v1.Event.dns:type_name -> firebreak.v1.DNSDetail
+	8,  // 5: firebreak.v1.Event.command:type_name -> firebreak.v1.CommandDetail
+	9,  // 6: firebreak.v1.Event.file:type_name -> firebreak.v1.FileDetail
+	10, // 7: firebreak.v1.Event.vm:type_name -> firebreak.v1.SandboxDetail
+	11, // 8: firebreak.v1.Event.snapshot:type_name -> firebreak.v1.SnapshotDetail
+	4,  // 9: firebreak.v1.Event.exchange:type_name -> firebreak.v1.ExchangeDetail
+	5,  // 10: firebreak.v1.Event.tls:type_name -> firebreak.v1.TLSDetail
+	6,  // 11: firebreak.v1.Event.hold:type_name -> firebreak.v1.HoldDetail
+	17, // 12: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	18, // 13: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	16, // 14: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	1,  // 15: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	12, // 16: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	14, // 17: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	13, // 18: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	15, // 19: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	18, // [18:20] is the sub-list for method output_type
+	16, // [16:18] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -1380,6 +1817,9 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_File)(nil),
 		(*Event_Vm)(nil),
 		(*Event_Snapshot)(nil),
+		(*Event_Exchange)(nil),
+		(*Event_Tls)(nil),
+		(*Event_Hold)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1387,7 +1827,7 @@ func file_firebreak_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_event_proto_rawDesc), len(file_firebreak_v1_event_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

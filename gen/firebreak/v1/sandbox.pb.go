@@ -233,7 +233,11 @@ type Sandbox struct {
 	// The snapshot that holds it while it is hibernated.
 	Hibernation string `protobuf:"bytes,19,opt,name=hibernation,proto3" json:"hibernation,omitempty"`
 	// The VM that takes its calls: named as it is at first, and a new one after a roll-back or a wake.
-	Vm            string `protobuf:"bytes,20,opt,name=vm,proto3" json:"vm,omitempty"`
+	Vm string `protobuf:"bytes,20,opt,name=vm,proto3" json:"vm,omitempty"`
+	// Which of the engagement's credentials are its own.
+	Identity string `protobuf:"bytes,21,opt,name=identity,proto3" json:"identity,omitempty"`
+	// Its packets go into the evidence.
+	Capture       bool `protobuf:"varint,22,opt,name=capture,proto3" json:"capture,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -408,6 +412,20 @@ func (x *Sandbox) GetVm() string {
 	return ""
 }
 
+func (x *Sandbox) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
+func (x *Sandbox) GetCapture() bool {
+	if x != nil {
+		return x.Capture
+	}
+	return false
+}
+
 // Placement says which hosts to use.
 type Placement struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -478,8 +496,12 @@ type CreateSandboxRequest struct {
 	// The id or name of a snapshot in the same engagement, to start from instead of a template.
 	Snapshot string `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Boot from the snapshot's disk, without its memory. That works on any host and in any release.
-	Cold          bool       `protobuf:"varint,8,opt,name=cold,proto3" json:"cold,omitempty"`
-	Placement     *Placement `protobuf:"bytes,9,opt,name=placement,proto3" json:"placement,omitempty"`
+	Cold      bool       `protobuf:"varint,8,opt,name=cold,proto3" json:"cold,omitempty"`
+	Placement *Placement `protobuf:"bytes,9,opt,name=placement,proto3" json:"placement,omitempty"`
+	// One that the engagement's credentials name.
+	Identity string `protobuf:"bytes,20,opt,name=identity,proto3" json:"identity,omitempty"`
+	// Put its packets in the evidence.
+	Capture       bool `protobuf:"varint,21,opt,name=capture,proto3" json:"capture,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -577,6 +599,20 @@ func (x *CreateSandboxRequest) GetPlacement() *Placement {
 	return nil
 }
 
+func (x *CreateSandboxRequest) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
+func (x *CreateSandboxRequest) GetCapture() bool {
+	if x != nil {
+		return x.Capture
+	}
+	return false
+}
+
 type CreateSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -639,7 +675,12 @@ type ForkSandboxRequest struct {
 	Placement  *Placement           `protobuf:"bytes,8,opt,name=placement,proto3" json:"placement,omitempty"`
 	// For 24 hours, the same request with the same id returns the children that the first made, and
 	// makes only those that are missing.
-	RequestId     string `protobuf:"bytes,9,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,9,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// These two are as for CreateSandbox, and are not inherited.
+	Identity string `protobuf:"bytes,20,opt,name=identity,proto3" json:"identity,omitempty"`
+	Capture  bool   `protobuf:"varint,21,opt,name=capture,proto3" json:"capture,omitempty"`
+	// Instead of identity, that of the sandbox that they are copies of.
+	KeepIdentity  bool `protobuf:"varint,22,opt,name=keep_identity,json=keepIdentity,proto3" json:"keep_identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -746,6 +787,27 @@ func (x *ForkSandboxRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *ForkSandboxRequest) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
+func (x *ForkSandboxRequest) GetCapture() bool {
+	if x != nil {
+		return x.Capture
+	}
+	return false
+}
+
+func (x *ForkSandboxRequest) GetKeepIdentity() bool {
+	if x != nil {
+		return x.KeepIdentity
+	}
+	return false
 }
 
 type isForkSandboxRequest_Source interface {
@@ -1498,7 +1560,7 @@ var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdc\x06\n" +
+	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x92\a\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1527,7 +1589,9 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\vnode_labels\x18\x12 \x03(\v2%.firebreak.v1.Sandbox.NodeLabelsEntryR\n" +
 	"nodeLabels\x12 \n" +
 	"\vhibernation\x18\x13 \x01(\tR\vhibernation\x12\x0e\n" +
-	"\x02vm\x18\x14 \x01(\tR\x02vm\x1a;\n" +
+	"\x02vm\x18\x14 \x01(\tR\x02vm\x12\x1a\n" +
+	"\bidentity\x18\x15 \x01(\tR\bidentity\x12\x18\n" +
+	"\acapture\x18\x16 \x01(\bR\acapture\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
@@ -1539,7 +1603,7 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x06labels\x18\x02 \x03(\v2#.firebreak.v1.Placement.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\bR\x06labels\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb9\a\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9f\b\n" +
 	"\x14CreateSandboxRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -1554,7 +1618,9 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"request_id\x18\x06 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x12J\n" +
 	"\bsnapshot\x18\a \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bsnapshot\x12\x12\n" +
 	"\x04cold\x18\b \x01(\bR\x04cold\x125\n" +
-	"\tplacement\x18\t \x01(\v2\x17.firebreak.v1.PlacementR\tplacement\x1a;\n" +
+	"\tplacement\x18\t \x01(\v2\x17.firebreak.v1.PlacementR\tplacement\x12J\n" +
+	"\bidentity\x18\x14 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bidentity\x12\x18\n" +
+	"\acapture\x18\x15 \x01(\bR\acapture\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:\xc2\x02\xbaH\xbe\x02\x1ao\n" +
@@ -1562,7 +1628,7 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x14template_or_snapshot\x125a snapshot has its own template; set one or the other\x1a*this.template == '' || this.snapshot == ''\x1aP\n" +
 	"\rcold_snapshot\x12\x1ca cold boot needs a snapshot\x1a!!this.cold || this.snapshot != ''\"H\n" +
 	"\x15CreateSandboxResponse\x12/\n" +
-	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"\x84\x06\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"\x8f\a\n" +
 	"\x12ForkSandboxRequest\x12G\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$H\x00R\asandbox\x12I\n" +
 	"\bsnapshot\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$H\x00R\bsnapshot\x12N\n" +
@@ -1578,7 +1644,10 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\bmetadata\x18\a \x03(\v2..firebreak.v1.ForkSandboxRequest.MetadataEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\bR\bmetadata\x125\n" +
 	"\tplacement\x18\b \x01(\v2\x17.firebreak.v1.PlacementR\tplacement\x12'\n" +
 	"\n" +
-	"request_id\x18\t \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x1a;\n" +
+	"request_id\x18\t \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x12J\n" +
+	"\bidentity\x18\x14 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bidentity\x12\x18\n" +
+	"\acapture\x18\x15 \x01(\bR\acapture\x12#\n" +
+	"\rkeep_identity\x18\x16 \x01(\bR\fkeepIdentity\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:t\xbaHq\x1ao\n" +

@@ -153,6 +153,8 @@ func (h *Host) Stored() ([]string, error) {
 // A Start is what a guest is given before its processes run.
 type Start struct {
 	Hostname string
+	// Authority is a CA for it to trust, in DER.
+	Authority []byte
 	// New means that its memory and disk come from another sandbox, whose ids it must not keep.
 	New bool
 	// Attach, if set, gives it its network.

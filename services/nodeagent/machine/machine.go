@@ -136,7 +136,7 @@ func (m *Machine) start(ctx context.Context, who Start, memory *snapshot.Snapsho
 	err = m.connect()
 	if err == nil {
 		err = m.prepare(ctx, &guestv1.PrepareRequest{
-			Entropy: entropy(), Hostname: who.Hostname, NewIdentity: who.New, ResetConnections: memory != nil && !memory.IsTemplate(),
+			Entropy: entropy(), Hostname: who.Hostname, Authority: who.Authority, NewIdentity: who.New, ResetConnections: memory != nil && !memory.IsTemplate(),
 		})
 	}
 	if err != nil {

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	"github.com/firebreak-dev/firebreak/internal/trust"
 )
 
 type server struct {
@@ -28,6 +29,8 @@ type server struct {
 	hosts     *os.File
 	// random is opened once, since the workload may remove or replace its name.
 	random *os.File
+	// authority is the CA that has been installed.
+	authority []byte
 }
 
 // Serve answers calls until the listener fails. Commands run in cgroups below cgroup.
@@ -44,6 +47,7 @@ func Serve(listener net.Listener, cgroup string) error {
 	if err != nil {
 		return err
 	}
+	_ = trust.Prepare("") // A full disk must not keep a guest from starting.
 	known := &callers{Listener: listener}
 	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), random: random})
 	return s.Serve(known)

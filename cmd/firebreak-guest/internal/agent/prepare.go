@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/archive"
+	"github.com/firebreak-dev/firebreak/internal/trust"
 )
 
 func (s *server) Freeze(context.Context, *guestv1.FreezeRequest) (*guestv1.FreezeResponse, error) {
@@ -34,7 +35,10 @@ func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*gue
 	if err := errors.Join(errs...); err != nil {
 		return nil, toStatus(err)
 	}
-	// The workload can break these two, and must not thereby keep its guest from starting.
+	// The workload can break these, and must not thereby keep its guest from starting.
+	if ca := req.GetAuthority(); len(ca) > 0 && !bytes.Equal(ca, s.authority) && trust.Install("", ca) == nil {
+		s.authority = ca
+	}
 	if req.GetNewIdentity() {
 		_ = renewIdentity()
 	}

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	"github.com/firebreak-dev/firebreak/internal/trust"
 )
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -118,6 +119,7 @@ func (s *server) start(start *guestv1.Start) (*program, error) {
 		return nil, status.Errorf(codes.InvalidArgument, "the sandbox has no directory %q", dir)
 	}
 	env := map[string]string{"PATH": defaultPath, "HOME": who.home, "USER": who.name, "LANG": "C.UTF-8"}
+	maps.Copy(env, trust.Variables)
 	maps.Copy(env, start.GetEnv())
 	attr := &syscall.ProcAttr{Dir: dir, Sys: &syscall.SysProcAttr{Setsid: true, Credential: &who.Credential}}
 	for name, value := range env {

@@ -91,7 +91,7 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 			return err
 		}
 		if len(args) == 1 {
-			if e, err := engagement.Parse(path, text, time.Now()); err == nil && e.GetName() != args[0] {
+			if e, err := engagement.Parse(path, text, time.Now(), engagement.NoLoader); err == nil && e.GetName() != args[0] {
 				return fmt.Errorf("%s describes %q, not %q", path, e.GetName(), args[0])
 			}
 		}

@@ -17,7 +17,7 @@ func parseEngagementFile(path string) (*firebreakv1.Engagement, error) {
 	if err != nil {
 		return nil, err
 	}
-	return engagement.Parse(path, text, time.Now())
+	return engagement.Parse(path, text, time.Now(), engagement.NoLoader)
 }
 
 func (a *app) scope() *cobra.Command {

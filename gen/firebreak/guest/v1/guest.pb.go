@@ -31,8 +31,10 @@ type PrepareRequest struct {
 	NewIdentity bool `protobuf:"varint,4,opt,name=new_identity,json=newIdentity,proto3" json:"new_identity,omitempty"`
 	// The proxy knows none of its connections, so they must end.
 	ResetConnections bool `protobuf:"varint,5,opt,name=reset_connections,json=resetConnections,proto3" json:"reset_connections,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// A CA for its programs to trust, in DER. Empty changes nothing.
+	Authority     []byte `protobuf:"bytes,6,opt,name=authority,proto3" json:"authority,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PrepareRequest) Reset() {
@@ -98,6 +100,13 @@ func (x *PrepareRequest) GetResetConnections() bool {
 		return x.ResetConnections
 	}
 	return false
+}
+
+func (x *PrepareRequest) GetAuthority() []byte {
+	if x != nil {
+		return x.Authority
+	}
+	return nil
 }
 
 type PrepareResponse struct {
@@ -1179,14 +1188,15 @@ var File_firebreak_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1efirebreak/guest/v1/guest.proto\x12\x12firebreak.guest.v1\"\xb5\x01\n" +
+	"\x1efirebreak/guest/v1/guest.proto\x12\x12firebreak.guest.v1\"\xd3\x01\n" +
 	"\x0ePrepareRequest\x12\x18\n" +
 	"\aentropy\x18\x01 \x01(\fR\aentropy\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x02 \x01(\x03R\tunixNanos\x12\x1a\n" +
 	"\bhostname\x18\x03 \x01(\tR\bhostname\x12!\n" +
 	"\fnew_identity\x18\x04 \x01(\bR\vnewIdentity\x12+\n" +
-	"\x11reset_connections\x18\x05 \x01(\bR\x10resetConnections\"\x11\n" +
+	"\x11reset_connections\x18\x05 \x01(\bR\x10resetConnections\x12\x1c\n" +
+	"\tauthority\x18\x06 \x01(\fR\tauthority\"\x11\n" +
 	"\x0fPrepareResponse\"\x0f\n" +
 	"\rFreezeRequest\"\x10\n" +
 	"\x0eFreezeResponse\"\xcb\x01\n" +

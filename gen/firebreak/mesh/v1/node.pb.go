@@ -145,10 +145,13 @@ type CreateVMRequest struct {
 	Claim   *Claim                 `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
 	// Unset for a VM from its template.
 	Source *Source `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
-	// The engagement's, so that a host that is cut off at once still knows it.
+	// These are the engagement's, so that a host that is cut off at once still knows them.
 	EngagementExpireTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=engagement_expire_time,json=engagementExpireTime,proto3" json:"engagement_expire_time,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	Credentials          []*v1.Credential       `protobuf:"bytes,5,rep,name=credentials,proto3" json:"credentials,omitempty"`
+	// Its CA, in DER.
+	Authority     []byte `protobuf:"bytes,6,opt,name=authority,proto3" json:"authority,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateVMRequest) Reset() {
@@ -205,6 +208,20 @@ func (x *CreateVMRequest) GetSource() *Source {
 func (x *CreateVMRequest) GetEngagementExpireTime() *timestamppb.Timestamp {
 	if x != nil {
 		return x.EngagementExpireTime
+	}
+	return nil
+}
+
+func (x *CreateVMRequest) GetCredentials() []*v1.Credential {
+	if x != nil {
+		return x.Credentials
+	}
+	return nil
+}
+
+func (x *CreateVMRequest) GetAuthority() []byte {
+	if x != nil {
+		return x.Authority
 	}
 	return nil
 }
@@ -714,19 +731,21 @@ var File_firebreak_mesh_v1_node_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n" +
+	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n" +
 	"\x06Source\x12B\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x121\n" +
 	"\aholders\x18\x02 \x03(\v2\x17.firebreak.mesh.v1.PeerR\aholders\x121\n" +
 	"\afellows\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PeerR\afellows\"4\n" +
 	"\x04Peer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\"\x87\x02\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xe1\x02\n" +
 	"\x0fCreateVMRequest\x127\n" +
 	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxB\x06\xbaH\x03\xc8\x01\x01R\asandbox\x126\n" +
 	"\x05claim\x18\x02 \x01(\v2\x18.firebreak.mesh.v1.ClaimB\x06\xbaH\x03\xc8\x01\x01R\x05claim\x121\n" +
 	"\x06source\x18\x03 \x01(\v2\x19.firebreak.mesh.v1.SourceR\x06source\x12P\n" +
-	"\x16engagement_expire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x14engagementExpireTime\"O\n" +
+	"\x16engagement_expire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x14engagementExpireTime\x12:\n" +
+	"\vcredentials\x18\x05 \x03(\v2\x18.firebreak.v1.CredentialR\vcredentials\x12\x1c\n" +
+	"\tauthority\x18\x06 \x01(\fR\tauthority\"O\n" +
 	"\x10CreateVMResponse\x12;\n" +
 	"\vexpire_time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\"n\n" +
@@ -794,7 +813,8 @@ var file_firebreak_mesh_v1_node_proto_goTypes = []any{
 	(*v1.Sandbox)(nil),            // 15: firebreak.v1.Sandbox
 	(*Claim)(nil),                 // 16: firebreak.mesh.v1.Claim
 	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(*SnapshotRecord)(nil),        // 18: firebreak.mesh.v1.SnapshotRecord
+	(*v1.Credential)(nil),         // 18: firebreak.v1.Credential
+	(*SnapshotRecord)(nil),        // 19: firebreak.mesh.v1.SnapshotRecord
 }
 var file_firebreak_mesh_v1_node_proto_depIdxs = []int32{
 	14, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
@@ -804,27 +824,28 @@ var file_firebreak_mesh_v1_node_proto_depIdxs = []int32{
 	16, // 4: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
 	0,  // 5: firebreak.mesh.v1.CreateVMRequest.source:type_name -> firebreak.mesh.v1.Source
 	17, // 6: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
-	17, // 7: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
-	18, // 8: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
-	14, // 9: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	0,  // 10: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
-	2,  // 11: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
-	4,  // 12: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
-	6,  // 13: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
-	8,  // 14: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
-	10, // 15: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
-	12, // 16: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
-	3,  // 17: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
-	5,  // 18: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
-	7,  // 19: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
-	9,  // 20: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
-	11, // 21: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
-	13, // 22: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
-	17, // [17:23] is the sub-list for method output_type
-	11, // [11:17] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	18, // 7: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
+	17, // 8: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
+	19, // 9: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
+	14, // 10: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	0,  // 11: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
+	2,  // 12: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
+	4,  // 13: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
+	6,  // 14: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
+	8,  // 15: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
+	10, // 16: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
+	12, // 17: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
+	3,  // 18: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
+	5,  // 19: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
+	7,  // 20: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
+	9,  // 21: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
+	11, // 22: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
+	13, // 23: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
+	18, // [18:24] is the sub-list for method output_type
+	12, // [12:18] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_node_proto_init() }

@@ -30,6 +30,8 @@ type Attachment struct {
 	Engagement    string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
 	Branch        string                 `protobuf:"bytes,3,opt,name=branch,proto3" json:"branch,omitempty"`
 	Sandbox       string                 `protobuf:"bytes,4,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Identity      string                 `protobuf:"bytes,5,opt,name=identity,proto3" json:"identity,omitempty"`
+	Capture       bool                   `protobuf:"varint,6,opt,name=capture,proto3" json:"capture,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -90,6 +92,20 @@ func (x *Attachment) GetSandbox() string {
 		return x.Sandbox
 	}
 	return ""
+}
+
+func (x *Attachment) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
+func (x *Attachment) GetCapture() bool {
+	if x != nil {
+		return x.Capture
+	}
+	return false
 }
 
 type OpenTallyRequest struct {
@@ -384,7 +400,7 @@ var File_firebreak_mesh_v1_proxy_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_proxy_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/proxy.proto\x12\x11firebreak.mesh.v1\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\"v\n" +
+	"\x1dfirebreak/mesh/v1/proxy.proto\x12\x11firebreak.mesh.v1\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\"\xac\x01\n" +
 	"\n" +
 	"Attachment\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -392,7 +408,9 @@ const file_firebreak_mesh_v1_proxy_proto_rawDesc = "" +
 	"engagement\x18\x02 \x01(\tR\n" +
 	"engagement\x12\x16\n" +
 	"\x06branch\x18\x03 \x01(\tR\x06branch\x12\x18\n" +
-	"\asandbox\x18\x04 \x01(\tR\asandbox\"F\n" +
+	"\asandbox\x18\x04 \x01(\tR\asandbox\x12\x1a\n" +
+	"\bidentity\x18\x05 \x01(\tR\bidentity\x12\x18\n" +
+	"\acapture\x18\x06 \x01(\bR\acapture\"F\n" +
 	"\x10OpenTallyRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x18\n" +
 	"\acommand\x18\x02 \x01(\tR\acommand\"\x13\n" +

@@ -682,7 +682,9 @@ type SnapshotRecord struct {
 	// For a move: the sandbox may be booted cold.
 	Cold bool `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
 	// The VM that it is to be taken of.
-	Vm            string `protobuf:"bytes,8,opt,name=vm,proto3" json:"vm,omitempty"`
+	Vm string `protobuf:"bytes,8,opt,name=vm,proto3" json:"vm,omitempty"`
+	// That of its sandbox.
+	Identity      string `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -769,6 +771,13 @@ func (x *SnapshotRecord) GetCold() bool {
 func (x *SnapshotRecord) GetVm() string {
 	if x != nil {
 		return x.Vm
+	}
+	return ""
+}
+
+func (x *SnapshotRecord) GetIdentity() string {
+	if x != nil {
+		return x.Identity
 	}
 	return ""
 }
@@ -933,10 +942,12 @@ func (x *ExitRecord) GetKept() bool {
 
 // VMRecord lies in a VM's directory, so that a later nodeagent knows what it has found.
 type VMRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Format        uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
-	Sandbox       *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Template      *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Format   uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	Sandbox  *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Template *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	// Its engagement's CA, in DER.
+	Authority     []byte `protobuf:"bytes,4,opt,name=authority,proto3" json:"authority,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -992,11 +1003,372 @@ func (x *VMRecord) GetTemplate() *v1.Template {
 	return nil
 }
 
+func (x *VMRecord) GetAuthority() []byte {
+	if x != nil {
+		return x.Authority
+	}
+	return nil
+}
+
+type SecretRecord struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Secret *v1.Secret             `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
+	// Its last few values, the present one first, each sealed.
+	Sealed        [][]byte `protobuf:"bytes,2,rep,name=sealed,proto3" json:"sealed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SecretRecord) Reset() {
+	*x = SecretRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SecretRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SecretRecord) ProtoMessage() {}
+
+func (x *SecretRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SecretRecord.ProtoReflect.Descriptor instead.
+func (*SecretRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *SecretRecord) GetSecret() *v1.Secret {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
+func (x *SecretRecord) GetSealed() [][]byte {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
+// AuthorityRecord is an engagement's CA.
+type AuthorityRecord struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Certificate   []byte                 `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	SealedKey     []byte                 `protobuf:"bytes,2,opt,name=sealed_key,json=sealedKey,proto3" json:"sealed_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AuthorityRecord) Reset() {
+	*x = AuthorityRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AuthorityRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AuthorityRecord) ProtoMessage() {}
+
+func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AuthorityRecord.ProtoReflect.Descriptor instead.
+func (*AuthorityRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *AuthorityRecord) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+func (x *AuthorityRecord) GetSealedKey() []byte {
+	if x != nil {
+		return x.SealedKey
+	}
+	return nil
+}
+
+// Docket is the index of one engagement's holds, and the grants that approvals have made.
+type Docket struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By group.
+	Pending map[string]*PendingHold `protobuf:"bytes,1,rep,name=pending,proto3" json:"pending,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The ids of the others, oldest first.
+	Decided       []string    `protobuf:"bytes,2,rep,name=decided,proto3" json:"decided,omitempty"`
+	Grants        []*v1.Grant `protobuf:"bytes,3,rep,name=grants,proto3" json:"grants,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Docket) Reset() {
+	*x = Docket{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Docket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Docket) ProtoMessage() {}
+
+func (x *Docket) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Docket.ProtoReflect.Descriptor instead.
+func (*Docket) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Docket) GetPending() map[string]*PendingHold {
+	if x != nil {
+		return x.Pending
+	}
+	return nil
+}
+
+func (x *Docket) GetDecided() []string {
+	if x != nil {
+		return x.Decided
+	}
+	return nil
+}
+
+func (x *Docket) GetGrants() []*v1.Grant {
+	if x != nil {
+		return x.Grants
+	}
+	return nil
+}
+
+type PendingHold struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PendingHold) Reset() {
+	*x = PendingHold{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PendingHold) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PendingHold) ProtoMessage() {}
+
+func (x *PendingHold) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PendingHold.ProtoReflect.Descriptor instead.
+func (*PendingHold) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *PendingHold) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *PendingHold) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
+// HoldContent is the large part of a hold, which is kept apart from what changes often.
+type HoldContent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Engagement    string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	Group         string                 `protobuf:"bytes,2,opt,name=group,proto3" json:"group,omitempty"`
+	Request       []byte                 `protobuf:"bytes,3,opt,name=request,proto3" json:"request,omitempty"`
+	Response      []byte                 `protobuf:"bytes,4,opt,name=response,proto3" json:"response,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HoldContent) Reset() {
+	*x = HoldContent{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HoldContent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HoldContent) ProtoMessage() {}
+
+func (x *HoldContent) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HoldContent.ProtoReflect.Descriptor instead.
+func (*HoldContent) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *HoldContent) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *HoldContent) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *HoldContent) GetRequest() []byte {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+func (x *HoldContent) GetResponse() []byte {
+	if x != nil {
+		return x.Response
+	}
+	return nil
+}
+
+// Ledger is what one engagement has used, on all hosts together.
+type Ledger struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By grant.
+	Released map[string]uint64 `protobuf:"bytes,1,rep,name=released,proto3" json:"released,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// By budget: the bytes that hosts have taken.
+	Egress map[string]uint64 `protobuf:"bytes,2,rep,name=egress,proto3" json:"egress,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// By budget and kind: until when its rate is booked, in Unix nanoseconds.
+	Booked        map[string]int64 `protobuf:"bytes,3,rep,name=booked,proto3" json:"booked,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ledger) Reset() {
+	*x = Ledger{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ledger) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ledger) ProtoMessage() {}
+
+func (x *Ledger) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ledger.ProtoReflect.Descriptor instead.
+func (*Ledger) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Ledger) GetReleased() map[string]uint64 {
+	if x != nil {
+		return x.Released
+	}
+	return nil
+}
+
+func (x *Ledger) GetEgress() map[string]uint64 {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *Ledger) GetBooked() map[string]int64 {
+	if x != nil {
+		return x.Booked
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_state_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/state.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x19firebreak/v1/tenant.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x01\n" +
+	"\x1dfirebreak/mesh/v1/state.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x19firebreak/v1/secret.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x19firebreak/v1/tenant.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x01\n" +
 	"\vTokenRecord\x12)\n" +
 	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token\x12#\n" +
 	"\rsecret_sha256\x18\x02 \x01(\fR\fsecretSha256\x12\x12\n" +
@@ -1050,7 +1422,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\rprevious_node\x18\x06 \x01(\tR\fpreviousNode\x12\x14\n" +
 	"\x05actor\x18\a \x01(\tR\x05actor\x12.\n" +
 	"\x04time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x18\n" +
-	"\arequest\x18\t \x03(\tR\arequest\"\xa4\x03\n" +
+	"\arequest\x18\t \x03(\tR\arequest\"\xc0\x03\n" +
 	"\x0eSnapshotRecord\x122\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\x124\n" +
 	"\apurpose\x18\x02 \x01(\x0e2\x1a.firebreak.mesh.v1.PurposeR\apurpose\x122\n" +
@@ -1060,7 +1432,8 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"nodeLabels\x12\x14\n" +
 	"\x05actor\x18\x06 \x01(\tR\x05actor\x12\x12\n" +
 	"\x04cold\x18\a \x01(\bR\x04cold\x12\x0e\n" +
-	"\x02vm\x18\b \x01(\tR\x02vm\x1a=\n" +
+	"\x02vm\x18\b \x01(\tR\x02vm\x12\x1a\n" +
+	"\bidentity\x18\t \x01(\tR\bidentity\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"^\n" +
@@ -1077,11 +1450,50 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\brebooted\x18\x05 \x01(\bR\brebooted\x12\x12\n" +
 	"\x04node\x18\x06 \x01(\tR\x04node\x12\x0e\n" +
 	"\x02vm\x18\a \x01(\tR\x02vm\x12\x12\n" +
-	"\x04kept\x18\b \x01(\bR\x04kept\"\x87\x01\n" +
+	"\x04kept\x18\b \x01(\bR\x04kept\"\xa5\x01\n" +
 	"\bVMRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12/\n" +
 	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\x122\n" +
-	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate*o\n" +
+	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12\x1c\n" +
+	"\tauthority\x18\x04 \x01(\fR\tauthority\"T\n" +
+	"\fSecretRecord\x12,\n" +
+	"\x06secret\x18\x01 \x01(\v2\x14.firebreak.v1.SecretR\x06secret\x12\x16\n" +
+	"\x06sealed\x18\x02 \x03(\fR\x06sealed\"R\n" +
+	"\x0fAuthorityRecord\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1d\n" +
+	"\n" +
+	"sealed_key\x18\x02 \x01(\fR\tsealedKey\"\xed\x01\n" +
+	"\x06Docket\x12@\n" +
+	"\apending\x18\x01 \x03(\v2&.firebreak.mesh.v1.Docket.PendingEntryR\apending\x12\x18\n" +
+	"\adecided\x18\x02 \x03(\tR\adecided\x12+\n" +
+	"\x06grants\x18\x03 \x03(\v2\x13.firebreak.v1.GrantR\x06grants\x1aZ\n" +
+	"\fPendingEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x124\n" +
+	"\x05value\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.PendingHoldR\x05value:\x028\x01\"Z\n" +
+	"\vPendingHold\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
+	"\vexpire_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\"y\n" +
+	"\vHoldContent\x12\x1e\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\tR\n" +
+	"engagement\x12\x14\n" +
+	"\x05group\x18\x02 \x01(\tR\x05group\x12\x18\n" +
+	"\arequest\x18\x03 \x01(\fR\arequest\x12\x1a\n" +
+	"\bresponse\x18\x04 \x01(\fR\bresponse\"\xfe\x02\n" +
+	"\x06Ledger\x12C\n" +
+	"\breleased\x18\x01 \x03(\v2'.firebreak.mesh.v1.Ledger.ReleasedEntryR\breleased\x12=\n" +
+	"\x06egress\x18\x02 \x03(\v2%.firebreak.mesh.v1.Ledger.EgressEntryR\x06egress\x12=\n" +
+	"\x06booked\x18\x03 \x03(\v2%.firebreak.mesh.v1.Ledger.BookedEntryR\x06booked\x1a;\n" +
+	"\rReleasedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a9\n" +
+	"\vEgressEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a9\n" +
+	"\vBookedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01*o\n" +
 	"\aPurpose\x12\x17\n" +
 	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
@@ -1102,7 +1514,7 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
 	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
@@ -1116,42 +1528,62 @@ var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(*BakeRecord)(nil),            // 9: firebreak.mesh.v1.BakeRecord
 	(*ExitRecord)(nil),            // 10: firebreak.mesh.v1.ExitRecord
 	(*VMRecord)(nil),              // 11: firebreak.mesh.v1.VMRecord
-	nil,                           // 12: firebreak.mesh.v1.NodeRecord.LabelsEntry
-	nil,                           // 13: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	(*v1.Token)(nil),              // 14: firebreak.v1.Token
-	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
-	(v1.Isolation)(0),             // 16: firebreak.v1.Isolation
-	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
-	(*v1.Template)(nil),           // 18: firebreak.v1.Template
-	(v1.SandboxState)(0),          // 19: firebreak.v1.SandboxState
-	(*v1.Snapshot)(nil),           // 20: firebreak.v1.Snapshot
-	(*SnapshotRef)(nil),           // 21: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 22: firebreak.v1.Sandbox
+	(*SecretRecord)(nil),          // 12: firebreak.mesh.v1.SecretRecord
+	(*AuthorityRecord)(nil),       // 13: firebreak.mesh.v1.AuthorityRecord
+	(*Docket)(nil),                // 14: firebreak.mesh.v1.Docket
+	(*PendingHold)(nil),           // 15: firebreak.mesh.v1.PendingHold
+	(*HoldContent)(nil),           // 16: firebreak.mesh.v1.HoldContent
+	(*Ledger)(nil),                // 17: firebreak.mesh.v1.Ledger
+	nil,                           // 18: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 19: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	nil,                           // 20: firebreak.mesh.v1.Docket.PendingEntry
+	nil,                           // 21: firebreak.mesh.v1.Ledger.ReleasedEntry
+	nil,                           // 22: firebreak.mesh.v1.Ledger.EgressEntry
+	nil,                           // 23: firebreak.mesh.v1.Ledger.BookedEntry
+	(*v1.Token)(nil),              // 24: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 26: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
+	(*v1.Template)(nil),           // 28: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 29: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 30: firebreak.v1.Snapshot
+	(*SnapshotRef)(nil),           // 31: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 32: firebreak.v1.Sandbox
+	(*v1.Secret)(nil),             // 33: firebreak.v1.Secret
+	(*v1.Grant)(nil),              // 34: firebreak.v1.Grant
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	14, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	15, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
-	16, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	12, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
-	17, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	24, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	25, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	26, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	18, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	27, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
 	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
-	18, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	28, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
 	7,  // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
-	17, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
-	19, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
-	15, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
-	20, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	27, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	29, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	25, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	30, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
 	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
-	18, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
-	13, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	21, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	22, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	18, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	28, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	19, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	31, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	32, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	28, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	33, // 18: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
+	20, // 19: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
+	34, // 20: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
+	25, // 21: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
+	21, // 22: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
+	22, // 23: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
+	23, // 24: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
+	15, // 25: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }
@@ -1166,7 +1598,7 @@ func file_firebreak_mesh_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"database/sql"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
@@ -107,6 +106,9 @@ func (s *Store) extend(t *tree, events []*firebreakv1.Event) (late []*firebreakv
 			return nil, err
 		}
 	}
+	if err := s.putBlob(t.name, &t.pack); err != nil {
+		return nil, err
+	}
 	root, err := tlog.TreeHash(t.size, t)
 	if err != nil {
 		return nil, err
@@ -132,6 +134,7 @@ type tree struct {
 	insert    *sql.Stmt
 	name      LogName
 	log, size int64
+	pack      pack
 	known     map[int64]tlog.Hash // By tlog's stored hash index.
 }
 
@@ -142,23 +145,14 @@ func openTree(ctx context.Context, tx *sql.Tx, name LogName) (*tree, error) {
 	if err != nil {
 		return nil, err
 	}
-	t.insert, err = tx.PrepareContext(ctx, "INSERT INTO events (log, id, leaf, hashes) VALUES (?, ?, ?, ?)")
+	t.pack = pack{first: t.size + 1, places: map[[sha256.Size]byte]int{}}
+	t.insert, err = tx.PrepareContext(ctx, "INSERT INTO events (log, id, leaf, hashes, places) VALUES (?, ?, ?, ?, ?)")
 	return t, err
 }
 
 func (t *tree) add(e *firebreakv1.Event) error {
 	e.Id = uint64(t.size) + 1
-	for _, body := range e.GetBodies() {
-		sum := sha256.Sum256(body.GetData())
-		body.DataSha256 = hex.EncodeToString(sum[:])
-		if len(body.GetData()) > 0 {
-			_, err := t.tx.ExecContext(t.ctx, "INSERT OR IGNORE INTO bodies (log, sha256, data) VALUES (?, ?, ?)", t.log, body.GetDataSha256(), body.GetData())
-			if err != nil {
-				return err
-			}
-		}
-		body.Data = nil
-	}
+	places := t.pack.add(e)
 	leaf, err := proto.MarshalOptions{Deterministic: true}.Marshal(e)
 	if err != nil {
 		return err
@@ -173,7 +167,7 @@ func (t *tree) add(e *firebreakv1.Event) error {
 		packed = append(packed, hash[:]...)
 	}
 	t.size++
-	_, err = t.insert.ExecContext(t.ctx, t.log, t.size, leaf, packed)
+	_, err = t.insert.ExecContext(context.WithoutCancel(t.ctx), t.log, t.size, leaf, packed, places) // The driver would watch it from a goroutine.
 	return err
 }
 

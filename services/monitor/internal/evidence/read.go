@@ -29,7 +29,7 @@ func (s *Store) Read(ctx context.Context, log LogName, after uint64, keep func(*
 		return nil, after, err
 	}
 	defer tx.Rollback() //nolint:errcheck // It changed nothing.
-	rows, err := tx.QueryContext(ctx, `SELECT log, events.id, leaf FROM events JOIN logs ON logs.id = log
+	rows, err := tx.QueryContext(ctx, `SELECT log, events.id, leaf, places FROM events JOIN logs ON logs.id = log
 		WHERE tenant = ? AND engagement = ? AND events.id > ? ORDER BY events.id LIMIT ?`,
 		log.Tenant, log.Engagement, min(after, math.MaxInt64), pageEvents)
 	if err != nil {
@@ -37,12 +37,14 @@ func (s *Store) Read(ctx context.Context, log LogName, after uint64, keep func(*
 	}
 	defer rows.Close()
 
+	blobs := &blobReader{store: s, log: log}
+	defer blobs.close()
 	var page []*firebreakv1.Event
 	for size := 0; size < pageBytes && rows.Next(); {
 		var logID int64
-		var leaf []byte
+		var leaf, places []byte
 		e := &firebreakv1.Event{}
-		if err := rows.Scan(&logID, &after, &leaf); err != nil {
+		if err := rows.Scan(&logID, &after, &leaf, &places); err != nil {
 			return nil, after, err
 		}
 		if err := proto.Unmarshal(leaf, e); err != nil {
@@ -51,15 +53,28 @@ func (s *Store) Read(ctx context.Context, log LogName, after uint64, keep func(*
 		if !keep(e) {
 			continue
 		}
-		for _, body := range e.GetBodies() {
-			err := tx.QueryRowContext(ctx, "SELECT data FROM bodies WHERE log = ? AND sha256 = ?", logID, body.GetDataSha256()).Scan(&body.Data)
-			if err != nil && !errors.Is(err, sql.ErrNoRows) {
-				return nil, after, err
-			}
+		if len(places) > 0 {
+			err = blobs.fill(e, places)
+		} else {
+			err = fillFromTable(ctx, tx, logID, e)
+		}
+		if err != nil {
+			return nil, after, err
 		}
 		page, size = append(page, e), size+proto.Size(e)
 	}
 	return page, after, rows.Err()
+}
+
+// fillFromTable is for an event that was stored in format 1.
+func fillFromTable(ctx context.Context, tx *sql.Tx, log int64, e *firebreakv1.Event) error {
+	for _, body := range e.GetBodies() {
+		err := tx.QueryRowContext(ctx, "SELECT data FROM bodies WHERE log = ? AND sha256 = ?", log, body.GetDataSha256()).Scan(&body.Data)
+		if err != nil && !errors.Is(err, sql.ErrNoRows) {
+			return err
+		}
+	}
+	return nil
 }
 
 // Checkpoint returns the signed head of a log.

@@ -7,12 +7,15 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"path/filepath"
+	"strings"
 
 	"golang.org/x/mod/sumdb/note"
 	_ "modernc.org/sqlite" // The driver.
 )
 
-const format = 1
+// migrations each make the next format, from an empty database on.
+var migrations = []string{schema, "ALTER TABLE events ADD COLUMN places BLOB;"}
 
 // A leaf is an event without the data of its bodies, which it names by hash. Hashes are the nodes
 // of the tree that this leaf completed, its own first.
@@ -52,6 +55,7 @@ type Store struct {
 	// each log has one writer even if a second process opens the file.
 	writer, reader *sql.DB
 	signer         note.Signer
+	blobs          string
 }
 
 // A LogName identifies one engagement's log.
@@ -61,7 +65,7 @@ type LogName struct{ Tenant, Engagement string }
 // what a lost host recorded must not be thrown away.
 func (n LogName) Late() LogName { return LogName{n.Tenant, n.Engagement + "/late"} }
 
-// Open opens or makes the SQLite database at path.
+// Open opens or makes the SQLite database at path. Its blobs lie beside it.
 func Open(ctx context.Context, path string, signer note.Signer) (*Store, error) {
 	source := "file:" + path + "?_pragma=busy_timeout(30000)&_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)&_pragma=temp_store(MEMORY)"
 	writer, err := sql.Open("sqlite", source+"&_txlock=immediate")
@@ -74,7 +78,7 @@ func Open(ctx context.Context, path string, signer note.Signer) (*Store, error) 
 		return nil, errors.Join(err, writer.Close())
 	}
 	reader.SetMaxOpenConns(8)
-	s := &Store{writer: writer, reader: reader, signer: signer}
+	s := &Store{writer: writer, reader: reader, signer: signer, blobs: filepath.Join(filepath.Dir(path), "blobs")}
 	if err := s.migrate(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("opening %s: %w", path, err), s.Close())
 	}
@@ -87,15 +91,11 @@ func (s *Store) migrate(ctx context.Context) error {
 		if err := tx.QueryRowContext(ctx, "PRAGMA user_version").Scan(&found); err != nil {
 			return err
 		}
-		switch found {
-		case format:
-			return nil
-		case 0:
-			_, err := tx.ExecContext(ctx, fmt.Sprintf("%s PRAGMA user_version = %d", schema, format))
-			return err
-		default:
-			return fmt.Errorf("it has format %d, and this version reads format %d; upgrade Firebreak", found, format)
+		if found < 0 || found > len(migrations) {
+			return fmt.Errorf("it has format %d, and this version reads up to format %d; upgrade Firebreak", found, len(migrations))
 		}
+		_, err := tx.ExecContext(ctx, fmt.Sprintf("%s PRAGMA user_version = %d", strings.Join(migrations[found:], ""), len(migrations)))
+		return err
 	})
 }
 

@@ -96,9 +96,9 @@ func TestALaterFormatIsRefused(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "db")
 	s, err := open(t, path)
 	must(t, err)
-	_, err = s.writer.ExecContext(t.Context(), "PRAGMA user_version = 2")
+	_, err = s.writer.ExecContext(t.Context(), "PRAGMA user_version = 3")
 	must(t, err)
-	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 2") {
+	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 3") {
 		t.Errorf("got %v", err)
 	}
 }

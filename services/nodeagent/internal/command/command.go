@@ -107,7 +107,8 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 		return nil, err
 	}
 	c.openTally(ctx)
-	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: spec.GetEnv(), Directory: spec.GetDirectory(), User: spec.GetUser()}
+	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: t.sandbox.Variables(), Directory: spec.GetDirectory(), User: spec.GetUser()}
+	maps.Copy(start.Env, spec.GetEnv())
 	if _, err := c.open(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil {
 		if c.finish(nil, err); status.Code(err) != codes.Unavailable {
 			_ = os.Remove(c.recordPath()) // The guest has refused it.

@@ -37,6 +37,7 @@ func (l *liar) Context() context.Context                         { return l.ctx 
 func (l *liar) Clock() *wait.Clock                               { return &l.clock }
 func (l *liar) Frozen() error                                    { return nil }
 func (l *liar) Admit() error                                     { return nil }
+func (l *liar) Variables() map[string]string                     { return map[string]string{} }
 func (l *liar) Fail(reason string)                               { l.end(errors.New(reason)) }
 func (l *liar) Commit(context.Context, *firebreakv1.Event) error { return l.stalled }
 func (l *liar) Append(*firebreakv1.Event)                        {}

@@ -45,6 +45,8 @@ type Sandbox interface {
 	// reason it returns once the VM does run.
 	Frozen() error
 	Admit() error
+	// Variables returns a new map of those that each command has, unless it sets them.
+	Variables() map[string]string
 	// Fail ends the sandbox, without waiting.
 	Fail(reason string)
 	// Commit and Append record events, as a spool's log does.

@@ -23,9 +23,9 @@ func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source 
 	if !vmPattern.MatchString(claim.GetVm()) {
 		return nil, errNoVM(claim.GetVm())
 	}
-	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate()}
+	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), Authority: req.GetAuthority()}
 	s, err := set.add(claim.GetVm(), record, func(s *Sandbox) error {
-		set.noteExpiry(engagementOf(req.GetSandbox()), req.GetEngagementExpireTime().AsTime())
+		set.noteTerms(engagementOf(req.GetSandbox()), Terms{req.GetEngagementExpireTime().AsTime(), req.GetCredentials()})
 		return s.create(claim.GetStart(), source)
 	})
 	if err == nil {
@@ -75,7 +75,7 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	if err := s.set.Host.Remove(s.vm); err != nil {
 		return err
 	}
-	who := machine.Start{Hostname: s.ID(), New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID()}
+	who := machine.Start{Hostname: s.ID(), Authority: s.record.GetAuthority(), New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID()}
 	who.Attach = func(m *machine.Machine) error {
 		s.machine = m
 		return s.attach()

@@ -116,7 +116,7 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 		}
 		s.Append(s.vmEvent("sandbox.boot", nil))
 		s.recoverParking()
-		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.ID()}, machine.SizeOf(record.GetTemplate())); err != nil {
+		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.ID(), Authority: record.GetAuthority()}, machine.SizeOf(record.GetTemplate())); err != nil {
 			return err
 		}
 		_ = s.attachOnce() // As for one that is adopted.

@@ -115,7 +115,7 @@ func (s *Sandbox) vmEvent(kind string, start *meshv1.Start) *firebreakv1.Event {
 	info := s.set.Host.Info()
 	detail := &firebreakv1.SandboxDetail{
 		Template: s.record.GetTemplate().GetName(), Driver: info.Name, Isolation: "kvm", Node: s.set.Node,
-		Snapshot: start.GetSnapshot(), Cold: start.GetCold(), Lineage: s.record.GetSandbox().GetLineage(),
+		Snapshot: start.GetSnapshot(), Cold: start.GetCold(), Lineage: s.record.GetSandbox().GetLineage(), Identity: s.record.GetSandbox().GetIdentity(),
 	}
 	if info.Emulated {
 		detail.Isolation = "emulated"

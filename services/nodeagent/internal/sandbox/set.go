@@ -55,7 +55,7 @@ type Set struct {
 // NewSet returns one with no sandboxes yet. See Recover.
 func NewSet(options Options) *Set {
 	set := &Set{Options: options, byVM: map[string]*Sandbox{}}
-	set.standing.confirmed, set.standing.expiries = time.Now(), map[Engagement]time.Time{}
+	set.standing.confirmed, set.standing.terms = time.Now(), map[Engagement]Terms{}
 	return set
 }
 

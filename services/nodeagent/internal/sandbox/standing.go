@@ -6,6 +6,7 @@ import (
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
@@ -15,7 +16,14 @@ type standing struct {
 
 	mu        sync.Mutex
 	confirmed time.Time
-	expiries  map[Engagement]time.Time
+	terms     map[Engagement]Terms
+}
+
+// Terms are what a host needs to know of an engagement.
+type Terms struct {
+	// Expires is when its VMs must freeze.
+	Expires     time.Time
+	Credentials []*firebreakv1.Credential
 }
 
 // An Engagement is a tenant, and the name of one of its engagements.
@@ -30,7 +38,8 @@ func (set *Set) whyFrozen(who *firebreakv1.Sandbox, now time.Time) (why string, 
 	set.standing.mu.Lock()
 	defer set.standing.mu.Unlock()
 	cutOff := set.standing.confirmed.Add(set.LostAfter)
-	expiry, known := set.standing.expiries[engagementOf(who)]
+	terms, known := set.standing.terms[engagementOf(who)]
+	expiry := terms.Expires
 	switch {
 	case known && !now.Before(expiry):
 		return "its engagement has expired", now.Add(time.Hour)
@@ -52,26 +61,34 @@ func (set *Set) Confirm(at time.Time) {
 	set.standing.confirmed = at
 }
 
-// SetExpiry notes when an engagement's VMs must freeze.
-func (set *Set) SetExpiry(e Engagement, at time.Time) {
+// SetTerms notes what an engagement now says.
+func (set *Set) SetTerms(e Engagement, terms Terms) {
 	set.standing.mu.Lock()
 	defer set.standing.mu.Unlock()
-	if !set.standing.expiries[e].Equal(at) {
-		set.standing.expiries[e] = at
-		set.standing.changed.Notify()
+	if !set.standing.terms[e].Expires.Equal(terms.Expires) {
+		defer set.standing.changed.Notify()
+	}
+	set.standing.terms[e] = terms
+}
+
+// noteTerms is for an engagement's first VM here. What etcd has since said is newer.
+func (set *Set) noteTerms(e Engagement, terms Terms) {
+	set.standing.mu.Lock()
+	defer set.standing.mu.Unlock()
+	if _, known := set.standing.terms[e]; !known {
+		set.standing.terms[e] = terms
 	}
 }
 
-// noteExpiry is for an engagement's first VM here. What etcd has since said is newer.
-func (set *Set) noteExpiry(e Engagement, at time.Time) {
-	set.standing.mu.Lock()
-	defer set.standing.mu.Unlock()
-	if _, known := set.standing.expiries[e]; !known {
-		set.standing.expiries[e] = at
-	}
+// Variables returns the placeholders of the sandbox's credentials.
+func (s *Sandbox) Variables() map[string]string {
+	who := s.record.GetSandbox()
+	s.set.standing.mu.Lock()
+	defer s.set.standing.mu.Unlock()
+	return engagement.Placeholders(s.set.standing.terms[engagementOf(who)].Credentials, who.GetIdentity())
 }
 
-// Engagements lists those that have VMs here, and forgets the expiry of the others.
+// Engagements lists those that have VMs here, and forgets the terms of the others.
 func (set *Set) Engagements() map[Engagement]bool {
 	set.mu.Lock()
 	defer set.mu.Unlock()
@@ -81,6 +98,6 @@ func (set *Set) Engagements() map[Engagement]bool {
 	}
 	set.standing.mu.Lock()
 	defer set.standing.mu.Unlock()
-	maps.DeleteFunc(set.standing.expiries, func(e Engagement, _ time.Time) bool { return !inUse[e] })
+	maps.DeleteFunc(set.standing.terms, func(e Engagement, _ Terms) bool { return !inUse[e] })
 	return inUse
 }

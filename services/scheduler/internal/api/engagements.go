@@ -47,7 +47,11 @@ func withState(e *firebreakv1.Engagement) *firebreakv1.Engagement {
 // change reads a file, has store put it in etcd, and records that in the engagement's evidence.
 func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.EngagementFile, store func(state.Key, *firebreakv1.Engagement) error) (*firebreakv1.Engagement, error) {
 	caller := auth.From(ctx)
-	e, err := engagement.Parse(cmp.Or(file.GetFilename(), "line"), file.GetText(), time.Now())
+	load := engagement.NoLoader
+	if file.ScopeFile != nil {
+		load = func(string) ([]byte, error) { return file.GetScopeFile(), nil }
+	}
+	e, err := engagement.Parse(cmp.Or(file.GetFilename(), "line"), file.GetText(), time.Now(), load)
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
@@ -68,6 +72,7 @@ func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.Enga
 	}
 	event.Actor = caller.Token.GetId()
 	log.Append(event)
+	s.noteMissingSecrets(ctx, e)
 	return e, log.Sync(ctx)
 }
 
@@ -112,6 +117,7 @@ func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEnga
 
 func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngagementRequest) (*firebreakv1.GetEngagementResponse, error) {
 	e, err := s.engagement(ctx, req.GetName())
+	s.noteMissingSecrets(ctx, e)
 	return &firebreakv1.GetEngagementResponse{Engagement: e}, err
 }
 

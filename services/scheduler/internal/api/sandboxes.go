@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -37,15 +38,27 @@ type launchRequest interface {
 	GetPersistent() bool
 	GetMetadata() map[string]string
 	GetPlacement() *firebreakv1.Placement
+	GetIdentity() string
+	GetCapture() bool
 }
 
 // orderFor reads what a create and a fork have in common.
-func orderFor(ctx context.Context, engagement string, req launchRequest) (order fleet.Order, err error) {
+func (s *Server) orderFor(ctx context.Context, engagement string, req launchRequest) (order fleet.Order, err error) {
 	caller := auth.From(ctx)
 	order = fleet.Order{Count: 1, Actor: caller.Token.GetId(), Spread: req.GetPlacement().GetStrategy() == firebreakv1.Strategy_STRATEGY_SPREAD}
 	order.Like = &firebreakv1.Sandbox{
 		Tenant: caller.Tenant, Engagement: engagement, Branch: mainBranch,
 		Metadata: req.GetMetadata(), Persistent: req.GetPersistent(), NodeLabels: req.GetPlacement().GetLabels(),
+		Identity: req.GetIdentity(), Capture: req.GetCapture(),
+	}
+	if identity := req.GetIdentity(); identity != "" {
+		e, err := s.engagement(ctx, engagement)
+		if err != nil {
+			return order, err
+		}
+		if !slices.ContainsFunc(e.GetCredentials(), func(c *firebreakv1.Credential) bool { return c.GetIdentity() == identity }) {
+			return order, status.Errorf(codes.InvalidArgument, "no credential of %q has the identity %q", engagement, identity)
+		}
 	}
 	if !req.GetPersistent() {
 		order.TTL = cmp.Or(req.GetTtl(), durationpb.New(defaultTTL))
@@ -58,7 +71,7 @@ func (s *Server) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandb
 	if !auth.From(ctx).Sees(req.GetEngagement()) {
 		return nil, s.Store.Engagements.NotFound(req.GetEngagement())
 	}
-	order, err := orderFor(ctx, req.GetEngagement(), req)
+	order, err := s.orderFor(ctx, req.GetEngagement(), req)
 	if err != nil {
 		return nil, err
 	}
@@ -94,11 +107,13 @@ func (s *Server) ForkSandbox(req *firebreakv1.ForkSandboxRequest, stream firebre
 	if missing != nil && (!state.IsNotFound(missing) || name == "" || !caller.Sees(name)) {
 		return missing
 	}
-	order, err := orderFor(ctx, name, req)
+	order, err := s.orderFor(ctx, name, req)
 	if err != nil {
 		return err
 	}
-	order.Missing = missing
+	if order.Missing, order.KeepIdentity = missing, req.GetKeepIdentity(); order.KeepIdentity && req.GetIdentity() != "" {
+		return status.Error(codes.InvalidArgument, "give the children an identity, or have them keep their parent's, but not both")
+	}
 	if parent != nil && parent.GetEngagement() != order.Like.GetEngagement() {
 		return status.Errorf(codes.FailedPrecondition, "the sandbox %q belongs to the engagement %q, and cannot be forked into %q", parent.GetId(), parent.GetEngagement(), req.GetEngagement())
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/docket"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -71,7 +72,7 @@ func (f *Fleet) beginClosing(ctx context.Context, key state.Key, actor string) (
 	if event.Actor = actor; actor == "" {
 		event.Reason = "it expired, and was not extended"
 	}
-	return e, f.record(ctx, e.GetTenant(), e.GetName(), event)
+	return e, f.Record(ctx, e.GetTenant(), e.GetName(), event)
 }
 
 func (f *Fleet) closeTime(e *firebreakv1.Engagement) time.Time {
@@ -125,10 +126,25 @@ func (f *Fleet) clearUp(ctx context.Context, e *firebreakv1.Engagement, actor st
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if err := f.record(ctx, tenant, name, seal); err != nil {
+	if err := f.forget(ctx, state.Key{tenant, name}); err != nil {
+		return err
+	}
+	if err := f.Record(ctx, tenant, name, seal); err != nil {
 		return err
 	}
 	ctx, cancel = context.WithTimeout(ctx, closeFlushTimeout)
 	defer cancel()
 	return f.Spool.Flush(ctx, tenant, name)
+}
+
+// forget removes what the proxies kept for an engagement, and its CA. The evidence has its holds.
+func (f *Fleet) forget(ctx context.Context, key state.Key) error {
+	if err := docket.Erase(ctx, f.Store, key); err != nil {
+		return err
+	}
+	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+		f.Store.Ledgers.Erase(tx, key)
+		f.Store.Authorities.Erase(tx, key)
+		return nil
+	})
 }

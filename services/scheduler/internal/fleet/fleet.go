@@ -25,6 +25,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/keys"
 )
 
 const (
@@ -47,6 +48,7 @@ const (
 type Fleet struct {
 	Store  *state.Store
 	Spool  *spool.Spool
+	Keys   *keys.Store
 	Hosts  *rpc.Pool
 	Config service.SchedulerConfig
 	// Name is this scheduler's, in elections.
@@ -150,8 +152,8 @@ func (f *Fleet) transact(ctx context.Context, change func(*state.Tx) error) erro
 	return persist(ctx, func() error { return f.Store.Transact(ctx, change) })
 }
 
-// record puts an event of the scheduler's own on its disk.
-func (f *Fleet) record(ctx context.Context, tenant, engagement string, e *firebreakv1.Event) error {
+// Record puts an event of the scheduler's own on its disk.
+func (f *Fleet) Record(ctx context.Context, tenant, engagement string, e *firebreakv1.Event) error {
 	log, err := f.Spool.Hold(tenant, engagement)
 	if err != nil {
 		return err

@@ -105,7 +105,7 @@ func (f *Fleet) loseSandbox(ctx context.Context, claim *meshv1.Claim) error {
 		return err
 	}
 	event := &firebreakv1.Event{Kind: "sandbox.lost", Sandbox: marked.GetId(), Branch: marked.GetBranch(), Reason: marked.GetStateReason()}
-	return f.record(ctx, marked.GetTenant(), marked.GetEngagement(), event)
+	return f.Record(ctx, marked.GetTenant(), marked.GetEngagement(), event)
 }
 
 // RemoveHost forgets a host that is down. Its sandboxes are lost.

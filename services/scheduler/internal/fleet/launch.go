@@ -31,7 +31,8 @@ const maxLineage = 64
 // An Order is for new sandboxes that are all alike.
 type Order struct {
 	Count int
-	// Like has what the caller chose: tenant, engagement, branch, metadata, persistence and labels.
+	// Like has what the caller chose: tenant, engagement, branch, metadata, persistence, labels,
+	// identity and capture.
 	Like    *firebreakv1.Sandbox
 	TTL     *durationpb.Duration
 	Spread  bool
@@ -42,6 +43,8 @@ type Order struct {
 	Template *firebreakv1.Template
 	Snapshot string
 	Parent   string
+	// KeepIdentity gives them that of the sandbox that they are copies of.
+	KeepIdentity bool
 	// Cold is for Snapshot.
 	Cold bool
 	// Missing, instead, says that their source has gone. A retry still gets those that were made.
@@ -153,6 +156,9 @@ func (f *Fleet) reserveSome(tx *state.Tx, order Order, snapshot string, made []s
 		}
 		want, t = wantFor(from, order.Cold), from.GetTemplate()
 		like.Parent, like.Snapshot = about.GetSandbox(), order.Snapshot
+		if order.KeepIdentity {
+			like.Identity = from.GetIdentity()
+		}
 		like.Lineage = append(slices.Clone(about.GetLineage()), about.GetSandbox())
 		like.Lineage = like.Lineage[max(0, len(like.Lineage)-maxLineage):]
 		like.NodeLabels = maps.Collect(maps.All(from.GetNodeLabels()))

@@ -33,7 +33,7 @@ func (f *Fleet) Remove(ctx context.Context, s *firebreakv1.Sandbox, reason strin
 		}
 		if s.GetState() == hibernated { // It has no host to say so.
 			end := &firebreakv1.Event{Kind: "sandbox.end", Sandbox: s.GetId(), Branch: s.GetBranch(), Reason: reason, Actor: rpc.OnwardActor(ctx)}
-			err = f.record(ctx, s.GetTenant(), s.GetEngagement(), end)
+			err = f.Record(ctx, s.GetTenant(), s.GetEngagement(), end)
 		}
 		s.State, s.StateReason = deleting, reason
 		f.Store.Sandboxes.Write(tx, key, s)

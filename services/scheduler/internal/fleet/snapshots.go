@@ -64,7 +64,7 @@ func (f *Fleet) describeSnapshot(tx *state.Tx, key state.Key, id string, purpose
 		State: taking, Nodes: []string{s.GetNode()}, CreateTime: timestamppb.Now(),
 		Compatibility: node.GetCompatibility(), // Until the host says. A VM from before an upgrade has another.
 	}
-	return s, &meshv1.SnapshotRecord{Snapshot: about, Purpose: purpose, Vm: s.GetVm(), Template: claims[0].GetTemplate(), NodeLabels: s.GetNodeLabels(), Actor: actor}, err
+	return s, &meshv1.SnapshotRecord{Snapshot: about, Purpose: purpose, Vm: s.GetVm(), Template: claims[0].GetTemplate(), NodeLabels: s.GetNodeLabels(), Actor: actor, Identity: s.GetIdentity()}, err
 }
 
 // Snapshot saves a sandbox, for a client to keep.
@@ -219,7 +219,7 @@ func (f *Fleet) DeleteSnapshot(ctx context.Context, key state.Key, actor string)
 		}
 		about := record.GetSnapshot()
 		detail := &firebreakv1.SnapshotDetail{Id: about.GetId(), Name: about.GetName()}
-		return true, f.record(ctx, about.GetTenant(), about.GetEngagement(), &firebreakv1.Event{
+		return true, f.Record(ctx, about.GetTenant(), about.GetEngagement(), &firebreakv1.Event{
 			Kind: "snapshot.delete", Sandbox: about.GetSandbox(), Actor: actor, Detail: &firebreakv1.Event_Snapshot{Snapshot: detail},
 		})
 	})

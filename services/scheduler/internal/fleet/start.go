@@ -88,7 +88,11 @@ func (f *Fleet) createVM(ctx context.Context, s *firebreakv1.Sandbox, claim *mes
 	if err != nil {
 		return nil, err
 	}
-	req := &meshv1.CreateVMRequest{Sandbox: s, Claim: claim, EngagementExpireTime: e.GetExpireTime()}
+	ca, err := f.Keys.Authority(ctx, state.Key{s.GetTenant(), s.GetEngagement()})
+	if err != nil {
+		return nil, err
+	}
+	req := &meshv1.CreateVMRequest{Sandbox: s, Claim: claim, EngagementExpireTime: e.GetExpireTime(), Credentials: e.GetCredentials(), Authority: ca.GetCertificate()}
 	if id := claim.GetStart().GetSnapshot(); id != "" {
 		if req.Source, err = f.source(ctx, state.Key{s.GetTenant(), id}); err != nil {
 			return nil, err

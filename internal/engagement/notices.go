@@ -1,0 +1,49 @@
+package engagement
+
+import (
+	"fmt"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/mistakes"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+)
+
+// addNotices tells an engagement's owner where it may not do what it seems to say.
+func addNotices(e *firebreakv1.Engagement) error {
+	compiled, err := Policy(e)
+	if err != nil {
+		return err
+	}
+	added := 0
+	note := func(format string, args ...any) {
+		if added++; added <= mistakes.Shown {
+			e.Notices = append(e.Notices, fmt.Sprintf(format, args...))
+		}
+	}
+	for _, rule := range compiled.Include.Rules() {
+		addrs := rule.Addresses()
+		if kind := policy.Forbidden(addrs.From); addrs.From.IsValid() && kind != "" && kind == policy.Forbidden(addrs.To) {
+			note("%s is %s, which no scope opens", rule, kind)
+		}
+		if name := rule.Name(); name != "" && compiled.Route(name) != policy.ChannelTarget {
+			note("%s is a host of the %s channel, and so is not in scope", name, compiled.Route(name))
+		}
+	}
+	for _, c := range e.GetCredentials() {
+		if !Reaches(compiled, c.GetHost()) {
+			note("the credential %s is for %s, which no channel reaches", c.GetName(), c.GetHost())
+		}
+		if url := c.GetOauth().GetTokenUrl(); url != "" && !Reaches(compiled, url) {
+			note("the credential %s can get no token: list the host of %s in scope, or as a dependency", c.GetName(), url)
+		}
+	}
+	if len(compiled.Include.Rules()) == 0 {
+		e.Notices = append(e.Notices, "the scope is empty, so no target is reachable")
+		return nil
+	}
+	if compiled.Channels[policy.ChannelTarget].Mutating == policy.Hold {
+		e.Notices = append(e.Notices, "requests that may change a target wait for `firebreak holds approve`")
+	}
+	e.Notices = append(e.Notices, "the target's own egress is unmediated")
+	return nil
+}

@@ -1,0 +1,139 @@
+package policy
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/firebreak-dev/firebreak/internal/http1"
+	"github.com/firebreak-dev/firebreak/internal/scope"
+)
+
+// Listed are the channels that an engagement gives hosts. A host in two belongs to the first.
+var Listed = []Channel{ChannelModel, ChannelTooling, ChannelDependency}
+
+// Route returns the channel of a name. One that a channel lists exactly is taken out of scope, so that
+// a wildcard does not make a target of it. Only a target's name gets its real address.
+func (e *Engagement) Route(name scope.Name) Channel {
+	if channel := e.exactChannel(name); channel != "" {
+		return channel
+	}
+	for range e.Include.ForName(name) {
+		return ChannelTarget
+	}
+	for _, channel := range Listed {
+		for range e.Channels[channel].Hosts.ForName(name) {
+			return channel
+		}
+	}
+	return ChannelInternet
+}
+
+func (e *Engagement) exactChannel(name scope.Name) Channel {
+	for _, channel := range Listed {
+		for rule := range e.Channels[channel].Hosts.ForName(name) {
+			if rule.Name() != "" {
+				return channel
+			}
+		}
+	}
+	return ""
+}
+
+// channelOf returns ChannelTarget for what no other channel takes, too.
+func (e *Engagement) channelOf(f Flow) Channel {
+	if f.Via != "" {
+		return e.Route(f.Via)
+	}
+	if f.Protocol != TCP || !f.Addr.IsValid() {
+		return ChannelTarget
+	}
+	scoped := false
+	for rule := range rulesAbout(e.Include, f.Addr, f.Names) {
+		if scoped = true; rule.CoversTCP(f.Port) {
+			return ChannelTarget
+		}
+	}
+	for _, channel := range Listed {
+		for rule := range e.Channels[channel].Hosts.ForAddr(f.Addr) {
+			if coversWeb(rule, f.Port) {
+				return channel
+			}
+		}
+	}
+	if !scoped && (f.Port == 80 || f.Port == 443) {
+		return ChannelInternet
+	}
+	return ChannelTarget
+}
+
+// coversWeb takes a host with no port for its two web ports.
+func coversWeb(rule scope.Rule, port uint16) bool {
+	return rule.CoversTCP(port) && (!rule.Whole() || port == 80 || port == 443)
+}
+
+// decideListed is for every channel but the target's. These carry only HTTP that has one reading.
+func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
+	terms := e.terms(channel)
+	if why := e.checkPrivate(f.Addr, terms.Addresses, terms.Hosts); why != "" {
+		return deny(ChannelForbidden, why)
+	}
+	d := Decision{Channel: channel, Verdict: Allow, Reason: "not in scope"}
+	var hosts []scope.Rule
+	if channel != ChannelInternet {
+		d.Reason = "a host of the " + string(channel) + " channel"
+		about := terms.Hosts.ForName(f.Via)
+		if f.Via == "" {
+			about = terms.Hosts.ForAddr(f.Addr)
+		}
+		hosts = slices.DeleteFunc(slices.Collect(about), func(rule scope.Rule) bool { return !coversWeb(rule, f.Port) })
+	}
+	switch {
+	case terms.Mode == Deny && channel == ChannelInternet:
+		return deny(channel, d.Reason)
+	case terms.Mode == Deny:
+		return deny(channel, d.Reason+", which is set to deny")
+	case f.Protocol == Lookup:
+		return d
+	case f.Protocol != TCP || (channel != ChannelInternet && len(hosts) == 0):
+		return deny(channel, d.Reason+"; only HTTP to its listed ports can pass")
+	case f.Content == Unseen:
+		return d
+	case f.Content != HTTP:
+		return deny(channel, strings.TrimPrefix(f.Why+"; the "+string(channel)+" channel takes only well-formed HTTP", "; "))
+	}
+
+	if f.Via == "" {
+		f.Names = nil
+	}
+	claims := f.claims()
+	agreed := f.agreed(claims)
+	if agreed == (claim{}) {
+		return deny(channel, "its DNS name, SNI and Host do not agree")
+	}
+	paths := pathsOf(f.Request)
+	e.excludePaths(&d, f, claims, agreed, paths)
+	if channel != ChannelInternet && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return coversAll(rule, paths) }) {
+		return deny(channel, "only other paths of this host are listed, as in "+hosts[0].String())
+	}
+	d.tighten(terms.Mode, "the "+string(channel)+" channel is manual")
+	if channel == ChannelInternet {
+		d.tighten(Hold, "the internet channel is never automatic")
+	}
+	read := isSafe(f.Request) && f.Request.Method != http.MethodTrace && (f.Request.Method != http.MethodOptions || channel == ChannelDependency)
+	if channel == ChannelTooling && isGitFetch(f.Request, paths) {
+		read = true
+	}
+	for rule := range rulesAbout(terms.Paths, f.Addr, f.Names) {
+		read = read || (rule.CoversTCP(f.Port) && coversAll(rule, paths))
+	}
+	terms.judgeRequest(&d, f, paths, read)
+	return d
+}
+
+func isGitFetch(req *http1.Request, paths []scope.Path) bool {
+	_, query := req.PathAndQuery()
+	return req.Method == http.MethodPost && query == "" && len(paths) == 1 &&
+		slices.Equal(req.Fields.All("Content-Type"), []string{"application/x-git-upload-pack-request"}) &&
+		paths[0].All(func(path string) bool { return strings.HasSuffix(path, "/git-upload-pack") })
+}

@@ -1,0 +1,148 @@
+package scopefile
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// An entry is what a person wrote on one line, or in one cell: targets, and perhaps a remark.
+type entry struct {
+	rules  []string
+	remark string
+	notes  []string
+}
+
+var (
+	bullet     = regexp.MustCompile(`^(?:(?:[-*+>·o]|\d{1,3}[.)]|\(\d{1,3}\))\s+|[•◦▪▫‣⁃●○■□►▸\x{f0b7}]\s*)+`)
+	link       = regexp.MustCompile(`\[([^\]]+)\]\(https?://[^)\s]*\)`)
+	spacedSpan = regexp.MustCompile(`(\d+\.\d+\.\d+\.\d+|:[0-9a-fA-F]+) *(?:-|\bto\b) *(\d+\.\d+\.\d+\.\d+|[0-9a-fA-F]*:[0-9a-fA-F:]+|\d{1,3}(?:$|[,;]))`)
+	spacedMask = regexp.MustCompile(`(\d+\.\d+\.\d+\.\d+) */ *(\d)`)
+	// targetLike tells a target from a word. It may still prove to be no rule.
+	targetLike = regexp.MustCompile(`[^.\s]\.[^.\s]|^\.\w|://|\w:\d|::`)
+	numeric    = regexp.MustCompile(`^\d+(-\d+)?(/|$)`)
+
+	// excludes is what may take something out of scope, and narrows what may limit a target.
+	excludes = regexp.MustCompile(`(?i)\b(not?|non|never|none|nor|without|but|unless|minus|exclu\w*|excl|except\w*|out|oos|off|avoid\w*|skip\w*|ignor\w*|omit\w*|leave|` +
+		`forbid\w*|prohibit\w*|den(y|ied)|disallow\w*|ineligible|unauthori[sz]ed|restrict\w*|block\w*|blacklist\w*|denylist\w*|remov\w*|retir\w*|decommission\w*|` +
+		`descoped?|w/o|apart|other than|save for|aside|besides|false|dont|third.party|3rd.party|nicht|kein\w*|sauf|hors|pas|niet|geen|fuera)\b|n't|n/a|[❌✗✘✖⛔🚫]`)
+	narrows = regexp.MustCompile(`(?i)\b(ports?|tcp|udp|https?|paths?)\b|(^|[\s(:])/\w|^\W*\d[\d\W]*(only)?\W*$|:\d`)
+	widens  = regexp.MustCompile(`(?i)\b(and|or|also|plus|incl\w*|all|any\w*|every\w*|sub.?domains?|below|under|etc|others?|similar|related|through|thru|to)\b|[&+*…]|\.\.\.`)
+)
+
+// readEntry returns no rules, and no error, for prose.
+func readEntry(text string, e effect) (entry, error) {
+	text = link.ReplaceAllString(bullet.ReplaceAllString(undecorate(text), ""), "$1")
+	text = spacedMask.ReplaceAllString(spacedSpan.ReplaceAllString(text, "$1-$2"), "$1/$2")
+	var found entry
+	for rest := text; ; {
+		if rest = strings.TrimLeft(rest, " \n,;|"); rest == "" {
+			return found, nil
+		}
+		token := rest
+		if i := strings.IndexAny(rest, " \n"); i >= 0 {
+			token = rest[:i]
+		}
+		if !targetLike.MatchString(token) || strings.ContainsAny(token[:1], "(#") || strings.HasPrefix(token, "//") || token == "e.g." {
+			found.remark = rest
+			return found, found.checkRemark(e)
+		}
+		for _, target := range splitTargets(token) {
+			if err := found.add(unquote(target, e)); err != nil {
+				return found, err
+			}
+		}
+		if len(found.rules) > MaxRules {
+			return found, fmt.Errorf("it makes more than %d rules", MaxRules)
+		}
+		rest = rest[len(token):]
+	}
+}
+
+func (found entry) checkRemark(e effect) error {
+	switch remark := found.remark; {
+	case len(found.rules) == 0:
+	case e == include && excludes.MatchString(remark):
+		return fmt.Errorf("the remark %.60q might mean an exclusion; list what is out of scope by itself, or remove the remark", remark)
+	case e == include && narrows.MatchString(remark):
+		return fmt.Errorf("the remark %.60q might limit it to a port or a path; write HOST:PORT or a URL, or remove the remark", remark)
+	case e == exclude && (widens.MatchString(remark) || targetLike.MatchString(remark) || numeric.MatchString(remark)):
+		return fmt.Errorf("the remark %.60q might exclude more; list each host by itself, or remove the remark", remark)
+	}
+	return nil
+}
+
+// splitTargets divides at separators, but not inside nmap's lists of octets, or a list of ports.
+func splitTargets(token string) []string {
+	token = strings.TrimRight(token, ",;|")
+	if octetList.MatchString(token) {
+		return []string{token}
+	}
+	var targets []string
+	for _, piece := range strings.FieldsFunc(token, func(c rune) bool { return strings.ContainsRune(",;|", c) }) {
+		if last := len(targets) - 1; last >= 0 && numeric.MatchString(piece) {
+			targets[last] += "," + piece
+		} else {
+			targets = append(targets, piece)
+		}
+	}
+	return targets
+}
+
+func unquote(target string, e effect) string {
+	target = strings.Trim(target, "\"'`<>")
+	if inner, bold := strings.CutPrefix(target, "**"); bold && e == include && strings.HasSuffix(inner, "**") {
+		return strings.TrimSuffix(inner, "**")
+	}
+	return target
+}
+
+func (found *entry) add(target string) error {
+	switch {
+	case strings.HasPrefix(target, "-") || strings.HasPrefix(target, "!") || strings.HasPrefix(target, "~"):
+		return errors.New("the sign before it might mean an exclusion; list exclusions under a line that says \"Out of scope\"")
+	case strings.HasPrefix(target, "."):
+		return errors.New("a leading dot may or may not take in the name itself; write the name, a wildcard, or both")
+	case !targetLike.MatchString(target):
+		return fmt.Errorf("%.40q is not a host, a range or a URL", target)
+	case octetList.MatchString(target) && strings.ContainsAny(target, ",-*"):
+		ranges, err := expandOctets(target)
+		found.rules = append(found.rules, ranges...)
+		return err
+	}
+	if address, mask, ok := strings.Cut(target, "/"); ok {
+		target = address + "/" + prefixLength(mask)
+	}
+	if p, err := netip.ParsePrefix(target); err == nil && p.Masked() != p {
+		found.notes = append(found.notes, fmt.Sprintf("%s was read as nmap reads it, as all of %s", target, p.Masked()))
+		target = p.Masked().String()
+	}
+	found.rules = append(found.rules, target)
+	return nil
+}
+
+// prefixLength turns a netmask into its length, and leaves all else.
+func prefixLength(mask string) string {
+	if addr, err := netip.ParseAddr(mask); err == nil && addr.Is4() {
+		for bits := 1; bits <= 32; bits++ {
+			if netip.PrefixFrom(netip.MustParseAddr("255.255.255.255"), bits).Masked().Addr() == addr {
+				return strconv.Itoa(bits)
+			}
+		}
+	}
+	return mask
+}
+
+// take adds an entry's rules.
+func (r *reader) take(line int, e effect, source string, found entry) {
+	r.add(line, e, source, found.rules...)
+	for _, note := range found.notes {
+		r.notice(line, "%s", note)
+	}
+	if found.remark != "" {
+		r.notice(line, "the remark %.60q was ignored", found.remark)
+	}
+}

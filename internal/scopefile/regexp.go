@@ -1,0 +1,191 @@
+package scopefile
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"regexp/syntax"
+	"slices"
+	"strings"
+)
+
+// Burp and ZAP write scope as regular expressions. A shape is one alternative of such an expression:
+// text in which these marks stand for what is not literal.
+const (
+	anything = "\x01"
+	digits   = "\x02" // Any run of digits.
+	some     = "\x03" // A run of something else, which no rule can say exactly.
+	begin    = "\x04"
+	end      = "\x05"
+)
+
+const maxShapes = 1024
+
+var errTooManyShapes = fmt.Errorf("it has more than %d alternatives", maxShapes)
+
+// shapesOf lists an expression's alternatives, with "^" and "$" kept as marks.
+func shapesOf(expression string) ([]string, error) {
+	if len(expression) > 4096 || strings.ContainsFunc(expression, func(c rune) bool { return c < ' ' }) {
+		return nil, errors.New("an expression is one line of at most 4,096 characters")
+	}
+	// Both tools ignore case, and a flag would make each letter a class.
+	tree, err := syntax.Parse(strings.ReplaceAll(expression, "(?i)", ""), syntax.Perl)
+	if err != nil {
+		return nil, fmt.Errorf("not a regular expression that can be followed: %.120s", err)
+	}
+	return expand(tree)
+}
+
+func expand(re *syntax.Regexp) (shapes []string, err error) {
+	switch re.Op {
+	case syntax.OpEmptyMatch:
+		return []string{""}, nil
+	case syntax.OpLiteral:
+		text := string(re.Rune)
+		if strings.ContainsFunc(text, func(c rune) bool { return c < ' ' || c == '*' }) {
+			return nil, errors.New("it has a literal \"*\" or a control character")
+		}
+		if re.Flags&syntax.FoldCase != 0 {
+			text = strings.ToLower(text)
+		}
+		return []string{text}, nil
+	case syntax.OpAnyChar, syntax.OpAnyCharNotNL:
+		return []string{"."}, nil // A dot that nobody escaped.
+	case syntax.OpBeginText, syntax.OpBeginLine:
+		return []string{begin}, nil
+	case syntax.OpEndText, syntax.OpEndLine:
+		return []string{end}, nil
+	case syntax.OpCapture:
+		return expand(re.Sub[0])
+	case syntax.OpCharClass:
+		for pair := range slices.Chunk(re.Rune, 2) {
+			for c := pair[0]; c <= pair[1]; c++ {
+				if shapes = append(shapes, string(c)); len(shapes) > 26 || c <= ' ' || c == '*' {
+					return []string{some}, nil
+				}
+			}
+		}
+		return shapes, nil
+	case syntax.OpQuest:
+		shapes, err = expand(re.Sub[0])
+		return append(shapes, ""), err
+	case syntax.OpStar, syntax.OpPlus, syntax.OpRepeat:
+		return expandRun(re)
+	case syntax.OpAlternate, syntax.OpConcat:
+		return expandParts(re)
+	}
+	return nil, fmt.Errorf("%q cannot be followed", re)
+}
+
+// labels matches any number of a name's labels, each with its dot.
+var labels = regexp.MustCompile("^[" + anything + some + "]+\\.$")
+
+func expandRun(re *syntax.Regexp) ([]string, error) {
+	sub := re.Sub[0]
+	unbounded := re.Op != syntax.OpRepeat || re.Max < 0
+	switch inner, err := expand(sub); {
+	case err != nil:
+		return nil, err
+	case unbounded && (sub.Op == syntax.OpAnyChar || sub.Op == syntax.OpAnyCharNotNL):
+		return []string{anything}, nil
+	case strings.Join(inner, "") == "0123456789" && re.Min <= 1 && (unbounded || re.Max >= 3):
+		return []string{digits}, nil
+	case unbounded && len(inner) == 1 && labels.MatchString(inner[0]) && re.Op == syntax.OpStar:
+		return []string{anything + ".", ""}, nil
+	case unbounded && len(inner) == 1 && labels.MatchString(inner[0]) && re.Op == syntax.OpPlus:
+		return []string{anything + "."}, nil
+	case !unbounded && re.Max <= 4 && !slices.Contains(inner, ".") && !slices.Contains(inner, some):
+		return expand(re.Simplify())
+	}
+	return []string{some}, nil
+}
+
+func expandParts(re *syntax.Regexp) (shapes []string, _ error) {
+	if re.Op == syntax.OpConcat {
+		shapes = []string{""}
+	}
+	for _, sub := range re.Sub {
+		next, err := expand(sub)
+		if err != nil {
+			return nil, err
+		}
+		if re.Op == syntax.OpAlternate {
+			shapes = append(shapes, next...)
+		} else if len(shapes)*len(next) > maxShapes {
+			return nil, errTooManyShapes
+		} else {
+			shapes = product(shapes, next)
+		}
+		if len(shapes) > maxShapes {
+			return nil, errTooManyShapes
+		}
+	}
+	return shapes, nil
+}
+
+func product(heads, tails []string) (joined []string) {
+	for _, head := range heads {
+		for _, tail := range tails {
+			joined = append(joined, head+tail)
+		}
+	}
+	return joined
+}
+
+var (
+	runs    = regexp.MustCompile("[" + anything + digits + some + "]+")
+	anchors = strings.NewReplacer(begin, "", end, "")
+	// numbered is an address whose last octets may be anything.
+	numbered = regexp.MustCompile(`^\d+(\.\d+){0,2}(\.[` + anything + digits + `])+$`)
+
+	errTooFine = errors.New("no rule says exactly this, and a wider one is never guessed; list the hosts or paths, or use \".*\"")
+)
+
+// searched gives a shape the ends that it has when it is searched for, rather than matched whole.
+func searched(shape string) string {
+	if !strings.HasPrefix(shape, begin) {
+		shape = anything + shape
+	}
+	if !strings.HasSuffix(shape, end) {
+		shape += anything
+	}
+	return anchors.Replace(shape)
+}
+
+// hostsOf spells a shape as the hosts of rules.
+func hostsOf(shape string, e effect) ([]string, error) {
+	if numbered.MatchString(shape) && (strings.Count(shape, ".") == 3 || strings.HasSuffix(shape, anything)) && strings.Count(shape, ".") <= 3 {
+		return expandOctets(runs.ReplaceAllString(shape, "*") + strings.Repeat(".*", 3-strings.Count(shape, ".")))
+	}
+	switch rest, below := strings.CutPrefix(shape, anything+"."); {
+	case below && !runs.MatchString(rest) && strings.Contains(rest, "."):
+		return []string{"*." + rest}, nil
+	case e == exclude:
+		return []string{runs.ReplaceAllString(shape, "**")}, nil
+	case strings.ContainsAny(shape, digits+some):
+		return nil, errTooFine
+	case !strings.Contains(shape, "."):
+		return nil, errors.New("a keyword would match other people's hosts; write the whole name")
+	}
+	return []string{runs.ReplaceAllString(shape, "*")}, nil
+}
+
+// pathOf spells a shape as the path of a rule. An exclusion loses any query, and so excludes more.
+func pathOf(shape string, e effect) (string, error) {
+	if head, _, hasQuery := strings.Cut(shape, "?"); hasQuery && e == exclude && runs.ReplaceAllString(strings.TrimPrefix(head, "/"), "") != "" {
+		shape = head
+	} else if hasQuery {
+		return "", errors.New("scope does not go by a URL's query")
+	}
+	if e == include && strings.ContainsAny(shape, digits+some) {
+		return "", errTooFine
+	}
+	path := "/" + strings.TrimPrefix(strings.ReplaceAll(runs.ReplaceAllString(shape, "*"), " ", "%20"), "/")
+	if rest, anyDirectory := strings.CutPrefix(path, "/*/"); anyDirectory && e == exclude && !strings.HasPrefix(shape, "/") {
+		path = "/*" + rest // The run before the slash may be empty.
+	}
+	if !strings.HasSuffix(path, "*") {
+		path += "$"
+	}
+	return path, nil
+}

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Installs the programs that tests and benchmarks run on the host, unless it has them. It sets up no service.
+. "$(dirname "$0")/lib.sh"
+
+# Each is a program and its package: clients that must trust an engagement's CA, tools whose direct
+# findings are compared with a guest's, a reader of captures, and a source of load.
+wanted=(curl:curl git:git node:nodejs javac:default-jdk-headless ffuf:ffuf sqlmap:sqlmap tshark:tshark wrk:wrk)
+# Ubuntu's Chromium is a snap, which brings a daemon. Its test is skipped there.
+if grep -qx ID=debian /etc/os-release; then wanted+=(chromium:chromium); fi
+packages=()
+for pair in "${wanted[@]}"; do
+  command -v "${pair%:*}" >/dev/null || packages+=("${pair#*:}")
+done
+apt_install "${packages[@]}"
+
+# Installed, nginx would listen on port 80 from now on. Tests need only the program.
+if ! command -v nginx >/dev/null; then
+  step "Unpacking nginx in build/host"
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  cd "$work"
+  # Older releases have the program in nginx-light.
+  download() { apt-get download -qq -o APT::Sandbox::User=root nginx nginx-light; }
+  download || { as_root apt-get update -qq || true; download; }
+  for package in *.deb; do dpkg-deb -x "$package" .; done
+  install -D usr/sbin/nginx "$repo/build/host/nginx"
+fi

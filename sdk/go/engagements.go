@@ -1,0 +1,81 @@
+package firebreak
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+// maxScopeFileBytes is the API's limit on EngagementFile.scope_file.
+const maxScopeFileBytes = 8 << 20
+
+// CreateEngagement opens an engagement from the text of its file. filename names it in errors. It
+// reads no file, so one with a scope.file needs CreateEngagementFrom.
+func (c *Client) CreateEngagement(ctx context.Context, filename, text string) (*firebreakv1.Engagement, error) {
+	return c.CreateEngagementFrom(ctx, &firebreakv1.EngagementFile{Filename: filename, Text: text})
+}
+
+// UpdateEngagement replaces the engagement that the file names.
+func (c *Client) UpdateEngagement(ctx context.Context, filename, text string) (*firebreakv1.Engagement, error) {
+	return c.UpdateEngagementFrom(ctx, &firebreakv1.EngagementFile{Filename: filename, Text: text})
+}
+
+// CreateEngagementFrom is CreateEngagement for a file that may bring its scope file, as from WithScopeFile.
+func (c *Client) CreateEngagementFrom(ctx context.Context, file *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.CreateEngagement(ctx, &firebreakv1.CreateEngagementRequest{File: file})
+	return reply.GetEngagement(), err
+}
+
+// UpdateEngagementFrom is the same for UpdateEngagement.
+func (c *Client) UpdateEngagementFrom(ctx context.Context, file *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.UpdateEngagement(ctx, &firebreakv1.UpdateEngagementRequest{File: file})
+	return reply.GetEngagement(), err
+}
+
+// CloseEngagement destroys its sandboxes and snapshots, and seals its log.
+func (c *Client) CloseEngagement(ctx context.Context, name string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.CloseEngagement(ctx, &firebreakv1.CloseEngagementRequest{Name: name})
+	return reply.GetEngagement(), err
+}
+
+// WithScopeFile returns an engagement file together with the local file that its scope.file names,
+// if any. A relative name starts from the directory of filename. The text may name any file that
+// this process can read, so it must come from somebody who may read them too.
+func WithScopeFile(filename, text string) (*firebreakv1.EngagementFile, error) {
+	file := &firebreakv1.EngagementFile{Filename: filename, Text: text}
+	var top struct{ Scope struct{ File yaml.Node } }
+	_ = yaml.Unmarshal([]byte(text), &top) // The server says better what is wrong with it.
+	named := top.Scope.File
+	path := strings.TrimSpace(named.Value)
+	if named.Kind != yaml.ScalarNode || named.Tag == "!!null" || path == "" {
+		return file, nil
+	}
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(filepath.Dir(filename), path)
+	}
+	var err error
+	if file.ScopeFile, err = readScopeFile(path); err != nil {
+		return nil, fmt.Errorf("%s:%d: scope.file: %w", filename, named.Line, err)
+	}
+	return file, nil
+}
+
+func readScopeFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxScopeFileBytes+1))
+	if len(data) > maxScopeFileBytes {
+		return nil, fmt.Errorf("%s is larger than the limit of %d MiB", path, maxScopeFileBytes>>20)
+	}
+	return data, err
+}

@@ -1,0 +1,187 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/docket"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+// holdPoll is how often a watch looks, though no change was signalled.
+const holdPoll = time.Second
+
+// current shows a hold whose time is over as that, even if its proxy has gone.
+func current(h *firebreakv1.Hold) *firebreakv1.Hold {
+	if docket.Overdue(h, time.Now()) {
+		h.State, h.DecideTime = docket.TimedOut, h.GetExpireTime()
+	}
+	return h
+}
+
+func withContent(h *firebreakv1.Hold, content *meshv1.HoldContent) *firebreakv1.Hold {
+	h = proto.CloneOf(h)
+	h.Request, h.Response = content.GetRequest(), content.GetResponse()
+	return h
+}
+
+// holdContent returns that of a hold that the caller may see. Any other looks missing.
+func (s *Server) holdContent(ctx context.Context, id string) (*meshv1.HoldContent, error) {
+	caller := auth.From(ctx)
+	content, err := s.Store.HoldContents.Get(ctx, state.Key{caller.Tenant, id})
+	if err == nil && !caller.Sees(content.GetEngagement()) {
+		return nil, s.Store.Holds.NotFound(id)
+	}
+	return content, err
+}
+
+func (s *Server) GetHold(ctx context.Context, req *firebreakv1.GetHoldRequest) (*firebreakv1.GetHoldResponse, error) {
+	content, err := s.holdContent(ctx, req.GetId())
+	if err != nil {
+		return nil, err
+	}
+	h, err := s.Store.Holds.Get(ctx, state.Key{auth.From(ctx).Tenant, content.GetEngagement(), req.GetId()})
+	if err == nil && h.GetStatus() != 0 && len(content.GetResponse()) == 0 {
+		content, err = s.holdContent(ctx, req.GetId()) // The response came between the two reads.
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.GetHoldResponse{Hold: withContent(current(h), content)}, nil
+}
+
+// placeInList sorts holds from the oldest.
+func placeInList(h *firebreakv1.Hold) string {
+	return h.GetCreateTime().AsTime().Format("20060102150405.000000000") + h.GetId()
+}
+
+// holds returns an engagement's, without their content.
+func (s *Server) holds(ctx context.Context, engagement string) ([]*firebreakv1.Hold, error) {
+	all, err := s.Store.Holds.All(ctx, state.Key{auth.From(ctx).Tenant, engagement})
+	for _, h := range all {
+		current(h)
+	}
+	slices.SortFunc(all, func(a, b *firebreakv1.Hold) int { return strings.Compare(placeInList(a), placeInList(b)) })
+	return all, err
+}
+
+func (s *Server) ListHolds(ctx context.Context, req *firebreakv1.ListHoldsRequest) (*firebreakv1.ListHoldsResponse, error) {
+	if _, err := s.engagement(ctx, req.GetEngagement()); err != nil {
+		return nil, err
+	}
+	all, err := s.holds(ctx, req.GetEngagement())
+	reply, size := &firebreakv1.ListHoldsResponse{}, 0
+	for _, h := range all {
+		if placeInList(h) <= req.GetPageToken() || (h.GetState() != docket.Pending && !req.GetAll()) {
+			continue
+		}
+		if n := len(reply.GetHolds()); n == int(cmp.Or(req.GetPageSize(), defaultPageSize)) || size > pageBytes {
+			reply.NextPageToken = placeInList(reply.GetHolds()[n-1])
+			break
+		}
+		content, err := s.holdContent(ctx, h.GetId())
+		if state.IgnoreNotFound(err) != nil {
+			return nil, err
+		}
+		h = withContent(h, content)
+		reply.Holds, size = append(reply.Holds, h), size+proto.Size(h)
+	}
+	return reply, err
+}
+
+func (s *Server) WatchHolds(req *firebreakv1.WatchHoldsRequest, stream firebreakv1.HoldService_WatchHoldsServer) error {
+	ctx := stream.Context()
+	if _, err := s.engagement(ctx, req.GetEngagement()); err != nil {
+		return err
+	}
+	changes := s.Store.Dockets.Changes(ctx, state.Key{auth.From(ctx).Tenant, req.GetEngagement()})
+	var sent map[string]*firebreakv1.Hold
+	for {
+		all, err := s.holds(ctx, req.GetEngagement())
+		if err != nil {
+			return err
+		}
+		seen := map[string]*firebreakv1.Hold{}
+		for _, h := range all {
+			if seen[h.GetId()] = h; proto.Equal(h, sent[h.GetId()]) || (sent == nil && h.GetState() != docket.Pending) {
+				continue
+			}
+			content, err := s.holdContent(ctx, h.GetId())
+			if state.IgnoreNotFound(err) != nil {
+				return err
+			}
+			if err := stream.Send(&firebreakv1.WatchHoldsResponse{Hold: withContent(h, content)}); err != nil {
+				return err
+			}
+		}
+		sent = seen
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-changes:
+		case <-time.After(holdPoll):
+		}
+	}
+}
+
+// answer ends a pending hold, once that is in the evidence. amend may add to the docket, and returns the event.
+func (s *Server) answer(ctx context.Context, id, note string, outcome firebreakv1.HoldState,
+	amend func(*docket.Docket, *firebreakv1.Hold, *meshv1.HoldContent) (*firebreakv1.Event, error),
+) (h *firebreakv1.Hold, err error) {
+	caller := auth.From(ctx)
+	content, err := s.holdContent(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	log, err := s.Spool.Hold(caller.Tenant, content.GetEngagement())
+	if err != nil {
+		return nil, err
+	}
+	defer log.Release()
+	recorded := false
+	err = s.Store.Transact(ctx, func(tx *state.Tx) error {
+		d, err := docket.Read(s.Store, tx, state.Key{caller.Tenant, content.GetEngagement()})
+		if err == nil {
+			h, err = d.Hold(id)
+		}
+		if err != nil {
+			return err
+		}
+		if now := current(h).GetState(); now != docket.Pending {
+			word := strings.NewReplacer("hold_state_", "", "_", " ").Replace(strings.ToLower(now.String()))
+			return status.Errorf(codes.FailedPrecondition, "the hold %q is %s, and no longer waits for an answer", id, word)
+		}
+		h.DecidedBy, h.Note = caller.Token.GetId(), note
+		event, err := amend(d, h, content)
+		if err == nil && !recorded {
+			recorded, err = true, log.Commit(ctx, event)
+		}
+		d.End(h, outcome)
+		d.Save()
+		return err
+	})
+	if err != nil {
+		if recorded {
+			log.Append(&firebreakv1.Event{Kind: "hold.unchanged", Actor: caller.Token.GetId(), Reason: "the answer to " + id + " may not have taken effect: " + status.Convert(err).Message()})
+		}
+		return nil, err
+	}
+	return withContent(h, content), nil
+}
+
+func (s *Server) DenyHold(ctx context.Context, req *firebreakv1.DenyHoldRequest) (*firebreakv1.DenyHoldResponse, error) {
+	h, err := s.answer(ctx, req.GetId(), req.GetNote(), docket.Denied, func(_ *docket.Docket, h *firebreakv1.Hold, _ *meshv1.HoldContent) (*firebreakv1.Event, error) {
+		return docket.Event("hold.deny", h), nil
+	})
+	return &firebreakv1.DenyHoldResponse{Hold: h}, err
+}

@@ -1,0 +1,99 @@
+package api
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+func (s *Server) SetSecret(ctx context.Context, req *firebreakv1.SetSecretRequest) (*firebreakv1.SetSecretResponse, error) {
+	secret, err := s.Fleet.Keys.SetSecret(ctx, state.Key{auth.From(ctx).Tenant, req.GetName()}, req.GetValue())
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.SetSecretResponse{Secret: secret}, s.spread(ctx, "secret.set", req.GetName())
+}
+
+func (s *Server) DeleteSecret(ctx context.Context, req *firebreakv1.DeleteSecretRequest) (*firebreakv1.DeleteSecretResponse, error) {
+	if err := s.Store.Secrets.Delete(ctx, state.Key{auth.From(ctx).Tenant, req.GetName()}); err != nil {
+		return nil, err
+	}
+	return &firebreakv1.DeleteSecretResponse{}, s.spread(ctx, "secret.delete", req.GetName())
+}
+
+// spread records a change in each running engagement that uses the secret, and has its proxies take it up.
+func (s *Server) spread(ctx context.Context, kind, name string) error {
+	caller := auth.From(ctx)
+	for entry, err := range s.Store.Engagements.List(ctx, state.Key{caller.Tenant}, "") {
+		if err != nil {
+			return err
+		}
+		e := entry.Record
+		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING ||
+			!slices.ContainsFunc(e.GetCredentials(), func(c *firebreakv1.Credential) bool { return c.GetSecret() == name }) {
+			continue
+		}
+		if err := s.Fleet.Record(ctx, caller.Tenant, e.GetName(), &firebreakv1.Event{Kind: kind, Actor: caller.Token.GetId(), Reason: name}); err != nil {
+			return err
+		}
+		_ = s.flush(ctx, e.GetName()) // A proxy that missed this sees the change in etcd, or stalls.
+	}
+	return nil
+}
+
+func (s *Server) ListSecrets(ctx context.Context, req *firebreakv1.ListSecretsRequest) (*firebreakv1.ListSecretsResponse, error) {
+	records, next, err := page(ctx, s.Store.Secrets, state.Key{auth.From(ctx).Tenant}, req, nil)
+	reply := &firebreakv1.ListSecretsResponse{NextPageToken: next}
+	for _, record := range records {
+		reply.Secrets = append(reply.Secrets, record.GetSecret())
+	}
+	return reply, err
+}
+
+// noteMissingSecrets is for a reply alone, since they may be set at any time.
+func (s *Server) noteMissingSecrets(ctx context.Context, e *firebreakv1.Engagement) {
+	for _, c := range e.GetCredentials() {
+		if revision, err := s.Store.Secrets.Revision(ctx, state.Key{e.GetTenant(), c.GetSecret()}); err == nil && revision == 0 {
+			e.Notices = append(e.Notices, fmt.Sprintf("the credential %s needs `firebreak secret set %s`", c.GetName(), c.GetSecret()))
+		}
+	}
+}
+
+func (s *Server) GetKeys(ctx context.Context, req *meshv1.GetKeysRequest) (*meshv1.GetKeysResponse, error) {
+	proxy, err := rpc.Peer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	claims, err := s.Store.Claims.All(ctx, state.Key{proxy.Instance})
+	if err != nil {
+		return nil, err
+	}
+	for _, claim := range claims {
+		if claim.GetTenant() != req.GetTenant() {
+			continue
+		}
+		sandbox, err := s.Store.Sandboxes.Get(ctx, state.Key{claim.GetTenant(), claim.GetSandbox()})
+		if state.IgnoreNotFound(err) != nil {
+			return nil, err
+		}
+		if sandbox.GetEngagement() == req.GetEngagement() {
+			e, err := s.Store.Engagements.Get(ctx, state.Key{req.GetTenant(), req.GetEngagement()})
+			if err != nil {
+				return nil, err
+			}
+			return s.Fleet.Keys.Unseal(ctx, e)
+		}
+	}
+	return nil, status.Errorf(codes.FailedPrecondition, "the host %q has no sandbox of that engagement", proxy.Instance)
+}
