@@ -99,12 +99,3 @@ func (c *compiler) window(w *firebreakv1.Window) policy.Window {
 func limitOf(l *firebreakv1.Limit) policy.Limit {
 	return policy.Limit{Packets: l.GetPacketsPerSecond(), Connections: l.GetConnectionsPerSecond(), Requests: l.GetRequestsPerSecond(), Egress: l.GetEgressBytes()}
 }
-
-// Reaches reports whether a URL's host and port are in scope or on a listed channel, windows aside.
-func Reaches(e *policy.Engagement, url string) bool {
-	d, err := scope.ParseDestination(url)
-	always := *e
-	always.Windows, always.Site.Networks, d.Path = nil, policy.AllPrivateNetworks(), ""
-	decision := policy.Decide(&always, policy.FlowTo(d, time.Time{}))
-	return err == nil && decision.Allowed() && decision.Channel != policy.ChannelInternet
-}

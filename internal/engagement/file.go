@@ -90,10 +90,27 @@ func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Enga
 var namesExpiry = regexp.MustCompile(`(?m)(^|[{,])\s*["']?expires["']?\s*:`)
 
 // Resembles tells an engagement file, even a faulty one, from a scope file.
-func Resembles(filename, text string) bool {
+func Resembles(filename string, data []byte) bool {
+	text, err := Decode(filename, data)
+	if err != nil {
+		text = string(data)
+	}
 	var top struct{ Name, Scope yaml.Node }
 	return slices.Contains([]string{".yaml", ".yml"}, strings.ToLower(filepath.Ext(filename))) || namesExpiry.MatchString(text) ||
-		(yaml.Unmarshal([]byte(text), &top) == nil && top.Name.Kind == yaml.ScalarNode && top.Scope.Kind == yaml.MappingNode)
+		(err == nil && yaml.Unmarshal([]byte(text), &top) == nil && top.Name.Kind == yaml.ScalarNode && top.Scope.Kind == yaml.MappingNode)
+}
+
+// ParseScopeFile reads a scope file as the engagement that has its scope and nothing else.
+func ParseScopeFile(filename string, data []byte, now time.Time) (*firebreakv1.Engagement, error) {
+	found, err := scopefile.Parse(filename, data)
+	if err != nil {
+		return nil, err
+	}
+	e := &firebreakv1.Engagement{
+		ExpireTime: timestamppb.New(now.Add(MaxLifetime)), Notices: found.Notices,
+		Scope: &firebreakv1.Scope{Include: spell(found.Include), Exclude: spell(found.Exclude)},
+	}
+	return e, addNotices(e)
 }
 
 func (r *reader) readScope(node *yaml.Node, e *firebreakv1.Engagement, load Loader) {

@@ -39,6 +39,8 @@ func addNotices(e *firebreakv1.Engagement) error {
 	}
 	if len(compiled.Include.Rules()) == 0 {
 		e.Notices = append(e.Notices, "the scope is empty, so no target is reachable")
+	}
+	if len(compiled.Include.Rules()) == 0 || e.GetName() == "" { // A scope file alone has no terms.
 		return nil
 	}
 	if compiled.Channels[policy.ChannelTarget].Mutating == policy.Hold {

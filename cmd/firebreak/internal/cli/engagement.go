@@ -12,24 +12,39 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/scopefile"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
-// readEngagementFile reads a file, or for "-" standard input.
-func readEngagementFile(path string) (string, error) {
+// readInput reads a file, or for "-" standard input, to just past the largest that may be parsed.
+func readInput(path string) ([]byte, error) {
 	file := os.Stdin
 	if path != "-" {
 		var err error
 		if file, err = os.Open(path); err != nil {
-			return "", err
+			return nil, err
 		}
 		defer file.Close()
 	}
-	data, err := io.ReadAll(io.LimitReader(file, engagement.MaxFileBytes+1))
+	return io.ReadAll(io.LimitReader(file, max(engagement.MaxFileBytes, scopefile.MaxBytes)+1))
+}
+
+// withScopeFile decodes an engagement file, and reads the scope file that it names.
+func withScopeFile(path string, data []byte) (*firebreakv1.EngagementFile, error) {
+	text, err := engagement.Decode(path, data)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	return engagement.Decode(path, data)
+	return firebreak.WithScopeFile(path, text)
+}
+
+// parseLocally reads a file as the server will.
+func parseLocally(file *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error) {
+	load := engagement.NoLoader
+	if file.ScopeFile != nil {
+		load = func(string) ([]byte, error) { return file.GetScopeFile(), nil }
+	}
+	return engagement.Parse(file.GetFilename(), file.GetText(), time.Now(), load)
 }
 
 func (a *app) engagement() *cobra.Command {
@@ -40,10 +55,11 @@ func (a *app) engagement() *cobra.Command {
 		}
 		e := reply.GetEngagement()
 		lines := details("name", e.GetName(), "state", word(e.GetState()), "expires", when(e.GetExpireTime()),
-			"authorized by", e.GetAuthorizedBy(), "policy version", fmt.Sprint(e.GetPolicyVersion()))
+			"authorized by", e.GetAuthorizedBy(), "environment", e.GetEnvironment(), "policy version", fmt.Sprint(e.GetPolicyVersion()))
 		for _, rule := range rulesOf(e) {
 			lines = append(lines, details(rule[0], rule[1])...)
 		}
+		lines = append(lines, termsOf(e)...)
 		for _, notice := range e.GetNotices() {
 			lines = append(lines, details("note", notice)...)
 		}
@@ -62,8 +78,8 @@ func (a *app) engagement() *cobra.Command {
 		return a.result(e)
 	})
 	return group("engagement", "Manage authorised tests",
-		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagement),
-		a.sendFile("update", "Replace an engagement's scope and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagement),
+		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagementFrom),
+		a.sendFile("update", "Replace an engagement's scope, terms and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagementFrom),
 		show, all, end)
 }
 
@@ -79,23 +95,27 @@ func rulesOf(e *firebreakv1.Engagement) [][2]string {
 	return rules
 }
 
-func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.Context, string, string) (*firebreakv1.Engagement, error)) *cobra.Command {
+func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.Context, *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error)) *cobra.Command {
 	var path string
 	use, most := verb+" -f FILE", 0
 	if verb == "update" {
 		use, most = "update [NAME] -f FILE", 1
 	}
 	cmd := a.call(use, short, 0, most, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		text, err := readEngagementFile(path)
+		data, err := readInput(path)
+		if err != nil {
+			return err
+		}
+		file, err := withScopeFile(path, data)
 		if err != nil {
 			return err
 		}
 		if len(args) == 1 {
-			if e, err := engagement.Parse(path, text, time.Now(), engagement.NoLoader); err == nil && e.GetName() != args[0] {
+			if e, err := parseLocally(file); err == nil && e.GetName() != args[0] {
 				return fmt.Errorf("%s describes %q, not %q", path, e.GetName(), args[0])
 			}
 		}
-		e, err := send(client, ctx, path, text)
+		e, err := send(client, ctx, file)
 		if err != nil {
 			return err
 		}

@@ -9,20 +9,40 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/policy"
-	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
-func parseEngagementFile(path string) (*firebreakv1.Engagement, error) {
-	text, err := readEngagementFile(path)
+// parseEither reads an engagement file or a scope file.
+func parseEither(path string) (*firebreakv1.Engagement, error) {
+	data, err := readInput(path)
 	if err != nil {
 		return nil, err
 	}
-	return engagement.Parse(path, text, time.Now(), engagement.NoLoader)
+	if !engagement.Resembles(path, data) {
+		return engagement.ParseScopeFile(path, data, time.Now())
+	}
+	file, err := withScopeFile(path, data)
+	if err != nil {
+		return nil, err
+	}
+	return parseLocally(file)
+}
+
+// readScope is parseEither, and prints the notices. With --json they are objects, as errors are.
+func (a *app) readScope(path string) (*firebreakv1.Engagement, error) {
+	e, err := parseEither(path)
+	for _, notice := range e.GetNotices() {
+		if a.json {
+			_ = writeJSON(a.stderr, object{{"notice", notice}})
+		} else {
+			a.tell("note: %s", notice)
+		}
+	}
+	return e, err
 }
 
 func (a *app) scope() *cobra.Command {
-	show := command("show FILE", "Show an engagement file's scope as it is understood, a rule a line", 1, 1, func(_ context.Context, args []string) error {
-		e, err := parseEngagementFile(args[0])
+	show := command("show FILE", "Show an engagement file's or a scope file's scope as it is understood, a rule a line", 1, 1, func(_ context.Context, args []string) error {
+		e, err := a.readScope(args[0])
 		if err != nil {
 			return err
 		}
@@ -34,7 +54,7 @@ func (a *app) scope() *cobra.Command {
 		return nil
 	})
 	check := command("check FILE DEST...", "Say whether destinations are in scope and why, with no network", 2, many, func(_ context.Context, args []string) error {
-		e, err := parseEngagementFile(args[0])
+		e, err := a.readScope(args[0])
 		if err != nil {
 			return err
 		}
@@ -44,14 +64,9 @@ func (a *app) scope() *cobra.Command {
 		}
 		compiled.Site.Networks = policy.AllPrivateNetworks() // As under dev.
 		for _, text := range args[1:] {
-			d := policy.Decision{Verdict: policy.Deny}
-			if destination, err := scope.ParseDestination(text); err != nil {
-				d.Reason = "it cannot be read: " + err.Error()
-			} else {
-				d = policy.Decide(compiled, policy.FlowTo(destination, time.Now()))
-			}
+			in, d := engagement.Check(compiled, text, time.Now())
 			answer := "out"
-			if d.Allowed() {
+			if in {
 				answer = "in"
 			}
 			o := object{{"id", text}, {"scope", answer}, {"verdict", d.Verdict}, {"channel", d.Channel}, {"reason", d.Reason}}

@@ -1,0 +1,105 @@
+package cli
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+// termsOf describes how an engagement's traffic is mediated, a term a line.
+func termsOf(e *firebreakv1.Engagement) (lines []string) {
+	add := func(label string, values ...string) {
+		for _, value := range values {
+			lines = append(lines, details(label, value)...)
+		}
+	}
+	add("dedicated", e.GetScope().GetDedicated()...)
+	for _, c := range e.GetChannels() {
+		add("channel", c.GetName()+": "+inWords("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque()))
+		add("  host", c.GetHosts()...)
+		add("  address", c.GetAddresses()...)
+		add("  path", c.GetPaths()...)
+		add("  header", c.GetHeader())
+		for _, rule := range c.GetRules() {
+			add("  rule", rule.GetTreat()+" when "+rule.GetWhen())
+		}
+		add("  limit", limitTerms("", c.GetLimits()))
+	}
+	add("passthrough", e.GetTls().GetPassthrough()...)
+	for _, pin := range e.GetTls().GetPins() {
+		add("pin", pin.GetHost()+" "+pin.GetSha256())
+	}
+	for _, w := range e.GetWindows() {
+		add("window", windowTerms(w))
+	}
+	for _, c := range e.GetCredentials() {
+		add("credential", credentialTerms(c))
+	}
+	for _, g := range e.GetGrants() {
+		add("grant", grantTerms(g))
+	}
+	if e.GetHoldTimeout() != nil {
+		add("hold timeout", e.GetHoldTimeout().AsDuration().String())
+	}
+	add("limit", limitTerms("", e.GetLimits().GetTotal()), limitTerms("each target: ", e.GetLimits().GetPerTarget()))
+	for _, limit := range e.GetLimits().GetTargets() {
+		add("limit", limitTerms(limit.GetHost()+": ", limit))
+	}
+	return lines
+}
+
+// inWords joins pairs of label and value, leaving out empty values.
+func inWords(pairs ...string) string {
+	var parts []string
+	for pair := range slices.Chunk(pairs, 2) {
+		if pair[1] != "" {
+			parts = append(parts, pair[0]+" "+pair[1])
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+func limitTerms(owner string, l *firebreakv1.Limit) string {
+	var parts []string
+	units := []string{"packets a second", "connections a second", "requests a second", "bytes in all"}
+	for i, n := range []float64{l.GetPacketsPerSecond(), l.GetConnectionsPerSecond(), l.GetRequestsPerSecond(), float64(l.GetEgressBytes())} {
+		if n > 0 {
+			parts = append(parts, strconv.FormatFloat(n, 'f', -1, 64)+" "+units[i])
+		}
+	}
+	if parts == nil {
+		return ""
+	}
+	return owner + strings.Join(parts, ", ")
+}
+
+func windowTerms(w *firebreakv1.Window) string {
+	if w.GetZone() == "" {
+		return when(w.GetStartTime()) + " to " + when(w.GetEndTime())
+	}
+	clock := func(minute uint32) string { return fmt.Sprintf("%02d:%02d", minute/60, minute%60) }
+	return fmt.Sprintf("%s %s to %s %s", strings.Join(w.GetDays(), ","), clock(w.GetOpenMinute()), clock(w.GetCloseMinute()), w.GetZone())
+}
+
+func credentialTerms(c *firebreakv1.Credential) string {
+	text := c.GetName() + ": " + inWords("host", c.GetHost(), "identity", c.GetIdentity(), "secret", c.GetSecret(), "as", c.GetAs(), "username", c.GetUsername(),
+		"header", c.GetHeader(), "cookie", c.GetCookie(), "query", c.GetQuery(), "form", c.GetForm(), "json", c.GetJson(), "oauth", c.GetOauth().GetTokenUrl())
+	if c.GetAlways() {
+		text += ", always"
+	}
+	return text
+}
+
+func grantTerms(g *firebreakv1.Grant) string {
+	text := g.GetMatch()
+	if g.GetCount() > 0 {
+		text += ", " + counted(g.GetCount(), "request")
+	}
+	if g.GetExpireTime() != nil {
+		text += ", until " + when(g.GetExpireTime())
+	}
+	return text
+}
