@@ -122,6 +122,12 @@ func (c *Client) ListSecrets(ctx context.Context) iter.Seq2[*firebreakv1.Secret,
 	})
 }
 
+// DeleteSecret removes one. The credentials that use it stop working.
+func (c *Client) DeleteSecret(ctx context.Context, name string) error {
+	_, err := c.Secrets.DeleteSecret(ctx, &firebreakv1.DeleteSecretRequest{Name: name})
+	return err
+}
+
 // Events yields an engagement's evidence in order. With req.Follow it goes on until ctx ends.
 func (c *Client) Events(ctx context.Context, req *firebreakv1.StreamEventsRequest) iter.Seq2[*firebreakv1.Event, error] {
 	return func(yield func(*firebreakv1.Event, error) bool) {

@@ -35,7 +35,7 @@ func (a *app) events() *cobra.Command {
 	flags.StringVarP(&req.Engagement, "engagement", "e", "", "whose evidence")
 	flags.BoolVarP(&req.Follow, "follow", "f", false, "wait for new events")
 	flags.StringVar(&req.Sandbox, "sandbox", "", "only this sandbox's")
-	flags.StringSliceVar(&req.Kinds, "kind", nil, "only these kinds, such as flow, dns, command or file")
+	flags.StringSliceVar(&req.Kinds, "kind", nil, "only these kinds, such as http, hold, flow, dns or command")
 	flags.Uint64Var(&req.AfterId, "after", 0, "start after the event with this id")
 	flags.BoolVar(&req.Late, "late", false, "instead, what arrived after the engagement was closed")
 	required(cmd, "engagement")
@@ -61,15 +61,23 @@ func eventLine(e *firebreakv1.Event) string {
 		vm := detail.Vm
 		parts = []string{
 			labelled("from", cmp.Or(vm.GetSnapshot(), vm.GetTemplate())), labelled("on", vm.GetNode()), vm.GetDriver(), vm.GetIsolation(),
-			labelled("lineage", strings.Join(vm.GetLineage(), " > ")),
+			labelled("lineage", strings.Join(vm.GetLineage(), " > ")), labelled("as", vm.GetIdentity()),
 		}
 	case *firebreakv1.Event_Snapshot:
 		parts = []string{detail.Snapshot.GetId(), detail.Snapshot.GetName(), labelled("on", detail.Snapshot.GetNode())}
 		for _, from := range slices.Sorted(maps.Keys(detail.Snapshot.GetReceived())) {
 			parts = append(parts, fmt.Sprintf("[%s from %s]", counted(detail.Snapshot.GetReceived()[from], "byte"), from))
 		}
+	case *firebreakv1.Event_Exchange:
+		parts = exchangeParts(e, detail.Exchange)
+	case *firebreakv1.Event_Tls:
+		parts = tlsParts(e, detail.Tls)
+	case *firebreakv1.Event_Hold:
+		parts = holdParts(e, detail.Hold)
 	default:
-		if e.GetPolicyVersion() > 0 {
+		if e.GetKind() == "capture" {
+			parts = bodyParts(e)
+		} else if e.GetPolicyVersion() > 0 {
 			parts = []string{fmt.Sprint("version ", e.GetPolicyVersion())}
 		}
 	}
@@ -116,8 +124,51 @@ func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
 	} else if c.GetSignal() != 0 {
 		parts = append(parts, fmt.Sprint(c.GetSignal()))
 	}
+	return append(parts, bodyParts(e)...)
+}
+
+func bodyParts(e *firebreakv1.Event) (parts []string) {
 	for _, body := range e.GetBodies() {
-		parts = append(parts, fmt.Sprintf("[%s: %s]", body.GetName(), counted(body.GetSize(), "byte")))
+		if !strings.HasSuffix(body.GetName(), "_head") {
+			parts = append(parts, fmt.Sprintf("[%s: %s]", body.GetName(), counted(body.GetSize(), "byte")))
+		}
+	}
+	return parts
+}
+
+func exchangeParts(e *firebreakv1.Event, x *firebreakv1.ExchangeDetail) []string {
+	parts := []string{e.GetVerdict(), e.GetChannel(), brief(x.GetMethod()), brief(cmp.Or(x.GetUrl(), e.GetDestination()))}
+	if x.GetStatus() != 0 {
+		parts = append(parts, fmt.Sprint(x.GetStatus()))
+	}
+	if x.GetDurationMicros() != 0 {
+		parts = append(parts, fmt.Sprintf("in %.1fms", float64(x.GetDurationMicros())/1000))
+	}
+	return append(append(parts, bodyParts(e)...),
+		x.GetHold(), x.GetGrant(), labelled("with", strings.Join(x.GetCredentials(), ", ")), labelled("failed:", x.GetFailure()))
+}
+
+func tlsParts(e *firebreakv1.Event, t *firebreakv1.TLSDetail) []string {
+	parts := []string{
+		e.GetVerdict(), e.GetDestination(), labelled("as", brief(t.GetServerName())), t.GetVersion(), brief(t.GetProtocol()),
+		labelled("issuer", brief(t.GetIssuer())), labelled("sha256", fmt.Sprintf("%.12s", t.GetSha256())), labelled("with", t.GetCredential()),
+	}
+	if t.GetPinned() {
+		parts = append(parts, "pinned")
+	}
+	return append(parts, labelled("bad certificate:", t.GetProblem()))
+}
+
+func holdParts(e *firebreakv1.Event, h *firebreakv1.HoldDetail) []string {
+	parts := []string{h.GetId(), e.GetVerdict(), labelled("by", e.GetActor()), brief(h.GetMethod()), brief(h.GetUrl()), h.GetGrant()}
+	if h.GetMatch() != "" {
+		parts = append(parts, "for "+brief(h.GetMatch()))
+	}
+	if h.GetCount() > 0 {
+		parts = append(parts, counted(h.GetCount(), "request"))
+	}
+	if h.GetExpireTime() != nil {
+		parts = append(parts, "until "+when(h.GetExpireTime()))
 	}
 	return parts
 }

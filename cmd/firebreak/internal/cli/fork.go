@@ -23,6 +23,7 @@ func (a *app) fork() *cobra.Command {
 			req.Source = &firebreakv1.ForkSandboxRequest_Sandbox{Sandbox: args[0]}
 		}
 		req.Ttl, req.Persistent, req.Metadata, req.RequestId = launch.ttl, launch.persistent, launch.metadata, launch.requestID
+		req.Identity, req.Capture = launch.identity, launch.capture
 		if req.Placement, err = launch.placement(); err != nil {
 			return err
 		}
@@ -44,6 +45,7 @@ func (a *app) fork() *cobra.Command {
 	})
 	cmd.Flags().Uint32VarP(&req.Count, "count", "n", 1, "how many, up to 256")
 	cmd.Flags().StringVarP(&req.Engagement, "engagement", "e", "", "where to find a snapshot by its name")
+	cmd.Flags().BoolVar(&req.KeepIdentity, "keep-identity", false, "give them the identity of the sandbox that they are copies of")
 	addLaunchFlags(cmd, launch)
 	return cmd
 }

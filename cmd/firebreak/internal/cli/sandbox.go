@@ -22,9 +22,13 @@ func (a *app) sandbox() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		var capture string
+		if s.GetCapture() {
+			capture = "on"
+		}
 		return a.result(s, details("id", s.GetId(), "state", word(s.GetState()), "reason", s.GetStateReason(),
 			"engagement", s.GetEngagement(), "template", s.GetTemplate(), "parent", s.GetParent(), "snapshot", s.GetSnapshot(),
-			"node", s.GetNode(), "driver", s.GetDriver(), "isolation", word(s.GetIsolation()),
+			"node", s.GetNode(), "driver", s.GetDriver(), "isolation", word(s.GetIsolation()), "identity", s.GetIdentity(), "capture", capture,
 			"created", when(s.GetCreateTime()), "expires", when(s.GetExpireTime()), "metadata", pairsText(s.GetMetadata()))...)
 	})
 	show.Aliases = []string{"get"}
@@ -52,9 +56,10 @@ func (a *app) deleteEach(ids []string, remove func(id string) error) error {
 // launchFlags are those that create and fork share.
 type launchFlags struct {
 	ttl                 *durationpb.Duration
-	persistent          bool
+	persistent, capture bool
 	metadata, labels    map[string]string
 	strategy, requestID string
+	identity            string
 }
 
 func addLaunchFlags(cmd *cobra.Command, f *launchFlags) {
@@ -65,6 +70,8 @@ func addLaunchFlags(cmd *cobra.Command, f *launchFlags) {
 	flags.VarP(pairsFlag(f.metadata), "metadata", "m", "a label to find it by; repeatable")
 	flags.StringVar(&f.strategy, "placement", "", "pack or spread (default: spread from a template, and otherwise pack)")
 	flags.Var(pairsFlag(f.labels), "node-label", "a label that its host must have; repeatable")
+	flags.StringVar(&f.identity, "identity", "", "whose credentials it may use, beside those that have no identity")
+	flags.BoolVar(&f.capture, "capture", false, "put its packets in the evidence")
 	flags.StringVar(&f.requestID, "request-id", "", "makes a retry return what the first try made")
 }
 
@@ -83,6 +90,7 @@ func (a *app) sandboxCreate() *cobra.Command {
 	req, launch := &firebreakv1.CreateSandboxRequest{}, &launchFlags{}
 	cmd := a.call("create -e NAME", "Start a sandbox and print its id", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) (err error) {
 		req.Ttl, req.Persistent, req.Metadata, req.RequestId = launch.ttl, launch.persistent, launch.metadata, launch.requestID
+		req.Identity, req.Capture = launch.identity, launch.capture
 		if req.Placement, err = launch.placement(); err != nil {
 			return err
 		}

@@ -1,0 +1,96 @@
+package cli
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/har"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/pcapng"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+// An exporter writes a file from the events of some kind after some id, and counts its records.
+type exporter func(w io.Writer, events func(kind string, after uint64) iter.Seq2[*firebreakv1.Event, error]) (uint64, error)
+
+func (a *app) evidence() *cobra.Command {
+	archive := a.export("har -e NAME", "Export requests and responses as HAR 1.2", "requests", har.Write)
+	capture := a.export("pcap -e NAME -o FILE", "Export the packets of sandboxes made with --capture, as pcapng", "packets", pcapng.Write)
+	required(capture, "output")
+	capture.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if cmd.Flag("output").Value.String() == "-" && isTerminal(os.Stdout) {
+			return errors.New("a capture is not text; give -o FILE, or pipe it to `tshark -r -`")
+		}
+		return nil
+	}
+	return group("evidence", "Export an engagement's evidence for other tools", archive, capture)
+}
+
+func (a *app) export(use, short, records string, write exporter) *cobra.Command {
+	var engagement, sandbox, path string
+	cmd := a.call(use, short, 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		// This also finds a mistaken name before anything is written.
+		var gaps uint64
+		for _, err := range client.Events(ctx, &firebreakv1.StreamEventsRequest{Engagement: engagement, Kinds: []string{"gap"}}) {
+			if gaps++; err != nil {
+				return err
+			}
+		}
+		var n uint64
+		err := writeOutput(path, func(w io.Writer) (err error) {
+			buffered := bufio.NewWriter(w)
+			n, err = write(buffered, func(kind string, after uint64) iter.Seq2[*firebreakv1.Event, error] {
+				return client.Events(ctx, &firebreakv1.StreamEventsRequest{Engagement: engagement, Sandbox: sandbox, Kinds: []string{kind}, AfterId: after})
+			})
+			if err != nil {
+				return err
+			}
+			return buffered.Flush()
+		})
+		if err == nil && gaps > 0 && !a.json {
+			a.tell("%s may be missing: the log has %s; see `firebreak events --kind gap`", records, counted(gaps, "gap"))
+		}
+		if err != nil || path == "" || path == "-" {
+			return err
+		}
+		return a.result(object{{"id", path}, {records, n}, {"gaps", gaps}})
+	})
+	cmd.Flags().StringVarP(&engagement, "engagement", "e", "", "whose evidence")
+	cmd.Flags().StringVar(&sandbox, "sandbox", "", "only this sandbox's")
+	cmd.Flags().StringVarP(&path, "output", "o", "", `the file to write, or "-" for standard output`)
+	required(cmd, "engagement")
+	return cmd
+}
+
+// writeOutput leaves a private file that is whole, or else what was there before.
+func writeOutput(path string, write func(io.Writer) error) error {
+	if path == "" || path == "-" {
+		stdout, flush := guarded(os.Stdout)
+		defer flush()
+		return write(stdout)
+	}
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() { // Such as a pipe, or /dev/stdout.
+		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+		if err != nil {
+			return err
+		}
+		return errors.Join(write(file), file.Close())
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), ".firebreak-")
+	if err != nil {
+		return fmt.Errorf("writing %s: %w", path, errors.Unwrap(err))
+	}
+	defer os.RemoveAll(file.Name())
+	if err := errors.Join(write(file), file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), path)
+}
