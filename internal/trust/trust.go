@@ -1,33 +1,35 @@
 // Package trust makes the programs in a guest trust an engagement's CA, with no flags. Each kind looks
-// in a place of its own.
+// in a place of its own. They go on trusting the image's CAs, for TLS that is passed through.
 package trust
 
 import (
 	"bytes"
-	"crypto/sha1"
 	"encoding/base64"
-	"encoding/binary"
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
-	"unicode/utf16"
 )
 
 const (
 	// CAFile holds the CA alone, in PEM.
 	CAFile = "/etc/firebreak/ca.pem"
+	// BundleFile holds the image's CAs, and then that one.
+	BundleFile = "/etc/ssl/certs/ca-certificates.crt"
 
-	bundleFile   = "/etc/ssl/certs/ca-certificates.crt"
 	javaFile     = "/etc/firebreak/truststore.jks"
 	chromiumFile = "/etc/firebreak/chromium.json"
+
+	// maxFileBytes bounds what is read of files that a workload may have replaced.
+	maxFileBytes = 4 << 20
 )
 
 // Variables are for programs that bring a list of CAs of their own.
 var Variables = map[string]string{
-	"SSL_CERT_FILE": bundleFile, "REQUESTS_CA_BUNDLE": bundleFile, "PIP_CERT": bundleFile, "CURL_CA_BUNDLE": bundleFile,
-	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": bundleFile, "NODE_EXTRA_CA_CERTS": CAFile, "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=" + javaFile,
+	"SSL_CERT_FILE": BundleFile, "REQUESTS_CA_BUNDLE": BundleFile, "PIP_CERT": BundleFile, "CURL_CA_BUNDLE": BundleFile,
+	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": BundleFile, "NODE_EXTRA_CA_CERTS": CAFile, "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=" + javaFile,
 }
 
 var links = map[string]string{
@@ -38,63 +40,103 @@ var links = map[string]string{
 	"/etc/opt/chrome_for_testing/policies/managed/firebreak.json": chromiumFile,
 }
 
-// Prepare does, below root, the part that needs no CA. A template has then done the slow part once,
-// which is copying the bundle out of its image.
-func Prepare(root string) error {
+// A Store is a guest's files, open and waiting for a CA. A template's memory holds one, so each new
+// sandbox needs only four small writes. It is for one goroutine at a time.
+type Store struct {
+	root string
+	// Each is nil if it could not be opened, and is otherwise at the place where the CA goes.
+	bundle, ca, java, chromium *os.File
+	keys                       keyStore
+	installed                  []byte
+}
+
+// Open does, below root, all that needs no CA, and takes out any that was installed before. An error
+// names the files that will be left out; the Store works for the rest.
+func Open(root string) (*Store, error) {
+	s := &Store{root: root}
+	return s, s.open()
+}
+
+func (s *Store) open() error {
 	var errs []error
-	for _, name := range []string{bundleFile, CAFile, javaFile, chromiumFile} {
-		errs = append(errs, os.MkdirAll(filepath.Dir(root+name), 0o755), appendTo(root+name, nil))
+	read := func(name string) (*os.File, []byte) {
+		file, text, err := openFile(s.root + name)
+		errs = append(errs, err)
+		return file, text
 	}
+	var roots, old []byte
+	s.bundle, roots = read(BundleFile)
+	s.ca, old = read(CAFile)
+	s.java, _ = read(javaFile)
+	s.chromium, _ = read(chromiumFile)
+
+	if block, _ := pem.Decode(old); block != nil {
+		roots = bytes.ReplaceAll(roots, pem.EncodeToMemory(block), nil)
+	}
+	if len(roots) > 0 && !bytes.HasSuffix(roots, []byte("\n")) {
+		roots = append(roots, '\n')
+	}
+	errs = append(errs, rewrite(s.bundle, roots), rewrite(s.ca, nil), rewrite(s.java, s.keys.begin(roots)), rewrite(s.chromium, nil))
+
 	for name, target := range links {
-		if errs = append(errs, os.MkdirAll(filepath.Dir(root+name), 0o755)); !isLink(root + name) {
-			errs = append(errs, os.Symlink(target, root+name))
+		if _, absent := os.Lstat(s.root + name); absent != nil {
+			errs = append(errs, os.MkdirAll(filepath.Dir(s.root+name), 0o755), os.Symlink(target, s.root+name))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func isLink(path string) bool {
-	_, err := os.Readlink(path)
-	return err == nil
-}
-
-// Install adds a CA, given in DER, after Prepare. It does nothing if that is there already.
-func Install(root string, der []byte) error {
-	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
-	if old, _ := os.ReadFile(root + CAFile); bytes.Equal(old, text) {
+// Install adds a CA, given in DER, in place of any other. A copy of a guest has it already.
+func (s *Store) Install(der []byte) error {
+	if bytes.Equal(der, s.installed) {
 		return nil
 	}
-	return errors.Join(
-		appendTo(root+bundleFile, append([]byte("\n"), text...)),
-		os.WriteFile(root+javaFile, keyStore(der), 0o644),
-		os.WriteFile(root+chromiumFile, fmt.Appendf(nil, "{\"CACertificates\": [%q]}\n", base64.StdEncoding.EncodeToString(der)), 0o644),
-		os.WriteFile(root+CAFile, text, 0o644),
-	)
+	var errs []error
+	if s.installed != nil {
+		errs = append(errs, s.open())
+	}
+	s.installed = der
+	finish := func(file *os.File, data []byte) {
+		if file != nil {
+			_, err := file.Write(data)
+			errs = append(errs, err, file.Close())
+		}
+	}
+	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
+	finish(s.ca, text)
+	finish(s.bundle, text)
+	finish(s.java, s.keys.end(der))
+	finish(s.chromium, []byte(`{"CACertificates": ["`+base64.StdEncoding.EncodeToString(der)+"\"]}\n"))
+	return errors.Join(errs...)
 }
 
-func appendTo(path string, data []byte) error {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+func openFile(path string) (*os.File, []byte, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return nil, nil, err
+	}
+	// Reading a pipe or a device might never end.
+	if info, err := os.Stat(path); err == nil && (!info.Mode().IsRegular() || info.Size() > maxFileBytes) {
+		return nil, nil, fmt.Errorf("%s is not a regular file of at most %d bytes", path, maxFileBytes)
+	}
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o644)
 	if err != nil {
+		return nil, nil, err
+	}
+	text, err := io.ReadAll(file)
+	if err != nil {
+		return nil, nil, errors.Join(err, file.Close())
+	}
+	return file, text, nil
+}
+
+// rewrite writes over the blocks that a file has, which a full disk allows.
+func rewrite(file *os.File, data []byte) error {
+	if file == nil {
+		return nil
+	}
+	if _, err := file.Seek(0, io.SeekStart); err != nil {
 		return err
 	}
-	_, err = file.Write(data)
-	return errors.Join(err, file.Close())
-}
-
-// keyStore returns Java's JKS with one trusted certificate, under its customary password.
-func keyStore(der []byte) []byte {
-	const magic, version, entries, trustedCertificate = 0xfeedfeed, 2, 1, 2
-	big := binary.BigEndian
-	text := func(to []byte, s string) []byte { return append(big.AppendUint16(to, uint16(len(s))), s...) }
-	var store, sealed []byte
-	for _, n := range []uint32{magic, version, entries, trustedCertificate} {
-		store = big.AppendUint32(store, n)
-	}
-	store = text(big.AppendUint64(text(store, "firebreak"), 0), "X.509")
-	store = append(big.AppendUint32(store, uint32(len(der))), der...)
-	for _, c := range utf16.Encode([]rune("changeit")) {
-		sealed = big.AppendUint16(sealed, c)
-	}
-	sum := sha1.Sum(append(append(sealed, "Mighty Aphrodite"...), store...)) // The format's own salt.
-	return append(store, sum[:]...)
+	n, err := file.Write(data)
+	return errors.Join(err, file.Truncate(int64(n)))
 }

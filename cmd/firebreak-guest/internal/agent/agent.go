@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,8 +30,9 @@ type server struct {
 	hosts     *os.File
 	// random is opened once, since the workload may remove or replace its name.
 	random *os.File
-	// authority is the CA that has been installed.
-	authority []byte
+
+	trusting sync.Mutex
+	trust    *trust.Store
 }
 
 // Serve answers calls until the listener fails. Commands run in cgroups below cgroup.
@@ -47,9 +49,9 @@ func Serve(listener net.Listener, cgroup string) error {
 	if err != nil {
 		return err
 	}
-	_ = trust.Prepare("") // A full disk must not keep a guest from starting.
+	store, _ := trust.Open("") // A full disk must not keep a guest from starting.
 	known := &callers{Listener: listener}
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), random: random})
+	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), random: random, trust: store})
 	return s.Serve(known)
 }
 

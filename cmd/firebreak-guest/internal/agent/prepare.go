@@ -16,7 +16,6 @@ import (
 	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/archive"
-	"github.com/firebreak-dev/firebreak/internal/trust"
 )
 
 func (s *server) Freeze(context.Context, *guestv1.FreezeRequest) (*guestv1.FreezeResponse, error) {
@@ -36,8 +35,10 @@ func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*gue
 		return nil, toStatus(err)
 	}
 	// The workload can break these, and must not thereby keep its guest from starting.
-	if ca := req.GetAuthority(); len(ca) > 0 && !bytes.Equal(ca, s.authority) && trust.Install("", ca) == nil {
-		s.authority = ca
+	if ca := req.GetAuthority(); len(ca) > 0 {
+		s.trusting.Lock()
+		_ = s.trust.Install(ca)
+		s.trusting.Unlock()
 	}
 	if req.GetNewIdentity() {
 		_ = renewIdentity()
