@@ -29,7 +29,7 @@ var crashPoints = []struct {
 }{
 	{"launch.reserved", pki.Scheduler, "create"}, {"create.recorded", pki.NodeAgent, "create"}, {"create.spawned", pki.NodeAgent, "create"},
 	{"create.restored", pki.NodeAgent, "create"}, {"create.attached", pki.Proxy, "create"}, {"create.saved", pki.NodeAgent, "create"},
-	{"launch.started", pki.Scheduler, "create"}, {"evidence.stored", pki.Monitor, "create"},
+	{"launch.started", pki.Scheduler, "create"}, {"evidence.packed", pki.Monitor, "create"}, {"evidence.stored", pki.Monitor, "create"},
 
 	{"snapshot.reserved", pki.Scheduler, "snapshot"}, {"snapshot.paused", pki.NodeAgent, "snapshot"}, {"snapshot.written", pki.NodeAgent, "snapshot"},
 	{"snapshot.committed", pki.NodeAgent, "snapshot"}, {"snapshot.taken", pki.Scheduler, "snapshot"},

@@ -15,6 +15,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
@@ -109,6 +110,7 @@ func (s *Store) extend(t *tree, events []*firebreakv1.Event) (late []*firebreakv
 	if err := s.putBlob(t.name, &t.pack); err != nil {
 		return nil, err
 	}
+	fault.Point("evidence.packed")
 	root, err := tlog.TreeHash(t.size, t)
 	if err != nil {
 		return nil, err

@@ -15,7 +15,7 @@ import (
 
 // The data of bodies is kept apart from the log, in a directory of blobs that never change. One blob
 // has all that one batch brought, each piece once, and is named by the batch's first event. So a blob
-// costs one sync however many requests it has, and one whose batch was not committed is overwritten.
+// costs the same syncs however many requests it has.
 
 // maxBodyBytes is above any that a producer can send.
 const maxBodyBytes = 16 << 20
@@ -50,24 +50,28 @@ func (s *Store) blobPath(log LogName, first int64) string {
 	return filepath.Join(s.blobs, log.Tenant, log.Engagement, fmt.Sprintf("%d.blob", first))
 }
 
-// putBlob returns once it is on disk.
+// putBlob returns once it is on disk. No event names it before its batch is committed, so it is written
+// in place, and a crash leaves nothing that the next batch does not replace.
 func (s *Store) putBlob(log LogName, p *pack) error {
-	if len(p.data) == 0 {
-		return nil
-	}
 	path := s.blobPath(log, p.first)
+	if len(p.data) == 0 {
+		return os.RemoveAll(path)
+	}
 	dir := filepath.Dir(path)
+	changed := []string{path, dir}
 	if _, err := os.Stat(dir); err != nil {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return err
 		}
-		for parent := dir; parent != filepath.Dir(s.blobs); {
-			if parent = filepath.Dir(parent); disk.Sync(parent) != nil {
-				return fmt.Errorf("%s cannot be synced", parent)
-			}
+		for dir != filepath.Dir(s.blobs) {
+			dir = filepath.Dir(dir)
+			changed = append(changed, dir)
 		}
 	}
-	return disk.WriteFile(path, p.data)
+	if err := os.WriteFile(path, p.data, 0o600); err != nil {
+		return err
+	}
+	return disk.Sync(changed...)
 }
 
 // A blobReader keeps the last blob open, since neighbouring events share one.
