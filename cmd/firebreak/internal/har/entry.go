@@ -108,7 +108,7 @@ func messageOf(version string, h head, body *firebreakv1.Body) message {
 
 func requestOf(x *firebreakv1.ExchangeDetail, h head, body *firebreakv1.Body) request {
 	r := request{Method: x.GetMethod(), URL: escapeURL(x.GetUrl()), message: messageOf(x.GetVersion(), h, body)}
-	_, query, _ := strings.Cut(r.URL, "?")
+	_, query, _ := strings.Cut(x.GetUrl(), "?")
 	r.Query = readQuery(query)
 	for _, value := range h.all("Cookie") {
 		for cookie := range strings.SplitSeq(value, ";") {

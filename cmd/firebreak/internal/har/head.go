@@ -3,6 +3,7 @@ package har
 import (
 	"fmt"
 	"net/url"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 
@@ -97,11 +98,13 @@ func readQuery(query string) []pair {
 	return pairs
 }
 
+var escaped = regexp.MustCompile(`^%[[:xdigit:]]{2}`)
+
 // escapeURL encodes what a client may send but no URL may hold.
 func escapeURL(text string) string {
 	var out strings.Builder
-	for _, c := range []byte(text) {
-		if c <= ' ' || c >= 0x7f || strings.IndexByte("\"#<>\\^`{|}", c) >= 0 {
+	for i, c := range []byte(text) {
+		if (c == '%' && !escaped.MatchString(text[i:])) || c <= ' ' || c >= 0x7f || strings.IndexByte("\"#<>\\^`{|}", c) >= 0 {
 			fmt.Fprintf(&out, "%%%02X", c)
 		} else {
 			out.WriteByte(c)
