@@ -30,17 +30,21 @@ type TargetLimit struct {
 type Budget struct {
 	Owner string
 	Limit
+	// PerTarget marks one of a kind that every address has.
+	PerTarget bool
 }
 
 // Budgets returns those that a flow draws on, the narrowest first.
 func (e *Engagement) Budgets(channel Channel, f Flow) (budgets []Budget) {
 	add := func(limit Limit, owner func() string) {
 		if limit != (Limit{}) {
-			budgets = append(budgets, Budget{owner(), limit})
+			budgets = append(budgets, Budget{Owner: owner(), Limit: limit})
 		}
 	}
 	if channel == ChannelTarget {
-		add(e.Limits.PerTarget, func() string { return "each target (" + f.Addr.String() + ")" })
+		if e.Limits.PerTarget != (Limit{}) {
+			budgets = append(budgets, Budget{Owner: "each target (" + f.Addr.String() + ")", Limit: e.Limits.PerTarget, PerTarget: true})
+		}
 		for _, t := range e.Limits.Targets {
 			if (t.Hosts.Addresses().Contains(f.Addr) || slices.ContainsFunc(f.Names, t.Hosts.MatchesName)) && (t.Hosts.Whole() || t.Hosts.CoversTCP(f.Port)) {
 				add(t.Limit, t.Hosts.String)
