@@ -21,6 +21,8 @@ type Access struct {
 	Program, DataDir string
 
 	lab *Lab
+	// proxyDir finds the directory of a host's proxy.
+	proxyDir func(host string) string
 }
 
 // Command prepares a call of the CLI that finds this Firebreak and no other. Run it on the lab's Host.

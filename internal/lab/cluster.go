@@ -50,6 +50,7 @@ type Cluster struct {
 
 	options    ClusterOptions
 	resolvConf string
+	caFile     string
 	// shared is the part of the configuration that all services have in common.
 	shared service.Config
 	uid    int
@@ -66,7 +67,8 @@ func (m *Machine) address(port int) string { return fmt.Sprint(m.Addr, ":", port
 
 // StartCluster returns once every service is ready.
 func (l *Lab) StartCluster(ctx context.Context, options ClusterOptions) (c *Cluster, err error) {
-	c = &Cluster{Access: Access{options.Program, filepath.Join(options.Dir, "client"), l}, options: options}
+	proxyDir := func(host string) string { return filepath.Join(options.Dir, host, string(pki.Proxy)) }
+	c = &Cluster{Access: Access{options.Program, filepath.Join(options.Dir, "client"), l, proxyDir}, options: options}
 	defer func() {
 		if err != nil {
 			c.Close()
@@ -76,6 +78,9 @@ func (l *Lab) StartCluster(ctx context.Context, options ClusterOptions) (c *Clus
 	// Below the users of dev, and apart from those of other clusters.
 	c.uid = 1_700_000_000 + int(crc32.ChecksumIEEE([]byte(options.Dir))%2000)<<16
 	if c.resolvConf, err = writeResolvConf(options.Dir); err != nil {
+		return c, err
+	}
+	if c.caFile, err = l.CA.WriteFile(options.Dir); err != nil {
 		return c, err
 	}
 	var controls, hosts []*Machine
@@ -189,7 +194,7 @@ func (c *Cluster) startControlPlane(ctx context.Context, controls []*Machine) er
 // AddHost writes the configuration of a host's two services. It neither joins nor starts them.
 func (c *Cluster) AddHost(m *Machine) (proxy, nodeagent *Service, err error) {
 	proxy, err = c.addService(m, pki.Proxy, proxyPort, func(config *service.Config) {
-		config.Listen, config.Proxy.ResolvConf = fmt.Sprint("127.0.0.1:", proxyPort), c.resolvConf
+		config.Listen, config.Proxy.ResolvConf, config.Proxy.CAFile = fmt.Sprint("127.0.0.1:", proxyPort), c.resolvConf, c.caFile
 	})
 	if err != nil {
 		return nil, nil, err

@@ -9,6 +9,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"syscall"
+
+	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
 // A Dev is a `firebreak dev` on the lab's Host.
@@ -22,11 +24,17 @@ type Dev struct {
 	err  error
 }
 
-// StartDev returns once it is ready. It keeps its files in dir, and uses the lab's resolver. env
-// adds to its environment.
+// StartDev returns once it is ready. It keeps its files in dir, and uses the lab's resolver and CA.
+// env adds to its environment.
 func (l *Lab) StartDev(ctx context.Context, program, dir, driver string, env ...string) (*Dev, error) {
-	d := &Dev{Access: Access{program, filepath.Join(dir, "data"), l}, LogFile: filepath.Join(dir, "dev.log"), done: make(chan struct{})}
+	data := filepath.Join(dir, "data")
+	proxyDir := func(string) string { return filepath.Join(data, string(pki.Proxy)) }
+	d := &Dev{Access: Access{program, data, l, proxyDir}, LogFile: filepath.Join(dir, "dev.log"), done: make(chan struct{})}
 	resolvConf, err := writeResolvConf(dir)
+	if err != nil {
+		return nil, err
+	}
+	caFile, err := l.CA.WriteFile(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -36,7 +44,7 @@ func (l *Lab) StartDev(ctx context.Context, program, dir, driver string, env ...
 	}
 	defer log.Close()
 	d.cmd = d.Command(context.WithoutCancel(ctx), "dev", "--driver", driver, "--resolv-conf", resolvConf)
-	d.cmd.Stderr, d.cmd.Env = log, append(d.cmd.Env, env...)
+	d.cmd.Stderr, d.cmd.Env = log, append(append(d.cmd.Env, "SSL_CERT_FILE="+caFile), env...)
 	stdout, err := d.cmd.StdoutPipe()
 	if err != nil {
 		return nil, err

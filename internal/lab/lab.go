@@ -43,6 +43,7 @@ type Lab struct {
 	Void     *Node
 	Resolver *Resolver
 	Router   *Node
+	CA       *CA
 
 	mu      sync.Mutex
 	links   int
@@ -51,7 +52,7 @@ type Lab struct {
 
 // New builds a lab with no targets yet.
 func New() (l *Lab, err error) {
-	l = &Lab{}
+	l = &Lab{CA: newCA()}
 	defer func() {
 		if err != nil {
 			l.Close()

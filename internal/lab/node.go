@@ -45,11 +45,24 @@ func (n *Node) counters() (counts netlink.LinkStatistics, err error) {
 	return counts, err
 }
 
+// Unplug removes its link, so that another node can have its addresses.
+func (n *Node) Unplug() error {
+	return n.Do(func() error {
+		link, err := netlink.LinkByName(uplink)
+		if err != nil {
+			return err
+		}
+		return netlink.LinkDel(link)
+	})
+}
+
 // Output runs a command on the node and returns its standard output.
-func (n *Node) Output(cmd *exec.Cmd) ([]byte, error) {
+func (n *Node) Output(cmd *exec.Cmd) ([]byte, error) { return output(n.Do, cmd) }
+
+func output(do func(func() error) error, cmd *exec.Cmd) ([]byte, error) {
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	if err := n.Do(cmd.Run); err != nil {
+	if err := do(cmd.Run); err != nil {
 		return stdout.Bytes(), fmt.Errorf("%s: %w: %s", cmd.Args[0], err, stderr.Bytes())
 	}
 	return stdout.Bytes(), nil

@@ -79,9 +79,17 @@ func (s *Service) Start(ctx context.Context) error {
 	return nil
 }
 
+// privateMounts keeps what the calling thread mounts from reaching any other.
+func privateMounts() error {
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return err
+	}
+	return unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
+}
+
 // hideOtherMachines changes the calling thread's mounts, and so those of what it starts.
 func (s *Service) hideOtherMachines() error {
-	if err := errors.Join(unix.Unshare(unix.CLONE_NEWNS), unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")); err != nil {
+	if err := privateMounts(); err != nil {
 		return err
 	}
 	hidden := []string{s.cluster.DataDir}
