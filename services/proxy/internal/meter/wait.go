@@ -34,28 +34,48 @@ const (
 // Wait returns when n more may go under every budget. It fails only when ctx ends. A budget's rate is
 // the one that the latest call gave for its owner, for those that already wait too.
 func (m *Meter) Wait(ctx context.Context, sandbox string, kind Kind, budgets []policy.Budget, n int) error {
+	if m.wait(ctx, sandbox, kind, budgets, n, nil) > 0 {
+		return ctx.Err()
+	}
+	return nil
+}
+
+// Follow is Wait under a policy that may change. Whenever the channel from changed is closed, it asks
+// for the budgets again, so it also obeys a limit that has been added or removed.
+func (m *Meter) Follow(ctx context.Context, sandbox string, kind Kind, n int, changed func() <-chan struct{}, budgets func() []policy.Budget) error {
+	for {
+		next := changed()
+		if n = m.wait(ctx, sandbox, kind, budgets(), n, next); n == 0 {
+			return nil
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+	}
+}
+
+// wait returns how many of n it had not got when ctx ended or interrupt was closed.
+func (m *Meter) wait(ctx context.Context, sandbox string, kind Kind, budgets []policy.Budget, n int, interrupt <-chan struct{}) int {
 	if n <= 0 || !slices.ContainsFunc(budgets, func(b policy.Budget) bool { return kind.rate(b.Limit) > 0 }) {
-		return nil
+		return 0
 	}
 	w := m.join(sandbox, kind, budgets, n)
 	if w == nil {
-		return nil
+		return 0
 	}
 	select {
 	case <-w.done:
-		return nil
+		return 0
 	case <-ctx.Done():
+	case <-interrupt:
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if w.left == 0 {
-		return nil
-	}
 	w.leave()
 	for _, b := range w.buckets {
 		b.wanted -= w.left
 	}
-	return ctx.Err()
+	return w.left
 }
 
 // join takes n at once and returns nil, or else queues for them.
