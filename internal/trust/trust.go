@@ -7,8 +7,6 @@ import (
 	"encoding/base64"
 	"encoding/pem"
 	"errors"
-	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 )
@@ -21,9 +19,6 @@ const (
 
 	javaFile     = "/etc/firebreak/truststore.jks"
 	chromiumFile = "/etc/firebreak/chromium.json"
-
-	// maxFileBytes bounds what is read of files that a workload may have replaced.
-	maxFileBytes = 4 << 20
 )
 
 // Variables are for programs that bring a list of CAs of their own.
@@ -43,9 +38,8 @@ var links = map[string]string{
 // A Store is a guest's files, open and waiting for a CA. A template's memory holds one, so each new
 // sandbox needs only four small writes. It is for one goroutine at a time.
 type Store struct {
-	root string
-	// Each is nil if it could not be opened, and is otherwise at the place where the CA goes.
-	bundle, ca, java, chromium *os.File
+	root                       string
+	bundle, ca, java, chromium slot
 	keys                       keyStore
 	installed                  []byte
 }
@@ -58,25 +52,23 @@ func Open(root string) (*Store, error) {
 }
 
 func (s *Store) open() error {
+	s.Close()
 	var errs []error
-	read := func(name string) (*os.File, []byte) {
-		file, text, err := openFile(s.root + name)
+	read := func(into *slot, name string) []byte {
+		text, err := into.open(s.root + name)
 		errs = append(errs, err)
-		return file, text
+		return text
 	}
-	var roots, old []byte
-	s.bundle, roots = read(BundleFile)
-	s.ca, old = read(CAFile)
-	s.java, _ = read(javaFile)
-	s.chromium, _ = read(chromiumFile)
-
-	if block, _ := pem.Decode(old); block != nil {
-		roots = bytes.ReplaceAll(roots, pem.EncodeToMemory(block), nil)
+	roots := read(&s.bundle, BundleFile)
+	if old, _ := pem.Decode(read(&s.ca, CAFile)); old != nil {
+		roots = bytes.ReplaceAll(roots, pem.EncodeToMemory(old), nil)
 	}
-	if len(roots) > 0 && !bytes.HasSuffix(roots, []byte("\n")) {
+	if roots = bytes.TrimRight(roots, "\n"); len(roots) > 0 {
 		roots = append(roots, '\n')
 	}
-	errs = append(errs, rewrite(s.bundle, roots), rewrite(s.ca, nil), rewrite(s.java, s.keys.begin(roots)), rewrite(s.chromium, nil))
+	read(&s.java, javaFile)
+	read(&s.chromium, chromiumFile)
+	errs = append(errs, s.bundle.begin(roots), s.ca.begin(nil), s.java.begin(s.keys.begin(roots)), s.chromium.begin(nil))
 
 	for name, target := range links {
 		if _, absent := os.Lstat(s.root + name); absent != nil {
@@ -87,56 +79,23 @@ func (s *Store) open() error {
 }
 
 // Install adds a CA, given in DER, in place of any other. A copy of a guest has it already.
-func (s *Store) Install(der []byte) error {
+func (s *Store) Install(der []byte) (err error) {
 	if bytes.Equal(der, s.installed) {
 		return nil
 	}
-	var errs []error
 	if s.installed != nil {
-		errs = append(errs, s.open())
+		err = s.open()
 	}
 	s.installed = der
-	finish := func(file *os.File, data []byte) {
-		if file != nil {
-			_, err := file.Write(data)
-			errs = append(errs, err, file.Close())
-		}
-	}
 	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
-	finish(s.ca, text)
-	finish(s.bundle, text)
-	finish(s.java, s.keys.end(der))
-	finish(s.chromium, []byte(`{"CACertificates": ["`+base64.StdEncoding.EncodeToString(der)+"\"]}\n"))
-	return errors.Join(errs...)
+	return errors.Join(err, s.ca.end(text), s.bundle.end(text), s.java.end(s.keys.end(der)),
+		s.chromium.end([]byte(`{"CACertificates": ["`+base64.StdEncoding.EncodeToString(der)+"\"]}\n")))
 }
 
-func openFile(path string) (*os.File, []byte, error) {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return nil, nil, err
+// Close lets go of the files.
+func (s *Store) Close() {
+	for _, each := range []*slot{&s.bundle, &s.ca, &s.java, &s.chromium} {
+		each.file.Close()
+		each.file = nil
 	}
-	// Reading a pipe or a device might never end.
-	if info, err := os.Stat(path); err == nil && (!info.Mode().IsRegular() || info.Size() > maxFileBytes) {
-		return nil, nil, fmt.Errorf("%s is not a regular file of at most %d bytes", path, maxFileBytes)
-	}
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o644)
-	if err != nil {
-		return nil, nil, err
-	}
-	text, err := io.ReadAll(file)
-	if err != nil {
-		return nil, nil, errors.Join(err, file.Close())
-	}
-	return file, text, nil
-}
-
-// rewrite writes over the blocks that a file has, which a full disk allows.
-func rewrite(file *os.File, data []byte) error {
-	if file == nil {
-		return nil
-	}
-	if _, err := file.Seek(0, io.SeekStart); err != nil {
-		return err
-	}
-	n, err := file.Write(data)
-	return errors.Join(err, file.Truncate(int64(n)))
 }
