@@ -73,7 +73,9 @@ func (s *StandIn) writeEtc(ca []byte) error {
 	if s.Roots = x509.NewCertPool(); !s.Roots.AppendCertsFromPEM(ca) {
 		return fmt.Errorf("the guest has no certificate in %s", trust.CAFile)
 	}
-	errs := []error{trust.Prepare(s.root()), trust.Install(s.root(), block.Bytes)}
+	store, err := trust.Open(s.root())
+	defer store.Close()
+	errs := []error{err, store.Install(block.Bytes)}
 	for name, text := range map[string]string{
 		"resolv.conf": fmt.Sprintf("nameserver %s\noptions edns0\n", guestnet.Gateway4),
 		"hosts":       "127.0.0.1 localhost\n::1 localhost\n",
