@@ -42,7 +42,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 	w := shared(t)
 	// Stated here apart from the protos, so that widening a rule takes two changes. A new method
 	// that is not listed fails.
-	const read, drive = "admin operator auditor agent", "admin agent"
+	const read, drive, answer = "admin operator auditor agent", "admin agent", "admin operator"
 	roles := map[protoreflect.Name]string{
 		"CreateTenant": "", "ListTenants": "", "CreateToken": "admin", "ListTokens": "admin", "RevokeToken": "admin",
 		"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": read, "ListEngagements": read,
@@ -53,16 +53,20 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"ListNodes": "", "CordonNode": "", "DrainNode": "", "RemoveNode": "", "CreateJoinToken": "", "JoinNode": "join",
 		"Exec": drive, "StartCommand": drive, "WriteStdin": drive, "CancelCommand": drive, "GetCommand": read, "StreamCommand": read,
 		"WriteFile": drive, "ReadFile": drive, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
+		"ListHolds": read, "GetHold": read, "WatchHolds": read, "ListGrants": read, "ApproveHold": answer, "DenyHold": answer, "RevokeGrant": answer,
+		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 	}
 	tokens := map[string]string{"agent": w.token(t, "default", "agent", "-e", w.engagement(t))}
 	for _, role := range []string{"platform", "admin", "operator", "auditor"} {
 		tokens[role] = w.token(t, "default", role)
 	}
-	// Renewal is at the public address, and is for certificates alone.
+	// These are at the public address, and are for certificates alone.
 	all := methods(t, w.Conn())
-	renew := slices.IndexFunc(all, func(method protoreflect.MethodDescriptor) bool { return method.Name() == "RenewCertificate" })
-	wantCode(t, invoke(t.Context(), w.Conn(), all[renew], &emptypb.Empty{}), codes.Unauthenticated, "a mesh certificate is required")
-	all = slices.Delete(all, renew, renew+1)
+	for _, name := range []protoreflect.Name{"RenewCertificate", "GetKeys"} {
+		i := slices.IndexFunc(all, func(method protoreflect.MethodDescriptor) bool { return method.Name() == name })
+		wantCode(t, invoke(t.Context(), w.Conn(), all[i], &emptypb.Empty{}), codes.Unauthenticated, "a mesh certificate is required")
+		all = slices.Delete(all, i, i+1)
+	}
 	equal(t, "methods", len(all), len(roles))
 	for role, token := range tokens {
 		conn := w.as(t, token, "").Conn()
