@@ -139,6 +139,9 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 		"GetSnapshot":      &firebreakv1.GetSnapshotRequest{Id: snapshot},
 		"DeleteSnapshot":   &firebreakv1.DeleteSnapshotRequest{Id: snapshot},
 		"ListSnapshots":    &firebreakv1.ListSnapshotsRequest{Engagement: name},
+		"ListHolds":        &firebreakv1.ListHoldsRequest{Engagement: name},
+		"WatchHolds":       &firebreakv1.WatchHoldsRequest{Engagement: name},
+		"ListGrants":       &firebreakv1.ListGrantsRequest{Engagement: name},
 		"GetEngagement":    &firebreakv1.GetEngagementRequest{Name: name},
 		"CreateSandbox":    &firebreakv1.CreateSandboxRequest{Engagement: name},
 		"ListSandboxes":    &firebreakv1.ListSandboxesRequest{Engagement: name},
@@ -155,6 +158,7 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 	}
 	adminRequests := map[protoreflect.Name]proto.Message{
 		"CloseEngagement":  &firebreakv1.CloseEngagementRequest{Name: name},
+		"RevokeGrant":      &firebreakv1.RevokeGrantRequest{Engagement: name, Id: "grant-1"},
 		"StreamEvents":     &firebreakv1.StreamEventsRequest{Engagement: name},
 		"GetCheckpoint":    &firebreakv1.GetCheckpointRequest{Engagement: name},
 		"CreateToken":      &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role_ROLE_AGENT, Engagement: name},

@@ -44,12 +44,18 @@ func (w *world) leaves(t *testing.T, path ...string) []string {
 func TestEveryCommandSpeaksJSON(t *testing.T) {
 	w := shared(t)
 	name := uniqueName("json")
-	file := writeFile(t, "e.yaml", engagementFile(name, "1h", "shop.test"))
+	app := w.site(t, nil)
+	file := writeFile(t, "e.yaml", engagementFile(name, "1h", "shop.test", app.name))
 	covered := map[string]bool{}
 	call := func(command string, args ...string) (id string) {
 		covered[command] = true
-		output := w.ok(t, append(append(strings.Fields(command), "--json"), args...)...)
-		for line := range strings.SplitSeq(output, "\n") {
+		cmd := w.access.Command(t.Context(), append(append(strings.Fields(command), "--json"), args...)...)
+		cmd.Stdin = strings.NewReader("some input")
+		r := w.finish(t, cmd)
+		if r.exit != 0 {
+			t.Fatalf("%s %q: %+v", command, args, r)
+		}
+		for line := range strings.SplitSeq(strings.TrimSpace(r.stdout), "\n") {
 			var object struct{ ID any }
 			if err := json.Unmarshal([]byte(line), &object); err != nil || object.ID == nil || object.ID == "" {
 				t.Errorf("%s printed %q", command, line)
@@ -63,10 +69,25 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("engagement show", name)
 	call("scope show", file)
 	call("scope check", file, "shop.test", "not a host")
-	id := call("sandbox create", "-e", name, "--ttl", "10m", "--template", "base")
+	id := call("sandbox create", "-e", name, "--ttl", "10m", "--template", "base", "--capture")
 	call("sandbox show", id)
 	call("sandbox exec", id, "--", "printf", `\377`)
 	call("sandbox cp", file, id+":/e.yaml")
+	sandbox, err := w.GetSandbox(t.Context(), id)
+	check(t, err)
+	s := guest{sandbox, t, w}.standIn()
+	s.begin("POST", app.url("/first"), "\xff")
+	s.awaitHold()
+	hold := call("holds list", "-e", name)
+	call("holds show", hold)
+	call("holds approve", hold, "--count", "2")
+	call("holds response", hold)
+	call("grants revoke", call("grants list", "-e", name), "-e", name)
+	s.begin("POST", app.url("/second"), "")
+	call("holds deny", s.awaitHold().GetId())
+	s.StandIn.Close()
+	call("evidence har", "-e", name, "-o", file+".har")
+	call("evidence pcap", "-e", name, "-o", file+".pcapng")
 	snapshot := call("sandbox snapshot", id, "--name", "first")
 	call("snapshot show", snapshot)
 	call("sandbox rollback", id, "first")
@@ -82,10 +103,12 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("tenant create", name)
 	call("template create", name, "--cpus", "2")
 	token := call("token create", "--role", "auditor")
-	for _, noun := range []string{"engagement", "sandbox", "snapshot", "tenant", "template", "token", "node"} {
+	call("secret set", name)
+	for _, noun := range []string{"secret", "engagement", "sandbox", "snapshot", "tenant", "template", "token", "node"} {
 		call(noun + " list")
 	}
 	call("token revoke", token)
+	call("secret delete", name)
 	call("template delete", name)
 	call("sandbox delete", id)
 	call("snapshot delete", "first", "-e", name)
@@ -94,8 +117,8 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("demo", "--driver", testenv.Driver())
 
 	for _, command := range w.leaves(t) {
-		// Those are in TestDevAndServeSpeakJSON, TestAHostJoinsOnceAndCanBeRemoved and TestDrain.
-		if !covered[command] && !slices.Contains([]string{"dev", "serve", "node token", "node join", "node remove", "node drain"}, command) {
+		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved and TestDrain.
+		if !covered[command] && !slices.Contains([]string{"dev", "serve", "holds watch", "node token", "node join", "node remove", "node drain"}, command) {
 			t.Errorf("%q was not tried", command)
 		}
 	}
@@ -105,30 +128,70 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 
 func TestMistakesOnTheCommandLineFail(t *testing.T) {
 	w := shared(t)
-	bad := writeFile(t, "bad.yaml", "name: bad\nexpires: 1h\nscope:\n  include:\n    - https://app.shop.test/admin/*\n")
+	bad := writeFile(t, "bad.yaml", "name: bad\nexpires: 1h\nscope:\n  include:\n    - 198.51.100.0/33\n")
 	for want, args := range map[string][]string{
-		`did you mean "sandbox"?`:   {"sandbx", "list"},
-		`unknown command "explode"`: {"engagement", "explode", "x", "--now"},
-		"unknown flag: --tll":       {"sandbox", "create", "--tll", "1m"},
-		"such as 90s":               {"sandbox", "create", "-e", "x", "--ttl", "15"},
-		"usage: firebreak sandbox":  {"sandbox", "show"},
-		bad + ":5: scope.include":   {"engagement", "create", "-f", bad},
-		"larger than the limit":     {"engagement", "create", "-f", "/dev/zero"},
-		`no engagement "none"`:      {"events", "-e", "none"},
-		`no tenant "none"`:          {"--tenant", "none", "sandbox", "list"},
-		`unknown placement "wide"`:  {"sandbox", "fork", "sb-1", "--placement", "wide"},
-		"less than or equal to 256": {"sandbox", "fork", "sb-1", "-n", "257"},
-		"give its engagement too":   {"snapshot", "show", "first"},
-		"may not start with snap-":  {"sandbox", "snapshot", "sb-1", "--name", "snap-1"},
-		`no host "none"`:            {"node", "drain", "none"},
-		"takes no other hosts":      {"node", "token", "other"},
-		`unknown driver "docker"`:   {"doctor", "--driver", "docker"},
-		"no Firebreak found in":     {"sandbox", "list", "--data-dir", t.TempDir()},
+		`did you mean "sandbox"?`:    {"sandbx", "list"},
+		`unknown command "explode"`:  {"engagement", "explode", "x", "--now"},
+		"unknown flag: --tll":        {"sandbox", "create", "--tll", "1m"},
+		"such as 90s":                {"sandbox", "create", "-e", "x", "--ttl", "15"},
+		"usage: firebreak sandbox":   {"sandbox", "show"},
+		bad + ":5: scope.include":    {"engagement", "create", "-f", bad},
+		"larger than the limit":      {"engagement", "create", "-f", "/dev/zero"},
+		`no engagement "none"`:       {"events", "-e", "none"},
+		`no tenant "none"`:           {"--tenant", "none", "sandbox", "list"},
+		`unknown placement "wide"`:   {"sandbox", "fork", "sb-1", "--placement", "wide"},
+		"less than or equal to 256":  {"sandbox", "fork", "sb-1", "-n", "257"},
+		"give its engagement too":    {"snapshot", "show", "first"},
+		"may not start with snap-":   {"sandbox", "snapshot", "sb-1", "--name", "snap-1"},
+		`no hold "none"`:             {"holds", "approve", "none"},
+		"--count must be at least 1": {"holds", "approve", "none", "--count", "0"},
+		`no engagement "other"`:      {"evidence", "har", "-e", "other"},
+		`"output" not set`:           {"evidence", "pcap", "-e", "x"},
+		`no secret "none"`:           {"secret", "delete", "none"},
+		`no host "none"`:             {"node", "drain", "none"},
+		"takes no other hosts":       {"node", "token", "other"},
+		`unknown driver "docker"`:    {"doctor", "--driver", "docker"},
+		"no Firebreak found in":      {"sandbox", "list", "--data-dir", t.TempDir()},
 	} {
 		if r := w.cli(t, args...); r.exit != 1 || r.stdout != "" || !strings.Contains(r.stderr, want) {
 			t.Errorf("%q: %+v; want %q", args, r, want)
 		}
 	}
+}
+
+func TestASecretLosesOneLineEnd(t *testing.T) {
+	w := shared(t)
+	name, largest := uniqueName("secret"), strings.Repeat("x", 16<<10)
+	// No call returns a value, but its size shows at the limits.
+	for input, fits := range map[string]bool{"": false, "abc\n": false, "abc\r\n": false, "abc\n\n": true, "abc ": true, largest + "\r\n": true, largest + "\r\nx": false} {
+		cmd := w.access.Command(t.Context(), "secret", "set", name)
+		cmd.Stdin = strings.NewReader(input)
+		if r := w.finish(t, cmd); (r.exit == 0) != fits || strings.Contains(r.stderr, "from 4 bytes to 16 KiB") == fits {
+			t.Errorf("%.20q: %+v", input, r)
+		}
+	}
+	contains(t, w.ok(t, "secret", "list", "--json"), `"name":"`+name+`","tenant":"default","version":3`)
+}
+
+func TestAForkHasAnIdentityOnlyWhenAsked(t *testing.T) {
+	w := shared(t)
+	name := w.engagementFrom(t, `
+		scope: {include: [shop.test]}
+		credentials:
+			- {name: a, host: shop.test, header: X-Key, secret: a, identity: alice}
+			- {name: b, host: shop.test, header: X-Key, secret: b, identity: bob}`)
+	launch := func(want string, args ...string) string {
+		sandbox, err := w.GetSandbox(t.Context(), w.ok(t, append([]string{"sandbox"}, args...)...))
+		check(t, err)
+		equal(t, fmt.Sprint("the identity after ", args), w.own(t, sandbox).GetIdentity(), want)
+		return sandbox.GetId()
+	}
+	parent := launch("alice", "create", "-e", name, "--identity", "alice")
+	launch("", "fork", parent)
+	launch("alice", "fork", parent, "--keep-identity")
+	contains(t, w.ok(t, "sandbox", "show", launch("bob", "fork", parent, "--identity", "bob")), "identity        bob")
+	contains(t, w.cli(t, "sandbox", "create", "-e", name, "--identity", "eve").stderr, `has the identity "eve"`)
+	contains(t, w.cli(t, "sandbox", "fork", parent, "--identity", "bob", "--keep-identity").stderr, "not both")
 }
 
 func TestEachVariableOverridesItsOwnPart(t *testing.T) {
