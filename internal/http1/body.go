@@ -21,7 +21,8 @@ type Body struct {
 	lenient bool
 	left    int64 // Of the content, or of the present chunk.
 	expect  expectation
-	framing []byte // What has been taken from r, and not yet read.
+	framing []byte // What has been taken from r, and not yet read. It is the end of line.
+	line    []byte
 }
 
 type expectation uint8
@@ -114,6 +115,9 @@ func (b *Body) readContent(p []byte) (int, error) {
 		_, _ = b.Tap.Write(p[:n])
 	}
 	if b.left < 0 {
+		if errors.Is(err, io.EOF) {
+			b.expect = nothing
+		}
 		return n, err
 	}
 	if b.left -= int64(n); b.left == 0 {
@@ -147,11 +151,12 @@ func (b *Body) takeLine() error {
 	case !ok:
 		return errChunk
 	case b.expect == chunkSize:
+		bits := 31 // In some servers, a larger size wraps round.
 		if b.lenient {
 			line, _, _ = bytes.Cut(line, []byte(";"))
-			line = bytes.TrimSpace(line)
+			line, bits = bytes.TrimSpace(line), 62
 		}
-		size, err := strconv.ParseUint(string(line), 16, 48)
+		size, err := strconv.ParseUint(string(line), 16, bits)
 		if err != nil || len(line) > 16 {
 			return errChunk
 		}
@@ -167,7 +172,8 @@ func (b *Body) takeLine() error {
 	default:
 		return errChunk
 	}
-	b.framing = b.r.Take(length)
+	b.line = append(b.line[:0], b.r.Take(length)...) // The next Fill would overwrite it.
+	b.framing = b.line
 	return nil
 }
 

@@ -36,16 +36,18 @@ func (a Ambiguous) Error() string { return string(a) }
 // maxBlankLines may come before a request, as some clients send one after a body.
 const maxBlankLines = 2
 
-// ReadRequest takes the next head. If the error is an Ambiguous, it has taken nothing.
+// ReadRequest takes the next head. With an error it has taken nothing, so after a timeout it can be
+// called again. A bad chunk that came with the head is reported here, and a later one by the Body.
 func (r *Reader) ReadRequest() (*Request, error) {
-	lines, next := 0, 0
+	lines, next, searched := 0, 0, 0
 	for blank := 0; ; {
 		data := r.Buffered()
-		length := bytes.IndexByte(data[next:], '\n') + 1
-		if length == 0 {
-			if lines == 0 && bytes.ContainsFunc(bytes.TrimSuffix(data[next:], []byte("\r")), isControl) {
-				return nil, Ambiguous("its first line has a control character")
-			}
+		fresh, _, ended := bytes.Cut(data[searched:], []byte("\n"))
+		fresh = bytes.TrimSuffix(fresh, []byte("\r"))
+		if lines == 0 && bytes.ContainsFunc(fresh, isControl) {
+			return nil, Ambiguous("its first line has a control character")
+		}
+		if searched += len(fresh); !ended {
 			switch err := r.Fill(); {
 			case errors.Is(err, ErrFull):
 				return nil, Ambiguous("its head is longer than 64 KiB")
@@ -58,8 +60,9 @@ func (r *Reader) ReadRequest() (*Request, error) {
 			}
 			continue
 		}
-		line := data[next : next+length]
-		next += length
+		searched += bytes.IndexByte(data[searched:], '\n') + 1
+		line, length := data[next:searched], searched-next
+		next = searched
 		switch {
 		case !bytes.HasSuffix(line, []byte("\r\n")):
 			return nil, Ambiguous("a line ends with no carriage return")
@@ -120,6 +123,8 @@ func (req *Request) checkTarget() error {
 	switch {
 	case strings.EqualFold(req.Method, http.MethodConnect):
 		return Ambiguous("CONNECT opens a tunnel")
+	case strings.HasSuffix(req.Target, "\x85") || strings.HasSuffix(req.Target, "\xa0"):
+		return Ambiguous("its target ends with what is a space in Latin-1")
 	case absolute && (authority == "" || strings.ContainsAny(authority, `@\%`)):
 		return Ambiguous("the host in its target can be read in several ways")
 	case !absolute && !strings.HasPrefix(req.Target, "/") && (req.Target != "*" || req.Method != http.MethodOptions):

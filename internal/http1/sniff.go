@@ -3,6 +3,8 @@ package http1
 import (
 	"bytes"
 	"regexp"
+	"slices"
+	"strings"
 )
 
 // A Guess is whether a stream is HTTP.
@@ -15,24 +17,45 @@ const (
 	Yes
 )
 
+// spaces are the bytes at which some server splits a first line. Python's takes all of them.
+const spaces = " \t\v\f\r\x1c\x1d\x1e\x1f\x85\xa0"
+
+func isSpace(c byte) bool { return strings.IndexByte(spaces, c) >= 0 }
+
 var (
 	// A word and then a path or a URL is a request to some server, with a version or without.
-	startsAsRequest = regexp.MustCompile(`^[!-~]+[ \t\v\f\r]+(/|[a-zA-Z][a-zA-Z0-9+.-]*://)`)
-	namesVersion    = regexp.MustCompile(`(?i)\sHTTP\s*/\s*\d`)
+	startsAsRequest = regexp.MustCompile(`^[!-~]+ +(/|[a-zA-Z][a-zA-Z0-9+.-]*://)`)
+	namesVersion    = regexp.MustCompile(`(?i) HTTP */ *\d`)
+	startsAsMethod  = regexp.MustCompile(`^[a-zA-Z_-]{3,} `)
 )
 
-// Sniff says whether any server might take the start of a stream for the start of a request.
+// Sniff says whether any server might take the start of a stream for the start of a request. More bytes
+// never change a Yes or a No. Time does not settle a Maybe: the rest of the line can come at any point.
 func Sniff(start []byte) Guess {
-	line, _, ended := bytes.Cut(bytes.TrimLeft(start, " \t\v\f\r\n"), []byte("\n"))
-	word, rest, _ := bytes.Cut(line, []byte(" "))
-	switch {
-	case bytes.HasPrefix(rest, []byte("/")) && isToken(string(word)):
+	for len(start) > 0 && (start[0] == '\n' || isSpace(start[0])) {
+		start = start[1:]
+	}
+	line, _, ended := bytes.Cut(start, []byte("\n"))
+	if word, rest, _ := bytes.Cut(line, []byte(" ")); bytes.HasPrefix(rest, []byte("/")) && isToken(string(word)) {
 		return Yes
-	case len(line) > 0 && !isToken(string(line[:1])):
+	}
+	if len(line) > 0 && !isToken(string(line[:1])) {
 		return No
+	}
+	line = slices.Clone(line)
+	for i, c := range line {
+		if isSpace(c) {
+			line[i] = ' '
+		}
+	}
+	// A binary protocol may never send a line's end.
+	if i := slices.IndexFunc(line, func(c byte) bool { return c < '\t' }); i >= 0 && !startsAsMethod.Match(line) {
+		line, ended = line[:i], true
+	}
+	switch {
 	case startsAsRequest.Match(line) || namesVersion.Match(line):
 		return Yes
-	case ended || bytes.ContainsFunc(line, func(c rune) bool { return c < '\t' }):
+	case ended:
 		return No
 	}
 	return Maybe
@@ -43,12 +66,12 @@ func Sniff(start []byte) Guess {
 func RequestLines(data []byte) (n int) {
 	const version = "HTTP/"
 	for {
-		i := bytes.Index(data, []byte(version))
-		if i < 0 {
+		line, rest, ended := bytes.Cut(data, []byte("\n"))
+		if !ended {
 			return n
 		}
-		data = data[i+len(version):]
-		if rest := bytes.TrimLeft(data, "0123456789. \t\r"); len(rest) > 0 && rest[0] == '\n' {
+		data = rest
+		if i := len(bytes.TrimRight(line, "0123456789. \t\v\f\r")) - len(version); i >= 0 && bytes.EqualFold(line[i:i+len(version)], []byte(version)) {
 			n++
 		}
 	}
