@@ -75,7 +75,7 @@ func Issue(from, dir string, id pki.Identity, hosts []string) error {
 	if err != nil || id.Role != pki.Scheduler {
 		return err
 	}
-	if err := seal.Ensure(from); err != nil { // For a cluster that was made without one.
+	if err := seal.Inherit(from); err != nil {
 		return err
 	}
 	for _, name := range []string{pki.AuthorityFile, seal.KeyFile, token.BootstrapFile} {

@@ -4,20 +4,27 @@ package seal
 import (
 	"crypto/aes"
 	"crypto/cipher"
+	"crypto/hkdf"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/hex"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
 // KeyFile is the key's name in a directory. It holds 32 bytes in hexadecimal.
 const KeyFile = "sealing.key"
+
+const keySize = 32
 
 // format is the first byte of what is sealed. AES-256-GCM's nonce, text and tag follow.
 const format = 1
@@ -27,12 +34,37 @@ type Key struct{ aead cipher.AEAD }
 
 // Ensure makes a key in dir, unless it has one.
 func Ensure(dir string) error {
+	return provide(dir, func() ([]byte, error) {
+		key := make([]byte, keySize)
+		rand.Read(key)
+		return key, nil
+	})
+}
+
+// Inherit is Ensure for a cluster that was made without a key. Each of its schedulers has the CA's
+// key, so they all derive the same from that.
+func Inherit(dir string) error {
+	return provide(dir, func() ([]byte, error) {
+		text, err := os.ReadFile(filepath.Join(dir, pki.AuthorityFile))
+		for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+			if strings.HasSuffix(block.Type, "PRIVATE KEY") {
+				slog.Warn("there is no " + KeyFile + ", so it is derived from the CA's key; if other schedulers were issued one, copy theirs over it")
+				return hkdf.Key(sha256.New, block.Bytes, nil, "firebreak sealing key", keySize)
+			}
+		}
+		return nil, errors.Join(fmt.Errorf("there is no %s, nor a CA's key to derive it from; copy it from another scheduler", KeyFile), err)
+	})
+}
+
+func provide(dir string, newKey func() ([]byte, error)) error {
 	path := filepath.Join(dir, KeyFile)
 	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	key := make([]byte, 32)
-	rand.Read(key)
+	key, err := newKey()
+	if err != nil {
+		return err
+	}
 	return disk.WriteFile(path, fmt.Appendf(nil, "%x\n", key))
 }
 
@@ -40,10 +72,10 @@ func Ensure(dir string) error {
 func Load(dir string) (*Key, error) {
 	text, err := os.ReadFile(filepath.Join(dir, KeyFile))
 	if err != nil {
-		return nil, fmt.Errorf("%w; `firebreak cluster issue` gives a scheduler its cluster's", err)
+		return nil, err
 	}
 	key, err := hex.DecodeString(strings.TrimSpace(string(text)))
-	if err != nil || len(key) != 32 {
+	if err != nil || len(key) != keySize {
 		return nil, fmt.Errorf("%s must hold 64 hexadecimal digits", KeyFile)
 	}
 	block, err := aes.NewCipher(key)

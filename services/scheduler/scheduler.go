@@ -31,6 +31,9 @@ func Main(ctx context.Context, env service.Env) error {
 			return err
 		}
 	}
+	if err := seal.Inherit("."); err != nil {
+		return err
+	}
 	sealing, err := seal.Load(".")
 	if err != nil {
 		return err

@@ -90,10 +90,16 @@ func (v *Vault) Refresh(ctx context.Context, e *firebreakv1.Engagement) error {
 			next.revisions[c.GetSecret()] = all[c.GetSecret()]
 		}
 	}
+	v.publish(ctx, next)
+	return nil
+}
+
+// publish makes an edition the present one, if it differs from that.
+func (v *Vault) publish(ctx context.Context, next *edition) {
 	last := v.edition.Load()
 	same := func(a, b *firebreakv1.Credential) bool { return proto.Equal(a, b) }
 	if last != nil && maps.Equal(last.revisions, next.revisions) && slices.EqualFunc(last.credentials, next.credentials, same) {
-		return nil
+		return
 	}
 	next.bare = last == nil && len(next.credentials) == 0
 	v.edition.Store(next)
@@ -101,7 +107,6 @@ func (v *Vault) Refresh(ctx context.Context, e *firebreakv1.Engagement) error {
 		// Streams that are open must learn the new values, though no request may come to ask for them.
 		next.fetching.start(ctx, func(ctx context.Context) error { return v.fetch(ctx, next) })
 	}
-	return nil
 }
 
 var errUnread = errors.New("the engagement's credentials have not been read yet")
