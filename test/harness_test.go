@@ -164,8 +164,9 @@ func (g guest) awaitEvent(kind string, match func(*firebreakv1.Event) bool) (fou
 type standIn struct {
 	guest
 	*lab.StandIn
-	// client speaks HTTP/1.1, unless this is from over.
-	client *http.Client
+	// client speaks version, which is HTTP/1.1 unless this is from over.
+	client  *http.Client
+	version lab.Version
 }
 
 // standIn stands in for a sandbox in a new engagement, given as for engagementFrom.
@@ -184,7 +185,7 @@ func (g guest) standIn() standIn {
 
 // over returns the same stand-in with a new client, for a test or a subtest.
 func (s standIn) over(t *testing.T, version lab.Version) standIn {
-	s.t, s.client = t, s.Client(version)
+	s.t, s.client, s.version = t, s.Client(version), version
 	t.Cleanup(s.client.CloseIdleConnections)
 	return s
 }

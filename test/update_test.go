@@ -1,0 +1,139 @@
+package test
+
+import (
+	"io"
+	"testing"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
+)
+
+// wantCut waits for a stream to end, with nothing more in it.
+func wantCut(t *testing.T, stream io.Reader) {
+	t.Helper()
+	if rest, err := io.ReadAll(stream); len(rest) > 0 || isHang(err) {
+		t.Fatalf("got %.200q, %v; want it cut", rest, err)
+	}
+}
+
+func TestAnUpdateJudgesTheNextRequestOfAnOpenConnection(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	s := w.standIn(t, "scope: {}")
+	s.denyEveryHold()
+	s.eachVersion(func(t *testing.T, s standIn) {
+		app := w.site(t, nil)
+		// These never dial again by themselves.
+		var ask func(method, path string) answer
+		open := func() {
+			if s.version == lab.HTTP2 {
+				c := s.dialFramed("https", app.name)
+				ask = func(method, path string) answer {
+					return c.ask(":method", method, ":scheme", "https", ":path", path, ":authority", app.name)
+				}
+			} else {
+				c := talkOn(s.dialWeb("https", app.name))
+				ask = func(method, path string) answer {
+					return c.ask(method + " " + path + " HTTP/1.1\r\nHost: " + app.name + "\r\n\r\n")
+				}
+			}
+		}
+		for _, c := range []struct {
+			before, after string
+			want          func(answer)
+		}{
+			{anythingGoes, "scope: {include: [%s]}", func(a answer) { s.heldAs(a, "POST") }},
+			{anythingGoes, "scope: {include: [%s], exclude: ['https://%[1]s/buy']}", func(a answer) { a.denied(t, "excluded") }},
+			{anythingGoes, "scope: {exclude: [%s]}", func(a answer) { a.stopped(t, "out of scope") }},
+			{waysToAllow["model"], waysToAllow["tooling"], func(a answer) { s.heldAs(a, "POST") }},
+			{waysToAllow["model"], "channels: {model: {hosts: [other.%s]}}", func(a answer) { a.stopped(t, "no longer listed") }},
+		} {
+			s.update(c.before, app.name)
+			open()
+			ask("POST", "/buy").passed(t)
+			before := app.secure.Count()
+			s.update(c.after, app.name)
+			c.want(ask("POST", "/buy"))
+			equal(t, "requests", app.secure.Count(), before)
+		}
+
+		s.update("scope: {include: [%s]}", app.name)
+		open()
+		ask("GET", "/").passed(t)
+		s.update(anythingGoes, app.name)
+		ask("POST", "/buy").passed(t)
+	})
+}
+
+func TestAnUpdateCutsOnlyTheStreamsThatItForbids(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	next := make(ticker, 1)
+	chat, feed, model := w.site(t, greetAndEcho), w.site(t, next), w.site(t, next)
+	check(t, chat.ServeTCP(7, lab.Echo("")))
+	const file = "scope: {include: [%s, %s], exclude: [%s]}\nchannels: {target: {mutating: %s, opaque: %[4]s}, model: {hosts: [%s]}}"
+	s := w.standIn(t, file, chat.name, feed.name, "", "auto", model.name)
+	kept, private, raw := s.openSocket("https", chat.name, "/public"), s.openSocket("https", chat.name, "/private"), s.dial(chat.name+":7")
+	echoes(t, raw, "\x00 open")
+	var feeds, completions []io.Reader
+	for _, version := range httpVersions {
+		s := s.over(t, version)
+		a, b := s.subscribe(feed.url("/private")), s.subscribe(model.url("/"))
+		defer a.Body.Close()
+		defer b.Body.Close()
+		feeds, completions = append(feeds, a.Body), append(completions, b.Body)
+	}
+
+	s.update(file, chat.name, feed.name, "'"+chat.url("/private")+"', '"+feed.url("/private")+"'", "auto", "other.test")
+	for _, stream := range append(append(feeds, completions...), private) {
+		wantCut(t, stream)
+	}
+	echoes(t, kept, "still here")
+	echoes(t, raw, "\x00 still here")
+
+	s.update(file, chat.name, feed.name, "", "deny", "other.test")
+	wantCut(t, kept)
+	wantCut(t, raw)
+}
+
+func TestAnUpdateSettlesAHeldRequest(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	w.standIn(t, "scope: {}").eachVersion(func(t *testing.T, s standIn) {
+		app := w.site(t, nil)
+		held := func() (<-chan answer, *firebreakv1.Hold) {
+			s.update("scope: {include: [%s]}", app.name)
+			done := s.begin("POST", app.url("/buy"), "item")
+			return done, s.awaitHold()
+		}
+		withdrawn := func(hold *firebreakv1.Hold) {
+			s.awaitEvent("hold.end", func(e *firebreakv1.Event) bool { return e.GetHold().GetId() == hold.GetId() })
+			hold, err := w.GetHold(t.Context(), hold.GetId())
+			check(t, err)
+			equal(t, "the hold's state", hold.GetState(), firebreakv1.HoldState_HOLD_STATE_WITHDRAWN)
+		}
+		for _, file := range []string{"scope: {include: [%s], exclude: ['https://%[1]s/buy']}", "scope: {exclude: [%s]}"} {
+			done, hold := held()
+			s.update(file, app.name)
+			// Too late, whether or not the call is taken.
+			_, _ = w.Holds.ApproveHold(t.Context(), &firebreakv1.ApproveHoldRequest{Id: hold.GetId()})
+			(<-done).stopped(t, file)
+		}
+		equal(t, "requests", app.secure.Count(), 0)
+
+		done, hold := held()
+		s.update("scope: {include: [%s]}\nchannels: {target: {mutating: deny}}", app.name)
+		(<-done).refused(t)
+		withdrawn(hold)
+
+		done, hold = held()
+		s.update("scope: {include: [%s, other.test]}", app.name)
+		equal(t, "the hold after an update that is not about it", s.awaitHold().GetId(), hold.GetId())
+		equal(t, "requests", app.secure.Count(), 0)
+		s.update(anythingGoes, app.name)
+		(<-done).passed(t)
+		withdrawn(hold)
+		equal(t, "requests", app.secure.Count(), 1)
+		equal(t, "the body", string(app.secure.Requests()[0].Body), "item")
+	})
+}
