@@ -56,12 +56,12 @@ func TestAClustersSchedulersShareAKey(t *testing.T) {
 	for _, madeWithout := range []bool{false, true, true} {
 		from, first, later := t.TempDir(), t.TempDir(), t.TempDir()
 		check(t, enrol.Init(from))
-		check(t, enrol.Issue(from, first, pki.Identity{Role: pki.Scheduler, Instance: "first"}, nil))
+		check(t, enrol.Issue(from, first, pki.Identity{Role: pki.Scheduler, Instance: "first"}, []string{"192.0.2.11"}))
 		if madeWithout {
 			check(t, os.Remove(filepath.Join(from, seal.KeyFile)))
 			check(t, os.Remove(filepath.Join(first, seal.KeyFile)))
 		}
-		check(t, enrol.Issue(from, later, pki.Identity{Role: pki.Scheduler, Instance: "later"}, nil))
+		check(t, enrol.Issue(from, later, pki.Identity{Role: pki.Scheduler, Instance: "later"}, []string{"192.0.2.12"}))
 		key := load(t, first, seal.Inherit)
 		sealed := load(t, later, seal.Inherit).Seal("here", nil)
 		_, err := key.Open("here", sealed)

@@ -3,6 +3,7 @@ package scrub
 import (
 	"bytes"
 	"encoding/binary"
+	"slices"
 	"strings"
 )
 
@@ -10,6 +11,8 @@ const (
 	gramSize   = 4
 	maxStep    = 16
 	filterBits = 18
+	// So many short anchors are searched for one by one sooner than the step is cut for them.
+	fewShort = 4
 )
 
 // An index finds patterns. It does not change once made.
@@ -20,7 +23,7 @@ type index struct {
 	step   int
 	filter [1 << filterBits / 64]uint64
 	grams  map[uint32][]place
-	// short are the patterns whose anchors hold no gram.
+	// short are the patterns whose anchors are not in grams.
 	short []*pattern
 
 	// reach is the most bytes that a pattern can span, and kinds are those that it can hold.
@@ -72,13 +75,17 @@ func newIndex(secrets []string, patterns []*pattern) *index {
 			x.kinds |= token | kindOf[secret[i]]
 		}
 	}
+	shortest := 2 * gramSize
+	if short := slices.DeleteFunc(slices.Clone(patterns), func(p *pattern) bool { return len(p.anchor) >= shortest }); len(short) > fewShort {
+		shortest = gramSize
+	}
 	for _, p := range patterns {
-		if len(p.anchor) >= gramSize {
+		if len(p.anchor) >= shortest {
 			x.step = min(x.step, len(p.anchor)-gramSize+1)
 		}
 	}
 	for _, p := range patterns {
-		if len(p.anchor) < gramSize {
+		if len(p.anchor) < shortest {
 			x.short = append(x.short, p)
 			continue
 		}
@@ -100,12 +107,9 @@ func (x *index) find(data []byte, found func(start, end int)) {
 	if x.reach == 0 {
 		return
 	}
-	for i, step := 0, x.step; i+gramSize <= len(data); i += step {
-		gram := binary.LittleEndian.Uint32(data[i:])
-		if n := slot(gram); x.filter[n/64]&(1<<(n%64)) != 0 {
-			for _, p := range x.grams[gram] {
-				p.match(data, i-p.offset, found)
-			}
+	for i := x.next(data, 0); i >= 0; i = x.next(data, i+x.step) {
+		for _, p := range x.grams[binary.LittleEndian.Uint32(data[i:])] {
+			p.match(data, i-p.offset, found)
 		}
 	}
 	for _, p := range x.short {
@@ -118,6 +122,16 @@ func (x *index) find(data []byte, found func(start, end int)) {
 			p.match(data, i, found)
 		}
 	}
+}
+
+// next returns the first look from i on that passes the filter, or -1.
+func (x *index) next(data []byte, i int) int {
+	for step := x.step; i+gramSize <= len(data); i += step {
+		if n := slot(binary.LittleEndian.Uint32(data[i : i+gramSize])); x.filter[n/64]&(1<<(n%64)) != 0 {
+			return i
+		}
+	}
+	return -1
 }
 
 // unfinished returns how many bytes at the end of data could be the start of a secret, for all that their kinds tell.
