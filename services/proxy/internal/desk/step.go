@@ -1,0 +1,177 @@
+package desk
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/docket"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/state"
+)
+
+// maxURL bounds what a hold says of a URL. The request that it shows has all of it.
+const maxURL = 2048
+
+// A step is one transaction of a queue. It may be run again, so it changes nothing but itself.
+type step struct {
+	desk    *Desk
+	queue   *queue
+	tx      *state.Tx
+	docket  *docket.Docket
+	waiters []*waiter
+
+	place
+	answers map[*waiter]Answer
+	joined  []*waiter
+	events  []*firebreakv1.Event
+}
+
+// run ends a hold or opens one, never both.
+func (s *step) run() error {
+	if s.hold != nil {
+		h, err := s.docket.Hold(s.hold.GetId())
+		if state.IgnoreNotFound(err) != nil {
+			return err
+		}
+		switch s.hold = h; {
+		case docket.Overdue(h, time.Now()):
+			s.end(docket.TimedOut, "nobody answered in time")
+		case h.GetState() == docket.Pending && s.shown != nil && s.shown.left.Load():
+			s.end(docket.Withdrawn, "its sandbox has ended, or the engagement has changed")
+		}
+		if h.GetState() != docket.Pending {
+			s.passOnOutcome()
+			return nil
+		}
+	}
+	purse, err := s.desk.openPurse(s.tx, s.docket)
+	if err != nil {
+		return err
+	}
+	var waiting []*waiter
+	for _, w := range s.waiters {
+		if w.left.Load() && w != s.shown {
+			s.answers[w] = Answer{}
+		} else if w.gone.Load() && w != s.shown && w.joined != "" {
+			s.answers[w] = Answer{Reason: "the client stopped waiting", Hold: w.joined}
+		} else if grant := purse.take(s.queue.subject, s.queue.group, w.Cost); grant != "" {
+			s.answers[w] = Answer{Released: true, Hold: w.joined, Grant: grant, Shown: w == s.shown}
+		} else {
+			waiting = append(waiting, w)
+		}
+	}
+	s.desk.closePurse(s.tx, purse)
+	if answer, released := s.answers[s.shown]; released {
+		s.hold.Grant = answer.Grant
+		s.end(docket.Approved, "a grant released it")
+		s.place = place{}
+		return nil
+	}
+	if len(waiting) == 0 {
+		s.place = place{}
+		return nil
+	}
+	return s.wait(waiting)
+}
+
+func (s *step) end(outcome firebreakv1.HoldState, note string) {
+	s.hold.Note = note
+	s.docket.End(s.hold, outcome)
+	s.docket.Save()
+	s.events = append(s.events, docket.Event("hold.end", s.hold))
+}
+
+// passOnOutcome answers those that a hold's end settles. The others ask again.
+func (s *step) passOnOutcome() {
+	h := s.hold
+	for _, w := range s.waiters {
+		switch {
+		case h == nil || w.joined != h.GetId():
+		case h.GetState() == docket.Approved && w == s.shown:
+			s.answers[w] = Answer{Released: true, Hold: h.GetId(), Grant: h.GetGrant(), Shown: true}
+		case h.GetState() == docket.Denied:
+			s.answers[w] = Answer{Hold: h.GetId(), Reason: strings.TrimSuffix("a person denied it: "+h.GetNote(), ": ")}
+		case h.GetState() == docket.TimedOut:
+			s.answers[w] = Answer{Hold: h.GetId(), Reason: "nobody answered in time"}
+		}
+	}
+	s.place = place{}
+}
+
+// wait counts requests into the group's hold, which it opens if there is none.
+func (s *step) wait(waiting []*waiter) (err error) {
+	pending := s.docket.GetPending()[s.queue.group]
+	if s.hold == nil && pending == nil && len(s.docket.GetPending()) >= docket.MaxPending {
+		return s.makeRoom(waiting)
+	}
+	switch {
+	case s.hold != nil:
+	case pending == nil:
+		s.open(waiting[0])
+	default:
+		if s.hold, err = s.docket.Hold(pending.GetId()); err != nil {
+			return err
+		}
+		// Ours, though we never heard so. Which request it shows is not sure, so none is sent for it.
+		if pending.GetId() == s.queue.nextID {
+			s.end(docket.Withdrawn, "it was opened while etcd did not answer")
+			return nil
+		}
+		if docket.Overdue(s.hold, time.Now()) {
+			s.end(docket.TimedOut, "nobody answered in time")
+			s.place = place{}
+			return nil
+		}
+	}
+	s.joined = slices.DeleteFunc(waiting, func(w *waiter) bool { return w.joined == s.hold.GetId() })
+	abandoned := s.shown != nil && s.shown.gone.Load() && !s.hold.GetAbandoned()
+	if len(s.joined) == 0 && !abandoned {
+		return nil
+	}
+	s.hold.Count += uint64(len(s.joined))
+	s.hold.Abandoned = s.hold.GetAbandoned() || abandoned
+	if pending == nil {
+		s.docket.Open(s.hold, &meshv1.HoldContent{Engagement: s.desk.key[1], Group: s.queue.group, Request: s.shown.Shown})
+		s.docket.Save()
+	} else {
+		s.desk.store.Holds.Write(s.tx, docket.KeyOf(s.hold), s.hold)
+	}
+	return nil
+}
+
+func (s *step) open(w *waiter) {
+	now, text := time.Now(), func(s string) string { return strings.ToValidUTF8(s[:min(len(s), maxURL)], "?") }
+	s.shown, s.hold = w, &firebreakv1.Hold{
+		Id: s.queue.nextID, Tenant: s.desk.key[0], Engagement: s.desk.key[1], Sandbox: w.Sandbox, State: docket.Pending,
+		Channel: string(w.Subject.Channel), Method: text(w.Subject.Method), Url: text(w.Subject.URL()), Reason: text(w.Reason), Partial: w.Partial,
+		CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
+	}
+	event := docket.Event("hold.open", s.hold)
+	event.Verdict, event.Reason = string(policy.Hold), s.hold.GetReason()
+	event.Bodies = []*firebreakv1.Body{spool.BodyOf("request", w.Shown, len(w.Shown))}
+	s.events = append(s.events, event)
+}
+
+// makeRoom ends a hold whose time is over, or else refuses those that want its place.
+func (s *step) makeRoom(waiting []*waiter) (err error) {
+	for _, other := range s.docket.GetPending() {
+		if time.Now().After(other.GetExpireTime().AsTime()) {
+			if s.hold, err = s.docket.Hold(other.GetId()); err == nil {
+				s.end(docket.TimedOut, "nobody answered in time")
+			}
+			s.place = place{}
+			return err
+		}
+	}
+	for _, w := range waiting {
+		s.answers[w] = Answer{Reason: fmt.Sprintf("the engagement has its limit of %d holds waiting; answer some", docket.MaxPending)}
+	}
+	return nil
+}

@@ -1,0 +1,278 @@
+package mediate
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/http1"
+	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
+)
+
+// orphanTimeout bounds the wait for the response to an approved request whose client has gone.
+const orphanTimeout = time.Minute
+
+// An exchange is a request and its response, in either version of HTTP.
+type exchange struct {
+	passage
+	id      string
+	started time.Time
+	request *http1.Request
+	body    payload
+	// invite tells a client that waits for leave to send its body to do so.
+	invite func()
+	// watch returns a channel that is closed if the client stops waiting.
+	watch func() (gone <-chan struct{}, stop func())
+
+	keys        *vault.Keys
+	credentials []string
+	committed   bool
+
+	sent, received tape
+	// These belong to whoever relays the response.
+	status          int
+	head, trailer   string
+	failure         error
+	invited         bool
+	upgraded, final bool
+	// answered is closed once the response is over. parts counts that and the request, until each is.
+	answered chan struct{}
+	parts    atomic.Int32
+}
+
+func (s *Session) newExchange(req *http1.Request, cut func(error)) *exchange {
+	x := &exchange{id: ids.New("x"), started: time.Now(), request: req}
+	x.flow, x.cost, x.cut, x.body.total = s.flow, 1, cut, &s.sandbox.gathered
+	x.flow.Content, x.flow.Request = policy.HTTP, req
+	if req.Length == 0 {
+		x.body.err = io.EOF
+	}
+	return x
+}
+
+// gather reads the start of the body, and returns an error if it is malformed or its client has gone.
+func (x *exchange) gather(limit int) error {
+	patience := slowPatience
+	if x.request.Length < 0 {
+		patience = streamPatience
+	}
+	if x.body.err == nil {
+		x.invite()
+		x.body.gather(limit, patience)
+	}
+	if x.body.whole() {
+		return nil
+	}
+	return x.body.err
+}
+
+// content returns what has been gathered, without its framing.
+func (x *exchange) content() []byte {
+	if x.request.Length != http1.Chunked || x.request.Version == versionHTTP2 {
+		return x.body.held
+	}
+	content, _ := io.ReadAll(http1.NewReader(bytes.NewReader(x.body.held)).RequestBody(http1.Chunked).Content())
+	return content
+}
+
+// admit returns nil once a request may be sent: policy has allowed it or a person has, and its turn has come.
+func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
+	if s.sandbox.Policy().NeedsBody(s.channel) {
+		if err := x.gather(maxShown); err != nil {
+			return err
+		}
+	}
+	if x.flow.Content == policy.HTTP {
+		x.flow.Bytes, x.flow.Whole = x.content(), x.body.whole()
+	}
+	err = s.clear(ctx, &x.passage, func() (showing, error) {
+		if err := x.gather(maxShown); err != nil {
+			return showing{}, err
+		}
+		shown := showing{bytes: slices.Concat([]byte(x.request.Head), x.body.held), partial: !x.body.whole()}
+		shown.gone, shown.stop = x.watch()
+		return shown, nil
+	})
+	if err != nil {
+		return err
+	}
+	return s.pace(ctx, &x.passage)
+}
+
+// prepare returns what is sent over a link for a request that was admitted, once the evidence has it.
+func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.Injected, err error) {
+	if err := s.aim(&x.passage, l.addr, l.aliases); err != nil {
+		return out, err
+	}
+	out.Request = x.request
+	if name, value, ok := strings.Cut(s.sandbox.Policy().Channels[s.channel].Header, ": "); ok {
+		marked := *x.request
+		marked.Fields = marked.Fields.With(name, value)
+		out.Request = &marked
+	}
+	if x.keys, err = s.sandbox.Vault.Keys(ctx); err != nil {
+		return out, err
+	}
+	if x.keys != nil && x.flow.Content == policy.HTTP {
+		peer := s.peer(x.flow, l.server)
+		if x.keys.NeedsBody(peer, out.Request) {
+			// What is wrong with the body comes up again when it is sent.
+			_ = x.gather(maxRewritten)
+		}
+		if out, err = x.keys.Inject(ctx, peer, out.Request, x.content(), x.body.whole()); err != nil {
+			return out, denial(err.Error())
+		}
+		x.credentials = out.Names
+	}
+	if (x.decision.Mutating || x.cleared != "") && !x.committed {
+		x.committed = true
+		return out, s.commit(ctx, func() *firebreakv1.Event { return s.exchangeEvent("http.request", x, nil) })
+	}
+	return out, nil
+}
+
+// stale reports whether a link was made with a client certificate that is no longer the one to show.
+func (s *Session) stale(ctx context.Context, l *link) bool {
+	if l.server == nil || l.server.shown == nil {
+		return false
+	}
+	keys, _ := s.sandbox.Vault.Keys(ctx)
+	now, _ := keys.Certificate(s.peer(s.offer.flow, l.server))
+	return now == nil || !bytes.Equal(now.Certificate[0], l.server.shown.Certificate[0])
+}
+
+// commit puts an event on disk, waiting out a stall.
+func (s *Session) commit(ctx context.Context, event func() *firebreakv1.Event) error {
+	for s.sandbox.Flowing(ctx) {
+		if err := s.sandbox.Commit(ctx, event()); err == nil || s.sandbox.Stalled() == nil {
+			return err
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// scrubbed returns a response's content as the guest may see it. decoded is as for Scrubber.Body.
+func (s *Session) scrubbed(scrubber *scrub.Scrubber, fields http1.Fields, content io.Reader) (_ io.Reader, decoded bool, err error) {
+	clean, decoded, err := scrubber.Body(fields, content)
+	if err != nil && !s.sandbox.Policy().Brokers(s.endpoint) {
+		return scrubber.Stream(content), false, nil
+	}
+	return clean, decoded, err
+}
+
+// refusalTo returns the proxy's own response to a passage.
+func (s *Session) refusalTo(p *passage, err error) (status int, fields http1.Fields, body string) {
+	r := s.refusalFor(err)
+	status, verdict := http.StatusForbidden, "deny"
+	if r.failed {
+		status, verdict = http.StatusBadGateway, "failed"
+	}
+	reason := strings.Map(func(c rune) rune {
+		if c < ' ' || c > '~' {
+			return '?'
+		}
+		return c
+	}, text(r.reason))
+	body = "Firebreak: " + reason + "\n"
+	fields = fields.With("Content-Type", "text/plain; charset=utf-8").With("Content-Length", fmt.Sprint(len(body))).
+		With("X-Content-Type-Options", "nosniff").With("Cache-Control", "no-store").With("Firebreak-Verdict", verdict).With("Firebreak-Reason", reason)
+	if p.answer.Hold != "" {
+		fields = fields.With("Firebreak-Hold", p.answer.Hold)
+	}
+	return status, fields, body
+}
+
+// heard notes the head of the server's response.
+func (x *exchange) heard(status int, head string) {
+	if x.status, x.head = status, head; status == http.StatusUnauthorized {
+		x.keys.Rejected(x.credentials)
+	}
+}
+
+// toClient returns where a response goes. That to an approved request is read, for its hold, even if
+// the client has gone.
+func (x *exchange) toClient(client io.Writer) io.Writer {
+	if !x.answer.Shown {
+		return client
+	}
+	return writerFunc(func(p []byte) (int, error) {
+		if n, err := client.Write(p); err != nil && x.received.size() >= maxKept {
+			return n, err
+		}
+		return len(p), nil
+	})
+}
+
+type writerFunc func([]byte) (int, error)
+
+func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
+
+// finish records an exchange that is over.
+func (s *Session) finish(x *exchange) {
+	if !x.upgraded {
+		s.forget(&x.passage)
+	}
+	x.body.free()
+	if cause := context.Cause(s.ctx); x.failure != nil && errors.Is(cause, ErrCut) {
+		x.failure = cause
+	}
+	e := s.exchangeEvent("http", x, x.failure)
+	detail := e.GetExchange()
+	detail.Status, detail.DurationMicros = uint32(x.status), uint64(time.Since(x.started).Microseconds())
+	e.Bodies = appendBodies(e.Bodies, textBody("response_head", x.head), x.received.proto("response_body"), textBody("response_trailer", x.trailer))
+	if x.answer.Shown && x.answer.Released {
+		s.sandbox.Desk.Report(x.answer.Hold, x.status, slices.Concat([]byte(x.head), x.received.proto("").GetData()), detail.GetFailure())
+	}
+	s.sandbox.AppendPaced(s.lifetime, e)
+}
+
+// exchangeEvent describes a request as the guest sent it, less any secret that the guest had learnt.
+func (s *Session) exchangeEvent(kind string, x *exchange, failure error) *firebreakv1.Event {
+	keys := x.keys
+	if keys == nil && failure != nil {
+		keys, _ = s.sandbox.Vault.Keys(s.lifetime)
+	}
+	scrubber := keys.Scrubber()
+	e := s.event(kind, &x.passage, failure)
+	detail := x.detail(e, failure)
+	detail.Id, detail.Method, detail.Version, detail.Credentials = x.id, text(x.request.Method), x.request.Version, x.credentials
+	detail.Url = text(scrubber.String(s.urlOf(x.request)))
+	e.Bodies = appendBodies(nil, textBody("request_head", scrubber.String(x.request.Head)), scrubBody(x.sent.proto("request_body"), scrubber))
+	return e
+}
+
+// detail gives an event what an exchange and a stream have in common.
+func (p *passage) detail(e *firebreakv1.Event, failure error) *firebreakv1.ExchangeDetail {
+	detail := &firebreakv1.ExchangeDetail{Mutating: p.decision.Mutating, Hold: p.answer.Hold, Grant: p.answer.Grant}
+	if failure != nil {
+		detail.Failure = text(failure.Error())
+	}
+	e.Detail = &firebreakv1.Event_Exchange{Exchange: detail}
+	return detail
+}
+
+func (s *Session) urlOf(req *http1.Request) string {
+	scheme, host := "http://", s.destination()
+	if hosts := req.Hosts(); len(hosts) > 0 && hosts[0] != "" {
+		host = hosts[0]
+	}
+	if s.flow.TLS {
+		scheme = "https://"
+	}
+	path, query := req.PathAndQuery()
+	if query != "" {
+		path += "?" + query
+	}
+	return scheme + host + path
+}

@@ -1,0 +1,289 @@
+package mediate
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/net/http2"
+
+	"github.com/firebreak-dev/firebreak/internal/http1"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
+)
+
+const (
+	versionHTTP2 = "HTTP/2.0"
+	// maxMultiplexed bounds a VM's HTTP/2 connections, and maxStreams the requests on each.
+	maxMultiplexed = 256
+	maxStreams     = 128
+	// streamWindow is how much of a response the server may send ahead of the guest.
+	streamWindow = 1 << 20
+	// maxTries is for a request that a server which is closing its connection did not take.
+	maxTries = 3
+)
+
+var (
+	h2Config = &http.Server{MaxHeaderBytes: http1.MaxHead, ErrorLog: log.New(io.Discard, "", 0)}
+	h2Client = func() *http2.Transport {
+		t, _ := http2.ConfigureTransports(&http.Transport{HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: streamWindow}})
+		t.DisableCompression, t.StrictMaxConcurrentStreams, t.AllowHTTP, t.MaxHeaderListSize = true, true, true, 4*http1.MaxHead
+		return t
+	}()
+)
+
+// A multiplex is a session that speaks HTTP/2. Each stream is judged as a request of its own.
+type multiplex struct {
+	*Session
+	handlers sync.RWMutex // Read-locked by each that is running.
+
+	connecting sync.Mutex
+	current    *link
+	client     *http2.ClientConn
+}
+
+func (s *Session) serveHTTP2() error {
+	defer s.sandbox.multiplexed.Add(-1)
+	if s.sandbox.multiplexed.Add(1) > maxMultiplexed {
+		err := fmt.Errorf("the sandbox has %d HTTP/2 connections already", maxMultiplexed)
+		s.sandbox.Stopped(s.destination(), err.Error())
+		return err
+	}
+	m := &multiplex{Session: s}
+	if s.link != nil {
+		_ = m.use(s.link) // If it fails, the first request makes another.
+		s.link = nil
+	}
+	(&http2.Server{MaxConcurrentStreams: maxStreams}).ServeConn(resumed{s.guest, s.in}, &http2.ServeConnOpts{BaseConfig: h2Config, Handler: m})
+	m.handlers.Lock() // For good, so that none starts late.
+	if m.client != nil {
+		m.client.Close()
+	}
+	return nil
+}
+
+func (m *multiplex) use(l *link) (err error) {
+	if m.client, err = h2Client.NewClientConn(resumed{l.conn, l.in}); err != nil {
+		l.drop()
+	}
+	m.current = l
+	return err
+}
+
+// connection returns one that takes requests.
+func (m *multiplex) connection(ctx context.Context, x *exchange) (*link, *http2.ClientConn, error) {
+	m.connecting.Lock()
+	defer m.connecting.Unlock()
+	if m.client != nil && m.client.CanTakeNewRequest() && !m.stale(ctx, m.current) {
+		return m.current, m.client, nil
+	}
+	if old := m.client; old != nil {
+		m.client = nil
+		m.workers.Go(func() { _ = old.Shutdown(m.ctx) })
+	}
+	l, err := m.connect(ctx, &x.passage)
+	if err == nil {
+		err = m.use(l)
+	}
+	return l, m.client, err
+}
+
+func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if !m.handlers.TryRLock() {
+		panic(http.ErrAbortHandler)
+	}
+	defer m.handlers.RUnlock()
+	// Not the request's own context, since a held request outlives its client.
+	ctx, cancel := context.WithCancelCause(m.ctx)
+	defer cancel(nil)
+	x := m.readExchange(r, cancel)
+	defer m.finish(x)
+
+	var response *http.Response
+	if x.failure = m.admit(ctx, x); x.failure == nil {
+		grace := time.Duration(0)
+		if x.answer.Shown {
+			grace = orphanTimeout
+			m.holding.Add(1)
+			defer m.holding.Add(-1)
+		}
+		defer context.AfterFunc(r.Context(), func() { time.AfterFunc(grace, func() { cancel(errors.New("the client had gone")) }) })()
+		response, x.failure = m.roundTrip(ctx, x, r)
+	}
+	if x.failure == nil {
+		defer response.Body.Close()
+		x.failure = m.relayResponse(w, x, response)
+	}
+	switch {
+	case x.failure == nil:
+	case ctx.Err() != nil:
+		x.failure = context.Cause(ctx)
+		panic(http.ErrAbortHandler)
+	case x.head != "":
+		panic(http.ErrAbortHandler)
+	default:
+		status, fields, body := m.refusalTo(&x.passage, x.failure)
+		maps.Copy(w.Header(), headerOf(fields))
+		w.WriteHeader(status)
+		_, _ = io.WriteString(w, body)
+	}
+}
+
+// readExchange describes a request as HTTP/1 would. What that could not say in one way is raw.
+func (m *multiplex) readExchange(r *http.Request, cut func(error)) *exchange {
+	if slices.Equal(r.Header["Host"], []string{r.Host}) {
+		delete(r.Header, "Host")
+	}
+	req := &http1.Request{Method: r.Method, Target: r.RequestURI, Version: "HTTP/1.1", Length: r.ContentLength}
+	req.Fields = append(http1.Fields{{Name: "host", Value: r.Host}}, fieldsOf(r.Header)...)
+	parsed, err := http1.ParseRequest(string(req.Encode()))
+	if err == nil && (parsed.Method != req.Method || parsed.Target != req.Target) {
+		err = errors.New("its method or its path has a space")
+	}
+	req.Version = versionHTTP2
+	req.Head = string(req.Encode())
+	x := m.newExchange(req, cut)
+	if err != nil {
+		x.flow.Content, x.flow.Request, x.flow.Why, x.flow.Bytes = policy.Raw, nil, err.Error(), []byte(req.Head)
+	}
+	x.body.src, x.invite = io.TeeReader(r.Body, &x.sent), func() {}
+	x.watch = func() (<-chan struct{}, func()) { return r.Context().Done(), func() {} }
+	return x
+}
+
+func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request) (*http.Response, error) {
+	if x.request.Length > 0 && x.request.Length <= maxShown {
+		_ = x.gather(maxShown) // So that it can be sent again, and is in the evidence first.
+	}
+	for try := 1; ; try++ {
+		l, client, err := m.connection(ctx, x)
+		if err != nil {
+			return nil, err
+		}
+		out, err := m.prepare(ctx, x, l)
+		if err != nil {
+			return nil, err
+		}
+		req := m.requestOf(x, out).WithContext(ctx)
+		if x.cleared == "" { // A hold does not show them.
+			req.Trailer = r.Trailer
+		}
+		response, err := client.RoundTrip(req)
+		if err == nil {
+			return response, nil
+		}
+		if try == maxTries || !x.body.whole() || !untaken(err) {
+			return nil, fmt.Errorf("%s gave no response: %w", m.destination(), cause(err))
+		}
+	}
+}
+
+// untaken reports whether the server is sure not to have acted. The library exports neither error.
+func untaken(err error) bool {
+	if reset, ok := errors.AsType[http2.StreamError](err); ok {
+		return reset.Code == http2.ErrCodeRefusedStream
+	}
+	return strings.Contains(err.Error(), "client conn not usable") || strings.Contains(err.Error(), "graceful shutdown GOAWAY")
+}
+
+func (m *multiplex) requestOf(x *exchange, out vault.Injected) *http.Request {
+	host, target := out.Request.Fields.Get("Host"), &url.URL{Scheme: "http", Opaque: out.Request.Target}
+	if m.flow.TLS {
+		target.Scheme = "https"
+	}
+	if strings.HasPrefix(target.Opaque, "//") { // The library takes that for a host, and strips this one.
+		target.Opaque = "//" + host + target.Opaque
+	}
+	req := &http.Request{Method: out.Request.Method, URL: target, Host: host, Header: headerOf(out.Request.Fields), ContentLength: out.Request.Length}
+	if req.Header["User-Agent"] == nil {
+		req.Header["User-Agent"] = nil // Or the library adds its own.
+	}
+	if out.Body == nil {
+		out.Body = x.body.held
+	}
+	if req.ContentLength != 0 {
+		req.Body = io.NopCloser(io.MultiReader(bytes.NewReader(out.Body), x.body.rest()))
+	}
+	return req
+}
+
+// relayResponse sets x.head once the guest has been sent anything.
+func (m *multiplex) relayResponse(w http.ResponseWriter, x *exchange, response *http.Response) error {
+	scrubber, done, err := m.scrubber()
+	if err != nil {
+		return err
+	}
+	defer done()
+	fields := fieldsOf(response.Header)
+	var content io.Reader = response.Body
+	empty := response.ContentLength == 0 || x.request.Method == http.MethodHead
+	if scrubber != nil && !empty {
+		var decoded bool
+		if content, decoded, err = m.scrubbed(scrubber, fields, content); err != nil {
+			return fmt.Errorf("%w: %w", errEncoding, err)
+		} else if decoded {
+			fields = fields.Without("Content-Encoding", "Content-Length")
+		}
+	}
+	clean := func(fields http1.Fields) http1.Fields {
+		for i, f := range fields {
+			fields[i] = http1.Field{Name: scrubber.String(f.Name), Value: scrubber.String(f.Value)}
+		}
+		return fields
+	}
+	head := http1.Response{Line: versionHTTP2 + " " + strconv.Itoa(response.StatusCode), Fields: clean(fields)}
+	x.heard(response.StatusCode, string(head.Encode()))
+	w.Header()["Date"], w.Header()["Content-Type"] = nil, nil // Or the library adds its own.
+	maps.Copy(w.Header(), headerOf(head.Fields))
+	w.WriteHeader(response.StatusCode)
+
+	// A response that is only headers must end with them, as gRPC tells its errors so.
+	flush := http.NewResponseController(w).Flush
+	if response.ContentLength < 0 && !empty {
+		_ = flush()
+	}
+	written := int64(0)
+	err = relay(x.toClient(writerFunc(func(p []byte) (int, error) {
+		n, err := w.Write(p)
+		if written += int64(n); err == nil && written != response.ContentLength {
+			err = flush()
+		}
+		return n, err
+	})), nil, io.TeeReader(content, &x.received), false)
+	if err != nil {
+		return err
+	}
+	for _, f := range clean(fieldsOf(response.Trailer)) {
+		w.Header().Add(http.TrailerPrefix+f.Name, f.Value)
+		x.trailer += f.Name + ": " + f.Value + "\r\n"
+	}
+	return nil
+}
+
+func fieldsOf(header http.Header) (fields http1.Fields) {
+	for _, name := range slices.Sorted(maps.Keys(header)) {
+		for _, value := range header[name] {
+			fields = append(fields, http1.Field{Name: strings.ToLower(name), Value: value})
+		}
+	}
+	return fields
+}
+
+func headerOf(fields http1.Fields) http.Header {
+	header := make(http.Header, len(fields))
+	for _, f := range fields {
+		header.Add(f.Name, f.Value)
+	}
+	return header
+}

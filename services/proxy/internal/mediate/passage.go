@@ -1,0 +1,226 @@
+package mediate
+
+import (
+	"context"
+	"errors"
+	"net"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
+)
+
+// A passage is content that is judged as one: a request with its response, or a part of a stream.
+type passage struct {
+	flow policy.Flow
+	// cost is how many requests it may hold.
+	cost uint64
+	// cut ends it.
+	cut func(error)
+
+	decision policy.Decision
+	version  uint32
+	answer   desk.Answer
+	// cleared is the group of holds for which it has been released.
+	cleared string
+	// told means that the sandbox's commands have heard that it did not pass.
+	told atomic.Bool
+}
+
+// A showing is what a person would be asked about, and a watch on its client.
+type showing struct {
+	bytes   []byte
+	partial bool
+	gone    <-chan struct{}
+	stop    func()
+}
+
+// A refusal is the proxy's own answer: a denial, or else the failure of something allowed.
+type refusal struct {
+	reason string
+	failed bool
+}
+
+func (r *refusal) Error() string { return r.reason }
+
+func denial(reason string) error { return &refusal{reason: reason} }
+
+// refusalFor says what the guest is told of an error.
+func (s *Session) refusalFor(err error) *refusal {
+	if r, ok := errors.AsType[*refusal](err); ok {
+		return r
+	}
+	if exhausted := s.exhausted.Load(); exhausted != nil {
+		return &refusal{reason: exhausted.Error()}
+	}
+	return &refusal{reason: err.Error(), failed: true}
+}
+
+var errReconsider = errors.New("the engagement has changed")
+
+// clear returns nil once a passage may go. From then until forget, a new policy can cut it. show is
+// called only if it must wait for a person.
+func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, error)) error {
+	for s.sandbox.Flowing(ctx) {
+		current := s.sandbox.Policy()
+		p.flow.Time = time.Now()
+		p.decision, p.version = policy.Decide(current, p.flow), current.Version
+		if p.decision.Verdict == policy.Hold {
+			if subject := policy.SubjectOf(p.flow, p.decision); subject.Group() != p.cleared {
+				if err := s.ask(ctx, p, subject, show); err != nil && !errors.Is(err, errReconsider) {
+					return err
+				}
+				continue // It was a while ago that it was judged.
+			}
+		} else if !p.decision.Allowed() {
+			return denial(p.decision.Reason)
+		}
+		s.mu.Lock()
+		s.passing[p] = struct{}{}
+		s.mu.Unlock()
+		if s.sandbox.Policy() == current {
+			return nil
+		}
+		s.forget(p)
+	}
+	return context.Cause(ctx)
+}
+
+func (s *Session) forget(p *passage) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.passing, p)
+}
+
+// ask gets a held passage released, by a grant or by a person.
+func (s *Session) ask(ctx context.Context, p *passage, subject policy.Subject, show func() (showing, error)) error {
+	group, reason := subject.Group(), p.decision.Reason
+	if grant := s.sandbox.Desk.Granted(subject, p.cost); grant != "" {
+		p.answer.Grant, p.cleared = grant, group
+		return nil
+	}
+	keys, err := s.sandbox.Vault.Keys(ctx)
+	if err != nil {
+		return err
+	}
+	shown, err := show()
+	if err != nil {
+		return err
+	}
+	defer shown.stop()
+	s.holding.Add(1)
+	defer s.holding.Add(-1)
+	waiting, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	f := p.flow
+	s.workers.Go(func() { s.watchPolicy(waiting, f, group, stop) })
+
+	subject.Path = keys.Scrubber().String(subject.Path)
+	answer, err := s.sandbox.Desk.Wait(waiting, desk.Question{
+		Sandbox: s.sandbox.Who.GetSandbox(), Subject: subject, Reason: reason, Cost: p.cost,
+		Shown: keys.Scrubber().Bytes(shown.bytes), Partial: shown.partial, Gone: shown.gone,
+		Abandoned: func(hold string) { s.tell(p, "held as "+hold+": "+reason) },
+	})
+	select {
+	case <-shown.gone:
+		if errors.Is(err, errReconsider) {
+			return denial(reason + "; the client stopped waiting, and the engagement has changed")
+		}
+	default:
+	}
+	if err != nil {
+		return err
+	}
+	if p.answer = answer; !answer.Released {
+		return denial(reason + "; " + answer.Reason)
+	}
+	p.cleared = group
+	return nil
+}
+
+// watchPolicy ends a wait once the question is no longer the same.
+func (s *Session) watchPolicy(ctx context.Context, f policy.Flow, group string, stop context.CancelCauseFunc) {
+	for {
+		changed, current := s.sandbox.Changed(), s.sandbox.Policy()
+		f.Time = time.Now()
+		if d := policy.Decide(current, f); d.Verdict != policy.Hold || policy.SubjectOf(f, d).Group() != group {
+			stop(errReconsider)
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		case <-time.After(time.Until(current.NextChange(f.Time))):
+		}
+	}
+}
+
+// Rejudge cuts what is passing, if a policy would not have let it.
+func (s *Session) Rejudge(current *policy.Engagement) {
+	if s.unscrubbed.Load() > 0 && len(current.Brokered.Rules()) > 0 {
+		s.cancel(ErrCut)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for p := range s.passing {
+		f := p.flow
+		f.Time = time.Now()
+		if d := policy.Decide(current, f); d.Verdict == policy.Deny || (d.Verdict == policy.Hold && p.cleared == "") {
+			s.tell(p, "cut: "+d.Reason)
+			p.cut(ErrCut)
+		}
+	}
+}
+
+// pace waits for the rates of requests.
+func (s *Session) pace(ctx context.Context, p *passage) error {
+	return s.sandbox.Meter.Wait(ctx, s.sandbox.Who.GetSandbox(), meter.Requests, s.budgets(), int(p.cost))
+}
+
+func (s *Session) budgets() []policy.Budget { return s.sandbox.Policy().Budgets(s.channel, s.endpoint) }
+
+func (s *Session) destination() string {
+	host := string(s.endpoint.Via)
+	if host == "" {
+		host = s.endpoint.Addr.String()
+	}
+	return net.JoinHostPort(host, strconv.Itoa(int(s.endpoint.Port)))
+}
+
+func (s *Session) tell(p *passage, reason string) {
+	if !p.told.Swap(true) {
+		s.sandbox.Stopped(s.destination(), text(reason))
+	}
+}
+
+// event returns one about a passage, which failure may have ended.
+func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Event {
+	e := &firebreakv1.Event{
+		Kind: kind, Sandbox: s.sandbox.Who.GetSandbox(), Branch: s.sandbox.Who.GetBranch(), Destination: s.destination(), Count: 1,
+		Verdict: string(policy.Allow), Channel: string(s.channel), Reason: text(p.decision.Reason), PolicyVersion: p.version,
+	}
+	if failure == nil {
+		return e
+	}
+	if r := s.refusalFor(failure); !r.failed {
+		e.Verdict, e.Reason = string(policy.Deny), text(r.reason)
+		if p.answer.Hold != "" && !p.answer.Released {
+			s.tell(p, "held as "+p.answer.Hold+": "+r.reason)
+		}
+		s.tell(p, r.reason)
+	} else if p.decision.Verdict == policy.Hold && p.cleared == "" {
+		e.Verdict = string(policy.Hold)
+	}
+	return e
+}
+
+// maxText bounds each field of an event that a guest or a server wrote. Its bodies have the rest.
+const maxText = 4096
+
+func text(s string) string { return strings.ToValidUTF8(s[:min(len(s), maxText)], "?") }
