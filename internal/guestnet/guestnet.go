@@ -28,6 +28,9 @@ var Reserved = []netip.Prefix{
 	netip.MustParsePrefix("fd46:6972:6562::/48"),
 }
 
+// Synthetic has the addresses that stand for names which the proxy has not resolved yet.
+var Synthetic = netip.MustParsePrefix("198.19.0.0/16")
+
 // On DataLink. The gateway is the proxy, and is also the guest's resolver.
 var (
 	Guest4     = netip.MustParsePrefix("198.18.0.2/30")

@@ -62,9 +62,17 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer mesh.Close()
+	schedulers, err := dialSchedulers(env)
+	if err != nil {
+		return err
+	}
+	defer schedulers.Close()
 	s := &server{
-		spool:       mesh.Spool,
-		engagements: &standing.Registry{Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout},
+		spool: mesh.Spool,
+		engagements: &standing.Registry{
+			Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout,
+			Keys: schedulers, Roots: env.Roots, Resolver: resolver,
+		},
 		upstream:    gateway.Upstream{Resolver: resolver, Pinger: pinger},
 		vms:         map[string][]*attached{},
 	}
@@ -118,7 +126,8 @@ func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 		return
 	}
 	defer e.Release()
-	g, err := gateway.Start(files, who, e, s.upstream)
+	e.Shared.Desk.Sweep(who.GetSandbox())
+	g, err := gateway.Start(files, who, e.Shared, s.upstream)
 	if err != nil {
 		link.Answer(err)
 		return
@@ -170,11 +179,12 @@ func (s *server) FlushProxy(ctx context.Context, req *meshv1.FlushProxyRequest) 
 		return nil, err
 	}
 	s.mu.Lock()
-	for _, vm := range slices.Concat(slices.Collect(maps.Values(s.vms))...) {
+	vms := slices.Concat(slices.Collect(maps.Values(s.vms))...)
+	s.mu.Unlock()
+	for _, vm := range vms {
 		if vm.who.GetTenant() == req.GetTenant() && vm.who.GetEngagement() == req.GetEngagement() {
 			vm.gateway.Flush()
 		}
 	}
-	s.mu.Unlock()
 	return &meshv1.FlushProxyResponse{}, s.spool.Flush(ctx, req.GetTenant(), req.GetEngagement())
 }

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"context"
 	"encoding/binary"
 	"io"
 	"slices"
@@ -8,9 +9,11 @@ import (
 	"sync/atomic"
 
 	"github.com/miekg/dns"
+	"golang.org/x/sync/errgroup"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 )
 
 // Port 53 of an in-scope address is a target like any other, but it may also be a resolver that
@@ -36,6 +39,9 @@ func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed 
 	current := g.engagement.Policy()
 	for _, question := range query.Question {
 		name, d := judgeName(current, question.Name)
+		if d.Allowed() && d.Channel != policy.ChannelTarget {
+			d.Verdict, d.Reason = policy.Deny, "not in scope"
+		}
 		if question.Qclass == dns.ClassCHAOS && slices.Contains(serverNames, strings.ToLower(question.Name)) {
 			d = policy.Decision{Channel: policy.ChannelTarget, Verdict: policy.Allow, Reason: "a question about the server itself"}
 		}
@@ -48,6 +54,32 @@ func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed 
 		}
 	}
 	return nil, true
+}
+
+// relayQueries relays a TCP connection to port 53, and passes on the end of each direction by itself.
+func (g *Gateway) relayQueries(f *flow, guest guestConn, remote mediate.Conn) error {
+	defer context.AfterFunc(f.ctx, guest.Abort)()
+	filter := &queryFilter{gateway: g, flow: f, guest: guest}
+	var both errgroup.Group
+	relay := func(dst halfCloser, src io.Reader) {
+		both.Go(func() error {
+			_, err := io.Copy(dst, src)
+			if err != nil {
+				remote.Abort()
+				guest.Abort()
+			}
+			_ = dst.CloseWrite() // A peer that has gone makes this fail, and the other direction will say so.
+			return err
+		})
+	}
+	relay(remote, filter)
+	relay(filter, remote)
+	return both.Wait()
+}
+
+type halfCloser interface {
+	io.Writer
+	CloseWrite() error
 }
 
 // A queryFilter stands for the guest's end of a TCP connection to port 53. A refused query ends the

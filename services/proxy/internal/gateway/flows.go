@@ -14,7 +14,9 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
+	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
 
@@ -32,7 +34,8 @@ const (
 var (
 	errProbes      = fmt.Errorf("the sandbox has %d unanswered probes already", MaxProbes)
 	errConnections = fmt.Errorf("the sandbox has %d connections already", MaxConnections)
-	errCut         = errors.New("policy no longer allows it")
+	errCut         = mediate.ErrCut
+	errReplaced    = errors.New("the guest has used its port again")
 	errSilent      = errors.New("nothing answered")
 )
 
@@ -52,6 +55,7 @@ type flow struct {
 	attempt
 	key     flowKey
 	first   packet.IP
+	channel policy.Channel
 	version uint32
 	ctx     context.Context //nolint:containedctx // A flow is a lifetime.
 	cancel  context.CancelCauseFunc
@@ -63,6 +67,8 @@ type flow struct {
 	forward atomic.Pointer[func(packet.IP)]
 	// handshake brings a TCP flow the stack's side of its connection.
 	handshake chan *tcp.ForwarderRequest
+	// session reads a TCP flow's content, once the guest has been answered.
+	session atomic.Pointer[mediate.Session]
 
 	// Guarded by the table's lock.
 	probe     *list.Element
@@ -76,6 +82,8 @@ type flowTable struct {
 	byKey       map[flowKey]*flow
 	probes      list.List // Of *flow, the least recently active first.
 	connections int
+	// displaced are connections that have given up their keys, and have not ended yet.
+	displaced []*flow
 }
 
 // add needs the lock.
@@ -109,6 +117,8 @@ func (t *flowTable) add(ctx context.Context, p packet.IP, a attempt) (*flow, err
 func (t *flowTable) unlist(f *flow) {
 	if t.byKey[f.key] == f {
 		delete(t.byKey, f.key)
+	} else {
+		t.displaced = slices.DeleteFunc(t.displaced, func(other *flow) bool { return other == f })
 	}
 	if f.probe != nil {
 		t.probes.Remove(f.probe)
@@ -124,6 +134,19 @@ func (t *flowTable) remove(f *flow) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.unlist(f)
+}
+
+// giveWay frees the place of a connection that the guest has forgotten. A held request still waits.
+func (t *flowTable) giveWay(f *flow) {
+	if !f.session.Load().Holding() {
+		f.cancel(errReplaced)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.byKey[f.key] == f {
+		delete(t.byKey, f.key)
+		t.displaced = append(t.displaced, f)
+	}
 }
 
 // connect counts a TCP flow that was answered as a connection, if there is room, and returns how many
@@ -173,5 +196,5 @@ func (t *flowTable) endWhenIdle(f *flow, limit time.Duration) {
 func (t *flowTable) all() []*flow {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return slices.Collect(maps.Values(t.byKey))
+	return slices.AppendSeq(slices.Clone(t.displaced), maps.Values(t.byKey))
 }

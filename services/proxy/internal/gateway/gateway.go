@@ -19,11 +19,11 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
-	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
-	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/hello"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
@@ -34,21 +34,12 @@ type Upstream struct {
 	Pinger   *upstream.Pinger
 }
 
-// An Engagement is the policy and the evidence log that a VM's traffic needs.
-type Engagement interface {
-	// Policy returns the current policy, and Changed a channel that is closed when it next changes.
-	Policy() *policy.Engagement
-	Changed() <-chan struct{}
-	// Stalled returns why no traffic may pass for now, or nil.
-	Stalled() error
-	Append(*firebreakv1.Event)
-}
-
 // A Gateway serves one VM.
 type Gateway struct {
 	*Recorder
 	upstream   Upstream
-	engagement Engagement
+	engagement mediate.Engagement
+	mediator   *mediate.Sandbox
 
 	link      *link
 	stack     *stack.Stack // For TCP alone.
@@ -68,7 +59,7 @@ type Gateway struct {
 
 // Start serves the guest behind a packet socket, and takes over its files. The socket is the guest's
 // identity: nothing that the guest says changes whose traffic it is.
-func Start(files handoff.Files, who *meshv1.Attachment, e Engagement, up Upstream) (*Gateway, error) {
+func Start(files handoff.Files, who *meshv1.Attachment, e mediate.Engagement, up Upstream) (*Gateway, error) {
 	g := &Gateway{upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
 	err := g.bindings.load(files.Bindings)
 	if err == nil {
@@ -83,6 +74,11 @@ func Start(files handoff.Files, who *meshv1.Attachment, e Engagement, up Upstrea
 	}
 	g.Recorder = newRecorder(who, e, g.link.overruns)
 	g.ctx, g.stop = context.WithCancel(context.Background())
+	g.mediator = &mediate.Sandbox{Engagement: e, Who: who, Resolve: g.resolveListed, Stopped: g.recordStopped}
+	if who.GetCapture() {
+		g.link.capture = newCapture(g.ctx, g.Recorder)
+		g.mediator.KeyLog = g.link.capture
+	}
 	g.workers.Go(g.rejudge)
 	g.reader.Go(func() { g.link.read(g.receive) })
 	return g, nil
@@ -98,6 +94,12 @@ func (g *Gateway) Close() {
 	g.stack.Destroy()
 	g.bindings.journal.Close()
 	g.Flush()
+}
+
+// Flush writes what is being gathered.
+func (g *Gateway) Flush() {
+	g.link.capture.flush()
+	g.Recorder.Flush()
 }
 
 // receive takes one frame, which is only valid until it returns.
@@ -158,7 +160,7 @@ func (g *Gateway) refuse(a attempt, reason string) {
 // discard drops a packet that would not be relayed even in scope, and reports whether it was. If not,
 // it is still a denial.
 func (g *Gateway) discard(a attempt, protocol policy.Protocol) (inScope bool) {
-	a.names, a.aliases, _ = g.bindings.lookup(a.addr, time.Now())
+	a, _ = g.named(a)
 	current := g.engagement.Policy()
 	d := a.judge(current, protocol)
 	if !d.Allowed() && g.engagement.Stalled() == nil {
@@ -195,13 +197,11 @@ func (g *Gateway) route(p packet.IP) {
 // admit judges the first packet of a flow, and records the verdict. If it is allowed, admit lists
 // the flow and calls open; otherwise the guest is told.
 func (g *Gateway) admit(p packet.IP, open func(*flow)) {
-	names, aliases, stale := g.bindings.lookup(p.Dst, time.Now())
+	a, stale := g.named(attemptOf(p))
 	if len(stale) > 0 {
 		g.rebindThenRoute(p.Clone(), stale)
 		return
 	}
-	a := attemptOf(p)
-	a.names, a.aliases = names, aliases
 
 	// Under the table's lock, so that a new policy either judges this flow here or finds it listed.
 	g.flows.mu.Lock()
@@ -224,14 +224,14 @@ func (g *Gateway) admit(p packet.IP, open func(*flow)) {
 	}
 	g.recordFlow(a, decision, current.Version)
 	if f != nil {
-		f.version = current.Version
+		f.channel, f.version = decision.Channel, current.Version
 		open(f)
 	} else if !p.Dst.IsMulticast() {
 		g.link.send(p.ReplyError(packet.Prohibited(p.Dst)))
 	}
 }
 
-// rejudge cuts the open flows that a new policy, or the engagement's expiry, no longer allows.
+// rejudge cuts the open flows that a new policy, or the passing of time, no longer allows.
 func (g *Gateway) rejudge() {
 	for {
 		changed := g.engagement.Changed()
@@ -245,12 +245,14 @@ func (g *Gateway) rejudge() {
 			if !d.Allowed() && f.ctx.Err() == nil {
 				f.cancel(errCut)
 				g.recordFlow(f.attempt, d, current.Version)
+			} else if session := f.session.Load(); session != nil {
+				session.Rejudge(current)
 			}
 		}
 		// Timers do not count time asleep or steps of the clock, so look again often.
 		var expiry <-chan time.Time
 		if now.Before(current.Expires) {
-			expiry = time.After(min(current.Expires.Sub(now), 5*time.Second))
+			expiry = time.After(min(current.NextChange(now).Sub(now), 5*time.Second))
 		}
 		select {
 		case <-g.ctx.Done():
@@ -262,10 +264,20 @@ func (g *Gateway) rejudge() {
 }
 
 // flowing waits out a stall, and reports whether the flow is still live.
-func (g *Gateway) flowing(f *flow) bool {
-	for g.engagement.Stalled() != nil && wait.Sleep(f.ctx, 50*time.Millisecond) {
+func (g *Gateway) flowing(f *flow) bool { return g.engagement.Flowing(f.ctx) }
+
+// refusesQUIC reports whether a datagram opens a QUIC connection where requests must be read, and records that.
+func (g *Gateway) refusesQUIC(f *flow, datagram []byte) bool {
+	if !hello.IsQUIC(datagram) {
+		return false
 	}
-	return f.ctx.Err() == nil
+	current, asked := g.engagement.Policy(), f.asked(policy.UDP)
+	asked.Content, asked.Why = policy.QUIC, "it is QUIC"
+	d := policy.Decide(current, asked)
+	if !d.Allowed() {
+		g.recordFlow(f.attempt, d, current.Version)
+	}
+	return !d.Allowed()
 }
 
 func isGateway(addr netip.Addr) bool { return addr == guestnet.Gateway4 || addr == guestnet.Gateway6 }

@@ -23,6 +23,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 	"github.com/firebreak-dev/firebreak/internal/thread"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
@@ -30,6 +31,7 @@ import (
 // These tests need time or scale that real guests cannot give. Those with real guests are in test/.
 
 type fakeEngagement struct {
+	mediate.Standing
 	policy *policy.Engagement
 	mu     sync.Mutex
 	events []*firebreakv1.Event
@@ -120,7 +122,7 @@ func TestPromise04AnOldAnswerIsAskedForAgain(t *testing.T) {
 	// A resolver with no servers cannot confirm anything.
 	journal, err := os.Create(t.TempDir() + "/bindings")
 	testenv.Check(t, err)
-	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, e, Upstream{Resolver: &upstream.Resolver{}})
+	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, mediate.Engagement{Standing: e}, Upstream{Resolver: &upstream.Resolver{}})
 	testenv.Check(t, err)
 	defer g.Close()
 

@@ -37,6 +37,8 @@ type link struct {
 	raw    syscall.RawConn
 	// peer is the last link address that the guest used. It is only where replies go.
 	peer atomic.Pointer[[6]byte]
+	// capture is nil unless the sandbox's packets go into the evidence.
+	capture *capture
 }
 
 type frame struct {
@@ -73,6 +75,7 @@ func (l *link) read(receive func(frame)) {
 		if n < prefixSize {
 			continue
 		}
+		l.capture.add(data[:n])
 		ethernet := header.Ethernet(data[offloadSize:n])
 		if source := [6]byte(ethernet[6:]); source != *l.peer.Load() {
 			l.peer.Store(new(source))
@@ -106,6 +109,7 @@ func (l *link) prefix(kind tcpip.NetworkProtocolNumber) []byte {
 
 // writev never blocks. A guest that does not read loses frames, as on any network.
 func (l *link) writev(parts [][]byte) {
+	l.capture.add(parts...)
 	_ = l.raw.Control(func(fd uintptr) { _, _ = unix.Writev(int(fd), parts) })
 }
 

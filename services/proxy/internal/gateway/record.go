@@ -3,8 +3,10 @@ package gateway
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -17,6 +19,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
 
@@ -37,11 +40,20 @@ type attempt struct {
 	addr           netip.Addr
 	port           uint16
 	names, aliases []scope.Name
+	// via is the name that addr stands for, if it is synthetic.
+	via scope.Name
 }
 
-// judge asks policy about the attempt as of now.
+// asked is the attempt as policy is asked about it now.
+func (a attempt) asked(protocol policy.Protocol) policy.Flow {
+	if a.via != "" {
+		return policy.Flow{Time: time.Now(), Protocol: protocol, Port: a.port, Via: a.via}
+	}
+	return policy.Flow{Time: time.Now(), Protocol: protocol, Addr: a.addr, Port: a.port, Names: a.names, Aliases: a.aliases}
+}
+
 func (a attempt) judge(current *policy.Engagement, protocol policy.Protocol) policy.Decision {
-	return policy.Decide(current, policy.Flow{Time: time.Now(), Protocol: protocol, Addr: a.addr, Port: a.port, Names: a.names, Aliases: a.aliases})
+	return policy.Decide(current, a.asked(protocol))
 }
 
 func attemptOf(p packet.IP) attempt {
@@ -65,6 +77,9 @@ func (a attempt) host() string {
 	if !a.addr.IsValid() {
 		return a.protocol
 	}
+	if a.via != "" {
+		return string(a.via)
+	}
 	return a.addr.String()
 }
 
@@ -72,7 +87,7 @@ func (a attempt) destination() string {
 	if a.port == 0 {
 		return a.host()
 	}
-	return netip.AddrPortFrom(a.addr, a.port).String()
+	return net.JoinHostPort(a.host(), strconv.Itoa(int(a.port)))
 }
 
 func (a attempt) event(kind string) *firebreakv1.Event {
@@ -101,7 +116,7 @@ const (
 // totals, one for each address, and keeps tallies for the commands that are running.
 type Recorder struct {
 	who *meshv1.Attachment
-	log Engagement
+	log mediate.Standing
 	// overruns counts frames that were lost before they could be read.
 	overruns func() uint64
 
@@ -124,7 +139,7 @@ type burst struct {
 	ports   []uint16
 }
 
-func newRecorder(who *meshv1.Attachment, log Engagement, overruns func() uint64) *Recorder {
+func newRecorder(who *meshv1.Attachment, log mediate.Standing, overruns func() uint64) *Recorder {
 	return &Recorder{who: who, log: log, overruns: overruns, bursts: map[burstKey]*burst{}, tallies: map[string]*tally{}}
 }
 
@@ -152,7 +167,7 @@ func (r *Recorder) recordQuery(kind string, name scope.Name, detail *firebreakv1
 }
 
 func (r *Recorder) recordEnd(f *flow, result outcome) {
-	e := judged(f.event("flow.end"), policy.Decision{Channel: policy.ChannelTarget, Verdict: policy.Allow}, f.version)
+	e := judged(f.event("flow.end"), policy.Decision{Channel: f.channel, Verdict: policy.Allow}, f.version)
 	detail := e.GetFlow()
 	detail.Outcome, detail.BytesSent, detail.BytesReceived = string(result), f.sent.Load(), f.received.Load()
 	if result == refused || result == unreachable || result == silent {

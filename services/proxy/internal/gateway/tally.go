@@ -1,6 +1,8 @@
 package gateway
 
 import (
+	"net"
+
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -38,6 +40,16 @@ func (t *tally) count(host string, e *firebreakv1.Event) {
 			t.entries[key] = &firebreakv1.Denial{Destination: e.GetDestination(), Reason: e.GetReason(), Count: 1}
 			t.inOrder = append(t.inOrder, t.entries[key])
 		}
+	}
+}
+
+// recordStopped counts content that did not pass. It has an event of its own.
+func (r *Recorder) recordStopped(destination, reason string) {
+	host, _, _ := net.SplitHostPort(destination)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, t := range r.tallies {
+		t.count(host, &firebreakv1.Event{Verdict: string(policy.Deny), Destination: destination, Reason: reason})
 	}
 }
 

@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
+	"net"
 	"net/netip"
 	"os"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -103,97 +101,71 @@ func (g *Gateway) ignoreStray(id stack.TransportEndpointID, segment *stack.Packe
 	return !g.discard(attempt{protocol: "tcp", addr: dst.Addr(), port: dst.Port()}, policy.TCP) || segment.Data().Size() == 0
 }
 
-// serveTCP dials first, and then tells the guest what happened: accept, reset, an ICMP error or silence.
+// serveTCP dials a target first, and then tells the guest what happened: accept, reset, an ICMP error or
+// silence. On any other channel it takes a request to decide, so nothing is dialled yet.
 func (g *Gateway) serveTCP(f *flow) outcome {
-	dialling, cancel := context.WithTimeout(f.ctx, dialTimeout)
-	remote, err := upstream.DialTCP(dialling, f.key.dst)
-	timedOut := dialling.Err() != nil
-	cancel()
-	switch {
-	case errors.Is(err, unix.ECONNREFUSED):
-		g.flows.remove(f) // Before the guest can try again.
-		g.link.send(f.first.Reset())
-		return refused
-	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
-		// It accepted and then reset, before we could look. The port is open.
-		if guest, err := g.accept(f); err == nil {
-			guest.abort()
+	session := g.mediator.Open(f.ctx, f.asked(policy.TCP), f.channel, &f.sent, &f.received)
+	var remote *net.TCPConn
+	if f.channel == policy.ChannelTarget {
+		if err := session.AwaitDial(f.ctx); errors.Is(context.Cause(f.ctx), errSilent) {
+			return g.failed(f, f.first, errProbes)
+		} else if err != nil {
+			return silent
 		}
-		return reset
-	case err != nil && (timedOut || errors.Is(err, unix.ETIMEDOUT) || errors.Is(err, os.ErrDeadlineExceeded)):
-		return silent
-	case err != nil:
-		return g.failed(f, f.first, err)
+		var result outcome
+		if remote, result = g.dial(f); remote == nil {
+			return result
+		}
+		defer remote.Close()
 	}
-	defer remote.Close()
-	abortRemote := func() {
-		_ = remote.SetLinger(0)
-		remote.Close()
-	}
-	defer context.AfterFunc(f.ctx, abortRemote)()
-
 	guest, err := g.accept(f)
 	if err != nil {
-		abortRemote()
+		if remote != nil {
+			_ = remote.SetLinger(0)
+		}
 		if errors.Is(err, errHalfOpen) {
 			return halfOpen
 		}
 		return g.failed(f, f.first, err)
 	}
 	defer guest.Close()
-	defer context.AfterFunc(f.ctx, guest.abort)()
-
-	var filtered io.Reader = guest
-	var toGuest halfCloser = guest
-	if f.port == dnsPort {
-		filter := &queryFilter{gateway: g, flow: f, guest: guest}
-		filtered, toGuest = filter, filter
+	f.session.Store(session)
+	if f.port == dnsPort && remote != nil {
+		err = g.relayQueries(f, guest, session.Wire(remote))
+	} else {
+		err = session.Serve(guest, remote)
 	}
-	var both sync.WaitGroup
-	var broken atomic.Bool
-	relay := func(dst halfCloser, src io.Reader, count *atomic.Uint64) {
-		if err := g.copy(f, dst, src, count); err != nil {
-			broken.Store(true)
-			abortRemote()
-			guest.abort()
-		}
-	}
-	both.Go(func() { relay(remote, filtered, &f.sent) })
-	relay(toGuest, remote, &f.received)
-	both.Wait()
-	if broken.Load() {
+	switch {
+	case errors.Is(err, errCut):
+		return cut
+	case err != nil:
 		return reset
 	}
 	return closed
 }
 
-type halfCloser interface {
-	io.Writer
-	CloseWrite() error
-}
-
-// copy relays one direction, and passes its end on without closing the other.
-func (g *Gateway) copy(f *flow, dst halfCloser, src io.Reader, count *atomic.Uint64) error {
-	buffer := make([]byte, 32<<10)
-	for {
-		n, err := src.Read(buffer)
-		if !g.flowing(f) {
-			return context.Cause(f.ctx)
+// dial returns a connection to a target, or else how the flow has ended.
+func (g *Gateway) dial(f *flow) (*net.TCPConn, outcome) {
+	dialling, cancel := context.WithTimeout(f.ctx, dialTimeout)
+	defer cancel()
+	remote, err := upstream.DialTCP(dialling, f.key.dst)
+	switch {
+	case err == nil:
+		return remote, closed
+	case errors.Is(err, unix.ECONNREFUSED):
+		g.flows.remove(f) // Before the guest can try again.
+		g.link.send(f.first.Reset())
+		return nil, refused
+	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
+		// It accepted and then reset, before we could look. The port is open.
+		if guest, err := g.accept(f); err == nil {
+			guest.Abort()
 		}
-		if n > 0 {
-			if _, err := dst.Write(buffer[:n]); err != nil {
-				return err
-			}
-			count.Add(uint64(n))
-		}
-		if errors.Is(err, io.EOF) {
-			// A peer that has gone makes this fail, and the other direction will say so.
-			_ = dst.CloseWrite()
-			return nil
-		} else if err != nil {
-			return err
-		}
+		return nil, reset
+	case dialling.Err() != nil || errors.Is(err, unix.ETIMEDOUT) || errors.Is(err, os.ErrDeadlineExceeded):
+		return nil, silent
 	}
+	return nil, g.failed(f, f.first, err)
 }
 
 // A guestConn is the stack's end of a connection.
@@ -202,7 +174,8 @@ type guestConn struct {
 	endpoint tcpip.Endpoint
 }
 
-func (c guestConn) abort() { c.endpoint.Abort() }
+// Abort resets it.
+func (c guestConn) Abort() { c.endpoint.Abort() }
 
 var errHalfOpen = errors.New("the guest did not finish its handshake")
 
@@ -236,7 +209,9 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 
 // passHandshake runs on a goroutine of the stack's.
 func (g *Gateway) passHandshake(request *tcp.ForwarderRequest) {
-	if f, connected := g.flows.find(streamKey(request.ID())); connected {
+	if f, connected := g.flows.find(streamKey(request.ID())); connected && f.session.Load() != nil {
+		g.flows.giveWay(f) // The guest's next SYN starts a flow of its own.
+	} else if connected {
 		select {
 		case f.handshake <- request:
 			return

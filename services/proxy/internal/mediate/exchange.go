@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
@@ -107,7 +108,7 @@ func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 	if err != nil {
 		return err
 	}
-	return s.pace(ctx, &x.passage)
+	return s.pace(ctx, meter.Requests, 1)
 }
 
 // prepare returns what is sent over a link for a request that was admitted, once the evidence has it.

@@ -18,8 +18,6 @@ import (
 
 const (
 	dialTimeout = 10 * time.Second
-	// maxAddresses bounds those of one name that are tried.
-	maxAddresses = 4
 	// settingsPatience is how long an HTTP/2 server's greeting waits to see whether its client is one too.
 	settingsPatience = 2 * time.Second
 )
@@ -204,7 +202,7 @@ func (s *Session) connect(ctx context.Context, p *passage) (l *link, err error) 
 		}
 	}
 	var failures []error
-	for _, addr := range addrs[:min(len(addrs), maxAddresses)] {
+	for _, addr := range addrs {
 		if err = s.aim(p, addr, aliases); err == nil {
 			l, err = s.dial(ctx, addr)
 		}
@@ -237,7 +235,7 @@ func (s *Session) aim(p *passage, addr netip.Addr, aliases []scope.Name) error {
 // AwaitDial waits until the limits allow a new connection.
 func (s *Session) AwaitDial(ctx context.Context) error {
 	for _, kind := range []meter.Kind{meter.Connections, meter.Packets} {
-		if err := s.sandbox.Meter.Wait(ctx, s.sandbox.Who.GetSandbox(), kind, s.budgets(), 1); err != nil {
+		if err := s.pace(ctx, kind, 1); err != nil {
 			return err
 		}
 	}

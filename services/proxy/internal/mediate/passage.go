@@ -178,9 +178,9 @@ func (s *Session) Rejudge(current *policy.Engagement) {
 	}
 }
 
-// pace waits for the rates of requests.
-func (s *Session) pace(ctx context.Context, p *passage) error {
-	return s.sandbox.Meter.Wait(ctx, s.sandbox.Who.GetSandbox(), meter.Requests, s.budgets(), int(p.cost))
+// pace waits until the rates allow n more.
+func (s *Session) pace(ctx context.Context, kind meter.Kind, n int) error {
+	return s.sandbox.Meter.Follow(ctx, s.sandbox.Who.GetSandbox(), kind, n, s.sandbox.Changed, s.budgets)
 }
 
 func (s *Session) budgets() []policy.Budget { return s.sandbox.Policy().Budgets(s.channel, s.endpoint) }

@@ -12,6 +12,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 )
 
 const (
@@ -65,7 +66,7 @@ func (s *Session) pass(f policy.Flow, piece []byte) error {
 		s.stream.approved = append(s.stream.approved, p.answer.Hold)
 	}
 	if err == nil && f.Content == policy.Raw && (before == nil || http1.RequestLines(piece) > 0) {
-		err = s.pace(s.ctx, p)
+		err = s.pace(s.ctx, meter.Requests, int(p.cost))
 	}
 	if err == nil && s.link.move(reserved, idle) == dropped {
 		s.link, err = s.connect(s.ctx, p)

@@ -52,7 +52,7 @@ func (w *wire) Write(p []byte) (written int, err error) {
 		if slices.ContainsFunc(budgets, func(b policy.Budget) bool { return b.Packets > 0 }) {
 			piece = piece[:min(len(piece), pacedWrite)]
 		}
-		if err := s.sandbox.Meter.Wait(s.ctx, s.sandbox.Who.GetSandbox(), meter.Packets, budgets, (len(piece)+segment-1)/segment); err != nil {
+		if err := s.pace(s.ctx, meter.Packets, (len(piece)+segment-1)/segment); err != nil {
 			return written, err
 		}
 		if err := s.sandbox.Meter.Spend(s.ctx, budgets, len(piece)); err != nil {

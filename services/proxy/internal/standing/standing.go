@@ -5,6 +5,7 @@ package standing
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -14,11 +15,18 @@ import (
 	"sync/atomic"
 	"time"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
 
 // A Registry shares one Engagement among the VMs that belong to it.
@@ -26,6 +34,10 @@ type Registry struct {
 	Store *state.Store
 	Spool *spool.Spool
 	Site  *Site
+	// Keys, Roots and Resolver are for the engagements' vaults.
+	Keys     meshv1.KeyServiceClient
+	Roots    *x509.CertPool
+	Resolver *upstream.Resolver
 	// Networks are the private ranges that engagements may list.
 	Networks []netip.Prefix
 	// Timeout is how long a policy holds without etcd confirming it.
@@ -38,6 +50,8 @@ type Registry struct {
 // An Engagement is the policy and the evidence log that a VM's traffic needs.
 type Engagement struct {
 	*spool.Log
+	// Shared is itself, with all else that its VMs share.
+	Shared mediate.Engagement
 
 	changed  wait.Signal
 	registry *Registry
@@ -47,6 +61,7 @@ type Engagement struct {
 
 	refreshing sync.Mutex
 	revision   int64
+	stored     *firebreakv1.Engagement
 	policy     atomic.Pointer[policy.Engagement]
 	confirmed  atomic.Pointer[time.Time]
 }
@@ -89,6 +104,10 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 		ctx, stop := context.WithCancel(context.Background())
 		e = &Engagement{Log: log, registry: r, key: key, stop: stop}
 		e.policy.Store(&policy.Engagement{})
+		e.Shared = mediate.Engagement{
+			Standing: e, Roots: r.Roots, Desk: desk.New(r.Store, key[:], e.Append), Meter: meter.New(r.Store, key[:]),
+			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Policy: e.Policy, Append: e.Append}),
+		}
 		if r.live == nil {
 			r.live = map[[2]string]*Engagement{}
 		}
@@ -102,11 +121,16 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 // Release undoes one Acquire.
 func (e *Engagement) Release() {
 	e.registry.mu.Lock()
-	defer e.registry.mu.Unlock()
-	if e.users--; e.users == 0 {
-		e.stop()
-		e.Log.Release()
+	e.users--
+	last := e.users == 0
+	if last {
 		delete(e.registry.live, e.key)
+	}
+	if e.registry.mu.Unlock(); last {
+		e.stop()
+		e.Shared.Desk.Close()
+		e.Shared.Meter.Close()
+		e.Log.Release()
 	}
 }
 
@@ -126,6 +150,7 @@ func (e *Engagement) Stalled() error {
 
 func (e *Engagement) watch(ctx context.Context) {
 	changes := e.registry.Store.Engagements.Changes(ctx, e.key[:])
+	answers := e.registry.Store.Dockets.Changes(ctx, e.key[:])
 	ticker := time.NewTicker(e.registry.Timeout / 5)
 	defer ticker.Stop()
 	for failing := false; ; {
@@ -133,6 +158,7 @@ func (e *Engagement) watch(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-changes:
+		case <-answers:
 		case <-ticker.C:
 		}
 		err := e.Refresh(ctx)
@@ -167,6 +193,13 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 			return err
 		}
 	}
+	// Before the policy, so that nothing is judged by it with the grants or the secrets of an older one.
+	if err := errors.Join(e.Shared.Desk.Refresh(ctx, e.stored), e.Shared.Vault.Refresh(ctx, e.stored)); err != nil {
+		if revision != e.revision {
+			e.confirmed.Store(nil)
+		}
+		return err
+	}
 	if revision != e.revision || !slices.Equal(own, next.Site.Own) {
 		next.Site = policy.Site{Own: own, Networks: e.registry.Networks}
 		e.policy.Store(&next)
@@ -191,5 +224,6 @@ func (e *Engagement) load(ctx context.Context) (policy.Engagement, error) {
 	if err != nil {
 		return policy.Engagement{}, err
 	}
+	e.stored = stored
 	return *compiled, e.Commit(ctx, event)
 }
