@@ -73,8 +73,8 @@ func Main(ctx context.Context, env service.Env) error {
 			Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout,
 			Keys: schedulers, Roots: env.Roots, Resolver: resolver,
 		},
-		upstream:    gateway.Upstream{Resolver: resolver, Pinger: pinger},
-		vms:         map[string][]*attached{},
+		upstream: gateway.Upstream{Resolver: resolver, Pinger: pinger},
+		vms:      map[string][]*attached{},
 	}
 	if config.AnyPrivateNetwork {
 		s.engagements.Networks = policy.AllPrivateNetworks()

@@ -94,8 +94,8 @@ type Session struct {
 
 	// ctx ends with the session, and lifetime with its flow, which is also while it is being recorded.
 	ctx, lifetime context.Context //nolint:containedctx // A session is a lifetime.
-	cancel  context.CancelCauseFunc
-	workers sync.WaitGroup
+	cancel        context.CancelCauseFunc
+	workers       sync.WaitGroup
 
 	// These belong to the goroutine that reads the guest.
 	guest Conn

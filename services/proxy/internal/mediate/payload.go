@@ -65,7 +65,9 @@ func (p *payload) gather(limit int, patience time.Duration) {
 }
 
 // rest returns a reader for what follows held.
-func (p *payload) rest() io.Reader { return &remainder{reading: p.reading, src: p.src, piece: piece{err: p.err}} }
+func (p *payload) rest() io.Reader {
+	return &remainder{reading: p.reading, src: p.src, piece: piece{err: p.err}}
+}
 
 type remainder struct {
 	piece
