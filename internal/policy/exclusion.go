@@ -20,7 +20,11 @@ func (e *Engagement) excludeClaims(d *Decision, f Flow, claims []claim) {
 				d.tighten(Deny, "excluded by "+rule.String())
 			}
 		}
-		if rule, ok := e.mentioned([]byte(c.text), f.Port); ok {
+		if c.text == "" {
+			continue
+		}
+		mapped, _ := scope.ParseName(c.text) // A server may apply IDNA, or decode it.
+		if rule, ok := e.mentioned([]byte(c.text+" "+string(mapped)+" "+unescape(c.text)), f.Port); ok {
 			d.doubt(DoubtExclusion, "its host cannot be read in one way, and "+rule.String()+" is excluded")
 		}
 	}
@@ -59,11 +63,12 @@ func (e *Engagement) excludePaths(d *Decision, f Flow, claims []claim, agreed cl
 	}
 }
 
-// pathExclusion returns one that could apply to some request at a flow's endpoint.
-func (e *Engagement) pathExclusion(f Flow) (scope.Rule, bool) {
+// pathExclusion returns one that could apply to some request at a flow's endpoint. Unless the flow is
+// known to be for one of its own names, it could be for any.
+func (e *Engagement) pathExclusion(f Flow, named bool) (scope.Rule, bool) {
 	names := slices.Concat(f.Names, f.Aliases)
 	candidates := slices.Collect(rulesAbout(e.Exclude, f.Addr, names))
-	if len(f.Names) == 0 || f.Content != Passthrough {
+	if !named {
 		candidates = append(candidates, e.Exclude.NamesWithPaths()...)
 	}
 	for _, rule := range candidates {
@@ -76,7 +81,7 @@ func (e *Engagement) pathExclusion(f Flow) (scope.Rule, bool) {
 
 // anyExclusion returns one that could apply to what cannot be read.
 func (e *Engagement) anyExclusion(f Flow) (scope.Rule, bool) {
-	if rule, ok := e.pathExclusion(f); ok || !e.Exclude.HasNames() {
+	if rule, ok := e.pathExclusion(f, false); ok || !e.Exclude.HasNames() {
 		return rule, ok
 	}
 	if f.Content == Raw {

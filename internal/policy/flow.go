@@ -120,7 +120,12 @@ func (f Flow) claims() (claims []claim) {
 					host = text[1 : len(text)-1]
 				}
 			}
-			claims = append(claims, f.readClaim(host))
+			if strings.HasPrefix(text, "[") != strings.Contains(host, ":") {
+				// To a server, a name in brackets is some other name.
+				claims = append(claims, claim{text: text})
+			} else {
+				claims = append(claims, f.readClaim(host))
+			}
 		}
 	}
 	return claims

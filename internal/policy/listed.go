@@ -9,35 +9,25 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
-// Listed are the channels that an engagement gives hosts. A host in two belongs to the first.
+// Listed are the channels that an engagement gives hosts. A host that two list alike belongs to the first.
 var Listed = []Channel{ChannelModel, ChannelTooling, ChannelDependency}
 
-// Route returns the channel of a name. One that a channel lists exactly is taken out of scope, so that
-// a wildcard does not make a target of it. Only a target's name gets its real address.
+// Route returns the channel of a name: that of the narrowest rule about it. A tie goes to a listed
+// channel, whose hosts are not to be attacked. Only a target's name gets its real address.
 func (e *Engagement) Route(name scope.Name) Channel {
-	if channel := e.exactChannel(name); channel != "" {
-		return channel
-	}
-	for range e.Include.ForName(name) {
-		return ChannelTarget
-	}
-	for _, channel := range Listed {
-		for range e.Channels[channel].Hosts.ForName(name) {
-			return channel
-		}
-	}
-	return ChannelInternet
-}
-
-func (e *Engagement) exactChannel(name scope.Name) Channel {
-	for _, channel := range Listed {
-		for rule := range e.Channels[channel].Hosts.ForName(name) {
-			if rule.Name() != "" {
-				return channel
+	route, narrowest := ChannelInternet, 0
+	try := func(channel Channel, hosts scope.Set) {
+		for rule := range hosts.ForName(name) {
+			if n := rule.Narrowness(); n > narrowest {
+				route, narrowest = channel, n
 			}
 		}
 	}
-	return ""
+	for _, channel := range Listed {
+		try(channel, e.Channels[channel].Hosts)
+	}
+	try(ChannelTarget, e.Include)
+	return route
 }
 
 // channelOf returns ChannelTarget for what no other channel takes, too.
@@ -50,7 +40,7 @@ func (e *Engagement) channelOf(f Flow) Channel {
 	}
 	scoped := false
 	for rule := range rulesAbout(e.Include, f.Addr, f.Names) {
-		if scoped = true; rule.CoversTCP(f.Port) {
+		if scoped = true; rule.CoversTCP(f.Port) && onPurpose(rule, f.Addr) {
 			return ChannelTarget
 		}
 	}
@@ -75,7 +65,17 @@ func coversWeb(rule scope.Rule, port uint16) bool {
 // decideListed is for every channel but the target's. These carry only HTTP that has one reading.
 func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
 	terms := e.terms(channel)
-	if why := e.checkPrivate(f.Addr, terms.Addresses, terms.Hosts); why != "" {
+	// A name never opens more of a private address than its listing does.
+	listings := func(yield func(scope.Rule) bool) {
+		for _, set := range []scope.Set{terms.Addresses, terms.Hosts} {
+			for rule := range set.ForAddr(f.Addr) {
+				if (f.Protocol == Lookup || rule.CoversTCP(f.Port)) && !yield(rule) {
+					return
+				}
+			}
+		}
+	}
+	if why := e.checkPrivate(f.Addr, listings); why != "" {
 		return deny(ChannelForbidden, why)
 	}
 	d := Decision{Channel: channel, Verdict: Allow, Reason: "not in scope"}
@@ -113,8 +113,8 @@ func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
 	}
 	paths := pathsOf(f.Request)
 	e.excludePaths(&d, f, claims, agreed, paths)
-	if channel != ChannelInternet && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return coversAll(rule, paths) }) {
-		return deny(channel, "only other paths of this host are listed, as in "+hosts[0].String())
+	if channel != ChannelInternet && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return rule.AllowsScheme(f.TLS) && coversAll(rule, paths) }) {
+		return deny(channel, "only other URLs of this host are listed, as in "+hosts[0].String())
 	}
 	d.tighten(terms.Mode, "the "+string(channel)+" channel is manual")
 	if channel == ChannelInternet {

@@ -112,8 +112,12 @@ func deny(channel Channel, reason string) Decision {
 
 // tighten changes the decision only to a stricter one.
 func (d *Decision) tighten(verdict Verdict, reason string) {
-	if verdict != Allow && d.Verdict != Deny && d.Verdict != verdict {
-		d.Verdict, d.Reason = verdict, reason
+	switch {
+	case verdict == Allow || d.Verdict == Deny || d.Verdict == verdict:
+	case verdict == Hold:
+		d.Verdict, d.Reason = Hold, reason
+	default:
+		d.Verdict, d.Reason, d.Doubt = Deny, reason, ""
 	}
 }
 
@@ -141,6 +145,9 @@ func Decide(e *Engagement, f Flow) Decision {
 	if f.Protocol == Other {
 		return deny(ChannelInternet, "only TCP, UDP and ICMP echo and timestamp are relayed")
 	}
+	if f.Content == HTTP && f.Request == nil {
+		return deny(ChannelInternet, "there is no request to judge")
+	}
 	if f.Via != "" {
 		f.Names = []scope.Name{f.Via}
 	} else if !f.Addr.IsValid() && len(f.Names) == 1 && e.Route(f.Names[0]) != ChannelTarget {
@@ -159,19 +166,21 @@ func Decide(e *Engagement, f Flow) Decision {
 	return e.decideTarget(f)
 }
 
-// checkPrivate returns why a private address is closed to an engagement that lists some, or "".
-func (e *Engagement) checkPrivate(addr netip.Addr, lists ...scope.Set) string {
-	private, isPrivate := containing(privateBlocks, addr)
-	if !isPrivate {
+// checkPrivate returns why a private address is closed, given the rules that may list it, or "".
+func (e *Engagement) checkPrivate(addr netip.Addr, listings iter.Seq[scope.Rule]) string {
+	if !isPrivate(addr) {
 		return ""
 	}
-	if !slices.ContainsFunc(lists, func(list scope.Set) bool { return listsPrivate(list, addr, private) }) {
-		return "a private address that the engagement does not list"
+	for rule := range listings {
+		if !onPurpose(rule, addr) {
+			continue
+		}
+		if _, given := containing(e.Site.Networks, addr); !given {
+			return "a private address outside the tenant's networks"
+		}
+		return ""
 	}
-	if _, given := containing(e.Site.Networks, addr); !given {
-		return "a private address outside the tenant's networks"
-	}
-	return ""
+	return "a private address that the engagement does not list"
 }
 
 func isPrivate(addr netip.Addr) bool {
@@ -179,15 +188,11 @@ func isPrivate(addr netip.Addr) bool {
 	return private
 }
 
-// listsPrivate reports whether a rule names addr on purpose. A wide public range that happens to
-// span a private block does not.
-func listsPrivate(include scope.Set, addr netip.Addr, private netip.Prefix) bool {
-	for rule := range include.ForAddr(addr) {
-		if rule.Addresses().Within(private) {
-			return true
-		}
-	}
-	return false
+// onPurpose reports whether a rule that has addr was meant to. A wide public range that happens to
+// span a private block was not.
+func onPurpose(rule scope.Rule, addr netip.Addr) bool {
+	block, private := containing(privateBlocks, addr)
+	return !private || rule.Addresses().Within(block)
 }
 
 // rulesAbout yields the rules that match an address or one of its names.
@@ -207,4 +212,3 @@ func rulesAbout(set scope.Set, addr netip.Addr, names []scope.Name) iter.Seq[sco
 		}
 	}
 }
-

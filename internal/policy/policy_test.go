@@ -15,13 +15,17 @@ import (
 var now = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 
 // engagement reads rules separated by spaces, with "!" before an exclusion. It uses the more
-// lenient parser for both, so that Decide is tested on rules that should never have got in.
+// lenient parser for both, so that Decide is tested on rules that should never have got in. But an
+// included path has a meaning of its own.
 func engagement(t *testing.T, rules string) *policy.Engagement {
 	t.Helper()
 	var include, exclude []scope.Rule
 	for text := range strings.FieldsSeq(rules) {
 		text, excluded := strings.CutPrefix(text, "!")
 		rule, err := scope.ParseExclude(text)
+		if rule.HasPath() && !excluded {
+			rule, err = scope.ParseInclude(text)
+		}
 		if err != nil {
 			t.Fatalf("%s: %v", text, err)
 		}

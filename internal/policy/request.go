@@ -3,8 +3,8 @@ package policy
 import (
 	"fmt"
 	"net/http"
-	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
@@ -53,57 +53,102 @@ func isSafe(req *http1.Request) bool {
 	return false
 }
 
-func overridesMethod(req *http1.Request) bool {
-	if slices.ContainsFunc(req.Fields, func(f http1.Field) bool { return slices.ContainsFunc(methodHeaders, f.Resembles) }) {
-		return true
-	}
-	_, query := req.PathAndQuery()
-	for pair := range strings.FieldsFuncSeq(query, func(c rune) bool { return c == '&' || c == ';' }) {
-		key, _, _ := strings.Cut(pair, "=")
-		if decoded, err := url.QueryUnescape(key); err == nil {
-			key = decoded
+// overrides returns the methods that a request names besides its own: in headers, in its query, and in
+// as much of a form as the proxy has seen.
+func overrides(f Flow) (methods []string) {
+	for _, field := range f.Request.Fields {
+		if slices.ContainsFunc(methodHeaders, field.Resembles) {
+			methods = append(methods, field.Value)
 		}
-		key, _, _ = strings.Cut(strings.TrimLeft(key, " "), "[")
-		// PHP reads a dot as an underscore.
+	}
+	_, pairs := f.Request.PathAndQuery()
+	if slices.ContainsFunc(f.Request.Fields.All("Content-Type"), func(kind string) bool { return strings.Contains(strings.ToLower(kind), "urlencoded") }) {
+		pairs += "&" + string(f.Bytes)
+	}
+	for pair := range strings.FieldsFuncSeq(pairs, func(c rune) bool { return c == '&' || c == ';' }) {
+		key, value, _ := strings.Cut(pair, "=")
+		// PHP drops leading spaces, stops at a zero byte or a bracket, and reads a dot as an underscore.
+		key = strings.TrimLeft(unescape(key), " ")
+		if i := strings.IndexAny(key, "[\x00"); i >= 0 {
+			key = key[:i]
+		}
 		if key = strings.ReplaceAll(key, ".", "_"); strings.EqualFold(key, "_method") || slices.ContainsFunc(methodHeaders, http1.Field{Name: key}.Resembles) {
-			return true
+			methods = append(methods, unescape(value))
 		}
 	}
-	return false
+	return methods
+}
+
+// unescape decodes part of a query as most servers do. Unlike net/url, it goes on past a bad escape.
+func unescape(text string) string {
+	if !strings.ContainsAny(text, "%+") {
+		return text
+	}
+	out := make([]byte, 0, len(text))
+	for i := 0; i < len(text); i++ {
+		c := text[i]
+		if c == '+' {
+			c = ' '
+		} else if c == '%' && i+2 < len(text) {
+			if n, err := strconv.ParseUint(text[i+1:i+3], 16, 8); err == nil {
+				c, i = byte(n), i+2
+			}
+		}
+		out = append(out, c)
+	}
+	return string(out)
 }
 
 // judgeRequest applies the channel's rules, and its mode for what changes state.
 func (t *Terms) judgeRequest(d *Decision, f Flow, paths []scope.Path, read bool) {
-	why := f.Request.Method + " may change something"
-	if len(f.Request.Method) > 32 {
-		why = "its method may change something"
+	others, why := overrides(f), ""
+	if len(t.Rules) > 0 {
+		read, why = t.applyRules(d, readingsOf(f, paths, others), read)
 	}
-	for i, rule := range t.Rules {
-		matched, err := rule.matches(f, paths)
-		if err != nil {
-			d.tighten(Deny, fmt.Sprintf("rule %d of the %s channel failed: %.200s", i+1, d.Channel, err))
-			return
-		}
-		if !matched {
-			continue
-		}
-		read, why = rule.Treat == TreatRead, fmt.Sprintf("rule %d of the %s channel says %s", i+1, d.Channel, rule.Treat)
-		if rule.stops() {
-			d.tighten(Verdict(rule.Treat), why)
-		}
-		break
-	}
-	override := overridesMethod(f.Request)
-	switch {
-	case override:
+	switch method := f.Request.Method; {
+	case len(others) > 0:
 		why = "it overrides its method"
 	case f.Request.WebSocket:
 		why = "it opens a WebSocket, whose messages are not read"
 	case read:
 		return
+	case why != "":
+	case len(method) > 32:
+		why = "its method may change something"
+	case f.Request.Length != 0 && isSafe(&http1.Request{Method: method}):
+		why = method + " with a body may change something"
+	default:
+		why = method + " may change something"
 	}
 	d.Mutating = true
-	if d.tighten(t.Mutating, why); override && d.Verdict == Hold {
+	if d.tighten(t.Mutating, why); len(others) > 0 && d.Verdict == Hold {
 		d.doubt(DoubtOverride, why)
 	}
+}
+
+// applyRules says whether a request only reads, and why not if that is a rule's doing. The first rule that
+// is sure to match is the last to be tried. Until then, one that only may match can tighten, but never ease.
+func (t *Terms) applyRules(d *Decision, request readings, read bool) (_ bool, whyNot string) {
+	for i, rule := range t.Rules {
+		may, sure, err := rule.matches(request)
+		if err != nil {
+			d.tighten(Deny, fmt.Sprintf("rule %d of the %s channel failed: %.200s", i+1, d.Channel, err))
+			break
+		}
+		if !may {
+			continue
+		}
+		switch says := fmt.Sprintf("rule %d of the %s channel says %s", i+1, d.Channel, rule.Treat); {
+		case rule.stops():
+			d.tighten(Verdict(rule.Treat), says)
+		case rule.Treat != TreatRead:
+			read, whyNot = false, says
+		case sure && whyNot == "":
+			read = true
+		}
+		if sure {
+			break
+		}
+	}
+	return read, whyNot
 }

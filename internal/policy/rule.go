@@ -3,15 +3,11 @@ package policy
 import (
 	"errors"
 	"fmt"
-	"net/url"
 	"slices"
-	"strings"
 	"sync"
 
 	"cel.dev/cel-go/cel"
 	"cel.dev/cel-go/ext"
-
-	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
 // Treat is what a Rule makes of the requests that it matches.
@@ -25,14 +21,18 @@ const (
 	TreatDeny     Treat = Treat(Deny)
 )
 
-// maxRuleCost bounds one evaluation, in CEL's own units.
+// maxRuleCost bounds one evaluation, in CEL's own units. Once a rule has cost as much over a request's
+// readings, it is not tried on the rest.
 const maxRuleCost = 1_000_000
+
+// maxEvaluations bounds the readings on which a rule is tried.
+const maxEvaluations = 1024
 
 // A Rule refines what counts as mutating, by a CEL expression over a request.
 type Rule struct {
-	Treat              Treat
-	program            cel.Program
-	usesBody, usesPath bool
+	Treat   Treat
+	program cel.Program
+	uses    map[string]bool // The variables in it.
 }
 
 var ruleEnvironment = sync.OnceValues(func() (*cel.Env, error) {
@@ -60,9 +60,9 @@ func NewRule(when string, treat Treat) (Rule, error) {
 	if tree.OutputType() != cel.BoolType {
 		return Rule{}, errors.New("the expression must be true or false")
 	}
-	rule := Rule{Treat: treat}
+	rule := Rule{Treat: treat, uses: map[string]bool{}}
 	for _, reference := range tree.NativeRep().ReferenceMap() {
-		rule.usesBody, rule.usesPath = rule.usesBody || reference.Name == "body", rule.usesPath || reference.Name == "path"
+		rule.uses[reference.Name] = true
 	}
 	rule.program, err = env.Program(tree, cel.CostLimit(maxRuleCost), cel.EvalOptions(cel.OptOptimize, cel.OptPartialEval))
 	return rule, err
@@ -72,69 +72,47 @@ func (r Rule) stops() bool { return r.Treat == TreatHold || r.Treat == TreatDeny
 
 // NeedsBody reports whether judging a channel's requests takes their bodies.
 func (e *Engagement) NeedsBody(channel Channel) bool {
-	return slices.ContainsFunc(e.Channels[channel].Rules, func(r Rule) bool { return r.usesBody })
+	return slices.ContainsFunc(e.Channels[channel].Rules, func(r Rule) bool { return r.uses["body"] })
 }
 
-// matches errs on the strict side: a rule that eases must hold for all that a request could be, and
-// any other for some of it.
-func (r Rule) matches(f Flow, paths []scope.Path) (matched bool, err error) {
-	eases := r.Treat == TreatRead
-	values := variablesOf(f)
-	var unknown []*cel.AttributePatternType
-	if r.usesBody && (!f.Whole || f.Request.Fields.Get("Content-Encoding") != "") {
-		unknown = append(unknown, cel.AttributePattern("body"))
+// matches reports whether a rule may hold for some reading of a request, and whether it is sure to
+// hold for all.
+func (r Rule) matches(request readings) (may, sure bool, err error) {
+	if r.program == nil {
+		return false, false, errors.New("it was not compiled")
 	}
-	if r.usesPath && slices.ContainsFunc(paths, func(p scope.Path) bool { return !p.Known() }) {
-		unknown, paths = append(unknown, cel.AttributePattern("path")), nil
-	}
-	holds := func(path string) bool {
-		values["path"] = path
-		input, failed := cel.PartialVars(values, unknown...)
-		if failed != nil {
-			err = failed
-			return false
-		}
-		result, _, failed := r.program.Eval(input)
-		if failed != nil {
-			err = failed
-			return false
-		}
-		if answer, known := result.Value().(bool); known {
-			return answer
-		}
-		return !eases
-	}
-	switch {
-	case !r.usesPath || paths == nil:
-		matched = holds("")
-	case eases:
-		matched = !slices.ContainsFunc(paths, func(p scope.Path) bool { return !p.All(holds) })
-	default:
-		matched = slices.ContainsFunc(paths, func(p scope.Path) bool { return p.Any(holds) })
-	}
-	return matched, err
-}
-
-func variablesOf(f Flow) map[string]any {
-	headers := map[string]string{}
-	for _, field := range f.Request.Fields {
-		name := strings.ToLower(field.Name)
-		if earlier, repeated := headers[name]; repeated {
-			headers[name] = earlier + ", " + field.Value
-		} else {
-			headers[name] = field.Value
+	values, unknown := map[string]any{}, []*cel.AttributePatternType(nil)
+	var varied []string
+	count := 1
+	for name, choices := range request {
+		switch {
+		case !r.uses[name]:
+		case len(choices) == 0:
+			unknown = append(unknown, cel.AttributePattern(name))
+		default:
+			varied, count = append(varied, name), count*len(choices)
 		}
 	}
-	_, query := f.Request.PathAndQuery()
-	pairs := strings.Split(query, "&")
-	for i, pair := range pairs {
-		if decoded, err := url.QueryUnescape(pair); err == nil {
-			pairs[i] = decoded
+	slices.Sort(varied)
+	sure = true
+	for i, cost := 0, uint64(0); i < count && (sure || !may); i++ {
+		if cost > maxRuleCost || i == maxEvaluations {
+			return true, false, nil
 		}
+		rest := i
+		for _, name := range varied {
+			values[name], rest = request[name][rest%len(request[name])], rest/len(request[name])
+		}
+		input, err := cel.PartialVars(values, unknown...)
+		if err != nil {
+			return false, false, err
+		}
+		result, details, err := r.program.Eval(input)
+		if err != nil {
+			return false, false, err
+		}
+		answer, known := result.Value().(bool)
+		may, sure, cost = may || answer || !known, sure && answer, cost+*details.ActualCost()
 	}
-	subject := SubjectOf(f, Decision{})
-	return map[string]any{
-		"method": f.Request.Method, "scheme": subject.Scheme(), "host": subject.Host, "port": int64(f.Port),
-		"query": strings.Join(pairs, "&"), "headers": headers, "body": string(f.Bytes),
-	}
+	return may, sure, nil
 }

@@ -31,13 +31,15 @@ func (e *Engagement) covering(f Flow) (found []cover, whyNot string) {
 		}
 	}
 	for rule := range e.Include.ForAddr(f.Addr) {
-		try(cover{Rule: rule, dedicated: true})
+		if onPurpose(rule, f.Addr) {
+			try(cover{Rule: rule, dedicated: true})
+		}
 	}
 	if isPrivate(f.Addr) && f.Protocol != Lookup {
 		return found, whyNot // A name never opens more of a private address than its listing does.
 	}
 	for _, name := range f.Names {
-		if e.exactChannel(name) != "" {
+		if e.Route(name) != ChannelTarget {
 			continue
 		}
 		dedicated := false
@@ -68,7 +70,7 @@ func (e *Engagement) decideTarget(f Flow) Decision {
 	if f.Via != "" {
 		return deny(ChannelTarget, "the name has been put in scope since it was resolved; resolve it again")
 	}
-	if why := e.checkPrivate(f.Addr, e.Include); why != "" {
+	if why := e.checkPrivate(f.Addr, e.Include.ForAddr(f.Addr)); why != "" {
 		return deny(ChannelForbidden, why)
 	}
 	found, whyNot := e.covering(f)
@@ -105,11 +107,12 @@ func (e *Engagement) judgeContent(d *Decision, f Flow, terms *Terms, found []cov
 	case HTTP:
 		paths := pathsOf(f.Request)
 		e.excludePaths(d, f, claims, agreed, paths)
-		if len(usable) > 0 && !slices.ContainsFunc(usable, func(c cover) bool { return coversAll(c.Rule, paths) }) {
-			d.tighten(Deny, "only other paths of this host are in scope, as in "+usable[0].String())
-		}
 		if len(usable) == 0 {
 			d.doubt(DoubtMismatch, mismatch)
+			usable = found // An approval is about the host. It opens no other path.
+		}
+		if !slices.ContainsFunc(usable, func(c cover) bool { return coversAll(c.Rule, paths) }) {
+			d.tighten(Deny, "only other paths of this host are in scope, as in "+usable[0].String())
 		}
 		terms.judgeRequest(d, f, paths, isSafe(f.Request))
 	case Handshake, Hello:
@@ -128,13 +131,20 @@ func (e *Engagement) judgeContent(d *Decision, f Flow, terms *Terms, found []cov
 			d.doubt(DoubtMismatch, mismatch)
 		}
 	case Passthrough:
-		d.tighten(terms.Opaque, "TLS passes through here unread")
+		const unread = "TLS passes through here unread"
+		if d.tighten(terms.Opaque, unread); !e.PassesThrough(f) {
+			d.tighten(Deny, "this endpoint is not listed for TLS passthrough")
+		}
 		if len(usable) == 0 || (f.ECH && shared) {
 			d.doubt(DoubtMismatch, mismatch)
-		} else if rule, ok := e.pathExclusion(f); ok {
-			d.doubt(DoubtExclusion, "TLS passes through here unread, and "+rule.String()+" is excluded")
+		} else if rule, ok := e.pathExclusion(f, agreed.name != "" && !f.ECH); ok {
+			d.doubt(DoubtExclusion, unread+", and "+rule.String()+" is excluded")
 		} else if !wholePort(usable) {
-			d.doubt(DoubtExclusion, "TLS passes through here unread, and only some paths are in scope")
+			d.doubt(DoubtExclusion, unread+", and only some paths are in scope")
+		} else if f.ECH {
+			if rule, ok := e.anyExclusion(f); ok {
+				d.doubt(DoubtExclusion, "its ClientHello may hide a name, and "+rule.String()+" is excluded")
+			}
 		}
 	default:
 		d.Mutating = true

@@ -37,12 +37,14 @@ func (e *Engagement) open(at time.Time) bool {
 func (e *Engagement) NextChange(now time.Time) time.Time {
 	next := e.Expires
 	for _, w := range e.Windows {
-		end := w.End
+		edges := []time.Time{w.Start, w.End}
 		if w.Zone != nil {
-			end = now.Truncate(time.Minute).Add(time.Minute)
+			edges = []time.Time{now.Truncate(time.Minute).Add(time.Minute)}
 		}
-		if end.After(now) && end.Before(next) {
-			next = end
+		for _, edge := range edges {
+			if edge.After(now) && edge.Before(next) {
+				next = edge
+			}
 		}
 	}
 	return next
