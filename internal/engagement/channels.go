@@ -81,6 +81,9 @@ func (r *reader) paths(node *yaml.Node, path string, hosts []string) (rules []st
 		if strings.HasPrefix(item.Value, "/") {
 			prefixes = hosts
 		}
+		if len(prefixes) == 0 {
+			r.fail(item, "%s: %.80q is for each of the channel's hosts, and it has none", path, item.Value)
+		}
 		for _, host := range prefixes {
 			if len(rules) > MaxRules {
 				r.fail(item, "%s makes more than %d rules", path, MaxRules)

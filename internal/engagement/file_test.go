@@ -69,8 +69,7 @@ func TestPromise16MistakesAreErrorsWithTheirLine(t *testing.T) {
 		head + "exclude: [a.test]\n":             `:3: unknown key "exclude"`,
 		head + "scope:\n  exclude: [a.test]\n  exclude: [b.test]\n":      `:5: scope.exclude is already set on line 4`,
 		head + "scope:\n  exclude:\n  - a.test\n  - the admin host\n":    `:6: scope.exclude: "the admin host"`,
-		head + "scope:\n  exclude:\n  - https://a.test/admin/*\n":        `:5: scope.exclude: "https://a.test/admin/*": this version does not read HTTP`,
-		head + "scope:\n  include:\n  - https://a.test/public\n":         `cannot enforce a path`,
+		head + "scope:\n  exclude:\n  - https://a.test/admin?x=1\n":      `:5: scope.exclude: "https://a.test/admin?x=1": a rule takes a path, but no query`,
 		head + "scope:\n  exclude:\n  -\n":                               `scope.exclude: a rule is empty`,
 		head + "scope:\n  exclude:\n  - a.test: 22\n":                    `:5: scope.exclude: each rule is one piece of text`,
 		head + "scope:\n  include:\n  - !not a.test\n":                   `:5: scope.include: an item starts with "!"`,
@@ -78,10 +77,7 @@ func TestPromise16MistakesAreErrorsWithTheirLine(t *testing.T) {
 		head + "scope:\n  include:\n  - *.shop.test\n":                   `:5: put a wildcard in quotes`,
 		head + "scope:\n\tinclude: []\n":                                 `:4: not valid YAML`,
 		head + "scope: [a.test]\n":                                       `:3: scope must hold keys`,
-		head + "limits: {requests_per_second: 5}\n":                      `:3: limits is not supported`,
-		head + "environment: production\n":                               `:3: environment: production needs a proxy that reads HTTP`,
-		head + "channels: {target: {mutating: manual}}\n":                `:3: channels.target.mutating: manual needs`,
-		head + "channels: {target: {mutating: yes}}\n":                   `"yes" is not auto or manual`,
+		head + "replicas: []\n":                                          `:3: replicas is not supported`,
 		head + "---\nscope: {exclude: [a.test]}\n":                       `:4: a second document`,
 		head + "scope: &s {include: [*s]}\n":                             `:3: `,
 		head + "scope: " + strings.Repeat("[", 50000):                    `not valid YAML`,
@@ -94,7 +90,7 @@ func TestPromise16MistakesAreErrorsWithTheirLine(t *testing.T) {
 }
 
 func TestPromise16AnUnreadableStoredRuleFailsTheWholePolicy(t *testing.T) {
-	stored := &firebreakv1.Engagement{Scope: &firebreakv1.Scope{Include: []string{"a.test"}, Exclude: []string{"https://a.test/admin"}}}
+	stored := &firebreakv1.Engagement{Scope: &firebreakv1.Scope{Include: []string{"a.test"}, Exclude: []string{"the admin host"}}}
 	if p, err := Policy(stored); err == nil {
 		t.Fatalf("compiled to %+v", p)
 	}

@@ -2,11 +2,16 @@ package engagement
 
 import (
 	"fmt"
+	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/mistakes"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/scope"
 )
+
+// maxCompared bounds the inclusions that are held against the exclusions, of which some have no index.
+const maxCompared = 1000
 
 // addNotices tells an engagement's owner where it may not do what it seems to say.
 func addNotices(e *firebreakv1.Engagement) error {
@@ -20,7 +25,7 @@ func addNotices(e *firebreakv1.Engagement) error {
 			e.Notices = append(e.Notices, fmt.Sprintf(format, args...))
 		}
 	}
-	for _, rule := range compiled.Include.Rules() {
+	for i, rule := range compiled.Include.Rules() {
 		addrs := rule.Addresses()
 		if kind := policy.Forbidden(addrs.From); addrs.From.IsValid() && kind != "" && kind == policy.Forbidden(addrs.To) {
 			note("%s is %s, which no scope opens", rule, kind)
@@ -28,10 +33,22 @@ func addNotices(e *firebreakv1.Engagement) error {
 		if name := rule.Name(); name != "" && compiled.Route(name) != policy.ChannelTarget {
 			note("%s is a host of the %s channel, and so is not in scope", name, compiled.Route(name))
 		}
+		if rule.Name() == "" || i >= maxCompared {
+			continue
+		}
+		for exclusion := range compiled.Exclude.ForName(rule.Name()) {
+			if exclusion.Whole() {
+				note("%s is included, but the exclusion %s wins", rule, exclusion)
+				break
+			}
+		}
 	}
 	for _, c := range e.GetCredentials() {
 		if !Reaches(compiled, c.GetHost()) {
 			note("the credential %s is for %s, which no channel reaches", c.GetName(), c.GetHost())
+		}
+		if peer, _ := scope.ParseDestination(c.GetHost()); peer.TLS && compiled.PassesThrough(policy.FlowTo(peer, time.Time{})) {
+			note("the credential %s is for %s, whose TLS passes through unread, so it is never sent", c.GetName(), c.GetHost())
 		}
 		if url := c.GetOauth().GetTokenUrl(); url != "" && !Reaches(compiled, url) {
 			note("the credential %s can get no token: list the host of %s in scope, or as a dependency", c.GetName(), url)

@@ -110,6 +110,9 @@ func (r *reader) days(node *yaml.Node) (days []string) {
 	if node == nil {
 		return weekdays
 	}
+	if node.Kind == yaml.SequenceNode && len(node.Content) == 0 {
+		r.fail(node, "windows.days is empty, which could mean every day or none; list some, or remove it")
+	}
 	index := func(text string) int {
 		text = strings.ToLower(strings.TrimSpace(text))
 		return slices.IndexFunc(weekdays, func(day string) bool {

@@ -11,6 +11,9 @@ import (
 // Shown is how many an error names.
 const Shown = 10
 
+// counted is how many more are worth looking for.
+const counted = 100
+
 // A List is one file's mistakes. It is not safe for concurrent use.
 type List struct {
 	Filename string
@@ -43,7 +46,7 @@ func (l *List) Fatal(line int, format string, args ...any) {
 }
 
 // Full reports whether reading on would add nothing of use.
-func (l *List) Full() bool { return l.stopped || l.more > 1000 }
+func (l *List) Full() bool { return l.stopped || l.more > counted }
 
 // Err returns nil if there are none.
 func (l *List) Err() error {
@@ -51,7 +54,9 @@ func (l *List) Err() error {
 		return nil
 	}
 	text := strings.Join(l.lines, "\n")
-	if l.more > 0 {
+	if l.more > counted {
+		text += fmt.Sprintf("\nand over %d more", counted)
+	} else if l.more > 0 {
 		text += fmt.Sprintf("\nand %d more", l.more)
 	}
 	return errors.New(text)

@@ -53,14 +53,24 @@ func parse(text string, exclusion bool) (Rule, error) {
 	if err != nil {
 		return Rule{}, err
 	}
+	if parts.path == "/*" && parts.scheme == "" && rule.addrs.From.IsValid() {
+		return Rule{}, errors.New("this could be every path or every address; write a URL, or a range such as 198.51.100.0/24")
+	}
 	if prefixLength.MatchString(parts.path) && (parts.scheme == "" || rule.addrs.From.IsValid()) {
 		return Rule{}, errors.New("this could be a path or a prefix length; write a range of addresses with no scheme, or end the path with \"/\"")
 	}
 	if rule.path, err = parsePath(parts.path, exclusion); err != nil {
 		return Rule{}, err
 	}
-	if rule.HasPath() && !exclusion && len(rule.ports) == 0 {
+	switch {
+	case !rule.HasPath() || len(rule.ports) > 0:
+	case !exclusion:
 		rule.ports = PortsOf(80, 443)
+	case rule.addrs.From.IsValid():
+		rule.ports = Ports{{1, 65535}} // Spelt out, they keep any path from reading as a prefix length.
+	}
+	if len(text) > MaxRuleLength/4 && len(rule.String()) > MaxRuleLength {
+		return Rule{}, fmt.Errorf("spelt out, it is longer than %d characters", MaxRuleLength)
 	}
 	for _, tunnel := range Tunnels {
 		if rule.addrs.Within(tunnel.Prefix) {
@@ -127,7 +137,7 @@ func split(text string) (parts, error) {
 			return p, fmt.Errorf("the scheme %q is not http, https, ws or wss; write HOST:PORT", scheme)
 		}
 	}
-	if i := strings.IndexAny(text, "/?#"); i >= 0 && (isURL || !startsAsRange(text[:i])) {
+	if i := strings.IndexAny(text, "/?#"); i >= 0 && (isURL || !startsAsRange(text[:i], text[i:])) {
 		text, p.path = text[:i], text[i:]
 	}
 	if i := strings.LastIndexByte(text, '@'); i >= 0 {
@@ -151,10 +161,13 @@ func split(text string) (parts, error) {
 	return p, nil
 }
 
-// startsAsRange reports whether a "/" after head starts a prefix length rather than a path.
-func startsAsRange(head string) bool {
+// surelyPath is too unlike a prefix length to be a mistyped one.
+var surelyPath = regexp.MustCompile(`^/(\*|[^\d/]..)`)
+
+// startsAsRange reports whether what follows head is meant as a prefix length rather than a path.
+func startsAsRange(head, rest string) bool {
 	_, ok := parseAddr(strings.TrimPrefix(head, "["))
-	return ok
+	return ok && (head[0] == '[' || !surelyPath.MatchString(rest))
 }
 
 func (p parts) rule() (Rule, error) {
@@ -199,7 +212,9 @@ func (r Rule) Name() Name { return r.name }
 func (r Rule) IsWeb() bool { return r.scheme != "" || r.HasPath() }
 
 // AllowsScheme reports whether the rule names no scheme, or one that does or does not use TLS.
-func (r Rule) AllowsScheme(tls bool) bool { return r.scheme == "" || (schemePorts[r.scheme] == 443) == tls }
+func (r Rule) AllowsScheme(tls bool) bool {
+	return r.scheme == "" || (schemePorts[r.scheme] == 443) == tls
+}
 
 // HasPath reports whether the rule is about some requests only.
 func (r Rule) HasPath() bool { return r.path.pattern != nil }

@@ -27,6 +27,7 @@ func TestRulesHaveOneSpelling(t *testing.T) {
 		"HTTPS://App.shop.test/Admin/*": "https://app.shop.test/Admin/*",
 		"app.shop.test/admin":           "app.shop.test:80,443/admin",
 		"http://198.51.100.0-3/a":       "http://198.51.100.0-198.51.100.3/a",
+		"198.51.100.9/admin":            "198.51.100.9:80,443/admin",
 		"db.shop.test:5432":             "db.shop.test:5432",
 		"Bücher.test":                   "xn--bcher-kva.test",
 		"ｓｈｏｐ。test":                     "shop.test",
@@ -51,7 +52,8 @@ func TestRulesAreNeverGuessedWider(t *testing.T) {
 		"**.shop.test":                    "exclusions alone",
 		"https://app.shop.test/?debug=1":  "query",
 		"https://198.51.100.0/28":         "path",
-		"198.51.100.9/admin":              "CIDR",
+		"198.51.100.0/l6":                 "CIDR",
+		"198.51.100.0/*":                  "every address",
 		"198.51.100.9/24":                 "198.51.100.0/24 for the range",
 		"198.51.100.0/33":                 "CIDR",
 		"198.51.100.20-10":                "ends before",
@@ -138,17 +140,19 @@ func TestIndexAgreesWithAScanOfTheRules(t *testing.T) {
 
 // Rules are stored as text, so the canonical spelling must mean the same rule.
 func FuzzCanonicalSpellingIsStable(f *testing.F) {
-	for _, seed := range []string{"198.51.100.0/28:80", "https://*.Shop.test/", "[2001:db8::1-2001:db8::9]:1-2", "bücher.test", "a*.b.test", "\xff", "１.２.３.x"} {
+	for _, seed := range []string{"198.51.100.0/28:80", "https://*.Shop.test/", "[2001:db8::1-2001:db8::9]:1-2", "bücher.test", "a*.b.test", "\xff", "１.２.３.x", "198.51.100.9-9/a", "**.shop.test/a*$"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		rule, err := ParseInclude(text)
-		if err != nil {
-			return
-		}
-		again, err := ParseInclude(rule.String())
-		if err != nil || again.String() != rule.String() || again.addrs != rule.addrs || again.name != rule.name || again.wildcard != rule.wildcard {
-			t.Fatalf("%q became %q, which reads as %q, %v", text, rule, again, err)
+		for _, parse := range []func(string) (Rule, error){ParseInclude, ParseExclude} {
+			rule, err := parse(text)
+			if err != nil {
+				continue
+			}
+			again, err := parse(rule.String())
+			if err != nil || again.String() != rule.String() || again.addrs != rule.addrs || again.name != rule.name || again.wildcard != rule.wildcard || again.path.text != rule.path.text {
+				t.Fatalf("%q became %q, which reads as %q, %v", text, rule, again, err)
+			}
 		}
 	})
 }

@@ -1,13 +1,12 @@
 package scopefile
 
 import (
+	"cmp"
 	"errors"
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
-	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
@@ -26,10 +25,13 @@ var (
 
 var (
 	networkType = regexp.MustCompile(`^(urls?|wildcards?|cidr|ip(address|range|v4|v6)?(es|s)?|domains?|subdomains?|web(site|app|application)?(testing)?|api(testing)?|network(testing)?|hosts?|)$`)
-	otherType   = regexp.MustCompile(`android|ios|apple|googleplay|testflight|apk|ipa$|windowsapp|mobile|sourcecode|executable|hardware|device|iot|smartcontract|aimodel|^application$`)
-	says        = map[effect]*regexp.Regexp{
-		include: regexp.MustCompile(`^(true|t|yes|y|1|wahr|vrai|verdadero|waar|in|inscope|included?|eligible|tier\d|nobounty)$`),
-		exclude: regexp.MustCompile(`^(false|f|no|n|0|falsch|faux|falso|onwaar|out|outofscope|notinscope|oos|excluded?|ineligible)$`),
+	appType     = regexp.MustCompile(`android|ios|apple|googleplay|testflight|apk|ipa$|windowsapp|mobile`)
+	otherType   = regexp.MustCompile(`sourcecode|^code$|executable|hardware|device|iot|smartcontract|aimodel|^application$`)
+	// shelf is the page of an app or of source code, on a site that is not the programme's own.
+	shelf = regexp.MustCompile(`(?i)^(https?://)?(www\.)?(github\.com|gitlab\.com|bitbucket\.org|(apps|itunes)\.apple\.com|(play|chrome|chromewebstore)\.google\.com|marketplace\.atlassian\.com)/[^*]`)
+	says  = map[effect]*regexp.Regexp{
+		include: regexp.MustCompile(`^(true|t|yes|y|1|wahr|vrai|verdadero|waar|ja|oui|in|inscope|included?|eligible|tier\d|nobounty)$`),
+		exclude: regexp.MustCompile(`^(false|f|no|n|0|falsch|faux|falso|onwaar|nein|non|nee|out|outofscope|notinscope|oos|excluded?|ineligible)$`),
 	}
 )
 
@@ -44,6 +46,11 @@ func (a asset) first(columns []string) string {
 
 // effect returns what the row says of itself. If any column excludes, it excludes.
 func (a asset) effect(inherited effect) (effect, error) {
+	for _, text := range a {
+		if headingOf(text) == exclude {
+			return exclude, nil
+		}
+	}
 	found := inherited
 	for _, column := range effectColumns {
 		text := word(a[column])
@@ -56,7 +63,7 @@ func (a asset) effect(inherited effect) (effect, error) {
 			return exclude, nil
 		case in && found == unstated:
 			found = include
-		case !in && text != "" && inherited == unstated:
+		case !in && text != "" && (inherited == unstated || (inherited == include && column != "tier" && column != "scope")):
 			return unstated, errors.New("its " + column + " says neither that it is in scope nor that it is out")
 		}
 	}
@@ -70,100 +77,112 @@ func (r *reader) readAsset(line int, a asset, inherited effect) {
 	switch {
 	case a["archivedat"] != "" && e == include:
 		r.notice(line, "%.60q is archived, and was skipped", source)
-		return
-	case otherType.MatchString(word(kind)):
+	case appType.MatchString(word(kind)) || (otherType.MatchString(word(kind)) && !(e == exclude && isExclusion(source))):
 		r.notice(line, "%.60q is no network asset (%.40s), and was skipped", source, kind)
-		return
-	case err == nil && e == unstated:
-		err = errors.New("nothing says whether it is in scope or out")
-	case e == include && a.first(limitColumns) != "":
-		err = errors.New("another column limits it; write the port or the path in the target itself")
-	}
-	if err != nil {
+	case err != nil:
 		r.refuse(line, unstated, source, err)
-		return
+	case e == unstated:
+		r.refuse(line, e, source, errors.New("nothing says whether it is in scope or out"))
+	case e == exclude:
+		r.excludeAsset(line, a)
+	case a.first(limitColumns) != "":
+		r.refuse(line, e, source, errors.New("another column limits it; write the port or the path in the target itself"))
+	default:
+		r.includeAsset(line, a, kind)
 	}
+}
 
-	// A name may be only a label, with the target beside it. An inclusion takes the first column
-	// that holds one, and an exclusion all of them.
-	network, taken := networkType.MatchString(word(kind)), false
+// isExclusion reports whether a device or a repository has an address, which may lie under a wildcard.
+func isExclusion(text string) bool {
+	_, err := scope.ParseExclude(text)
+	return err == nil && namesHost.MatchString(text)
+}
+
+// cells returns the different texts that may hold its targets. A name may be only a label, with the
+// target beside it.
+func (a asset) cells() (cells []string) {
 	for _, column := range targetColumns {
-		for text := range strings.SplitSeq(undecorate(a[column]), "\n") {
-			found, err := readEntry(text, e)
-			if e == include && !network && (err != nil || !allUnmistakable(found.rules)) {
-				continue
-			}
-			if err == nil && len(found.rules) == 0 && text != "" && (taken || (e == exclude && targetLike.MatchString(text))) && column != "name" {
+		if text := undecorate(a[column]); text != "" && !slices.Contains(cells, text) {
+			cells = append(cells, text)
+		}
+	}
+	return cells
+}
+
+// excludeAsset takes every column that holds a target.
+func (r *reader) excludeAsset(line int, a asset) {
+	taken := false
+	for _, cell := range a.cells() {
+		isLabel := cell == undecorate(a["name"]) && !widens.MatchString(cell) && !namesHost.MatchString(cell)
+		for text := range strings.SplitSeq(cell, "\n") {
+			found, err := r.readEntry(line, text, exclude)
+			if err == nil && len(found.rules) == 0 && strings.TrimSpace(text) != "" && !isLabel {
 				err = errProseCell
 			}
 			if err != nil {
-				r.refuse(line, e, text, err)
+				r.refuse(line, exclude, text, err)
 				return
 			}
 			if len(found.rules) > 0 {
-				r.take(line, e, text, found)
+				r.take(line, exclude, text, found)
 				taken = true
 			}
 		}
-		if taken && e == include {
-			r.instructions = append(r.instructions, instruction{line, source, a.first(noteColumns)})
-			break
+	}
+	if !taken {
+		r.refuse(line, exclude, a.first(targetColumns), errProseCell)
+	}
+}
+
+// includeAsset takes one column.
+func (r *reader) includeAsset(line int, a asset, kind string) {
+	source, network := a.included(), networkType.MatchString(word(kind))
+	for text := range strings.SplitSeq(source, "\n") {
+		found, err := r.readEntry(line, text, include)
+		switch {
+		case r.Full() || (text == "" && source != ""):
+		case slices.ContainsFunc(found.rules, shelf.MatchString):
+			r.notice(line, "%.60q is where an app or its source is kept, and was skipped", text)
+		case !network && (err != nil || len(found.rules) == 0 || !allUnmistakable(found.rules)):
+			r.notice(line, "%.60q may be no network asset (%.40s), and was skipped", text, kind)
+			r.instruct(instruction{line: line, text: text})
+		case err != nil || len(found.rules) == 0:
+			r.refuse(line, include, text, cmp.Or(err, errProseCell))
+		default:
+			r.take(line, include, text, found)
 		}
 	}
-	if !taken && (e == exclude || network) {
-		r.refuse(line, e, source, errProseCell)
-	} else if !taken {
-		r.notice(line, "%.60q may be no network asset (%.40s), and was skipped", source, kind)
+	for _, column := range noteColumns {
+		r.instruct(instruction{line: line, target: source, text: a[column]})
 	}
+}
+
+// included returns the text of its targets. Bugcrowd's have a name and a link, and the name is the
+// target unless it could be a product's.
+func (a asset) included() string {
+	name, link := undecorate(a["name"]), undecorate(cmp.Or(a.first([]string{"uri", "url"}), a.first([]string{"domain", "host", "hostname", "location", "ipaddress", "ip"})))
+	first := undecorate(a.first(targetColumns))
+	if name == "" || link == "" || (first != name && first != link) {
+		return first
+	}
+	token, _, _ := strings.Cut(name, " ")
+	if token = strings.ToLower(strings.TrimRight(token, ",;/")); !namesHost.MatchString(token) {
+		return link
+	}
+	to, _ := scope.ParseDestination(link)
+	if string(to.Name) == token || strings.ContainsAny(token, "*:/") || allUnmistakable([]string{token}) {
+		return name
+	}
+	return link
 }
 
 var errProseCell = errors.New("it is not a host, a range or a URL; replace it with those that it stands for, or remove the row")
 
-// allUnmistakable is false for a bare name, which under no known type may as well be a product's.
+// allUnmistakable is false for a bare name or a page, which under no known type may as well be a
+// product, or where to read about one.
 func allUnmistakable(rules []string) bool {
 	return !slices.ContainsFunc(rules, func(text string) bool {
 		rule, err := scope.ParseInclude(text)
-		return err != nil || (rule.Name() != "" && rule.Whole())
+		return err != nil || (rule.Name() != "" && (rule.Whole() || rule.HasPath()))
 	})
-}
-
-// An instruction is the prose that goes with an included asset.
-type instruction struct {
-	line         int
-	target, text string
-}
-
-var (
-	// carvesOut is narrower than excludes, since most instructions forbid some kind of test.
-	carvesOut = regexp.MustCompile(`(?i)\b(exclu\w*|except\w*|out.of.scope|not.in.scope|oos|off.limits|(not|n't|never) (be )?(test|scan|touch|attack)\w*)`)
-	sentence  = regexp.MustCompile(`[.!?]\s|\n\n`)
-)
-
-// checkInstructions refuses one that names, as an exception, what the file's rules leave in scope.
-func (r *reader) checkInstructions() {
-	var rules *policy.Engagement
-	for _, i := range r.instructions {
-		for _, text := range sentence.Split(undecorate(i.text), -1) {
-			if !carvesOut.MatchString(text) {
-				continue
-			}
-			if rules == nil {
-				rules = &policy.Engagement{Expires: time.Unix(1, 0), Include: scope.NewSet(r.Include...), Exclude: scope.NewSet(r.Exclude...)}
-				rules.Site.Networks = policy.AllPrivateNetworks()
-			}
-			for token := range strings.FieldsSeq(text) {
-				token = strings.Trim(token, "()[]<>\"'`,;:.!?")
-				named := strings.Replace(strings.TrimSuffix(token, "*"), "*", "x", 1)
-				if strings.HasPrefix(token, "/") && len(token) > 1 {
-					named = strings.Replace(strings.TrimRight(i.target, "/*"), "*", "x", 1) + named
-				} else if strings.EqualFold(token, i.target) || !targetLike.MatchString(token) {
-					continue
-				}
-				if d, err := scope.ParseDestination(named); err == nil && policy.Decide(rules, policy.FlowTo(d, time.Unix(0, 0))).Allowed() {
-					r.Add(i.line, "its instruction might exclude %.80q, which the rows leave in scope; add a row that excludes it, or remove the instruction", token)
-				}
-			}
-			r.notice(i.line, "this instruction is not enforced: %.120q", text)
-		}
-	}
 }

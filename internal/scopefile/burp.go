@@ -1,6 +1,7 @@
 package scopefile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -14,6 +15,8 @@ import (
 
 const everyPort = ":1-65535"
 
+var burpFields = []string{"enabled", "prefix", "includesubdomains", "protocol", "host", "port", "file"}
+
 func (r *reader) readBurp(n *node) {
 	for _, list := range n.children {
 		e := map[string]effect{"include": include, "exclude": exclude}[list.key]
@@ -26,7 +29,7 @@ func (r *reader) readBurp(n *node) {
 			if r.Full() || word(item.get("enabled").value()) == "false" {
 				continue
 			}
-			if rules, err := burpRules(item, e); err != nil {
+			if rules, err := (expander{r, item.line}).burpRules(item, e); err != nil {
 				r.refuse(item.line, e, source, err)
 			} else {
 				r.add(item.line, e, source, rules...)
@@ -35,9 +38,9 @@ func (r *reader) readBurp(n *node) {
 	}
 }
 
-func burpRules(item *node, e effect) ([]string, error) {
+func (x expander) burpRules(item *node, e effect) ([]string, error) {
 	for _, field := range item.children {
-		if !slices.Contains([]string{"enabled", "prefix", "includesubdomains", "protocol", "host", "port", "file"}, field.key) || field.kind != 0 {
+		if !slices.Contains(burpFields, field.key) || field.kind != 0 {
 			return nil, fmt.Errorf("its field %.40q is not one of Burp's", field.key)
 		}
 	}
@@ -52,27 +55,38 @@ func burpRules(item *node, e effect) ([]string, error) {
 	if schemes == nil {
 		return nil, errors.New("its protocol is not http, https or any")
 	}
-	hosts, hostErr := burpHosts(item.get("host").value(), e)
-	ports, portErr := burpPorts(item.get("port").value())
-	paths, pathErr := burpPaths(item.get("file").value(), e)
-	if err := errors.Join(hostErr, portErr, pathErr); err != nil {
+	hosts, hostErr := x.burpHosts(item.get("host").value(), e)
+	ports, portErr := x.burpPorts(item.get("port").value())
+	paths, pathErr := x.burpPaths(item.get("file").value(), e)
+	if err := cmp.Or(hostErr, portErr, pathErr); err != nil {
 		return nil, err
 	}
 	if len(hosts)*len(paths) > MaxRules {
 		return nil, errTooManyShapes
 	}
 	if e == exclude && ports == everyPort {
-		schemes, ports = []string{""}, ""
+		if schemes, ports = []string{""}, ""; slices.Contains(paths, "/*") {
+			paths = []string{""}
+		}
 	}
 	return urls(schemes, hosts, ports, paths), nil
 }
 
-// urls joins the parts of rules. An address needs a scheme before a path.
+// urls joins the parts of rules.
 func urls(schemes, hosts []string, ports string, paths []string) (rules []string) {
 	for _, host := range hosts {
-		if rule, err := scope.ParseExclude(host); err == nil && rule.Addresses().From.IsValid() {
-			if host = rule.Addresses().From.String() + "-" + rule.Addresses().To.String(); strings.Contains(host, ":") {
+		rule, _ := scope.ParseExclude(host)
+		addrs, ports := rule.Addresses(), ports
+		if addrs.From.IsValid() {
+			// A "/" after an address would start a prefix length, and a prefix length a path.
+			if host = addrs.From.String(); addrs.To != addrs.From {
+				host += "-" + addrs.To.String()
+			}
+			if addrs.From.Is6() {
 				host = "[" + host + "]"
+			}
+			if schemes[0] == "" && slices.ContainsFunc(paths, func(path string) bool { return path != "" }) {
+				ports = cmp.Or(ports, everyPort)
 			}
 		}
 		rules = append(rules, product(schemes, product([]string{host + ports}, paths))...)
@@ -86,7 +100,10 @@ func burpPrefix(prefix string, subdomains bool, e effect) []string {
 	if scheme, rest, ok := strings.Cut(prefix, "://"); ok {
 		schemes, prefix = []string{scheme + "://"}, rest
 	}
-	if host, _, hasPath := strings.Cut(prefix, "/"); hasPath {
+	if host, path, hasPath := strings.Cut(prefix, "/"); hasPath {
+		if i := strings.IndexAny(path, "?#"); i > 0 && e == exclude {
+			prefix = host + "/" + path[:i]
+		}
 		prefix += "*"
 	} else if e == exclude && !strings.Contains(host, ":") {
 		prefix += everyPort // Each port's URL starts with it.
@@ -97,9 +114,11 @@ func burpPrefix(prefix string, subdomains bool, e effect) []string {
 	return product(schemes, []string{prefix})
 }
 
-func burpHosts(field string, e effect) (hosts []string, _ error) {
+func (x expander) burpHosts(field string, e effect) (hosts []string, _ error) {
 	if octetList.MatchString(field) {
-		return expandOctets(field)
+		hosts, err := expandOctets(field)
+		x.spend(x.line, 256*len(hosts))
+		return hosts, err
 	}
 	if p, err := netip.ParsePrefix(field); err == nil {
 		return []string{p.Masked().String()}, nil
@@ -110,7 +129,7 @@ func burpHosts(field string, e effect) (hosts []string, _ error) {
 	if field == "" && e == include {
 		return nil, errors.New("with no host, it would put every host in scope")
 	}
-	shapes, err := shapesOf(field)
+	shapes, err := x.shapesOf(field)
 	if err != nil {
 		return nil, err
 	}
@@ -126,18 +145,23 @@ func burpHosts(field string, e effect) (hosts []string, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		hosts = append(hosts, spelt...)
+		if hosts = append(hosts, spelt...); len(hosts) > MaxRules || !x.spend(x.line, 256*len(spelt)) {
+			return nil, errTooManyShapes
+		}
 	}
 	return hosts, nil
 }
 
 // burpPorts lists the ports that the expression matches whole.
-func burpPorts(field string) (string, error) {
+func (x expander) burpPorts(field string) (string, error) {
 	if field == "" {
 		return everyPort, nil
 	}
+	if known, ok := x.ports[field]; ok {
+		return known, nil
+	}
 	var ports []uint16
-	shapes, err := shapesOf(field)
+	shapes, err := x.shapesOf(field)
 	for _, shape := range shapes {
 		port, notPlain := strconv.ParseUint(anchors.Replace(shape), 10, 16)
 		if ports = append(ports, uint16(port)); notPlain != nil {
@@ -147,8 +171,11 @@ func burpPorts(field string) (string, error) {
 	if err != nil {
 		ports = nil
 		pattern, err := regexp.Compile("^(?:" + field + ")$")
-		if err != nil || len(field) > 256 {
-			return "", errors.New("its port is not a regular expression of at most 256 characters")
+		if err != nil || len(field) > 128 {
+			return "", errors.New("its port is not a regular expression of at most 128 characters")
+		}
+		if !x.spend(x.line, len(field)<<20) {
+			return "", errTooManyShapes
 		}
 		for port := 1; port < 1<<16; port++ {
 			if pattern.MatchString(strconv.Itoa(port)) {
@@ -156,11 +183,12 @@ func burpPorts(field string) (string, error) {
 			}
 		}
 	}
-	return ":" + scope.PortsOf(ports...).String(), nil
+	x.ports[field] = ":" + scope.PortsOf(ports...).String()
+	return x.ports[field], nil
 }
 
-func burpPaths(field string, e effect) (paths []string, _ error) {
-	shapes, err := shapesOf(field)
+func (x expander) burpPaths(field string, e effect) (paths []string, _ error) {
+	shapes, err := x.shapesOf(field)
 	if err != nil {
 		return nil, err
 	}

@@ -31,7 +31,11 @@ func (r *reader) decode(data []byte) (string, bool) {
 		from = utf16.UTF16(utf16.LittleEndian, utf16.UseBOM)
 	case starts("\xfe\xff") || starts("\x00"):
 		from = utf16.UTF16(utf16.BigEndian, utf16.UseBOM)
-	case !utf8.Valid(data) && !starts("\xef\xbb\xbf"):
+	case !utf8.Valid(data) && bytes.ContainsFunc(data, func(c rune) bool { return c >= utf8.RuneSelf && c != utf8.RuneError }):
+		// In either encoding, some name might come out as another.
+		r.Add(lineAt(string(data), bytes.IndexRune(data, utf8.RuneError)), "this is not UTF-8, though other parts are; save the file as UTF-8")
+		return "", false
+	case !utf8.Valid(data):
 		from = charmap.Windows1252
 		r.notice(1, "this is not UTF-8, and was read as Windows-1252")
 	}

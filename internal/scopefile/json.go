@@ -5,11 +5,20 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 )
 
-const maxDepth = 64
+const (
+	maxDepth  = 64
+	maxValues = 1_000_000
+)
+
+var (
+	keysRead     = slices.Concat(targetColumns, effectColumns, burpFields)
+	excludingKey = regexp.MustCompile(`exclu|outofscope|notinscope|(black|block|deny)list`)
+)
 
 // A node is a JSON value that knows its line. Keys are reduced to words.
 type node struct {
@@ -42,8 +51,8 @@ func (n *node) value() string {
 
 type jsonParser struct {
 	*json.Decoder
-	text         string
-	offset, line int
+	text                 string
+	offset, line, values int
 }
 
 func (p *jsonParser) here() int {
@@ -57,6 +66,9 @@ func (p *jsonParser) parse(depth int) (*node, error) {
 	token, err := p.Token()
 	if err != nil {
 		return nil, err
+	}
+	if p.values++; p.values > maxValues {
+		return nil, fmt.Errorf("it has more than %d values", maxValues)
 	}
 	n := &node{line: p.here()}
 	if n.kind, _ = token.(json.Delim); n.kind == 0 {
@@ -74,10 +86,16 @@ func (p *jsonParser) parse(depth int) (*node, error) {
 		if n.kind == '{' {
 			if key, err = p.Token(); err != nil {
 				return nil, err
-			} else if seen[key] {
+			}
+			// Spellings that differ only matter among the keys that are read.
+			same := key
+			if reduced := word(fmt.Sprint(key)); slices.Contains(keysRead, reduced) {
+				same = reduced
+			}
+			if seen[same] {
 				return nil, fmt.Errorf("the key %.40q is there twice", key)
 			}
-			seen[key] = true
+			seen[same] = true
 		}
 		child, err := p.parse(depth + 1)
 		if err != nil {
@@ -110,48 +128,53 @@ func (r *reader) readJSON(text string) {
 	}
 	if root.kind == '[' && len(root.children) > 1 && root.children[1].get("targets").get("inscope") != nil {
 		r.Add(root.children[1].line, "a second programme starts here; a file holds the scope of one")
-	} else if r.walk(root, unstated) == 0 {
+	} else if r.walk(root, unstated, false) == 0 {
 		r.Add(1, "no scope was found; this is not JSON from Burp, HackerOne, Bugcrowd or Intigriti")
 	}
 }
 
 // walk reads the assets below a node and counts them. One is in scope or out by a field of its own,
-// a field of its group, or the key of its list.
-func (r *reader) walk(n *node, inherited effect) (assets int) {
+// a field of its group, or the key of its list. listed means that the node is in a list of targets.
+func (r *reader) walk(n *node, inherited effect, listed bool) (assets int) {
 	if e := headingOf(n.key); e != unstated && n.key != "included" && inherited != exclude {
 		inherited = e
 	}
 	row := asset{}
 	for _, child := range n.children {
-		row[child.key] = child.value()
-	}
-	own, err := row.effect(unstated)
-	if own != unstated && inherited != exclude {
-		inherited = own
+		if n.kind == '{' {
+			row[child.key] = child.value()
+		}
 	}
 	isGroup := slices.ContainsFunc([]string{"targets", "assets", "domains", "endpoints"}, func(key string) bool { return n.get(key) != nil })
-	if n.kind == '{' && !isGroup && row.first(targetColumns) != "" {
+	own, err := row.effect(unstated)
+	if excludingKey.MatchString(n.key) || (isGroup && excludingKey.MatchString(word(row["name"]))) {
+		inherited = exclude
+	} else if own != unstated && inherited != exclude {
+		inherited = own
+	}
+	if target := row.first(targetColumns); !isGroup && target != "" {
 		// Much else in an export has a name, such as a tag or the programme itself.
-		plain := row.first(slices.Concat(typeColumns, targetColumns[:4])) == ""
-		if (inherited != unstated && (!plain || targetLike.MatchString(row.first(targetColumns)))) || (err != nil && !plain) {
-			r.readAsset(n.line, row, inherited)
-			return 1
-		}
-		if inherited != unstated && n.key == "" || row.first(targetColumns[:4]) != "" {
+		typed := row.first(slices.Concat(typeColumns, targetColumns[:4])) != ""
+		if listed || row.first(targetColumns[:4]) != "" || (inherited != unstated && (typed || n.key == "" || targetLike.MatchString(target))) || (err != nil && typed) {
 			r.readAsset(n.line, row, inherited)
 			return 1
 		}
 	}
+	isList := n.kind == '[' && (headingOf(n.key) != unstated || n.key == "targets") && n.key != "included"
 	for _, child := range n.children {
 		switch {
-		case r.Full():
-		case child.kind == 0 && n.kind == '[' && (headingOf(n.key) != unstated || n.key == "targets"):
+		case r.Full() || child.key == "tags":
+		case child.kind != 0:
+			assets += r.walk(child, inherited, isList)
+		case isList:
 			r.readAsset(child.line, asset{"target": child.text}, inherited)
 			assets++
-		case child.kind == 0 && headingOf(child.key) == exclude && child.text != "" && own == unstated:
+		case headingOf(child.key) == exclude && child.text != "" && (own == unstated || namesHost.MatchString(child.text)):
 			r.readAsset(child.line, asset{"target": child.text}, exclude)
-		case child.kind != 0 && child.key != "tags":
-			assets += r.walk(child, inherited)
+		case inherited == exclude || excludingKey.MatchString(child.key):
+			r.instruct(instruction{line: child.line, text: child.text, excluding: true})
+		case slices.Contains(noteColumns, child.key):
+			r.instruct(instruction{line: child.line, text: child.text})
 		}
 	}
 	return assets

@@ -1,6 +1,7 @@
 package scopefile
 
 import (
+	"cmp"
 	"errors"
 	"regexp"
 	"strings"
@@ -15,7 +16,14 @@ var (
 	led = regexp.MustCompile(`(?i)^(include|exclude) +(\S+)$`)
 	// labelled is a line that starts with a few words and a colon.
 	labelled = regexp.MustCompile(`^([^:.]{1,60}):(?:\W*$| +(.*)$)`)
-	ruleLine = regexp.MustCompile(`^[-=_*~#+|: ]*$`)
+	ruleLine = regexp.MustCompile(`^[-=_*~#+|:,;" ]*$`)
+	aside    = regexp.MustCompile(`\([^)]*\)\W*$`)
+	// targetLabel tells "Web: app.shop.test" from "Tester: acme.test".
+	targetLabel = regexp.MustCompile(`(?i)\b(scope|target|asset|host|server|web\w*|site|portal|app\w*|api|url|endpoint|(sub)?domain|wildcard|ip(v[46])?|address(es)?|cidr|range|(sub)?net(work)?|` +
+		`staging|prod(uction)?|test|dev|uat|qa|internal|external|db|database|mail|vpn)s?\W*\d*$`)
+	// hostsTitle is what follows the host in "shop.test pentest scope".
+	hostsTitle = regexp.MustCompile(`(?i)^[^(#]*\b(scope|targets|assets|pentest|penetration|engagement|assessment)\b`)
+	only       = regexp.MustCompile(`(?i)\bonly\b`)
 )
 
 const nouns = `(targets?|assets?|hosts?|domains?|urls?|ranges?|items?|list|scope)?`
@@ -23,6 +31,12 @@ const nouns = `(targets?|assets?|hosts?|domains?|urls?|ranges?|items?|list|scope
 var errProse = errors.New("it is not a host, a range or a URL; if it is only a note, start it with \"#\"")
 
 func headingOf(text string) effect {
+	if len(text) > 256 {
+		return unstated
+	}
+	if strings.Contains(text, "(") && outHeading.MatchString(word(aside.ReplaceAllString(text, ""))) {
+		return exclude
+	}
 	switch text = strings.TrimLeft(word(text), "0123456789"); {
 	case inHeading.MatchString(text):
 		return include
@@ -32,57 +46,93 @@ func headingOf(text string) effect {
 	return unstated
 }
 
+// A lister is how far readList has come.
+type lister struct {
+	*reader
+	section effect
+	// started means that no more titles can come.
+	started    bool
+	firstTitle int
+}
+
 // readList reads typed text and nmap's lists. Lines include until a heading says otherwise.
 func (r *reader) readList(text string) {
-	section, titled, signs := include, true, map[string]bool{}
-	for i, source := range strings.Split(text, "\n") {
-		if r.Full() {
+	l, signs, line := &lister{reader: r, section: include}, map[byte]bool{}, 0
+	for source := range strings.Lines(text) {
+		if line++; r.Full() {
 			return
 		}
-		source = undecorate(source)
-		if ruleLine.MatchString(strings.NewReplacer(",", "", ";", "", `"`, "").Replace(source)) {
+		if source = undecorate(source); ruleLine.MatchString(source) {
 			continue
 		}
-		if signs[source[:1]] = true; signs["+"] && signs["-"] {
-			r.Fatal(i+1, "with lines that start with \"+\", a \"-\" might mean an exclusion; list exclusions under a line that says \"Out of scope\"")
+		if signs[source[0]] = true; signs['+'] && signs['-'] {
+			r.Fatal(line, "with lines that start with \"+\", a \"-\" might mean an exclusion; list exclusions under a line that says \"Out of scope\"")
 		}
-		line, e := bullet.ReplaceAllString(source, ""), section
-		comment := strings.HasPrefix(line, "#") || strings.HasPrefix(line, "//")
-		label := ""
-		switch match := labelled.FindStringSubmatch(line); {
-		case !targetLike.MatchString(line) && (comment || match != nil || headingOf(line) != unstated) && (match == nil || match[2] == "" || comment):
-			label, line = line, ""
-		case comment:
-			continue // A target that was commented out, or a note on one.
-		case led.MatchString(line):
-			match = led.FindStringSubmatch(line)
-			e, line = headingOf(match[1]), match[2]
-		case strings.HasPrefix(line, "!"):
-			e, line = exclude, line[1:]
-		case match != nil && (headingOf(match[1]) != unstated || targetLike.MatchString(match[2])):
-			label, line = match[1], match[2]
-		}
-		if heading := headingOf(label); heading != unstated {
-			section, e, titled = heading, heading, false
-		} else if section == include && excludes.MatchString(label) {
-			r.Add(i+1, "%.80q might mean that what follows is excluded; write \"Out of scope\" if so, and otherwise remove it", source)
-			continue
-		}
-		if line == "" {
-			continue
-		}
+		l.readLine(line, source)
+	}
+	if !l.started && l.firstTitle > 0 {
+		r.Add(l.firstTitle, "no scope was found: %v", errProse)
+	}
+}
 
-		found, err := readEntry(line, e)
-		switch {
-		case err != nil:
-			r.refuse(i+1, e, source, err)
-		case len(found.rules) > 0:
-			r.take(i+1, e, source, found)
-			titled = false
-		case titled && e == include && !excludes.MatchString(line):
-			r.notice(i+1, "%.60q was taken for a title", source)
-		default:
-			r.refuse(i+1, e, source, errProse)
-		}
+func (l *lister) readLine(line int, source string) {
+	text, e, label := bullet.ReplaceAllString(source, ""), l.section, ""
+	comment := strings.HasPrefix(text, "#") || strings.HasPrefix(text, "//")
+	switch match := labelled.FindStringSubmatch(text); {
+	case !targetLike.MatchString(text) && (comment || match != nil || headingOf(text) != unstated) && (match == nil || match[2] == "" || comment):
+		label, text = text, ""
+	case comment: // A target that was commented out, or a note on one.
+		l.instruct(instruction{line: line, text: strings.TrimLeft(text, "#/"), excluding: e == exclude || excludes.MatchString(text)})
+		return
+	case led.MatchString(text):
+		match = led.FindStringSubmatch(text)
+		e, text = headingOf(match[1]), match[2]
+	case strings.HasPrefix(text, "!"):
+		e, text = exclude, text[1:]
+	case match != nil && (headingOf(match[1]) != unstated || targetLike.MatchString(match[2])):
+		label, text = match[1], match[2]
+	}
+	switch heading := headingOf(label); {
+	case heading != unstated:
+		l.section, e, l.started = heading, heading, true
+	case label == "":
+	case e == include && excludes.MatchString(label):
+		l.Add(line, "%.80q might mean that what follows is excluded; write \"Out of scope\" if so, and otherwise remove it", source)
+		return
+	case e == include && only.MatchString(label) && narrows.MatchString(label):
+		l.Add(line, "%.80q might limit what follows to a port or a path; write HOST:PORT or URLs, and remove it", source)
+		return
+	case e == include && text != "" && !targetLabel.MatchString(label):
+		text = source // It may not be a target at all.
+	case e == exclude && !comment && widens.MatchString(label):
+		l.refuse(line, e, source, errProse)
+		return
+	case text == "" && !comment:
+		l.notice(line, "%.60q was taken for a subheading", source)
+	}
+	if text != "" {
+		l.readTargets(line, source, text, e)
+	}
+}
+
+func (l *lister) readTargets(line int, source, text string, e effect) {
+	found, err := l.readEntry(line, text, e)
+	titled := !l.started && e == include
+	if titled && hostsTitle.MatchString(found.remark) && headingOf(found.remark) != include {
+		found.rules = nil
+	}
+	switch {
+	case err != nil:
+		l.refuse(line, e, source, err)
+		l.started = true
+	case len(found.rules) > 0:
+		l.take(line, e, source, found)
+		l.started = true
+	case titled && !excludes.MatchString(text):
+		l.notice(line, "%.60q was taken for a title", source)
+		l.firstTitle = cmp.Or(l.firstTitle, line)
+	default:
+		l.refuse(line, e, source, errProse)
+		l.started = true
 	}
 }

@@ -35,6 +35,17 @@ func expandOctets(text string) ([]string, error) {
 	for last > 0 && len(octets[last]) == 1 && octets[last][0] == [2]int{0, 255} {
 		last--
 	}
+	count := len(octets[last])
+	for _, runs := range octets[:last] {
+		values := 0
+		for _, run := range runs {
+			values += run[1] - run[0] + 1
+		}
+		count = min(count, MaxRules+1) * values
+	}
+	if count > MaxRules {
+		return nil, fmt.Errorf("it makes more than %d ranges", MaxRules)
+	}
 	starts := []string{""}
 	for i := 0; ; i++ {
 		var next []string
@@ -45,9 +56,6 @@ func expandOctets(text string) ([]string, error) {
 				}
 				for n := run[0]; i < last && n <= run[1]; n++ {
 					next = append(next, fmt.Sprint(start, n, "."))
-				}
-				if len(next) > MaxRules {
-					return nil, fmt.Errorf("it makes more than %d ranges", MaxRules)
 				}
 			}
 		}

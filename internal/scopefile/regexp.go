@@ -15,28 +15,53 @@ const (
 	anything = "\x01"
 	digits   = "\x02" // Any run of digits.
 	some     = "\x03" // A run of something else, which no rule can say exactly.
-	begin    = "\x04"
-	end      = "\x05"
+	label    = "\x04" // A run of whatever a label of a name can hold.
+	dotted   = "\x05" // The same, and dots.
+	begin    = "\x06"
+	end      = "\x07"
+	anyChar  = "\x08" // Only until the expression is expanded.
+
+	// inexact are the runs that "*" is wider than.
+	inexact = digits + some + label + dotted
 )
 
-const maxShapes = 1024
+const (
+	maxShapes     = 1024
+	maxExpression = 4096
+)
 
 var errTooManyShapes = fmt.Errorf("it has more than %d alternatives", maxShapes)
 
+// An expander lists the alternatives of the expressions on one line.
+type expander struct {
+	*reader
+	line int
+}
+
+// bareDot is one that nobody escaped, and that is sure to be meant as a dot.
+var bareDot = regexp.MustCompile(anyChar + `([\w` + anything + inexact + `])`)
+
 // shapesOf lists an expression's alternatives, with "^" and "$" kept as marks.
-func shapesOf(expression string) ([]string, error) {
-	if len(expression) > 4096 || strings.ContainsFunc(expression, func(c rune) bool { return c < ' ' }) {
-		return nil, errors.New("an expression is one line of at most 4,096 characters")
+func (x expander) shapesOf(expression string) ([]string, error) {
+	if len(expression) > maxExpression || strings.ContainsFunc(expression, func(c rune) bool { return c < ' ' }) {
+		return nil, fmt.Errorf("an expression is one line of at most %d characters", maxExpression)
 	}
 	// Both tools ignore case, and a flag would make each letter a class.
 	tree, err := syntax.Parse(strings.ReplaceAll(expression, "(?i)", ""), syntax.Perl)
 	if err != nil {
 		return nil, fmt.Errorf("not a regular expression that can be followed: %.120s", err)
 	}
-	return expand(tree)
+	shapes, err := x.expand(tree)
+	for i, shape := range shapes {
+		if !x.spend(x.line, 256+64*len(shape)) {
+			return nil, errTooManyShapes
+		}
+		shapes[i] = strings.ReplaceAll(bareDot.ReplaceAllString(shape, ".$1"), anyChar, some)
+	}
+	return shapes, err
 }
 
-func expand(re *syntax.Regexp) (shapes []string, err error) {
+func (x expander) expand(re *syntax.Regexp) (shapes []string, err error) {
 	switch re.Op {
 	case syntax.OpEmptyMatch:
 		return []string{""}, nil
@@ -50,13 +75,13 @@ func expand(re *syntax.Regexp) (shapes []string, err error) {
 		}
 		return []string{text}, nil
 	case syntax.OpAnyChar, syntax.OpAnyCharNotNL:
-		return []string{"."}, nil // A dot that nobody escaped.
+		return []string{anyChar}, nil
 	case syntax.OpBeginText, syntax.OpBeginLine:
 		return []string{begin}, nil
 	case syntax.OpEndText, syntax.OpEndLine:
 		return []string{end}, nil
 	case syntax.OpCapture:
-		return expand(re.Sub[0])
+		return x.expand(re.Sub[0])
 	case syntax.OpCharClass:
 		for pair := range slices.Chunk(re.Rune, 2) {
 			for c := pair[0]; c <= pair[1]; c++ {
@@ -67,45 +92,63 @@ func expand(re *syntax.Regexp) (shapes []string, err error) {
 		}
 		return shapes, nil
 	case syntax.OpQuest:
-		shapes, err = expand(re.Sub[0])
+		shapes, err = x.expand(re.Sub[0])
 		return append(shapes, ""), err
 	case syntax.OpStar, syntax.OpPlus, syntax.OpRepeat:
-		return expandRun(re)
+		return x.expandRun(re)
 	case syntax.OpAlternate, syntax.OpConcat:
-		return expandParts(re)
+		return x.expandParts(re)
 	}
 	return nil, fmt.Errorf("%q cannot be followed", re)
 }
 
-// labels matches any number of a name's labels, each with its dot.
-var labels = regexp.MustCompile("^[" + anything + some + "]+\\.$")
+// admits reports whether a class, or ".", matches each of some characters.
+func admits(re *syntax.Regexp, chars string) bool {
+	return re.Op == syntax.OpAnyChar || re.Op == syntax.OpAnyCharNotNL || (re.Op == syntax.OpCharClass && !strings.ContainsFunc(chars, func(c rune) bool {
+		for pair := range slices.Chunk(re.Rune, 2) {
+			if pair[0] <= c && c <= pair[1] {
+				return false
+			}
+		}
+		return true
+	}))
+}
 
-func expandRun(re *syntax.Regexp) ([]string, error) {
+const labelChars = "abcdefghijklmnopqrstuvwxyz0123456789-"
+
+// labels matches any number of a name's labels, each with its dot.
+var labels = regexp.MustCompile("^[" + anything + label + dotted + "][." + anyChar + "]$")
+
+func (x expander) expandRun(re *syntax.Regexp) ([]string, error) {
 	sub := re.Sub[0]
-	unbounded := re.Op != syntax.OpRepeat || re.Max < 0
-	switch inner, err := expand(sub); {
+	unbounded := re.Op != syntax.OpRepeat || (re.Max < 0 && re.Min <= 1)
+	switch inner, err := x.expand(sub); {
 	case err != nil:
 		return nil, err
-	case unbounded && (sub.Op == syntax.OpAnyChar || sub.Op == syntax.OpAnyCharNotNL):
+	case unbounded && admits(sub, labelChars+"._/%~:;=@"):
 		return []string{anything}, nil
-	case strings.Join(inner, "") == "0123456789" && re.Min <= 1 && (unbounded || re.Max >= 3):
+	case unbounded && admits(sub, labelChars+".") && !admits(sub, "/"):
+		return []string{dotted}, nil
+	case unbounded && admits(sub, labelChars) && !admits(sub, "/"):
+		return []string{label}, nil
+	case strings.Join(inner, "") == "0123456789" && len(inner) == 10 && re.Min <= 1 && (unbounded || re.Max >= 3):
 		return []string{digits}, nil
-	case unbounded && len(inner) == 1 && labels.MatchString(inner[0]) && re.Op == syntax.OpStar:
-		return []string{anything + ".", ""}, nil
-	case unbounded && len(inner) == 1 && labels.MatchString(inner[0]) && re.Op == syntax.OpPlus:
-		return []string{anything + "."}, nil
-	case !unbounded && re.Max <= 4 && !slices.Contains(inner, ".") && !slices.Contains(inner, some):
-		return expand(re.Simplify())
+	case len(inner) == 1 && labels.MatchString(inner[0]) && re.Op == syntax.OpStar:
+		return []string{dotted + ".", ""}, nil
+	case len(inner) == 1 && labels.MatchString(inner[0]) && re.Op == syntax.OpPlus:
+		return []string{dotted + "."}, nil
+	case re.Op == syntax.OpRepeat && re.Max >= 0 && re.Max <= 4 && !slices.Contains(inner, anyChar) && !slices.Contains(inner, some):
+		return x.expand(re.Simplify())
 	}
 	return []string{some}, nil
 }
 
-func expandParts(re *syntax.Regexp) (shapes []string, _ error) {
+func (x expander) expandParts(re *syntax.Regexp) (shapes []string, _ error) {
 	if re.Op == syntax.OpConcat {
 		shapes = []string{""}
 	}
 	for _, sub := range re.Sub {
-		next, err := expand(sub)
+		next, err := x.expand(sub)
 		if err != nil {
 			return nil, err
 		}
@@ -116,7 +159,11 @@ func expandParts(re *syntax.Regexp) (shapes []string, _ error) {
 		} else {
 			shapes = product(shapes, next)
 		}
-		if len(shapes) > maxShapes {
+		work := 0
+		for _, shape := range shapes {
+			work += 64 + len(shape)
+		}
+		if len(shapes) > maxShapes || !x.spend(x.line, work) {
 			return nil, errTooManyShapes
 		}
 	}
@@ -133,7 +180,7 @@ func product(heads, tails []string) (joined []string) {
 }
 
 var (
-	runs    = regexp.MustCompile("[" + anything + digits + some + "]+")
+	runs    = regexp.MustCompile("[" + anything + inexact + "]+")
 	anchors = strings.NewReplacer(begin, "", end, "")
 	// numbered is an address whose last octets may be anything.
 	numbered = regexp.MustCompile(`^\d+(\.\d+){0,2}(\.[` + anything + digits + `])+$`)
@@ -157,12 +204,12 @@ func hostsOf(shape string, e effect) ([]string, error) {
 	if numbered.MatchString(shape) && (strings.Count(shape, ".") == 3 || strings.HasSuffix(shape, anything)) && strings.Count(shape, ".") <= 3 {
 		return expandOctets(runs.ReplaceAllString(shape, "*") + strings.Repeat(".*", 3-strings.Count(shape, ".")))
 	}
-	switch rest, below := strings.CutPrefix(shape, anything+"."); {
-	case below && !runs.MatchString(rest) && strings.Contains(rest, "."):
+	switch first, rest, _ := strings.Cut(shape, "."); {
+	case (first == dotted || (first != "" && strings.Trim(first, anything) == "")) && !runs.MatchString(rest) && strings.Contains(rest, "."):
 		return []string{"*." + rest}, nil
 	case e == exclude:
 		return []string{runs.ReplaceAllString(shape, "**")}, nil
-	case strings.ContainsAny(shape, digits+some):
+	case strings.ContainsAny(shape, inexact):
 		return nil, errTooFine
 	case !strings.Contains(shape, "."):
 		return nil, errors.New("a keyword would match other people's hosts; write the whole name")
@@ -177,7 +224,7 @@ func pathOf(shape string, e effect) (string, error) {
 	} else if hasQuery {
 		return "", errors.New("scope does not go by a URL's query")
 	}
-	if e == include && strings.ContainsAny(shape, digits+some) {
+	if e == include && strings.ContainsAny(shape, inexact) {
 		return "", errTooFine
 	}
 	path := "/" + strings.TrimPrefix(strings.ReplaceAll(runs.ReplaceAllString(shape, "*"), " ", "%20"), "/")

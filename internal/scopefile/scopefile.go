@@ -19,6 +19,11 @@ const (
 	// MaxRules applies to inclusions and to exclusions.
 	MaxRules   = 20000
 	maxNotices = 50
+
+	// A short line can stand for thousands of rules, so work has a limit too. Its unit is about what
+	// it takes to copy a byte.
+	maxWork  = 1 << 29
+	ruleCost = 2048
 )
 
 // A Scope is what a file means.
@@ -49,22 +54,27 @@ type reader struct {
 	mistakes.List
 	seen        map[string]bool
 	moreNotices int
+	work        int
+	ports       map[string]string // What Burp's expressions for them came to.
 	// instructions are read once all the rules are known.
 	instructions []instruction
 }
 
-var startsAsJSON = regexp.MustCompile(`^(\{|\[\s*[{\["\]])`)
+var (
+	startsAsJSON = regexp.MustCompile(`^\s*(\{|\[\s*[{\["\]])`)
+	startsAsXML  = regexp.MustCompile(`(?i)^\s*<(\?xml|!--|!doctype|[a-z]+[ >])`)
+)
 
 // Parse reads a file. The error names each mistake as FILENAME:LINE.
 func Parse(filename string, data []byte) (Scope, error) {
-	r := &reader{List: mistakes.List{Filename: filename}, seen: map[string]bool{}}
+	r := &reader{List: mistakes.List{Filename: filename}, seen: map[string]bool{}, ports: map[string]string{}}
 	text, ok := r.decode(data)
-	switch start := strings.TrimSpace(text); {
+	switch body := untitled(text); {
 	case !ok:
-	case startsAsJSON.MatchString(start):
-		r.readJSON(text)
-	case strings.HasPrefix(start, "<") && !strings.HasPrefix(start, "<http"):
-		r.readZAP(text)
+	case startsAsJSON.MatchString(body):
+		r.readJSON(body)
+	case startsAsXML.MatchString(body):
+		r.readZAP(body)
 	case !r.readTable(text):
 		r.readList(text)
 	}
@@ -76,6 +86,26 @@ func Parse(filename string, data []byte) (Scope, error) {
 		r.Notices = append(r.Notices, fmt.Sprintf("%s: and %d more notices", filename, r.moreNotices))
 	}
 	return r.Scope, nil
+}
+
+// untitled empties the first lines, as far as they can only be a title. The others keep their numbers.
+func untitled(text string) string {
+	skipped := 0
+	for line := range strings.Lines(text) {
+		if skipped == maxTitleLines || strings.ContainsAny(line, "{[<") || len(line) > 256 || namesHost.MatchString(line) || excludes.MatchString(line) {
+			break
+		}
+		text, skipped = text[len(line):], skipped+1
+	}
+	return strings.Repeat("\n", skipped) + text
+}
+
+// spend counts work, and reports whether to go on.
+func (r *reader) spend(line, work int) bool {
+	if r.work += work; r.work > maxWork {
+		r.Fatal(line, "up to here, the file stands for too many rules or alternatives; write fewer and plainer ones")
+	}
+	return !r.Full()
 }
 
 func (r *reader) notice(line int, format string, args ...any) {
@@ -93,7 +123,7 @@ func (r *reader) add(line int, e effect, source string, texts ...string) {
 		list = &r.Include
 	}
 	for _, text := range texts {
-		if r.Full() {
+		if !r.spend(line, ruleCost+64*len(text)) {
 			return
 		}
 		rule, err := e.parse(text)

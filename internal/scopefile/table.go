@@ -8,8 +8,11 @@ import (
 	"strings"
 )
 
-// maxTitleLines is how far down a header is looked for.
-const maxTitleLines = 100
+const (
+	// maxTitleLines is how far down a header is looked for.
+	maxTitleLines  = 100
+	maxHeaderBytes = 64 << 10
+)
 
 func newCSV(text string, separator rune) *csv.Reader {
 	rows := csv.NewReader(strings.NewReader(text))
@@ -19,6 +22,9 @@ func newCSV(text string, separator rune) *csv.Reader {
 
 // headerIn returns a line's columns as words, if it is a table's header.
 func headerIn(line string) (columns []string, separator rune) {
+	if len(line) > maxHeaderBytes {
+		return nil, 0
+	}
 	for _, separator := range ",;\t|" {
 		columns, _ := newCSV(line, separator).Read()
 		for i, column := range columns {
@@ -52,7 +58,7 @@ func (r *reader) readTable(text string) bool {
 			}
 		}
 		for i, column := range columns {
-			if slices.Index(columns, column) < i && slices.Contains(slices.Concat(targetColumns, effectColumns, typeColumns), column) {
+			if (slices.Contains(targetColumns, column) || slices.Contains(effectColumns, column) || slices.Contains(typeColumns, column)) && slices.Index(columns, column) < i {
 				r.Fatal(above+1, "two columns are called %q", column)
 			}
 		}

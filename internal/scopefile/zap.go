@@ -3,6 +3,7 @@ package scopefile
 import (
 	"encoding/xml"
 	"errors"
+	"fmt"
 	"io"
 	"strings"
 )
@@ -19,14 +20,20 @@ func (r *reader) readZAP(text string) {
 		line, _ := decoder.InputPos()
 		if errors.Is(err, io.EOF) {
 			break
-		} else if err != nil || len(open) > maxDepth {
-			r.Fatal(line, "not XML that can be read: %v", err)
+		} else if err != nil {
+			r.Fatal(line, "not XML that can be read: %.200s", err)
+			return
+		} else if len(open) > maxDepth {
+			r.Fatal(line, "it is nested more than %d deep", maxDepth)
 			return
 		}
 		switch token := token.(type) {
 		case xml.StartElement:
-			if open, start = append(open, word(token.Name.Local)), line; open[len(open)-1] == "context" {
+			if open, start = append(open, fmt.Sprintf("%.32s", word(token.Name.Local))), line; open[len(open)-1] == "context" {
 				contexts++
+			}
+			if len(open) > 1 && strings.HasSuffix(open[len(open)-2], "regexes") && strings.TrimSpace(content.String()) != "" {
+				r.Add(line, "an element interrupts an expression")
 			}
 			content.Reset()
 		case xml.CharData:
@@ -60,13 +67,14 @@ func (r *reader) readZAPElement(line int, path, text string) {
 	default:
 		return
 	}
-	shapes, err := shapesOf(text)
+	x := expander{r, line}
+	shapes, err := x.shapesOf(text)
 	var rules []string
 	for _, shape := range shapes {
 		// ZAP takes the query off before it matches, so what asks for one matches nothing.
 		if shape = anchors.Replace(shape); err == nil && (!strings.Contains(shape, "?") || len(shapes) == 1) {
 			var more []string
-			more, err = zapRules(shape, e)
+			more, err = x.zapRules(shape, e)
 			rules = append(rules, more...)
 		}
 	}
@@ -80,7 +88,7 @@ func (r *reader) readZAPElement(line int, path, text string) {
 	}
 }
 
-func zapRules(shape string, e effect) (rules []string, _ error) {
+func (x expander) zapRules(shape string, e effect) (rules []string, _ error) {
 	schemes := []string{"http://", "https://"}
 	scheme, rest, hasScheme := strings.Cut(shape, "://")
 	switch {
@@ -102,19 +110,21 @@ func zapRules(shape string, e effect) (rules []string, _ error) {
 				authority = host
 			}
 		}
-		return zapURLs(schemes, authority, path, e)
+		return x.zapURLs(schemes, authority, path, e)
 	}
 
 	if !hasScheme {
 		schemes = []string{""}
 	}
-	rules, err := zapURLs(schemes, authority, path, e)
+	rules, err := x.zapURLs(schemes, authority, path, e)
 	// A run before the first slash may also reach past the host, and into the path.
 	for _, at := range runs.FindAllStringIndex(authority, -1) {
-		if at[1] < len(authority) && (at[0] > 0 || authority[at[1]] == '.' && hasScheme) {
-			continue // It stands among the labels of a name.
+		// That is left aside where a whole name follows it.
+		dots := strings.Count(authority[at[1]:], ".")
+		if !strings.ContainsAny(authority[at[0]:at[1]], anything+some) || (hasScheme && (dots > 2 || (dots == 2 && path != ""))) {
+			continue
 		}
-		more, failed := zapURLs(schemes, rest[:at[1]], rest[at[0]:], e)
+		more, failed := x.zapURLs(schemes, rest[:at[1]], rest[at[0]:], e)
 		if failed != nil {
 			return nil, failed
 		}
@@ -123,7 +133,7 @@ func zapRules(shape string, e effect) (rules []string, _ error) {
 	return rules, err
 }
 
-func zapURLs(schemes []string, authority, shape string, e effect) ([]string, error) {
+func (x expander) zapURLs(schemes []string, authority, shape string, e effect) ([]string, error) {
 	host, ports := authority, ""
 	if i := strings.LastIndexByte(authority, ':'); i >= 0 && !strings.HasSuffix(authority, "]") {
 		host, ports = authority[:i], authority[i:]
@@ -138,6 +148,7 @@ func zapURLs(schemes []string, authority, shape string, e effect) ([]string, err
 	if strings.HasPrefix(host, "[") {
 		hosts, err = []string{host}, nil
 	}
+	x.spend(x.line, 256*len(hosts))
 	path := ""
 	if err == nil && (shape != "" || e == include) {
 		path, err = pathOf(shape, e)
@@ -145,8 +156,14 @@ func zapURLs(schemes []string, authority, shape string, e effect) ([]string, err
 	if err != nil {
 		return nil, err
 	}
+	if path == "/*" {
+		path = ""
+	}
 	rules := urls(schemes, hosts, ports, []string{path})
 	for _, rule := range rules {
+		if !x.spend(x.line, ruleCost+64*len(rule)) {
+			return nil, errTooManyShapes
+		}
 		if _, err := e.parse(rule); err != nil {
 			return nil, err
 		}
