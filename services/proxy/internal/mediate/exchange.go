@@ -89,7 +89,10 @@ func (x *exchange) content() []byte {
 
 // admit returns nil once a request may be sent: policy has allowed it or a person has, and its turn has come.
 func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
-	if s.sandbox.Policy().NeedsBody(s.channel) {
+	// A form can override its method, which matters unless whatever mutates may pass.
+	current := s.sandbox.Policy()
+	terms, isForm := current.Channels[s.channel], strings.Contains(strings.ToLower(x.request.Fields.Get("Content-Type")), "urlencoded")
+	if current.NeedsBody(s.channel) || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0)) {
 		if err := x.gather(maxShown); err != nil {
 			return err
 		}

@@ -121,30 +121,39 @@ func (s *Session) serveUnread(content policy.Content, why string, taken []byte) 
 	}
 }
 
-// serveOpaque relays what is neither TLS nor HTTP. If its start was too short to tell, it goes on looking.
+// serveOpaque relays what is neither TLS nor HTTP, for as long as that stays so. Its start may have been
+// too short to tell, and a server may skip what it does not understand to get to a request.
 func (s *Session) serveOpaque(k kind) error {
 	f := s.flow
 	f.Content = policy.Opaque
-	start := s.takeBuffered()
-	if err := s.pass(f, start); err != nil {
-		return s.streamFailed(err, s.channel != policy.ChannelTarget)
-	}
-	for k == undecided {
+	var seen []byte // All so far while k is undecided, and then its end.
+	for first := true; ; first = false {
 		if err := s.in.Await(); err != nil {
 			return s.guestEnded(err)
 		}
-		start = append(start, s.in.Buffered()...)
-		switch k = kindOf(start); {
+		if seen = append(seen, s.in.Buffered()...); k == undecided {
+			k = kindOf(seen)
+		}
+		switch {
 		case k == isTLS:
 			return s.serveUnread(policy.Sealed, "its ClientHello came too slowly to be read", nil)
-		case k == isHTTP1 || k == isHTTP2 || http1.Sniff(start) == http1.Yes:
+		case k == isHTTP1 || k == isHTTP2 || (k == undecided && http1.Sniff(seen) == http1.Yes):
 			return s.serveUnread(policy.Raw, "its first line came too slowly to be read", nil)
+		case http1.RequestLines(seen) > 0:
+			return s.serveUnread(policy.Raw, "it has a request after bytes that are not HTTP", nil)
+		case k == isOpaque:
+			seen = append(seen[:0], seen[max(0, len(seen)-overlap):]...)
 		}
-		if err := s.send(s.takeBuffered()); err != nil {
-			return s.streamFailed(err, false)
+		var err error
+		if first {
+			err = s.pass(f, s.takeBuffered())
+		} else {
+			err = s.send(s.in.Take(len(s.in.Buffered())))
+		}
+		if err != nil {
+			return s.streamFailed(err, s.channel != policy.ChannelTarget)
 		}
 	}
-	return s.relayGuest()
 }
 
 func (s *Session) servePassthrough() error {
