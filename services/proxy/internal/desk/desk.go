@@ -94,7 +94,9 @@ func (d *Desk) transact(f func(*state.Tx, *docket.Docket) error) error {
 
 // A Question is traffic that policy has held.
 type Question struct {
-	Sandbox string
+	Who *meshv1.Attachment
+	// Version is that of the policy.
+	Version uint32
 	Subject policy.Subject
 	Reason  string
 	// Cost is how much of a grant's count it takes.

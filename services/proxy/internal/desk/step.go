@@ -2,7 +2,9 @@ package desk
 
 import (
 	"fmt"
+	"net"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -149,12 +151,13 @@ func (s *step) wait(waiting []*waiter) (err error) {
 func (s *step) open(w *waiter) {
 	now, text := time.Now(), func(s string) string { return strings.ToValidUTF8(s[:min(len(s), maxURL)], "?") }
 	s.shown, s.hold = w, &firebreakv1.Hold{
-		Id: s.queue.nextID, Tenant: s.desk.key[0], Engagement: s.desk.key[1], Sandbox: w.Sandbox, State: docket.Pending,
+		Id: s.queue.nextID, Tenant: s.desk.key[0], Engagement: s.desk.key[1], Sandbox: w.Who.GetSandbox(), State: docket.Pending,
 		Channel: string(w.Subject.Channel), Method: text(w.Subject.Method), Url: text(w.Subject.URL()), Reason: text(w.Reason), Partial: w.Partial,
 		CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
 	}
 	event := docket.Event("hold.open", s.hold)
-	event.Verdict, event.Reason = string(policy.Hold), s.hold.GetReason()
+	event.Verdict, event.Reason, event.Branch, event.PolicyVersion = string(policy.Hold), s.hold.GetReason(), w.Who.GetBranch(), w.Version
+	event.Destination = net.JoinHostPort(w.Subject.Host, strconv.Itoa(int(w.Subject.Port)))
 	event.Bodies = []*firebreakv1.Body{spool.BodyOf("request", w.Shown, len(w.Shown))}
 	s.events = append(s.events, event)
 }

@@ -137,7 +137,9 @@ func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.
 		if out, err = x.keys.Inject(ctx, peer, out.Request, x.content(), x.body.whole()); err != nil {
 			return out, denial(err.Error())
 		}
-		x.credentials = out.Names
+		if x.credentials = out.Names; len(out.Names) > 0 {
+			l.entrusted.Store(true)
+		}
 	}
 	if (x.decision.Mutating || x.cleared != "") && !x.committed {
 		x.committed = true

@@ -80,9 +80,9 @@ func (s *Session) sendRequest(x *exchange) (more bool, err error) {
 		s.link.move(reserved, idle)
 		more = x.body.whole() && x.request.Version == "HTTP/1.1" && !x.request.Fields.Lists("Connection", "close")
 		x.failure = err
-		s.refuse(s.guest, &x.passage, err, x.request.Method, more)
 		close(x.answered)
-		if s.finish(x); more {
+		s.finish(x)
+		if s.refuse(s.guest, &x.passage, err, x.request.Method, more); more {
 			return true, nil
 		}
 		return false, s.hangUp()

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
@@ -43,6 +44,8 @@ type link struct {
 	next *exchange
 	// sealed means that the server's bytes are encrypted for the guest.
 	sealed bool
+	// entrusted means that it has carried a secret, so only answers that can be read whole are relayed.
+	entrusted atomic.Bool
 }
 
 type linkState uint8
@@ -70,7 +73,7 @@ func (l *link) move(from, to linkState) linkState {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.state == from {
+	if l.state == from && (to != reserved || l.next == nil) {
 		l.state = to
 	}
 	return l.state

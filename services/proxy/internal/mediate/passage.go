@@ -122,7 +122,7 @@ func (s *Session) ask(ctx context.Context, p *passage, subject policy.Subject, s
 
 	subject.Path = keys.Scrubber().String(subject.Path)
 	answer, err := s.sandbox.Desk.Wait(waiting, desk.Question{
-		Sandbox: s.sandbox.Who.GetSandbox(), Subject: subject, Reason: reason, Cost: p.cost,
+		Who: s.sandbox.Who, Version: p.version, Subject: subject, Reason: reason, Cost: p.cost,
 		Shown: keys.Scrubber().Bytes(shown.bytes), Partial: shown.partial, Gone: shown.gone,
 		Abandoned: func(hold string) { s.tell(p, "held as "+hold+": "+reason) },
 	})
@@ -199,6 +199,15 @@ func (s *Session) tell(p *passage, reason string) {
 	}
 }
 
+// tellOf is tell for an error, if that is a denial. It must come before the client hears, or its command may have ended.
+func (s *Session) tellOf(p *passage, err error) {
+	if r := s.refusalFor(err); !r.failed && p.answer.Hold != "" && !p.answer.Released {
+		s.tell(p, "held as "+p.answer.Hold+": "+r.reason)
+	} else if !r.failed {
+		s.tell(p, r.reason)
+	}
+}
+
 // event returns one about a passage, which failure may have ended.
 func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Event {
 	e := &firebreakv1.Event{
@@ -210,10 +219,7 @@ func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Eve
 	}
 	if r := s.refusalFor(failure); !r.failed {
 		e.Verdict, e.Reason = string(policy.Deny), text(r.reason)
-		if p.answer.Hold != "" && !p.answer.Released {
-			s.tell(p, "held as "+p.answer.Hold+": "+r.reason)
-		}
-		s.tell(p, r.reason)
+		s.tellOf(p, failure)
 	} else if p.decision.Verdict == policy.Hold && p.cleared == "" {
 		e.Verdict = string(policy.Hold)
 	}

@@ -29,6 +29,7 @@ func (s *Session) relayResponse(l *link, guest Conn, x *exchange) (framed bool, 
 	}()
 	refuse := func(err error) (bool, error) {
 		x.failure = err
+		s.tellOf(&x.passage, err)
 		s.refuse(guest, &x.passage, err, x.request.Method, false)
 		return false, io.EOF
 	}
@@ -50,7 +51,7 @@ func (s *Session) relayResponse(l *link, guest Conn, x *exchange) (framed bool, 
 	_, unreadable := errors.AsType[http1.Ambiguous](err)
 	switch {
 	case err == nil:
-	case s.channel != policy.ChannelTarget || s.exhausted.Load() != nil:
+	case s.channel != policy.ChannelTarget || s.exhausted.Load() != nil || (unreadable && l.entrusted.Load()):
 		return refuse(fmt.Errorf("%s gave no response: %w", s.destination(), cause(err)))
 	case unreadable:
 		x.failure = err

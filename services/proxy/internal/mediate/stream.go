@@ -189,6 +189,7 @@ func (s *Session) relayGuest() error {
 // streamFailed ends a session whose guest's bytes did not pass. Only a client that speaks HTTP can be told why.
 func (s *Session) streamFailed(err error, speaksHTTP bool) error {
 	s.stream.failure = err
+	s.tellOf(s.stream.passage, err)
 	if _, broken := errors.AsType[writeError](err); broken && s.exhausted.Load() == nil {
 		s.link.wait() // For what the server said before it went.
 		return err
@@ -205,8 +206,8 @@ func (s *Session) streamFailed(err error, speaksHTTP bool) error {
 
 // relayUnframed relays the rest of the server's bytes.
 func (s *Session) relayUnframed(l *link, guest Conn, webSocket, sealed bool) error {
-	if s.channel != policy.ChannelTarget && !webSocket {
-		return nil // Nothing asked for them.
+	if (s.channel != policy.ChannelTarget || l.entrusted.Load()) && !webSocket {
+		return nil // They answer no request, or could hide a secret in an encoding.
 	}
 	var src io.Reader = l.in
 	if !sealed {
