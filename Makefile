@@ -27,8 +27,8 @@ test-long: setup ## The same tests at full size.
 test-firecracker: setup ## The VM layer's tests on Firecracker.
 	@scripts/test-firecracker.sh
 
-bench: setup ## Write bench.json. ONLY=create picks one measure.
-	@scripts/bench.sh -only '$(ONLY)'
+bench: setup ## Write bench.json. ONLY=create picks one measure; PROFILES=dir profiles the proxy.
+	@scripts/bench.sh -only '$(ONLY)' -profiles '$(PROFILES)'
 
 verify: setup $(GENERATORS) $(TOOLS)/golangci-lint ## Run the linters, and check generated code.
 	@scripts/verify.sh

@@ -83,6 +83,12 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 		}
 	}
 
+	stopProfile, err := startProfile()
+	if err != nil {
+		return err
+	}
+	defer stopProfile()
+
 	env := Env{Config: config, Credentials: creds, Roots: roots, Ready: ready}
 	var duties sync.WaitGroup
 	defer duties.Wait()

@@ -37,6 +37,8 @@ type rig struct {
 	client      *firebreak.Client
 	bare        *machine.Host
 	rounds      int
+	// profiles is where those of the proxy's measures go, if anywhere.
+	profiles string
 }
 
 const (
@@ -60,6 +62,16 @@ var measures = map[string]struct {
 	"fork-memory":      {"MiB", (*rig).idleMemory},
 	"cross-host-fork":  {"ms", (*rig).crossHostFork},
 	"cross-host-bytes": {"KiB", (*rig).crossHostBytes},
+
+	"requests":           {"1/s", againstNginx(wrk("http", requestsSample))},
+	"requests-tls":       {"1/s", againstNginx(wrk("https", requestsSample))},
+	"connections":        {"1/s", againstNginx(wrk("http", connectionsSample, "-H", "Connection: close"))},
+	"connections-hangup": {"1/s", againstNginx(hangUps)},
+	"upload":             {"Mbit/s", throughput(upload, "http")},
+	"upload-tls":         {"Mbit/s", throughput(upload, "https")},
+	"download":           {"Mbit/s", throughput(download, "http")},
+	"download-tls":       {"Mbit/s", throughput(download, "https")},
+	"body-memory":        {"MiB", onCourse(bodyMemory)},
 }
 
 func main() {
@@ -68,6 +80,7 @@ func main() {
 	only := flag.String("only", "", "one measure")
 	driver := flag.String("driver", "auto", "the driver")
 	rounds := flag.Int("rounds", 31, "samples of each; the slow ones take a quarter as many")
+	profiles := flag.String("profiles", "", "a directory for profiles of the proxy and the monitor, in the proxy's measures")
 	flag.Parse()
 	names := slices.Sorted(maps.Keys(measures))
 	if *only != "" {
@@ -76,12 +89,12 @@ func main() {
 		}
 		names = []string{*only}
 	}
-	if err := run(install.Prefix(*prefix), *driver, *rounds, names); err != nil {
+	if err := run(install.Prefix(*prefix), *driver, *rounds, names, *profiles); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(prefix install.Prefix, driver string, rounds int, names []string) error {
+func run(prefix install.Prefix, driver string, rounds int, names []string, profiles string) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
 	dir, err := os.MkdirTemp("/var/tmp", "firebreak-bench-")
@@ -124,12 +137,15 @@ func run(prefix install.Prefix, driver string, rounds int, names []string) error
 	log.Printf("%s %s", driver, bare.Info().Version)
 	var results []result
 	for _, name := range names {
+		if profiles != "" {
+			r.profiles = filepath.Join(profiles, name)
+		}
 		taken, err := measures[name].take(r, ctx)
 		if err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
 		got := result{name, measures[name].unit, taken.value, taken.baseline}
-		log.Printf("%-16s %8.1f %-3s  baseline %8.1f  %.2f times", name, got.Value, got.Unit, got.Baseline, got.Value/got.Baseline)
+		log.Printf("%-18s %8.1f %-6s  baseline %8.1f  %.2f times", name, got.Value, got.Unit, got.Baseline, got.Value/got.Baseline)
 		results = append(results, got)
 	}
 	return json.NewEncoder(os.Stdout).Encode(results)
