@@ -69,25 +69,12 @@ func (g *Gateway) routeUDP(p packet.IP) {
 			g.finish(f, g.failed(f, p, err))
 			return
 		}
-		send := func(p packet.IP) {
-			data := p.Payload[header.UDPMinimumSize:]
-			if f.port == dnsPort {
-				switch refusal, allowed := g.judgeDirectQuery(f, data); {
-				case allowed:
-				case refusal != nil:
-					g.link.send(p.ReplyUDP(refusal))
-					return
-				default:
-					g.link.send(p.ReplyError(packet.Prohibited(p.Dst)))
-					return
-				}
-			}
-			if err := remote.Send(data); err != nil {
-				g.failed(f, p, err)
-			} else {
-				f.sent.Add(uint64(len(data)))
-			}
+		out := &outlet{
+			gateway: g, flow: f,
+			vet:  func(p packet.IP) bool { return g.vetUDP(f, p) },
+			send: func(p packet.IP) error { return remote.Send(p.Payload[header.UDPMinimumSize:]) },
 		}
+		send := func(p packet.IP) { out.offer(p, len(p.Payload)-header.UDPMinimumSize) }
 		f.forward.Store(&send)
 		send(p)
 		g.workers.Go(func() { g.flows.endWhenIdle(f, udpIdleTimeout) })
@@ -97,6 +84,24 @@ func (g *Gateway) routeUDP(p packet.IP) {
 			g.finish(f, g.relayUDPReplies(f, remote))
 		})
 	})
+}
+
+// vetUDP reports whether a datagram's content may go. If not, the guest is told.
+func (g *Gateway) vetUDP(f *flow, p packet.IP) bool {
+	data := p.Payload[header.UDPMinimumSize:]
+	var refusal []byte
+	allowed := !g.refusesQUIC(f, data)
+	if allowed && f.port == dnsPort {
+		refusal, allowed = g.judgeDirectQuery(f, data)
+	}
+	switch {
+	case allowed:
+	case refusal != nil:
+		g.link.send(p.ReplyUDP(refusal))
+	default:
+		g.link.send(p.ReplyError(packet.Prohibited(p.Dst)))
+	}
+	return allowed
 }
 
 func (g *Gateway) relayUDPReplies(f *flow, remote *upstream.UDP) outcome {
@@ -141,16 +146,13 @@ func (g *Gateway) routeICMP(p packet.IP) {
 			g.finish(f, g.failed(f, p, err))
 			return
 		}
-		send := func(p packet.IP) {
+		out := &outlet{gateway: g, flow: f, send: func(p packet.IP) error {
 			mu.Lock()
 			recent[binary.BigEndian.Uint16(p.Payload[6:])%remembered] = p.Header()
 			mu.Unlock()
-			if err := ping.Send(p); err != nil {
-				g.failed(f, p, err)
-			} else {
-				f.sent.Add(uint64(len(p.Payload)))
-			}
-		}
+			return ping.Send(p)
+		}}
+		send := func(p packet.IP) { out.offer(p, len(p.Payload)) }
 		f.forward.Store(&send)
 		send(p)
 		g.workers.Go(func() {

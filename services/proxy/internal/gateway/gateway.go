@@ -46,6 +46,7 @@ type Gateway struct {
 	fragments packet.Reassembler
 	bindings  bindings
 	flows     flowTable
+	backlog   backlog
 	lookups   chan struct{} // A semaphore.
 	rebinding singleflight.Group
 

@@ -20,6 +20,12 @@ const (
 	Requests
 )
 
+// Segment is how many bytes count as a packet.
+const Segment = 1460
+
+// PacketsIn returns how many packets a write or a datagram counts as.
+func PacketsIn(bytes int) int { return max(1, (bytes+Segment-1)/Segment) }
+
 func (k Kind) rate(l policy.Limit) float64 {
 	return [...]float64{Packets: l.Packets, Connections: l.Connections, Requests: l.Requests}[k]
 }
