@@ -123,6 +123,12 @@ func readInPieces(t *testing.T, stream string, cuts []byte, next func(*http1.Rea
 	return whole
 }
 
+// isFound reports whether a request is known for one: always by its first line's end, and by its start
+// too unless its method is endless.
+func isFound(stream []byte, method string) bool {
+	return http1.RequestLines(stream) > 0 && (http1.Sniff(stream) == http1.Yes || len(method) >= 4096)
+}
+
 func FuzzRequests(f *testing.F) {
 	for _, c := range plainRequests {
 		f.Add(c.head+c.body+get, []byte{1, 0, 7})
@@ -132,11 +138,12 @@ func FuzzRequests(f *testing.F) {
 			f.Add(get+stream[:min(len(stream), 500)], []byte{1})
 		}
 	}
+	f.Add("GET /"+strings.Repeat("\x96", 4000), make([]byte, 6))
 	f.Fuzz(func(t *testing.T, stream string, cuts []byte) {
 		for _, m := range readInPieces(t, stream, cuts, nextRequest).messages {
 			head := strings.TrimLeft(m.head, "\r\n")
 			req, err := http1.ParseRequest(m.head)
-			if err != nil || string(req.Encode()) != head || http1.Sniff([]byte(m.head)) != http1.Yes {
+			if err != nil || string(req.Encode()) != head || !isFound([]byte(m.head), req.Method) {
 				t.Fatalf("%q: %v, or it is encoded or sniffed as something else", m.head, err)
 			}
 			// net/http is stricter about some things, but must never read a request differently.
@@ -210,7 +217,7 @@ func FuzzSniff(f *testing.F) {
 		if http1.RequestLines(start) > lines || string(stream) != before {
 			t.Fatalf("%q lost a request line, or was changed", before)
 		}
-		if _, err := http.ReadRequest(bufio.NewReader(bytes.NewReader(stream))); err == nil && (guess != http1.Yes || lines == 0) {
+		if req, err := http.ReadRequest(bufio.NewReader(bytes.NewReader(stream))); err == nil && !isFound(stream, req.Method) {
 			t.Fatalf("%q is a request to net/http, but is %d with %d request lines", stream, guess, lines)
 		}
 	})

@@ -252,12 +252,12 @@ func TestTheLengthOfAResponse(t *testing.T) {
 var guesses = map[http1.Guess][]string{
 	http1.Yes: {
 		"GET /", "\r\n\n \tpost\t\t/", "M-SEARCH * HTTP/1", "POST x http / 1", "GET  gopher://", "PRI * HTTP/2.0\r\n", "G(T /",
-		"POST \x00 HTTP/1.1", "\x1cPOST\xa0x\x85HTTP/1.0",
+		"POST \x00 HTTP/1.1", "\x1cPOST\xa0x\x85HTTP/1.0", strings.Repeat("\n", 4096), "POST " + strings.Repeat("x", 5000),
 	},
 	http1.Maybe: {"", "\r\n\r\n", "PO", "POST ", "POST x", "POST \x01", "GET http:/"},
 	http1.No: {
 		"SSH-2.0-x\r\n", "EHLO a.test\r\n", "*1\r\n$4\r\nPING\r\n", "\x00\x00\x00\x08", "\x16\x03\x01", "{", "JRMI\x00", "0\x0c\x02\x01",
-		"HELP\r\nGET / HTTP/1.1\r\n", "x\x00 / HTTP/1.1",
+		"HELP\r\nGET / HTTP/1.1\r\n", "x\x00 / HTTP/1.1", strings.Repeat("x", 4096),
 	},
 }
 

@@ -20,6 +20,14 @@ type Reader struct {
 	src        io.Reader
 	buffer     []byte
 	start, end int
+	// paused is how far the search for a head's end had got at a timeout. To start again each time
+	// would cost the square of the head's length.
+	paused progress
+}
+
+type progress struct {
+	// lines and blank count those that have ended. The next starts at next, and has no end before searched.
+	lines, blank, next, searched int
 }
 
 // NewReader reads from src.
@@ -30,7 +38,7 @@ func (r *Reader) Buffered() []byte { return r.buffer[r.start:r.end] }
 
 // Take removes n buffered bytes and returns them, valid as for Buffered.
 func (r *Reader) Take(n int) []byte {
-	r.start += n
+	r.start, r.paused = r.start+n, progress{}
 	return r.buffer[r.start-n : r.start]
 }
 

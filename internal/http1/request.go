@@ -39,8 +39,8 @@ const maxBlankLines = 2
 // ReadRequest takes the next head. With an error it has taken nothing, so after a timeout it can be
 // called again. A bad chunk that came with the head is reported here, and a later one by the Body.
 func (r *Reader) ReadRequest() (*Request, error) {
-	lines, next, searched := 0, 0, 0
-	for blank := 0; ; {
+	lines, blank, next, searched := r.paused.lines, r.paused.blank, r.paused.next, r.paused.searched
+	for {
 		data := r.Buffered()
 		fresh, _, ended := bytes.Cut(data[searched:], []byte("\n"))
 		fresh = bytes.TrimSuffix(fresh, []byte("\r"))
@@ -56,6 +56,7 @@ func (r *Reader) ReadRequest() (*Request, error) {
 			case errors.Is(err, io.EOF):
 				return nil, Ambiguous("its head is cut short")
 			case err != nil:
+				r.paused = progress{lines, blank, next, searched}
 				return nil, err
 			}
 			continue

@@ -23,7 +23,7 @@ const errNoResponse = Ambiguous("the response is not HTTP/1")
 
 // ReadResponse takes the next head. If the error is an Ambiguous, it has taken nothing.
 func (r *Reader) ReadResponse() (*Response, error) {
-	for next := 0; ; {
+	for next := r.paused.next; ; {
 		data := r.Buffered()
 		if n := min(len(data), len("HTTP/")); string(data[:n]) != "HTTP/"[:n] {
 			return nil, errNoResponse
@@ -33,6 +33,7 @@ func (r *Reader) ReadResponse() (*Response, error) {
 			if err := r.Fill(); errors.Is(err, ErrFull) || (errors.Is(err, io.EOF) && len(data) > 0) {
 				return nil, errNoResponse
 			} else if err != nil {
+				r.paused = progress{next: next, searched: next}
 				return nil, err
 			}
 		} else if length == 1 || (length == 2 && data[next-2] == '\r') {

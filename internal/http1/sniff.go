@@ -32,6 +32,21 @@ var (
 // Sniff says whether any server might take the start of a stream for the start of a request. More bytes
 // never change a Yes or a No. Time does not settle a Maybe: the rest of the line can come at any point.
 func Sniff(start []byte) Guess {
+	start = start[:min(len(start), maxSniffed)]
+	switch guess := sniff(start); {
+	case guess != Maybe || len(start) < maxSniffed:
+		return guess
+	case slices.ContainsFunc(start, isSpace) || start[0] == '\n':
+		return Yes
+	}
+	// One word of that length is data. If it does end as a request's first line, RequestLines finds that.
+	return No
+}
+
+// maxSniffed bounds the work on each new piece of a stream. So many bytes are never a Maybe.
+const maxSniffed = 4 << 10
+
+func sniff(start []byte) Guess {
 	for len(start) > 0 && (start[0] == '\n' || isSpace(start[0])) {
 		start = start[1:]
 	}
