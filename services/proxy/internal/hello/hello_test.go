@@ -197,11 +197,21 @@ func TestIsQUIC(t *testing.T) {
 		"a cut header":          {"\xc0\x00\x00\x00\x01\x08dest", false},
 		"DNS":                   {"\xab\xcd\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00\x04shop\x04test\x00\x00\x01\x00\x01", false},
 		"NTP":                   {"\xe3\x00\x04\xfa\x00\x01" + padding[:42], false},
+		"RTP":                   {"\x80\x60\x12\x34\x00" + ids + padding, false},
 		"nothing":               {"", false},
 	} {
 		if hello.IsQUIC([]byte(c.datagram)) != c.want {
 			t.Errorf("%s: want %v", name, c.want)
 		}
+	}
+	random, datagram, taken := rand.NewChaCha8([32]byte{}), make([]byte, 1400), 0
+	for range 10_000 {
+		if _, _ = random.Read(datagram); hello.IsQUIC(datagram) {
+			taken++
+		}
+	}
+	if taken > 30 {
+		t.Errorf("%d of 10,000 random datagrams were taken for QUIC", taken)
 	}
 }
 
