@@ -117,6 +117,9 @@ func resolve(node *yaml.Node) *yaml.Node {
 // keys are what a mapping may hold. A future key is refused too, but with a reason.
 type keys struct{ known, future []string }
 
+// bounds are the keys whose absence allows more, so a value that was forgotten must not pass for it.
+var bounds = slices.Concat(limitKeys, []string{"count", "for", "identity", "windows", "days", "file"})
+
 // mapping returns the values that are not null. A nil node is an empty mapping.
 func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]*yaml.Node {
 	if node == nil {
@@ -140,6 +143,8 @@ func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]
 			r.fail(key, "unknown key %.80q; %s takes %s", path+key.Value, where, strings.Join(allowed.known, ", "))
 		case lines[key.Value] != 0:
 			r.fail(key, "%s%s is already set on line %d", path, key.Value, lines[key.Value])
+		case slices.Contains(bounds, key.Value) && value.Kind == yaml.ScalarNode && (isNull(value) || strings.TrimSpace(value.Value) == ""):
+			r.fail(key, "%s%s has no value; give it one, or remove it", path, key.Value)
 		default:
 			lines[key.Value] = key.Line
 			if !isNull(value) {
