@@ -39,7 +39,7 @@ var (
 		`forbid\w*|prohibit\w*|den(y|ied)|disallow\w*|ineligible|unauthori[sz]ed|restrict\w*|block\w*|blacklist\w*|denylist\w*|remov\w*|retir\w*|decommission\w*|` +
 		`descoped?|w/o|apart|other than|save for|aside|besides|false|dont|third.party|3rd.party|nicht|kein\w*|sauf|hors|pas|niet|geen|fuera|ausgeschlossen\w*|ausschl\w*|ausgenommen|ausnahme\w*|au(ss|ß)er\w*|uitgesl\w*|buiten|esclus\w*)\b|n't|n/a|[❌✗✘✖⛔🚫]`)
 	narrows = regexp.MustCompile(`(?i)\b(ports?|tcp|udp|https?|paths?)\b|(^|[\s(:])/\w|^\W*\d[\d\W]*(only)?\W*$|:\d`)
-	widens  = regexp.MustCompile(`(?i)\b(and|or|also|plus|incl\w*|all|any\w*|every\w*|sub.?domains?|below|under|etc|others?|similar|related|through|thru|to)\b|[&+*…]|\.\.\.`)
+	widens  = regexp.MustCompile(`(?i)\b(and|or|also|plus|incl\w*|all|any\w*|every\w*|sub.?domains?|below|under|etc|others?|similar|related|through|thru|to +\d+)\b|[&+*…]|\.\.\.`)
 )
 
 // readEntry returns no rules, and no error, for prose.
@@ -71,7 +71,11 @@ func (r *reader) readEntry(line int, text string, e effect) (found entry, _ erro
 		if after := strings.TrimSpace(rest[len(token):]); strings.HasSuffix(token, "-") && after != "" && !strings.Contains("0123456789#", after[:1]) {
 			return found, errors.New("the dash could start a remark or leave a range open; put a space before it, or end the range")
 		}
-		for _, target := range splitTargets(token) {
+		written := token
+		if strings.HasSuffix(token, ":") && !strings.HasSuffix(token, "::") && token != rest {
+			written = token[:len(token)-1] // It leads to a remark.
+		}
+		for _, target := range splitTargets(written) {
 			if err := found.add(unquote(target, e), e); err != nil {
 				return found, err
 			}

@@ -7,10 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"pgregory.net/rapid"
-
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 var (
@@ -28,7 +27,7 @@ var (
 
 // compare holds a file's rules against what the tool makes of the same expression: an inclusion must
 // cover no more, and an exclusion no less. A refusal is never wrong.
-func compare(t *rapid.T, text string, e effect, matches func(scheme, host, port, path string) bool) (accepted bool) {
+func compare(t *testing.T, text string, e effect, matches func(scheme, host, port, path string) bool) (accepted bool) {
 	s, err := Parse("f", []byte(text))
 	if err != nil {
 		return false
@@ -53,24 +52,30 @@ func compare(t *rapid.T, text string, e effect, matches func(scheme, host, port,
 	return true
 }
 
-func checkSome(t *testing.T, try func(*rapid.T, effect) bool) {
+// combine tries each way to make try's choices, or in a short run every 37th.
+func combine(t *testing.T, try func(draw func(...string) string, e effect) bool) {
 	accepted := map[effect]int{}
-	rapid.Check(t, func(t *rapid.T) {
+	for n, ways := 0, 1; n < ways; n += testenv.Size(37, 1) {
 		for _, e := range []effect{include, exclude} {
-			if try(t, e) {
+			ways = 1
+			draw := func(choices ...string) string {
+				choice := choices[n/ways%len(choices)]
+				ways *= len(choices)
+				return choice
+			}
+			if try(draw, e) {
 				accepted[e]++
 			}
 		}
-	})
-	if accepted[include] == 0 || accepted[exclude] == 0 {
-		t.Errorf("accepted: %v", accepted)
+	}
+	if t.Logf("accepted %d inclusions and %d exclusions", accepted[include], accepted[exclude]); len(accepted) < 2 {
+		t.Fail()
 	}
 }
 
 func TestNoContextIsReadWiderThanZAPReadsIt(t *testing.T) {
-	checkSome(t, func(t *rapid.T, e effect) bool {
-		draw := func(choices ...string) string { return rapid.SampledFrom(choices).Draw(t, "part") }
-		expression := draw("https://", "https?://", "http.*://", ".*") + draw(hostExpressions...) + draw("", "", ":8443", `(:\d+)?`) + draw(pathExpressions...)
+	combine(t, func(draw func(...string) string, e effect) bool {
+		expression := draw("https://", "https?://", "http.*://", ".*") + draw(hostExpressions...) + draw("", ":8443", `(:\d+)?`) + draw(pathExpressions...)
 		whole := regexp.MustCompile("^(?:" + expression + ")$")
 		return compare(t, zap(map[effect]string{include: "incregexes", exclude: "excregexes"}[e], expression), e, func(scheme, host, port, path string) bool {
 			// A rule goes by the port, and not by whether it was spelt out or has TLS.
@@ -84,8 +89,7 @@ func TestNoContextIsReadWiderThanZAPReadsIt(t *testing.T) {
 }
 
 func TestNoRuleIsReadWiderThanBurpReadsIt(t *testing.T) {
-	checkSome(t, func(t *rapid.T, e effect) bool {
-		draw := func(choices ...string) string { return rapid.SampledFrom(choices).Draw(t, "part") }
+	combine(t, func(draw func(...string) string, e effect) bool {
 		host := regexp.MustCompile(draw("^", "") + draw(hostExpressions...) + draw("$", ""))
 		port := regexp.MustCompile(draw("", "^443$", "^(80|443)$", `^8\d{3}$`))
 		file := regexp.MustCompile(draw("^", "") + draw(pathExpressions...) + draw("$", ""))

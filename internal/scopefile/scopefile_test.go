@@ -14,6 +14,7 @@ import (
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/charmap"
 	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/encoding/unicode/utf32"
 
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
@@ -78,7 +79,8 @@ func TestEachKindOfFileHoweverItIsSaved(t *testing.T) {
 	ways := map[string]func(string) string{
 		"as it is": strings.Clone, "Windows-1252": encoded(charmap.Windows1252), "a byte-order mark": encoded(unicode.UTF8BOM),
 		"UTF-16": encoded(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM)), "unmarked UTF-16": encoded(unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)),
-		"CRLF": strings.NewReplacer("\n", "\r\n").Replace, "CR": strings.NewReplacer("\n", "\r").Replace,
+		"UTF-32": encoded(utf32.UTF32(utf32.BigEndian, utf32.UseBOM)),
+		"CRLF":   strings.NewReplacer("\n", "\r\n").Replace, "CR": strings.NewReplacer("\n", "\r").Replace,
 		"blank lines": func(text string) string { return "\n" + strings.ReplaceAll(text, "\n", "\n \n") },
 		"a title":     func(text string) string { return "Spring assessment, v2\n\n" + text },
 		"upper case": func(text string) string {
@@ -136,6 +138,8 @@ func zap(element, expression string) string {
 func TestWhatIsSkippedOrChangedIsNoticed(t *testing.T) {
 	for _, c := range [][3]string{
 		{"a.test\nb.test (staging)", "a.test b.test", `f:2: the remark "(staging)" was ignored`},
+		{"b.test: the shop", "b.test", `f:1: the remark "the shop"`},
+		{"!b.test (belongs to the agency)", "!b.test", `f:1: the remark`},
 		{"b.test and its subdomains", "b.test", `f:1: the remark "and its subdomains"`},
 		{"Owner.test pentest scope\na.test", "a.test", `f:1: "Owner.test pentest scope" was taken for a title`},
 		{"Tester: firm.test\na.test", "a.test", `f:1: "Tester: firm.test" was taken for a title`},
@@ -183,6 +187,7 @@ func TestWhatIsAmbiguousIsRefusedWithItsLine(t *testing.T) {
 		{"a.test\nb.test – do NOT test", "might mean an exclusion"},
 		{"a.test\nb.test\tN", ":2: \"b.test N\": the remark"},
 		{"Ziel; Im Umfang\na.test; Ja\nb.test; Nein", ":3: "},
+		{"a.test: 443", "might limit it"},
 		{"a.test (port 443 only)", "might limit it"},
 		{"a.test\nPort 443 only:\nb.test", ":2: \"Port 443 only:\" might limit"},
 		{"a.test\nHands off:\nb.test", ":2: \"Hands off:\" might mean that what follows is excluded"},
