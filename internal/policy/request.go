@@ -53,6 +53,11 @@ func isSafe(req *http1.Request) bool {
 	return false
 }
 
+// IsForm reports whether a request has a body that may override its method.
+func IsForm(req *http1.Request) bool {
+	return req.Length != 0 && slices.ContainsFunc(req.Fields.All("Content-Type"), func(kind string) bool { return strings.Contains(strings.ToLower(kind), "urlencoded") })
+}
+
 // overrides returns the methods that a request names besides its own: in headers, in its query, and in
 // as much of a form as the proxy has seen.
 func overrides(f Flow) (methods []string) {
@@ -62,7 +67,7 @@ func overrides(f Flow) (methods []string) {
 		}
 	}
 	_, pairs := f.Request.PathAndQuery()
-	if slices.ContainsFunc(f.Request.Fields.All("Content-Type"), func(kind string) bool { return strings.Contains(strings.ToLower(kind), "urlencoded") }) {
+	if IsForm(f.Request) {
 		pairs += "&" + string(f.Bytes)
 	}
 	for pair := range strings.FieldsFuncSeq(pairs, func(c rune) bool { return c == '&' || c == ';' }) {
@@ -101,13 +106,15 @@ func unescape(text string) string {
 
 // judgeRequest applies the channel's rules, and its mode for what changes state.
 func (t *Terms) judgeRequest(d *Decision, f Flow, paths []scope.Path, read bool) {
-	others, why := overrides(f), ""
+	others, why, unseen := overrides(f), "", !f.Whole && IsForm(f.Request)
 	if len(t.Rules) > 0 {
 		read, why = t.applyRules(d, readingsOf(f, paths, others), read)
 	}
 	switch method := f.Request.Method; {
 	case len(others) > 0:
 		why = "it overrides its method"
+	case unseen:
+		why = "its form goes on past what was read, and may override its method"
 	case f.Request.WebSocket:
 		why = "it opens a WebSocket, whose messages are not read"
 	case read:
@@ -121,7 +128,7 @@ func (t *Terms) judgeRequest(d *Decision, f Flow, paths []scope.Path, read bool)
 		why = method + " may change something"
 	}
 	d.Mutating = true
-	if d.tighten(t.Mutating, why); len(others) > 0 && d.Verdict == Hold {
+	if d.tighten(t.Mutating, why); (len(others) > 0 || unseen) && d.Verdict == Hold {
 		d.doubt(DoubtOverride, why)
 	}
 }

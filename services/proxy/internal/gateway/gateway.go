@@ -75,7 +75,8 @@ func Start(files handoff.Files, who *meshv1.Attachment, e mediate.Engagement, up
 	}
 	g.Recorder = newRecorder(who, e, g.link.overruns)
 	g.ctx, g.stop = context.WithCancel(context.Background())
-	g.mediator = &mediate.Sandbox{Engagement: e, Who: who, Resolve: g.resolveListed, Stopped: g.recordStopped}
+	g.mediator = mediate.NewSandbox(e, who)
+	g.mediator.Resolve, g.mediator.Stopped = g.resolveListed, g.recordStopped
 	if who.GetCapture() {
 		g.link.capture = newCapture(g.ctx, g.Recorder)
 		g.mediator.KeyLog = g.link.capture

@@ -40,7 +40,7 @@ type exchange struct {
 	credentials []string
 	committed   bool
 
-	sent, received tape
+	sent, sentTrailer, received tape
 	// These belong to whoever relays the response.
 	status          int
 	head, trailer   string
@@ -91,14 +91,20 @@ func (x *exchange) content() []byte {
 func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 	// A form can override its method, which matters unless whatever mutates may pass.
 	current := s.sandbox.Policy()
-	terms, isForm := current.Channels[s.channel], strings.Contains(strings.ToLower(x.request.Fields.Get("Content-Type")), "urlencoded")
+	terms, isForm := current.Channels[s.channel], policy.IsForm(x.request)
 	if current.NeedsBody(s.channel) || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0)) {
-		if err := x.gather(maxShown); err != nil {
-			return err
-		}
+		err = x.gather(maxShown)
 	}
 	if x.flow.Content == policy.HTTP {
 		x.flow.Bytes, x.flow.Whole = x.content(), x.body.whole()
+	}
+	if _, raw := errors.AsType[http1.Ambiguous](err); raw {
+		return err
+	} else if err != nil { // Nothing is sent, but the evidence must say what it was.
+		if x.judge(current) == policy.Deny {
+			return denial(x.decision.Reason)
+		}
+		return err
 	}
 	err = s.clear(ctx, &x.passage, func() (showing, error) {
 		if err := x.gather(maxShown); err != nil {
@@ -138,7 +144,7 @@ func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.
 			return out, denial(err.Error())
 		}
 		if x.credentials = out.Names; len(out.Names) > 0 {
-			l.entrusted.Store(true)
+			s.entrusted.Store(true)
 		}
 	}
 	if (x.decision.Mutating || x.cleared != "") && !x.committed {
@@ -171,7 +177,7 @@ func (s *Session) commit(ctx context.Context, event func() *firebreakv1.Event) e
 // scrubbed returns a response's content as the guest may see it. decoded is as for Scrubber.Body.
 func (s *Session) scrubbed(scrubber *scrub.Scrubber, fields http1.Fields, content io.Reader) (_ io.Reader, decoded bool, err error) {
 	clean, decoded, err := scrubber.Body(fields, content)
-	if err != nil && !s.sandbox.Policy().Brokers(s.endpoint) {
+	if err != nil && !s.brokered() {
 		return scrubber.Stream(content), false, nil
 	}
 	return clean, decoded, err
@@ -254,7 +260,8 @@ func (s *Session) exchangeEvent(kind string, x *exchange, failure error) *firebr
 	detail := x.detail(e, failure)
 	detail.Id, detail.Method, detail.Version, detail.Credentials = x.id, text(x.request.Method), x.request.Version, x.credentials
 	detail.Url = text(scrubber.String(s.urlOf(x.request)))
-	e.Bodies = appendBodies(nil, textBody("request_head", scrubber.String(x.request.Head)), scrubBody(x.sent.proto("request_body"), scrubber))
+	e.Bodies = appendBodies(nil, textBody("request_head", scrubber.String(x.request.Head)),
+		scrubBody(x.sent.proto("request_body"), scrubber), scrubBody(x.sentTrailer.proto("request_trailer"), scrubber))
 	return e
 }
 

@@ -28,8 +28,10 @@ const (
 	// maxMultiplexed bounds a VM's HTTP/2 connections, and maxStreams the requests on each.
 	maxMultiplexed = 256
 	maxStreams     = 128
-	// streamWindow is how much of a response the server may send ahead of the guest.
-	streamWindow = 1 << 20
+	// streamWindow is how much of a response the server may send ahead of the guest, and maxWindows how
+	// many of a VM's requests are at their servers at once. The rest wait.
+	streamWindow = 512 << 10
+	maxWindows   = 512
 	// maxTries is for a request that a server which is closing its connection did not take.
 	maxTries = 3
 )
@@ -65,12 +67,22 @@ func (s *Session) serveHTTP2() error {
 		_ = m.use(s.link) // If it fails, the first request makes another.
 		s.link = nil
 	}
-	(&http2.Server{MaxConcurrentStreams: maxStreams}).ServeConn(resumed{s.guest, s.in}, &http2.ServeConnOpts{BaseConfig: h2Config, Handler: m})
+	(&http2.Server{MaxConcurrentStreams: maxStreams, CountError: m.recordMalformed}).ServeConn(resumed{s.guest, s.in}, &http2.ServeConnOpts{BaseConfig: h2Config, Handler: m})
 	m.handlers.Lock() // For good, so that none starts late.
 	if m.client != nil {
 		m.client.Close()
 	}
 	return nil
+}
+
+// recordMalformed takes the name of what the library has refused by itself.
+func (m *multiplex) recordMalformed(name string) {
+	if strings.Contains(name, http2.ErrCodeProtocol.String()) {
+		p, err := &passage{version: m.sandbox.Policy().Version}, denial("it is malformed HTTP/2 ("+name+")")
+		e := m.event("stream", p, err)
+		p.detail(e, err).Version = protocolHTTP2
+		m.sandbox.AppendPaced(m.lifetime, e)
+	}
 }
 
 func (m *multiplex) use(l *link) (err error) {
@@ -85,7 +97,7 @@ func (m *multiplex) use(l *link) (err error) {
 func (m *multiplex) connection(ctx context.Context, x *exchange) (*link, *http2.ClientConn, error) {
 	m.connecting.Lock()
 	defer m.connecting.Unlock()
-	if m.client != nil && m.client.CanTakeNewRequest() && !m.stale(ctx, m.current) {
+	if m.client != nil && m.client.CanTakeNewRequest() && !m.client.State().Closed && !m.stale(ctx, m.current) {
 		return m.current, m.client, nil
 	}
 	if old := m.client; old != nil {
@@ -107,6 +119,9 @@ func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// Not the request's own context, since a held request outlives its client.
 	ctx, cancel := context.WithCancelCause(m.ctx)
 	defer cancel(nil)
+	// The library heeds no context while it waits for more of a body.
+	defer context.AfterFunc(ctx, func() { r.Body.Close() })()
+	announced := r.Trailer.Clone() // Reading the body writes to the original.
 	x := m.readExchange(r, cancel)
 	defer m.finish(x)
 
@@ -119,11 +134,17 @@ func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			defer m.holding.Add(-1)
 		}
 		defer context.AfterFunc(r.Context(), func() { time.AfterFunc(grace, func() { cancel(errors.New("the client had gone")) }) })()
-		response, x.failure = m.roundTrip(ctx, x, r)
+		if x.failure = m.sandbox.windows.Acquire(ctx, 1); x.failure == nil {
+			defer m.sandbox.windows.Release(1)
+			response, x.failure = m.roundTrip(ctx, x, r, announced)
+		}
 	}
 	if x.failure == nil {
 		defer response.Body.Close()
 		x.failure = m.relayResponse(w, x, response)
+	}
+	if _, ours := errors.AsType[*refusal](x.failure); x.failure != nil && !ours { // The library quotes the server.
+		x.failure = errors.New(x.keys.Scrubber().String(x.failure.Error()))
 	}
 	switch {
 	case x.failure == nil:
@@ -162,7 +183,7 @@ func (m *multiplex) readExchange(r *http.Request, cut func(error)) *exchange {
 	return x
 }
 
-func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request) (*http.Response, error) {
+func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request, announced http.Header) (*http.Response, error) {
 	if x.request.Length > 0 && x.request.Length <= maxShown {
 		_ = x.gather(maxShown) // So that it can be sent again, and is in the evidence first.
 	}
@@ -176,8 +197,11 @@ func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request)
 			return nil, err
 		}
 		req := m.requestOf(x, out).WithContext(ctx)
-		if x.cleared == "" { // A hold does not show them.
-			req.Trailer = r.Trailer
+		if req.Body != nil {
+			if x.cleared == "" { // A hold does not show them.
+				req.Trailer = announced.Clone()
+			}
+			req.Body = &upload{Reader: req.Body, from: r, trailer: req.Trailer, record: &x.sentTrailer}
 		}
 		response, err := client.RoundTrip(req)
 		if err == nil {
@@ -189,12 +213,36 @@ func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request)
 	}
 }
 
-// untaken reports whether the server is sure not to have acted. The library exports neither error.
+// An upload is a request's body on its way to the server.
+type upload struct {
+	io.Reader
+	from *http.Request
+	// trailer is filled in once the body has ended.
+	trailer http.Header
+	record  io.Writer
+}
+
+func (u *upload) Read(p []byte) (int, error) {
+	n, err := u.Reader.Read(p)
+	if errors.Is(err, io.EOF) && u.trailer != nil {
+		maps.Copy(u.trailer, u.from.Trailer)
+		_ = u.trailer.Write(u.record)
+		u.trailer = nil
+	}
+	return n, err
+}
+
+// Close ends a Read, for a server that has finished before its client.
+func (u *upload) Close() error { return u.from.Body.Close() }
+
+// untaken reports whether the server is sure not to have acted. The library exports none of these errors.
 func untaken(err error) bool {
 	if reset, ok := errors.AsType[http2.StreamError](err); ok {
 		return reset.Code == http2.ErrCodeRefusedStream
 	}
-	return strings.Contains(err.Error(), "client conn not usable") || strings.Contains(err.Error(), "graceful shutdown GOAWAY")
+	return slices.Contains([]string{
+		"http2: client conn not usable", "http2: client conn could not be established", "http2: Transport received Server's graceful shutdown GOAWAY",
+	}, err.Error())
 }
 
 func (m *multiplex) requestOf(x *exchange, out vault.Injected) *http.Request {

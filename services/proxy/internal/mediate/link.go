@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
@@ -44,8 +43,6 @@ type link struct {
 	next *exchange
 	// sealed means that the server's bytes are encrypted for the guest.
 	sealed bool
-	// entrusted means that it has carried a secret, so only answers that can be read whole are relayed.
-	entrusted atomic.Bool
 }
 
 type linkState uint8

@@ -17,6 +17,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/http1"
@@ -72,6 +74,12 @@ type Sandbox struct {
 
 	// gathered counts the bytes of bodies that are in memory, and multiplexed the HTTP/2 connections.
 	gathered, multiplexed atomic.Int64
+	windows               *semaphore.Weighted
+}
+
+// NewSandbox returns one whose Resolve and Stopped are still to be set.
+func NewSandbox(e Engagement, who *meshv1.Attachment) *Sandbox {
+	return &Sandbox{Engagement: e, Who: who, windows: semaphore.NewWeighted(maxWindows)}
 }
 
 // A Conn is one end of a stream.
@@ -111,6 +119,8 @@ type Session struct {
 	holding atomic.Int32
 	// unscrubbed counts the answers being relayed that began while the engagement had no secrets.
 	unscrubbed atomic.Int32
+	// entrusted means that it has carried a secret, so only answers that can be read whole are relayed.
+	entrusted atomic.Bool
 
 	mu      sync.Mutex
 	passing map[*passage]struct{}
@@ -196,10 +206,15 @@ func (s *Session) guestEnded(err error) error {
 // Holding reports whether the session has work that outlives its client.
 func (s *Session) Holding() bool { return s.holding.Load() > 0 }
 
+// brokered reports whether the server may have been given a secret.
+func (s *Session) brokered() bool {
+	return s.entrusted.Load() || s.sandbox.Policy().Brokers(s.endpoint)
+}
+
 // scrubber returns what the answers pass through. Call done after the last of them.
 func (s *Session) scrubber() (scrubber *scrub.Scrubber, done func(), err error) {
 	// No secret has gone to any other host, whose downloads must keep their encoding.
-	if s.channel != policy.ChannelTarget && !s.sandbox.Policy().Brokers(s.endpoint) {
+	if s.channel != policy.ChannelTarget && !s.brokered() {
 		return nil, func() {}, nil
 	}
 	s.unscrubbed.Add(1)

@@ -32,6 +32,12 @@ type passage struct {
 	told atomic.Bool
 }
 
+func (p *passage) judge(current *policy.Engagement) policy.Verdict {
+	p.flow.Time = time.Now()
+	p.decision, p.version = policy.Decide(current, p.flow), current.Version
+	return p.decision.Verdict
+}
+
 // A showing is what a person would be asked about, and a watch on its client.
 type showing struct {
 	bytes   []byte
@@ -68,9 +74,7 @@ var errReconsider = errors.New("the engagement has changed")
 func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, error)) error {
 	for s.sandbox.Flowing(ctx) {
 		current := s.sandbox.Policy()
-		p.flow.Time = time.Now()
-		p.decision, p.version = policy.Decide(current, p.flow), current.Version
-		if p.decision.Verdict == policy.Hold {
+		if p.judge(current) == policy.Hold {
 			if subject := policy.SubjectOf(p.flow, p.decision); subject.Group() != p.cleared {
 				if err := s.ask(ctx, p, subject, show); err != nil && !errors.Is(err, errReconsider) {
 					return err
@@ -171,7 +175,7 @@ func (s *Session) Rejudge(current *policy.Engagement) {
 	for p := range s.passing {
 		f := p.flow
 		f.Time = time.Now()
-		if d := policy.Decide(current, f); d.Verdict == policy.Deny || (d.Verdict == policy.Hold && p.cleared == "") {
+		if d := policy.Decide(current, f); d.Verdict == policy.Deny || (d.Verdict == policy.Hold && policy.SubjectOf(f, d).Group() != p.cleared) {
 			s.tell(p, "cut: "+d.Reason)
 			p.cut(ErrCut)
 		}

@@ -51,7 +51,7 @@ func (s *Session) relayResponse(l *link, guest Conn, x *exchange) (framed bool, 
 	_, unreadable := errors.AsType[http1.Ambiguous](err)
 	switch {
 	case err == nil:
-	case s.channel != policy.ChannelTarget || s.exhausted.Load() != nil || (unreadable && l.entrusted.Load()):
+	case s.channel != policy.ChannelTarget || s.exhausted.Load() != nil || (unreadable && s.entrusted.Load()):
 		return refuse(fmt.Errorf("%s gave no response: %w", s.destination(), cause(err)))
 	case unreadable:
 		x.failure = err
@@ -93,7 +93,7 @@ func (s *Session) relayScrubbed(client io.Writer, x *exchange, response *http1.R
 	length := response.Length(x.request.Method)
 	content, decoded, err := s.scrubbed(scrubber, response.Fields, body.Content())
 	if err != nil {
-		return 0, fmt.Errorf("%w: %w", errEncoding, err)
+		return 0, fmt.Errorf("%w: %s", errEncoding, scrubber.String(err.Error()))
 	}
 	if decoded {
 		response.Fields = response.Fields.Without("Content-Encoding", "Content-Length", "Transfer-Encoding")

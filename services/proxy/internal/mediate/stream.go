@@ -29,7 +29,9 @@ type stream struct {
 	id, carries    string
 	started        time.Time
 	sent, received tape
-	failure        error
+	// refused is the piece that did not pass.
+	refused []byte
+	failure error
 	// approved are the holds that showed its bytes.
 	approved []string
 }
@@ -49,10 +51,11 @@ var contentNames = map[policy.Content]string{
 func (s *Session) pass(f policy.Flow, piece []byte) error {
 	s.link.release()
 	before := s.stream.passage
-	p := &passage{flow: f, cost: 1, cut: s.cancel}
-	if f.Content == policy.Raw {
-		p.cost = uint64(max(1, http1.RequestLines(piece)))
+	requests := 0
+	if f.Content == policy.Raw { // Its Bytes start with the end of the piece before.
+		requests = http1.RequestLines(f.Bytes) - http1.RequestLines(f.Bytes[:len(f.Bytes)-len(piece)])
 	}
+	p := &passage{flow: f, cost: uint64(max(1, requests)), cut: s.cancel}
 	s.stream.begin(p, contentNames[f.Content])
 	err := s.clear(s.ctx, p, func() (showing, error) {
 		if before == nil { // Later, the server's own bytes may be on their way.
@@ -65,7 +68,7 @@ func (s *Session) pass(f policy.Flow, piece []byte) error {
 	if s.forget(before); p.answer.Shown && p.answer.Released {
 		s.stream.approved = append(s.stream.approved, p.answer.Hold)
 	}
-	if err == nil && f.Content == policy.Raw && (before == nil || http1.RequestLines(piece) > 0) {
+	if err == nil && f.Content == policy.Raw && (before == nil || requests > 0) {
 		err = s.pace(s.ctx, meter.Requests, int(p.cost))
 	}
 	if err == nil && s.link.move(reserved, idle) == dropped {
@@ -76,7 +79,7 @@ func (s *Session) pass(f policy.Flow, piece []byte) error {
 		err = s.commit(s.ctx, func() *firebreakv1.Event { return s.streamEvent("stream.start", nil, textBody("sent", string(piece))) })
 	}
 	if err != nil {
-		_, _ = s.stream.sent.Write(piece)
+		s.stream.refused = piece
 		return err
 	}
 	s.link.mu.Lock()
@@ -206,7 +209,7 @@ func (s *Session) streamFailed(err error, speaksHTTP bool) error {
 
 // relayUnframed relays the rest of the server's bytes.
 func (s *Session) relayUnframed(l *link, guest Conn, webSocket, sealed bool) error {
-	if (s.channel != policy.ChannelTarget || l.entrusted.Load()) && !webSocket {
+	if (s.channel != policy.ChannelTarget || s.entrusted.Load()) && !webSocket {
 		return nil // They answer no request, or could hide a secret in an encoding.
 	}
 	var src io.Reader = l.in
@@ -236,7 +239,7 @@ func (s *Session) finishStream(ended error) {
 		t.failure = cause(ended)
 	}
 	received := t.received.proto("received")
-	e := s.streamEvent("stream", t.failure, t.sent.proto("sent"), received)
+	e := s.streamEvent("stream", t.failure, t.sent.proto("sent"), textBody("refused", string(t.refused)), received)
 	e.GetExchange().DurationMicros = uint64(time.Since(t.started).Microseconds())
 	status := 0
 	if response, err := http1.NewReader(bytes.NewReader(received.GetData())).ReadResponse(); err == nil {
@@ -248,13 +251,16 @@ func (s *Session) finishStream(ended error) {
 	s.sandbox.AppendPaced(s.lifetime, e)
 }
 
-// streamEvent scrubs the first body, which is the guest's.
 func (s *Session) streamEvent(kind string, failure error, bodies ...*firebreakv1.Body) *firebreakv1.Event {
 	e := s.event(kind, s.stream.passage, failure)
 	detail := s.stream.detail(e, failure)
 	detail.Id, detail.Version = s.stream.id, s.stream.carries
 	keys, _ := s.sandbox.Vault.Keys(s.lifetime)
-	bodies[0] = scrubBody(bodies[0], keys.Scrubber())
+	for i, body := range bodies {
+		if body.GetName() != "received" { // Which has been.
+			bodies[i] = scrubBody(body, keys.Scrubber())
+		}
+	}
 	e.Bodies = appendBodies(nil, bodies...)
 	return e
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -44,6 +45,8 @@ func (s *Session) serveTLS() error {
 		return s.servePassthrough()
 	case err != nil:
 		return s.serveUnread(policy.Sealed, "its ClientHello cannot be read", nil)
+	case http1.RequestLines(s.in.Buffered()[:size]) > 0 || strings.Contains(h.ServerName+strings.Join(h.Protocols, ""), " /"):
+		return s.serveUnread(policy.Sealed, "its ClientHello has a request in it", nil)
 	case h.MaxVersion < tls.VersionTLS10 || !s.link.takeBack():
 		return s.passHello(size)
 	}
