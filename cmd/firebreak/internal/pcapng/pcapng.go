@@ -21,6 +21,7 @@ const (
 	interfaceBlock  = 1
 	statisticsBlock = 5
 	packetBlock     = 6
+	secretsBlock    = 10
 
 	byteOrderMagic = 0x1a2b3c4d
 	nameOption     = 2
@@ -89,6 +90,8 @@ func (f *file) adopt(sandbox string, section []byte) (out []byte, err error) {
 			f.begun, out = true, appendBlock(out, kind, order.AppendUint64(order.AppendUint32(content[:4:4], 1), 1<<64-1))
 		case kind == interfaceBlock && !known:
 			f.interfaces[sandbox], out = uint32(len(f.interfaces)), appendBlock(out, kind, named(content, sandbox))
+		case kind == secretsBlock:
+			out = appendBlock(out, kind, content)
 		case kind == packetBlock || kind == statisticsBlock:
 			if !known {
 				return nil, errDamaged
