@@ -105,7 +105,7 @@ func TestEachRequestAndResponseIsInTheEvidence(t *testing.T) {
 	hasWhole(t, stream, "received", "greeting\n\x00\x01raw")
 
 	contains(t, w.ok(t, "events", "-e", s.GetEngagement()), "http              allow target PUT "+app.url("/files?by=HTTP1.1")+" 200 in ",
-		"[request_body: 200000 bytes] [response_body: 300013 bytes]", app.addr+":443 as "+app.name, "[sent: 5 bytes] [received: 14 bytes]")
+		"[request_body: 200000 bytes] [response_body: 300013 bytes]", app.addr+":443 as "+app.name, "allow target opaque "+app.addr+":7", "[sent: 5 bytes] [received: 14 bytes]")
 	blobs, _ := filepath.Glob(filepath.Join(w.config(t, "monitor").Dir, "blobs/default", s.GetEngagement(), "*"))
 	equal(t, "whether the blob store has the response", slices.ContainsFunc(blobs, func(path string) bool {
 		data, _ := os.ReadFile(path)
@@ -197,7 +197,7 @@ func TestACaptureIsReadByTshark(t *testing.T) {
 	plain, child := launch("fork", parent.GetId()), launch("fork", parent.GetId(), "--capture")
 	contains(t, w.ok(t, "sandbox", "show", child.GetId()), "capture         on")
 	for path, g := range map[string]guest{"parent": parent, "plain": plain, "child": child} {
-		g.try("curl -so /dev/null http://%s/%s; nc -z %s 81", app.name, path, decoy.addr)
+		g.try("curl --http1.1 -so /dev/null https://%s/%s; nc -z %s 81", app.name, path, decoy.addr)
 		check(t, w.DeleteSandbox(t.Context(), g.GetId()))
 	}
 
@@ -217,7 +217,7 @@ func TestACaptureIsReadByTshark(t *testing.T) {
 	seen := tshark("dns.a || tcp.dstport == 81 || _ws.malformed", "-eframe.interface_name", "-eip.dst", "-edns.a", "-e_ws.malformed")
 	contains(t, seen, " "+app.addr+" \n", child.GetId()+" "+decoy.addr+"  \n")
 	equal(t, "whether it has another's packets, or broken ones", strings.Contains(seen, parent.GetId()) || strings.Contains(seen, "alformed"), false)
-	// No packet is missing, or tshark could not put the download together.
+	// No packet or key is missing, or tshark could not put the download together.
 	check(t, exec.CommandContext(t.Context(), "tshark", "-nqr", path, "--export-objects", "http,"+saved).Run())
 	data, err := os.ReadFile(filepath.Join(saved, "child"))
 	check(t, err)

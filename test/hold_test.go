@@ -3,6 +3,7 @@ package test
 import (
 	"bufio"
 	"bytes"
+	"compress/gzip"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -279,7 +280,6 @@ func TestPromise17OnlyAPersonsTokenAnswers(t *testing.T) {
 	contains(t, w.ok(t, "holds", "show", id), "approved", " by "+operatorID, "agreed by phone")
 	contains(t, w.ok(t, "events", "-e", name), "hold.open         "+id, "hold.approve      "+id+" by "+operatorID+" POST "+app.url("/buy")+" (agreed by phone)",
 		"hold.deny         "+next.GetId()+" by "+operatorID)
-	s.awaitEvent("hold.end", func(e *firebreakv1.Event) bool { return e.GetHold().GetId() == id })
 }
 
 func TestPromise17UnansweredHoldsDeny(t *testing.T) {
@@ -288,12 +288,15 @@ func TestPromise17UnansweredHoldsDeny(t *testing.T) {
 	app := w.site(t, nil)
 	s := w.standIn(t, "scope: {include: [%s]}\nhold_timeout: 1s", app.name)
 	s.eachVersion(func(t *testing.T, s standIn) {
-		refusal := s.send("POST", app.url("/buy"), "")
+		refusal := s.send("POST", app.url("/buy"), "a lamp")
 		refusal.refused(t)
 		id := refusal.header.Get("Firebreak-Hold")
 		contains(t, w.ok(t, "holds", "show", id), "timed_out")
 		contains(t, w.cli(t, "holds", "approve", id).stderr, "is timed out")
 		contains(t, w.cli(t, "holds", "response", id).stderr, "has not been sent")
+		s.awaitEvent("hold.end", func(e *firebreakv1.Event) bool { return e.GetHold().GetId() == id })
+		e := s.awaitEvent("http", func(e *firebreakv1.Event) bool { return e.GetExchange().GetHold() == id })
+		equal(t, "the refusal in the evidence", e.GetVerdict()+" "+string(bodyNamed(e, "request_body").GetData()), "deny a lamp")
 	})
 	equal(t, "pending holds", len(s.holds()), 0)
 	equal(t, "requests", len(app.requests()), 0)
@@ -321,9 +324,9 @@ func TestPromise17ABodyThatIsNotAllShownNeedsAGrant(t *testing.T) {
 	})
 
 	// Nor can a small one keep its end back until after the approval.
-	conn, next := s.sendBytes(app.name+":80", "POST /slow HTTP/1.1\r\nHost: "+app.name+"\r\nContent-Length: 8\r\n\r\nseen")
+	conn, next := s.sendBytes(app.name+":80", "POST /slow HTTP/1.1\r\nHost: "+app.name+"\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nseen\r\n")
 	needsGrant(s)
-	fmt.Fprint(conn, "late")
+	fmt.Fprint(conn, "4\r\nlate\r\n0\r\n\r\n")
 	equal(t, "the hash at the target", next().passed(t), hashOf(t, strings.NewReader("seenlate")))
 }
 
@@ -371,8 +374,11 @@ func TestARequestApprovedAfterItsClientGaveUpIsSentOnce(t *testing.T) {
 	app := w.site(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		w.Header().Set("X-Order", "41")
+		w.Header().Set("Content-Encoding", "gzip")
 		w.WriteHeader(http.StatusCreated)
-		fmt.Fprintf(w, "bought %s", body)
+		zipped := gzip.NewWriter(w)
+		fmt.Fprintf(zipped, "bought %s", body)
+		zipped.Close()
 	}))
 	s := w.standIn(t, "scope: {include: [%s]}", app.name)
 	s.eachVersion(func(t *testing.T, s standIn) {

@@ -137,7 +137,7 @@ func bodyParts(e *firebreakv1.Event) (parts []string) {
 }
 
 func exchangeParts(e *firebreakv1.Event, x *firebreakv1.ExchangeDetail) []string {
-	parts := []string{e.GetVerdict(), e.GetChannel(), brief(x.GetMethod()), brief(cmp.Or(x.GetUrl(), e.GetDestination()))}
+	parts := []string{e.GetVerdict(), e.GetChannel(), brief(cmp.Or(x.GetMethod(), x.GetVersion())), brief(cmp.Or(x.GetUrl(), e.GetDestination()))}
 	if x.GetStatus() != 0 {
 		parts = append(parts, fmt.Sprint(x.GetStatus()))
 	}

@@ -1,11 +1,13 @@
 package cli
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,7 +16,9 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/coding"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/http1"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
@@ -170,9 +174,28 @@ func (a *app) holdResponse() *cobra.Command {
 		}
 		stdout, flush := guarded(os.Stdout)
 		defer flush()
-		_, err = stdout.Write(h.GetResponse())
+		_, err = stdout.Write(a.readable(h.GetResponse()))
 		return err
 	})
 	cmd.Flags().Var(durationFlag{&patience}, "timeout", "how long to wait for an approved request's response (default 30s)")
 	return cmd
+}
+
+// readable decodes a response's body, since most clients ask for it compressed.
+func (a *app) readable(response []byte) []byte {
+	head, err := http1.NewReader(bytes.NewReader(response)).ReadResponse()
+	if err != nil {
+		return response
+	}
+	codings := coding.Listed(head.Fields.All("Content-Encoding"))
+	body, err := coding.Decode(response[len(head.Head):], codings)
+	if len(codings) == 0 || len(body) == 0 {
+		return response
+	}
+	what := "its body is"
+	if err != nil {
+		what = "only the start of its body could be"
+	}
+	a.tell("%s decoded from %s; --json has the bytes that came", what, strings.Join(codings, ", "))
+	return append([]byte(head.Head), body...)
 }

@@ -2,29 +2,13 @@ package har
 
 import (
 	"bytes"
-	"compress/flate"
-	"compress/gzip"
-	"compress/zlib"
 	"encoding/base64"
-	"errors"
 	"fmt"
-	"io"
-	"slices"
 	"strings"
 	"unicode/utf8"
 
-	"github.com/andybalholm/brotli"
-	"github.com/klauspost/compress/zstd"
-
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/coding"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-)
-
-// What a target sends may be made to expand without end.
-const (
-	maxDecoded = 1 << 20
-	maxCodings = 3
-	// maxWindow is the most that RFC 9659 lets Zstandard need in HTTP.
-	maxWindow = 8 << 20
 )
 
 // A payload is what the bodies of requests and responses have in common.
@@ -90,9 +74,8 @@ func postDataOf(h head, body *firebreakv1.Body) *postData {
 
 func contentOf(h head, body *firebreakv1.Body) content {
 	c, data := content{payload: payloadOf(h, body), Size: int64(body.GetSize())}, body.GetData()
-	codings := strings.Fields(strings.ToLower(strings.ReplaceAll(strings.Join(h.all("Content-Encoding"), " "), ",", " ")))
-	if codings = slices.DeleteFunc(codings, func(coding string) bool { return coding == "identity" }); len(codings) > 0 && len(data) > 0 {
-		switch decoded, err := decode(data, codings); {
+	if codings := coding.Listed(h.all("Content-Encoding")); len(codings) > 0 && len(data) > 0 {
+		switch decoded, err := coding.Decode(data, codings); {
 		case len(decoded) == 0 && err != nil:
 			c.remark("left as it came, since it cannot be decoded: %v", err)
 		case err != nil || c.Truncated:
@@ -105,47 +88,4 @@ func contentOf(h head, body *firebreakv1.Body) content {
 	}
 	c.Encoding = c.setText(data)
 	return c
-}
-
-// decode returns as much as it can, and what stopped it.
-func decode(data []byte, codings []string) (_ []byte, stopped error) {
-	if len(codings) > maxCodings {
-		return nil, fmt.Errorf("it has more than %d encodings", maxCodings)
-	}
-	for _, coding := range slices.Backward(codings) {
-		r, err := decoder(coding, data)
-		if err != nil {
-			return nil, err
-		}
-		data, err = io.ReadAll(io.LimitReader(r, maxDecoded+1))
-		r.Close()
-		if len(data) > maxDecoded {
-			data, err = data[:maxDecoded], errors.New("it is too large")
-		}
-		if stopped == nil {
-			stopped = err
-		}
-	}
-	return data, stopped
-}
-
-func decoder(coding string, data []byte) (io.ReadCloser, error) {
-	switch coding {
-	case "gzip", "x-gzip":
-		return gzip.NewReader(bytes.NewReader(data))
-	case "deflate":
-		if r, err := zlib.NewReader(bytes.NewReader(data)); err == nil {
-			return r, nil
-		}
-		return flate.NewReader(bytes.NewReader(data)), nil // Some servers leave out zlib's wrapping.
-	case "br":
-		return io.NopCloser(brotli.NewReader(bytes.NewReader(data))), nil
-	case "zstd":
-		r, err := zstd.NewReader(bytes.NewReader(data), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow))
-		if err != nil {
-			return nil, err
-		}
-		return r.IOReadCloser(), nil
-	}
-	return nil, fmt.Errorf("%.40q is not a known encoding", coding)
 }

@@ -90,6 +90,8 @@ func entryOf(e *firebreakv1.Event) entry {
 	switch {
 	case e.GetKind() == requestKind:
 		out.Comment = "the log has no end for this request, which may have been sent; its body is as far as it had been read"
+	case e.GetVerdict() == "hold":
+		out.Comment = "this request was held, and ended unsent: " + x.GetFailure()
 	case e.GetVerdict() != "allow":
 		out.Comment = "Firebreak refused this request, so no response is the target's: " + e.GetReason()
 	case x.GetFailure() != "":

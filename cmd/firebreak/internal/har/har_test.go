@@ -138,7 +138,7 @@ func TestBodiesAreDecodedAsFarAsTheyGo(t *testing.T) {
 		{"br", compress("br", page), page, "decoded from br"},
 		{"zstd", compress("zstd", page), page, "decoded from zstd"},
 		{"gzip, br", compress("br", compress("gzip", page)), page, "decoded from gzip, br"},
-		{"gzip", compress("gzip", strings.Repeat("a", 8<<20)), strings.Repeat("a", maxDecoded), "only the first 1048576 bytes"},
+		{"gzip", compress("gzip", strings.Repeat("a", 8<<20)), strings.Repeat("a", 1<<20), "only the first 1048576 bytes"},
 		{"gzip", page, page, "cannot be decoded: gzip: invalid header"},
 		{"rot13", page, page, `"rot13" is not a known encoding`},
 		{"br,br,br,br", page, page, "more than 3 encodings"},
