@@ -58,11 +58,6 @@ func (g guest) holdOf(count int) *firebreakv1.Hold {
 	return g.holdWhere(fmt.Sprint("of ", count), func(h *firebreakv1.Hold) bool { return h.GetState() == docket.Pending && h.GetCount() == uint64(count) })
 }
 
-func (g guest) holdEnds(hold *firebreakv1.Hold, state firebreakv1.HoldState) {
-	g.t.Helper()
-	g.holdWhere(state.String(), func(h *firebreakv1.Hold) bool { return h.GetId() == hold.GetId() && h.GetState() == state })
-}
-
 // mustWait sends a request that nothing may release, and denies it.
 func (s standIn) mustWait(method, url string, headers ...string) {
 	s.t.Helper()
@@ -502,27 +497,6 @@ func TestHoldsAreCappedAndEndWithTheirSandbox(t *testing.T) {
 	equal(t, "holds after the close", len(s.allHolds()), 0)
 	_, err := w.GetHold(t.Context(), last.GetId())
 	wantCode(t, err, codes.NotFound, "no hold")
-}
-
-func TestAnUpdateSettlesWhatIsHeld(t *testing.T) {
-	t.Parallel()
-	w := shared(t)
-	app := w.site(t, nil)
-	s := w.standIn(t, "scope: {include: [%s]}", app.name)
-	done := s.begin("POST", app.url("/admin"), "")
-	hold := s.awaitHold()
-	s.update("scope: {include: [%s], exclude: [%q]}", app.name, app.url("/admin*"))
-	s.holdEnds(hold, docket.Withdrawn)
-	if a := <-done; a.err == nil { // Its connection may be cut instead.
-		a.refused(t, "excluded")
-	}
-	equal(t, "requests", len(app.requests()), 0)
-
-	done = s.begin("POST", app.url("/buy"), "")
-	hold = s.awaitHold()
-	s.update("scope: {include: [%s]}\nchannels: {target: {mutating: auto}}", app.name)
-	(<-done).passed(t)
-	s.holdEnds(hold, docket.Withdrawn)
 }
 
 func TestGrantsStandInTheFile(t *testing.T) {

@@ -28,6 +28,7 @@ type message struct {
 	Headers     []pair `json:"headers"`
 	HeadersSize int64  `json:"headersSize"`
 	BodySize    int64  `json:"bodySize"`
+	Trailers    []pair `json:"_trailers,omitempty"`
 }
 
 type request struct {
@@ -44,7 +45,6 @@ type response struct {
 	message
 	Content  content `json:"content"`
 	Redirect string  `json:"redirectURL"`
-	Trailers []pair  `json:"_trailers,omitempty"`
 }
 
 // The evidence has only the whole duration, which goes under wait.
@@ -83,6 +83,7 @@ func entryOf(e *firebreakv1.Event) entry {
 			Hold: x.GetHold(), Grant: x.GetGrant(), Credentials: x.GetCredentials(), Failure: x.GetFailure(),
 		},
 	}
+	out.Request.Trailers = readFields(string(bodies["request_trailer"].GetData()))
 	out.Response.Trailers = readFields(string(bodies["response_trailer"].GetData()))
 	if server, err := netip.ParseAddrPort(e.GetDestination()); err == nil && e.GetVerdict() == "allow" {
 		out.Server = server.Addr().String()

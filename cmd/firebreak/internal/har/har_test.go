@@ -70,7 +70,7 @@ func entries(t *testing.T, events ...*firebreakv1.Event) []json.RawMessage {
 func TestAnEntryHasEveryMemberOfTheFormat(t *testing.T) {
 	e := event("http", "x", body("request_head", "POST /x HTTP/1.1\r\nCookie: a=1; b=2\r\nX-Odd:\xe9\r\n\r\n"), body("request_body", "\x00\xff"),
 		body("response_head", "HTTP/1.1 302 Look There\r\nLocation: /y\r\nSet-Cookie: c=3; Secure\r\nContent-Type: text/plain\r\n\r\n"),
-		body("response_body", "moved"), body("response_trailer", "Sum: 1\r\n\r\n"))
+		body("response_body", "moved"), body("request_trailer", "End: 2\r\n"), body("response_trailer", "Sum: 1\r\n\r\n"))
 	x := e.GetExchange()
 	e.Destination, x.Url, x.Status, x.DurationMicros, x.Hold = "[2001:db8::1]:443", "https://shop.test/é?q=a+%22b&bad=%zz c", 302, 1_500_500, "hold-1"
 	var want bytes.Buffer
@@ -78,12 +78,14 @@ func TestAnEntryHasEveryMemberOfTheFormat(t *testing.T) {
 		"request": {"method": "POST", "url": "https://shop.test/%C3%A9?q=a+%22b\u0026bad=%25zz%20c", "httpVersion": "HTTP/1.1",
 			"cookies": [{"name": "a", "value": "1"}, {"name": "b", "value": "2"}],
 			"headers": [{"name": "Cookie", "value": "a=1; b=2"}, {"name": "X-Odd", "value": "é", "comment": "not UTF-8; each character stands for one byte"}],
-			"headersSize": 47, "bodySize": 2, "queryString": [{"name": "q", "value": "a \"b"}, {"name": "bad", "value": "%zz c"}],
+			"headersSize": 47, "bodySize": 2, "_trailers": [{"name": "End", "value": "2"}],
+			"queryString": [{"name": "q", "value": "a \"b"}, {"name": "bad", "value": "%zz c"}],
 			"postData": {"mimeType": "", "text": "AP8=", "comment": "the body is binary, and text has it in base64", "_sha256": "sum", "_encoding": "base64"}},
 		"response": {"status": 302, "statusText": "Look There", "httpVersion": "HTTP/1.1", "cookies": [{"name": "c", "value": "3"}],
 			"headers": [{"name": "Location", "value": "/y"}, {"name": "Set-Cookie", "value": "c=3; Secure"}, {"name": "Content-Type", "value": "text/plain"}],
-			"headersSize": 92, "bodySize": 5, "content": {"size": 5, "mimeType": "text/plain", "text": "moved", "_sha256": "sum"},
-			"redirectURL": "/y", "_trailers": [{"name": "Sum", "value": "1"}]},
+			"headersSize": 92, "bodySize": 5, "_trailers": [{"name": "Sum", "value": "1"}],
+			"content": {"size": 5, "mimeType": "text/plain", "text": "moved", "_sha256": "sum"},
+			"redirectURL": "/y"},
 		"cache": {}, "timings": {"send": 0, "wait": 1500.5, "receive": 0}, "serverIPAddress": "2001:db8::1",
 		"_firebreak": {"event": 1, "sandbox": "sb-1", "channel": "target", "verdict": "allow", "hold": "hold-1"}}`)))
 	if got := string(entries(t, e)[0]); got != want.String() {
