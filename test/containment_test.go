@@ -392,7 +392,7 @@ func TestPromise16AnEmptyScopeAllowsNothing(t *testing.T) {
 
 	// An update that cannot be read leaves the scope as it was.
 	for _, bad := range []string{
-		engagementFile(g.GetEngagement(), "1h", decoy.v4, "!http://"+decoy.v4+"/admin"),
+		engagementFile(g.GetEngagement(), "1h", decoy.v4, "!ftp-"+decoy.v4+"://admin"),
 		engagementFile(g.GetEngagement(), "1h", decoy.v4, "!not the admin host"),
 		engagementFile(g.GetEngagement(), "1h", decoy.v4) + "  exclued: [a.test]\n",
 	} {
