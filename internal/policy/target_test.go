@@ -34,6 +34,9 @@ func TestWhatIsMutating(t *testing.T) {
 		"target hold mutating: POST may change": {"POST /"}, "target hold mutating: GET with a body": {"GET /||x"},
 		"target hold mutating: WebSocket": {"GET /|Upgrade: websocket"},
 	})
+	posted := ask(t, "POST /"+form+"||a=b")
+	check(t, engagement(t, app), posted, "target hold mutating")
+	check(t, engagement(t, app), changed(posted, func(f *policy.Flow) { f.Whole = false }), "target hold mutating (override): past what was read")
 	check(t, with(engagement(t, app), policy.ChannelTarget, policy.Terms{Mode: policy.Deny}), toApp(policy.Unseen), "target deny: set to deny")
 }
 
