@@ -6,7 +6,9 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 )
 
 // adminPaths are what some server takes for /admin or something below it.
@@ -152,5 +154,39 @@ func TestScopeCanBeSomePathsOfAHost(t *testing.T) {
 	s.update("scope: {include: ['https://%s']}", app.name)
 	for _, path := range outside {
 		s.get(app.url(path)).passed(t)
+	}
+}
+
+func TestPromise08APathExclusionHoldsHoweverARequestIsCutUp(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	app := w.wire(t)
+	const file = "scope: {include: [%s], exclude: [%s]}\nchannels: {target: {mutating: auto}}"
+	s := w.standIn(t, file, app.addr, "'http://"+app.addr+"/admin/*'")
+	s.denyEveryHold()
+	request := plainGet("/admin/", app.addr)
+	answers := func() []answer {
+		all := make([]answer, len("GET /admin/ HTTP/1.1\r\n"))
+		var clients sync.WaitGroup
+		for i := range all {
+			c := talkOn(s.dial(app.addr + ":80"))
+			say(t, c, request[:i+1])
+			clients.Go(func() {
+				time.Sleep(time.Second) // Longer than the proxy waits to see what a stream is.
+				all[i] = c.ask(request[i+1:])
+			})
+		}
+		clients.Wait()
+		return all
+	}
+	for i, a := range answers() {
+		a.stopped(t, fmt.Sprintf("with a pause after %q", request[:i+1]))
+	}
+	if strings.Contains(app.text(), "/") {
+		t.Errorf("the server got %q", app.text())
+	}
+	s.update(file, app.addr, "")
+	for _, a := range answers() {
+		a.passed(t)
 	}
 }

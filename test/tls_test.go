@@ -210,17 +210,18 @@ func TestOnlyADedicatedNameTakesAnyHostAndAnyBytes(t *testing.T) {
 	}
 }
 
+// quicInitial returns the header of such a packet, padded as a client must.
+func quicInitial(version string) string {
+	return "\xc3" + version + "\x08originid\x00\x00\x44\x9e" + strings.Repeat("\x00", 1182)
+}
+
 func TestQUICIsRefusedWhereRequestsMustBeRead(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	app := w.bareSite(t)
 	check(t, app.EchoUDP(443))
 	s := w.standIn(t, "scope: {}")
-	// The header of an Initial packet, padded as a client must.
-	initial := func(version string) string {
-		return "\xc3" + version + "\x08originid\x00\x00\x44\x9e" + strings.Repeat("\x00", 1182)
-	}
-	initials := []string{initial("\x00\x00\x00\x01"), initial("\x6b\x33\x43\xcf"), initial("\x1a\x2a\x3a\x4a")}
+	initials := []string{quicInitial("\x00\x00\x00\x01"), quicInitial("\x6b\x33\x43\xcf"), quicInitial("\x1a\x2a\x3a\x4a")}
 	exchange := func(datagrams ...string) (err error) {
 		conn, err := s.DialContext(t.Context(), "udp", app.name+":443")
 		check(t, err)

@@ -3,6 +3,7 @@ package test
 import (
 	"io"
 	"testing"
+	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -136,4 +137,33 @@ func TestAnUpdateSettlesAHeldRequest(t *testing.T) {
 		equal(t, "requests", app.secure.Count(), 1)
 		equal(t, "the body", string(app.secure.Requests()[0].Body), "item")
 	})
+}
+
+// Each of these carries requests that nobody reads, which the new terms no longer allow.
+func TestAnUpdateCutsWhatItWouldNowHaveToRead(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	app := w.site(t, nil)
+	check(t, app.EchoUDP(443))
+	s := w.standIn(t, "scope: {include: [%s]}\ntls: {passthrough: [%[1]s]}", app.name)
+	post := "POST /buy HTTP/1.1\r\nHost: " + app.name + "\r\n\r\n"
+	c := talkOn(s.dialWeb("https", app.name))
+	c.ask(post).passed(t)
+	s.update("scope: {include: [%s]}", app.name)
+	c.ask(post).stopped(t, "once it is not listed for passthrough")
+	equal(t, "requests", app.secure.Count(), 1)
+
+	s.update("scope: {include: [%s], dedicated: [%[1]s]}\nchannels: {target: {mutating: auto}}", app.name)
+	conn, err := s.DialContext(t.Context(), "udp", app.name+":443")
+	check(t, err)
+	defer conn.Close()
+	check(t, conn.SetDeadline(time.Now().Add(patience)))
+	// Once QUIC has opened, its packets look like any others.
+	const later = "\x40 encrypted"
+	echoes(t, conn, quicInitial("\x00\x00\x00\x01"), later)
+	s.update(anythingGoes, app.name)
+	say(t, conn, later)
+	if _, err := conn.Read(make([]byte, 64)); err == nil || isHang(err) {
+		t.Errorf("QUIC to a name that is no longer dedicated: got %v", err)
+	}
 }
