@@ -157,7 +157,10 @@ func (m *Meter) draw(ledger *meshv1.Ledger, now time.Time) (draws []draw, change
 		}
 		var spare uint64
 		if a.wanted > 0 || now.Sub(a.lastUse) < idleSlice {
-			spare = max(min(a.limit/64, maxFirstSlice), 4*a.spent)
+			spare = 4 * a.spent
+			if ledger.GetEgress()[a.owner] < a.limit { // Otherwise a host has run short.
+				spare = max(spare, min(a.limit/64, maxFirstSlice))
+			}
 		}
 		d := a.draw(ledger, spare)
 		draws, changed = append(draws, d), changed || d.got != d.gave

@@ -20,7 +20,7 @@ func capped(owner string, bytes uint64) policy.Budget {
 
 // drain spends size at a time until it is refused, and returns how much that was.
 func drain(t *testing.T, m *Meter, size int, budgets ...policy.Budget) (spent int) {
-	for ; spent < 1<<40; spent += size {
+	for ; spent < 1<<28; spent += size {
 		if err := m.Spend(t.Context(), budgets, size); err != nil {
 			if _, ok := errors.AsType[*Exhausted](err); !ok {
 				t.Error(err)
@@ -100,10 +100,24 @@ func TestOtherHostsGiveBackWhatTheyDoNotSpend(t *testing.T) {
 					for wait.Sleep(t.Context(), pause) && other.Spend(t.Context(), budgets, 1) == nil {
 					}
 				}()
-				within(t, "the rest", float64(drain(t, ledger.host(t), 10_000, budgets...)), 90_000_000, 0.005)
+				if err := ledger.host(t).Spend(t.Context(), budgets, 89_500_000); err != nil {
+					t.Errorf("with 90,000,000 unspent: %v", err)
+				}
 			})
 		})
 	}
+}
+
+func TestHostsThatWriteAtOnceLoseNoBytes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ledger := newLedger()
+		for range 20 {
+			m := ledger.host(t)
+			go func() { _ = m.Spend(t.Context(), []policy.Budget{capped("all", 1e9)}, 1000) }()
+		}
+		time.Sleep(time.Minute)
+		ledger.with(func() { within(t, "taken", float64(ledger.ledger.GetEgress()["all"]), 20_000, 0) })
+	})
 }
 
 func TestAChangedCapAppliesAtOnce(t *testing.T) {

@@ -16,8 +16,6 @@ import (
 const (
 	// horizon is how far ahead a rate may be booked, and so how much a host may have in stock.
 	horizon = 500 * time.Millisecond
-	// shelfLife is how long a stock keeps if the ledger is not looked at.
-	shelfLife = time.Second
 	// burst is how much of a rate a host may let go at once. It makes up for timers that fire late.
 	burst = 50 * time.Millisecond
 	// memory is how long a use counts as recent, here or on another host.
@@ -91,6 +89,7 @@ func (b *bucket) pace(now time.Time) float64 {
 	return b.recent * math.Exp(-now.Sub(b.lastUse).Seconds())
 }
 
+// forgettable is what keeps a stock from being saved up.
 func (b *bucket) forgettable(now time.Time) bool {
 	b.ready(now)
 	return b.wanted == 0 && b.level >= 1 && now.Sub(b.lastUse) > 2*memory

@@ -123,8 +123,6 @@ func (m *Meter) bucket(budget policy.Budget, kind Kind, now time.Time) *bucket {
 	}
 	if rate := kind.rate(budget.Limit); rate != b.rate {
 		b.setRate(rate, now)
-	} else if b.wanted == 0 && now.Sub(b.checked) > shelfLife {
-		b.stock = 0
 	}
 	return b
 }

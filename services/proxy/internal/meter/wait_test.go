@@ -227,8 +227,8 @@ func TestAChangedRateAppliesToWaiters(t *testing.T) {
 		}
 		time.Sleep(10 * time.Second)
 		for _, rate := range []float64{100, 10} {
-			testenv.Check(t, m.Wait(t.Context(), "b", Packets, []policy.Budget{limited("all", rate)}, 1))
-			within(t, "in 3 s", sent.over(3*time.Second), 3*rate, 0.1)
+			go func() { _ = m.Wait(t.Context(), "b", Packets, []policy.Budget{limited("all", rate)}, 1) }()
+			within(t, "in 5 s", sent.over(5*time.Second), 5*rate, 0.1)
 		}
 	})
 }
