@@ -78,14 +78,16 @@ func TestEachRequestAndResponseIsInTheEvidence(t *testing.T) {
 		case a := <-done:
 			t.Fatalf("it never arrived: %v", a)
 		}
-		sofar := s.events("http")
+		begun := s.events("http.request")
 		proceed <- struct{}{}
 		a := <-done
 		equal(t, "whether the download is whole", a.passed(t) == download, true)
 
 		e := s.awaitExchange(url)
-		x, early := e.GetExchange(), sofar[len(sofar)-1]
-		equal(t, "what the log had when the target got it", early.GetKind()+" "+early.GetExchange().GetId(), "http.request "+x.GetId())
+		x := e.GetExchange()
+		if !slices.ContainsFunc(begun, func(e *firebreakv1.Event) bool { return e.GetExchange().GetId() == x.GetId() }) {
+			t.Error("the target had the request before the log did")
+		}
 		equal(t, "the exchange", fmt.Sprintln(x.GetMethod(), x.GetVersion(), x.GetStatus(), x.GetMutating(), e.GetVerdict(), e.GetChannel(), e.GetDestination(), e.GetSandbox(), e.GetPolicyVersion(), e.GetWitness()),
 			fmt.Sprintln("PUT", a.proto, 200, true, "allow", "target", app.addr+":443", s.GetId(), 1, firebreakv1.Witness_WITNESS_HOST))
 		hasWhole(t, e, "request_body", upload)
