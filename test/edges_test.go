@@ -118,6 +118,29 @@ func TestAHeldRequestOutlivesAnImpatientServer(t *testing.T) {
 	})
 }
 
+func TestNoRequestIsLostWhenAServerRetiresItsConnections(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	// Over HTTP/2 that header makes the server send GOAWAY.
+	app := w.site(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.HasSuffix(r.URL.Path, "0") {
+			w.Header().Set("Connection", "close")
+		}
+		lab.Hello(w, r)
+	}))
+	s := w.standIn(t, anythingGoes, app.name).over(t, lab.HTTP2)
+	var answers []<-chan answer
+	for i := range 40 {
+		if answers = append(answers, s.begin("POST", app.url(fmt.Sprint("/", i)), "body")); i%10 == 9 {
+			for _, done := range answers {
+				(<-done).passed(t)
+			}
+			answers = nil
+		}
+	}
+	equal(t, "requests, and whether they took several connections", fmt.Sprint(app.secure.Count(), app.secure.Connections() > 3), "40 true")
+}
+
 func TestPromise17AGrantForAMethodReleasesNoFormThatWasNotRead(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
@@ -176,7 +199,7 @@ func TestHTTP2TrailersAreRelayedAndRecorded(t *testing.T) {
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, app.url("/"), strings.NewReader("body"))
 	check(t, err)
 	req.Trailer = http.Header{"X-Sum": {"42"}}
-	equal(t, "what the server saw", answerFrom(s.client.Do(req)).passed(t), "42") //nolint:bodyclose // answerFrom does.
+	equal(t, "what the server saw", answerFrom(s.client.Do(req)).passed(t), "42")
 	testenv.Eventually(t, func() error {
 		for _, e := range s.events("http") {
 			for _, body := range e.GetBodies() {

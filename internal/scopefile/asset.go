@@ -77,7 +77,7 @@ func (r *reader) readAsset(line int, a asset, inherited effect) {
 	switch {
 	case a["archivedat"] != "" && e == include:
 		r.notice(line, "%.60q is archived, and was skipped", source)
-	case appType.MatchString(word(kind)) || (otherType.MatchString(word(kind)) && !(e == exclude && isExclusion(source))):
+	case appType.MatchString(word(kind)) || (otherType.MatchString(word(kind)) && (e != exclude || !isExclusion(source))):
 		r.notice(line, "%.60q is no network asset (%.40s), and was skipped", source, kind)
 	case err != nil:
 		r.refuse(line, unstated, source, err)

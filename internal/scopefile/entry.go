@@ -68,7 +68,7 @@ func (r *reader) readEntry(line int, text string, e effect) (found entry, _ erro
 			found.remark = rest
 			return found, found.checkRemark(e)
 		}
-		if after := strings.TrimSpace(rest[len(token):]); strings.HasSuffix(token, "-") && after != "" && !strings.Contains("0123456789#", after[:1]) {
+		if after := strings.TrimSpace(rest[len(token):]); strings.HasSuffix(token, "-") && after != "" && !strings.ContainsAny(after[:1], "0123456789#") {
 			return found, errors.New("the dash could start a remark or leave a range open; put a space before it, or end the range")
 		}
 		written := token

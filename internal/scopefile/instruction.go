@@ -21,7 +21,7 @@ type instruction struct {
 
 var (
 	// carvesOut is narrower than excludes, since most instructions forbid some kind of test.
-	carvesOut = regexp.MustCompile(`(?i)\b(exclu\w*|except\w*|out.of.scope|not.in.scope|oos|off.limits|but not|other than|apart from|avoid|leave\b.*\balone|(not|never) (be )?(test|scan|touch|attack|includ)\w*)|n't (test|scan|touch|attack)`)
+	carvesOut = regexp.MustCompile(`(?i)\b(exclu\w*|except\w*|out.of.scope|not.in.scope|oos|off.limits|but not|other than|apart from|avoid|leave\b.*\balone|(not|never) (be )?(test|scan|touch|attack|include|including)\w*)|n't (test|scan|touch|attack)`)
 	sentence  = regexp.MustCompile(`[a-zA-Z)][.!?]\s|\n\n`)
 )
 

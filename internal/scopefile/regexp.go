@@ -49,7 +49,7 @@ func (x expander) shapesOf(expression string) ([]string, error) {
 	// Both tools ignore case, and a flag would make each letter a class.
 	tree, err := syntax.Parse(strings.ReplaceAll(expression, "(?i)", ""), syntax.Perl)
 	if err != nil {
-		return nil, fmt.Errorf("not a regular expression that can be followed: %.120s", err)
+		return nil, fmt.Errorf("not a regular expression that can be followed: %.120s", err.Error())
 	}
 	shapes, err := x.expand(tree)
 	for i, shape := range shapes {
@@ -152,11 +152,12 @@ func (x expander) expandParts(re *syntax.Regexp) (shapes []string, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		if re.Op == syntax.OpAlternate {
+		switch {
+		case re.Op == syntax.OpAlternate:
 			shapes = append(shapes, next...)
-		} else if len(shapes)*len(next) > maxShapes {
+		case len(shapes)*len(next) > maxShapes:
 			return nil, errTooManyShapes
-		} else {
+		default:
 			shapes = product(shapes, next)
 		}
 		work := 0

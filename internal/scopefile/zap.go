@@ -20,10 +20,12 @@ func (r *reader) readZAP(text string) {
 		line, _ := decoder.InputPos()
 		if errors.Is(err, io.EOF) {
 			break
-		} else if err != nil {
+		}
+		if err != nil {
 			r.Fatal(line, "not XML that can be read: %.200s", err)
 			return
-		} else if len(open) > maxDepth {
+		}
+		if len(open) > maxDepth {
 			r.Fatal(line, "it is nested more than %d deep", maxDepth)
 			return
 		}
@@ -50,7 +52,7 @@ func (r *reader) readZAP(text string) {
 }
 
 func (r *reader) readZAPElement(line int, path, text string) {
-	e := unstated
+	var e effect
 	switch {
 	case text == "":
 		return

@@ -63,6 +63,8 @@ type flow struct {
 	sent, received atomic.Uint64
 	// bounced means that an ICMP error came back.
 	bounced atomic.Bool
+	// quic means that it has carried the opening of such a connection.
+	quic atomic.Bool
 	// forward relays a later UDP or ICMP packet. It is set once the flow's socket is open.
 	forward atomic.Pointer[func(packet.IP)]
 	// handshake brings a TCP flow the stack's side of its connection.
@@ -74,6 +76,14 @@ type flow struct {
 	probe     *list.Element
 	active    time.Time
 	connected bool
+}
+
+func (f *flow) judgeAgain(current *policy.Engagement) policy.Decision {
+	asked := f.asked(protocolOf(f.first))
+	if f.quic.Load() {
+		asked.Content, asked.Why = policy.QUIC, "it is QUIC"
+	}
+	return policy.Decide(current, asked)
 }
 
 // A flowTable is a VM's open flows.

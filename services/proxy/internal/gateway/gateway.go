@@ -243,7 +243,7 @@ func (g *Gateway) rejudge() {
 			if isGateway(f.addr) {
 				continue // Each query is judged by itself.
 			}
-			d := f.judge(current, protocolOf(f.first))
+			d := f.judgeAgain(current)
 			if !d.Allowed() && f.ctx.Err() == nil {
 				f.cancel(errCut)
 				g.recordFlow(f.attempt, d, current.Version)
@@ -273,10 +273,11 @@ func (g *Gateway) refusesQUIC(f *flow, datagram []byte) bool {
 	if !hello.IsQUIC(datagram) {
 		return false
 	}
-	current, asked := g.engagement.Policy(), f.asked(policy.UDP)
-	asked.Content, asked.Why = policy.QUIC, "it is QUIC"
-	d := policy.Decide(current, asked)
+	was := f.quic.Swap(true) // First, so that a new policy either judges it here or finds it so.
+	current := g.engagement.Policy()
+	d := f.judgeAgain(current)
 	if !d.Allowed() {
+		f.quic.Store(was)
 		g.recordFlow(f.attempt, d, current.Version)
 	}
 	return !d.Allowed()

@@ -6,110 +6,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log"
 	"maps"
 	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
-
-	"golang.org/x/net/http2"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
-
-const (
-	versionHTTP2 = "HTTP/2.0"
-	// maxMultiplexed bounds a VM's HTTP/2 connections, and maxStreams the requests on each.
-	maxMultiplexed = 256
-	maxStreams     = 128
-	// streamWindow is how much of a response the server may send ahead of the guest, and maxWindows how
-	// many of a VM's requests are at their servers at once. The rest wait.
-	streamWindow = 512 << 10
-	maxWindows   = 512
-	// maxTries is for a request that a server which is closing its connection did not take.
-	maxTries = 3
-)
-
-var (
-	h2Config = &http.Server{MaxHeaderBytes: http1.MaxHead, ErrorLog: log.New(io.Discard, "", 0)}
-	h2Client = func() *http2.Transport {
-		t, _ := http2.ConfigureTransports(&http.Transport{HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: streamWindow}})
-		t.DisableCompression, t.StrictMaxConcurrentStreams, t.AllowHTTP, t.MaxHeaderListSize = true, true, true, 4*http1.MaxHead
-		return t
-	}()
-)
-
-// A multiplex is a session that speaks HTTP/2. Each stream is judged as a request of its own.
-type multiplex struct {
-	*Session
-	handlers sync.RWMutex // Read-locked by each that is running.
-
-	connecting sync.Mutex
-	current    *link
-	client     *http2.ClientConn
-}
-
-func (s *Session) serveHTTP2() error {
-	defer s.sandbox.multiplexed.Add(-1)
-	if s.sandbox.multiplexed.Add(1) > maxMultiplexed {
-		err := fmt.Errorf("the sandbox has %d HTTP/2 connections already", maxMultiplexed)
-		s.sandbox.Stopped(s.destination(), err.Error())
-		return err
-	}
-	m := &multiplex{Session: s}
-	if s.link != nil {
-		_ = m.use(s.link) // If it fails, the first request makes another.
-		s.link = nil
-	}
-	(&http2.Server{MaxConcurrentStreams: maxStreams, CountError: m.recordMalformed}).ServeConn(resumed{s.guest, s.in}, &http2.ServeConnOpts{BaseConfig: h2Config, Handler: m})
-	m.handlers.Lock() // For good, so that none starts late.
-	if m.client != nil {
-		m.client.Close()
-	}
-	return nil
-}
-
-// recordMalformed takes the name of what the library has refused by itself.
-func (m *multiplex) recordMalformed(name string) {
-	if strings.Contains(name, http2.ErrCodeProtocol.String()) {
-		p, err := &passage{version: m.sandbox.Policy().Version}, denial("it is malformed HTTP/2 ("+name+")")
-		e := m.event("stream", p, err)
-		p.detail(e, err).Version = protocolHTTP2
-		m.sandbox.AppendPaced(m.lifetime, e)
-	}
-}
-
-func (m *multiplex) use(l *link) (err error) {
-	if m.client, err = h2Client.NewClientConn(resumed{l.conn, l.in}); err != nil {
-		l.drop()
-	}
-	m.current = l
-	return err
-}
-
-// connection returns one that takes requests.
-func (m *multiplex) connection(ctx context.Context, x *exchange) (*link, *http2.ClientConn, error) {
-	m.connecting.Lock()
-	defer m.connecting.Unlock()
-	if m.client != nil && m.client.CanTakeNewRequest() && !m.client.State().Closed && !m.stale(ctx, m.current) {
-		return m.current, m.client, nil
-	}
-	if old := m.client; old != nil {
-		m.client = nil
-		m.workers.Go(func() { _ = old.Shutdown(m.ctx) })
-	}
-	l, err := m.connect(ctx, &x.passage)
-	if err == nil {
-		err = m.use(l)
-	}
-	return l, m.client, err
-}
 
 func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if !m.handlers.TryRLock() {
@@ -194,6 +102,7 @@ func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request,
 		}
 		out, err := m.prepare(ctx, x, l)
 		if err != nil {
+			client.Release()
 			return nil, err
 		}
 		req := m.requestOf(x, out).WithContext(ctx)
@@ -237,8 +146,8 @@ func (u *upload) Close() error { return u.from.Body.Close() }
 
 // untaken reports whether the server is sure not to have acted. The library exports none of these errors.
 func untaken(err error) bool {
-	if reset, ok := errors.AsType[http2.StreamError](err); ok {
-		return reset.Code == http2.ErrCodeRefusedStream
+	if strings.HasPrefix(err.Error(), "stream error") {
+		return strings.Contains(err.Error(), "; REFUSED_STREAM")
 	}
 	return slices.Contains([]string{
 		"http2: client conn not usable", "http2: client conn could not be established", "http2: Transport received Server's graceful shutdown GOAWAY",
@@ -246,7 +155,7 @@ func untaken(err error) bool {
 }
 
 func (m *multiplex) requestOf(x *exchange, out vault.Injected) *http.Request {
-	host, target := out.Request.Fields.Get("Host"), &url.URL{Scheme: "http", Opaque: out.Request.Target}
+	host, target := out.Request.Fields.Get("Host"), &url.URL{Scheme: "http", Host: m.destination(), Opaque: out.Request.Target}
 	if m.flow.TLS {
 		target.Scheme = "https"
 	}

@@ -7,8 +7,6 @@ import (
 	"net"
 	"time"
 
-	"golang.org/x/net/http2"
-
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/hello"
@@ -30,7 +28,7 @@ const (
 const patience = 250 * time.Millisecond
 
 func kindOf(start []byte) kind {
-	preface := []byte(http2.ClientPreface)
+	preface := []byte("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
 	if yes, sure := hello.Starts(start); !sure {
 		return undecided
 	} else if yes {

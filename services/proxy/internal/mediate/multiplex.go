@@ -1,0 +1,143 @@
+package mediate
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+
+	"github.com/firebreak-dev/firebreak/internal/http1"
+)
+
+const (
+	versionHTTP2 = "HTTP/2.0"
+	// maxMultiplexed bounds a VM's HTTP/2 connections, and maxStreams the requests on each.
+	maxMultiplexed = 256
+	maxStreams     = 128
+	// streamWindow is how much of a response the server may send ahead of the guest, and maxWindows how
+	// many of a VM's requests are at their servers at once. The rest wait.
+	streamWindow = 512 << 10
+	maxWindows   = 512
+	// maxTries is for a request that a server which is closing its connection did not take.
+	maxTries = 3
+)
+
+// A multiplex is a session that speaks HTTP/2. Each stream is judged as a request of its own.
+type multiplex struct {
+	*Session
+	handlers sync.RWMutex // Read-locked by each that is running.
+
+	connecting sync.Mutex
+	current    *link
+	client     *http.ClientConn
+}
+
+// onlyHTTP2 is for both sides. Any TLS is ours, so the library sees none.
+func onlyHTTP2() *http.Protocols {
+	protocols := new(http.Protocols)
+	protocols.SetUnencryptedHTTP2(true)
+	return protocols
+}
+
+func (s *Session) serveHTTP2() error {
+	defer s.sandbox.multiplexed.Add(-1)
+	if s.sandbox.multiplexed.Add(1) > maxMultiplexed {
+		err := fmt.Errorf("the sandbox has %d HTTP/2 connections already", maxMultiplexed)
+		s.sandbox.Stopped(s.destination(), err.Error())
+		return err
+	}
+	m := &multiplex{Session: s}
+	if s.link != nil {
+		_ = m.use(s.link) // If it fails, the first request makes another.
+		s.link = nil
+	}
+	guest := &single{conn: resumed{s.guest, s.in}, closed: make(chan struct{})}
+	server := &http.Server{
+		Handler: m, Protocols: onlyHTTP2(), HTTP2: &http.HTTP2Config{MaxConcurrentStreams: maxStreams, CountError: m.recordMalformed},
+		MaxHeaderBytes: http1.MaxHead, DisableGeneralOptionsHandler: true, ErrorLog: log.New(io.Discard, "", 0),
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			if state == http.StateClosed {
+				close(guest.closed)
+			}
+		},
+	}
+	_ = server.Serve(guest)
+	m.handlers.Lock() // For good, so that none starts late.
+	if m.client != nil {
+		m.client.Close()
+	}
+	return nil
+}
+
+// A single is a listener with one connection, and ends when that does.
+type single struct {
+	conn     net.Conn
+	accepted bool
+	closed   chan struct{}
+}
+
+func (l *single) Accept() (net.Conn, error) {
+	if l.accepted {
+		<-l.closed
+		return nil, net.ErrClosed
+	}
+	l.accepted = true
+	return l.conn, nil
+}
+
+func (l *single) Addr() net.Addr { return l.conn.LocalAddr() }
+func (l *single) Close() error   { return nil }
+
+// recordMalformed takes the name of what the library has refused by itself.
+func (m *multiplex) recordMalformed(name string) {
+	if strings.Contains(name, "PROTOCOL_ERROR") {
+		p, err := &passage{version: m.sandbox.Policy().Version}, denial("it is malformed HTTP/2 ("+name+")")
+		e := m.event("stream", p, err)
+		p.detail(e, err).Version = protocolHTTP2
+		m.sandbox.AppendPaced(m.lifetime, e)
+	}
+}
+
+func (m *multiplex) use(l *link) (err error) {
+	transport := &http.Transport{
+		Protocols: onlyHTTP2(), HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: streamWindow},
+		DisableCompression: true, MaxResponseHeaderBytes: 4 * http1.MaxHead,
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return resumed{l.conn, l.in}, nil },
+	}
+	if m.client, err = transport.NewClientConn(m.ctx, "http", m.destination()); err != nil {
+		l.drop()
+	}
+	m.current = l
+	return err
+}
+
+// connection returns one on which a stream has been reserved.
+func (m *multiplex) connection(ctx context.Context, x *exchange) (*link, *http.ClientConn, error) {
+	m.connecting.Lock()
+	defer m.connecting.Unlock()
+	if m.client != nil && !m.stale(ctx, m.current) && m.client.Reserve() == nil {
+		return m.current, m.client, nil
+	}
+	if old := m.client; old != nil {
+		retire := func(*http.ClientConn) {
+			if old.InFlight() == 0 {
+				old.Close()
+			}
+		}
+		old.SetStateHook(retire)
+		retire(old)
+		m.client = nil
+	}
+	l, err := m.connect(ctx, &x.passage)
+	if err == nil {
+		err = m.use(l)
+	}
+	if err == nil {
+		err = m.client.Reserve()
+	}
+	return l, m.client, err
+}
