@@ -22,7 +22,6 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/hello"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
@@ -46,11 +45,14 @@ type Gateway struct {
 	fragments packet.Reassembler
 	bindings  bindings
 	flows     flowTable
+	quic      quicEndpoints
 	backlog   backlog
 	lookups   chan struct{} // A semaphore.
 	rebinding singleflight.Group
 
 	resolverConnections atomic.Int32
+	// judged is the last policy that open flows were held to.
+	judged atomic.Pointer[policy.Engagement]
 
 	ctx  context.Context //nolint:containedctx // The gateway's lifetime, for the flows that packets start.
 	stop context.CancelFunc
@@ -98,8 +100,11 @@ func (g *Gateway) Close() {
 	g.Flush()
 }
 
-// Flush writes what is being gathered.
+// Flush returns once the present policy holds for open flows, and what is being gathered is written.
 func (g *Gateway) Flush() {
+	if current := g.engagement.Policy(); g.judged.Load() != current {
+		g.cutDisallowed(current)
+	}
 	g.link.capture.flush()
 	g.Recorder.Flush()
 }
@@ -239,18 +244,7 @@ func (g *Gateway) rejudge() {
 		changed := g.engagement.Changed()
 		current := g.engagement.Policy()
 		now := time.Now()
-		for _, f := range g.flows.all() {
-			if isGateway(f.addr) {
-				continue // Each query is judged by itself.
-			}
-			d := f.judgeAgain(current)
-			if !d.Allowed() && f.ctx.Err() == nil {
-				f.cancel(errCut)
-				g.recordFlow(f.attempt, d, current.Version)
-			} else if session := f.session.Load(); session != nil {
-				session.Rejudge(current)
-			}
-		}
+		g.cutDisallowed(current)
 		// Timers do not count time asleep or steps of the clock, so look again often.
 		var expiry <-chan time.Time
 		if now.Before(current.Expires) {
@@ -265,23 +259,24 @@ func (g *Gateway) rejudge() {
 	}
 }
 
+func (g *Gateway) cutDisallowed(current *policy.Engagement) {
+	for _, f := range g.flows.all() {
+		if isGateway(f.addr) {
+			continue // Each query is judged by itself.
+		}
+		d := f.judgeAgain(current)
+		if !d.Allowed() && f.ctx.Err() == nil {
+			f.cancel(errCut)
+			g.recordFlow(f.attempt, d, current.Version)
+		} else if session := f.session.Load(); session != nil {
+			session.Rejudge(current)
+		}
+	}
+	g.judged.Store(current)
+}
+
 // flowing waits out a stall, and reports whether the flow is still live.
 func (g *Gateway) flowing(f *flow) bool { return g.engagement.Flowing(f.ctx) }
-
-// refusesQUIC reports whether a datagram opens a QUIC connection where requests must be read, and records that.
-func (g *Gateway) refusesQUIC(f *flow, datagram []byte) bool {
-	if !hello.IsQUIC(datagram) {
-		return false
-	}
-	was := f.quic.Swap(true) // First, so that a new policy either judges it here or finds it so.
-	current := g.engagement.Policy()
-	d := f.judgeAgain(current)
-	if !d.Allowed() {
-		f.quic.Store(was)
-		g.recordFlow(f.attempt, d, current.Version)
-	}
-	return !d.Allowed()
-}
 
 func isGateway(addr netip.Addr) bool { return addr == guestnet.Gateway4 || addr == guestnet.Gateway6 }
 
