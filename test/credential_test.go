@@ -276,9 +276,15 @@ func TestAClientCertificateIsShownOnlyToItsVerifiedPeer(t *testing.T) {
 	shown(2443, "")
 	shown(3443, "")
 	s.awaitEvent("tls", func(e *firebreakv1.Event) bool { return e.GetTls().GetCredential() == "old" })
-	w.clientCertificate(t, secret.name, "second")
+	for _, version := range httpVersions {
+		open := s.over(t, version)
+		for _, name := range []string{"another", "second"} {
+			w.clientCertificate(t, secret.name, name)
+			open.get(app.url("/")).passed(t)
+			equal(t, "the client after a rotation", lastRequest(t, webs[443]).Client, name)
+		}
+	}
 	s.update(file+"\ntls: {pins: [{host: %[1]s, sha256: '%[3]s'}]}", app.name, secret, fingerprint(forged))
-	shown(443, "second")
 	shown(2443, "second")
 }
 
@@ -344,7 +350,9 @@ func TestAModelIsGivenItsKeyUnasked(t *testing.T) {
 			equal(t, "the key", strings.Join(lastRequest(t, api.secure).Header["X-Api-Key"], " and "), secret.value)
 		}
 	})
-	s.awaitEvent("http", func(e *firebreakv1.Event) bool { return e.GetChannel() == "model" && len(e.GetExchange().GetCredentials()) == 1 })
+	s.awaitEvent("http", func(e *firebreakv1.Event) bool {
+		return e.GetChannel() == "model" && len(e.GetExchange().GetCredentials()) == 1
+	})
 }
 
 func TestATenantsSecretsAreItsOwn(t *testing.T) {

@@ -23,6 +23,7 @@ import (
 
 	"github.com/andybalholm/brotli"
 	"github.com/klauspost/compress/zstd"
+	"golang.org/x/net/http2"
 	"golang.org/x/net/websocket"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -32,6 +33,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 )
 
@@ -112,7 +114,9 @@ func TestPromise13AnEchoInAResponseIsScrubbed(t *testing.T) {
 		equal(t, "the page", a.passed(t), "page")
 		equal(t, "the header", a.header.Get("Location"), "/?key="+all[1])
 		equal(t, "the trailer", a.trailer.Get("X-Late"), stars)
-		equal(t, "the early hint", strings.Join(early, ""), stars)
+		if a.proto == string(lab.HTTP1) || len(early) > 0 { // Over HTTP/2 the proxy drops them.
+			equal(t, "the early hint", strings.Join(early, ""), stars)
+		}
 
 		equal(t, "the encodings", s.get(app.url("/encoded")).passed(t), strings.Join(all, "\n"))
 		for _, way := range []string{"bytewise", "late", "range", "gzip", "deflate", "br", "zstd"} {
@@ -219,6 +223,25 @@ func TestPromise13AnEchoThatIsNotGoodHTTPIsScrubbed(t *testing.T) {
 			}
 		}
 	}
+
+	// The proxy's own words about a failure may quote the server.
+	check(t, app.ServeTCP(8080, func(conn *net.TCPConn) {
+		defer conn.Close()
+		frames := http2.NewFramer(conn, conn)
+		_, err := io.CopyN(io.Discard, conn, int64(len(http2.ClientPreface)))
+		for err = errors.Join(err, frames.WriteSettings()); err == nil; {
+			var frame http2.Frame
+			if frame, err = frames.ReadFrame(); err == nil && frame.Header().Type == http2.FrameHeaders {
+				err = errors.Join(frames.WriteGoAway(frame.Header().StreamID, http2.ErrCodeInternal, []byte("refusing "+secret.value)), conn.CloseWrite())
+			}
+		}
+	}))
+	a := s.over(t, lab.HTTP2).get("http://" + app.name + ":8080")
+	e := s.awaitEvent("http", func(e *firebreakv1.Event) bool { return strings.Contains(e.GetExchange().GetFailure(), "refusing") })
+	if told := fmt.Sprint(a, e, s.events()); strings.Contains(told, secret.value) {
+		t.Errorf("after a GOAWAY: %v, %v", a, e)
+	}
+
 	conn := s.dial(app.name + ":23")
 	hear(t, conn, "last login with "+blanked(secret.value)+"\r\nlogin")
 	echoes(t, conn, "\x00root")

@@ -87,6 +87,11 @@ func (v *Vault) newKeys(credentials []*firebreakv1.Credential, secrets map[strin
 			clients[id], k.clients = c.client, append(k.clients, c.client)
 		}
 	}
+	for id, old := range v.clients {
+		if clients[id] != old {
+			v.known = append(v.known, old.tokens()...)
+		}
+	}
 	v.clients = clients
 	return k, nil
 }
@@ -108,7 +113,7 @@ func (k *Keys) boundTo(peer Peer) (found []*credential) {
 func (c *credential) value(ctx context.Context, peer Peer) (string, error) {
 	switch {
 	case peer.TLS && !peer.Verified:
-		return "", fmt.Errorf("the certificate of %s is not trusted; if it is the right one, list it in tls.pins", peer.Host)
+		return "", fmt.Errorf("%s has no trusted certificate, or TLS older than 1.2; if its certificate is the right one, list it in tls.pins", peer.Host)
 	case c.secret == "":
 		return "", fmt.Errorf("its secret is not set; run `firebreak secret set %s`", c.GetSecret())
 	case c.client != nil:

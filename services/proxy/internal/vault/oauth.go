@@ -91,6 +91,15 @@ func (c *client) token(ctx context.Context) (string, error) {
 	return c.value, c.err
 }
 
+func (c *client) tokens() (values []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, i := range c.issued {
+		values = append(values, i.value)
+	}
+	return values
+}
+
 func (c *client) drop() {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -57,7 +57,7 @@ type Vault struct {
 	refreshing sync.Mutex
 
 	mu sync.Mutex
-	// known is what the scrubber has of stored secrets, the longest out of use first.
+	// known is what the scrubber has but for the clients' tokens, the longest out of use first.
 	known   []string
 	clients map[string]*client
 }
