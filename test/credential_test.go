@@ -315,7 +315,7 @@ func TestARotatedSecretIsUsedOnConnectionsThatAreOpen(t *testing.T) {
 		equal(t, "requests", app.secure.Count(), before)
 		s.update("scope: {include: [%s]}", app.name)
 		old := strings.Join(values, "")
-		equal(t, "an echo of the old values", s.get(app.url("/?"+old)).passed(t), strings.Repeat("*", len(old)))
+		equal(t, "an echo of the old values", s.get(app.url("/?"+old)).passed(t), blanked(old))
 		for _, kind := range []string{"secret.set", "secret.delete"} {
 			s.awaitEvent(kind, func(e *firebreakv1.Event) bool { return e.GetReason() == name && e.GetActor() != "" })
 		}
@@ -344,7 +344,7 @@ func TestAModelIsGivenItsKeyUnasked(t *testing.T) {
 			req.Header["X-Api-Key"] = own
 			response, err := s.client.Do(req)
 			check(t, err)
-			hear(t, response.Body, "data: "+strings.Repeat("*", len(secret.value))+"\n\n")
+			hear(t, response.Body, "data: "+blanked(secret.value)+"\n\n")
 			next <- struct{}{}
 			check(t, response.Body.Close())
 			equal(t, "the key", strings.Join(lastRequest(t, api.secure).Header["X-Api-Key"], " and "), secret.value)

@@ -95,9 +95,9 @@ func TestPromise13AnEchoInAResponseIsScrubbed(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	secret, app := w.newSecret(t, "/+<&>???"), w.site(t, http.HandlerFunc(mirror))
-	// Another host that has come by the secret is no way round.
+	// Another target that has come by the secret is no way round.
 	other := w.site(t, http.HandlerFunc(func(out http.ResponseWriter, _ *http.Request) { fmt.Fprint(out, secret.value) }))
-	s, stars := w.standIn(t, strings.Replace(keyFile, "{mutating: auto}", "{mutating: auto}, tooling: {hosts: [%[3]s]}", 1), app.name, secret, other.name), blanked(secret.value)
+	s, stars := w.standIn(t, strings.Replace(keyFile, "[%s]", "[%[1]s, %[3]s]", 1), app.name, secret, other.name), blanked(secret.value)
 	var all []string
 	for _, spelling := range spellings(secret.value) {
 		all = append(all, blanked(spelling))
@@ -128,7 +128,7 @@ func TestPromise13AnEchoInAResponseIsScrubbed(t *testing.T) {
 			t.Errorf("an unknown encoding: %v", a)
 		}
 		for _, scheme := range webSchemes {
-			equal(t, "another host's page", s.get(scheme+"://"+other.name).passed(t), stars)
+			equal(t, "another target's page", s.get(scheme+"://"+other.name).passed(t), stars)
 		}
 	})
 }

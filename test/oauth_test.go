@@ -77,10 +77,11 @@ func TestTheProxyGetsAndRefreshesOAuthTokens(t *testing.T) {
 		answers = append(answers, s.over(t, httpVersions[i%2]).begin(http.MethodGet, api.url("/"), ""))
 	}
 	for _, a := range answers {
-		equal(t, "the echo", (<-a).passed(t), strings.Repeat("*", len(issuer.issued()[0])))
+		equal(t, "the echo", (<-a).passed(t), blanked(issuer.issued()[0]))
 	}
 	equal(t, "requests for a token", login.secure.Count(), 1)
 	contains(t, string(lastRequest(t, login.secure).Body), "scope=read+write", "audience=shop")
+	equal(t, "an echo from the issuer", s.get(login.url("/")).body, blanked(issuer.issued()[0]))
 	s.awaitEvent("credential.token", func(e *firebreakv1.Event) bool {
 		return e.GetVerdict() == "allow" && e.GetChannel() == "dependency" && e.GetDestination() == login.addr+":443" && e.GetExchange().GetStatus() == http.StatusOK
 	})

@@ -109,7 +109,7 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 		r := lastRequest(t, app.secure)
 		contains(t, fmt.Sprint(r.URI, r.Header, string(r.Body)), "key="+key.value, "password="+password.value, issuer.issued()[0])
 	}
-	contains(t, g.sh(fetch+"; env | tee -a /root/seen /dev/shm/seen; sync", "", "http://"+app.name), "X-Key:["+blanked(key.value))
+	contains(t, g.sh("{ curl -isS http://%s; env; } | tee -a /root/seen /dev/shm/seen; sync", app.name), "X-Key:["+blanked(key.value))
 	snapshot := g.snapshot("")
 
 	// An agent that has learnt a secret elsewhere does not get it into a hold or the evidence either.
@@ -133,7 +133,7 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 	data := func(path ...string) string { return filepath.Join(append([]string{w.dev.DataDir}, path...)...) }
 	for root, control := range map[string]string{
 		// A snapshot has all of the guest's memory.
-		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk"): placeholder,
+		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk.ext4"): placeholder,
 		data("nodeagent", "vms", g.GetVm()): placeholder, data("nodeagent", "spool"): placeholder,
 		data("etcd"): placeholder, data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): key.name,
 		exports + "/events": placeholder, exports + "/har": placeholder, exports + "/pcap": placeholder, w.dev.LogFile: "INFO",

@@ -3,6 +3,7 @@ package engagement
 import (
 	"errors"
 	"fmt"
+	"net/url"
 	"slices"
 	"time"
 
@@ -20,6 +21,9 @@ func Policy(e *firebreakv1.Engagement) (*policy.Engagement, error) {
 	var peers []string
 	for _, credential := range e.GetCredentials() {
 		peers = append(peers, credential.GetHost())
+		if issuer, err := url.Parse(credential.GetOauth().GetTokenUrl()); err == nil && issuer.Host != "" { // It is given the secret.
+			peers = append(peers, issuer.Host)
+		}
 	}
 	p := &policy.Engagement{
 		Version: e.GetPolicyVersion(), Expires: e.GetExpireTime().AsTime(),
