@@ -110,7 +110,7 @@ func TestPromise13AnEchoInAResponseIsScrubbed(t *testing.T) {
 		}})
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, app.url("/headers"), nil)
 		check(t, err)
-		a := answerFrom(s.client.Do(req)) //nolint:bodyclose // answerFrom does.
+		a := answerFrom(s.client.Do(req))
 		equal(t, "the page", a.passed(t), "page")
 		equal(t, "the header", a.header.Get("Location"), "/?key="+all[1])
 		equal(t, "the trailer", a.trailer.Get("X-Late"), stars)

@@ -109,7 +109,7 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 		r := lastRequest(t, app.secure)
 		contains(t, fmt.Sprint(r.URI, r.Header, string(r.Body)), "key="+key.value, "password="+password.value, issuer.issued()[0])
 	}
-	contains(t, g.sh("{ curl -isS http://%s; env; } | tee -a /root/seen /dev/shm/seen; sync", app.name), "X-Key:["+blanked(key.value))
+	contains(t, g.sh("{ curl -isS -H X-Key:$FIREBREAK_CREDENTIAL_PLAIN http://%s/$FIREBREAK_CREDENTIAL_KEY; env; } | tee -a /root/seen /dev/shm/seen; sync", app.name), "X-Key:["+blanked(key.value))
 	snapshot := g.snapshot("")
 
 	// An agent that has learnt a secret elsewhere does not get it into a hold or the evidence either.
@@ -135,7 +135,7 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 		// A snapshot has all of the guest's memory.
 		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk.ext4"): placeholder,
 		data("nodeagent", "vms", g.GetVm()): placeholder, data("nodeagent", "spool"): placeholder,
-		data("etcd"): placeholder, data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): key.name,
+		data("etcd"): placeholder, data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
 		exports + "/events": placeholder, exports + "/har": placeholder, exports + "/pcap": placeholder, w.dev.LogFile: "INFO",
 	} {
 		found := searchFiles(t, root, append(forbidden, control))
