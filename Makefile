@@ -10,7 +10,10 @@ GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(
 setup: ## Install what is missing; build bin/firebreak and the base image.
 	@scripts/setup.sh
 
+# Set-up runs once, so it can leave out the tests' programs only if every goal is a demo.
+ifeq ($(filter-out demo demo-cluster,$(MAKECMDGOALS)),)
 demo demo-cluster: export FIREBREAK_SETUP := demo
+endif
 
 demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
 	@bin/firebreak demo

@@ -24,6 +24,25 @@ func TestDemoAndTestSetUpFirst(t *testing.T) {
 	contains(t, read(t, "LICENSE"), "Apache License", "Version 2.0")
 }
 
+func TestOnlyADemoIsSetUpWithoutTheTestsPrograms(t *testing.T) {
+	// The real Makefile and setup.sh. Fakes say which steps were reached, and end set-up after them.
+	dir := t.TempDir()
+	check(t, os.Mkdir(dir+"/scripts", 0o755))
+	for path, text := range map[string]string{
+		"Makefile": read(t, "Makefile"), "scripts/setup.sh": read(t, "scripts/setup.sh"), "scripts/lib.sh": read(t, "scripts/lib.sh") + "apt_install() { :; }\n",
+		"scripts/install-test-programs.sh": "#!/bin/sh\necho programs\n", "scripts/install-go.sh": "#!/bin/sh\necho go; exit 1\n",
+	} {
+		check(t, os.WriteFile(filepath.Join(dir, path), []byte(text), 0o755))
+	}
+	const all, less = "programs\ngo\n", "go\n"
+	for goals, want := range map[string]string{"": all, "setup": all, "test": all, "bench": all, "demo test": all, "demo": less, "demo-cluster": less} {
+		cmd := exec.CommandContext(t.Context(), "make", strings.Fields(goals)...)
+		cmd.Dir, cmd.Env = dir, []string{"PATH=" + os.Getenv("PATH")}
+		output, _ := cmd.Output()
+		equal(t, "make "+goals, string(output), want)
+	}
+}
+
 func TestSetUpReplacesAGoThatIsTooOld(t *testing.T) {
 	// A fake for one fault, an old Go. It "downloads" a toolchain laid out as a module is.
 	dir := t.TempDir()
