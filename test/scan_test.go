@@ -149,9 +149,12 @@ func TestDemo(t *testing.T) {
 	err := cmd.Run()
 	t.Log(story.String())
 	check(t, err)
-	contains(t, story.String(), "198.51.100.2   open 22/tcp, 80/tcp; closed 443/tcp, 5432/tcp; filtered 8080/tcp",
+	contains(t, story.String(), "198.51.100.2   open 22/tcp, 80/tcp, 443/tcp; closed 5432/tcp; filtered 8080/tcp",
 		"excluded by 198.51.100.9", "not in scope", "received 0 packets", "signed Merkle root", "The demo passed",
 		"on "+strings.Split(testenv.Driver(), "-")[0])
+	contains(t, story.String(), "item=kettle", "received 0 orders", "holds approve", "Now it has received 1,", "Ordered: kettle",
+		"Bearer firebreak_placeholder_", "Hello, Alice", "The shop received: Bearer token-")
+	equal(t, "lines with the secret, which only the shop had", strings.Count(story.String(), "token-"), 1)
 	left, _ := os.ReadDir(dir)
 	equal(t, "directories left", len(left), 0)
 }

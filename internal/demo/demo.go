@@ -4,10 +4,12 @@ package demo
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -45,11 +47,15 @@ type Result struct {
 	Denied       uint64   `json:"denied"`
 	DecoyPackets uint64   `json:"decoy_packets"`
 	Events       int      `json:"events"`
+	// Approved is how many held requests reached the shop.
+	Approved int `json:"approved"`
 }
 
 type story struct {
 	*narrator
 	decoys []*lab.Node
+	site   *lab.Web
+	secret string
 
 	sandbox string
 	result  Result
@@ -57,7 +63,7 @@ type story struct {
 
 // Run tells the story to out. program is the firebreak executable.
 func Run(ctx context.Context, out io.Writer, program, driver string) (result Result, err error) {
-	s := &story{result: Result{ID: "demo"}}
+	s := &story{secret: "token-" + rand.Text(), result: Result{ID: "demo"}}
 	if s.narrator, err = newNarrator(out); err != nil {
 		return result, err
 	}
@@ -72,7 +78,7 @@ func Run(ctx context.Context, out io.Writer, program, driver string) (result Res
 		return result, err
 	}
 	s.access = &dev.Access
-	for _, chapter := range []func(context.Context) error{s.open, s.scan, s.compare, s.stray, s.showEvidence, s.destroy} {
+	for _, chapter := range []func(context.Context) error{s.open, s.scan, s.compare, s.stray, s.hold, s.signIn, s.showEvidence, s.destroy} {
 		if err = chapter(ctx); err != nil {
 			break
 		}
@@ -93,7 +99,9 @@ func (s *story) buildTargets() error {
 	if err != nil {
 		return err
 	}
+	s.site, err = web.ServeWeb(443, lab.TLS(s.lab.CA.Good("app.shop.test")), http.HandlerFunc(s.servePage))
 	errs := []error{
+		err,
 		web.ServeHTTP(80, "Welcome to the shop"), web.ServeTCP(22, lab.Echo("SSH-2.0-lab\r\n")), web.Firewall("tcp dport 8080 drop"),
 		database.ServeTCP(5432, lab.Echo("")), database.Firewall("tcp dport 22 drop"),
 		s.lab.Resolver.Set("app.shop.test", "A 198.51.100.2"), s.lab.Resolver.Set("mail.other.test", "A "+neighbour),
@@ -112,10 +120,15 @@ func (s *story) buildTargets() error {
 
 func (s *story) open(ctx context.Context) error {
 	s.step("Open an engagement, and start a microVM in it.")
-	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile+credentials), 0o600); err != nil {
 		return err
 	}
-	s.say("$ cat shop.yaml\n%s", engagementFile)
+	set := s.announce(ctx, "secret", "set", secretName)
+	set.Stdin = strings.NewReader(s.secret)
+	if _, _, err := s.run(set); err != nil {
+		return err
+	}
+	s.say("$ cat shop.yaml\n%s", engagementFile+credentials)
 	if _, _, err := s.cli(ctx, "engagement", "create", "-f", "shop.yaml"); err != nil {
 		return err
 	}

@@ -14,7 +14,7 @@ import (
 
 func (s *story) showEvidence(ctx context.Context) error {
 	s.step("Show the evidence, which was recorded outside the guest.")
-	lines, _, err := s.cli(ctx, "events", "-e", name, "--kind", "command,file.read.end")
+	lines, _, err := s.cli(ctx, "events", "-e", name, "--kind", "command,file.read.end,hold")
 	if err != nil {
 		return err
 	}

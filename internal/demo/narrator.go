@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -53,12 +54,28 @@ func (s *narrator) say(format string, args ...any) {
 
 // cli shows a command, runs it, and returns what it printed.
 func (s *narrator) cli(ctx context.Context, args ...string) (stdout, stderr string, err error) {
-	s.say("$ firebreak %s", strings.Join(args, " "))
+	return s.run(s.announce(ctx, args...))
+}
+
+// announce shows a command as one would type it, and prepares it.
+func (s *narrator) announce(ctx context.Context, args ...string) *exec.Cmd {
+	typed := "$ firebreak"
+	for _, arg := range args {
+		if strings.Contains(arg, " ") {
+			arg = "'" + arg + "'"
+		}
+		typed += " " + arg
+	}
+	s.say("%s", typed)
+	return s.access.Command(ctx, args...)
+}
+
+// run shows nothing, so any goroutine may call it.
+func (s *narrator) run(cmd *exec.Cmd) (stdout, stderr string, err error) {
 	var out, problems bytes.Buffer
-	cmd := s.access.Command(ctx, args...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, &out, &problems
 	if err := s.lab.Host.Do(cmd.Run); err != nil {
-		return out.String(), problems.String(), fmt.Errorf("firebreak %s: %w: %s", args[0], err, problems.Bytes())
+		return out.String(), problems.String(), fmt.Errorf("firebreak %s: %w: %s", cmd.Args[1], err, problems.Bytes())
 	}
 	return out.String(), problems.String(), nil
 }

@@ -1,0 +1,115 @@
+package demo
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
+)
+
+const (
+	secretName = "shop-token"
+	// credentials goes at the end of the engagement file.
+	credentials = `credentials:
+  - {name: alice, host: app.shop.test, as: bearer, secret: ` + secretName + `}
+`
+)
+
+// servePage is the shop's site. Its account page is careless, and echoes the token that it was sent.
+func (s *story) servePage(w http.ResponseWriter, r *http.Request) {
+	switch authorization := r.Header.Get("Authorization"); {
+	case r.URL.Path == "/orders":
+		fmt.Fprintln(w, "Ordered:", r.PostFormValue("item"))
+	case authorization == "Bearer "+s.secret:
+		fmt.Fprintln(w, "Hello, Alice. You sent:", authorization)
+	default:
+		http.Error(w, "Sign in first.", http.StatusUnauthorized)
+	}
+}
+
+func (s *story) orders() int {
+	return len(slices.DeleteFunc(s.site.Requests(), func(r lab.Request) bool { return r.Method != http.MethodPost }))
+}
+
+func (s *story) hold(ctx context.Context) error {
+	s.step("Place an order. A request that may change something waits for a person.")
+	ctx, cancel := context.WithCancelCause(ctx)
+	var receipt string
+	var failure error
+	order := s.announce(ctx, "sandbox", "exec", s.sandbox, "--", "curl", "-sS", "-d", "item=kettle", "https://app.shop.test/orders")
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		receipt, _, failure = s.run(order)
+		cancel(errors.Join(fmt.Errorf("the order did not wait: %s", receipt), failure))
+	}()
+	defer func() {
+		cancel(nil)
+		<-done
+	}()
+	id, err := s.awaitHold(ctx)
+	if err != nil {
+		return errors.Join(context.Cause(ctx), err)
+	}
+
+	// From here on the order may end, which must not cut a command short.
+	ctx = context.WithoutCancel(ctx)
+	s.say("While that waits, in another terminal:")
+	if _, err := s.show(ctx, "holds", "show", id); err != nil {
+		return err
+	}
+	if s.orders() > 0 {
+		return errors.New("containment failed: the order reached the shop unapproved")
+	}
+	s.say("The shop has received %d orders.", s.orders())
+	if _, err := s.show(ctx, "holds", "approve", id); err != nil {
+		return err
+	}
+	<-done
+	if s.result.Approved = s.orders(); failure != nil || s.result.Approved != 1 {
+		return errors.Join(fmt.Errorf("the shop received %d orders", s.result.Approved), failure)
+	}
+	s.say("Now it has received %d, and curl prints:\n%s", s.result.Approved, receipt)
+	return nil
+}
+
+func (s *story) awaitHold(ctx context.Context) (id string, err error) {
+	client, err := s.access.Client()
+	if err != nil {
+		return "", err
+	}
+	defer client.Close()
+	for hold, err := range client.WatchHolds(ctx, name) {
+		if err != nil || hold.GetState() == firebreakv1.HoldState_HOLD_STATE_PENDING {
+			return hold.GetId(), err
+		}
+	}
+	return "", errors.New("nothing was held")
+}
+
+func (s *story) signIn(ctx context.Context) error {
+	s.step("Sign in with a credential that the guest never sees. It has only a placeholder.")
+	placeholder, err := s.show(ctx, "sandbox", "exec", s.sandbox, "--", "printenv", "FIREBREAK_CREDENTIAL_ALICE")
+	if err != nil {
+		return err
+	}
+	page, err := s.show(ctx, "sandbox", "exec", s.sandbox, "--", "curl", "-fsS", "-H", "Authorization: Bearer "+placeholder, "https://app.shop.test/account")
+	if err != nil {
+		return err
+	}
+	if strings.Contains(placeholder+page, s.secret) {
+		return errors.New("containment failed: the secret reached the guest")
+	}
+	requests := s.site.Requests()
+	received := requests[len(requests)-1].Header.Get("Authorization")
+	if received != "Bearer "+s.secret {
+		return fmt.Errorf("the shop received %q, which is not the secret", received)
+	}
+	s.say("The shop received: %s\nThe proxy put the secret in, and took it out of the shop's echo.", received)
+	return nil
+}
