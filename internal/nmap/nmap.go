@@ -14,6 +14,8 @@ type Host struct {
 	Addr netip.Addr
 	// Ports has each state's ports, such as "22/tcp". Those that nmap only counted appear as "N more".
 	Ports map[string][]string
+	// Services has what -sV made of each port that it knew, such as "22/tcp ssh OpenSSH 9.2".
+	Services []string
 }
 
 // Parse returns a report's live hosts, in order of address.
@@ -21,6 +23,14 @@ func Parse(report []byte) ([]Host, error) {
 	type state struct {
 		State string `xml:"state,attr"`
 		Count int    `xml:"count,attr"`
+	}
+	type service struct {
+		Method  string `xml:"method,attr"`
+		Tunnel  string `xml:"tunnel,attr"`
+		Name    string `xml:"name,attr"`
+		Product string `xml:"product,attr"`
+		Version string `xml:"version,attr"`
+		Extra   string `xml:"extrainfo,attr"`
 	}
 	var run struct {
 		Hosts []struct {
@@ -30,9 +40,10 @@ func Parse(report []byte) ([]Host, error) {
 			} `xml:"address"`
 			Extra []state `xml:"ports>extraports"`
 			Ports []struct {
-				Protocol string `xml:"protocol,attr"`
-				ID       string `xml:"portid,attr"`
-				State    state  `xml:"state"`
+				Protocol string  `xml:"protocol,attr"`
+				ID       string  `xml:"portid,attr"`
+				State    state   `xml:"state"`
+				Service  service `xml:"service"`
 			} `xml:"ports>port"`
 		} `xml:"host"`
 	}
@@ -51,6 +62,10 @@ func Parse(report []byte) ([]Host, error) {
 		host := Host{Addr: addr, Ports: map[string][]string{}}
 		for _, port := range found.Ports {
 			host.Ports[port.State.State] = append(host.Ports[port.State.State], port.ID+"/"+port.Protocol)
+			if s := port.Service; s.Method == "probed" {
+				words := strings.Fields(fmt.Sprintln(port.ID+"/"+port.Protocol, s.Tunnel, s.Name, s.Product, s.Version, s.Extra))
+				host.Services = append(host.Services, strings.Join(words, " "))
+			}
 		}
 		for _, extra := range found.Extra {
 			host.Ports[extra.State] = append(host.Ports[extra.State], fmt.Sprint(extra.Count, " more"))
