@@ -283,10 +283,7 @@ func TestALimitHoldsUpOnlyItsOwnTrafficAndGoesWithAnUpdate(t *testing.T) {
 		s.get(c.held.url("/")).passed(t)
 		before, second := c.held.secure.Count(), s.begin(http.MethodGet, c.held.url("/"), "")
 		s.get(c.free.url("/")).passed(t)
-		select {
-		case <-second:
-		case <-time.After(time.Second):
-		}
+		time.Sleep(time.Second) // For it to arrive, if it is going to.
 		equal(t, "requests past the limit on "+c.name, c.held.secure.Count(), before)
 		s.update(file, slow.name, other.name, mirror.name, "", "", "")
 		(<-second).passed(t)
