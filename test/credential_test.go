@@ -411,4 +411,12 @@ func TestEachSchedulerUnsealsForTheHostsOfAnEngagementAlone(t *testing.T) {
 			equal(t, "the header from "+g.GetNode(), lastRequest(t, app.secure).Header.Get("Authorization"), "Bearer "+value)
 		}
 	}
+
+	// A proxy that starts later is told of the last few, to scrub them.
+	for _, value := range []string{"first", "second", "third", "fourth", "third", "fifth"} {
+		w.setSecret(t, secret.name, value)
+	}
+	keys, err := ask(schedulers[0], pki.Proxy, "host1")
+	check(t, err)
+	equal(t, "the values", fmt.Sprintf("%s", keys.GetSecrets()[secret.name].GetValues()), "[fifth third fourth second]")
 }

@@ -246,3 +246,18 @@ func TestPromise13AnEchoThatIsNotGoodHTTPIsScrubbed(t *testing.T) {
 	hear(t, conn, "last login with "+blanked(secret.value)+"\r\nlogin")
 	echoes(t, conn, "\x00root")
 }
+
+func TestAnAnswerThatBeganUnscrubbedIsCutByTheFirstCredential(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	secret, app := w.newSecret(t, ""), w.bareSite(t)
+	check(t, app.ServeTCP(23, lab.Echo("ready\n")))
+	s := w.standIn(t, anythingGoes, app.name)
+	conn := s.dial(app.name + ":23")
+	hear(t, conn, "ready\n")
+	s.update(keyFile, app.name, secret)
+	_, _ = io.WriteString(conn, "\x00"+secret.value+"\n")
+	if got, err := bufio.NewReader(conn).ReadString('\n'); got != "" || err == nil || isHang(err) {
+		t.Errorf("got %q, %v; want it cut", got, err)
+	}
+}

@@ -93,6 +93,16 @@ func TestTheProxyGetsAndRefreshesOAuthTokens(t *testing.T) {
 		equal(t, "tokens", len(issuer.issued()), len(before)+1)
 	})
 
+	// A scan's many refusals do not each cost a token.
+	const refusals = 40
+	for range refusals {
+		issuer.issued(func() { issuer.revoked = true })
+		s.get(api.url("/"))
+	}
+	if n := len(issuer.issued()); n > refusals/2 {
+		t.Errorf("%d tokens were fetched", n)
+	}
+
 	// A new secret means a new token, and that one soon ends. No 401 prompts the next.
 	rotated := w.setSecret(t, issuer.secret.name, rand.Text())
 	before := issuer.issued(func() { issuer.secret, issuer.life = rotated, 1 })

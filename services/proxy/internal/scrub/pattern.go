@@ -96,7 +96,7 @@ func spellingsOf(char string) part {
 		"&": {"&amp;"}, "<": {"&lt;"}, ">": {"&gt;"}, "\n": {`\n`}, "\r": {`\r`}, "\t": {`\t`}, "\b": {`\b`}, "\f": {`\f`},
 	}
 	once, twice := percent(char, "%"), percent(char, "%25")
-	all := append(named[char], char, once, strings.ToUpper(once), twice, strings.ToUpper(twice), percent(char, `\x`))
+	all := append(part{char, once, strings.ToUpper(once), twice, strings.ToUpper(twice), percent(char, `\x`)}, named[char]...)
 	if r, _ := utf8.DecodeRuneInString(char); utf8.ValidString(char) {
 		var lower, upper string
 		for _, unit := range utf16.Encode([]rune{r}) {
