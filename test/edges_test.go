@@ -141,6 +141,47 @@ func TestNoRequestIsLostWhenAServerRetiresItsConnections(t *testing.T) {
 	equal(t, "requests, and whether they took several connections", fmt.Sprint(app.secure.Count(), app.secure.Connections() > 3), "40 true")
 }
 
+func TestAHeldUploadStopsNoOtherOnItsConnection(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	app := w.site(t, nil)
+	s := w.standIn(t, "scope: {include: [%s]}\ngrants: [{match: 'POST %s'}]", app.name, app.url("/granted")).over(t, lab.HTTP2)
+	large := strings.Repeat("x", 5<<20)
+	done := s.begin("POST", app.url("/held"), large)
+	hold := s.awaitHold()
+	s.send("POST", app.url("/granted"), large).passed(t)
+	s.deny(hold)
+	(<-done).refused(t, "denied")
+	equal(t, "connections", app.secure.Connections(), 1)
+}
+
+func TestTheHeadsThatWaitAreBounded(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	app := w.site(t, nil)
+	s := w.standIn(t, "scope: {include: [%s]}", app.name)
+	for range 6 {
+		connection := s.over(t, lab.HTTP2)
+		connection.get(app.url("/")).passed(t)
+		for range 100 {
+			connection.begin("POST", app.url("/held"), "", "X-Long", strings.Repeat("x", 60<<10))
+		}
+	}
+	s.awaitEvent("flow", func(e *firebreakv1.Event) bool { return strings.Contains(e.GetReason(), "32 MiB of HTTP/2 heads") })
+}
+
+func TestAModelGetsNoKeyOfTheGuestsOwn(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	api := w.site(t, nil)
+	s := w.standIn(t, "channels: {model: {hosts: [%s]}}\ncredentials: [{name: model, host: %[1]s, secret: %s, header: X-Api-Key, always: true}]",
+		api.name, w.newSecret(t, ""))
+	s.send("POST", api.url("/"), "{}", "X-Api-Key", "mine").passed(t)
+	s.send("POST", api.url("/"), "{}", "X-Api-Key", "mine", "Host", api.name+":1").refused(t, "every request")
+	s.send("POST", api.url("/"), "{}", "X-Api-Key", "mine", "X-HTTP-Method-Override", "TRACE").refused(t, "every request")
+	equal(t, "requests", api.secure.Count(), 1)
+}
+
 func TestPromise17AGrantForAMethodReleasesNoFormThatWasNotRead(t *testing.T) {
 	t.Parallel()
 	w := shared(t)

@@ -82,7 +82,10 @@ func writeOutput(path string, write func(io.Writer) error) error {
 		if err != nil {
 			return err
 		}
-		return errors.Join(write(file), file.Close())
+		defer file.Close()
+		out, flush := guarded(file)
+		defer flush()
+		return write(out)
 	}
 	file, err := os.CreateTemp(filepath.Dir(path), ".firebreak-")
 	if err != nil {

@@ -3,12 +3,14 @@ package gateway
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"slices"
 	"sync"
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
 
 // captureBytes is about the most that one event holds.
@@ -92,5 +94,34 @@ func (c *capture) emit() {
 			Kind: "capture", Sandbox: who.GetSandbox(), Branch: who.GetBranch(), Bodies: []*firebreakv1.Body{spool.BodyOf("packets", c.section, len(c.section))},
 		})
 		c.section = nil
+	}
+}
+
+const maxLateReplies = 1024
+
+var errLateReplies = errors.New("its reply came while the capture was waiting for room")
+
+// deliverSoon is deliver for the pinger, which all guests share, and so must not wait for a capture.
+func (g *Gateway) deliverSoon(f *flow, reply packet.IP, size int) {
+	if g.lateReplies == nil {
+		g.deliver(f, reply, size)
+		return
+	}
+	reply = reply.Clone()
+	select {
+	case g.lateReplies <- func() { g.deliver(f, reply, size) }:
+	default:
+		g.recordShed(f.attempt, errLateReplies)
+	}
+}
+
+func (g *Gateway) deliverLate() {
+	for {
+		select {
+		case deliver := <-g.lateReplies:
+			deliver()
+		case <-g.ctx.Done():
+			return
+		}
 	}
 }

@@ -133,13 +133,13 @@ func (g *Gateway) routeICMP(p packet.IP) {
 		const remembered = 16
 
 		ping, err := g.upstream.Pinger.Open(f.addr,
-			func(message []byte) { g.deliver(f, f.first.ReplyICMP(message), len(message)) },
+			func(message []byte) { g.deliverSoon(f, f.first.ReplyICMP(message), len(message)) },
 			func(e packet.ICMPError, sequence uint16) {
 				mu.Lock()
 				defer mu.Unlock()
 				if query, ok := recent[sequence%remembered]; ok {
 					f.bounced.Store(true)
-					g.deliver(f, query.ReplyError(e), 0)
+					g.deliverSoon(f, query.ReplyError(e), 0)
 				}
 			})
 		if err != nil {

@@ -49,6 +49,8 @@ type Gateway struct {
 	backlog   backlog
 	lookups   chan struct{} // A semaphore.
 	rebinding singleflight.Group
+	// lateReplies is nil unless the link is captured.
+	lateReplies chan func()
 
 	resolverConnections atomic.Int32
 	// judged is the last policy that open flows were held to.
@@ -79,9 +81,14 @@ func Start(files handoff.Files, who *meshv1.Attachment, e mediate.Engagement, up
 	g.ctx, g.stop = context.WithCancel(context.Background())
 	g.mediator = mediate.NewSandbox(e, who)
 	g.mediator.Resolve, g.mediator.Stopped = g.resolveListed, g.recordStopped
+	g.mediator.Shed = func(f policy.Flow, why error) {
+		g.recordShed(attempt{protocol: "tcp", addr: f.Addr, port: f.Port, via: f.Via}, why)
+	}
 	if who.GetCapture() {
 		g.link.capture = newCapture(g.ctx, g.Recorder)
 		g.mediator.KeyLog = g.link.capture
+		g.lateReplies = make(chan func(), maxLateReplies)
+		g.workers.Go(g.deliverLate)
 	}
 	g.workers.Go(g.rejudge)
 	g.reader.Go(func() { g.link.read(g.receive) })

@@ -74,11 +74,11 @@ func protocolName(p packet.IP) string {
 }
 
 func (a attempt) host() string {
-	if !a.addr.IsValid() {
-		return a.protocol
-	}
 	if a.via != "" {
 		return string(a.via)
+	}
+	if !a.addr.IsValid() {
+		return a.protocol
 	}
 	return a.addr.String()
 }

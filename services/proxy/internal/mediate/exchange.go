@@ -251,14 +251,14 @@ func (s *Session) finish(x *exchange) {
 
 // exchangeEvent describes a request as the guest sent it, less any secret that the guest had learnt.
 func (s *Session) exchangeEvent(kind string, x *exchange, failure error) *firebreakv1.Event {
-	keys := x.keys
-	if keys == nil && failure != nil {
-		keys, _ = s.sandbox.Vault.Keys(s.lifetime)
+	scrubber := x.keys.Scrubber()
+	if scrubber == nil {
+		scrubber = s.sandbox.Vault.Scrubber(s.lifetime)
 	}
-	scrubber := keys.Scrubber()
 	e := s.event(kind, &x.passage, failure)
 	detail := x.detail(e, failure)
-	detail.Id, detail.Method, detail.Version, detail.Credentials = x.id, text(x.request.Method), x.request.Version, x.credentials
+	e.Reason, detail.Failure = scrubber.String(e.GetReason()), scrubber.String(detail.GetFailure()) // They may quote its method.
+	detail.Id, detail.Method, detail.Version, detail.Credentials = x.id, text(scrubber.String(x.request.Method)), x.request.Version, x.credentials
 	detail.Url = text(scrubber.String(s.urlOf(x.request)))
 	e.Bodies = appendBodies(nil, textBody("request_head", scrubber.String(x.request.Head)),
 		scrubBody(x.sent.proto("request_body"), scrubber), scrubBody(x.sentTrailer.proto("request_trailer"), scrubber))

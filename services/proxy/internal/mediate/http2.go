@@ -19,6 +19,11 @@ import (
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
 
+// fieldOverhead is about what a header costs in memory beside its text.
+const fieldOverhead = 64
+
+var errHeads = fmt.Errorf("the sandbox has %d MiB of HTTP/2 heads waiting already", maxHeads>>20)
+
 func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if !m.handlers.TryRLock() {
 		panic(http.ErrAbortHandler)
@@ -27,6 +32,18 @@ func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// Not the request's own context, since a held request outlives its client.
 	ctx, cancel := context.WithCancelCause(m.ctx)
 	defer cancel(nil)
+	// Before anything that could wait, the evidence too.
+	size := int64(len(r.RequestURI) + len(r.Method) + len(r.Host))
+	for name, values := range r.Header {
+		for _, value := range values {
+			size += int64(len(name) + len(value) + fieldOverhead)
+		}
+	}
+	defer m.sandbox.heads.Add(-size)
+	if m.sandbox.heads.Add(size) > maxHeads {
+		m.sandbox.Shed(m.endpoint, errHeads)
+		panic(http.ErrAbortHandler)
+	}
 	// The library heeds no context while it waits for more of a body.
 	defer context.AfterFunc(ctx, func() { r.Body.Close() })()
 	announced := r.Trailer.Clone() // Reading the body writes to the original.

@@ -69,15 +69,18 @@ type Sandbox struct {
 	Resolve func(context.Context, scope.Name) (addrs []netip.Addr, aliases []scope.Name, err error)
 	// Stopped tells the VM's running commands that something did not pass.
 	Stopped func(destination, reason string)
+	// Shed records that a limit kept something for an endpoint from being judged.
+	Shed func(policy.Flow, error)
 	// KeyLog, if set, gets the secrets of the TLS between the guest and the proxy.
 	KeyLog io.Writer
 
-	// gathered counts the bytes of bodies that are in memory, and multiplexed the HTTP/2 connections.
-	gathered, multiplexed atomic.Int64
-	windows               *semaphore.Weighted
+	// gathered counts the bytes of bodies that are in memory, multiplexed the HTTP/2 connections, and heads
+	// the bytes of their requests' heads.
+	gathered, multiplexed, heads atomic.Int64
+	windows                      *semaphore.Weighted
 }
 
-// NewSandbox returns one whose Resolve and Stopped are still to be set.
+// NewSandbox returns one whose functions are still to be set.
 func NewSandbox(e Engagement, who *meshv1.Attachment) *Sandbox {
 	return &Sandbox{Engagement: e, Who: who, windows: semaphore.NewWeighted(maxWindows)}
 }

@@ -22,6 +22,11 @@ const (
 	// many of a VM's requests are at their servers at once. The rest wait.
 	streamWindow = 512 << 10
 	maxWindows   = 512
+	// uploadWindow is how much of a body the guest may send ahead. It is a small part of its connection's,
+	// so that a held upload does not stop the others.
+	uploadWindow, uploadWindows = 128 << 10, 16
+	// maxHeads bounds the bytes of a VM's requests' heads, which cost it little to repeat.
+	maxHeads = 32 << 20
 	// maxTries is for a request that a server which is closing its connection did not take.
 	maxTries = 3
 )
@@ -47,7 +52,7 @@ func (s *Session) serveHTTP2() error {
 	defer s.sandbox.multiplexed.Add(-1)
 	if s.sandbox.multiplexed.Add(1) > maxMultiplexed {
 		err := fmt.Errorf("the sandbox has %d HTTP/2 connections already", maxMultiplexed)
-		s.sandbox.Stopped(s.destination(), err.Error())
+		s.sandbox.Shed(s.endpoint, err)
 		return err
 	}
 	m := &multiplex{Session: s}
@@ -57,7 +62,10 @@ func (s *Session) serveHTTP2() error {
 	}
 	guest := &single{conn: resumed{s.guest, s.in}, closed: make(chan struct{})}
 	server := &http.Server{
-		Handler: m, Protocols: onlyHTTP2(), HTTP2: &http.HTTP2Config{MaxConcurrentStreams: maxStreams, CountError: m.recordMalformed},
+		Handler: m, Protocols: onlyHTTP2(), HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: maxStreams, CountError: m.recordMalformed,
+			MaxReceiveBufferPerStream: uploadWindow, MaxReceiveBufferPerConnection: uploadWindow * uploadWindows,
+		},
 		MaxHeaderBytes: http1.MaxHead, DisableGeneralOptionsHandler: true, ErrorLog: log.New(io.Discard, "", 0),
 		ConnState: func(_ net.Conn, state http.ConnState) {
 			if state == http.StateClosed {

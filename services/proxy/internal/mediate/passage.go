@@ -124,7 +124,7 @@ func (s *Session) ask(ctx context.Context, p *passage, subject policy.Subject, s
 	f := p.flow
 	s.workers.Go(func() { s.watchPolicy(waiting, f, group, stop) })
 
-	subject.Path = keys.Scrubber().String(subject.Path)
+	subject.Method, subject.Path, reason = keys.Scrubber().String(subject.Method), keys.Scrubber().String(subject.Path), keys.Scrubber().String(reason)
 	answer, err := s.sandbox.Desk.Wait(waiting, desk.Question{
 		Who: s.sandbox.Who, Version: p.version, Subject: subject, Reason: reason, Cost: p.cost,
 		Shown: keys.Scrubber().Bytes(shown.bytes), Partial: shown.partial, Gone: shown.gone,

@@ -255,10 +255,10 @@ func (s *Session) streamEvent(kind string, failure error, bodies ...*firebreakv1
 	e := s.event(kind, s.stream.passage, failure)
 	detail := s.stream.detail(e, failure)
 	detail.Id, detail.Version = s.stream.id, s.stream.carries
-	keys, _ := s.sandbox.Vault.Keys(s.lifetime)
+	scrubber := s.sandbox.Vault.Scrubber(s.lifetime)
 	for i, body := range bodies {
 		if body.GetName() != "received" { // Which has been.
-			bodies[i] = scrubBody(body, keys.Scrubber())
+			bodies[i] = scrubBody(body, scrubber)
 		}
 	}
 	e.Bodies = appendBodies(nil, bodies...)

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
@@ -27,6 +28,8 @@ type wire struct {
 	tcp     *net.TCPConn
 	session *Session
 	unwatch func() bool
+	// stopped means that a cap has refused one of its writes.
+	stopped atomic.Bool
 }
 
 // Wire takes over a connection to the session's endpoint.
@@ -57,9 +60,13 @@ func (w *wire) Write(p []byte) (written int, err error) {
 		}
 		if err := s.sandbox.Meter.Spend(s.ctx, budgets, len(piece)); err != nil {
 			if exhausted, ok := errors.AsType[*meter.Exhausted](err); ok {
+				w.stopped.Store(true)
 				s.exhausted.Store(exhausted)
 			}
 			return written, err
+		}
+		if s.exhausted.Load() != nil && !w.stopped.Load() {
+			s.exhausted.Store(nil) // It was an earlier connection's, and the cap has been raised since.
 		}
 		if !s.sandbox.Flowing(s.ctx) {
 			return written, context.Cause(s.ctx)

@@ -72,6 +72,9 @@ func (k *Keys) NeedsBody(peer Peer, req *http1.Request) bool {
 func (k *Keys) Inject(ctx context.Context, peer Peer, req *http1.Request, body []byte, whole bool) (Injected, error) {
 	credentials := k.usable(peer, req)
 	if len(credentials) == 0 {
+		if slices.ContainsFunc(k.boundTo(peer), (*credential).GetAlways) && k.isModel(peer) {
+			return Injected{}, errors.New("a model's key goes in every request, and cannot in a TRACE or one that names another port or scheme")
+		}
 		return Injected{Request: req}, nil
 	}
 	d := &draft{peer: peer, req: *req}

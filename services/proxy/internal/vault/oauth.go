@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"slices"
@@ -151,6 +152,9 @@ func (c *client) fetch(ctx context.Context) (*oauth2.Token, error) {
 		return token, nil
 	case trip.failure != nil:
 		detail.Failure = trip.failure.Error()
+		if failed, ok := errors.AsType[*net.OpError](trip.failure); ok { // Its own text has the host's address.
+			detail.Failure = failed.Err.Error()
+		}
 	case refused && slices.Contains(errorCodes, refusal.ErrorCode):
 		detail.Failure = fmt.Sprintf("it answered %d, %s", trip.status, refusal.ErrorCode)
 	case refused:

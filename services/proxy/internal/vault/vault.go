@@ -185,3 +185,11 @@ func (v *Vault) learn(secrets map[string]*meshv1.SecretValues) {
 	v.known = slices.AppendSeq(retired[excess:], maps.Keys(stored))
 	v.scrubber.Add(v.known...)
 }
+
+// Scrubber is for what is stored. It knows what the vault does, even while it cannot fetch the rest.
+func (v *Vault) Scrubber(ctx context.Context) *scrub.Scrubber {
+	if keys, err := v.Keys(ctx); err == nil {
+		return keys.Scrubber()
+	}
+	return &v.scrubber
+}
