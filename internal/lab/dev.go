@@ -52,17 +52,32 @@ func (l *Lab) StartDev(ctx context.Context, program, dir, driver string, env ...
 	if err := l.Host.Do(d.cmd.Start); err != nil {
 		return nil, err
 	}
+	unwatch, err := endWithUs(d.PID())
+	if err != nil {
+		return nil, errors.Join(err, d.cmd.Process.Kill(), d.cmd.Wait())
+	}
 	stop := context.AfterFunc(ctx, func() { _ = d.cmd.Process.Signal(syscall.SIGTERM) })
 	line, _ := bufio.NewReader(stdout).ReadString('\n')
 	stop()
 	go func() {
 		d.err = d.cmd.Wait()
+		unwatch()
 		close(d.done)
 	}()
 	if line != "ready\n" {
 		return nil, errors.Join(fmt.Errorf("firebreak dev did not start:\n%s", d.Log()), d.Stop())
 	}
 	return d, nil
+}
+
+// endWithUs stops a process if this one ends first, as a test that times out does with no clean-up.
+// The kernel's own signal for that is lost when dev gives up root.
+func endWithUs(pid int) (unwatch func(), err error) {
+	watcher := exec.Command("sh", "-c", fmt.Sprint("read -r nothing; kill ", pid))
+	if _, err := watcher.StdinPipe(); err != nil {
+		return nil, err
+	}
+	return func() { _, _ = watcher.Process.Kill(), watcher.Wait() }, watcher.Start()
 }
 
 // Log returns what it has logged.
