@@ -198,8 +198,10 @@ func TestACaptureIsReadByTshark(t *testing.T) {
 	parent := launch("create", "-e", name, "--capture")
 	plain, child := launch("fork", parent.GetId()), launch("fork", parent.GetId(), "--capture")
 	contains(t, w.ok(t, "sandbox", "show", child.GetId()), "capture         on")
-	for path, g := range map[string]guest{"parent": parent, "plain": plain, "child": child} {
-		g.try("curl --http1.1 -so /dev/null https://%s/%s; nc -z %s 81", app.name, path, decoy.addr)
+	plain.try("nc -z %s 81", decoy.addr)
+	for path, g := range map[string]guest{"parent": parent, "child": child} {
+		// Loading the CAs takes an emulated guest many seconds.
+		g.try("curl --http1.1 -kso /dev/null https://%s/%s; nc -z %s 81", app.name, path, decoy.addr)
 		check(t, w.DeleteSandbox(t.Context(), g.GetId()))
 	}
 
@@ -213,6 +215,7 @@ func TestACaptureIsReadByTshark(t *testing.T) {
 	want := []string{parent.GetId() + " /parent\n", child.GetId() + " /child\n"}
 	slices.Sort(want)
 	equal(t, "the requests", tshark("http.request", "-eframe.interface_name", "-ehttp.request.uri"), strings.Join(want, ""))
+	equal(t, "whether a fork inherited the capture", strings.Contains(tshark("frame", "-eframe.interface_name"), plain.GetId()), false)
 
 	w.ok(t, "evidence", "pcap", "-e", name, "--sandbox", child.GetId(), "-o", path)
 	saved := t.TempDir()
