@@ -175,7 +175,7 @@ func TestPromise18LimitsHoldAcrossForksAndHosts(t *testing.T) {
 		defer conn.Close()
 		for range 1000 {
 			if err := roundTrip(conn, make([]byte, 2000)); err != nil {
-				return nil //nolint:nilerr // The cap has cut it.
+				return nil // The cap has cut it.
 			}
 		}
 		return errors.New("it sent twice the cap")
