@@ -263,7 +263,7 @@ func (s standIn) send(method, url, body string, headers ...string) answer {
 			req.Header.Add(pair[0], pair[1])
 		}
 	}
-	return answerFrom(s.client.Do(req)) //nolint:bodyclose // answerFrom does.
+	return answerFrom(s.client.Do(req))
 }
 
 func (s standIn) get(url string, headers ...string) answer {

@@ -163,7 +163,7 @@ func TestPromise23HTTPClientsThatWaitOrStopEarly(t *testing.T) {
 
 		say(t, c, plainGet("/", app.name))
 		check(t, conn.CloseWrite())
-		equal(t, "the page after a half-close", answerFrom(http.ReadResponse(c.replies, nil)).passed(t), "hello from "+app.name) //nolint:bodyclose // answerFrom does.
+		equal(t, "the page after a half-close", answerFrom(http.ReadResponse(c.replies, nil)).passed(t), "hello from "+app.name)
 	}
 	equal(t, "the bodies", string(app.plain.Requests()[0].Body)+string(app.secure.Requests()[0].Body), "bodybody")
 }

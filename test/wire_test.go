@@ -140,7 +140,7 @@ func (c talk) ask(text string) answer {
 	if _, err := io.WriteString(c, text); err != nil {
 		return answer{err: err}
 	}
-	return answerFrom(http.ReadResponse(c.replies, nil)) //nolint:bodyclose // answerFrom does.
+	return answerFrom(http.ReadResponse(c.replies, nil))
 }
 
 func plainGet(target, host string) string {
@@ -222,8 +222,8 @@ func (g guest) denyEveryHold() {
 	var watching sync.WaitGroup
 	g.t.Cleanup(watching.Wait)
 	watching.Go(func() {
-		for hold := range g.w.WatchHolds(ctx, g.GetEngagement()) {
-			if hold.GetState() == firebreakv1.HoldState_HOLD_STATE_PENDING {
+		for hold, err := range g.w.WatchHolds(ctx, g.GetEngagement()) {
+			if err == nil && hold.GetState() == firebreakv1.HoldState_HOLD_STATE_PENDING {
 				_, _ = g.w.Holds.DenyHold(ctx, &firebreakv1.DenyHoldRequest{Id: hold.GetId()}) // It may have ended.
 			}
 		}

@@ -74,8 +74,8 @@ func (s *StandIn) writeEtc(ca []byte) error {
 		return fmt.Errorf("the guest has no certificate in %s", trust.CAFile)
 	}
 	store, err := trust.Open(s.root())
-	defer store.Close()
 	errs := []error{err, store.Install(block.Bytes)}
+	store.Close()
 	for name, text := range map[string]string{
 		"resolv.conf": fmt.Sprintf("nameserver %s\noptions edns0\n", guestnet.Gateway4),
 		"hosts":       "127.0.0.1 localhost\n::1 localhost\n",
