@@ -85,7 +85,7 @@ func (a *app) holdWatch() *cobra.Command {
 	cmd := a.call("watch -e NAME", "Print each pending hold, and then each hold whenever it changes", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		for h, err := range client.WatchHolds(ctx, engagement) {
 			if ctx.Err() != nil {
-				return nil //nolint:nilerr // Ctrl-C is how watching ends.
+				return nil // Ctrl-C is how watching ends.
 			}
 			if err == nil {
 				err = a.result(h, holdLine(h))
