@@ -373,3 +373,27 @@ func TestAScanUnderALimitFindsWhatADirectOneDoes(t *testing.T) {
 	contains(t, s.run("nmap -n -Pn -sS -sU -pT:1-100,443,U:5-9 %s", app.addr),
 		"99 closed tcp ports", "80/tcp  open", "443/tcp open", "7/udp   open", "4 closed udp ports")
 }
+
+func TestProbesThatAScannerGaveUpOnAreShedAndAClientWaits(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	app := w.site(t, nil)
+	s := w.standIn(t, "scope: {include: [%s]}\nlimits: {connections_per_second: 0.01}", app.addr)
+	s.get("http://" + app.addr).passed(t)
+	client := s.begin(http.MethodGet, "https://"+app.addr, "")
+	s.run("nmap -n -Pn -sS -p1-20 --max-retries 0 --min-rate 1000 %s", app.addr)
+	eventually(t, func() error {
+		var shed uint64
+		for _, e := range s.events("flow") {
+			if e.GetVerdict() == "shed" && strings.Contains(e.GetReason(), "probes faster than the engagement's limits allow") {
+				shed += e.GetCount()
+			}
+		}
+		if shed != 20 {
+			return fmt.Errorf("%d were shed", shed)
+		}
+		return nil
+	})
+	s.update("scope: {include: [%s]}", app.addr)
+	(<-client).passed(t)
+}

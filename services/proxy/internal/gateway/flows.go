@@ -65,6 +65,8 @@ type flow struct {
 	bounced atomic.Bool
 	// quic means that it has carried the opening of such a connection.
 	quic atomic.Bool
+	// repeated means that the guest has sent its SYN again.
+	repeated atomic.Bool
 	// forward relays a later UDP or ICMP packet. It is set once the flow's socket is open.
 	forward atomic.Pointer[func(packet.IP)]
 	// handshake brings a TCP flow the stack's side of its connection.

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
@@ -22,6 +23,29 @@ const (
 )
 
 var errBacklog = errors.New("the sandbox sent datagrams faster than the engagement's limits allow")
+
+// probePatience is how long a SYN waits for its turn unless it is sent again, as a client's would have
+// been by then. It is a scanner's, whose user must hear that it may have given up on it.
+const probePatience = 3 * time.Second
+
+var errStaleProbe = errors.New("the sandbox sent probes faster than the engagement's limits allow")
+
+// awaitDial waits until the limits allow a TCP flow to be dialled.
+func awaitDial(f *flow, session *mediate.Session) error {
+	defer time.AfterFunc(probePatience, func() {
+		if !f.repeated.Load() {
+			f.cancel(errStaleProbe)
+		}
+	}).Stop()
+	err := session.AwaitDial(f.ctx)
+	switch cause := context.Cause(f.ctx); {
+	case errors.Is(cause, errSilent):
+		return errProbes
+	case errors.Is(cause, errStaleProbe):
+		return cause
+	}
+	return err
+}
 
 // A backlog counts what waits in all of a VM's outlets. Its lock guards their queues too.
 type backlog struct {

@@ -78,6 +78,7 @@ func (g *Gateway) routeTCP(p packet.IP, toResolver bool) {
 	case connected:
 		g.link.inject(p)
 	case f != nil: // Sent again while we dial.
+		f.repeated.Store(true)
 	case toResolver:
 		g.resolveTCP(p)
 	default:
@@ -107,8 +108,8 @@ func (g *Gateway) serveTCP(f *flow) outcome {
 	session := g.mediator.Open(f.ctx, f.asked(policy.TCP), f.channel, &f.sent, &f.received)
 	var remote *net.TCPConn
 	if f.channel == policy.ChannelTarget {
-		if err := session.AwaitDial(f.ctx); errors.Is(context.Cause(f.ctx), errSilent) {
-			return g.failed(f, f.first, errProbes)
+		if err := awaitDial(f, session); errors.Is(err, errProbes) || errors.Is(err, errStaleProbe) {
+			return g.failed(f, f.first, err)
 		} else if err != nil {
 			return silent
 		}
