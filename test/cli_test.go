@@ -85,7 +85,7 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("grants revoke", call("grants list", "-e", name), "-e", name)
 	s.begin("POST", app.url("/second"), "")
 	call("holds deny", s.awaitHold().GetId())
-	s.StandIn.Close()
+	s.Close()
 	call("evidence har", "-e", name, "-o", file+".har")
 	call("evidence pcap", "-e", name, "-o", file+".pcapng")
 	snapshot := call("sandbox snapshot", id, "--name", "first")
@@ -163,7 +163,7 @@ func TestASecretLosesOneLineEnd(t *testing.T) {
 	w := shared(t)
 	name, largest := uniqueName("secret"), strings.Repeat("x", 16<<10)
 	// No call returns a value, but its size shows at the limits.
-	for input, fits := range map[string]bool{"": false, "abc\n": false, "abc\r\n": false, "abc\n\n": true, "abc ": true, largest + "\r\n": true, largest + "\r\nx": false} {
+	for input, fits := range map[string]bool{"": false, "abc\n": false, "abc\r\n": false, "abc\n\n": true, "abc.": true, largest + "\r\n": true, largest + "\r\nx": false} {
 		cmd := w.access.Command(t.Context(), "secret", "set", name)
 		cmd.Stdin = strings.NewReader(input)
 		if r := w.finish(t, cmd); (r.exit == 0) != fits || strings.Contains(r.stderr, "from 4 bytes to 16 KiB") == fits {

@@ -113,7 +113,7 @@ func TestEachRequestAndResponseIsInTheEvidence(t *testing.T) {
 		data, _ := os.ReadFile(path)
 		return bytes.Contains(data, []byte(download[:keptBytes]))
 	}), true)
-	s.StandIn.Close()
+	s.Close()
 	s.verifyLog()
 }
 

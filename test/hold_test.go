@@ -114,7 +114,7 @@ func (s standIn) sendBytes(address, text string) (*net.TCPConn, func() answer) {
 	_, err := io.WriteString(conn, text)
 	check(s.t, err)
 	responses := bufio.NewReader(conn)
-	return conn, func() answer { return answerFrom(http.ReadResponse(responses, nil)) } //nolint:bodyclose // answerFrom does.
+	return conn, func() answer { return answerFrom(http.ReadResponse(responses, nil)) }
 }
 
 func TestPromise17AnApprovalReleasesExactlyTheBytesShownOnce(t *testing.T) {
@@ -383,7 +383,7 @@ func TestARequestApprovedAfterItsClientGaveUpIsSentOnce(t *testing.T) {
 		req, err := http.NewRequestWithContext(ctx, http.MethodPost, app.url("/buy"), strings.NewReader("a lamp"))
 		check(t, err)
 		done := make(chan answer, 1)
-		go func() { done <- answerFrom(s.client.Do(req)) }() //nolint:bodyclose // answerFrom does.
+		go func() { done <- answerFrom(s.client.Do(req)) }()
 		id := s.awaitHold().GetId()
 		giveUp()
 		<-done
@@ -487,7 +487,7 @@ func TestHoldsAreCappedAndEndWithTheirSandbox(t *testing.T) {
 	pending(docket.MaxPending)
 
 	last := s.holds()[docket.MaxPending-1]
-	s.StandIn.Close()
+	s.Close()
 	pending(0)
 	equal(t, "holds that are kept", len(s.allHolds()), docket.MaxDecided)
 	contains(t, w.cli(t, "holds", "approve", last.GetId()).stderr, last.GetId())

@@ -134,7 +134,10 @@ func (l *link) send(p packet.IP) {
 // inject gives the stack a TCP segment. It gets a header of ours, so the stack never sees a guest's
 // options or fragments.
 func (l *link) inject(p packet.IP) {
-	segment := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(p.Encode())})
+	head := p.EncodeHeader()
+	view := buffer.NewViewSize(len(head) + len(p.Payload)) // From a pool.
+	copy(view.AsSlice()[copy(view.AsSlice(), head):], p.Payload)
+	segment := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithView(view)})
 	defer segment.DecRef()
 	l.InjectInbound(versionOf(p), segment)
 }

@@ -19,6 +19,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
@@ -174,6 +175,9 @@ type guestConn struct {
 	*gonet.TCPConn
 	endpoint tcpip.Endpoint
 }
+
+// RemoteAddr is never nil, as the stack's is after a reset. net/http relies on that.
+func (c guestConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: guestnet.Guest4.Addr().AsSlice()} }
 
 // Abort resets it.
 func (c guestConn) Abort() { c.endpoint.Abort() }

@@ -12,11 +12,16 @@ import (
 // maxKept is how much of each body goes into the evidence, beside the hash of all of it.
 const maxKept = 64 << 10
 
+const largeBody = 1 << 20
+
 // A tape is a body on its way into the evidence. It is safe for concurrent use.
 type tape struct {
 	mu    sync.Mutex
 	body  *spool.Body
 	bytes int
+	// A large body is hashed from a copy, while its next piece is relayed.
+	copied  []byte
+	hashing sync.WaitGroup
 }
 
 func (t *tape) Write(p []byte) (int, error) {
@@ -25,8 +30,13 @@ func (t *tape) Write(p []byte) (int, error) {
 	if t.body == nil {
 		t.body = spool.NewBody("", maxKept)
 	}
-	t.bytes += len(p)
-	return t.body.Write(p)
+	t.hashing.Wait()
+	if t.bytes += len(p); t.bytes < largeBody || len(p) < bufferSize/4 {
+		return t.body.Write(p)
+	}
+	t.copied = append(t.copied[:0], p...)
+	t.hashing.Go(func() { _, _ = t.body.Write(t.copied) })
+	return len(p), nil
 }
 
 func (t *tape) size() int {
@@ -42,6 +52,7 @@ func (t *tape) proto(name string) *firebreakv1.Body {
 	if t.bytes == 0 {
 		return nil
 	}
+	t.hashing.Wait()
 	body := t.body.Proto()
 	body.Name = name
 	return body

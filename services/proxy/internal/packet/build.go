@@ -46,11 +46,14 @@ func build(src, dst netip.Addr, protocol uint8, payload []byte) IP {
 }
 
 // Encode returns p with a plain IP header, whatever its size.
-func (p IP) Encode() []byte {
+func (p IP) Encode() []byte { return append(p.EncodeHeader(), p.Payload...) }
+
+// EncodeHeader returns what Encode puts before the payload.
+func (p IP) EncodeHeader() []byte {
 	if p.Dst.Is4() {
-		raw := make(header.IPv4, header.IPv4MinimumSize, header.IPv4MinimumSize+len(p.Payload))
+		raw := make(header.IPv4, header.IPv4MinimumSize)
 		fields := &header.IPv4Fields{
-			TotalLength: uint16(cap(raw)), TTL: hopLimit, Protocol: p.Protocol, SrcAddr: Address(p.Src), DstAddr: Address(p.Dst),
+			TotalLength: uint16(len(raw) + len(p.Payload)), TTL: hopLimit, Protocol: p.Protocol, SrcAddr: Address(p.Src), DstAddr: Address(p.Dst),
 			ID: uint16(p.fragment.id), FragmentOffset: uint16(p.fragment.offset),
 		}
 		if p.fragment.more {
@@ -58,7 +61,7 @@ func (p IP) Encode() []byte {
 		}
 		raw.Encode(fields)
 		raw.SetChecksum(^raw.CalculateChecksum())
-		return append(raw, p.Payload...)
+		return raw
 	}
 	fields := &header.IPv6Fields{
 		TransportProtocol: tcpip.TransportProtocolNumber(p.Protocol), HopLimit: hopLimit, SrcAddr: Address(p.Src), DstAddr: Address(p.Dst),
@@ -69,10 +72,10 @@ func (p IP) Encode() []byte {
 		}}
 	}
 	size := header.IPv6MinimumSize + fields.ExtensionHeaders.Length()
-	raw := make(header.IPv6, size, size+len(p.Payload))
-	fields.PayloadLength = uint16(cap(raw) - header.IPv6MinimumSize)
+	raw := make(header.IPv6, size)
+	fields.PayloadLength = uint16(size + len(p.Payload) - header.IPv6MinimumSize)
 	raw.Encode(fields)
-	return append(raw, p.Payload...)
+	return raw
 }
 
 // Fragments splits p into packets that fit the guest's link.
