@@ -152,7 +152,7 @@ func TestAForkKeepsNamesAndCommandsButNoConnections(t *testing.T) {
 	doomed := start("sleep 600", 15*time.Second)
 
 	child := parent.fork(1)[0]
-	equal(t, "an address that its parent had looked up", child.sh("curl -s %s", h.v4), "hello from "+h.v4)
+	equal(t, "an address that its parent had looked up", child.sh("curl -s -H 'Host: %s' %s", name, h.v4), "hello from "+h.v4)
 	_, command := child.try("curl -s %s", other.v4)
 	contains(t, denials(command), "not in scope")
 	untouched(t, other.Node)
