@@ -177,7 +177,7 @@ func TestBadInputNamesItsCauseAndMakesNothing(t *testing.T) {
 		"ttl":                  {codes.InvalidArgument, &firebreakv1.CreateSandboxRequest{Engagement: name, Ttl: durationpb.New(-time.Second)}},
 		"one or the other":     {codes.InvalidArgument, &firebreakv1.CreateSandboxRequest{Engagement: name, Persistent: true, Ttl: durationpb.New(time.Hour)}},
 		"metadata":             {codes.InvalidArgument, &firebreakv1.CreateSandboxRequest{Engagement: name, Metadata: map[string]string{"k": strings.Repeat("v", 2000)}}},
-		"larger than max":      {codes.ResourceExhausted, &firebreakv1.CreateSandboxRequest{Engagement: name, RequestId: strings.Repeat("x", 5<<20)}},
+		"larger than max":      {codes.ResourceExhausted, &firebreakv1.CreateSandboxRequest{Engagement: name, RequestId: strings.Repeat("x", 17<<20)}},
 		"needs 262144 MiB":     {codes.ResourceExhausted, &firebreakv1.CreateSandboxRequest{Engagement: name, Template: "huge", RequestId: "again"}},
 	} {
 		for range 2 {
