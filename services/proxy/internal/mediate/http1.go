@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 )
@@ -21,6 +23,7 @@ func (s *Session) serveHTTP1() error {
 	for {
 		if err := s.in.Await(); err != nil {
 			s.awaitOrphan(last)
+			s.sparePort(last)
 			return s.guestEnded(err)
 		}
 		if last != nil {
@@ -155,6 +158,24 @@ func (s *Session) address(x *exchange) (first []byte, rest io.Reader, err error)
 func (s *Session) partDone(x *exchange) {
 	if x.parts.Add(-1) == 0 {
 		s.finish(x)
+	}
+}
+
+// firstCloses is how often this host may be the first to close. Each keeps a port in TIME_WAIT for a minute,
+// and long before those run out, finding a free one takes most of a dial's time.
+var firstCloses = rate.NewLimiter(100, 4000)
+
+// sparePort resets a link on which every request has been answered, if closing it would take a scarce port.
+func (s *Session) sparePort(last *exchange) {
+	if last == nil || s.link == nil {
+		return
+	}
+	select {
+	case <-last.answered:
+		if s.link.move(idle, idle) == idle && !firstCloses.Allow() && s.link.move(idle, dropped) == dropped {
+			s.link.conn.Abort()
+		}
+	default:
 	}
 }
 
