@@ -58,11 +58,14 @@ func IsForm(req *http1.Request) bool {
 	return req.Length != 0 && slices.ContainsFunc(req.Fields.All("Content-Type"), func(kind string) bool { return strings.Contains(strings.ToLower(kind), "urlencoded") })
 }
 
+// NamesMethod reports whether a header may stand for a request's own method.
+func NamesMethod(f http1.Field) bool { return slices.ContainsFunc(methodHeaders, f.Resembles) }
+
 // overrides returns the methods that a request names besides its own: in headers, in its query, and in
 // as much of a form as the proxy has seen.
 func overrides(f Flow) (methods []string) {
 	for _, field := range f.Request.Fields {
-		if slices.ContainsFunc(methodHeaders, field.Resembles) {
+		if NamesMethod(field) {
 			methods = append(methods, field.Value)
 		}
 	}
@@ -77,7 +80,7 @@ func overrides(f Flow) (methods []string) {
 		if i := strings.IndexAny(key, "[\x00"); i >= 0 {
 			key = key[:i]
 		}
-		if key = strings.ReplaceAll(key, ".", "_"); strings.EqualFold(key, "_method") || slices.ContainsFunc(methodHeaders, http1.Field{Name: key}.Resembles) {
+		if key = strings.ReplaceAll(key, ".", "_"); strings.EqualFold(key, "_method") || NamesMethod(http1.Field{Name: key}) {
 			methods = append(methods, unescape(value))
 		}
 	}

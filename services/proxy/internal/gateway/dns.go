@@ -18,6 +18,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 const (
@@ -133,7 +134,7 @@ func (g *Gateway) lookUp(ctx context.Context, name scope.Name, kind uint16) (fou
 	chain := aliases(name, found.Answer)
 	bound := false
 	found.Answer = slices.DeleteFunc(found.Answer, func(record dns.RR) bool {
-		addr, isAddress := addressIn(record)
+		addr, isAddress := upstream.AddressIn(record)
 		if !slices.Contains(chain, ownerOf(record)) {
 			return true
 		}
@@ -182,18 +183,6 @@ func aliases(name scope.Name, records []dns.RR) []scope.Name {
 		}
 	}
 	return chain
-}
-
-func addressIn(record dns.RR) (addr netip.Addr, isAddress bool) {
-	switch r := record.(type) {
-	case *dns.A:
-		addr, _ = netip.AddrFromSlice(r.A.To4())
-	case *dns.AAAA:
-		addr, _ = netip.AddrFromSlice(r.AAAA)
-	default:
-		return addr, false
-	}
-	return addr, true
 }
 
 // withLookup runs work that waits for the resolver, if the VM has room for more of it.

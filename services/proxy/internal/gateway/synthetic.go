@@ -14,6 +14,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 // A name outside scope could carry data to whoever serves it. So the guest gets an address that stands
@@ -79,7 +80,7 @@ func (g *Gateway) resolveListed(ctx context.Context, name scope.Name) (addrs []n
 		detail := &firebreakv1.DNSDetail{Type: dns.Type(kind).String(), Rcode: dns.RcodeToString[found.Rcode]}
 		chain := aliases(name, found.Answer)
 		for _, record := range found.Answer {
-			if addr, ok := addressIn(record); ok && slices.Contains(chain, ownerOf(record)) && len(detail.Answers) < maxListedAddresses {
+			if addr, ok := upstream.AddressIn(record); ok && slices.Contains(chain, ownerOf(record)) && len(detail.Answers) < maxListedAddresses {
 				addrs, detail.Answers = append(addrs, addr), append(detail.Answers, addr.String())
 			}
 		}

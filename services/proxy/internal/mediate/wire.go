@@ -14,12 +14,8 @@ import (
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 )
 
-const (
-	// segment is how many bytes count as a packet.
-	segment = 1460
-	// pacedWrite keeps a limit on packets smooth.
-	pacedWrite = 4 * segment
-)
+// pacedWrite keeps a limit on packets smooth.
+const pacedWrite = 4 * meter.Segment
 
 // A wire is a connection to a server. Every byte to or from one passes here, so this is where stalls,
 // rates and caps take hold.
@@ -55,7 +51,7 @@ func (w *wire) Write(p []byte) (written int, err error) {
 		if slices.ContainsFunc(budgets, func(b policy.Budget) bool { return b.Packets > 0 }) {
 			piece = piece[:min(len(piece), pacedWrite)]
 		}
-		if err := s.pace(s.ctx, meter.Packets, (len(piece)+segment-1)/segment); err != nil {
+		if err := s.pace(s.ctx, meter.Packets, meter.PacketsIn(len(piece))); err != nil {
 			return written, err
 		}
 		if err := s.sandbox.Meter.Spend(s.ctx, budgets, len(piece)); err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/miekg/dns"
@@ -57,4 +58,17 @@ func (r *Resolver) Lookup(ctx context.Context, name scope.Name, kind uint16) (*d
 		}
 	}
 	return nil, err
+}
+
+// AddressIn returns that of an A or AAAA record.
+func AddressIn(record dns.RR) (addr netip.Addr, isAddress bool) {
+	switch r := record.(type) {
+	case *dns.A:
+		addr, _ = netip.AddrFromSlice(r.A.To4())
+	case *dns.AAAA:
+		addr, _ = netip.AddrFromSlice(r.AAAA)
+	default:
+		return addr, false
+	}
+	return addr, true
 }

@@ -53,9 +53,8 @@ func isTrace(req *http1.Request) bool {
 	echoes := func(method string) bool {
 		return strings.EqualFold(method, "TRACE") || strings.EqualFold(method, "TRACK")
 	}
-	overrides := []string{"X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override"}
 	return echoes(req.Method) || slices.ContainsFunc(req.Fields, func(f http1.Field) bool {
-		return echoes(f.Value) && slices.ContainsFunc(overrides, f.Resembles)
+		return echoes(f.Value) && policy.NamesMethod(f)
 	})
 }
 

@@ -120,17 +120,10 @@ func (t *trip) resolve(ctx context.Context, name scope.Name) (addrs []netip.Addr
 			continue
 		}
 		for _, record := range reply.Answer {
-			var addr netip.Addr
-			switch r := record.(type) {
-			case *dns.A:
-				addr, _ = netip.AddrFromSlice(r.A.To4())
-			case *dns.AAAA:
-				addr, _ = netip.AddrFromSlice(r.AAAA)
-			case *dns.CNAME:
-				aliases = append(aliases, scope.Name(strings.TrimSuffix(strings.ToLower(r.Target), ".")))
-			}
-			if addr.IsValid() {
+			if addr, _ := upstream.AddressIn(record); addr.IsValid() {
 				addrs = append(addrs, addr)
+			} else if alias, ok := record.(*dns.CNAME); ok {
+				aliases = append(aliases, scope.Name(strings.TrimSuffix(strings.ToLower(alias.Target), ".")))
 			}
 		}
 	}
