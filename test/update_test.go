@@ -120,6 +120,19 @@ func TestAnUpdateSettlesAHeldRequest(t *testing.T) {
 			_, _ = w.Holds.ApproveHold(t.Context(), &firebreakv1.ApproveHoldRequest{Id: hold.GetId()})
 			(<-done).stopped(t, file)
 		}
+		// The cut of the connection races the withdrawal of the hold. Whichever wins, it is a denial.
+		for range 8 {
+			done, _ := held()
+			s.update("scope: {exclude: [%s]}", app.name)
+			(<-done).stopped(t, "a request whose host is excluded")
+		}
+		toBuy := func(e *firebreakv1.Event) bool { return e.GetExchange().GetUrl() == app.url("/buy") }
+		s.awaitEvent("http", toBuy)
+		for _, e := range s.events("http") {
+			if toBuy(e) {
+				equal(t, "the verdict on a request that was never sent", e.GetVerdict(), "deny")
+			}
+		}
 		equal(t, "requests", app.secure.Count(), 0)
 
 		done, hold := held()

@@ -117,7 +117,7 @@ func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 	if err != nil {
 		return err
 	}
-	return s.pace(ctx, meter.Requests, 1)
+	return s.unsent(s.pace(ctx, meter.Requests, 1))
 }
 
 // prepare returns what is sent over a link for a request that was admitted, once the evidence has it.
@@ -236,7 +236,8 @@ func (s *Session) finish(x *exchange) {
 		s.forget(&x.passage)
 	}
 	x.body.free()
-	if cause := context.Cause(s.ctx); x.failure != nil && errors.Is(cause, ErrCut) {
+	_, refused := errors.AsType[*refusal](x.failure)
+	if cause := context.Cause(s.ctx); x.failure != nil && !refused && errors.Is(cause, ErrCut) {
 		x.failure = cause
 	}
 	e := s.exchangeEvent("http", x, x.failure)

@@ -68,13 +68,16 @@ func (m *multiplex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		defer response.Body.Close()
 		x.failure = m.relayResponse(w, x, response)
 	}
-	if _, ours := errors.AsType[*refusal](x.failure); x.failure != nil && !ours { // The library quotes the server.
+	_, ours := errors.AsType[*refusal](x.failure)
+	if x.failure != nil && !ours { // The library quotes the server.
 		x.failure = errors.New(x.keys.Scrubber().String(x.failure.Error()))
 	}
 	switch {
 	case x.failure == nil:
 	case ctx.Err() != nil:
-		x.failure = context.Cause(ctx)
+		if !ours {
+			x.failure = context.Cause(ctx)
+		}
 		panic(http.ErrAbortHandler)
 	case x.head != "":
 		panic(http.ErrAbortHandler)

@@ -77,7 +77,7 @@ func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, e
 		if p.judge(current) == policy.Hold {
 			if subject := policy.SubjectOf(p.flow, p.decision); subject.Group() != p.cleared {
 				if err := s.ask(ctx, p, subject, show); err != nil && !errors.Is(err, errReconsider) {
-					return err
+					return s.unsent(err)
 				}
 				continue // It was a while ago that it was judged.
 			}
@@ -92,7 +92,17 @@ func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, e
 		}
 		s.forget(p)
 	}
-	return context.Cause(ctx)
+	return s.unsent(context.Cause(ctx))
+}
+
+// unsent returns the error that ends something of which nothing has been sent. A cut of its whole
+// connection races its own denial, and must read the same.
+func (s *Session) unsent(err error) error {
+	_, refused := errors.AsType[*refusal](err)
+	if err != nil && !refused && (errors.Is(err, ErrCut) || errors.Is(context.Cause(s.ctx), ErrCut)) {
+		return denial(ErrCut.Error())
+	}
+	return err
 }
 
 func (s *Session) forget(p *passage) {
