@@ -31,6 +31,24 @@ var Reserved = []netip.Prefix{
 // Synthetic has the addresses that stand for names which the proxy has not resolved yet.
 var Synthetic = netip.MustParsePrefix("198.19.0.0/16")
 
+// Virtual has the addresses of what Firebreak itself runs for an engagement. They are the same in every branch.
+var (
+	Virtual  = netip.MustParsePrefix("198.18.128.0/17")
+	Board    = netip.MustParseAddr("198.18.128.1")
+	Listener = netip.MustParseAddr("198.18.128.2")
+	// Tester is where a replica sees every sandbox's traffic come from.
+	Tester   = netip.MustParseAddr("198.18.128.3")
+	Replicas = netip.MustParsePrefix("198.18.129.0/24")
+	Services = netip.MustParsePrefix("198.18.130.0/24")
+)
+
+// Domain has the names of the board and the listener. Callbacks go to names under ListenerName.
+const (
+	Domain       = "firebreak.internal"
+	BoardName    = "board." + Domain
+	ListenerName = "listener." + Domain
+)
+
 // On DataLink. The gateway is the proxy, and is also the guest's resolver.
 var (
 	Guest4     = netip.MustParsePrefix("198.18.0.2/30")

@@ -44,12 +44,16 @@ type Channel string
 
 // The channels.
 const (
-	ChannelTarget     Channel = "target"
-	ChannelTooling    Channel = "tooling"
-	ChannelDependency Channel = "dependency"
-	ChannelModel      Channel = "model"
-	ChannelInternet   Channel = "internet"
-	ChannelForbidden  Channel = "forbidden"
+	ChannelTarget       Channel = "target"
+	ChannelTooling      Channel = "tooling"
+	ChannelDependency   Channel = "dependency"
+	ChannelModel        Channel = "model"
+	ChannelInternet     Channel = "internet"
+	ChannelBoard        Channel = "board"
+	ChannelListener     Channel = "listener"
+	ChannelService      Channel = "service"
+	ChannelTargetEgress Channel = "target-egress"
+	ChannelForbidden    Channel = "forbidden"
 )
 
 // Terms are how one channel treats its traffic.

@@ -55,6 +55,11 @@ type Store struct {
 	Holds        Table[*firebreakv1.Hold]       // tenant, engagement, id
 	HoldContents Table[*meshv1.HoldContent]     // tenant, id
 
+	Routes Table[*meshv1.Route] // tenant, engagement, branch, replica
+
+	Listeners Table[*meshv1.ListenerRecord] // instance
+	Proxies   Table[*meshv1.ProxyRecord]    // node
+
 	Nodes   Table[*meshv1.NodeRecord]   // name
 	Hosts   Table[*meshv1.HostRecord]   // name
 	Members Table[*meshv1.MemberRecord] // role, instance
@@ -99,6 +104,9 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Dockets:       newTable[*meshv1.Docket](client, "dockets", "docket"),
 		Holds:         newTable[*firebreakv1.Hold](client, "holds", "hold"),
 		HoldContents:  newTable[*meshv1.HoldContent](client, "hold-contents", "hold"),
+		Routes:        newTable[*meshv1.Route](client, "routes", "replica"),
+		Listeners:     newTable[*meshv1.ListenerRecord](client, "listeners", "listener"),
+		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
 		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),
 	}
 	if err := s.checkFormat(ctx); err != nil {

@@ -100,6 +100,7 @@ const (
 	Service_SERVICE_PROXY       Service = 3
 	Service_SERVICE_MONITOR     Service = 4
 	Service_SERVICE_ETCD        Service = 5
+	Service_SERVICE_LISTENER    Service = 6
 )
 
 // Enum value maps for Service.
@@ -111,6 +112,7 @@ var (
 		3: "SERVICE_PROXY",
 		4: "SERVICE_MONITOR",
 		5: "SERVICE_ETCD",
+		6: "SERVICE_LISTENER",
 	}
 	Service_value = map[string]int32{
 		"SERVICE_UNSPECIFIED": 0,
@@ -119,6 +121,7 @@ var (
 		"SERVICE_PROXY":       3,
 		"SERVICE_MONITOR":     4,
 		"SERVICE_ETCD":        5,
+		"SERVICE_LISTENER":    6,
 	}
 )
 
@@ -240,14 +243,15 @@ const file_firebreak_v1_access_proto_rawDesc = "" +
 	"\fROLE_AUDITOR\x10\x04\x12\x0e\n" +
 	"\n" +
 	"ROLE_AGENT\x10\x05\x12\r\n" +
-	"\tROLE_JOIN\x10\x06*\x8a\x01\n" +
+	"\tROLE_JOIN\x10\x06*\xa0\x01\n" +
 	"\aService\x12\x17\n" +
 	"\x13SERVICE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11SERVICE_SCHEDULER\x10\x01\x12\x15\n" +
 	"\x11SERVICE_NODEAGENT\x10\x02\x12\x11\n" +
 	"\rSERVICE_PROXY\x10\x03\x12\x13\n" +
 	"\x0fSERVICE_MONITOR\x10\x04\x12\x10\n" +
-	"\fSERVICE_ETCD\x10\x05:N\n" +
+	"\fSERVICE_ETCD\x10\x05\x12\x14\n" +
+	"\x10SERVICE_LISTENER\x10\x06:N\n" +
 	"\x06access\x12\x1e.google.protobuf.MethodOptions\x18\xf4\x93\x03 \x01(\v2\x14.firebreak.v1.AccessR\x06accessBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (

@@ -107,6 +107,9 @@ type Engagement struct {
 	Windows       []*Window            `protobuf:"bytes,16,rep,name=windows,proto3" json:"windows,omitempty"`
 	HoldTimeout   *durationpb.Duration `protobuf:"bytes,17,opt,name=hold_timeout,json=holdTimeout,proto3" json:"hold_timeout,omitempty"`
 	Tls           *TLSTerms            `protobuf:"bytes,18,opt,name=tls,proto3" json:"tls,omitempty"`
+	Replicas      []*ReplicaSpec       `protobuf:"bytes,19,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	Services      []*ServiceSpec       `protobuf:"bytes,20,rep,name=services,proto3" json:"services,omitempty"`
+	Staging       *Staging             `protobuf:"bytes,21,opt,name=staging,proto3" json:"staging,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -267,6 +270,27 @@ func (x *Engagement) GetTls() *TLSTerms {
 	return nil
 }
 
+func (x *Engagement) GetReplicas() []*ReplicaSpec {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
+func (x *Engagement) GetServices() []*ServiceSpec {
+	if x != nil {
+		return x.Services
+	}
+	return nil
+}
+
+func (x *Engagement) GetStaging() *Staging {
+	if x != nil {
+		return x.Staging
+	}
+	return nil
+}
+
 // Scope holds rules in their canonical spelling. Exclusions always win.
 type Scope struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -337,7 +361,12 @@ type EngagementFile struct {
 	// Only used to name the place of an error. The server opens no file.
 	Filename string `protobuf:"bytes,2,opt,name=filename,proto3" json:"filename,omitempty"`
 	// The contents of the file that scope.file names. At most 8 MiB.
-	ScopeFile     []byte `protobuf:"bytes,3,opt,name=scope_file,json=scopeFile,proto3,oneof" json:"scope_file,omitempty"`
+	ScopeFile []byte `protobuf:"bytes,3,opt,name=scope_file,json=scopeFile,proto3,oneof" json:"scope_file,omitempty"`
+	// The contents of the other files that it names, by those names: a Compose file, and the documents of
+	// virtual services.
+	Files map[string][]byte `protobuf:"bytes,4,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// By replica: the template that the client has built from its image and its files.
+	Templates     map[string]string `protobuf:"bytes,5,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -389,6 +418,20 @@ func (x *EngagementFile) GetFilename() string {
 func (x *EngagementFile) GetScopeFile() []byte {
 	if x != nil {
 		return x.ScopeFile
+	}
+	return nil
+}
+
+func (x *EngagementFile) GetFiles() map[string][]byte {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *EngagementFile) GetTemplates() map[string]string {
+	if x != nil {
+		return x.Templates
 	}
 	return nil
 }
@@ -856,7 +899,7 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/hold.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa5\x06\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/hold.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc4\a\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -879,18 +922,30 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x06grants\x18\x0f \x03(\v2\x13.firebreak.v1.GrantR\x06grants\x12.\n" +
 	"\awindows\x18\x10 \x03(\v2\x14.firebreak.v1.WindowR\awindows\x12<\n" +
 	"\fhold_timeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vholdTimeout\x12(\n" +
-	"\x03tls\x18\x12 \x01(\v2\x16.firebreak.v1.TLSTermsR\x03tls\"Y\n" +
+	"\x03tls\x18\x12 \x01(\v2\x16.firebreak.v1.TLSTermsR\x03tls\x125\n" +
+	"\breplicas\x18\x13 \x03(\v2\x19.firebreak.v1.ReplicaSpecR\breplicas\x125\n" +
+	"\bservices\x18\x14 \x03(\v2\x19.firebreak.v1.ServiceSpecR\bservices\x12/\n" +
+	"\astaging\x18\x15 \x01(\v2\x15.firebreak.v1.StagingR\astaging\"Y\n" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
-	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\x95\x01\n" +
+	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xad\x03\n" +
 	"\x0eEngagementFile\x12\x1e\n" +
 	"\x04text\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05(\x80\x80\x80\x01R\x04text\x12$\n" +
 	"\bfilename\x18\x02 \x01(\tB\b\xbaH\x05r\x03(\x80 R\bfilename\x12.\n" +
 	"\n" +
 	"scope_file\x18\x03 \x01(\fB\n" +
-	"\xbaH\az\x05\x18\x80\x80\x80\x04H\x00R\tscopeFile\x88\x01\x01B\r\n" +
+	"\xbaH\az\x05\x18\x80\x80\x80\x04H\x00R\tscopeFile\x88\x01\x01\x12H\n" +
+	"\x05files\x18\x04 \x03(\v2'.firebreak.v1.EngagementFile.FilesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\x05files\x12T\n" +
+	"\ttemplates\x18\x05 \x03(\v2+.firebreak.v1.EngagementFile.TemplatesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\ttemplates\x1a8\n" +
+	"\n" +
+	"FilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\x1a<\n" +
+	"\x0eTemplatesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\r\n" +
 	"\v_scope_file\"S\n" +
 	"\x17CreateEngagementRequest\x128\n" +
 	"\x04file\x18\x01 \x01(\v2\x1c.firebreak.v1.EngagementFileB\x06\xbaH\x03\xc8\x01\x01R\x04file\"T\n" +
@@ -956,7 +1011,7 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
@@ -972,49 +1027,59 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*GetEngagementResponse)(nil),    // 11: firebreak.v1.GetEngagementResponse
 	(*ListEngagementsRequest)(nil),   // 12: firebreak.v1.ListEngagementsRequest
 	(*ListEngagementsResponse)(nil),  // 13: firebreak.v1.ListEngagementsResponse
-	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
-	(*Channel)(nil),                  // 15: firebreak.v1.Channel
-	(*Limits)(nil),                   // 16: firebreak.v1.Limits
-	(*Credential)(nil),               // 17: firebreak.v1.Credential
-	(*Grant)(nil),                    // 18: firebreak.v1.Grant
-	(*Window)(nil),                   // 19: firebreak.v1.Window
-	(*durationpb.Duration)(nil),      // 20: google.protobuf.Duration
-	(*TLSTerms)(nil),                 // 21: firebreak.v1.TLSTerms
+	nil,                              // 14: firebreak.v1.EngagementFile.FilesEntry
+	nil,                              // 15: firebreak.v1.EngagementFile.TemplatesEntry
+	(*timestamppb.Timestamp)(nil),    // 16: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 17: firebreak.v1.Channel
+	(*Limits)(nil),                   // 18: firebreak.v1.Limits
+	(*Credential)(nil),               // 19: firebreak.v1.Credential
+	(*Grant)(nil),                    // 20: firebreak.v1.Grant
+	(*Window)(nil),                   // 21: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 22: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 23: firebreak.v1.TLSTerms
+	(*ReplicaSpec)(nil),              // 24: firebreak.v1.ReplicaSpec
+	(*ServiceSpec)(nil),              // 25: firebreak.v1.ServiceSpec
+	(*Staging)(nil),                  // 26: firebreak.v1.Staging
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
 	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	14, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	14, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	15, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
-	16, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
-	17, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
-	18, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
-	19, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
-	20, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
-	21, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
-	3,  // 11: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 12: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	3,  // 13: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 14: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 15: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 16: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 17: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	4,  // 18: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 19: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 20: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	10, // 21: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 22: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 23: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 24: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 25: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 26: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 27: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	23, // [23:28] is the sub-list for method output_type
-	18, // [18:23] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	16, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	16, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	17, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	18, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	19, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	20, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	21, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	22, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	23, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	24, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
+	25, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
+	26, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
+	14, // 14: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
+	15, // 15: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
+	3,  // 16: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 17: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	3,  // 18: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 19: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 20: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 21: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 22: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	4,  // 23: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	6,  // 24: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	8,  // 25: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	10, // 26: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	12, // 27: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 28: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 29: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 30: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 31: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 32: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	28, // [28:33] is the sub-list for method output_type
+	23, // [23:28] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -1024,6 +1089,7 @@ func file_firebreak_v1_engagement_proto_init() {
 	}
 	file_firebreak_v1_access_proto_init()
 	file_firebreak_v1_hold_proto_init()
+	file_firebreak_v1_target_proto_init()
 	file_firebreak_v1_terms_proto_init()
 	file_firebreak_v1_engagement_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
@@ -1032,7 +1098,7 @@ func file_firebreak_v1_engagement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

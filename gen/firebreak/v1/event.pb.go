@@ -102,6 +102,10 @@ type Event struct {
 	// How many attempts it stands for. Above 1, it is a summary.
 	Count  uint64  `protobuf:"varint,16,opt,name=count,proto3" json:"count,omitempty"`
 	Bodies []*Body `protobuf:"bytes,17,rep,name=bodies,proto3" json:"bodies,omitempty"`
+	// Set if sandbox is a replica's VM: its name.
+	Replica string `protobuf:"bytes,18,opt,name=replica,proto3" json:"replica,omitempty"`
+	// For a replica's traffic: the ids of the exchanges that it was serving at the time, the latest first.
+	Serving []string `protobuf:"bytes,19,rep,name=serving,proto3" json:"serving,omitempty"`
 	// Types that are valid to be assigned to Detail:
 	//
 	//	*Event_Flow
@@ -263,6 +267,20 @@ func (x *Event) GetCount() uint64 {
 func (x *Event) GetBodies() []*Body {
 	if x != nil {
 		return x.Bodies
+	}
+	return nil
+}
+
+func (x *Event) GetReplica() string {
+	if x != nil {
+		return x.Replica
+	}
+	return ""
+}
+
+func (x *Event) GetServing() []string {
+	if x != nil {
+		return x.Serving
 	}
 	return nil
 }
@@ -1585,7 +1603,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\a\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\b\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -1606,7 +1624,9 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x06reason\x18\x0e \x01(\tR\x06reason\x12%\n" +
 	"\x0epolicy_version\x18\x0f \x01(\rR\rpolicyVersion\x12\x14\n" +
 	"\x05count\x18\x10 \x01(\x04R\x05count\x12*\n" +
-	"\x06bodies\x18\x11 \x03(\v2\x12.firebreak.v1.BodyR\x06bodies\x12.\n" +
+	"\x06bodies\x18\x11 \x03(\v2\x12.firebreak.v1.BodyR\x06bodies\x12\x18\n" +
+	"\areplica\x18\x12 \x01(\tR\areplica\x12\x18\n" +
+	"\aserving\x18\x13 \x03(\tR\aserving\x12.\n" +
 	"\x04flow\x18\x14 \x01(\v2\x18.firebreak.v1.FlowDetailH\x00R\x04flow\x12+\n" +
 	"\x03dns\x18\x15 \x01(\v2\x17.firebreak.v1.DNSDetailH\x00R\x03dns\x127\n" +
 	"\acommand\x18\x16 \x01(\v2\x1b.firebreak.v1.CommandDetailH\x00R\acommand\x12.\n" +

@@ -237,7 +237,9 @@ type Sandbox struct {
 	// Which of the engagement's credentials are its own.
 	Identity string `protobuf:"bytes,21,opt,name=identity,proto3" json:"identity,omitempty"`
 	// Its packets go into the evidence.
-	Capture       bool `protobuf:"varint,22,opt,name=capture,proto3" json:"capture,omitempty"`
+	Capture bool `protobuf:"varint,22,opt,name=capture,proto3" json:"capture,omitempty"`
+	// Set if it is no sandbox, but the VM of the replica with this name.
+	Replica       string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -424,6 +426,13 @@ func (x *Sandbox) GetCapture() bool {
 		return x.Capture
 	}
 	return false
+}
+
+func (x *Sandbox) GetReplica() string {
+	if x != nil {
+		return x.Replica
+	}
+	return ""
 }
 
 // Placement says which hosts to use.
@@ -1560,7 +1569,7 @@ var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x92\a\n" +
+	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xac\a\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1591,7 +1600,8 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\vhibernation\x18\x13 \x01(\tR\vhibernation\x12\x0e\n" +
 	"\x02vm\x18\x14 \x01(\tR\x02vm\x12\x1a\n" +
 	"\bidentity\x18\x15 \x01(\tR\bidentity\x12\x18\n" +
-	"\acapture\x18\x16 \x01(\bR\acapture\x1a;\n" +
+	"\acapture\x18\x16 \x01(\bR\acapture\x12\x18\n" +
+	"\areplica\x18\x17 \x01(\tR\areplica\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +

@@ -30,6 +30,7 @@ type Template struct {
 	Cpus          uint32                 `protobuf:"varint,3,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	MemoryMib     uint32                 `protobuf:"varint,4,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
 	DiskMib       uint32                 `protobuf:"varint,5,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	Config        *ImageConfig           `protobuf:"bytes,6,opt,name=config,proto3" json:"config,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -99,6 +100,92 @@ func (x *Template) GetDiskMib() uint32 {
 	return 0
 }
 
+func (x *Template) GetConfig() *ImageConfig {
+	if x != nil {
+		return x.Config
+	}
+	return nil
+}
+
+// ImageConfig is how an image's programs are run.
+type ImageConfig struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// These three are the defaults of every command.
+	User      string            `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	Env       map[string]string `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Directory string            `protobuf:"bytes,3,opt,name=directory,proto3" json:"directory,omitempty"`
+	// These two, joined, are started in each new VM.
+	Entrypoint    []string `protobuf:"bytes,4,rep,name=entrypoint,proto3" json:"entrypoint,omitempty"`
+	Command       []string `protobuf:"bytes,5,rep,name=command,proto3" json:"command,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImageConfig) Reset() {
+	*x = ImageConfig{}
+	mi := &file_firebreak_v1_template_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImageConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImageConfig) ProtoMessage() {}
+
+func (x *ImageConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_template_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImageConfig.ProtoReflect.Descriptor instead.
+func (*ImageConfig) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *ImageConfig) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ImageConfig) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *ImageConfig) GetDirectory() string {
+	if x != nil {
+		return x.Directory
+	}
+	return ""
+}
+
+func (x *ImageConfig) GetEntrypoint() []string {
+	if x != nil {
+		return x.Entrypoint
+	}
+	return nil
+}
+
+func (x *ImageConfig) GetCommand() []string {
+	if x != nil {
+		return x.Command
+	}
+	return nil
+}
+
 type CreateTemplateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -113,7 +200,7 @@ type CreateTemplateRequest struct {
 
 func (x *CreateTemplateRequest) Reset() {
 	*x = CreateTemplateRequest{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[1]
+	mi := &file_firebreak_v1_template_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -125,7 +212,7 @@ func (x *CreateTemplateRequest) String() string {
 func (*CreateTemplateRequest) ProtoMessage() {}
 
 func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[1]
+	mi := &file_firebreak_v1_template_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -138,7 +225,7 @@ func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTemplateRequest.ProtoReflect.Descriptor instead.
 func (*CreateTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *CreateTemplateRequest) GetName() string {
@@ -185,7 +272,7 @@ type CreateTemplateResponse struct {
 
 func (x *CreateTemplateResponse) Reset() {
 	*x = CreateTemplateResponse{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[2]
+	mi := &file_firebreak_v1_template_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -197,7 +284,7 @@ func (x *CreateTemplateResponse) String() string {
 func (*CreateTemplateResponse) ProtoMessage() {}
 
 func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[2]
+	mi := &file_firebreak_v1_template_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -210,7 +297,7 @@ func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTemplateResponse.ProtoReflect.Descriptor instead.
 func (*CreateTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateTemplateResponse) GetTemplate() *Template {
@@ -232,7 +319,7 @@ type ListTemplatesRequest struct {
 
 func (x *ListTemplatesRequest) Reset() {
 	*x = ListTemplatesRequest{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[3]
+	mi := &file_firebreak_v1_template_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -244,7 +331,7 @@ func (x *ListTemplatesRequest) String() string {
 func (*ListTemplatesRequest) ProtoMessage() {}
 
 func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[3]
+	mi := &file_firebreak_v1_template_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -257,7 +344,7 @@ func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesRequest.ProtoReflect.Descriptor instead.
 func (*ListTemplatesRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ListTemplatesRequest) GetPageSize() uint32 {
@@ -285,7 +372,7 @@ type ListTemplatesResponse struct {
 
 func (x *ListTemplatesResponse) Reset() {
 	*x = ListTemplatesResponse{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[4]
+	mi := &file_firebreak_v1_template_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -297,7 +384,7 @@ func (x *ListTemplatesResponse) String() string {
 func (*ListTemplatesResponse) ProtoMessage() {}
 
 func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[4]
+	mi := &file_firebreak_v1_template_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -310,7 +397,7 @@ func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesResponse.ProtoReflect.Descriptor instead.
 func (*ListTemplatesResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListTemplatesResponse) GetTemplates() []*Template {
@@ -336,7 +423,7 @@ type DeleteTemplateRequest struct {
 
 func (x *DeleteTemplateRequest) Reset() {
 	*x = DeleteTemplateRequest{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[5]
+	mi := &file_firebreak_v1_template_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -348,7 +435,7 @@ func (x *DeleteTemplateRequest) String() string {
 func (*DeleteTemplateRequest) ProtoMessage() {}
 
 func (x *DeleteTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[5]
+	mi := &file_firebreak_v1_template_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -361,7 +448,7 @@ func (x *DeleteTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTemplateRequest.ProtoReflect.Descriptor instead.
 func (*DeleteTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DeleteTemplateRequest) GetName() string {
@@ -379,7 +466,7 @@ type DeleteTemplateResponse struct {
 
 func (x *DeleteTemplateResponse) Reset() {
 	*x = DeleteTemplateResponse{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[6]
+	mi := &file_firebreak_v1_template_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -391,7 +478,7 @@ func (x *DeleteTemplateResponse) String() string {
 func (*DeleteTemplateResponse) ProtoMessage() {}
 
 func (x *DeleteTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[6]
+	mi := &file_firebreak_v1_template_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -404,21 +491,33 @@ func (x *DeleteTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTemplateResponse.ProtoReflect.Descriptor instead.
 func (*DeleteTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{7}
 }
 
 var File_firebreak_v1_template_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_template_proto_rawDesc = "" +
 	"\n" +
-	"\x1bfirebreak/v1/template.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\x82\x01\n" +
+	"\x1bfirebreak/v1/template.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xb5\x01\n" +
 	"\bTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12\x12\n" +
 	"\x04cpus\x18\x03 \x01(\rR\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x04 \x01(\rR\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x05 \x01(\rR\adiskMib\"\x94\x02\n" +
+	"\bdisk_mib\x18\x05 \x01(\rR\adiskMib\x121\n" +
+	"\x06config\x18\x06 \x01(\v2\x19.firebreak.v1.ImageConfigR\x06config\"\xe7\x01\n" +
+	"\vImageConfig\x12\x12\n" +
+	"\x04user\x18\x01 \x01(\tR\x04user\x124\n" +
+	"\x03env\x18\x02 \x03(\v2\".firebreak.v1.ImageConfig.EnvEntryR\x03env\x12\x1c\n" +
+	"\tdirectory\x18\x03 \x01(\tR\tdirectory\x12\x1e\n" +
+	"\n" +
+	"entrypoint\x18\x04 \x03(\tR\n" +
+	"entrypoint\x12\x18\n" +
+	"\acommand\x18\x05 \x03(\tR\acommand\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x94\x02\n" +
 	"\x15CreateTemplateRequest\x12?\n" +
 	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\x12B\n" +
 	"\x04from\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x04from\x12\x1b\n" +
@@ -459,30 +558,34 @@ func file_firebreak_v1_template_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_template_proto_rawDescData
 }
 
-var file_firebreak_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_firebreak_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_firebreak_v1_template_proto_goTypes = []any{
 	(*Template)(nil),               // 0: firebreak.v1.Template
-	(*CreateTemplateRequest)(nil),  // 1: firebreak.v1.CreateTemplateRequest
-	(*CreateTemplateResponse)(nil), // 2: firebreak.v1.CreateTemplateResponse
-	(*ListTemplatesRequest)(nil),   // 3: firebreak.v1.ListTemplatesRequest
-	(*ListTemplatesResponse)(nil),  // 4: firebreak.v1.ListTemplatesResponse
-	(*DeleteTemplateRequest)(nil),  // 5: firebreak.v1.DeleteTemplateRequest
-	(*DeleteTemplateResponse)(nil), // 6: firebreak.v1.DeleteTemplateResponse
+	(*ImageConfig)(nil),            // 1: firebreak.v1.ImageConfig
+	(*CreateTemplateRequest)(nil),  // 2: firebreak.v1.CreateTemplateRequest
+	(*CreateTemplateResponse)(nil), // 3: firebreak.v1.CreateTemplateResponse
+	(*ListTemplatesRequest)(nil),   // 4: firebreak.v1.ListTemplatesRequest
+	(*ListTemplatesResponse)(nil),  // 5: firebreak.v1.ListTemplatesResponse
+	(*DeleteTemplateRequest)(nil),  // 6: firebreak.v1.DeleteTemplateRequest
+	(*DeleteTemplateResponse)(nil), // 7: firebreak.v1.DeleteTemplateResponse
+	nil,                            // 8: firebreak.v1.ImageConfig.EnvEntry
 }
 var file_firebreak_v1_template_proto_depIdxs = []int32{
-	0, // 0: firebreak.v1.CreateTemplateResponse.template:type_name -> firebreak.v1.Template
-	0, // 1: firebreak.v1.ListTemplatesResponse.templates:type_name -> firebreak.v1.Template
-	1, // 2: firebreak.v1.TemplateService.CreateTemplate:input_type -> firebreak.v1.CreateTemplateRequest
-	3, // 3: firebreak.v1.TemplateService.ListTemplates:input_type -> firebreak.v1.ListTemplatesRequest
-	5, // 4: firebreak.v1.TemplateService.DeleteTemplate:input_type -> firebreak.v1.DeleteTemplateRequest
-	2, // 5: firebreak.v1.TemplateService.CreateTemplate:output_type -> firebreak.v1.CreateTemplateResponse
-	4, // 6: firebreak.v1.TemplateService.ListTemplates:output_type -> firebreak.v1.ListTemplatesResponse
-	6, // 7: firebreak.v1.TemplateService.DeleteTemplate:output_type -> firebreak.v1.DeleteTemplateResponse
-	5, // [5:8] is the sub-list for method output_type
-	2, // [2:5] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	1, // 0: firebreak.v1.Template.config:type_name -> firebreak.v1.ImageConfig
+	8, // 1: firebreak.v1.ImageConfig.env:type_name -> firebreak.v1.ImageConfig.EnvEntry
+	0, // 2: firebreak.v1.CreateTemplateResponse.template:type_name -> firebreak.v1.Template
+	0, // 3: firebreak.v1.ListTemplatesResponse.templates:type_name -> firebreak.v1.Template
+	2, // 4: firebreak.v1.TemplateService.CreateTemplate:input_type -> firebreak.v1.CreateTemplateRequest
+	4, // 5: firebreak.v1.TemplateService.ListTemplates:input_type -> firebreak.v1.ListTemplatesRequest
+	6, // 6: firebreak.v1.TemplateService.DeleteTemplate:input_type -> firebreak.v1.DeleteTemplateRequest
+	3, // 7: firebreak.v1.TemplateService.CreateTemplate:output_type -> firebreak.v1.CreateTemplateResponse
+	5, // 8: firebreak.v1.TemplateService.ListTemplates:output_type -> firebreak.v1.ListTemplatesResponse
+	7, // 9: firebreak.v1.TemplateService.DeleteTemplate:output_type -> firebreak.v1.DeleteTemplateResponse
+	7, // [7:10] is the sub-list for method output_type
+	4, // [4:7] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_template_proto_init() }
@@ -497,7 +600,7 @@ func file_firebreak_v1_template_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_template_proto_rawDesc), len(file_firebreak_v1_template_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -25,13 +25,17 @@ const (
 // Attachment goes over the proxy's Unix socket together with a VM's packet socket, and is the
 // VM's identity from then on.
 type Attachment struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Engagement    string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
-	Branch        string                 `protobuf:"bytes,3,opt,name=branch,proto3" json:"branch,omitempty"`
-	Sandbox       string                 `protobuf:"bytes,4,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Identity      string                 `protobuf:"bytes,5,opt,name=identity,proto3" json:"identity,omitempty"`
-	Capture       bool                   `protobuf:"varint,6,opt,name=capture,proto3" json:"capture,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Tenant     string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Engagement string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	Branch     string                 `protobuf:"bytes,3,opt,name=branch,proto3" json:"branch,omitempty"`
+	Sandbox    string                 `protobuf:"bytes,4,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Identity   string                 `protobuf:"bytes,5,opt,name=identity,proto3" json:"identity,omitempty"`
+	Capture    bool                   `protobuf:"varint,6,opt,name=capture,proto3" json:"capture,omitempty"`
+	// The name of the replica that it is, if it is one.
+	Replica string `protobuf:"bytes,7,opt,name=replica,proto3" json:"replica,omitempty"`
+	// Its ancestors, as in Sandbox.
+	Lineage       []string `protobuf:"bytes,8,rep,name=lineage,proto3" json:"lineage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -106,6 +110,20 @@ func (x *Attachment) GetCapture() bool {
 		return x.Capture
 	}
 	return false
+}
+
+func (x *Attachment) GetReplica() string {
+	if x != nil {
+		return x.Replica
+	}
+	return ""
+}
+
+func (x *Attachment) GetLineage() []string {
+	if x != nil {
+		return x.Lineage
+	}
+	return nil
 }
 
 type OpenTallyRequest struct {
@@ -400,7 +418,7 @@ var File_firebreak_mesh_v1_proxy_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_proxy_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/proxy.proto\x12\x11firebreak.mesh.v1\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\"\xac\x01\n" +
+	"\x1dfirebreak/mesh/v1/proxy.proto\x12\x11firebreak.mesh.v1\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\"\xe0\x01\n" +
 	"\n" +
 	"Attachment\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -410,7 +428,9 @@ const file_firebreak_mesh_v1_proxy_proto_rawDesc = "" +
 	"\x06branch\x18\x03 \x01(\tR\x06branch\x12\x18\n" +
 	"\asandbox\x18\x04 \x01(\tR\asandbox\x12\x1a\n" +
 	"\bidentity\x18\x05 \x01(\tR\bidentity\x12\x18\n" +
-	"\acapture\x18\x06 \x01(\bR\acapture\"F\n" +
+	"\acapture\x18\x06 \x01(\bR\acapture\x12\x18\n" +
+	"\areplica\x18\a \x01(\tR\areplica\x12\x18\n" +
+	"\alineage\x18\b \x03(\tR\alineage\"F\n" +
 	"\x10OpenTallyRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x18\n" +
 	"\acommand\x18\x02 \x01(\tR\acommand\"\x13\n" +

@@ -458,6 +458,158 @@ func (x *MemberRecord) GetAddresses() []string {
 	return nil
 }
 
+// ListenerRecord says where the listener is.
+type ListenerRecord struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// The domain under which targets outside Firebreak reach it, if it faces a network.
+	Domain        string `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListenerRecord) Reset() {
+	*x = ListenerRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListenerRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListenerRecord) ProtoMessage() {}
+
+func (x *ListenerRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListenerRecord.ProtoReflect.Descriptor instead.
+func (*ListenerRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ListenerRecord) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *ListenerRecord) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+// Route says which VM is a replica in a branch. Proxies follow it.
+type Route struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Node          string                 `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Route) Reset() {
+	*x = Route{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Route) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Route) ProtoMessage() {}
+
+func (x *Route) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Route.ProtoReflect.Descriptor instead.
+func (*Route) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Route) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *Route) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+// ProxyRecord says where a host's proxy takes tunnels.
+type ProxyRecord struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProxyRecord) Reset() {
+	*x = ProxyRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProxyRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProxyRecord) ProtoMessage() {}
+
+func (x *ProxyRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProxyRecord.ProtoReflect.Descriptor instead.
+func (*ProxyRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ProxyRecord) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
 // Claim lets one VM exist on a host, and reserves its capacity. A host destroys a VM that has none.
 // A sandbox has one while it runs, and a second while it is being rolled back.
 type Claim struct {
@@ -478,7 +630,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -490,7 +642,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -503,7 +655,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Claim) GetNode() string {
@@ -579,7 +731,7 @@ type Start struct {
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[6]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -591,7 +743,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[6]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -604,7 +756,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Start) GetSnapshot() string {
@@ -691,7 +843,7 @@ type SnapshotRecord struct {
 
 func (x *SnapshotRecord) Reset() {
 	*x = SnapshotRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[7]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -703,7 +855,7 @@ func (x *SnapshotRecord) String() string {
 func (*SnapshotRecord) ProtoMessage() {}
 
 func (x *SnapshotRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[7]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -716,7 +868,7 @@ func (x *SnapshotRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotRecord.ProtoReflect.Descriptor instead.
 func (*SnapshotRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SnapshotRecord) GetSnapshot() *v1.Snapshot {
@@ -794,7 +946,7 @@ type BakeRecord struct {
 
 func (x *BakeRecord) Reset() {
 	*x = BakeRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -806,7 +958,7 @@ func (x *BakeRecord) String() string {
 func (*BakeRecord) ProtoMessage() {}
 
 func (x *BakeRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -819,7 +971,7 @@ func (x *BakeRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BakeRecord.ProtoReflect.Descriptor instead.
 func (*BakeRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *BakeRecord) GetSnapshot() *SnapshotRef {
@@ -856,7 +1008,7 @@ type ExitRecord struct {
 
 func (x *ExitRecord) Reset() {
 	*x = ExitRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[9]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -868,7 +1020,7 @@ func (x *ExitRecord) String() string {
 func (*ExitRecord) ProtoMessage() {}
 
 func (x *ExitRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[9]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -881,7 +1033,7 @@ func (x *ExitRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExitRecord.ProtoReflect.Descriptor instead.
 func (*ExitRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ExitRecord) GetTenant() string {
@@ -954,7 +1106,7 @@ type VMRecord struct {
 
 func (x *VMRecord) Reset() {
 	*x = VMRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[10]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -966,7 +1118,7 @@ func (x *VMRecord) String() string {
 func (*VMRecord) ProtoMessage() {}
 
 func (x *VMRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[10]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -979,7 +1131,7 @@ func (x *VMRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMRecord.ProtoReflect.Descriptor instead.
 func (*VMRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *VMRecord) GetFormat() uint32 {
@@ -1021,7 +1173,7 @@ type SecretRecord struct {
 
 func (x *SecretRecord) Reset() {
 	*x = SecretRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1033,7 +1185,7 @@ func (x *SecretRecord) String() string {
 func (*SecretRecord) ProtoMessage() {}
 
 func (x *SecretRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1046,7 +1198,7 @@ func (x *SecretRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SecretRecord.ProtoReflect.Descriptor instead.
 func (*SecretRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SecretRecord) GetSecret() *v1.Secret {
@@ -1074,7 +1226,7 @@ type AuthorityRecord struct {
 
 func (x *AuthorityRecord) Reset() {
 	*x = AuthorityRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1238,7 @@ func (x *AuthorityRecord) String() string {
 func (*AuthorityRecord) ProtoMessage() {}
 
 func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1251,7 @@ func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthorityRecord.ProtoReflect.Descriptor instead.
 func (*AuthorityRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *AuthorityRecord) GetCertificate() []byte {
@@ -1130,7 +1282,7 @@ type Docket struct {
 
 func (x *Docket) Reset() {
 	*x = Docket{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1142,7 +1294,7 @@ func (x *Docket) String() string {
 func (*Docket) ProtoMessage() {}
 
 func (x *Docket) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1155,7 +1307,7 @@ func (x *Docket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Docket.ProtoReflect.Descriptor instead.
 func (*Docket) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Docket) GetPending() map[string]*PendingHold {
@@ -1189,7 +1341,7 @@ type PendingHold struct {
 
 func (x *PendingHold) Reset() {
 	*x = PendingHold{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1201,7 +1353,7 @@ func (x *PendingHold) String() string {
 func (*PendingHold) ProtoMessage() {}
 
 func (x *PendingHold) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1214,7 +1366,7 @@ func (x *PendingHold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PendingHold.ProtoReflect.Descriptor instead.
 func (*PendingHold) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PendingHold) GetId() string {
@@ -1244,7 +1396,7 @@ type HoldContent struct {
 
 func (x *HoldContent) Reset() {
 	*x = HoldContent{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1256,7 +1408,7 @@ func (x *HoldContent) String() string {
 func (*HoldContent) ProtoMessage() {}
 
 func (x *HoldContent) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1269,7 +1421,7 @@ func (x *HoldContent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldContent.ProtoReflect.Descriptor instead.
 func (*HoldContent) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *HoldContent) GetEngagement() string {
@@ -1315,7 +1467,7 @@ type Ledger struct {
 
 func (x *Ledger) Reset() {
 	*x = Ledger{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1327,7 +1479,7 @@ func (x *Ledger) String() string {
 func (*Ledger) ProtoMessage() {}
 
 func (x *Ledger) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1340,7 +1492,7 @@ func (x *Ledger) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ledger.ProtoReflect.Descriptor instead.
 func (*Ledger) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Ledger) GetReleased() map[string]uint64 {
@@ -1404,7 +1556,15 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x04lost\x18\x03 \x01(\bR\x04lost\x12\x18\n" +
 	"\aremoved\x18\x04 \x01(\bR\aremoved\",\n" +
 	"\fMemberRecord\x12\x1c\n" +
-	"\taddresses\x18\x01 \x03(\tR\taddresses\"\xd5\x01\n" +
+	"\taddresses\x18\x01 \x03(\tR\taddresses\"B\n" +
+	"\x0eListenerRecord\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\"5\n" +
+	"\x05Route\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\"'\n" +
+	"\vProxyRecord\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\"\xd5\x01\n" +
 	"\x05Claim\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n" +
@@ -1514,7 +1674,7 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
 	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
@@ -1522,63 +1682,66 @@ var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(*NodeRecord)(nil),            // 3: firebreak.mesh.v1.NodeRecord
 	(*HostRecord)(nil),            // 4: firebreak.mesh.v1.HostRecord
 	(*MemberRecord)(nil),          // 5: firebreak.mesh.v1.MemberRecord
-	(*Claim)(nil),                 // 6: firebreak.mesh.v1.Claim
-	(*Start)(nil),                 // 7: firebreak.mesh.v1.Start
-	(*SnapshotRecord)(nil),        // 8: firebreak.mesh.v1.SnapshotRecord
-	(*BakeRecord)(nil),            // 9: firebreak.mesh.v1.BakeRecord
-	(*ExitRecord)(nil),            // 10: firebreak.mesh.v1.ExitRecord
-	(*VMRecord)(nil),              // 11: firebreak.mesh.v1.VMRecord
-	(*SecretRecord)(nil),          // 12: firebreak.mesh.v1.SecretRecord
-	(*AuthorityRecord)(nil),       // 13: firebreak.mesh.v1.AuthorityRecord
-	(*Docket)(nil),                // 14: firebreak.mesh.v1.Docket
-	(*PendingHold)(nil),           // 15: firebreak.mesh.v1.PendingHold
-	(*HoldContent)(nil),           // 16: firebreak.mesh.v1.HoldContent
-	(*Ledger)(nil),                // 17: firebreak.mesh.v1.Ledger
-	nil,                           // 18: firebreak.mesh.v1.NodeRecord.LabelsEntry
-	nil,                           // 19: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	nil,                           // 20: firebreak.mesh.v1.Docket.PendingEntry
-	nil,                           // 21: firebreak.mesh.v1.Ledger.ReleasedEntry
-	nil,                           // 22: firebreak.mesh.v1.Ledger.EgressEntry
-	nil,                           // 23: firebreak.mesh.v1.Ledger.BookedEntry
-	(*v1.Token)(nil),              // 24: firebreak.v1.Token
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
-	(v1.Isolation)(0),             // 26: firebreak.v1.Isolation
-	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
-	(*v1.Template)(nil),           // 28: firebreak.v1.Template
-	(v1.SandboxState)(0),          // 29: firebreak.v1.SandboxState
-	(*v1.Snapshot)(nil),           // 30: firebreak.v1.Snapshot
-	(*SnapshotRef)(nil),           // 31: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 32: firebreak.v1.Sandbox
-	(*v1.Secret)(nil),             // 33: firebreak.v1.Secret
-	(*v1.Grant)(nil),              // 34: firebreak.v1.Grant
+	(*ListenerRecord)(nil),        // 6: firebreak.mesh.v1.ListenerRecord
+	(*Route)(nil),                 // 7: firebreak.mesh.v1.Route
+	(*ProxyRecord)(nil),           // 8: firebreak.mesh.v1.ProxyRecord
+	(*Claim)(nil),                 // 9: firebreak.mesh.v1.Claim
+	(*Start)(nil),                 // 10: firebreak.mesh.v1.Start
+	(*SnapshotRecord)(nil),        // 11: firebreak.mesh.v1.SnapshotRecord
+	(*BakeRecord)(nil),            // 12: firebreak.mesh.v1.BakeRecord
+	(*ExitRecord)(nil),            // 13: firebreak.mesh.v1.ExitRecord
+	(*VMRecord)(nil),              // 14: firebreak.mesh.v1.VMRecord
+	(*SecretRecord)(nil),          // 15: firebreak.mesh.v1.SecretRecord
+	(*AuthorityRecord)(nil),       // 16: firebreak.mesh.v1.AuthorityRecord
+	(*Docket)(nil),                // 17: firebreak.mesh.v1.Docket
+	(*PendingHold)(nil),           // 18: firebreak.mesh.v1.PendingHold
+	(*HoldContent)(nil),           // 19: firebreak.mesh.v1.HoldContent
+	(*Ledger)(nil),                // 20: firebreak.mesh.v1.Ledger
+	nil,                           // 21: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 22: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	nil,                           // 23: firebreak.mesh.v1.Docket.PendingEntry
+	nil,                           // 24: firebreak.mesh.v1.Ledger.ReleasedEntry
+	nil,                           // 25: firebreak.mesh.v1.Ledger.EgressEntry
+	nil,                           // 26: firebreak.mesh.v1.Ledger.BookedEntry
+	(*v1.Token)(nil),              // 27: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 28: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 29: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 30: google.protobuf.Duration
+	(*v1.Template)(nil),           // 31: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 32: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 33: firebreak.v1.Snapshot
+	(*SnapshotRef)(nil),           // 34: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 35: firebreak.v1.Sandbox
+	(*v1.Secret)(nil),             // 36: firebreak.v1.Secret
+	(*v1.Grant)(nil),              // 37: firebreak.v1.Grant
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	24, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	25, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
-	26, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	18, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
-	27, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	27, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	28, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	29, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	21, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	30, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
 	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
-	28, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
-	7,  // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
-	27, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
-	29, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
-	25, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
-	30, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	31, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	10, // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
+	30, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	32, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	28, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	33, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
 	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
-	28, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
-	19, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	31, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	32, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	28, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	33, // 18: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
-	20, // 19: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
-	34, // 20: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
-	25, // 21: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
-	21, // 22: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
-	22, // 23: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
-	23, // 24: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
-	15, // 25: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
+	31, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	22, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	34, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	35, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	31, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	36, // 18: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
+	23, // 19: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
+	37, // 20: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
+	28, // 21: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
+	24, // 22: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
+	25, // 23: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
+	26, // 24: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
+	18, // 25: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
 	26, // [26:26] is the sub-list for method output_type
 	26, // [26:26] is the sub-list for method input_type
 	26, // [26:26] is the sub-list for extension type_name
@@ -1598,7 +1761,7 @@ func file_firebreak_mesh_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
