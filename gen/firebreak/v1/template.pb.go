@@ -24,13 +24,18 @@ const (
 
 // Template is a read-only root image and a size. Each host boots it once and keeps the snapshot.
 type Template struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Image         string                 `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`
-	Cpus          uint32                 `protobuf:"varint,3,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	MemoryMib     uint32                 `protobuf:"varint,4,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
-	DiskMib       uint32                 `protobuf:"varint,5,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
-	Config        *ImageConfig           `protobuf:"bytes,6,opt,name=config,proto3" json:"config,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// "base", or the hexadecimal SHA-256 of a built image.
+	Image     string       `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`
+	Cpus      uint32       `protobuf:"varint,3,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	MemoryMib uint32       `protobuf:"varint,4,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
+	DiskMib   uint32       `protobuf:"varint,5,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	Config    *ImageConfig `protobuf:"bytes,6,opt,name=config,proto3" json:"config,omitempty"`
+	// In bytes. 0 for "base".
+	ImageSize uint64 `protobuf:"varint,7,opt,name=image_size,json=imageSize,proto3" json:"image_size,omitempty"`
+	// What its builder said that it was made from.
+	Source        string `protobuf:"bytes,8,opt,name=source,proto3" json:"source,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -105,6 +110,20 @@ func (x *Template) GetConfig() *ImageConfig {
 		return x.Config
 	}
 	return nil
+}
+
+func (x *Template) GetImageSize() uint64 {
+	if x != nil {
+		return x.ImageSize
+	}
+	return 0
+}
+
+func (x *Template) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
 }
 
 // ImageConfig is how an image's programs are run.
@@ -307,6 +326,411 @@ func (x *CreateTemplateResponse) GetTemplate() *Template {
 	return nil
 }
 
+type BuildTemplateRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Item:
+	//
+	//	*BuildTemplateRequest_Header
+	//	*BuildTemplateRequest_Data
+	Item          isBuildTemplateRequest_Item `protobuf_oneof:"item"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BuildTemplateRequest) Reset() {
+	*x = BuildTemplateRequest{}
+	mi := &file_firebreak_v1_template_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BuildTemplateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BuildTemplateRequest) ProtoMessage() {}
+
+func (x *BuildTemplateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_template_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BuildTemplateRequest.ProtoReflect.Descriptor instead.
+func (*BuildTemplateRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *BuildTemplateRequest) GetItem() isBuildTemplateRequest_Item {
+	if x != nil {
+		return x.Item
+	}
+	return nil
+}
+
+func (x *BuildTemplateRequest) GetHeader() *BuildTemplateHeader {
+	if x != nil {
+		if x, ok := x.Item.(*BuildTemplateRequest_Header); ok {
+			return x.Header
+		}
+	}
+	return nil
+}
+
+func (x *BuildTemplateRequest) GetData() []byte {
+	if x != nil {
+		if x, ok := x.Item.(*BuildTemplateRequest_Data); ok {
+			return x.Data
+		}
+	}
+	return nil
+}
+
+type isBuildTemplateRequest_Item interface {
+	isBuildTemplateRequest_Item()
+}
+
+type BuildTemplateRequest_Header struct {
+	Header *BuildTemplateHeader `protobuf:"bytes,1,opt,name=header,proto3,oneof"`
+}
+
+type BuildTemplateRequest_Data struct {
+	// The next piece of the tar.
+	Data []byte `protobuf:"bytes,2,opt,name=data,proto3,oneof"`
+}
+
+func (*BuildTemplateRequest_Header) isBuildTemplateRequest_Item() {}
+
+func (*BuildTemplateRequest_Data) isBuildTemplateRequest_Item() {}
+
+type BuildTemplateHeader struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Empty means that the tar is the whole image, with no whiteouts. Otherwise the tar, which may be
+	// left out, is laid over this template's image.
+	From string `protobuf:"bytes,2,opt,name=from,proto3" json:"from,omitempty"`
+	// With from, what is set here replaces that template's, env is added to its env, and an entrypoint
+	// drops its command.
+	Config *ImageConfig `protobuf:"bytes,3,opt,name=config,proto3" json:"config,omitempty"`
+	// A size left at 0 is that of from, or else of "base".
+	Cpus      uint32 `protobuf:"varint,4,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	MemoryMib uint32 `protobuf:"varint,5,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
+	DiskMib   uint32 `protobuf:"varint,6,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	// Debian packages for apt-get to install, each as NAME, NAME:ARCHITECTURE or NAME=VERSION.
+	Packages []string `protobuf:"bytes,7,rep,name=packages,proto3" json:"packages,omitempty"`
+	// Run in order in a VM, as root, after the tar and the packages.
+	Setup []*Argv `protobuf:"bytes,8,rep,name=setup,proto3" json:"setup,omitempty"`
+	// The engagement whose tooling channel the packages and commands use. Without one they have no network.
+	Engagement string `protobuf:"bytes,9,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// Take the place of a template with this name. Its sandboxes go on as they are.
+	Replace bool `protobuf:"varint,10,opt,name=replace,proto3" json:"replace,omitempty"`
+	// Such as an image's name and digest. It is only kept and shown.
+	Source        string `protobuf:"bytes,11,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BuildTemplateHeader) Reset() {
+	*x = BuildTemplateHeader{}
+	mi := &file_firebreak_v1_template_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BuildTemplateHeader) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BuildTemplateHeader) ProtoMessage() {}
+
+func (x *BuildTemplateHeader) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_template_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BuildTemplateHeader.ProtoReflect.Descriptor instead.
+func (*BuildTemplateHeader) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *BuildTemplateHeader) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *BuildTemplateHeader) GetFrom() string {
+	if x != nil {
+		return x.From
+	}
+	return ""
+}
+
+func (x *BuildTemplateHeader) GetConfig() *ImageConfig {
+	if x != nil {
+		return x.Config
+	}
+	return nil
+}
+
+func (x *BuildTemplateHeader) GetCpus() uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *BuildTemplateHeader) GetMemoryMib() uint32 {
+	if x != nil {
+		return x.MemoryMib
+	}
+	return 0
+}
+
+func (x *BuildTemplateHeader) GetDiskMib() uint32 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
+}
+
+func (x *BuildTemplateHeader) GetPackages() []string {
+	if x != nil {
+		return x.Packages
+	}
+	return nil
+}
+
+func (x *BuildTemplateHeader) GetSetup() []*Argv {
+	if x != nil {
+		return x.Setup
+	}
+	return nil
+}
+
+func (x *BuildTemplateHeader) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *BuildTemplateHeader) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
+func (x *BuildTemplateHeader) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type BuildTemplateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Item:
+	//
+	//	*BuildTemplateResponse_Step
+	//	*BuildTemplateResponse_Output
+	//	*BuildTemplateResponse_Template
+	Item          isBuildTemplateResponse_Item `protobuf_oneof:"item"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BuildTemplateResponse) Reset() {
+	*x = BuildTemplateResponse{}
+	mi := &file_firebreak_v1_template_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BuildTemplateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BuildTemplateResponse) ProtoMessage() {}
+
+func (x *BuildTemplateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_template_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BuildTemplateResponse.ProtoReflect.Descriptor instead.
+func (*BuildTemplateResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *BuildTemplateResponse) GetItem() isBuildTemplateResponse_Item {
+	if x != nil {
+		return x.Item
+	}
+	return nil
+}
+
+func (x *BuildTemplateResponse) GetStep() string {
+	if x != nil {
+		if x, ok := x.Item.(*BuildTemplateResponse_Step); ok {
+			return x.Step
+		}
+	}
+	return ""
+}
+
+func (x *BuildTemplateResponse) GetOutput() []byte {
+	if x != nil {
+		if x, ok := x.Item.(*BuildTemplateResponse_Output); ok {
+			return x.Output
+		}
+	}
+	return nil
+}
+
+func (x *BuildTemplateResponse) GetTemplate() *Template {
+	if x != nil {
+		if x, ok := x.Item.(*BuildTemplateResponse_Template); ok {
+			return x.Template
+		}
+	}
+	return nil
+}
+
+type isBuildTemplateResponse_Item interface {
+	isBuildTemplateResponse_Item()
+}
+
+type BuildTemplateResponse_Step struct {
+	// A step that has begun, in a few words.
+	Step string `protobuf:"bytes,1,opt,name=step,proto3,oneof"`
+}
+
+type BuildTemplateResponse_Output struct {
+	// What the packages and commands print. It is a guest's, so it may hold anything.
+	Output []byte `protobuf:"bytes,2,opt,name=output,proto3,oneof"`
+}
+
+type BuildTemplateResponse_Template struct {
+	Template *Template `protobuf:"bytes,3,opt,name=template,proto3,oneof"`
+}
+
+func (*BuildTemplateResponse_Step) isBuildTemplateResponse_Item() {}
+
+func (*BuildTemplateResponse_Output) isBuildTemplateResponse_Item() {}
+
+func (*BuildTemplateResponse_Template) isBuildTemplateResponse_Item() {}
+
+type GetTemplateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTemplateRequest) Reset() {
+	*x = GetTemplateRequest{}
+	mi := &file_firebreak_v1_template_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTemplateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTemplateRequest) ProtoMessage() {}
+
+func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_template_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTemplateRequest.ProtoReflect.Descriptor instead.
+func (*GetTemplateRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *GetTemplateRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type GetTemplateResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Template      *Template              `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTemplateResponse) Reset() {
+	*x = GetTemplateResponse{}
+	mi := &file_firebreak_v1_template_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTemplateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTemplateResponse) ProtoMessage() {}
+
+func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_template_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTemplateResponse.ProtoReflect.Descriptor instead.
+func (*GetTemplateResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *GetTemplateResponse) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
 type ListTemplatesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// At most 1,000; 0 means 100.
@@ -319,7 +743,7 @@ type ListTemplatesRequest struct {
 
 func (x *ListTemplatesRequest) Reset() {
 	*x = ListTemplatesRequest{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[4]
+	mi := &file_firebreak_v1_template_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -331,7 +755,7 @@ func (x *ListTemplatesRequest) String() string {
 func (*ListTemplatesRequest) ProtoMessage() {}
 
 func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[4]
+	mi := &file_firebreak_v1_template_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -344,7 +768,7 @@ func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesRequest.ProtoReflect.Descriptor instead.
 func (*ListTemplatesRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListTemplatesRequest) GetPageSize() uint32 {
@@ -372,7 +796,7 @@ type ListTemplatesResponse struct {
 
 func (x *ListTemplatesResponse) Reset() {
 	*x = ListTemplatesResponse{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[5]
+	mi := &file_firebreak_v1_template_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -384,7 +808,7 @@ func (x *ListTemplatesResponse) String() string {
 func (*ListTemplatesResponse) ProtoMessage() {}
 
 func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[5]
+	mi := &file_firebreak_v1_template_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -397,7 +821,7 @@ func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesResponse.ProtoReflect.Descriptor instead.
 func (*ListTemplatesResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListTemplatesResponse) GetTemplates() []*Template {
@@ -423,7 +847,7 @@ type DeleteTemplateRequest struct {
 
 func (x *DeleteTemplateRequest) Reset() {
 	*x = DeleteTemplateRequest{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[6]
+	mi := &file_firebreak_v1_template_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -435,7 +859,7 @@ func (x *DeleteTemplateRequest) String() string {
 func (*DeleteTemplateRequest) ProtoMessage() {}
 
 func (x *DeleteTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[6]
+	mi := &file_firebreak_v1_template_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -448,7 +872,7 @@ func (x *DeleteTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTemplateRequest.ProtoReflect.Descriptor instead.
 func (*DeleteTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DeleteTemplateRequest) GetName() string {
@@ -466,7 +890,7 @@ type DeleteTemplateResponse struct {
 
 func (x *DeleteTemplateResponse) Reset() {
 	*x = DeleteTemplateResponse{}
-	mi := &file_firebreak_v1_template_proto_msgTypes[7]
+	mi := &file_firebreak_v1_template_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -478,7 +902,7 @@ func (x *DeleteTemplateResponse) String() string {
 func (*DeleteTemplateResponse) ProtoMessage() {}
 
 func (x *DeleteTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_template_proto_msgTypes[7]
+	mi := &file_firebreak_v1_template_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -491,14 +915,14 @@ func (x *DeleteTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTemplateResponse.ProtoReflect.Descriptor instead.
 func (*DeleteTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_template_proto_rawDescGZIP(), []int{12}
 }
 
 var File_firebreak_v1_template_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_template_proto_rawDesc = "" +
 	"\n" +
-	"\x1bfirebreak/v1/template.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xb5\x01\n" +
+	"\x1bfirebreak/v1/template.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x19firebreak/v1/target.proto\"\xec\x01\n" +
 	"\bTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12\x12\n" +
@@ -506,7 +930,10 @@ const file_firebreak_v1_template_proto_rawDesc = "" +
 	"\n" +
 	"memory_mib\x18\x04 \x01(\rR\tmemoryMib\x12\x19\n" +
 	"\bdisk_mib\x18\x05 \x01(\rR\adiskMib\x121\n" +
-	"\x06config\x18\x06 \x01(\v2\x19.firebreak.v1.ImageConfigR\x06config\"\xe7\x01\n" +
+	"\x06config\x18\x06 \x01(\v2\x19.firebreak.v1.ImageConfigR\x06config\x12\x1d\n" +
+	"\n" +
+	"image_size\x18\a \x01(\x04R\timageSize\x12\x16\n" +
+	"\x06source\x18\b \x01(\tR\x06source\"\xe7\x01\n" +
 	"\vImageConfig\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".firebreak.v1.ImageConfig.EnvEntryR\x03env\x12\x1c\n" +
@@ -526,6 +953,35 @@ const file_firebreak_v1_template_proto_rawDesc = "" +
 	"memory_mib\x18\x04 \x01(\rB\x0f\xbaH\f\xd8\x01\x01*\a\x18\x80\x80\x10(\xc0\x01R\tmemoryMib\x12)\n" +
 	"\bdisk_mib\x18\x05 \x01(\rB\x0e\xbaH\v\xd8\x01\x01*\x06\x18\x80\x80@( R\adiskMib\"L\n" +
 	"\x16CreateTemplateResponse\x122\n" +
+	"\btemplate\x18\x01 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\"q\n" +
+	"\x14BuildTemplateRequest\x12;\n" +
+	"\x06header\x18\x01 \x01(\v2!.firebreak.v1.BuildTemplateHeaderH\x00R\x06header\x12\x14\n" +
+	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
+	"\x04item\"\xc8\x04\n" +
+	"\x13BuildTemplateHeader\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\x12B\n" +
+	"\x04from\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x04from\x121\n" +
+	"\x06config\x18\x03 \x01(\v2\x19.firebreak.v1.ImageConfigR\x06config\x12\x1b\n" +
+	"\x04cpus\x18\x04 \x01(\rB\a\xbaH\x04*\x02\x18 R\x04cpus\x12.\n" +
+	"\n" +
+	"memory_mib\x18\x05 \x01(\rB\x0f\xbaH\f\xd8\x01\x01*\a\x18\x80\x80\x10(\xc0\x01R\tmemoryMib\x12)\n" +
+	"\bdisk_mib\x18\x06 \x01(\rB\x0e\xbaH\v\xd8\x01\x01*\x06\x18\x80\x80@( R\adiskMib\x12g\n" +
+	"\bpackages\x18\a \x03(\tBK\xbaHH\x92\x01E\x10\x80 \"@r>(\x80\x0229^[a-z0-9][a-z0-9+.-]+(:[a-z0-9-]+)?(=[A-Za-z0-9.+:~-]+)?$R\bpackages\x123\n" +
+	"\x05setup\x18\b \x03(\v2\x12.firebreak.v1.ArgvB\t\xbaH\x06\x92\x01\x03\x10\x80\x02R\x05setup\x12'\n" +
+	"\n" +
+	"engagement\x18\t \x01(\tB\a\xbaH\x04r\x02(?R\n" +
+	"engagement\x12\x18\n" +
+	"\areplace\x18\n" +
+	" \x01(\bR\areplace\x12 \n" +
+	"\x06source\x18\v \x01(\tB\b\xbaH\x05r\x03(\x80\bR\x06source\"\x85\x01\n" +
+	"\x15BuildTemplateResponse\x12\x14\n" +
+	"\x04step\x18\x01 \x01(\tH\x00R\x04step\x12\x18\n" +
+	"\x06output\x18\x02 \x01(\fH\x00R\x06output\x124\n" +
+	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateH\x00R\btemplateB\x06\n" +
+	"\x04item\"U\n" +
+	"\x12GetTemplateRequest\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"I\n" +
+	"\x13GetTemplateResponse\x122\n" +
 	"\btemplate\x18\x01 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\"f\n" +
 	"\x14ListTemplatesRequest\x12%\n" +
 	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
@@ -536,10 +992,15 @@ const file_firebreak_v1_template_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"X\n" +
 	"\x15DeleteTemplateRequest\x12?\n" +
 	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"\x18\n" +
-	"\x16DeleteTemplateResponse2\xc3\x02\n" +
+	"\x16DeleteTemplateResponse2\x8a\x04\n" +
 	"\x0fTemplateService\x12d\n" +
 	"\x0eCreateTemplate\x12#.firebreak.v1.CreateTemplateRequest\x1a$.firebreak.v1.CreateTemplateResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12d\n" +
+	"\x01\x02\x12e\n" +
+	"\rBuildTemplate\x12\".firebreak.v1.BuildTemplateRequest\x1a#.firebreak.v1.BuildTemplateResponse\"\a\xa2\x9f\x19\x03\n" +
+	"\x01\x02(\x010\x01\x12^\n" +
+	"\vGetTemplate\x12 .firebreak.v1.GetTemplateRequest\x1a!.firebreak.v1.GetTemplateResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x04\x02\x03\x04\x05\x12d\n" +
 	"\rListTemplates\x12\".firebreak.v1.ListTemplatesRequest\x1a#.firebreak.v1.ListTemplatesResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
 	"\x04\x02\x03\x04\x05\x12d\n" +
@@ -558,34 +1019,49 @@ func file_firebreak_v1_template_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_template_proto_rawDescData
 }
 
-var file_firebreak_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_firebreak_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_firebreak_v1_template_proto_goTypes = []any{
 	(*Template)(nil),               // 0: firebreak.v1.Template
 	(*ImageConfig)(nil),            // 1: firebreak.v1.ImageConfig
 	(*CreateTemplateRequest)(nil),  // 2: firebreak.v1.CreateTemplateRequest
 	(*CreateTemplateResponse)(nil), // 3: firebreak.v1.CreateTemplateResponse
-	(*ListTemplatesRequest)(nil),   // 4: firebreak.v1.ListTemplatesRequest
-	(*ListTemplatesResponse)(nil),  // 5: firebreak.v1.ListTemplatesResponse
-	(*DeleteTemplateRequest)(nil),  // 6: firebreak.v1.DeleteTemplateRequest
-	(*DeleteTemplateResponse)(nil), // 7: firebreak.v1.DeleteTemplateResponse
-	nil,                            // 8: firebreak.v1.ImageConfig.EnvEntry
+	(*BuildTemplateRequest)(nil),   // 4: firebreak.v1.BuildTemplateRequest
+	(*BuildTemplateHeader)(nil),    // 5: firebreak.v1.BuildTemplateHeader
+	(*BuildTemplateResponse)(nil),  // 6: firebreak.v1.BuildTemplateResponse
+	(*GetTemplateRequest)(nil),     // 7: firebreak.v1.GetTemplateRequest
+	(*GetTemplateResponse)(nil),    // 8: firebreak.v1.GetTemplateResponse
+	(*ListTemplatesRequest)(nil),   // 9: firebreak.v1.ListTemplatesRequest
+	(*ListTemplatesResponse)(nil),  // 10: firebreak.v1.ListTemplatesResponse
+	(*DeleteTemplateRequest)(nil),  // 11: firebreak.v1.DeleteTemplateRequest
+	(*DeleteTemplateResponse)(nil), // 12: firebreak.v1.DeleteTemplateResponse
+	nil,                            // 13: firebreak.v1.ImageConfig.EnvEntry
+	(*Argv)(nil),                   // 14: firebreak.v1.Argv
 }
 var file_firebreak_v1_template_proto_depIdxs = []int32{
-	1, // 0: firebreak.v1.Template.config:type_name -> firebreak.v1.ImageConfig
-	8, // 1: firebreak.v1.ImageConfig.env:type_name -> firebreak.v1.ImageConfig.EnvEntry
-	0, // 2: firebreak.v1.CreateTemplateResponse.template:type_name -> firebreak.v1.Template
-	0, // 3: firebreak.v1.ListTemplatesResponse.templates:type_name -> firebreak.v1.Template
-	2, // 4: firebreak.v1.TemplateService.CreateTemplate:input_type -> firebreak.v1.CreateTemplateRequest
-	4, // 5: firebreak.v1.TemplateService.ListTemplates:input_type -> firebreak.v1.ListTemplatesRequest
-	6, // 6: firebreak.v1.TemplateService.DeleteTemplate:input_type -> firebreak.v1.DeleteTemplateRequest
-	3, // 7: firebreak.v1.TemplateService.CreateTemplate:output_type -> firebreak.v1.CreateTemplateResponse
-	5, // 8: firebreak.v1.TemplateService.ListTemplates:output_type -> firebreak.v1.ListTemplatesResponse
-	7, // 9: firebreak.v1.TemplateService.DeleteTemplate:output_type -> firebreak.v1.DeleteTemplateResponse
-	7, // [7:10] is the sub-list for method output_type
-	4, // [4:7] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	1,  // 0: firebreak.v1.Template.config:type_name -> firebreak.v1.ImageConfig
+	13, // 1: firebreak.v1.ImageConfig.env:type_name -> firebreak.v1.ImageConfig.EnvEntry
+	0,  // 2: firebreak.v1.CreateTemplateResponse.template:type_name -> firebreak.v1.Template
+	5,  // 3: firebreak.v1.BuildTemplateRequest.header:type_name -> firebreak.v1.BuildTemplateHeader
+	1,  // 4: firebreak.v1.BuildTemplateHeader.config:type_name -> firebreak.v1.ImageConfig
+	14, // 5: firebreak.v1.BuildTemplateHeader.setup:type_name -> firebreak.v1.Argv
+	0,  // 6: firebreak.v1.BuildTemplateResponse.template:type_name -> firebreak.v1.Template
+	0,  // 7: firebreak.v1.GetTemplateResponse.template:type_name -> firebreak.v1.Template
+	0,  // 8: firebreak.v1.ListTemplatesResponse.templates:type_name -> firebreak.v1.Template
+	2,  // 9: firebreak.v1.TemplateService.CreateTemplate:input_type -> firebreak.v1.CreateTemplateRequest
+	4,  // 10: firebreak.v1.TemplateService.BuildTemplate:input_type -> firebreak.v1.BuildTemplateRequest
+	7,  // 11: firebreak.v1.TemplateService.GetTemplate:input_type -> firebreak.v1.GetTemplateRequest
+	9,  // 12: firebreak.v1.TemplateService.ListTemplates:input_type -> firebreak.v1.ListTemplatesRequest
+	11, // 13: firebreak.v1.TemplateService.DeleteTemplate:input_type -> firebreak.v1.DeleteTemplateRequest
+	3,  // 14: firebreak.v1.TemplateService.CreateTemplate:output_type -> firebreak.v1.CreateTemplateResponse
+	6,  // 15: firebreak.v1.TemplateService.BuildTemplate:output_type -> firebreak.v1.BuildTemplateResponse
+	8,  // 16: firebreak.v1.TemplateService.GetTemplate:output_type -> firebreak.v1.GetTemplateResponse
+	10, // 17: firebreak.v1.TemplateService.ListTemplates:output_type -> firebreak.v1.ListTemplatesResponse
+	12, // 18: firebreak.v1.TemplateService.DeleteTemplate:output_type -> firebreak.v1.DeleteTemplateResponse
+	14, // [14:19] is the sub-list for method output_type
+	9,  // [9:14] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_template_proto_init() }
@@ -594,13 +1070,23 @@ func file_firebreak_v1_template_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
+	file_firebreak_v1_target_proto_init()
+	file_firebreak_v1_template_proto_msgTypes[4].OneofWrappers = []any{
+		(*BuildTemplateRequest_Header)(nil),
+		(*BuildTemplateRequest_Data)(nil),
+	}
+	file_firebreak_v1_template_proto_msgTypes[6].OneofWrappers = []any{
+		(*BuildTemplateResponse_Step)(nil),
+		(*BuildTemplateResponse_Output)(nil),
+		(*BuildTemplateResponse_Template)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_template_proto_rawDesc), len(file_firebreak_v1_template_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -20,6 +20,8 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	TemplateService_CreateTemplate_FullMethodName = "/firebreak.v1.TemplateService/CreateTemplate"
+	TemplateService_BuildTemplate_FullMethodName  = "/firebreak.v1.TemplateService/BuildTemplate"
+	TemplateService_GetTemplate_FullMethodName    = "/firebreak.v1.TemplateService/GetTemplate"
 	TemplateService_ListTemplates_FullMethodName  = "/firebreak.v1.TemplateService/ListTemplates"
 	TemplateService_DeleteTemplate_FullMethodName = "/firebreak.v1.TemplateService/DeleteTemplate"
 )
@@ -32,6 +34,10 @@ const (
 type TemplateServiceClient interface {
 	// CreateTemplate gives an existing template's image another size.
 	CreateTemplate(ctx context.Context, in *CreateTemplateRequest, opts ...grpc.CallOption) (*CreateTemplateResponse, error)
+	// BuildTemplate takes a header, and then one uncompressed tar until the caller closes its side. The
+	// last reply has the template. A build that fails or is abandoned leaves nothing.
+	BuildTemplate(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[BuildTemplateRequest, BuildTemplateResponse], error)
+	GetTemplate(ctx context.Context, in *GetTemplateRequest, opts ...grpc.CallOption) (*GetTemplateResponse, error)
 	ListTemplates(ctx context.Context, in *ListTemplatesRequest, opts ...grpc.CallOption) (*ListTemplatesResponse, error)
 	// DeleteTemplate leaves the sandboxes made from it running.
 	DeleteTemplate(ctx context.Context, in *DeleteTemplateRequest, opts ...grpc.CallOption) (*DeleteTemplateResponse, error)
@@ -49,6 +55,29 @@ func (c *templateServiceClient) CreateTemplate(ctx context.Context, in *CreateTe
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CreateTemplateResponse)
 	err := c.cc.Invoke(ctx, TemplateService_CreateTemplate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *templateServiceClient) BuildTemplate(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[BuildTemplateRequest, BuildTemplateResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &TemplateService_ServiceDesc.Streams[0], TemplateService_BuildTemplate_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[BuildTemplateRequest, BuildTemplateResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type TemplateService_BuildTemplateClient = grpc.BidiStreamingClient[BuildTemplateRequest, BuildTemplateResponse]
+
+func (c *templateServiceClient) GetTemplate(ctx context.Context, in *GetTemplateRequest, opts ...grpc.CallOption) (*GetTemplateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetTemplateResponse)
+	err := c.cc.Invoke(ctx, TemplateService_GetTemplate_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -83,6 +112,10 @@ func (c *templateServiceClient) DeleteTemplate(ctx context.Context, in *DeleteTe
 type TemplateServiceServer interface {
 	// CreateTemplate gives an existing template's image another size.
 	CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error)
+	// BuildTemplate takes a header, and then one uncompressed tar until the caller closes its side. The
+	// last reply has the template. A build that fails or is abandoned leaves nothing.
+	BuildTemplate(grpc.BidiStreamingServer[BuildTemplateRequest, BuildTemplateResponse]) error
+	GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error)
 	ListTemplates(context.Context, *ListTemplatesRequest) (*ListTemplatesResponse, error)
 	// DeleteTemplate leaves the sandboxes made from it running.
 	DeleteTemplate(context.Context, *DeleteTemplateRequest) (*DeleteTemplateResponse, error)
@@ -98,6 +131,12 @@ type UnimplementedTemplateServiceServer struct{}
 
 func (UnimplementedTemplateServiceServer) CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateTemplate not implemented")
+}
+func (UnimplementedTemplateServiceServer) BuildTemplate(grpc.BidiStreamingServer[BuildTemplateRequest, BuildTemplateResponse]) error {
+	return status.Error(codes.Unimplemented, "method BuildTemplate not implemented")
+}
+func (UnimplementedTemplateServiceServer) GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetTemplate not implemented")
 }
 func (UnimplementedTemplateServiceServer) ListTemplates(context.Context, *ListTemplatesRequest) (*ListTemplatesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListTemplates not implemented")
@@ -140,6 +179,31 @@ func _TemplateService_CreateTemplate_Handler(srv interface{}, ctx context.Contex
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(TemplateServiceServer).CreateTemplate(ctx, req.(*CreateTemplateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _TemplateService_BuildTemplate_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(TemplateServiceServer).BuildTemplate(&grpc.GenericServerStream[BuildTemplateRequest, BuildTemplateResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type TemplateService_BuildTemplateServer = grpc.BidiStreamingServer[BuildTemplateRequest, BuildTemplateResponse]
+
+func _TemplateService_GetTemplate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetTemplateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TemplateServiceServer).GetTemplate(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: TemplateService_GetTemplate_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TemplateServiceServer).GetTemplate(ctx, req.(*GetTemplateRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -192,6 +256,10 @@ var TemplateService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _TemplateService_CreateTemplate_Handler,
 		},
 		{
+			MethodName: "GetTemplate",
+			Handler:    _TemplateService_GetTemplate_Handler,
+		},
+		{
 			MethodName: "ListTemplates",
 			Handler:    _TemplateService_ListTemplates_Handler,
 		},
@@ -200,6 +268,13 @@ var TemplateService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _TemplateService_DeleteTemplate_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "BuildTemplate",
+			Handler:       _TemplateService_BuildTemplate_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+	},
 	Metadata: "firebreak/v1/template.proto",
 }

@@ -1184,6 +1184,136 @@ func (*SyncResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{18}
 }
 
+type ProbeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Probe:
+	//
+	//	*ProbeRequest_TcpPort
+	//	*ProbeRequest_Url
+	Probe         isProbeRequest_Probe `protobuf_oneof:"probe"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbeRequest) Reset() {
+	*x = ProbeRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbeRequest) ProtoMessage() {}
+
+func (x *ProbeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbeRequest.ProtoReflect.Descriptor instead.
+func (*ProbeRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ProbeRequest) GetProbe() isProbeRequest_Probe {
+	if x != nil {
+		return x.Probe
+	}
+	return nil
+}
+
+func (x *ProbeRequest) GetTcpPort() uint32 {
+	if x != nil {
+		if x, ok := x.Probe.(*ProbeRequest_TcpPort); ok {
+			return x.TcpPort
+		}
+	}
+	return 0
+}
+
+func (x *ProbeRequest) GetUrl() string {
+	if x != nil {
+		if x, ok := x.Probe.(*ProbeRequest_Url); ok {
+			return x.Url
+		}
+	}
+	return ""
+}
+
+type isProbeRequest_Probe interface {
+	isProbeRequest_Probe()
+}
+
+type ProbeRequest_TcpPort struct {
+	// It passes if the port accepts at the guest's own address, where other machines reach it.
+	TcpPort uint32 `protobuf:"varint,1,opt,name=tcp_port,json=tcpPort,proto3,oneof"`
+}
+
+type ProbeRequest_Url struct {
+	// It passes if a GET is answered with a status under 400. Whatever the URL's host, the guest's own
+	// address is dialled, or loopback for "localhost". No certificate is checked, and no redirect followed.
+	Url string `protobuf:"bytes,2,opt,name=url,proto3,oneof"`
+}
+
+func (*ProbeRequest_TcpPort) isProbeRequest_Probe() {}
+
+func (*ProbeRequest_Url) isProbeRequest_Probe() {}
+
+type ProbeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if it passed.
+	Failure       string `protobuf:"bytes,1,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbeResponse) Reset() {
+	*x = ProbeResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbeResponse) ProtoMessage() {}
+
+func (x *ProbeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbeResponse.ProtoReflect.Descriptor instead.
+func (*ProbeResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *ProbeResponse) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
 var File_firebreak_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
@@ -1258,7 +1388,13 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
 	"\x04item\"\r\n" +
 	"\vSyncRequest\"\x0e\n" +
-	"\fSyncResponse2\xb2\x04\n" +
+	"\fSyncResponse\"H\n" +
+	"\fProbeRequest\x12\x1b\n" +
+	"\btcp_port\x18\x01 \x01(\rH\x00R\atcpPort\x12\x12\n" +
+	"\x03url\x18\x02 \x01(\tH\x00R\x03urlB\a\n" +
+	"\x05probe\")\n" +
+	"\rProbeResponse\x12\x18\n" +
+	"\afailure\x18\x01 \x01(\tR\afailure2\x80\x05\n" +
 	"\fGuestService\x12R\n" +
 	"\aPrepare\x12\".firebreak.guest.v1.PrepareRequest\x1a#.firebreak.guest.v1.PrepareResponse\x12O\n" +
 	"\x06Freeze\x12!.firebreak.guest.v1.FreezeRequest\x1a\".firebreak.guest.v1.FreezeResponse\x12J\n" +
@@ -1266,7 +1402,8 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04Kill\x12\x1f.firebreak.guest.v1.KillRequest\x1a .firebreak.guest.v1.KillResponse\x12N\n" +
 	"\x05Write\x12 .firebreak.guest.v1.WriteRequest\x1a!.firebreak.guest.v1.WriteResponse(\x01\x12K\n" +
 	"\x04Read\x12\x1f.firebreak.guest.v1.ReadRequest\x1a .firebreak.guest.v1.ReadResponse0\x01\x12I\n" +
-	"\x04Sync\x12\x1f.firebreak.guest.v1.SyncRequest\x1a .firebreak.guest.v1.SyncResponseBCZAgithub.com/firebreak-dev/firebreak/gen/firebreak/guest/v1;guestv1b\x06proto3"
+	"\x04Sync\x12\x1f.firebreak.guest.v1.SyncRequest\x1a .firebreak.guest.v1.SyncResponse\x12L\n" +
+	"\x05Probe\x12 .firebreak.guest.v1.ProbeRequest\x1a!.firebreak.guest.v1.ProbeResponseBCZAgithub.com/firebreak-dev/firebreak/gen/firebreak/guest/v1;guestv1b\x06proto3"
 
 var (
 	file_firebreak_guest_v1_guest_proto_rawDescOnce sync.Once
@@ -1280,7 +1417,7 @@ func file_firebreak_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_firebreak_guest_v1_guest_proto_rawDescData
 }
 
-var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*PrepareRequest)(nil),  // 0: firebreak.guest.v1.PrepareRequest
 	(*PrepareResponse)(nil), // 1: firebreak.guest.v1.PrepareResponse
@@ -1301,10 +1438,12 @@ var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*ReadResponse)(nil),    // 16: firebreak.guest.v1.ReadResponse
 	(*SyncRequest)(nil),     // 17: firebreak.guest.v1.SyncRequest
 	(*SyncResponse)(nil),    // 18: firebreak.guest.v1.SyncResponse
-	nil,                     // 19: firebreak.guest.v1.Start.EnvEntry
+	(*ProbeRequest)(nil),    // 19: firebreak.guest.v1.ProbeRequest
+	(*ProbeResponse)(nil),   // 20: firebreak.guest.v1.ProbeResponse
+	nil,                     // 21: firebreak.guest.v1.Start.EnvEntry
 }
 var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
-	19, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
+	21, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
 	4,  // 1: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
 	5,  // 2: firebreak.guest.v1.RunRequest.attach:type_name -> firebreak.guest.v1.Attach
 	7,  // 3: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
@@ -1317,15 +1456,17 @@ var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
 	12, // 10: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
 	14, // 11: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
 	17, // 12: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
-	1,  // 13: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
-	3,  // 14: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
-	8,  // 15: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
-	10, // 16: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
-	13, // 17: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
-	16, // 18: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
-	18, // 19: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
-	13, // [13:20] is the sub-list for method output_type
-	6,  // [6:13] is the sub-list for method input_type
+	19, // 13: firebreak.guest.v1.GuestService.Probe:input_type -> firebreak.guest.v1.ProbeRequest
+	1,  // 14: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
+	3,  // 15: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
+	8,  // 16: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
+	10, // 17: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
+	13, // 18: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
+	16, // 19: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
+	18, // 20: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
+	20, // 21: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
+	14, // [14:22] is the sub-list for method output_type
+	6,  // [6:14] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
 	6,  // [6:6] is the sub-list for extension extendee
 	0,  // [0:6] is the sub-list for field type_name
@@ -1355,13 +1496,17 @@ func file_firebreak_guest_v1_guest_proto_init() {
 		(*ReadResponse_Info)(nil),
 		(*ReadResponse_Data)(nil),
 	}
+	file_firebreak_guest_v1_guest_proto_msgTypes[19].OneofWrappers = []any{
+		(*ProbeRequest_TcpPort)(nil),
+		(*ProbeRequest_Url)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_guest_v1_guest_proto_rawDesc), len(file_firebreak_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,6 +26,7 @@ const (
 	GuestService_Write_FullMethodName   = "/firebreak.guest.v1.GuestService/Write"
 	GuestService_Read_FullMethodName    = "/firebreak.guest.v1.GuestService/Read"
 	GuestService_Sync_FullMethodName    = "/firebreak.guest.v1.GuestService/Sync"
+	GuestService_Probe_FullMethodName   = "/firebreak.guest.v1.GuestService/Probe"
 )
 
 // GuestServiceClient is the client API for GuestService service.
@@ -51,6 +52,8 @@ type GuestServiceClient interface {
 	Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadResponse], error)
 	// Sync puts what was written on the disk.
 	Sync(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*SyncResponse, error)
+	// Probe tries a port or a URL from the workload's network namespace, until the call's deadline.
+	Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*ProbeResponse, error)
 }
 
 type guestServiceClient struct {
@@ -146,6 +149,16 @@ func (c *guestServiceClient) Sync(ctx context.Context, in *SyncRequest, opts ...
 	return out, nil
 }
 
+func (c *guestServiceClient) Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*ProbeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ProbeResponse)
+	err := c.cc.Invoke(ctx, GuestService_Probe_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // GuestServiceServer is the server API for GuestService service.
 // All implementations must embed UnimplementedGuestServiceServer
 // for forward compatibility.
@@ -169,6 +182,8 @@ type GuestServiceServer interface {
 	Read(*ReadRequest, grpc.ServerStreamingServer[ReadResponse]) error
 	// Sync puts what was written on the disk.
 	Sync(context.Context, *SyncRequest) (*SyncResponse, error)
+	// Probe tries a port or a URL from the workload's network namespace, until the call's deadline.
+	Probe(context.Context, *ProbeRequest) (*ProbeResponse, error)
 	mustEmbedUnimplementedGuestServiceServer()
 }
 
@@ -199,6 +214,9 @@ func (UnimplementedGuestServiceServer) Read(*ReadRequest, grpc.ServerStreamingSe
 }
 func (UnimplementedGuestServiceServer) Sync(context.Context, *SyncRequest) (*SyncResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Sync not implemented")
+}
+func (UnimplementedGuestServiceServer) Probe(context.Context, *ProbeRequest) (*ProbeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Probe not implemented")
 }
 func (UnimplementedGuestServiceServer) mustEmbedUnimplementedGuestServiceServer() {}
 func (UnimplementedGuestServiceServer) testEmbeddedByValue()                      {}
@@ -318,6 +336,24 @@ func _GuestService_Sync_Handler(srv interface{}, ctx context.Context, dec func(i
 	return interceptor(ctx, in, info, handler)
 }
 
+func _GuestService_Probe_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ProbeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(GuestServiceServer).Probe(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: GuestService_Probe_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(GuestServiceServer).Probe(ctx, req.(*ProbeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // GuestService_ServiceDesc is the grpc.ServiceDesc for GuestService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -340,6 +376,10 @@ var GuestService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Sync",
 			Handler:    _GuestService_Sync_Handler,
+		},
+		{
+			MethodName: "Probe",
+			Handler:    _GuestService_Probe_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

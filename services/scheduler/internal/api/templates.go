@@ -35,6 +35,11 @@ func (s *Server) CreateTemplate(ctx context.Context, req *firebreakv1.CreateTemp
 	return &firebreakv1.CreateTemplateResponse{Template: t}, s.Store.Templates.Create(ctx, state.Key{auth.From(ctx).Tenant, t.GetName()}, t)
 }
 
+func (s *Server) GetTemplate(ctx context.Context, req *firebreakv1.GetTemplateRequest) (*firebreakv1.GetTemplateResponse, error) {
+	t, err := s.template(ctx, req.GetName())
+	return &firebreakv1.GetTemplateResponse{Template: t}, err
+}
+
 func (s *Server) ListTemplates(ctx context.Context, req *firebreakv1.ListTemplatesRequest) (*firebreakv1.ListTemplatesResponse, error) {
 	list, next, err := page(ctx, s.Store.Templates, state.Key{auth.From(ctx).Tenant}, req, nil)
 	if req.GetPageToken() == "" {
