@@ -55,7 +55,9 @@ type Store struct {
 	Holds        Table[*firebreakv1.Hold]       // tenant, engagement, id
 	HoldContents Table[*meshv1.HoldContent]     // tenant, id
 
-	Routes Table[*meshv1.Route] // tenant, engagement, branch, replica
+	Routes   Table[*meshv1.Route]        // tenant, engagement, branch, replica
+	Branches Table[*meshv1.BranchRecord] // tenant, engagement, name
+	Sets     Table[*meshv1.SetRecord]    // tenant, engagement, id
 
 	Listeners Table[*meshv1.ListenerRecord] // instance
 	Proxies   Table[*meshv1.ProxyRecord]    // node
@@ -105,6 +107,8 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Holds:         newTable[*firebreakv1.Hold](client, "holds", "hold"),
 		HoldContents:  newTable[*meshv1.HoldContent](client, "hold-contents", "hold"),
 		Routes:        newTable[*meshv1.Route](client, "routes", "replica"),
+		Branches:      newTable[*meshv1.BranchRecord](client, "branches", "branch"),
+		Sets:          newTable[*meshv1.SetRecord](client, "sets", "snapshot"),
 		Listeners:     newTable[*meshv1.ListenerRecord](client, "listeners", "listener"),
 		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
 		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),

@@ -117,6 +117,7 @@ type Event struct {
 	//	*Event_Exchange
 	//	*Event_Tls
 	//	*Event_Hold
+	//	*Event_ReplicaSet
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -373,6 +374,15 @@ func (x *Event) GetHold() *HoldDetail {
 	return nil
 }
 
+func (x *Event) GetReplicaSet() *ReplicaSetDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_ReplicaSet); ok {
+			return x.ReplicaSet
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -413,6 +423,10 @@ type Event_Hold struct {
 	Hold *HoldDetail `protobuf:"bytes,28,opt,name=hold,proto3,oneof"`
 }
 
+type Event_ReplicaSet struct {
+	ReplicaSet *ReplicaSetDetail `protobuf:"bytes,34,opt,name=replica_set,json=replicaSet,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -430,6 +444,8 @@ func (*Event_Exchange) isEvent_Detail() {}
 func (*Event_Tls) isEvent_Detail() {}
 
 func (*Event_Hold) isEvent_Detail() {}
+
+func (*Event_ReplicaSet) isEvent_Detail() {}
 
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
@@ -1359,6 +1375,68 @@ func (x *SnapshotDetail) GetReceived() map[string]uint64 {
 	return nil
 }
 
+type ReplicaSetDetail struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The id and name of the snapshot that was taken, deleted or restored.
+	Snapshot string `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Name     string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// By replica: its VM, as in Event.sandbox.
+	Members       map[string]string `protobuf:"bytes,3,rep,name=members,proto3" json:"members,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReplicaSetDetail) Reset() {
+	*x = ReplicaSetDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReplicaSetDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReplicaSetDetail) ProtoMessage() {}
+
+func (x *ReplicaSetDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReplicaSetDetail.ProtoReflect.Descriptor instead.
+func (*ReplicaSetDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ReplicaSetDetail) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *ReplicaSetDetail) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ReplicaSetDetail) GetMembers() map[string]string {
+	if x != nil {
+		return x.Members
+	}
+	return nil
+}
+
 type StreamEventsRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
@@ -1378,7 +1456,7 @@ type StreamEventsRequest struct {
 
 func (x *StreamEventsRequest) Reset() {
 	*x = StreamEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1390,7 +1468,7 @@ func (x *StreamEventsRequest) String() string {
 func (*StreamEventsRequest) ProtoMessage() {}
 
 func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1403,7 +1481,7 @@ func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsRequest.ProtoReflect.Descriptor instead.
 func (*StreamEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StreamEventsRequest) GetEngagement() string {
@@ -1457,7 +1535,7 @@ type StreamEventsResponse struct {
 
 func (x *StreamEventsResponse) Reset() {
 	*x = StreamEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1469,7 +1547,7 @@ func (x *StreamEventsResponse) String() string {
 func (*StreamEventsResponse) ProtoMessage() {}
 
 func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1482,7 +1560,7 @@ func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsResponse.ProtoReflect.Descriptor instead.
 func (*StreamEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StreamEventsResponse) GetEvents() []*Event {
@@ -1503,7 +1581,7 @@ type GetCheckpointRequest struct {
 
 func (x *GetCheckpointRequest) Reset() {
 	*x = GetCheckpointRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[13]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1515,7 +1593,7 @@ func (x *GetCheckpointRequest) String() string {
 func (*GetCheckpointRequest) ProtoMessage() {}
 
 func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[13]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1528,7 +1606,7 @@ func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*GetCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetCheckpointRequest) GetEngagement() string {
@@ -1557,7 +1635,7 @@ type GetCheckpointResponse struct {
 
 func (x *GetCheckpointResponse) Reset() {
 	*x = GetCheckpointResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1569,7 +1647,7 @@ func (x *GetCheckpointResponse) String() string {
 func (*GetCheckpointResponse) ProtoMessage() {}
 
 func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1582,7 +1660,7 @@ func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*GetCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetCheckpointResponse) GetCheckpoint() string {
@@ -1603,7 +1681,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\b\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\b\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -1635,7 +1713,9 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\bsnapshot\x18\x19 \x01(\v2\x1c.firebreak.v1.SnapshotDetailH\x00R\bsnapshot\x12:\n" +
 	"\bexchange\x18\x1a \x01(\v2\x1c.firebreak.v1.ExchangeDetailH\x00R\bexchange\x12+\n" +
 	"\x03tls\x18\x1b \x01(\v2\x17.firebreak.v1.TLSDetailH\x00R\x03tls\x12.\n" +
-	"\x04hold\x18\x1c \x01(\v2\x18.firebreak.v1.HoldDetailH\x00R\x04holdB\b\n" +
+	"\x04hold\x18\x1c \x01(\v2\x18.firebreak.v1.HoldDetailH\x00R\x04hold\x12A\n" +
+	"\vreplica_set\x18\" \x01(\v2\x1e.firebreak.v1.ReplicaSetDetailH\x00R\n" +
+	"replicaSetB\b\n" +
 	"\x06detail\"{\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -1727,7 +1807,14 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\breceived\x18\x04 \x03(\v2*.firebreak.v1.SnapshotDetail.ReceivedEntryR\breceived\x1a;\n" +
 	"\rReceivedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\x93\x02\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xc5\x01\n" +
+	"\x10ReplicaSetDetail\x12\x1a\n" +
+	"\bsnapshot\x18\x01 \x01(\tR\bsnapshot\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12E\n" +
+	"\amembers\x18\x03 \x03(\v2+.firebreak.v1.ReplicaSetDetail.MembersEntryR\amembers\x1a:\n" +
+	"\fMembersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x93\x02\n" +
 	"\x13StreamEventsRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -1773,7 +1860,7 @@ func file_firebreak_v1_event_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_event_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_firebreak_v1_event_proto_goTypes = []any{
 	(Witness)(0),                  // 0: firebreak.v1.Witness
 	(*Event)(nil),                 // 1: firebreak.v1.Event
@@ -1787,16 +1874,18 @@ var file_firebreak_v1_event_proto_goTypes = []any{
 	(*FileDetail)(nil),            // 9: firebreak.v1.FileDetail
 	(*SandboxDetail)(nil),         // 10: firebreak.v1.SandboxDetail
 	(*SnapshotDetail)(nil),        // 11: firebreak.v1.SnapshotDetail
-	(*StreamEventsRequest)(nil),   // 12: firebreak.v1.StreamEventsRequest
-	(*StreamEventsResponse)(nil),  // 13: firebreak.v1.StreamEventsResponse
-	(*GetCheckpointRequest)(nil),  // 14: firebreak.v1.GetCheckpointRequest
-	(*GetCheckpointResponse)(nil), // 15: firebreak.v1.GetCheckpointResponse
-	nil,                           // 16: firebreak.v1.SnapshotDetail.ReceivedEntry
-	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(CommandState)(0),             // 18: firebreak.v1.CommandState
+	(*ReplicaSetDetail)(nil),      // 12: firebreak.v1.ReplicaSetDetail
+	(*StreamEventsRequest)(nil),   // 13: firebreak.v1.StreamEventsRequest
+	(*StreamEventsResponse)(nil),  // 14: firebreak.v1.StreamEventsResponse
+	(*GetCheckpointRequest)(nil),  // 15: firebreak.v1.GetCheckpointRequest
+	(*GetCheckpointResponse)(nil), // 16: firebreak.v1.GetCheckpointResponse
+	nil,                           // 17: firebreak.v1.SnapshotDetail.ReceivedEntry
+	nil,                           // 18: firebreak.v1.ReplicaSetDetail.MembersEntry
+	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
+	(CommandState)(0),             // 20: firebreak.v1.CommandState
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
-	17, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
+	19, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0,  // 1: firebreak.v1.Event.witness:type_name -> firebreak.v1.Witness
 	2,  // 2: firebreak.v1.Event.bodies:type_name -> firebreak.v1.Body
 	3,  // 3: firebreak.v1.Event.flow:type_name -> firebreak.v1.FlowDetail
@@ -1808,19 +1897,21 @@ var file_firebreak_v1_event_proto_depIdxs = []int32{
 	4,  // 9: firebreak.v1.Event.exchange:type_name -> firebreak.v1.ExchangeDetail
 	5,  // 10: firebreak.v1.Event.tls:type_name -> firebreak.v1.TLSDetail
 	6,  // 11: firebreak.v1.Event.hold:type_name -> firebreak.v1.HoldDetail
-	17, // 12: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
-	18, // 13: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	16, // 14: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	1,  // 15: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	12, // 16: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	14, // 17: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	13, // 18: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	15, // 19: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	18, // [18:20] is the sub-list for method output_type
-	16, // [16:18] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	12, // 12: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
+	19, // 13: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	20, // 14: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	17, // 15: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	18, // 16: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
+	1,  // 17: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	13, // 18: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	15, // 19: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	14, // 20: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	16, // 21: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	20, // [20:22] is the sub-list for method output_type
+	18, // [18:20] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -1840,6 +1931,7 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Exchange)(nil),
 		(*Event_Tls)(nil),
 		(*Event_Hold)(nil),
+		(*Event_ReplicaSet)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1847,7 +1939,7 @@ func file_firebreak_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_event_proto_rawDesc), len(file_firebreak_v1_event_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -510,7 +510,9 @@ type CreateSandboxRequest struct {
 	// One that the engagement's credentials name.
 	Identity string `protobuf:"bytes,20,opt,name=identity,proto3" json:"identity,omitempty"`
 	// Put its packets in the evidence.
-	Capture       bool `protobuf:"varint,21,opt,name=capture,proto3" json:"capture,omitempty"`
+	Capture bool `protobuf:"varint,21,opt,name=capture,proto3" json:"capture,omitempty"`
+	// Whose replicas it sees. Empty means "main".
+	Branch        string `protobuf:"bytes,22,opt,name=branch,proto3" json:"branch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -622,6 +624,13 @@ func (x *CreateSandboxRequest) GetCapture() bool {
 	return false
 }
 
+func (x *CreateSandboxRequest) GetBranch() string {
+	if x != nil {
+		return x.Branch
+	}
+	return ""
+}
+
 type CreateSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -689,7 +698,10 @@ type ForkSandboxRequest struct {
 	Identity string `protobuf:"bytes,20,opt,name=identity,proto3" json:"identity,omitempty"`
 	Capture  bool   `protobuf:"varint,21,opt,name=capture,proto3" json:"capture,omitempty"`
 	// Instead of identity, that of the sandbox that they are copies of.
-	KeepIdentity  bool `protobuf:"varint,22,opt,name=keep_identity,json=keepIdentity,proto3" json:"keep_identity,omitempty"`
+	KeepIdentity bool `protobuf:"varint,22,opt,name=keep_identity,json=keepIdentity,proto3" json:"keep_identity,omitempty"`
+	// Give each child a new branch, with a copy of the replicas that its parent sees, from the same
+	// moment. Otherwise they are in their parent's branch, and those of a snapshot in "main".
+	WithReplicas  bool `protobuf:"varint,23,opt,name=with_replicas,json=withReplicas,proto3" json:"with_replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -815,6 +827,13 @@ func (x *ForkSandboxRequest) GetCapture() bool {
 func (x *ForkSandboxRequest) GetKeepIdentity() bool {
 	if x != nil {
 		return x.KeepIdentity
+	}
+	return false
+}
+
+func (x *ForkSandboxRequest) GetWithReplicas() bool {
+	if x != nil {
+		return x.WithReplicas
 	}
 	return false
 }
@@ -1613,7 +1632,7 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x06labels\x18\x02 \x03(\v2#.firebreak.v1.Placement.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\bR\x06labels\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9f\b\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\b\n" +
 	"\x14CreateSandboxRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -1630,7 +1649,8 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x04cold\x18\b \x01(\bR\x04cold\x125\n" +
 	"\tplacement\x18\t \x01(\v2\x17.firebreak.v1.PlacementR\tplacement\x12J\n" +
 	"\bidentity\x18\x14 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bidentity\x12\x18\n" +
-	"\acapture\x18\x15 \x01(\bR\acapture\x1a;\n" +
+	"\acapture\x18\x15 \x01(\bR\acapture\x12F\n" +
+	"\x06branch\x18\x16 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x06branch\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:\xc2\x02\xbaH\xbe\x02\x1ao\n" +
@@ -1638,7 +1658,7 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x14template_or_snapshot\x125a snapshot has its own template; set one or the other\x1a*this.template == '' || this.snapshot == ''\x1aP\n" +
 	"\rcold_snapshot\x12\x1ca cold boot needs a snapshot\x1a!!this.cold || this.snapshot != ''\"H\n" +
 	"\x15CreateSandboxResponse\x12/\n" +
-	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"\x8f\a\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"\xb0\b\n" +
 	"\x12ForkSandboxRequest\x12G\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$H\x00R\asandbox\x12I\n" +
 	"\bsnapshot\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$H\x00R\bsnapshot\x12N\n" +
@@ -1657,11 +1677,13 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"request_id\x18\t \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x12J\n" +
 	"\bidentity\x18\x14 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bidentity\x12\x18\n" +
 	"\acapture\x18\x15 \x01(\bR\acapture\x12#\n" +
-	"\rkeep_identity\x18\x16 \x01(\bR\fkeepIdentity\x1a;\n" +
+	"\rkeep_identity\x18\x16 \x01(\bR\fkeepIdentity\x12#\n" +
+	"\rwith_replicas\x18\x17 \x01(\bR\fwithReplicas\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:t\xbaHq\x1ao\n" +
-	"\x11ttl_or_persistent\x125a persistent sandbox has no TTL; set one or the other\x1a#!(this.persistent && has(this.ttl))B\x0f\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:\xef\x01\xbaH\xeb\x01\x1ao\n" +
+	"\x11ttl_or_persistent\x125a persistent sandbox has no TTL; set one or the other\x1a#!(this.persistent && has(this.ttl))\x1ax\n" +
+	"\x16replicas_need_a_parent\x122a snapshot has no replicas; fork a running sandbox\x1a*!this.with_replicas || !has(this.snapshot)B\x0f\n" +
 	"\x06source\x12\x05\xbaH\x02\b\x01\"\x9b\x01\n" +
 	"\x13ForkSandboxResponse\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x121\n" +

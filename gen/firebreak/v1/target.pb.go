@@ -46,8 +46,10 @@ type ReplicaSpec struct {
 	// Unset, it is ready once each of its TCP ports accepts.
 	Ready *ReadinessCheck `protobuf:"bytes,13,opt,name=ready,proto3" json:"ready,omitempty"`
 	// Run once, in order, after it has first passed its check. It is ready when they have succeeded.
-	Seed          []*Argv           `protobuf:"bytes,14,rep,name=seed,proto3" json:"seed,omitempty"`
-	NodeLabels    map[string]string `protobuf:"bytes,15,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Seed       []*Argv           `protobuf:"bytes,14,rep,name=seed,proto3" json:"seed,omitempty"`
+	NodeLabels map[string]string `protobuf:"bytes,15,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Its command is meant to end. It has no check, and counts as ready once that has exited with 0.
+	Job           bool `protobuf:"varint,16,opt,name=job,proto3" json:"job,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -185,6 +187,13 @@ func (x *ReplicaSpec) GetNodeLabels() map[string]string {
 		return x.NodeLabels
 	}
 	return nil
+}
+
+func (x *ReplicaSpec) GetJob() bool {
+	if x != nil {
+		return x.Job
+	}
+	return false
 }
 
 type Port struct {
@@ -616,7 +625,7 @@ var File_firebreak_v1_target_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_target_proto_rawDesc = "" +
 	"\n" +
-	"\x19firebreak/v1/target.proto\x12\ffirebreak.v1\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\"\xb9\x05\n" +
+	"\x19firebreak/v1/target.proto\x12\ffirebreak.v1\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\"\xcb\x05\n" +
 	"\vReplicaSpec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaliases\x18\x02 \x03(\tR\aaliases\x12\x18\n" +
@@ -637,7 +646,8 @@ const file_firebreak_v1_target_proto_rawDesc = "" +
 	"\x05ready\x18\r \x01(\v2\x1c.firebreak.v1.ReadinessCheckR\x05ready\x12&\n" +
 	"\x04seed\x18\x0e \x03(\v2\x12.firebreak.v1.ArgvR\x04seed\x12J\n" +
 	"\vnode_labels\x18\x0f \x03(\v2).firebreak.v1.ReplicaSpec.NodeLabelsEntryR\n" +
-	"nodeLabels\x1a6\n" +
+	"nodeLabels\x12\x10\n" +
+	"\x03job\x18\x10 \x01(\bR\x03job\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +

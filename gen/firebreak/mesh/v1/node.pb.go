@@ -11,6 +11,7 @@ import (
 	v1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -149,9 +150,13 @@ type CreateVMRequest struct {
 	EngagementExpireTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=engagement_expire_time,json=engagementExpireTime,proto3" json:"engagement_expire_time,omitempty"`
 	Credentials          []*v1.Credential       `protobuf:"bytes,5,rep,name=credentials,proto3" json:"credentials,omitempty"`
 	// Its CA, in DER.
-	Authority     []byte `protobuf:"bytes,6,opt,name=authority,proto3" json:"authority,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Authority []byte `protobuf:"bytes,6,opt,name=authority,proto3" json:"authority,omitempty"`
+	// Set for a replica's VM.
+	Replica *ReplicaPlan `protobuf:"bytes,10,opt,name=replica,proto3" json:"replica,omitempty"`
+	// Those of its replicas, where credentials has those of its sandboxes.
+	ReplicaCredentials []*v1.Credential `protobuf:"bytes,11,rep,name=replica_credentials,json=replicaCredentials,proto3" json:"replica_credentials,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *CreateVMRequest) Reset() {
@@ -222,6 +227,20 @@ func (x *CreateVMRequest) GetCredentials() []*v1.Credential {
 func (x *CreateVMRequest) GetAuthority() []byte {
 	if x != nil {
 		return x.Authority
+	}
+	return nil
+}
+
+func (x *CreateVMRequest) GetReplica() *ReplicaPlan {
+	if x != nil {
+		return x.Replica
+	}
+	return nil
+}
+
+func (x *CreateVMRequest) GetReplicaCredentials() []*v1.Credential {
+	if x != nil {
+		return x.ReplicaCredentials
 	}
 	return nil
 }
@@ -479,6 +498,321 @@ func (x *TakeSnapshotResponse) GetPauseMicros() uint64 {
 	return 0
 }
 
+type PauseVMRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Vm            string                 `protobuf:"bytes,1,opt,name=vm,proto3" json:"vm,omitempty"`
+	Set           string                 `protobuf:"bytes,2,opt,name=set,proto3" json:"set,omitempty"`
+	Limit         *durationpb.Duration   `protobuf:"bytes,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseVMRequest) Reset() {
+	*x = PauseVMRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseVMRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseVMRequest) ProtoMessage() {}
+
+func (x *PauseVMRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseVMRequest.ProtoReflect.Descriptor instead.
+func (*PauseVMRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *PauseVMRequest) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *PauseVMRequest) GetSet() string {
+	if x != nil {
+		return x.Set
+	}
+	return ""
+}
+
+func (x *PauseVMRequest) GetLimit() *durationpb.Duration {
+	if x != nil {
+		return x.Limit
+	}
+	return nil
+}
+
+type PauseVMResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It is the same for as long as the VM has stood still without a break.
+	Pause         string `protobuf:"bytes,1,opt,name=pause,proto3" json:"pause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseVMResponse) Reset() {
+	*x = PauseVMResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseVMResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseVMResponse) ProtoMessage() {}
+
+func (x *PauseVMResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseVMResponse.ProtoReflect.Descriptor instead.
+func (*PauseVMResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *PauseVMResponse) GetPause() string {
+	if x != nil {
+		return x.Pause
+	}
+	return ""
+}
+
+type ResumeVMRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Vm            string                 `protobuf:"bytes,1,opt,name=vm,proto3" json:"vm,omitempty"`
+	Set           string                 `protobuf:"bytes,2,opt,name=set,proto3" json:"set,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeVMRequest) Reset() {
+	*x = ResumeVMRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeVMRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeVMRequest) ProtoMessage() {}
+
+func (x *ResumeVMRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeVMRequest.ProtoReflect.Descriptor instead.
+func (*ResumeVMRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *ResumeVMRequest) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *ResumeVMRequest) GetSet() string {
+	if x != nil {
+		return x.Set
+	}
+	return ""
+}
+
+type ResumeVMResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeVMResponse) Reset() {
+	*x = ResumeVMResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeVMResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeVMResponse) ProtoMessage() {}
+
+func (x *ResumeVMResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeVMResponse.ProtoReflect.Descriptor instead.
+func (*ResumeVMResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{11}
+}
+
+type ReadLogRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Vm    string                 `protobuf:"bytes,1,opt,name=vm,proto3" json:"vm,omitempty"`
+	// What is no longer kept is skipped.
+	Offset uint64 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	// Skip too what the VM has inherited from another.
+	Own           bool `protobuf:"varint,3,opt,name=own,proto3" json:"own,omitempty"`
+	Follow        bool `protobuf:"varint,4,opt,name=follow,proto3" json:"follow,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadLogRequest) Reset() {
+	*x = ReadLogRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadLogRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadLogRequest) ProtoMessage() {}
+
+func (x *ReadLogRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadLogRequest.ProtoReflect.Descriptor instead.
+func (*ReadLogRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ReadLogRequest) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *ReadLogRequest) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *ReadLogRequest) GetOwn() bool {
+	if x != nil {
+		return x.Own
+	}
+	return false
+}
+
+func (x *ReadLogRequest) GetFollow() bool {
+	if x != nil {
+		return x.Follow
+	}
+	return false
+}
+
+type ReadLogResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	NextOffset    uint64                 `protobuf:"varint,2,opt,name=next_offset,json=nextOffset,proto3" json:"next_offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadLogResponse) Reset() {
+	*x = ReadLogResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadLogResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadLogResponse) ProtoMessage() {}
+
+func (x *ReadLogResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadLogResponse.ProtoReflect.Descriptor instead.
+func (*ReadLogResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ReadLogResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *ReadLogResponse) GetNextOffset() uint64 {
+	if x != nil {
+		return x.NextOffset
+	}
+	return 0
+}
+
 type CopySnapshotRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Source        *Source                `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
@@ -488,7 +822,7 @@ type CopySnapshotRequest struct {
 
 func (x *CopySnapshotRequest) Reset() {
 	*x = CopySnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -500,7 +834,7 @@ func (x *CopySnapshotRequest) String() string {
 func (*CopySnapshotRequest) ProtoMessage() {}
 
 func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -513,7 +847,7 @@ func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotRequest.ProtoReflect.Descriptor instead.
 func (*CopySnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CopySnapshotRequest) GetSource() *Source {
@@ -531,7 +865,7 @@ type CopySnapshotResponse struct {
 
 func (x *CopySnapshotResponse) Reset() {
 	*x = CopySnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -543,7 +877,7 @@ func (x *CopySnapshotResponse) String() string {
 func (*CopySnapshotResponse) ProtoMessage() {}
 
 func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -556,7 +890,7 @@ func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotResponse.ProtoReflect.Descriptor instead.
 func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
 type DropSnapshotRequest struct {
@@ -568,7 +902,7 @@ type DropSnapshotRequest struct {
 
 func (x *DropSnapshotRequest) Reset() {
 	*x = DropSnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -580,7 +914,7 @@ func (x *DropSnapshotRequest) String() string {
 func (*DropSnapshotRequest) ProtoMessage() {}
 
 func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -593,7 +927,7 @@ func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DropSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*DropSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DropSnapshotRequest) GetId() string {
@@ -611,7 +945,7 @@ type DropSnapshotResponse struct {
 
 func (x *DropSnapshotResponse) Reset() {
 	*x = DropSnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -623,7 +957,7 @@ func (x *DropSnapshotResponse) String() string {
 func (*DropSnapshotResponse) ProtoMessage() {}
 
 func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -636,7 +970,7 @@ func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DropSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*DropSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 type FlushNodeRequest struct {
@@ -649,7 +983,7 @@ type FlushNodeRequest struct {
 
 func (x *FlushNodeRequest) Reset() {
 	*x = FlushNodeRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -661,7 +995,7 @@ func (x *FlushNodeRequest) String() string {
 func (*FlushNodeRequest) ProtoMessage() {}
 
 func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -674,7 +1008,7 @@ func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeRequest.ProtoReflect.Descriptor instead.
 func (*FlushNodeRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *FlushNodeRequest) GetTenant() string {
@@ -699,7 +1033,7 @@ type FlushNodeResponse struct {
 
 func (x *FlushNodeResponse) Reset() {
 	*x = FlushNodeResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -711,7 +1045,7 @@ func (x *FlushNodeResponse) String() string {
 func (*FlushNodeResponse) ProtoMessage() {}
 
 func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -724,28 +1058,31 @@ func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeResponse.ProtoReflect.Descriptor instead.
 func (*FlushNodeResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{19}
 }
 
 var File_firebreak_mesh_v1_node_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n" +
+	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n" +
 	"\x06Source\x12B\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x121\n" +
 	"\aholders\x18\x02 \x03(\v2\x17.firebreak.mesh.v1.PeerR\aholders\x121\n" +
 	"\afellows\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PeerR\afellows\"4\n" +
 	"\x04Peer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xe1\x02\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xe6\x03\n" +
 	"\x0fCreateVMRequest\x127\n" +
 	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxB\x06\xbaH\x03\xc8\x01\x01R\asandbox\x126\n" +
 	"\x05claim\x18\x02 \x01(\v2\x18.firebreak.mesh.v1.ClaimB\x06\xbaH\x03\xc8\x01\x01R\x05claim\x121\n" +
 	"\x06source\x18\x03 \x01(\v2\x19.firebreak.mesh.v1.SourceR\x06source\x12P\n" +
 	"\x16engagement_expire_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x14engagementExpireTime\x12:\n" +
 	"\vcredentials\x18\x05 \x03(\v2\x18.firebreak.v1.CredentialR\vcredentials\x12\x1c\n" +
-	"\tauthority\x18\x06 \x01(\fR\tauthority\"O\n" +
+	"\tauthority\x18\x06 \x01(\fR\tauthority\x128\n" +
+	"\areplica\x18\n" +
+	" \x01(\v2\x1e.firebreak.mesh.v1.ReplicaPlanR\areplica\x12I\n" +
+	"\x13replica_credentials\x18\v \x03(\v2\x18.firebreak.v1.CredentialR\x12replicaCredentials\"O\n" +
 	"\x10CreateVMResponse\x12;\n" +
 	"\vexpire_time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\"n\n" +
@@ -760,7 +1097,26 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12$\n" +
 	"\rcompatibility\x18\x02 \x01(\tR\rcompatibility\x12\x12\n" +
 	"\x04size\x18\x03 \x01(\x04R\x04size\x12!\n" +
-	"\fpause_micros\x18\x04 \x01(\x04R\vpauseMicros\"P\n" +
+	"\fpause_micros\x18\x04 \x01(\x04R\vpauseMicros\"c\n" +
+	"\x0ePauseVMRequest\x12\x0e\n" +
+	"\x02vm\x18\x01 \x01(\tR\x02vm\x12\x10\n" +
+	"\x03set\x18\x02 \x01(\tR\x03set\x12/\n" +
+	"\x05limit\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x05limit\"'\n" +
+	"\x0fPauseVMResponse\x12\x14\n" +
+	"\x05pause\x18\x01 \x01(\tR\x05pause\"3\n" +
+	"\x0fResumeVMRequest\x12\x0e\n" +
+	"\x02vm\x18\x01 \x01(\tR\x02vm\x12\x10\n" +
+	"\x03set\x18\x02 \x01(\tR\x03set\"\x12\n" +
+	"\x10ResumeVMResponse\"b\n" +
+	"\x0eReadLogRequest\x12\x0e\n" +
+	"\x02vm\x18\x01 \x01(\tR\x02vm\x12\x16\n" +
+	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x10\n" +
+	"\x03own\x18\x03 \x01(\bR\x03own\x12\x16\n" +
+	"\x06follow\x18\x04 \x01(\bR\x06follow\"F\n" +
+	"\x0fReadLogResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x1f\n" +
+	"\vnext_offset\x18\x02 \x01(\x04R\n" +
+	"nextOffset\"P\n" +
 	"\x13CopySnapshotRequest\x129\n" +
 	"\x06source\x18\x01 \x01(\v2\x19.firebreak.mesh.v1.SourceB\x06\xbaH\x03\xc8\x01\x01R\x06source\"\x16\n" +
 	"\x14CopySnapshotResponse\"?\n" +
@@ -772,11 +1128,14 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tR\n" +
 	"engagement\"\x13\n" +
-	"\x11FlushNodeResponse2\xeb\x04\n" +
+	"\x11FlushNodeResponse2\x81\a\n" +
 	"\vNodeService\x12\\\n" +
 	"\bCreateVM\x12\".firebreak.mesh.v1.CreateVMRequest\x1a#.firebreak.mesh.v1.CreateVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
 	"\tDeleteVMs\x12#.firebreak.mesh.v1.DeleteVMsRequest\x1a$.firebreak.mesh.v1.DeleteVMsResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
-	"\fTakeSnapshot\x12&.firebreak.mesh.v1.TakeSnapshotRequest\x1a'.firebreak.mesh.v1.TakeSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
+	"\fTakeSnapshot\x12&.firebreak.mesh.v1.TakeSnapshotRequest\x1a'.firebreak.mesh.v1.TakeSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12Y\n" +
+	"\aPauseVM\x12!.firebreak.mesh.v1.PauseVMRequest\x1a\".firebreak.mesh.v1.PauseVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12\\\n" +
+	"\bResumeVM\x12\".firebreak.mesh.v1.ResumeVMRequest\x1a#.firebreak.mesh.v1.ResumeVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12[\n" +
+	"\aReadLog\x12!.firebreak.mesh.v1.ReadLogRequest\x1a\".firebreak.mesh.v1.ReadLogResponse\"\a\xa2\x9f\x19\x03\x12\x01\x010\x01\x12h\n" +
 	"\fCopySnapshot\x12&.firebreak.mesh.v1.CopySnapshotRequest\x1a'.firebreak.mesh.v1.CopySnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
 	"\fDropSnapshot\x12&.firebreak.mesh.v1.DropSnapshotRequest\x1a'.firebreak.mesh.v1.DropSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
 	"\tFlushNode\x12#.firebreak.mesh.v1.FlushNodeRequest\x1a$.firebreak.mesh.v1.FlushNodeResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
@@ -793,7 +1152,7 @@ func file_firebreak_mesh_v1_node_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_node_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_firebreak_mesh_v1_node_proto_goTypes = []any{
 	(*Source)(nil),                // 0: firebreak.mesh.v1.Source
 	(*Peer)(nil),                  // 1: firebreak.mesh.v1.Peer
@@ -803,49 +1162,66 @@ var file_firebreak_mesh_v1_node_proto_goTypes = []any{
 	(*DeleteVMsResponse)(nil),     // 5: firebreak.mesh.v1.DeleteVMsResponse
 	(*TakeSnapshotRequest)(nil),   // 6: firebreak.mesh.v1.TakeSnapshotRequest
 	(*TakeSnapshotResponse)(nil),  // 7: firebreak.mesh.v1.TakeSnapshotResponse
-	(*CopySnapshotRequest)(nil),   // 8: firebreak.mesh.v1.CopySnapshotRequest
-	(*CopySnapshotResponse)(nil),  // 9: firebreak.mesh.v1.CopySnapshotResponse
-	(*DropSnapshotRequest)(nil),   // 10: firebreak.mesh.v1.DropSnapshotRequest
-	(*DropSnapshotResponse)(nil),  // 11: firebreak.mesh.v1.DropSnapshotResponse
-	(*FlushNodeRequest)(nil),      // 12: firebreak.mesh.v1.FlushNodeRequest
-	(*FlushNodeResponse)(nil),     // 13: firebreak.mesh.v1.FlushNodeResponse
-	(*SnapshotRef)(nil),           // 14: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 15: firebreak.v1.Sandbox
-	(*Claim)(nil),                 // 16: firebreak.mesh.v1.Claim
-	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(*v1.Credential)(nil),         // 18: firebreak.v1.Credential
-	(*SnapshotRecord)(nil),        // 19: firebreak.mesh.v1.SnapshotRecord
+	(*PauseVMRequest)(nil),        // 8: firebreak.mesh.v1.PauseVMRequest
+	(*PauseVMResponse)(nil),       // 9: firebreak.mesh.v1.PauseVMResponse
+	(*ResumeVMRequest)(nil),       // 10: firebreak.mesh.v1.ResumeVMRequest
+	(*ResumeVMResponse)(nil),      // 11: firebreak.mesh.v1.ResumeVMResponse
+	(*ReadLogRequest)(nil),        // 12: firebreak.mesh.v1.ReadLogRequest
+	(*ReadLogResponse)(nil),       // 13: firebreak.mesh.v1.ReadLogResponse
+	(*CopySnapshotRequest)(nil),   // 14: firebreak.mesh.v1.CopySnapshotRequest
+	(*CopySnapshotResponse)(nil),  // 15: firebreak.mesh.v1.CopySnapshotResponse
+	(*DropSnapshotRequest)(nil),   // 16: firebreak.mesh.v1.DropSnapshotRequest
+	(*DropSnapshotResponse)(nil),  // 17: firebreak.mesh.v1.DropSnapshotResponse
+	(*FlushNodeRequest)(nil),      // 18: firebreak.mesh.v1.FlushNodeRequest
+	(*FlushNodeResponse)(nil),     // 19: firebreak.mesh.v1.FlushNodeResponse
+	(*SnapshotRef)(nil),           // 20: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 21: firebreak.v1.Sandbox
+	(*Claim)(nil),                 // 22: firebreak.mesh.v1.Claim
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*v1.Credential)(nil),         // 24: firebreak.v1.Credential
+	(*ReplicaPlan)(nil),           // 25: firebreak.mesh.v1.ReplicaPlan
+	(*SnapshotRecord)(nil),        // 26: firebreak.mesh.v1.SnapshotRecord
+	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
 }
 var file_firebreak_mesh_v1_node_proto_depIdxs = []int32{
-	14, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	20, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
 	1,  // 1: firebreak.mesh.v1.Source.holders:type_name -> firebreak.mesh.v1.Peer
 	1,  // 2: firebreak.mesh.v1.Source.fellows:type_name -> firebreak.mesh.v1.Peer
-	15, // 3: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
-	16, // 4: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
+	21, // 3: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
+	22, // 4: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
 	0,  // 5: firebreak.mesh.v1.CreateVMRequest.source:type_name -> firebreak.mesh.v1.Source
-	17, // 6: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
-	18, // 7: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
-	17, // 8: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
-	19, // 9: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
-	14, // 10: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	0,  // 11: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
-	2,  // 12: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
-	4,  // 13: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
-	6,  // 14: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
-	8,  // 15: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
-	10, // 16: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
-	12, // 17: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
-	3,  // 18: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
-	5,  // 19: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
-	7,  // 20: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
-	9,  // 21: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
-	11, // 22: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
-	13, // 23: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
-	18, // [18:24] is the sub-list for method output_type
-	12, // [12:18] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	23, // 6: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
+	24, // 7: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
+	25, // 8: firebreak.mesh.v1.CreateVMRequest.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
+	24, // 9: firebreak.mesh.v1.CreateVMRequest.replica_credentials:type_name -> firebreak.v1.Credential
+	23, // 10: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
+	26, // 11: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
+	20, // 12: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	27, // 13: firebreak.mesh.v1.PauseVMRequest.limit:type_name -> google.protobuf.Duration
+	0,  // 14: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
+	2,  // 15: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
+	4,  // 16: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
+	6,  // 17: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
+	8,  // 18: firebreak.mesh.v1.NodeService.PauseVM:input_type -> firebreak.mesh.v1.PauseVMRequest
+	10, // 19: firebreak.mesh.v1.NodeService.ResumeVM:input_type -> firebreak.mesh.v1.ResumeVMRequest
+	12, // 20: firebreak.mesh.v1.NodeService.ReadLog:input_type -> firebreak.mesh.v1.ReadLogRequest
+	14, // 21: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
+	16, // 22: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
+	18, // 23: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
+	3,  // 24: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
+	5,  // 25: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
+	7,  // 26: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
+	9,  // 27: firebreak.mesh.v1.NodeService.PauseVM:output_type -> firebreak.mesh.v1.PauseVMResponse
+	11, // 28: firebreak.mesh.v1.NodeService.ResumeVM:output_type -> firebreak.mesh.v1.ResumeVMResponse
+	13, // 29: firebreak.mesh.v1.NodeService.ReadLog:output_type -> firebreak.mesh.v1.ReadLogResponse
+	15, // 30: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
+	17, // 31: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
+	19, // 32: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
+	24, // [24:33] is the sub-list for method output_type
+	15, // [15:24] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_node_proto_init() }
@@ -861,7 +1237,7 @@ func file_firebreak_mesh_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_node_proto_rawDesc), len(file_firebreak_mesh_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

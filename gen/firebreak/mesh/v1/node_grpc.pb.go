@@ -22,6 +22,9 @@ const (
 	NodeService_CreateVM_FullMethodName     = "/firebreak.mesh.v1.NodeService/CreateVM"
 	NodeService_DeleteVMs_FullMethodName    = "/firebreak.mesh.v1.NodeService/DeleteVMs"
 	NodeService_TakeSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/TakeSnapshot"
+	NodeService_PauseVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/PauseVM"
+	NodeService_ResumeVM_FullMethodName     = "/firebreak.mesh.v1.NodeService/ResumeVM"
+	NodeService_ReadLog_FullMethodName      = "/firebreak.mesh.v1.NodeService/ReadLog"
 	NodeService_CopySnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/CopySnapshot"
 	NodeService_DropSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/DropSnapshot"
 	NodeService_FlushNode_FullMethodName    = "/firebreak.mesh.v1.NodeService/FlushNode"
@@ -44,6 +47,12 @@ type NodeServiceClient interface {
 	DeleteVMs(ctx context.Context, in *DeleteVMsRequest, opts ...grpc.CallOption) (*DeleteVMsResponse, error)
 	// TakeSnapshot for a hibernation leaves the VM frozen, for as long as that snapshot has a record.
 	TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error)
+	// PauseVM returns once a VM stands still for a set's snapshot. It goes on by itself unless the call is
+	// repeated in time.
+	PauseVM(ctx context.Context, in *PauseVMRequest, opts ...grpc.CallOption) (*PauseVMResponse, error)
+	ResumeVM(ctx context.Context, in *ResumeVMRequest, opts ...grpc.CallOption) (*ResumeVMResponse, error)
+	// ReadLog sends a replica's log. With follow, it ends when the VM does.
+	ReadLog(ctx context.Context, in *ReadLogRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadLogResponse], error)
 	// CopySnapshot has the host pull a snapshot, and put it on its disk.
 	CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error)
 	// DropSnapshot removes the host's copy, whole or partial. An unknown one is no error.
@@ -90,6 +99,45 @@ func (c *nodeServiceClient) TakeSnapshot(ctx context.Context, in *TakeSnapshotRe
 	}
 	return out, nil
 }
+
+func (c *nodeServiceClient) PauseVM(ctx context.Context, in *PauseVMRequest, opts ...grpc.CallOption) (*PauseVMResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PauseVMResponse)
+	err := c.cc.Invoke(ctx, NodeService_PauseVM_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) ResumeVM(ctx context.Context, in *ResumeVMRequest, opts ...grpc.CallOption) (*ResumeVMResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeVMResponse)
+	err := c.cc.Invoke(ctx, NodeService_ResumeVM_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) ReadLog(ctx context.Context, in *ReadLogRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadLogResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &NodeService_ServiceDesc.Streams[0], NodeService_ReadLog_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ReadLogRequest, ReadLogResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeService_ReadLogClient = grpc.ServerStreamingClient[ReadLogResponse]
 
 func (c *nodeServiceClient) CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -138,6 +186,12 @@ type NodeServiceServer interface {
 	DeleteVMs(context.Context, *DeleteVMsRequest) (*DeleteVMsResponse, error)
 	// TakeSnapshot for a hibernation leaves the VM frozen, for as long as that snapshot has a record.
 	TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error)
+	// PauseVM returns once a VM stands still for a set's snapshot. It goes on by itself unless the call is
+	// repeated in time.
+	PauseVM(context.Context, *PauseVMRequest) (*PauseVMResponse, error)
+	ResumeVM(context.Context, *ResumeVMRequest) (*ResumeVMResponse, error)
+	// ReadLog sends a replica's log. With follow, it ends when the VM does.
+	ReadLog(*ReadLogRequest, grpc.ServerStreamingServer[ReadLogResponse]) error
 	// CopySnapshot has the host pull a snapshot, and put it on its disk.
 	CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error)
 	// DropSnapshot removes the host's copy, whole or partial. An unknown one is no error.
@@ -163,6 +217,15 @@ func (UnimplementedNodeServiceServer) DeleteVMs(context.Context, *DeleteVMsReque
 }
 func (UnimplementedNodeServiceServer) TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method TakeSnapshot not implemented")
+}
+func (UnimplementedNodeServiceServer) PauseVM(context.Context, *PauseVMRequest) (*PauseVMResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PauseVM not implemented")
+}
+func (UnimplementedNodeServiceServer) ResumeVM(context.Context, *ResumeVMRequest) (*ResumeVMResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResumeVM not implemented")
+}
+func (UnimplementedNodeServiceServer) ReadLog(*ReadLogRequest, grpc.ServerStreamingServer[ReadLogResponse]) error {
+	return status.Error(codes.Unimplemented, "method ReadLog not implemented")
 }
 func (UnimplementedNodeServiceServer) CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CopySnapshot not implemented")
@@ -248,6 +311,53 @@ func _NodeService_TakeSnapshot_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _NodeService_PauseVM_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PauseVMRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).PauseVM(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_PauseVM_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).PauseVM(ctx, req.(*PauseVMRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_ResumeVM_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeVMRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).ResumeVM(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_ResumeVM_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).ResumeVM(ctx, req.(*ResumeVMRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_ReadLog_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ReadLogRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(NodeServiceServer).ReadLog(m, &grpc.GenericServerStream[ReadLogRequest, ReadLogResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeService_ReadLogServer = grpc.ServerStreamingServer[ReadLogResponse]
+
 func _NodeService_CopySnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CopySnapshotRequest)
 	if err := dec(in); err != nil {
@@ -322,6 +432,14 @@ var NodeService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _NodeService_TakeSnapshot_Handler,
 		},
 		{
+			MethodName: "PauseVM",
+			Handler:    _NodeService_PauseVM_Handler,
+		},
+		{
+			MethodName: "ResumeVM",
+			Handler:    _NodeService_ResumeVM_Handler,
+		},
+		{
 			MethodName: "CopySnapshot",
 			Handler:    _NodeService_CopySnapshot_Handler,
 		},
@@ -334,6 +452,12 @@ var NodeService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _NodeService_FlushNode_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "ReadLog",
+			Handler:       _NodeService_ReadLog_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "firebreak/mesh/v1/node.proto",
 }

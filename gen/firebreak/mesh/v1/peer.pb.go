@@ -360,7 +360,9 @@ type CommandRecord struct {
 	StdoutOffset uint64 `protobuf:"varint,5,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
 	StderrOffset uint64 `protobuf:"varint,6,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
 	// How much input it had been given.
-	StdinSize     uint64 `protobuf:"varint,7,opt,name=stdin_size,json=stdinSize,proto3" json:"stdin_size,omitempty"`
+	StdinSize uint64 `protobuf:"varint,7,opt,name=stdin_size,json=stdinSize,proto3" json:"stdin_size,omitempty"`
+	// For a replica's own command: the end of its log.
+	Log           []byte `protobuf:"bytes,8,opt,name=log,proto3" json:"log,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -442,6 +444,13 @@ func (x *CommandRecord) GetStdinSize() uint64 {
 		return x.StdinSize
 	}
 	return 0
+}
+
+func (x *CommandRecord) GetLog() []byte {
+	if x != nil {
+		return x.Log
+	}
+	return nil
 }
 
 type ReadManifestRequest struct {
@@ -680,7 +689,7 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\x05Chunk\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\x12\x14\n" +
 	"\x05pages\x18\x02 \x01(\x06R\x05pages\x12\x16\n" +
-	"\x06sha256\x18\x03 \x01(\fR\x06sha256\"\x93\x02\n" +
+	"\x06sha256\x18\x03 \x01(\fR\x06sha256\"\xa5\x02\n" +
 	"\rCommandRecord\x12/\n" +
 	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\x12\x14\n" +
 	"\x05actor\x18\x02 \x01(\tR\x05actor\x123\n" +
@@ -690,7 +699,8 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\rstdout_offset\x18\x05 \x01(\x04R\fstdoutOffset\x12#\n" +
 	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\x12\x1d\n" +
 	"\n" +
-	"stdin_size\x18\a \x01(\x04R\tstdinSize\"U\n" +
+	"stdin_size\x18\a \x01(\x04R\tstdinSize\x12\x10\n" +
+	"\x03log\x18\b \x01(\fR\x03log\"U\n" +
 	"\x13ReadManifestRequest\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\bR\x05image\"*\n" +

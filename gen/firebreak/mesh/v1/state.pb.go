@@ -36,6 +36,8 @@ const (
 	Purpose_PURPOSE_HIBERNATE Purpose = 3
 	// The same, and its sandbox is to be woken at once, elsewhere.
 	Purpose_PURPOSE_MOVE Purpose = 4
+	// Until its set is deleted.
+	Purpose_PURPOSE_SET Purpose = 5
 )
 
 // Enum value maps for Purpose.
@@ -46,6 +48,7 @@ var (
 		2: "PURPOSE_FORK",
 		3: "PURPOSE_HIBERNATE",
 		4: "PURPOSE_MOVE",
+		5: "PURPOSE_SET",
 	}
 	Purpose_value = map[string]int32{
 		"PURPOSE_UNSPECIFIED": 0,
@@ -53,6 +56,7 @@ var (
 		"PURPOSE_FORK":        2,
 		"PURPOSE_HIBERNATE":   3,
 		"PURPOSE_MOVE":        4,
+		"PURPOSE_SET":         5,
 	}
 )
 
@@ -836,7 +840,9 @@ type SnapshotRecord struct {
 	// The VM that it is to be taken of.
 	Vm string `protobuf:"bytes,8,opt,name=vm,proto3" json:"vm,omitempty"`
 	// That of its sandbox.
-	Identity      string `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
+	Identity string `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
+	// The id of the SetRecord that it is part of, and comes and goes with.
+	Set           string `protobuf:"bytes,10,opt,name=set,proto3" json:"set,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -934,6 +940,584 @@ func (x *SnapshotRecord) GetIdentity() string {
 	return ""
 }
 
+func (x *SnapshotRecord) GetSet() string {
+	if x != nil {
+		return x.Set
+	}
+	return ""
+}
+
+// SetRecord is the snapshots of several VMs at one moment.
+type SetRecord struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot *v1.ReplicaSnapshot    `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Parts    []*SetPart             `protobuf:"bytes,2,rep,name=parts,proto3" json:"parts,omitempty"`
+	// It is a fork's, and lasts until the children have started.
+	Fork bool `protobuf:"varint,3,opt,name=fork,proto3" json:"fork,omitempty"`
+	// Every VM has been seen to stand still, so now each may be saved.
+	Stilled bool `protobuf:"varint,4,opt,name=stilled,proto3" json:"stilled,omitempty"`
+	// The key of the request that made it, if that had an id.
+	Request       []string `protobuf:"bytes,5,rep,name=request,proto3" json:"request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetRecord) Reset() {
+	*x = SetRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetRecord) ProtoMessage() {}
+
+func (x *SetRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetRecord.ProtoReflect.Descriptor instead.
+func (*SetRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *SetRecord) GetSnapshot() *v1.ReplicaSnapshot {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *SetRecord) GetParts() []*SetPart {
+	if x != nil {
+		return x.Parts
+	}
+	return nil
+}
+
+func (x *SetRecord) GetFork() bool {
+	if x != nil {
+		return x.Fork
+	}
+	return false
+}
+
+func (x *SetRecord) GetStilled() bool {
+	if x != nil {
+		return x.Stilled
+	}
+	return false
+}
+
+func (x *SetRecord) GetRequest() []string {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+type SetPart struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for the sandbox that is being forked.
+	Replica  string `protobuf:"bytes,1,opt,name=replica,proto3" json:"replica,omitempty"`
+	Snapshot string `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Node     string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
+	Vm       string `protobuf:"bytes,4,opt,name=vm,proto3" json:"vm,omitempty"`
+	// What its host called the pause. Under any other name, it has run since.
+	Pause string `protobuf:"bytes,5,opt,name=pause,proto3" json:"pause,omitempty"`
+	// As it was.
+	Member        *Member `protobuf:"bytes,6,opt,name=member,proto3" json:"member,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetPart) Reset() {
+	*x = SetPart{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetPart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetPart) ProtoMessage() {}
+
+func (x *SetPart) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetPart.ProtoReflect.Descriptor instead.
+func (*SetPart) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *SetPart) GetReplica() string {
+	if x != nil {
+		return x.Replica
+	}
+	return ""
+}
+
+func (x *SetPart) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *SetPart) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *SetPart) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *SetPart) GetPause() string {
+	if x != nil {
+		return x.Pause
+	}
+	return ""
+}
+
+func (x *SetPart) GetMember() *Member {
+	if x != nil {
+		return x.Member
+	}
+	return nil
+}
+
+// BranchRecord says which VMs are a branch's replicas. Any other of its replicas' VMs is removed.
+type BranchRecord struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Branch *v1.Branch             `protobuf:"bytes,2,opt,name=branch,proto3" json:"branch,omitempty"`
+	// By replica.
+	Members map[string]*Member `protobuf:"bytes,3,rep,name=members,proto3" json:"members,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Restore *Restore           `protobuf:"bytes,4,opt,name=restore,proto3" json:"restore,omitempty"`
+	// The last one that was undone.
+	Undone *Restore `protobuf:"bytes,5,opt,name=undone,proto3" json:"undone,omitempty"`
+	// It changes when a sandbox joins, so that a branch is never removed from under one.
+	Joins uint64 `protobuf:"varint,6,opt,name=joins,proto3" json:"joins,omitempty"`
+	// For "main": the id of the snapshot "initial", or how often that has failed since the last change, and why.
+	Initial         string `protobuf:"bytes,7,opt,name=initial,proto3" json:"initial,omitempty"`
+	InitialFailures uint32 `protobuf:"varint,8,opt,name=initial_failures,json=initialFailures,proto3" json:"initial_failures,omitempty"`
+	InitialFailure  string `protobuf:"bytes,9,opt,name=initial_failure,json=initialFailure,proto3" json:"initial_failure,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *BranchRecord) Reset() {
+	*x = BranchRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BranchRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BranchRecord) ProtoMessage() {}
+
+func (x *BranchRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BranchRecord.ProtoReflect.Descriptor instead.
+func (*BranchRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *BranchRecord) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *BranchRecord) GetBranch() *v1.Branch {
+	if x != nil {
+		return x.Branch
+	}
+	return nil
+}
+
+func (x *BranchRecord) GetMembers() map[string]*Member {
+	if x != nil {
+		return x.Members
+	}
+	return nil
+}
+
+func (x *BranchRecord) GetRestore() *Restore {
+	if x != nil {
+		return x.Restore
+	}
+	return nil
+}
+
+func (x *BranchRecord) GetUndone() *Restore {
+	if x != nil {
+		return x.Undone
+	}
+	return nil
+}
+
+func (x *BranchRecord) GetJoins() uint64 {
+	if x != nil {
+		return x.Joins
+	}
+	return 0
+}
+
+func (x *BranchRecord) GetInitial() string {
+	if x != nil {
+		return x.Initial
+	}
+	return ""
+}
+
+func (x *BranchRecord) GetInitialFailures() uint32 {
+	if x != nil {
+		return x.InitialFailures
+	}
+	return 0
+}
+
+func (x *BranchRecord) GetInitialFailure() string {
+	if x != nil {
+		return x.InitialFailure
+	}
+	return ""
+}
+
+// Member is one replica in a branch. From when it has a VM, its host keeps its state up to date.
+type Member struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty while it has none.
+	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Of the parts of its ReplicaSpec that make it what it is.
+	SpecSha256 []byte                 `protobuf:"bytes,2,opt,name=spec_sha256,json=specSha256,proto3" json:"spec_sha256,omitempty"`
+	State      v1.ReplicaState        `protobuf:"varint,3,opt,name=state,proto3,enum=firebreak.v1.ReplicaState" json:"state,omitempty"`
+	Reason     string                 `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
+	LogTail    string                 `protobuf:"bytes,5,opt,name=log_tail,json=logTail,proto3" json:"log_tail,omitempty"`
+	ChangeTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
+	// How many of its seeds have succeeded.
+	Seeded uint32 `protobuf:"varint,7,opt,name=seeded,proto3" json:"seeded,omitempty"`
+	// It came with a Restore, and its host has not yet let it run.
+	Gated bool `protobuf:"varint,8,opt,name=gated,proto3" json:"gated,omitempty"`
+	// How many VMs in a row have failed to start.
+	FailedStarts  uint32 `protobuf:"varint,9,opt,name=failed_starts,json=failedStarts,proto3" json:"failed_starts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Member) Reset() {
+	*x = Member{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Member) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Member) ProtoMessage() {}
+
+func (x *Member) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Member.ProtoReflect.Descriptor instead.
+func (*Member) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Member) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *Member) GetSpecSha256() []byte {
+	if x != nil {
+		return x.SpecSha256
+	}
+	return nil
+}
+
+func (x *Member) GetState() v1.ReplicaState {
+	if x != nil {
+		return x.State
+	}
+	return v1.ReplicaState(0)
+}
+
+func (x *Member) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Member) GetLogTail() string {
+	if x != nil {
+		return x.LogTail
+	}
+	return ""
+}
+
+func (x *Member) GetChangeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ChangeTime
+	}
+	return nil
+}
+
+func (x *Member) GetSeeded() uint32 {
+	if x != nil {
+		return x.Seeded
+	}
+	return 0
+}
+
+func (x *Member) GetGated() bool {
+	if x != nil {
+		return x.Gated
+	}
+	return false
+}
+
+func (x *Member) GetFailedStarts() uint32 {
+	if x != nil {
+		return x.FailedStarts
+	}
+	return 0
+}
+
+// Restore gives a branch new VMs for all of its replicas. None of them runs until it has ended.
+type Restore struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The id of a SetRecord. Empty means from their templates.
+	Set string `protobuf:"bytes,2,opt,name=set,proto3" json:"set,omitempty"`
+	// By replica. When all have started they become the members, and this is emptied.
+	Incoming map[string]*Member `protobuf:"bytes,3,rep,name=incoming,proto3" json:"incoming,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The VMs that they have then replaced, which must go first.
+	Outgoing []string `protobuf:"bytes,4,rep,name=outgoing,proto3" json:"outgoing,omitempty"`
+	// Why one of them did not start.
+	Failure string `protobuf:"bytes,5,opt,name=failure,proto3" json:"failure,omitempty"`
+	// For their logs, such as "reset to initial".
+	Cause         string   `protobuf:"bytes,6,opt,name=cause,proto3" json:"cause,omitempty"`
+	Actor         string   `protobuf:"bytes,7,opt,name=actor,proto3" json:"actor,omitempty"`
+	Request       []string `protobuf:"bytes,8,rep,name=request,proto3" json:"request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Restore) Reset() {
+	*x = Restore{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Restore) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Restore) ProtoMessage() {}
+
+func (x *Restore) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Restore.ProtoReflect.Descriptor instead.
+func (*Restore) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Restore) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Restore) GetSet() string {
+	if x != nil {
+		return x.Set
+	}
+	return ""
+}
+
+func (x *Restore) GetIncoming() map[string]*Member {
+	if x != nil {
+		return x.Incoming
+	}
+	return nil
+}
+
+func (x *Restore) GetOutgoing() []string {
+	if x != nil {
+		return x.Outgoing
+	}
+	return nil
+}
+
+func (x *Restore) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
+func (x *Restore) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *Restore) GetActor() string {
+	if x != nil {
+		return x.Actor
+	}
+	return ""
+}
+
+func (x *Restore) GetRequest() []string {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+// ReplicaPlan is what a host needs to run a replica. It is stored in a VMRecord.
+type ReplicaPlan struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Spec  *v1.ReplicaSpec        `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
+	// It must not run while it is part of a Restore.
+	Gated bool `protobuf:"varint,2,opt,name=gated,proto3" json:"gated,omitempty"`
+	// The VM whose log it goes on with, if that is on the same host.
+	Predecessor   string `protobuf:"bytes,3,opt,name=predecessor,proto3" json:"predecessor,omitempty"`
+	Cause         string `protobuf:"bytes,4,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReplicaPlan) Reset() {
+	*x = ReplicaPlan{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReplicaPlan) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReplicaPlan) ProtoMessage() {}
+
+func (x *ReplicaPlan) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReplicaPlan.ProtoReflect.Descriptor instead.
+func (*ReplicaPlan) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ReplicaPlan) GetSpec() *v1.ReplicaSpec {
+	if x != nil {
+		return x.Spec
+	}
+	return nil
+}
+
+func (x *ReplicaPlan) GetGated() bool {
+	if x != nil {
+		return x.Gated
+	}
+	return false
+}
+
+func (x *ReplicaPlan) GetPredecessor() string {
+	if x != nil {
+		return x.Predecessor
+	}
+	return ""
+}
+
+func (x *ReplicaPlan) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
 // BakeRecord names the snapshot that all compatible hosts use for one size of template.
 type BakeRecord struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -946,7 +1530,7 @@ type BakeRecord struct {
 
 func (x *BakeRecord) Reset() {
 	*x = BakeRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -958,7 +1542,7 @@ func (x *BakeRecord) String() string {
 func (*BakeRecord) ProtoMessage() {}
 
 func (x *BakeRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -971,7 +1555,7 @@ func (x *BakeRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BakeRecord.ProtoReflect.Descriptor instead.
 func (*BakeRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *BakeRecord) GetSnapshot() *SnapshotRef {
@@ -1008,7 +1592,7 @@ type ExitRecord struct {
 
 func (x *ExitRecord) Reset() {
 	*x = ExitRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1020,7 +1604,7 @@ func (x *ExitRecord) String() string {
 func (*ExitRecord) ProtoMessage() {}
 
 func (x *ExitRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1033,7 +1617,7 @@ func (x *ExitRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExitRecord.ProtoReflect.Descriptor instead.
 func (*ExitRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ExitRecord) GetTenant() string {
@@ -1099,14 +1683,15 @@ type VMRecord struct {
 	Sandbox  *v1.Sandbox            `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Template *v1.Template           `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
 	// Its engagement's CA, in DER.
-	Authority     []byte `protobuf:"bytes,4,opt,name=authority,proto3" json:"authority,omitempty"`
+	Authority     []byte       `protobuf:"bytes,4,opt,name=authority,proto3" json:"authority,omitempty"`
+	Replica       *ReplicaPlan `protobuf:"bytes,10,opt,name=replica,proto3" json:"replica,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *VMRecord) Reset() {
 	*x = VMRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1118,7 +1703,7 @@ func (x *VMRecord) String() string {
 func (*VMRecord) ProtoMessage() {}
 
 func (x *VMRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1131,7 +1716,7 @@ func (x *VMRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMRecord.ProtoReflect.Descriptor instead.
 func (*VMRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *VMRecord) GetFormat() uint32 {
@@ -1162,6 +1747,13 @@ func (x *VMRecord) GetAuthority() []byte {
 	return nil
 }
 
+func (x *VMRecord) GetReplica() *ReplicaPlan {
+	if x != nil {
+		return x.Replica
+	}
+	return nil
+}
+
 type SecretRecord struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Secret *v1.Secret             `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
@@ -1173,7 +1765,7 @@ type SecretRecord struct {
 
 func (x *SecretRecord) Reset() {
 	*x = SecretRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1185,7 +1777,7 @@ func (x *SecretRecord) String() string {
 func (*SecretRecord) ProtoMessage() {}
 
 func (x *SecretRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1198,7 +1790,7 @@ func (x *SecretRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SecretRecord.ProtoReflect.Descriptor instead.
 func (*SecretRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *SecretRecord) GetSecret() *v1.Secret {
@@ -1226,7 +1818,7 @@ type AuthorityRecord struct {
 
 func (x *AuthorityRecord) Reset() {
 	*x = AuthorityRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1238,7 +1830,7 @@ func (x *AuthorityRecord) String() string {
 func (*AuthorityRecord) ProtoMessage() {}
 
 func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1251,7 +1843,7 @@ func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthorityRecord.ProtoReflect.Descriptor instead.
 func (*AuthorityRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *AuthorityRecord) GetCertificate() []byte {
@@ -1282,7 +1874,7 @@ type Docket struct {
 
 func (x *Docket) Reset() {
 	*x = Docket{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1294,7 +1886,7 @@ func (x *Docket) String() string {
 func (*Docket) ProtoMessage() {}
 
 func (x *Docket) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1899,7 @@ func (x *Docket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Docket.ProtoReflect.Descriptor instead.
 func (*Docket) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Docket) GetPending() map[string]*PendingHold {
@@ -1341,7 +1933,7 @@ type PendingHold struct {
 
 func (x *PendingHold) Reset() {
 	*x = PendingHold{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1353,7 +1945,7 @@ func (x *PendingHold) String() string {
 func (*PendingHold) ProtoMessage() {}
 
 func (x *PendingHold) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1366,7 +1958,7 @@ func (x *PendingHold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PendingHold.ProtoReflect.Descriptor instead.
 func (*PendingHold) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *PendingHold) GetId() string {
@@ -1396,7 +1988,7 @@ type HoldContent struct {
 
 func (x *HoldContent) Reset() {
 	*x = HoldContent{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1408,7 +2000,7 @@ func (x *HoldContent) String() string {
 func (*HoldContent) ProtoMessage() {}
 
 func (x *HoldContent) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1421,7 +2013,7 @@ func (x *HoldContent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldContent.ProtoReflect.Descriptor instead.
 func (*HoldContent) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *HoldContent) GetEngagement() string {
@@ -1467,7 +2059,7 @@ type Ledger struct {
 
 func (x *Ledger) Reset() {
 	*x = Ledger{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1479,7 +2071,7 @@ func (x *Ledger) String() string {
 func (*Ledger) ProtoMessage() {}
 
 func (x *Ledger) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1492,7 +2084,7 @@ func (x *Ledger) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ledger.ProtoReflect.Descriptor instead.
 func (*Ledger) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Ledger) GetReleased() map[string]uint64 {
@@ -1520,7 +2112,7 @@ var File_firebreak_mesh_v1_state_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/state.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x19firebreak/v1/secret.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x19firebreak/v1/tenant.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x01\n" +
+	"\x1dfirebreak/mesh/v1/state.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/replica.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x19firebreak/v1/secret.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x19firebreak/v1/target.proto\x1a\x1bfirebreak/v1/template.proto\x1a\x19firebreak/v1/tenant.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x01\n" +
 	"\vTokenRecord\x12)\n" +
 	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token\x12#\n" +
 	"\rsecret_sha256\x18\x02 \x01(\fR\fsecretSha256\x12\x12\n" +
@@ -1582,7 +2174,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\rprevious_node\x18\x06 \x01(\tR\fpreviousNode\x12\x14\n" +
 	"\x05actor\x18\a \x01(\tR\x05actor\x12.\n" +
 	"\x04time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x18\n" +
-	"\arequest\x18\t \x03(\tR\arequest\"\xc0\x03\n" +
+	"\arequest\x18\t \x03(\tR\arequest\"\xd2\x03\n" +
 	"\x0eSnapshotRecord\x122\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\x124\n" +
 	"\apurpose\x18\x02 \x01(\x0e2\x1a.firebreak.mesh.v1.PurposeR\apurpose\x122\n" +
@@ -1593,10 +2185,67 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x05actor\x18\x06 \x01(\tR\x05actor\x12\x12\n" +
 	"\x04cold\x18\a \x01(\bR\x04cold\x12\x0e\n" +
 	"\x02vm\x18\b \x01(\tR\x02vm\x12\x1a\n" +
-	"\bidentity\x18\t \x01(\tR\bidentity\x1a=\n" +
+	"\bidentity\x18\t \x01(\tR\bidentity\x12\x10\n" +
+	"\x03set\x18\n" +
+	" \x01(\tR\x03set\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"^\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc0\x01\n" +
+	"\tSetRecord\x129\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1d.firebreak.v1.ReplicaSnapshotR\bsnapshot\x120\n" +
+	"\x05parts\x18\x02 \x03(\v2\x1a.firebreak.mesh.v1.SetPartR\x05parts\x12\x12\n" +
+	"\x04fork\x18\x03 \x01(\bR\x04fork\x12\x18\n" +
+	"\astilled\x18\x04 \x01(\bR\astilled\x12\x18\n" +
+	"\arequest\x18\x05 \x03(\tR\arequest\"\xac\x01\n" +
+	"\aSetPart\x12\x18\n" +
+	"\areplica\x18\x01 \x01(\tR\areplica\x12\x1a\n" +
+	"\bsnapshot\x18\x02 \x01(\tR\bsnapshot\x12\x12\n" +
+	"\x04node\x18\x03 \x01(\tR\x04node\x12\x0e\n" +
+	"\x02vm\x18\x04 \x01(\tR\x02vm\x12\x14\n" +
+	"\x05pause\x18\x05 \x01(\tR\x05pause\x121\n" +
+	"\x06member\x18\x06 \x01(\v2\x19.firebreak.mesh.v1.MemberR\x06member\"\xe1\x03\n" +
+	"\fBranchRecord\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12,\n" +
+	"\x06branch\x18\x02 \x01(\v2\x14.firebreak.v1.BranchR\x06branch\x12F\n" +
+	"\amembers\x18\x03 \x03(\v2,.firebreak.mesh.v1.BranchRecord.MembersEntryR\amembers\x124\n" +
+	"\arestore\x18\x04 \x01(\v2\x1a.firebreak.mesh.v1.RestoreR\arestore\x122\n" +
+	"\x06undone\x18\x05 \x01(\v2\x1a.firebreak.mesh.v1.RestoreR\x06undone\x12\x14\n" +
+	"\x05joins\x18\x06 \x01(\x04R\x05joins\x12\x18\n" +
+	"\ainitial\x18\a \x01(\tR\ainitial\x12)\n" +
+	"\x10initial_failures\x18\b \x01(\rR\x0finitialFailures\x12'\n" +
+	"\x0finitial_failure\x18\t \x01(\tR\x0einitialFailure\x1aU\n" +
+	"\fMembersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.firebreak.mesh.v1.MemberR\x05value:\x028\x01\"\xb8\x02\n" +
+	"\x06Member\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x1f\n" +
+	"\vspec_sha256\x18\x02 \x01(\fR\n" +
+	"specSha256\x120\n" +
+	"\x05state\x18\x03 \x01(\x0e2\x1a.firebreak.v1.ReplicaStateR\x05state\x12\x16\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\x12\x19\n" +
+	"\blog_tail\x18\x05 \x01(\tR\alogTail\x12;\n" +
+	"\vchange_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"changeTime\x12\x16\n" +
+	"\x06seeded\x18\a \x01(\rR\x06seeded\x12\x14\n" +
+	"\x05gated\x18\b \x01(\bR\x05gated\x12#\n" +
+	"\rfailed_starts\x18\t \x01(\rR\ffailedStarts\"\xc5\x02\n" +
+	"\aRestore\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
+	"\x03set\x18\x02 \x01(\tR\x03set\x12D\n" +
+	"\bincoming\x18\x03 \x03(\v2(.firebreak.mesh.v1.Restore.IncomingEntryR\bincoming\x12\x1a\n" +
+	"\boutgoing\x18\x04 \x03(\tR\boutgoing\x12\x18\n" +
+	"\afailure\x18\x05 \x01(\tR\afailure\x12\x14\n" +
+	"\x05cause\x18\x06 \x01(\tR\x05cause\x12\x14\n" +
+	"\x05actor\x18\a \x01(\tR\x05actor\x12\x18\n" +
+	"\arequest\x18\b \x03(\tR\arequest\x1aV\n" +
+	"\rIncomingEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.firebreak.mesh.v1.MemberR\x05value:\x028\x01\"\x8a\x01\n" +
+	"\vReplicaPlan\x12-\n" +
+	"\x04spec\x18\x01 \x01(\v2\x19.firebreak.v1.ReplicaSpecR\x04spec\x12\x14\n" +
+	"\x05gated\x18\x02 \x01(\bR\x05gated\x12 \n" +
+	"\vpredecessor\x18\x03 \x01(\tR\vpredecessor\x12\x14\n" +
+	"\x05cause\x18\x04 \x01(\tR\x05cause\"^\n" +
 	"\n" +
 	"BakeRecord\x12:\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +
@@ -1610,12 +2259,14 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\brebooted\x18\x05 \x01(\bR\brebooted\x12\x12\n" +
 	"\x04node\x18\x06 \x01(\tR\x04node\x12\x0e\n" +
 	"\x02vm\x18\a \x01(\tR\x02vm\x12\x12\n" +
-	"\x04kept\x18\b \x01(\bR\x04kept\"\xa5\x01\n" +
+	"\x04kept\x18\b \x01(\bR\x04kept\"\xdf\x01\n" +
 	"\bVMRecord\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12/\n" +
 	"\asandbox\x18\x02 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\x122\n" +
 	"\btemplate\x18\x03 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12\x1c\n" +
-	"\tauthority\x18\x04 \x01(\fR\tauthority\"T\n" +
+	"\tauthority\x18\x04 \x01(\fR\tauthority\x128\n" +
+	"\areplica\x18\n" +
+	" \x01(\v2\x1e.firebreak.mesh.v1.ReplicaPlanR\areplica\"T\n" +
 	"\fSecretRecord\x12,\n" +
 	"\x06secret\x18\x01 \x01(\v2\x14.firebreak.v1.SecretR\x06secret\x12\x16\n" +
 	"\x06sealed\x18\x02 \x03(\fR\x06sealed\"R\n" +
@@ -1653,13 +2304,14 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a9\n" +
 	"\vBookedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01*o\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01*\x80\x01\n" +
 	"\aPurpose\x12\x17\n" +
 	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
 	"\fPURPOSE_FORK\x10\x02\x12\x15\n" +
 	"\x11PURPOSE_HIBERNATE\x10\x03\x12\x10\n" +
-	"\fPURPOSE_MOVE\x10\x04BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\fPURPOSE_MOVE\x10\x04\x12\x0f\n" +
+	"\vPURPOSE_SET\x10\x05BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_state_proto_rawDescOnce sync.Once
@@ -1674,7 +2326,7 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
 	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
@@ -1688,65 +2340,91 @@ var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(*Claim)(nil),                 // 9: firebreak.mesh.v1.Claim
 	(*Start)(nil),                 // 10: firebreak.mesh.v1.Start
 	(*SnapshotRecord)(nil),        // 11: firebreak.mesh.v1.SnapshotRecord
-	(*BakeRecord)(nil),            // 12: firebreak.mesh.v1.BakeRecord
-	(*ExitRecord)(nil),            // 13: firebreak.mesh.v1.ExitRecord
-	(*VMRecord)(nil),              // 14: firebreak.mesh.v1.VMRecord
-	(*SecretRecord)(nil),          // 15: firebreak.mesh.v1.SecretRecord
-	(*AuthorityRecord)(nil),       // 16: firebreak.mesh.v1.AuthorityRecord
-	(*Docket)(nil),                // 17: firebreak.mesh.v1.Docket
-	(*PendingHold)(nil),           // 18: firebreak.mesh.v1.PendingHold
-	(*HoldContent)(nil),           // 19: firebreak.mesh.v1.HoldContent
-	(*Ledger)(nil),                // 20: firebreak.mesh.v1.Ledger
-	nil,                           // 21: firebreak.mesh.v1.NodeRecord.LabelsEntry
-	nil,                           // 22: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	nil,                           // 23: firebreak.mesh.v1.Docket.PendingEntry
-	nil,                           // 24: firebreak.mesh.v1.Ledger.ReleasedEntry
-	nil,                           // 25: firebreak.mesh.v1.Ledger.EgressEntry
-	nil,                           // 26: firebreak.mesh.v1.Ledger.BookedEntry
-	(*v1.Token)(nil),              // 27: firebreak.v1.Token
-	(*timestamppb.Timestamp)(nil), // 28: google.protobuf.Timestamp
-	(v1.Isolation)(0),             // 29: firebreak.v1.Isolation
-	(*durationpb.Duration)(nil),   // 30: google.protobuf.Duration
-	(*v1.Template)(nil),           // 31: firebreak.v1.Template
-	(v1.SandboxState)(0),          // 32: firebreak.v1.SandboxState
-	(*v1.Snapshot)(nil),           // 33: firebreak.v1.Snapshot
-	(*SnapshotRef)(nil),           // 34: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 35: firebreak.v1.Sandbox
-	(*v1.Secret)(nil),             // 36: firebreak.v1.Secret
-	(*v1.Grant)(nil),              // 37: firebreak.v1.Grant
+	(*SetRecord)(nil),             // 12: firebreak.mesh.v1.SetRecord
+	(*SetPart)(nil),               // 13: firebreak.mesh.v1.SetPart
+	(*BranchRecord)(nil),          // 14: firebreak.mesh.v1.BranchRecord
+	(*Member)(nil),                // 15: firebreak.mesh.v1.Member
+	(*Restore)(nil),               // 16: firebreak.mesh.v1.Restore
+	(*ReplicaPlan)(nil),           // 17: firebreak.mesh.v1.ReplicaPlan
+	(*BakeRecord)(nil),            // 18: firebreak.mesh.v1.BakeRecord
+	(*ExitRecord)(nil),            // 19: firebreak.mesh.v1.ExitRecord
+	(*VMRecord)(nil),              // 20: firebreak.mesh.v1.VMRecord
+	(*SecretRecord)(nil),          // 21: firebreak.mesh.v1.SecretRecord
+	(*AuthorityRecord)(nil),       // 22: firebreak.mesh.v1.AuthorityRecord
+	(*Docket)(nil),                // 23: firebreak.mesh.v1.Docket
+	(*PendingHold)(nil),           // 24: firebreak.mesh.v1.PendingHold
+	(*HoldContent)(nil),           // 25: firebreak.mesh.v1.HoldContent
+	(*Ledger)(nil),                // 26: firebreak.mesh.v1.Ledger
+	nil,                           // 27: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 28: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	nil,                           // 29: firebreak.mesh.v1.BranchRecord.MembersEntry
+	nil,                           // 30: firebreak.mesh.v1.Restore.IncomingEntry
+	nil,                           // 31: firebreak.mesh.v1.Docket.PendingEntry
+	nil,                           // 32: firebreak.mesh.v1.Ledger.ReleasedEntry
+	nil,                           // 33: firebreak.mesh.v1.Ledger.EgressEntry
+	nil,                           // 34: firebreak.mesh.v1.Ledger.BookedEntry
+	(*v1.Token)(nil),              // 35: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 36: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 37: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 38: google.protobuf.Duration
+	(*v1.Template)(nil),           // 39: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 40: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 41: firebreak.v1.Snapshot
+	(*v1.ReplicaSnapshot)(nil),    // 42: firebreak.v1.ReplicaSnapshot
+	(*v1.Branch)(nil),             // 43: firebreak.v1.Branch
+	(v1.ReplicaState)(0),          // 44: firebreak.v1.ReplicaState
+	(*v1.ReplicaSpec)(nil),        // 45: firebreak.v1.ReplicaSpec
+	(*SnapshotRef)(nil),           // 46: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 47: firebreak.v1.Sandbox
+	(*v1.Secret)(nil),             // 48: firebreak.v1.Secret
+	(*v1.Grant)(nil),              // 49: firebreak.v1.Grant
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	27, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	28, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
-	29, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	21, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
-	30, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	35, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	36, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	37, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	27, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	38, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
 	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
-	31, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	39, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
 	10, // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
-	30, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
-	32, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
-	28, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
-	33, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	38, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	40, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	36, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	41, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
 	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
-	31, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
-	22, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	34, // 15: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	35, // 16: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	31, // 17: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	36, // 18: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
-	23, // 19: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
-	37, // 20: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
-	28, // 21: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
-	24, // 22: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
-	25, // 23: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
-	26, // 24: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
-	18, // 25: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	39, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	28, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	42, // 15: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
+	13, // 16: firebreak.mesh.v1.SetRecord.parts:type_name -> firebreak.mesh.v1.SetPart
+	15, // 17: firebreak.mesh.v1.SetPart.member:type_name -> firebreak.mesh.v1.Member
+	43, // 18: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
+	29, // 19: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
+	16, // 20: firebreak.mesh.v1.BranchRecord.restore:type_name -> firebreak.mesh.v1.Restore
+	16, // 21: firebreak.mesh.v1.BranchRecord.undone:type_name -> firebreak.mesh.v1.Restore
+	44, // 22: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
+	36, // 23: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
+	30, // 24: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
+	45, // 25: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
+	46, // 26: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	47, // 27: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	39, // 28: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	17, // 29: firebreak.mesh.v1.VMRecord.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
+	48, // 30: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
+	31, // 31: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
+	49, // 32: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
+	36, // 33: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
+	32, // 34: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
+	33, // 35: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
+	34, // 36: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
+	15, // 37: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
+	15, // 38: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
+	24, // 39: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
+	40, // [40:40] is the sub-list for method output_type
+	40, // [40:40] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }
@@ -1761,7 +2439,7 @@ func file_firebreak_mesh_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   26,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
