@@ -36,7 +36,7 @@ const (
 
 var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
-// A Loader returns the contents of the file that scope.file names.
+// A Loader returns the contents of a file that an engagement file names.
 type Loader func(name string) ([]byte, error)
 
 // NoLoader is for when there are no such contents.
@@ -44,10 +44,66 @@ func NoLoader(string) ([]byte, error) {
 	return nil, errors.New("its contents were not sent with the engagement, and the server opens no file")
 }
 
+// sources are what a file may refer to.
+type sources struct {
+	load, loadScope Loader
+	// built has, by replica, the templates that the client has built.
+	built map[string]string
+}
+
+// A Reading is an engagement, and what else its file says.
+type Reading struct {
+	Engagement *firebreakv1.Engagement
+	// Recipes has one for each replica, in order.
+	Recipes []Recipe
+}
+
 // Parse reads an engagement file. Durations count from now. The error names each mistake as
 // FILENAME:LINE.
 func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Engagement, error) {
-	r := &reader{List: mistakes.List{Filename: filename}}
+	reading, err := readFile(filename, text, now, sources{load: load, loadScope: load})
+	if err != nil {
+		return nil, err
+	}
+	return reading.Engagement, nil
+}
+
+// Read is Parse for a file that comes with all that it names. It opens none.
+func Read(file *firebreakv1.EngagementFile, now time.Time) (*Reading, error) {
+	from := sources{loadScope: NoLoader, built: file.GetTemplates(), load: func(name string) ([]byte, error) {
+		if data, ok := file.GetFiles()[name]; ok {
+			return data, nil
+		}
+		return NoLoader(name)
+	}}
+	if file.ScopeFile != nil {
+		from.loadScope = func(string) ([]byte, error) { return file.GetScopeFile(), nil }
+	}
+	return readFile(cmp.Or(file.GetFilename(), "line"), file.GetText(), now, from)
+}
+
+// Gather fills in the files that a file names, its scope file aside. The error is of one that could not be
+// loaded: other mistakes are left to Read.
+func Gather(file *firebreakv1.EngagementFile, load Loader) error {
+	files, failed := map[string][]byte{}, false
+	_, err := readFile(file.GetFilename(), file.GetText(), time.Now(), sources{
+		loadScope: func(string) ([]byte, error) { return file.GetScopeFile(), nil },
+		load: func(name string) ([]byte, error) {
+			data, err := load(name)
+			if failed = failed || err != nil; err == nil {
+				files[name] = data
+			}
+			return data, err
+		},
+	})
+	if file.Files = files; failed {
+		return err
+	}
+	return nil
+}
+
+func readFile(filename, text string, now time.Time, from sources) (*Reading, error) {
+	r := &reader{List: mistakes.List{Filename: filename}, sources: from, out: &Reading{}}
 	root := r.document(text)
 	if root == nil {
 		return nil, r.Err()
@@ -55,9 +111,9 @@ func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Enga
 	top := r.mapping(root, "", keys{
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
-			"grants", "hold_timeout", "limits", "allow_emulation",
+			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "staging",
 		},
-		future: []string{"replicas", "services", "monitor"},
+		future: []string{"services", "monitor"},
 	})
 	r.require(root, top, "", "name", "expires")
 	e := &firebreakv1.Engagement{
@@ -71,20 +127,24 @@ func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Enga
 		Grants:         r.grants(top["grants"], now),
 		Limits:         r.limits(top["limits"]),
 		Tls:            r.tls(top["tls"]),
+		Staging:        r.staging(top["staging"]),
 	}
 	if top["name"] != nil && !namePattern.MatchString(e.Name) {
 		r.fail(top["name"], "name: %q must be 1 to 63 lower-case letters, digits and inner hyphens", e.Name)
 	}
-	r.readScope(top["scope"], e, load)
+	r.readScope(top["scope"], e)
 	r.readChannels(top["channels"], e)
 	r.readCredentials(top["credentials"], e)
+	r.readReplicas(top, e)
+	AssignAddresses(e, nil)
 	if proto.Size(e) > MaxStoredBytes {
 		r.fail(cmp.Or(top["scope"], root), "the rules come to more than %d bytes; use ranges and wildcards, or split the engagement", MaxStoredBytes)
 	}
 	if err := r.Err(); err != nil {
 		return nil, err
 	}
-	return e, addNotices(e)
+	r.out.Engagement = e
+	return r.out, addNotices(e)
 }
 
 var namesExpiry = regexp.MustCompile(`(?m)(^|[{,])\s*["']?expires["']?\s*:`)
@@ -113,13 +173,13 @@ func ParseScopeFile(filename string, data []byte, now time.Time) (*firebreakv1.E
 	return e, addNotices(e)
 }
 
-func (r *reader) readScope(node *yaml.Node, e *firebreakv1.Engagement, load Loader) {
+func (r *reader) readScope(node *yaml.Node, e *firebreakv1.Engagement) {
 	fields := r.mapping(node, "scope", keys{known: []string{"include", "exclude", "file", "dedicated"}})
 	include := r.rules(fields["include"], "scope.include", scope.ParseInclude)
 	exclude := r.rules(fields["exclude"], "scope.exclude", scope.ParseExclude)
 	if file := fields["file"]; file != nil {
 		name := r.text(file, "scope.file")
-		if data, err := load(name); err != nil {
+		if data, err := r.loadScope(name); err != nil {
 			r.fail(file, "scope.file: %v", err)
 		} else if more, err := scopefile.Parse(name, data); err != nil {
 			r.AddError(err)

@@ -47,6 +47,10 @@ func Decode(filename string, data []byte) (string, error) {
 type reader struct {
 	mistakes.List
 	lines []string
+
+	sources
+	out    *Reading
+	copied int // The bytes that verbatim has returned.
 }
 
 func (r *reader) fail(node *yaml.Node, format string, args ...any) { r.Add(node.Line, format, args...) }

@@ -11,10 +11,11 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 )
 
-// maxScopeFileBytes is the API's limit on EngagementFile.scope_file.
-const maxScopeFileBytes = 8 << 20
+// maxNamedFileBytes is the API's limit on EngagementFile.scope_file, and serves for the other files too.
+const maxNamedFileBytes = 8 << 20
 
 // CreateEngagement opens an engagement from the text of its file. filename names it in errors. It
 // reads no file, so one with a scope.file needs CreateEngagementFrom.
@@ -57,25 +58,40 @@ func WithScopeFile(filename, text string) (*firebreakv1.EngagementFile, error) {
 	if named.Kind != yaml.ScalarNode || named.Tag == "!!null" || path == "" {
 		return file, nil
 	}
-	if !filepath.IsAbs(path) {
-		path = filepath.Join(filepath.Dir(filename), path)
-	}
 	var err error
-	if file.ScopeFile, err = readScopeFile(path); err != nil {
+	if file.ScopeFile, err = readNamedFile(beside(filename, path)); err != nil {
 		return nil, fmt.Errorf("%s:%d: scope.file: %w", filename, named.Line, err)
 	}
 	return file, nil
 }
 
-func readScopeFile(path string) ([]byte, error) {
+// WithFiles is WithScopeFile, and also reads the other local files that the server needs: a Compose file,
+// and the documents of virtual services.
+func WithFiles(filename, text string) (*firebreakv1.EngagementFile, error) {
+	file, err := WithScopeFile(filename, text)
+	if err != nil {
+		return nil, err
+	}
+	return file, engagement.Gather(file, func(name string) ([]byte, error) { return readNamedFile(beside(filename, name)) })
+}
+
+// beside returns the path of what a file names.
+func beside(filename, name string) string {
+	if filepath.IsAbs(name) {
+		return name
+	}
+	return filepath.Join(filepath.Dir(filename), name)
+}
+
+func readNamedFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxScopeFileBytes+1))
-	if len(data) > maxScopeFileBytes {
-		return nil, fmt.Errorf("%s is larger than the limit of %d MiB", path, maxScopeFileBytes>>20)
+	data, err := io.ReadAll(io.LimitReader(file, maxNamedFileBytes+1))
+	if len(data) > maxNamedFileBytes {
+		return nil, fmt.Errorf("%s is larger than the limit of %d MiB", path, maxNamedFileBytes>>20)
 	}
 	return data, err
 }

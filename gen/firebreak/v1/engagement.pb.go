@@ -103,15 +103,17 @@ type Engagement struct {
 	Limits         *Limits       `protobuf:"bytes,13,opt,name=limits,proto3" json:"limits,omitempty"`
 	Credentials    []*Credential `protobuf:"bytes,14,rep,name=credentials,proto3" json:"credentials,omitempty"`
 	// Those that stand in its file.
-	Grants        []*Grant             `protobuf:"bytes,15,rep,name=grants,proto3" json:"grants,omitempty"`
-	Windows       []*Window            `protobuf:"bytes,16,rep,name=windows,proto3" json:"windows,omitempty"`
-	HoldTimeout   *durationpb.Duration `protobuf:"bytes,17,opt,name=hold_timeout,json=holdTimeout,proto3" json:"hold_timeout,omitempty"`
-	Tls           *TLSTerms            `protobuf:"bytes,18,opt,name=tls,proto3" json:"tls,omitempty"`
-	Replicas      []*ReplicaSpec       `protobuf:"bytes,19,rep,name=replicas,proto3" json:"replicas,omitempty"`
-	Services      []*ServiceSpec       `protobuf:"bytes,20,rep,name=services,proto3" json:"services,omitempty"`
-	Staging       *Staging             `protobuf:"bytes,21,opt,name=staging,proto3" json:"staging,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Grants      []*Grant             `protobuf:"bytes,15,rep,name=grants,proto3" json:"grants,omitempty"`
+	Windows     []*Window            `protobuf:"bytes,16,rep,name=windows,proto3" json:"windows,omitempty"`
+	HoldTimeout *durationpb.Duration `protobuf:"bytes,17,opt,name=hold_timeout,json=holdTimeout,proto3" json:"hold_timeout,omitempty"`
+	Tls         *TLSTerms            `protobuf:"bytes,18,opt,name=tls,proto3" json:"tls,omitempty"`
+	Replicas    []*ReplicaSpec       `protobuf:"bytes,19,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	Services    []*ServiceSpec       `protobuf:"bytes,20,rep,name=services,proto3" json:"services,omitempty"`
+	Staging     *Staging             `protobuf:"bytes,21,opt,name=staging,proto3" json:"staging,omitempty"`
+	// The addresses that replicas and virtual services of earlier versions had, the longest unused first.
+	FreedAddresses []string `protobuf:"bytes,30,rep,name=freed_addresses,json=freedAddresses,proto3" json:"freed_addresses,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Engagement) Reset() {
@@ -291,6 +293,13 @@ func (x *Engagement) GetStaging() *Staging {
 	return nil
 }
 
+func (x *Engagement) GetFreedAddresses() []string {
+	if x != nil {
+		return x.FreedAddresses
+	}
+	return nil
+}
+
 // Scope holds rules in their canonical spelling. Exclusions always win.
 type Scope struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -366,7 +375,9 @@ type EngagementFile struct {
 	// virtual services.
 	Files map[string][]byte `protobuf:"bytes,4,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// By replica: the template that the client has built from its image and its files.
-	Templates     map[string]string `protobuf:"bytes,5,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Templates map[string]string `protobuf:"bytes,5,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The variables that the Compose file uses, from the client's environment and its .env file.
+	Variables     map[string]string `protobuf:"bytes,6,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -432,6 +443,13 @@ func (x *EngagementFile) GetFiles() map[string][]byte {
 func (x *EngagementFile) GetTemplates() map[string]string {
 	if x != nil {
 		return x.Templates
+	}
+	return nil
+}
+
+func (x *EngagementFile) GetVariables() map[string]string {
+	if x != nil {
+		return x.Variables
 	}
 	return nil
 }
@@ -899,7 +917,7 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/hold.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc4\a\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/hold.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\a\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -925,11 +943,12 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x03tls\x18\x12 \x01(\v2\x16.firebreak.v1.TLSTermsR\x03tls\x125\n" +
 	"\breplicas\x18\x13 \x03(\v2\x19.firebreak.v1.ReplicaSpecR\breplicas\x125\n" +
 	"\bservices\x18\x14 \x03(\v2\x19.firebreak.v1.ServiceSpecR\bservices\x12/\n" +
-	"\astaging\x18\x15 \x01(\v2\x15.firebreak.v1.StagingR\astaging\"Y\n" +
+	"\astaging\x18\x15 \x01(\v2\x15.firebreak.v1.StagingR\astaging\x12'\n" +
+	"\x0ffreed_addresses\x18\x1e \x03(\tR\x0efreedAddresses\"Y\n" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
-	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xad\x03\n" +
+	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xc1\x04\n" +
 	"\x0eEngagementFile\x12\x1e\n" +
 	"\x04text\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05(\x80\x80\x80\x01R\x04text\x12$\n" +
@@ -938,12 +957,16 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"scope_file\x18\x03 \x01(\fB\n" +
 	"\xbaH\az\x05\x18\x80\x80\x80\x04H\x00R\tscopeFile\x88\x01\x01\x12H\n" +
 	"\x05files\x18\x04 \x03(\v2'.firebreak.v1.EngagementFile.FilesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\x05files\x12T\n" +
-	"\ttemplates\x18\x05 \x03(\v2+.firebreak.v1.EngagementFile.TemplatesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\ttemplates\x1a8\n" +
+	"\ttemplates\x18\x05 \x03(\v2+.firebreak.v1.EngagementFile.TemplatesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\ttemplates\x12T\n" +
+	"\tvariables\x18\x06 \x03(\v2+.firebreak.v1.EngagementFile.VariablesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80 R\tvariables\x1a8\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\x1a<\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
+	"\x0eVariablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\r\n" +
 	"\v_scope_file\"S\n" +
@@ -1011,7 +1034,7 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
@@ -1029,57 +1052,59 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*ListEngagementsResponse)(nil),  // 13: firebreak.v1.ListEngagementsResponse
 	nil,                              // 14: firebreak.v1.EngagementFile.FilesEntry
 	nil,                              // 15: firebreak.v1.EngagementFile.TemplatesEntry
-	(*timestamppb.Timestamp)(nil),    // 16: google.protobuf.Timestamp
-	(*Channel)(nil),                  // 17: firebreak.v1.Channel
-	(*Limits)(nil),                   // 18: firebreak.v1.Limits
-	(*Credential)(nil),               // 19: firebreak.v1.Credential
-	(*Grant)(nil),                    // 20: firebreak.v1.Grant
-	(*Window)(nil),                   // 21: firebreak.v1.Window
-	(*durationpb.Duration)(nil),      // 22: google.protobuf.Duration
-	(*TLSTerms)(nil),                 // 23: firebreak.v1.TLSTerms
-	(*ReplicaSpec)(nil),              // 24: firebreak.v1.ReplicaSpec
-	(*ServiceSpec)(nil),              // 25: firebreak.v1.ServiceSpec
-	(*Staging)(nil),                  // 26: firebreak.v1.Staging
+	nil,                              // 16: firebreak.v1.EngagementFile.VariablesEntry
+	(*timestamppb.Timestamp)(nil),    // 17: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 18: firebreak.v1.Channel
+	(*Limits)(nil),                   // 19: firebreak.v1.Limits
+	(*Credential)(nil),               // 20: firebreak.v1.Credential
+	(*Grant)(nil),                    // 21: firebreak.v1.Grant
+	(*Window)(nil),                   // 22: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 23: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 24: firebreak.v1.TLSTerms
+	(*ReplicaSpec)(nil),              // 25: firebreak.v1.ReplicaSpec
+	(*ServiceSpec)(nil),              // 26: firebreak.v1.ServiceSpec
+	(*Staging)(nil),                  // 27: firebreak.v1.Staging
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
 	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	16, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	16, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	17, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
-	18, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
-	19, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
-	20, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
-	21, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
-	22, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
-	23, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
-	24, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
-	25, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
-	26, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
+	17, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	17, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	18, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	19, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	20, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	21, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	22, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	23, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	24, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	25, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
+	26, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
+	27, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
 	14, // 14: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
 	15, // 15: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
-	3,  // 16: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 17: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	3,  // 18: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 19: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 20: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 21: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 22: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	4,  // 23: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 24: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 25: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	10, // 26: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 27: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 28: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 29: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 30: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 31: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 32: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	28, // [28:33] is the sub-list for method output_type
-	23, // [23:28] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	16, // 16: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
+	3,  // 17: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 18: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	3,  // 19: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 20: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 21: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 22: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 23: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	4,  // 24: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	6,  // 25: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	8,  // 26: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	10, // 27: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	12, // 28: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 29: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 30: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 31: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 32: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 33: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	29, // [29:34] is the sub-list for method output_type
+	24, // [24:29] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -1098,7 +1123,7 @@ func file_firebreak_v1_engagement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -29,22 +29,22 @@ func readInput(path string) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(file, max(engagement.MaxFileBytes, scopefile.MaxBytes)+1))
 }
 
-// withScopeFile decodes an engagement file, and reads the scope file that it names.
-func withScopeFile(path string, data []byte) (*firebreakv1.EngagementFile, error) {
+// withFiles decodes an engagement file, and reads the files that it names.
+func withFiles(path string, data []byte) (*firebreakv1.EngagementFile, error) {
 	text, err := engagement.Decode(path, data)
 	if err != nil {
 		return nil, err
 	}
-	return firebreak.WithScopeFile(path, text)
+	return firebreak.WithFiles(path, text)
 }
 
 // parseLocally reads a file as the server will.
 func parseLocally(file *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error) {
-	load := engagement.NoLoader
-	if file.ScopeFile != nil {
-		load = func(string) ([]byte, error) { return file.GetScopeFile(), nil }
+	reading, err := engagement.Read(file, time.Now())
+	if err != nil {
+		return nil, err
 	}
-	return engagement.Parse(file.GetFilename(), file.GetText(), time.Now(), load)
+	return reading.Engagement, nil
 }
 
 func (a *app) engagement() *cobra.Command {
@@ -106,7 +106,7 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 		if err != nil {
 			return err
 		}
-		file, err := withScopeFile(path, data)
+		file, err := withFiles(path, data)
 		if err != nil {
 			return err
 		}

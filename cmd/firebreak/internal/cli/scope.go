@@ -20,7 +20,7 @@ func parseEither(path string) (*firebreakv1.Engagement, error) {
 	if !engagement.Resembles(path, data) {
 		return engagement.ParseScopeFile(path, data, time.Now())
 	}
-	file, err := withScopeFile(path, data)
+	file, err := withFiles(path, data)
 	if err != nil {
 		return nil, err
 	}

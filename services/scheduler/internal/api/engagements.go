@@ -1,7 +1,6 @@
 package api
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -47,14 +46,14 @@ func withState(e *firebreakv1.Engagement) *firebreakv1.Engagement {
 // change reads a file, has store put it in etcd, and records that in the engagement's evidence.
 func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.EngagementFile, store func(state.Key, *firebreakv1.Engagement) error) (*firebreakv1.Engagement, error) {
 	caller := auth.From(ctx)
-	load := engagement.NoLoader
-	if file.ScopeFile != nil {
-		load = func(string) ([]byte, error) { return file.GetScopeFile(), nil }
-	}
-	e, err := engagement.Parse(cmp.Or(file.GetFilename(), "line"), file.GetText(), time.Now(), load)
+	reading, err := engagement.Read(file, time.Now())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
+	if err := s.checkTemplates(ctx, reading); err != nil {
+		return nil, err
+	}
+	e := reading.Engagement
 	e.Tenant, e.PolicyVersion, e.CreateTime = caller.Tenant, 1, timestamppb.Now()
 	log, err := s.Spool.Hold(e.GetTenant(), e.GetName())
 	if err != nil {
@@ -76,6 +75,22 @@ func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.Enga
 	return e, log.Sync(ctx)
 }
 
+// checkTemplates refuses a replica whose template does not exist.
+func (s *Server) checkTemplates(ctx context.Context, reading *engagement.Reading) error {
+	for i, replica := range reading.Engagement.GetReplicas() {
+		place := reading.Recipes[i].Place
+		if replica.GetTemplate() == "" {
+			return status.Errorf(codes.InvalidArgument, "%s: the client must build a template for %s, as `firebreak engagement create` does; the server pulls no image and opens no file", place, replica.GetName())
+		}
+		if _, err := s.template(ctx, replica.GetTemplate()); state.IgnoreNotFound(err) != nil {
+			return err
+		} else if err != nil {
+			return status.Errorf(codes.FailedPrecondition, "%s: there is no template %.80q; see `firebreak template list`", place, replica.GetTemplate())
+		}
+	}
+	return nil
+}
+
 func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEngagementRequest) (*firebreakv1.CreateEngagementResponse, error) {
 	e, err := s.change(ctx, "engagement.create", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
 		return s.Store.Engagements.Create(context.WithoutCancel(ctx), key, e)
@@ -90,6 +105,7 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 				return errClosed(stored)
 			}
 			e.PolicyVersion, e.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime()
+			engagement.AssignAddresses(e, stored)
 			proto.Reset(stored)
 			proto.Merge(stored, e)
 			return nil

@@ -1,0 +1,79 @@
+package engagement
+
+import (
+	"cmp"
+	"path"
+	"strconv"
+
+	"go.yaml.in/yaml/v3"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+// A Recipe says where a replica's template comes from.
+type Recipe struct {
+	Replica string
+	// Place is FILENAME:LINE.
+	Place string
+	// One of these two is set.
+	Template, Image string
+	Files           []Copy
+	// Those at 0 are not stated.
+	CPUs, MemoryMiB, DiskMiB uint32
+}
+
+// A Copy puts a file or a directory of the client's into a replica's template.
+type Copy struct {
+	// From starts from the engagement file's directory, unless it is absolute.
+	From, To string
+	Place    string
+}
+
+// Built reports whether the client must build the template, and name it in EngagementFile.templates.
+func (c Recipe) Built() bool {
+	return c.Image != "" || len(c.Files) > 0 || c.CPUs+c.MemoryMiB+c.DiskMiB > 0
+}
+
+// recipe also sets the replica's template, if it is known by now.
+func (r *reader) recipe(node *yaml.Node, fields map[string]*yaml.Node, key string, spec *firebreakv1.ReplicaSpec) Recipe {
+	c := Recipe{
+		Replica: spec.GetName(), Place: r.place(cmp.Or(fields["template"], fields["image"], node)),
+		Template: r.text(fields["template"], key+".template"), Image: r.text(fields["image"], key+".image"),
+		MemoryMiB: r.mebibytes(fields["memory"], key+".memory", 192, 256<<10), DiskMiB: r.mebibytes(fields["disk"], key+".disk", 32, 1<<20),
+	}
+	if (c.Template == "") == (c.Image == "") {
+		r.fail(node, "%s: %s needs either a template or an image", key, spec.GetName())
+	} else if c.Template != "" && !namePattern.MatchString(c.Template) {
+		r.fail(fields["template"], "%s.template: %.80q is not a template's name; for a container image, write image", key, c.Template)
+	}
+	if cpus := fields["cpus"]; cpus != nil {
+		n, err := strconv.ParseUint(r.text(cpus, key+".cpus"), 10, 32)
+		if c.CPUs = uint32(n); err != nil || n < 1 || n > 32 {
+			r.fail(cpus, "%s.cpus must be a whole number from 1 to 32", key)
+		}
+	}
+	for _, item := range r.items(fields["files"], key+".files") {
+		fields := r.mapping(item, key+".files", keys{known: []string{"from", "to"}})
+		if !r.require(item, fields, key+".files: ", "from", "to") {
+			continue
+		}
+		file := Copy{From: r.text(fields["from"], key+".files.from"), To: path.Clean(r.guestPath(fields["to"], key+".files.to")), Place: r.place(item)}
+		if file.From == "" {
+			r.fail(item, "%s.files.from is empty", key)
+		}
+		c.Files = append(c.Files, file)
+	}
+	if spec.Template = c.Template; c.Built() {
+		spec.Template = r.built[spec.GetName()]
+	}
+	return c
+}
+
+// mebibytes returns 0 if there is no size.
+func (r *reader) mebibytes(node *yaml.Node, key string, least, most uint64) uint32 {
+	mib := (r.size(node, key) + 1<<20 - 1) >> 20
+	if mib != 0 && (mib < least || mib > most) {
+		r.fail(node, "%s must be from %dMiB to %dGiB", key, least, most>>10)
+	}
+	return uint32(mib)
+}
