@@ -46,7 +46,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 	roles := map[protoreflect.Name]string{
 		"CreateTenant": "", "ListTenants": "", "CreateToken": "admin", "ListTokens": "admin", "RevokeToken": "admin",
 		"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": read, "ListEngagements": read,
-		"CreateTemplate": "admin", "DeleteTemplate": "admin", "ListTemplates": read,
+		"CreateTemplate": "admin", "DeleteTemplate": "admin", "ListTemplates": read, "BuildTemplate": "admin", "GetTemplate": read,
 		"CreateSandbox": drive, "DeleteSandbox": drive, "GetSandbox": read, "ListSandboxes": read,
 		"ForkSandbox": drive, "RollBackSandbox": drive, "HibernateSandbox": drive, "WakeSandbox": drive, "CloseEngagement": "admin",
 		"CreateSnapshot": drive, "DeleteSnapshot": drive, "GetSnapshot": read, "ListSnapshots": read,

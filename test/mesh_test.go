@@ -177,7 +177,7 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 	w := shared(t)
 	// Stated here apart from the protos, so that widening a rule takes two changes.
 	callers := map[string][]string{
-		"NodeService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
+		"NodeService": {"scheduler"}, "ImageService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
 		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy"},
 	}
 	for _, server := range []string{"nodeagent", "proxy", "monitor"} {

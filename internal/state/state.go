@@ -48,6 +48,9 @@ type Store struct {
 	Requests      Table[*meshv1.RequestRecord] // tenant, engagement, hash of the request id
 	Exits         Table[*meshv1.ExitRecord]    // tenant, VM
 
+	Images     Table[*meshv1.ImageRecord] // tenant, SHA-256
+	ImageBakes Table[*meshv1.BakeRecord]  // tenant, SHA-256, compatibility, size
+
 	Secrets      Table[*meshv1.SecretRecord]    // tenant, name
 	Authorities  Table[*meshv1.AuthorityRecord] // tenant, engagement
 	Ledgers      Table[*meshv1.Ledger]          // tenant, engagement
@@ -111,6 +114,8 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Sets:          newTable[*meshv1.SetRecord](client, "sets", "snapshot"),
 		Listeners:     newTable[*meshv1.ListenerRecord](client, "listeners", "listener"),
 		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
+		Images:        newTable[*meshv1.ImageRecord](client, "images", "image"),
+		ImageBakes:    newTable[*meshv1.BakeRecord](client, "image-bakes", "bake"),
 		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),
 	}
 	if err := s.checkFormat(ctx); err != nil {

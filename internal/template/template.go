@@ -1,4 +1,4 @@
-// Package template defines the template that every tenant has.
+// Package template defines the template that every tenant has, and how an image's programs are run.
 package template
 
 import firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"

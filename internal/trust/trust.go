@@ -17,6 +17,9 @@ const (
 	// BundleFile holds the image's CAs, and then that one.
 	BundleFile = "/etc/ssl/certs/ca-certificates.crt"
 
+	// JavaVariable is the one of Variables that is a list of options.
+	JavaVariable = "JAVA_TOOL_OPTIONS"
+
 	javaFile     = "/etc/firebreak/truststore.jks"
 	chromiumFile = "/etc/firebreak/chromium.json"
 )
@@ -24,7 +27,7 @@ const (
 // Variables are for programs that bring a list of CAs of their own.
 var Variables = map[string]string{
 	"SSL_CERT_FILE": BundleFile, "REQUESTS_CA_BUNDLE": BundleFile, "PIP_CERT": BundleFile, "CURL_CA_BUNDLE": BundleFile,
-	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": BundleFile, "NODE_EXTRA_CA_CERTS": CAFile, "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=" + javaFile,
+	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": BundleFile, "NODE_EXTRA_CA_CERTS": CAFile, JavaVariable: "-Djavax.net.ssl.trustStore=" + javaFile,
 }
 
 var links = map[string]string{

@@ -99,7 +99,7 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	duties.Go(func() { sandboxes.GuardDisk(serving) })
 	duties.Go(func() {
 		// While it serves, since the host that it pulls from may be starting too.
-		base, _ := shared.get(serving, machine.SizeOf(template.Base()))
+		base, _ := shared.get(serving, "", template.Base())
 		if base.Release(); serving.Err() == nil {
 			env.Ready(node.GetAddress())
 		}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
@@ -32,7 +33,8 @@ type templates struct {
 }
 
 // get returns the template for a size, held.
-func (t *templates) get(ctx context.Context, size machine.Size) (*snapshot.Snapshot, error) {
+func (t *templates) get(ctx context.Context, _ string, wanted *firebreakv1.Template) (*snapshot.Snapshot, error) {
+	size := machine.SizeOf(wanted)
 	own := t.host.Template(size)
 	if id, _ := t.agreed.Load(size); own != nil && id == own.ID() {
 		return own, nil

@@ -157,6 +157,8 @@ type Start struct {
 	Authority []byte
 	// New means that its memory and disk come from another sandbox, whose ids it must not keep.
 	New bool
+	// Hold leaves it Held, so that its processes run only once its mode is set.
+	Hold bool
 	// Attach, if set, gives it its network.
 	Attach func(*Machine) error
 }

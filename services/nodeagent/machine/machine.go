@@ -137,10 +137,14 @@ func (m *Machine) start(ctx context.Context, who Start, memory *snapshot.Snapsho
 	if err == nil {
 		err = m.prepare(ctx, &guestv1.PrepareRequest{
 			Entropy: entropy(), Hostname: who.Hostname, Authority: who.Authority, NewIdentity: who.New, ResetConnections: memory != nil && !memory.IsTemplate(),
+			StayFrozen: who.Hold,
 		})
 	}
 	if err != nil {
 		return m.Process().Abandon(fmt.Errorf("the guest's agent did not answer: %w", err))
+	}
+	if who.Hold {
+		m.note(Held)
 	}
 	return nil
 }

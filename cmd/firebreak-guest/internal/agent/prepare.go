@@ -49,7 +49,7 @@ func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*gue
 	if caller, ok := peer.FromContext(ctx); ok {
 		s.callers.keepOnly(caller.Addr)
 	}
-	return &guestv1.PrepareResponse{}, toStatus(s.processes.freeze(false))
+	return &guestv1.PrepareResponse{}, toStatus(s.processes.freeze(req.GetStayFrozen()))
 }
 
 // reseed makes the kernel's generator depend on entropy before anything reads from it again.

@@ -32,7 +32,9 @@ type PrepareRequest struct {
 	// The proxy knows none of its connections, so they must end.
 	ResetConnections bool `protobuf:"varint,5,opt,name=reset_connections,json=resetConnections,proto3" json:"reset_connections,omitempty"`
 	// A CA for its programs to trust, in DER. Empty changes nothing.
-	Authority     []byte `protobuf:"bytes,6,opt,name=authority,proto3" json:"authority,omitempty"`
+	Authority []byte `protobuf:"bytes,6,opt,name=authority,proto3" json:"authority,omitempty"`
+	// Its processes wait for the next Prepare.
+	StayFrozen    bool `protobuf:"varint,7,opt,name=stay_frozen,json=stayFrozen,proto3" json:"stay_frozen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -107,6 +109,13 @@ func (x *PrepareRequest) GetAuthority() []byte {
 		return x.Authority
 	}
 	return nil
+}
+
+func (x *PrepareRequest) GetStayFrozen() bool {
+	if x != nil {
+		return x.StayFrozen
+	}
+	return false
 }
 
 type PrepareResponse struct {
@@ -1314,11 +1323,91 @@ func (x *ProbeResponse) GetFailure() string {
 	return ""
 }
 
+type ExportRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportRequest) Reset() {
+	*x = ExportRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportRequest) ProtoMessage() {}
+
+func (x *ExportRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
+func (*ExportRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{21}
+}
+
+type ExportResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportResponse) Reset() {
+	*x = ExportResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportResponse) ProtoMessage() {}
+
+func (x *ExportResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
+func (*ExportResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ExportResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 var File_firebreak_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1efirebreak/guest/v1/guest.proto\x12\x12firebreak.guest.v1\"\xd3\x01\n" +
+	"\x1efirebreak/guest/v1/guest.proto\x12\x12firebreak.guest.v1\"\xf4\x01\n" +
 	"\x0ePrepareRequest\x12\x18\n" +
 	"\aentropy\x18\x01 \x01(\fR\aentropy\x12\x1d\n" +
 	"\n" +
@@ -1326,7 +1415,9 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\bhostname\x18\x03 \x01(\tR\bhostname\x12!\n" +
 	"\fnew_identity\x18\x04 \x01(\bR\vnewIdentity\x12+\n" +
 	"\x11reset_connections\x18\x05 \x01(\bR\x10resetConnections\x12\x1c\n" +
-	"\tauthority\x18\x06 \x01(\fR\tauthority\"\x11\n" +
+	"\tauthority\x18\x06 \x01(\fR\tauthority\x12\x1f\n" +
+	"\vstay_frozen\x18\a \x01(\bR\n" +
+	"stayFrozen\"\x11\n" +
 	"\x0fPrepareResponse\"\x0f\n" +
 	"\rFreezeRequest\"\x10\n" +
 	"\x0eFreezeResponse\"\xcb\x01\n" +
@@ -1394,7 +1485,10 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x03url\x18\x02 \x01(\tH\x00R\x03urlB\a\n" +
 	"\x05probe\")\n" +
 	"\rProbeResponse\x12\x18\n" +
-	"\afailure\x18\x01 \x01(\tR\afailure2\x80\x05\n" +
+	"\afailure\x18\x01 \x01(\tR\afailure\"\x0f\n" +
+	"\rExportRequest\"$\n" +
+	"\x0eExportResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xd3\x05\n" +
 	"\fGuestService\x12R\n" +
 	"\aPrepare\x12\".firebreak.guest.v1.PrepareRequest\x1a#.firebreak.guest.v1.PrepareResponse\x12O\n" +
 	"\x06Freeze\x12!.firebreak.guest.v1.FreezeRequest\x1a\".firebreak.guest.v1.FreezeResponse\x12J\n" +
@@ -1403,7 +1497,8 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x05Write\x12 .firebreak.guest.v1.WriteRequest\x1a!.firebreak.guest.v1.WriteResponse(\x01\x12K\n" +
 	"\x04Read\x12\x1f.firebreak.guest.v1.ReadRequest\x1a .firebreak.guest.v1.ReadResponse0\x01\x12I\n" +
 	"\x04Sync\x12\x1f.firebreak.guest.v1.SyncRequest\x1a .firebreak.guest.v1.SyncResponse\x12L\n" +
-	"\x05Probe\x12 .firebreak.guest.v1.ProbeRequest\x1a!.firebreak.guest.v1.ProbeResponseBCZAgithub.com/firebreak-dev/firebreak/gen/firebreak/guest/v1;guestv1b\x06proto3"
+	"\x05Probe\x12 .firebreak.guest.v1.ProbeRequest\x1a!.firebreak.guest.v1.ProbeResponse\x12Q\n" +
+	"\x06Export\x12!.firebreak.guest.v1.ExportRequest\x1a\".firebreak.guest.v1.ExportResponse0\x01BCZAgithub.com/firebreak-dev/firebreak/gen/firebreak/guest/v1;guestv1b\x06proto3"
 
 var (
 	file_firebreak_guest_v1_guest_proto_rawDescOnce sync.Once
@@ -1417,7 +1512,7 @@ func file_firebreak_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_firebreak_guest_v1_guest_proto_rawDescData
 }
 
-var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*PrepareRequest)(nil),  // 0: firebreak.guest.v1.PrepareRequest
 	(*PrepareResponse)(nil), // 1: firebreak.guest.v1.PrepareResponse
@@ -1440,10 +1535,12 @@ var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*SyncResponse)(nil),    // 18: firebreak.guest.v1.SyncResponse
 	(*ProbeRequest)(nil),    // 19: firebreak.guest.v1.ProbeRequest
 	(*ProbeResponse)(nil),   // 20: firebreak.guest.v1.ProbeResponse
-	nil,                     // 21: firebreak.guest.v1.Start.EnvEntry
+	(*ExportRequest)(nil),   // 21: firebreak.guest.v1.ExportRequest
+	(*ExportResponse)(nil),  // 22: firebreak.guest.v1.ExportResponse
+	nil,                     // 23: firebreak.guest.v1.Start.EnvEntry
 }
 var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
-	21, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
+	23, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
 	4,  // 1: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
 	5,  // 2: firebreak.guest.v1.RunRequest.attach:type_name -> firebreak.guest.v1.Attach
 	7,  // 3: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
@@ -1457,16 +1554,18 @@ var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
 	14, // 11: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
 	17, // 12: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
 	19, // 13: firebreak.guest.v1.GuestService.Probe:input_type -> firebreak.guest.v1.ProbeRequest
-	1,  // 14: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
-	3,  // 15: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
-	8,  // 16: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
-	10, // 17: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
-	13, // 18: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
-	16, // 19: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
-	18, // 20: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
-	20, // 21: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
-	14, // [14:22] is the sub-list for method output_type
-	6,  // [6:14] is the sub-list for method input_type
+	21, // 14: firebreak.guest.v1.GuestService.Export:input_type -> firebreak.guest.v1.ExportRequest
+	1,  // 15: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
+	3,  // 16: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
+	8,  // 17: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
+	10, // 18: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
+	13, // 19: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
+	16, // 20: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
+	18, // 21: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
+	20, // 22: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
+	22, // 23: firebreak.guest.v1.GuestService.Export:output_type -> firebreak.guest.v1.ExportResponse
+	15, // [15:24] is the sub-list for method output_type
+	6,  // [6:15] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
 	6,  // [6:6] is the sub-list for extension extendee
 	0,  // [0:6] is the sub-list for field type_name
@@ -1506,7 +1605,7 @@ func file_firebreak_guest_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_guest_v1_guest_proto_rawDesc), len(file_firebreak_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -27,6 +27,7 @@ const (
 	GuestService_Read_FullMethodName    = "/firebreak.guest.v1.GuestService/Read"
 	GuestService_Sync_FullMethodName    = "/firebreak.guest.v1.GuestService/Sync"
 	GuestService_Probe_FullMethodName   = "/firebreak.guest.v1.GuestService/Probe"
+	GuestService_Export_FullMethodName  = "/firebreak.guest.v1.GuestService/Export"
 )
 
 // GuestServiceClient is the client API for GuestService service.
@@ -54,6 +55,10 @@ type GuestServiceClient interface {
 	Sync(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*SyncResponse, error)
 	// Probe tries a port or a URL from the workload's network namespace, until the call's deadline.
 	Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*ProbeResponse, error)
+	// Export ends every process of a guest that is building a template, and sends a tar of what they
+	// changed. As in overlayfs, the character device 0:0 is a removal, and a directory with the attribute
+	// trusted.overlay.opaque replaces the image's.
+	Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error)
 }
 
 type guestServiceClient struct {
@@ -159,6 +164,25 @@ func (c *guestServiceClient) Probe(ctx context.Context, in *ProbeRequest, opts .
 	return out, nil
 }
 
+func (c *guestServiceClient) Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &GuestService_ServiceDesc.Streams[3], GuestService_Export_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ExportRequest, ExportResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type GuestService_ExportClient = grpc.ServerStreamingClient[ExportResponse]
+
 // GuestServiceServer is the server API for GuestService service.
 // All implementations must embed UnimplementedGuestServiceServer
 // for forward compatibility.
@@ -184,6 +208,10 @@ type GuestServiceServer interface {
 	Sync(context.Context, *SyncRequest) (*SyncResponse, error)
 	// Probe tries a port or a URL from the workload's network namespace, until the call's deadline.
 	Probe(context.Context, *ProbeRequest) (*ProbeResponse, error)
+	// Export ends every process of a guest that is building a template, and sends a tar of what they
+	// changed. As in overlayfs, the character device 0:0 is a removal, and a directory with the attribute
+	// trusted.overlay.opaque replaces the image's.
+	Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error
 	mustEmbedUnimplementedGuestServiceServer()
 }
 
@@ -217,6 +245,9 @@ func (UnimplementedGuestServiceServer) Sync(context.Context, *SyncRequest) (*Syn
 }
 func (UnimplementedGuestServiceServer) Probe(context.Context, *ProbeRequest) (*ProbeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Probe not implemented")
+}
+func (UnimplementedGuestServiceServer) Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error {
+	return status.Error(codes.Unimplemented, "method Export not implemented")
 }
 func (UnimplementedGuestServiceServer) mustEmbedUnimplementedGuestServiceServer() {}
 func (UnimplementedGuestServiceServer) testEmbeddedByValue()                      {}
@@ -354,6 +385,17 @@ func _GuestService_Probe_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _GuestService_Export_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ExportRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(GuestServiceServer).Export(m, &grpc.GenericServerStream[ExportRequest, ExportResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type GuestService_ExportServer = grpc.ServerStreamingServer[ExportResponse]
+
 // GuestService_ServiceDesc is the grpc.ServiceDesc for GuestService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -397,6 +439,11 @@ var GuestService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Read",
 			Handler:       _GuestService_Read_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "Export",
+			Handler:       _GuestService_Export_Handler,
 			ServerStreams: true,
 		},
 	},

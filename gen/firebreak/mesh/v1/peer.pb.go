@@ -40,13 +40,15 @@ type Manifest struct {
 	Cpus      uint32 `protobuf:"varint,7,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	MemoryMib uint32 `protobuf:"varint,8,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
 	DiskMib   uint32 `protobuf:"varint,9,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
-	// A template, which has no base itself. With none, files differ from zeros.
+	// A template, or the built image of a guest that was booted. A file that it lacks differs from zeros.
 	Base  *SnapshotRef `protobuf:"bytes,10,opt,name=base,proto3" json:"base,omitempty"`
 	Files []*File      `protobuf:"bytes,11,rep,name=files,proto3" json:"files,omitempty"`
 	// Those that were running.
 	Commands []*CommandRecord `protobuf:"bytes,12,rep,name=commands,proto3" json:"commands,omitempty"`
 	// The one that it was taken of.
-	Sandbox       string `protobuf:"bytes,13,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Sandbox string `protobuf:"bytes,13,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Set if the image was built, and is not the host's own: the tenant that it belongs to.
+	ImageTenant   string `protobuf:"bytes,14,opt,name=image_tenant,json=imageTenant,proto3" json:"image_tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -168,6 +170,13 @@ func (x *Manifest) GetCommands() []*CommandRecord {
 func (x *Manifest) GetSandbox() string {
 	if x != nil {
 		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *Manifest) GetImageTenant() string {
+	if x != nil {
+		return x.ImageTenant
 	}
 	return ""
 }
@@ -660,7 +669,7 @@ var File_firebreak_mesh_v1_peer_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/peer.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1egoogle/protobuf/duration.proto\"\xaf\x03\n" +
+	"\x1cfirebreak/mesh/v1/peer.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1egoogle/protobuf/duration.proto\"\xd2\x03\n" +
 	"\bManifest\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
@@ -678,7 +687,8 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	" \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\x04base\x12-\n" +
 	"\x05files\x18\v \x03(\v2\x17.firebreak.mesh.v1.FileR\x05files\x12<\n" +
 	"\bcommands\x18\f \x03(\v2 .firebreak.mesh.v1.CommandRecordR\bcommands\x12\x18\n" +
-	"\asandbox\x18\r \x01(\tR\asandbox\"`\n" +
+	"\asandbox\x18\r \x01(\tR\asandbox\x12!\n" +
+	"\fimage_tenant\x18\x0e \x01(\tR\vimageTenant\"`\n" +
 	"\vSnapshotRef\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12'\n" +
 	"\x0fmanifest_sha256\x18\x02 \x01(\fR\x0emanifestSha256\"`\n" +

@@ -35,7 +35,9 @@ type Attachment struct {
 	// The name of the replica that it is, if it is one.
 	Replica string `protobuf:"bytes,7,opt,name=replica,proto3" json:"replica,omitempty"`
 	// Its ancestors, as in Sandbox.
-	Lineage       []string `protobuf:"bytes,8,rep,name=lineage,proto3" json:"lineage,omitempty"`
+	Lineage []string `protobuf:"bytes,8,rep,name=lineage,proto3" json:"lineage,omitempty"`
+	// It is building a template, and may use the tooling channel alone.
+	Build         bool `protobuf:"varint,9,opt,name=build,proto3" json:"build,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -124,6 +126,13 @@ func (x *Attachment) GetLineage() []string {
 		return x.Lineage
 	}
 	return nil
+}
+
+func (x *Attachment) GetBuild() bool {
+	if x != nil {
+		return x.Build
+	}
+	return false
 }
 
 type OpenTallyRequest struct {
@@ -418,7 +427,7 @@ var File_firebreak_mesh_v1_proxy_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_proxy_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/proxy.proto\x12\x11firebreak.mesh.v1\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\"\xe0\x01\n" +
+	"\x1dfirebreak/mesh/v1/proxy.proto\x12\x11firebreak.mesh.v1\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/command.proto\"\xf6\x01\n" +
 	"\n" +
 	"Attachment\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -430,7 +439,8 @@ const file_firebreak_mesh_v1_proxy_proto_rawDesc = "" +
 	"\bidentity\x18\x05 \x01(\tR\bidentity\x12\x18\n" +
 	"\acapture\x18\x06 \x01(\bR\acapture\x12\x18\n" +
 	"\areplica\x18\a \x01(\tR\areplica\x12\x18\n" +
-	"\alineage\x18\b \x03(\tR\alineage\"F\n" +
+	"\alineage\x18\b \x03(\tR\alineage\x12\x14\n" +
+	"\x05build\x18\t \x01(\bR\x05build\"F\n" +
 	"\x10OpenTallyRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x18\n" +
 	"\acommand\x18\x02 \x01(\tR\acommand\"\x13\n" +

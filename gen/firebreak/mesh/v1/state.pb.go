@@ -1572,6 +1572,60 @@ func (x *BakeRecord) GetNodes() []string {
 	return nil
 }
 
+// ImageRecord exists for as long as a template has a built image.
+type ImageRecord struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot *SnapshotRef           `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The hosts that have it, the latest first.
+	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImageRecord) Reset() {
+	*x = ImageRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImageRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImageRecord) ProtoMessage() {}
+
+func (x *ImageRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImageRecord.ProtoReflect.Descriptor instead.
+func (*ImageRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ImageRecord) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *ImageRecord) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
 // ExitRecord is a nodeagent's report that a VM ended without being asked to.
 type ExitRecord struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -1592,7 +1646,7 @@ type ExitRecord struct {
 
 func (x *ExitRecord) Reset() {
 	*x = ExitRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1604,7 +1658,7 @@ func (x *ExitRecord) String() string {
 func (*ExitRecord) ProtoMessage() {}
 
 func (x *ExitRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1617,7 +1671,7 @@ func (x *ExitRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExitRecord.ProtoReflect.Descriptor instead.
 func (*ExitRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ExitRecord) GetTenant() string {
@@ -1691,7 +1745,7 @@ type VMRecord struct {
 
 func (x *VMRecord) Reset() {
 	*x = VMRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1703,7 +1757,7 @@ func (x *VMRecord) String() string {
 func (*VMRecord) ProtoMessage() {}
 
 func (x *VMRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1716,7 +1770,7 @@ func (x *VMRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMRecord.ProtoReflect.Descriptor instead.
 func (*VMRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *VMRecord) GetFormat() uint32 {
@@ -1765,7 +1819,7 @@ type SecretRecord struct {
 
 func (x *SecretRecord) Reset() {
 	*x = SecretRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1777,7 +1831,7 @@ func (x *SecretRecord) String() string {
 func (*SecretRecord) ProtoMessage() {}
 
 func (x *SecretRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1790,7 +1844,7 @@ func (x *SecretRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SecretRecord.ProtoReflect.Descriptor instead.
 func (*SecretRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{20}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *SecretRecord) GetSecret() *v1.Secret {
@@ -1818,7 +1872,7 @@ type AuthorityRecord struct {
 
 func (x *AuthorityRecord) Reset() {
 	*x = AuthorityRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1830,7 +1884,7 @@ func (x *AuthorityRecord) String() string {
 func (*AuthorityRecord) ProtoMessage() {}
 
 func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1843,7 +1897,7 @@ func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthorityRecord.ProtoReflect.Descriptor instead.
 func (*AuthorityRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{21}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *AuthorityRecord) GetCertificate() []byte {
@@ -1874,7 +1928,7 @@ type Docket struct {
 
 func (x *Docket) Reset() {
 	*x = Docket{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1886,7 +1940,7 @@ func (x *Docket) String() string {
 func (*Docket) ProtoMessage() {}
 
 func (x *Docket) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1899,7 +1953,7 @@ func (x *Docket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Docket.ProtoReflect.Descriptor instead.
 func (*Docket) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{22}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Docket) GetPending() map[string]*PendingHold {
@@ -1933,7 +1987,7 @@ type PendingHold struct {
 
 func (x *PendingHold) Reset() {
 	*x = PendingHold{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1945,7 +1999,7 @@ func (x *PendingHold) String() string {
 func (*PendingHold) ProtoMessage() {}
 
 func (x *PendingHold) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1958,7 +2012,7 @@ func (x *PendingHold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PendingHold.ProtoReflect.Descriptor instead.
 func (*PendingHold) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{23}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *PendingHold) GetId() string {
@@ -1988,7 +2042,7 @@ type HoldContent struct {
 
 func (x *HoldContent) Reset() {
 	*x = HoldContent{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2000,7 +2054,7 @@ func (x *HoldContent) String() string {
 func (*HoldContent) ProtoMessage() {}
 
 func (x *HoldContent) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2013,7 +2067,7 @@ func (x *HoldContent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldContent.ProtoReflect.Descriptor instead.
 func (*HoldContent) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{24}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *HoldContent) GetEngagement() string {
@@ -2059,7 +2113,7 @@ type Ledger struct {
 
 func (x *Ledger) Reset() {
 	*x = Ledger{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2071,7 +2125,7 @@ func (x *Ledger) String() string {
 func (*Ledger) ProtoMessage() {}
 
 func (x *Ledger) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2084,7 +2138,7 @@ func (x *Ledger) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ledger.ProtoReflect.Descriptor instead.
 func (*Ledger) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{25}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Ledger) GetReleased() map[string]uint64 {
@@ -2249,6 +2303,9 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\n" +
 	"BakeRecord\x12:\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"_\n" +
+	"\vImageRecord\x12:\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"\xc2\x01\n" +
 	"\n" +
 	"ExitRecord\x12\x16\n" +
@@ -2326,7 +2383,7 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
 	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
@@ -2347,84 +2404,86 @@ var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(*Restore)(nil),               // 16: firebreak.mesh.v1.Restore
 	(*ReplicaPlan)(nil),           // 17: firebreak.mesh.v1.ReplicaPlan
 	(*BakeRecord)(nil),            // 18: firebreak.mesh.v1.BakeRecord
-	(*ExitRecord)(nil),            // 19: firebreak.mesh.v1.ExitRecord
-	(*VMRecord)(nil),              // 20: firebreak.mesh.v1.VMRecord
-	(*SecretRecord)(nil),          // 21: firebreak.mesh.v1.SecretRecord
-	(*AuthorityRecord)(nil),       // 22: firebreak.mesh.v1.AuthorityRecord
-	(*Docket)(nil),                // 23: firebreak.mesh.v1.Docket
-	(*PendingHold)(nil),           // 24: firebreak.mesh.v1.PendingHold
-	(*HoldContent)(nil),           // 25: firebreak.mesh.v1.HoldContent
-	(*Ledger)(nil),                // 26: firebreak.mesh.v1.Ledger
-	nil,                           // 27: firebreak.mesh.v1.NodeRecord.LabelsEntry
-	nil,                           // 28: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	nil,                           // 29: firebreak.mesh.v1.BranchRecord.MembersEntry
-	nil,                           // 30: firebreak.mesh.v1.Restore.IncomingEntry
-	nil,                           // 31: firebreak.mesh.v1.Docket.PendingEntry
-	nil,                           // 32: firebreak.mesh.v1.Ledger.ReleasedEntry
-	nil,                           // 33: firebreak.mesh.v1.Ledger.EgressEntry
-	nil,                           // 34: firebreak.mesh.v1.Ledger.BookedEntry
-	(*v1.Token)(nil),              // 35: firebreak.v1.Token
-	(*timestamppb.Timestamp)(nil), // 36: google.protobuf.Timestamp
-	(v1.Isolation)(0),             // 37: firebreak.v1.Isolation
-	(*durationpb.Duration)(nil),   // 38: google.protobuf.Duration
-	(*v1.Template)(nil),           // 39: firebreak.v1.Template
-	(v1.SandboxState)(0),          // 40: firebreak.v1.SandboxState
-	(*v1.Snapshot)(nil),           // 41: firebreak.v1.Snapshot
-	(*v1.ReplicaSnapshot)(nil),    // 42: firebreak.v1.ReplicaSnapshot
-	(*v1.Branch)(nil),             // 43: firebreak.v1.Branch
-	(v1.ReplicaState)(0),          // 44: firebreak.v1.ReplicaState
-	(*v1.ReplicaSpec)(nil),        // 45: firebreak.v1.ReplicaSpec
-	(*SnapshotRef)(nil),           // 46: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 47: firebreak.v1.Sandbox
-	(*v1.Secret)(nil),             // 48: firebreak.v1.Secret
-	(*v1.Grant)(nil),              // 49: firebreak.v1.Grant
+	(*ImageRecord)(nil),           // 19: firebreak.mesh.v1.ImageRecord
+	(*ExitRecord)(nil),            // 20: firebreak.mesh.v1.ExitRecord
+	(*VMRecord)(nil),              // 21: firebreak.mesh.v1.VMRecord
+	(*SecretRecord)(nil),          // 22: firebreak.mesh.v1.SecretRecord
+	(*AuthorityRecord)(nil),       // 23: firebreak.mesh.v1.AuthorityRecord
+	(*Docket)(nil),                // 24: firebreak.mesh.v1.Docket
+	(*PendingHold)(nil),           // 25: firebreak.mesh.v1.PendingHold
+	(*HoldContent)(nil),           // 26: firebreak.mesh.v1.HoldContent
+	(*Ledger)(nil),                // 27: firebreak.mesh.v1.Ledger
+	nil,                           // 28: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 29: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	nil,                           // 30: firebreak.mesh.v1.BranchRecord.MembersEntry
+	nil,                           // 31: firebreak.mesh.v1.Restore.IncomingEntry
+	nil,                           // 32: firebreak.mesh.v1.Docket.PendingEntry
+	nil,                           // 33: firebreak.mesh.v1.Ledger.ReleasedEntry
+	nil,                           // 34: firebreak.mesh.v1.Ledger.EgressEntry
+	nil,                           // 35: firebreak.mesh.v1.Ledger.BookedEntry
+	(*v1.Token)(nil),              // 36: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 37: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 38: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
+	(*v1.Template)(nil),           // 40: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 41: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 42: firebreak.v1.Snapshot
+	(*v1.ReplicaSnapshot)(nil),    // 43: firebreak.v1.ReplicaSnapshot
+	(*v1.Branch)(nil),             // 44: firebreak.v1.Branch
+	(v1.ReplicaState)(0),          // 45: firebreak.v1.ReplicaState
+	(*v1.ReplicaSpec)(nil),        // 46: firebreak.v1.ReplicaSpec
+	(*SnapshotRef)(nil),           // 47: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 48: firebreak.v1.Sandbox
+	(*v1.Secret)(nil),             // 49: firebreak.v1.Secret
+	(*v1.Grant)(nil),              // 50: firebreak.v1.Grant
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	35, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	36, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
-	37, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	27, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
-	38, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	36, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	37, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	38, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	28, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	39, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
 	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
-	39, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	40, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
 	10, // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
-	38, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
-	40, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
-	36, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
-	41, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	39, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	41, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	37, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	42, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
 	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
-	39, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
-	28, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	42, // 15: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
+	40, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	29, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	43, // 15: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
 	13, // 16: firebreak.mesh.v1.SetRecord.parts:type_name -> firebreak.mesh.v1.SetPart
 	15, // 17: firebreak.mesh.v1.SetPart.member:type_name -> firebreak.mesh.v1.Member
-	43, // 18: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
-	29, // 19: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
+	44, // 18: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
+	30, // 19: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
 	16, // 20: firebreak.mesh.v1.BranchRecord.restore:type_name -> firebreak.mesh.v1.Restore
 	16, // 21: firebreak.mesh.v1.BranchRecord.undone:type_name -> firebreak.mesh.v1.Restore
-	44, // 22: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
-	36, // 23: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
-	30, // 24: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
-	45, // 25: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
-	46, // 26: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	47, // 27: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	39, // 28: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	17, // 29: firebreak.mesh.v1.VMRecord.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
-	48, // 30: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
-	31, // 31: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
-	49, // 32: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
-	36, // 33: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
-	32, // 34: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
-	33, // 35: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
-	34, // 36: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
-	15, // 37: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
-	15, // 38: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
-	24, // 39: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
-	40, // [40:40] is the sub-list for method output_type
-	40, // [40:40] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	45, // 22: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
+	37, // 23: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
+	31, // 24: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
+	46, // 25: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
+	47, // 26: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	47, // 27: firebreak.mesh.v1.ImageRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	48, // 28: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	40, // 29: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	17, // 30: firebreak.mesh.v1.VMRecord.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
+	49, // 31: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
+	32, // 32: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
+	50, // 33: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
+	37, // 34: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
+	33, // 35: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
+	34, // 36: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
+	35, // 37: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
+	15, // 38: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
+	15, // 39: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
+	25, // 40: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }
@@ -2439,7 +2498,7 @@ func file_firebreak_mesh_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   34,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

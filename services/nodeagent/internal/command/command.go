@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
@@ -23,6 +24,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
@@ -30,6 +32,9 @@ import (
 const (
 	// DefaultTimeout applies to a command that states none.
 	DefaultTimeout = 10 * time.Minute
+	// MainID is that of an image's own command, whose timeout is never.
+	MainID = "cmd-main"
+	never  = 100 * 365 * 24 * time.Hour
 	// maxSpecBytes bounds a command's arguments and environment together, as Linux does.
 	maxSpecBytes = 2 << 20
 	tallyTimeout = 5 * time.Second
@@ -78,6 +83,21 @@ type Command struct {
 
 // Start runs a command once it is in the evidence. It goes on when ctx ends.
 func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.CommandSpec, openStdin bool) (*Command, error) {
+	return t.start(ctx, ids.New("cmd"), actor, spec, openStdin)
+}
+
+// StartMain starts the image's own command, if it has one.
+func (t *Table) StartMain(ctx context.Context, actor string) error {
+	argv := template.Main(t.sandbox.Config())
+	if len(argv) == 0 {
+		return nil
+	}
+	_, err := t.start(ctx, MainID, actor, &firebreakv1.CommandSpec{Argv: argv, Timeout: durationpb.New(never)}, false)
+	return err
+}
+
+func (t *Table) start(ctx context.Context, id, actor string, spec *firebreakv1.CommandSpec, openStdin bool) (*Command, error) {
+	spec = template.Apply(t.sandbox.Config(), spec)
 	if size := proto.Size(spec) - len(spec.GetStdin()); size > maxSpecBytes {
 		return nil, status.Errorf(codes.InvalidArgument, "the arguments and environment come to %d bytes, and the limit is %d", size, maxSpecBytes)
 	}
@@ -90,7 +110,7 @@ func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.Comma
 	if spec.GetTimeout() != nil {
 		timeout = spec.GetTimeout().AsDuration()
 	}
-	c := t.newCommand(ids.New("cmd"), actor, time.Now(), timeout, openStdin)
+	c := t.newCommand(id, actor, time.Now(), timeout, openStdin)
 	c.stdin.given.Store(uint64(len(spec.GetStdin())))
 	if err := t.add(c); err != nil {
 		c.hangUp(nil)

@@ -47,6 +47,8 @@ type Sandbox interface {
 	Admit() error
 	// Variables returns a new map of those that each command has, unless it sets them.
 	Variables() map[string]string
+	// Config has the defaults of its commands.
+	Config() *firebreakv1.ImageConfig
 	// Fail ends the sandbox, without waiting.
 	Fail(reason string)
 	// Commit and Append record events, as a spool's log does.

@@ -97,6 +97,11 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 			return err
 		}
 	}
+	if start.GetCold() || from.IsTemplate() {
+		if err := s.startMain(start.GetActor()); err != nil {
+			return err
+		}
+	}
 	if ttl := start.GetTtl(); ttl != nil {
 		s.record.Sandbox.ExpireTime = timestamppb.New(time.Now().Add(ttl.AsDuration()))
 	}
@@ -111,7 +116,7 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 // snapshotFor returns what the VM starts from, held.
 func (s *Sandbox) snapshotFor(start *meshv1.Start, source snapshot.Source) (*snapshot.Snapshot, error) {
 	if start.GetSnapshot() == "" {
-		return s.set.Template(s.ctx, machine.SizeOf(s.record.GetTemplate()))
+		return s.set.Template(s.ctx, s.record.GetSandbox().GetTenant(), s.record.GetTemplate())
 	}
 	from, err := s.set.Pull(s.ctx, source)
 	if err != nil {

@@ -120,7 +120,11 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 			return err
 		}
 		_ = s.attachOnce() // As for one that is adopted.
-		return s.newCommands(false)
+		if err := s.newCommands(false); err != nil {
+			return err
+		}
+		go s.restartMain()
+		return nil
 	})
 	if err != nil && !errors.Is(err, ErrStopping) {
 		set.report(who, vm, ending{how: failed, reason: "it did not start: " + status.Convert(err).Message()}, true)

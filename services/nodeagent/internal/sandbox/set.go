@@ -33,8 +33,8 @@ type Options struct {
 	LostAfter time.Duration
 	// AssumeEmulationAllowed lets a sandbox that was placed on KVM start here even if the host emulates.
 	AssumeEmulationAllowed bool
-	// Template returns the snapshot for a size, held.
-	Template func(context.Context, machine.Size) (*snapshot.Snapshot, error)
+	// Template returns the snapshot for a tenant's template, held.
+	Template func(ctx context.Context, tenant string, t *firebreakv1.Template) (*snapshot.Snapshot, error)
 	// Report is told of each VM that ends without being asked to.
 	Report func(*meshv1.ExitRecord)
 }
