@@ -56,6 +56,8 @@ type Reading struct {
 	Engagement *firebreakv1.Engagement
 	// Recipes has one for each replica, in order.
 	Recipes []Recipe
+	// Routes has those of each virtual service, by their digest.
+	Routes map[string][]byte
 }
 
 // Parse reads an engagement file. Durations count from now. The error names each mistake as
@@ -111,9 +113,9 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 	top := r.mapping(root, "", keys{
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
-			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "staging",
+			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "staging", "services",
 		},
-		future: []string{"services", "monitor"},
+		future: []string{"monitor"},
 	})
 	r.require(root, top, "", "name", "expires")
 	e := &firebreakv1.Engagement{
@@ -135,6 +137,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 	r.readScope(top["scope"], e)
 	r.readChannels(top["channels"], e)
 	r.readCredentials(top["credentials"], e)
+	r.readServices(top["services"], e)
 	r.readReplicas(top, e)
 	AssignAddresses(e, nil)
 	if proto.Size(e) > MaxStoredBytes {

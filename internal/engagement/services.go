@@ -23,9 +23,10 @@ const (
 	maxRouteBytes = 64 << 20
 )
 
-// readServices fills in e.Services, but for the virtual ones' addresses. It returns their routes, by digest.
-func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement, load Loader) map[string][]byte {
-	lists, virtual, size := map[string][]byte{}, 0, 0
+// readServices fills in e.Services, but for the virtual ones' addresses.
+func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
+	r.out.Routes = map[string][]byte{}
+	virtual, size := 0, 0
 	var hosts []scope.Rule
 	for _, item := range r.items(node, "services") {
 		if r.Full() {
@@ -57,9 +58,9 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement, load L
 				break
 			}
 			spec.Virtual = &firebreakv1.VirtualService{Filename: r.text(fields["virtual"], "services.virtual")}
-			if list := r.serviceRoutes(item, fields, host.Name(), load); list != nil {
+			if list := r.serviceRoutes(item, fields, host.Name()); list != nil {
 				spec.Virtual.Format, spec.Virtual.Sha256, spec.Virtual.RouteCount = list.Format, routes.Digest(list.Data), uint32(list.Count)
-				lists[spec.GetVirtual().GetSha256()], size, e.Notices = list.Data, size+len(list.Data), append(e.Notices, list.Notices...)
+				r.out.Routes[spec.GetVirtual().GetSha256()], size, e.Notices = list.Data, size+len(list.Data), append(e.Notices, list.Notices...)
 			}
 			if size > maxRouteBytes {
 				r.fail(item, "services: the virtual ones' responses come to more than %d MiB", maxRouteBytes>>20)
@@ -68,7 +69,6 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement, load L
 		}
 		e.Services, hosts = append(e.Services, spec), append(hosts, host)
 	}
-	return lists
 }
 
 // hasKey sees a key with no value too, which must not turn a virtual service into the real one.
@@ -123,7 +123,7 @@ func (r *reader) serviceTerms(fields map[string]*yaml.Node, virtual bool) *fireb
 }
 
 // serviceRoutes returns nil after recording a mistake.
-func (r *reader) serviceRoutes(item *yaml.Node, fields map[string]*yaml.Node, host scope.Name, load Loader) *routes.List {
+func (r *reader) serviceRoutes(item *yaml.Node, fields map[string]*yaml.Node, host scope.Name) *routes.List {
 	file, written := fields["virtual"], fields["routes"]
 	if (file == nil) == (written == nil) {
 		r.fail(item, "services: a virtual service takes either virtual, with the name of an OpenAPI or HAR file, or a list of routes")
@@ -133,7 +133,7 @@ func (r *reader) serviceRoutes(item *yaml.Node, fields map[string]*yaml.Node, ho
 		return r.writtenRoutes(written)
 	}
 	name := r.text(file, "services.virtual")
-	data, err := load(name)
+	data, err := r.load(name)
 	if err != nil {
 		r.fail(file, "services.virtual: %v", err)
 		return nil
