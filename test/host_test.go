@@ -48,7 +48,7 @@ func (w *world) services(t *testing.T) map[string]int {
 			pids[args[2]] = pid
 		}
 	}
-	if len(pids) != 5 {
+	if len(pids) != 6 {
 		t.Fatalf("dev's services: %v", pids)
 	}
 	return pids
@@ -100,7 +100,7 @@ func (w *world) footprint(t *testing.T) string {
 				continue
 			}
 			// Spools come and go by themselves.
-			if target != own && target != "" && !strings.Contains(target, ".spool") && role != "etcd" && role != "monitor" {
+			if target != own && target != "" && !strings.Contains(target, ".spool") && role != "etcd" && role != "monitor" && role != "listener" {
 				kind, _, _ := strings.Cut(target, ":[")
 				found = append(found, role+" holds "+kind)
 			}

@@ -178,10 +178,11 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 	// Stated here apart from the protos, so that widening a rule takes two changes.
 	callers := map[string][]string{
 		"NodeService": {"scheduler"}, "ImageService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
-		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy"},
+		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy", "listener"},
+		"ListenerService": {"scheduler"}, "TunnelService": {"proxy"},
 	}
-	for _, server := range []string{"nodeagent", "proxy", "monitor"} {
-		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "monitor", "etcd"} {
+	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor"} {
+		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "listener", "monitor", "etcd"} {
 			conn := w.dial(t, server, credentials.NewTLS(w.credentials(t, caller).Client(pki.Role(server))))
 			health, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{})
 			check(t, err)
@@ -205,7 +206,7 @@ func TestTheMeshNeedsACertificateFromItsOwnCA(t *testing.T) {
 	foreign, err := tls.LoadX509KeyPair(filepath.Join(dir, pki.IdentityFile), filepath.Join(dir, pki.IdentityFile))
 	check(t, err)
 
-	for _, server := range []string{"nodeagent", "proxy", "monitor", "etcd"} {
+	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor", "etcd"} {
 		valid := w.credentials(t, "scheduler").Client(pki.Role(server))
 		call := func(transport credentials.TransportCredentials) error {
 			conn := w.dial(t, server, transport)

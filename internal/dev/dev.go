@@ -42,7 +42,7 @@ const (
 )
 
 // In the order that they start. Each stops before those that it needs.
-var roles = []pki.Role{pki.Etcd, pki.Monitor, pki.Proxy, pki.NodeAgent, pki.Scheduler}
+var roles = []pki.Role{pki.Etcd, pki.Monitor, pki.Proxy, pki.NodeAgent, pki.Scheduler, pki.Listener}
 
 type supervisor struct {
 	options   Options
@@ -169,7 +169,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 		if err := errors.Join(disk.WriteFile(filepath.Join(config.Dir, tokenFile), s.token), seal.Ensure(config.Dir)); err != nil {
 			return "", err
 		}
-	case pki.Etcd, pki.Monitor:
+	case pki.Etcd, pki.Monitor, pki.Listener:
 	}
 	if err := s.ca.Issue(config.Dir, pki.Identity{Role: role, Instance: instance}, hosts...); err != nil {
 		return "", err

@@ -58,11 +58,11 @@ var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 // gets the CA's key, to sign others with, the sealing key and the first token.
 func Issue(from, dir string, id pki.Identity, hosts []string) error {
 	switch {
-	case id.Role != pki.Etcd && id.Role != pki.Monitor && id.Role != pki.Scheduler:
-		return fmt.Errorf("%q is not etcd, monitor or scheduler; a host gets its certificates with `firebreak node join`", id.Role)
+	case id.Role != pki.Etcd && id.Role != pki.Monitor && id.Role != pki.Scheduler && id.Role != pki.Listener:
+		return fmt.Errorf("%q is not etcd, monitor, listener or scheduler; a host gets its certificates with `firebreak node join`", id.Role)
 	case !namePattern.MatchString(id.Instance):
 		return fmt.Errorf("the name %q must be 1 to 63 lower-case letters, digits and inner hyphens", id.Instance)
-	case id.Role != pki.Monitor && len(hosts) == 0:
+	case id.Role != pki.Monitor && id.Role != pki.Listener && len(hosts) == 0:
 		return fmt.Errorf("the %s needs --host, with the name or address by which it is reached", id.Role)
 	}
 	ca, err := pki.LoadAuthority(filepath.Join(from, pki.AuthorityFile))

@@ -27,13 +27,15 @@ import (
 // The ports of a cluster's services.
 const (
 	etcdPort, etcdPeerPort, schedulerPort, monitorPort, nodeagentPort, proxyPort = 2379, 2380, 7443, 7444, 7445, 7446
+
+	listenerPort = 7448
 )
 
 // ClusterOptions describe a cluster.
 type ClusterOptions struct {
 	Program, Dir, Driver string
 	// Controls is the number of machines for the control plane. Each has a member of etcd, the first
-	// two a scheduler, and the last the monitor.
+	// two a scheduler, and the last the monitor and the listener.
 	Controls, Hosts int
 	// Env adds to every service's environment.
 	Env []string
@@ -161,6 +163,7 @@ func (c *Cluster) startControlPlane(ctx context.Context, controls []*Machine) er
 		{pki.Scheduler, schedulerPort, schedulers, func(config *service.Config) {
 			config.Scheduler = service.SchedulerConfig{BootstrapTokenFile: token.BootstrapFile, AllowEmulation: true}
 		}},
+		{pki.Listener, listenerPort, []*Machine{last}, func(*service.Config) {}},
 	} {
 		var starting errgroup.Group // No member of etcd is ready before most are running.
 		for _, m := range stage.on {

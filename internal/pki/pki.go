@@ -36,6 +36,7 @@ const (
 	NodeAgent Role = "nodeagent"
 	Proxy     Role = "proxy"
 	Monitor   Role = "monitor"
+	Listener  Role = "listener"
 	Etcd      Role = "etcd"
 )
 

@@ -31,6 +31,7 @@ type Config struct {
 	Scheduler  SchedulerConfig  `yaml:"scheduler,omitempty"`
 	NodeAgent  NodeAgentConfig  `yaml:"nodeagent,omitempty"`
 	Proxy      ProxyConfig      `yaml:"proxy,omitempty"`
+	Listener   ListenerConfig   `yaml:"listener,omitempty"`
 	EtcdMember EtcdMemberConfig `yaml:"etcd_member,omitempty"`
 }
 
@@ -102,6 +103,14 @@ type ProxyConfig struct {
 	EtcdTimeout time.Duration `yaml:"etcd_timeout,omitempty"`
 }
 
+// ListenerConfig is the listener's own part.
+type ListenerConfig struct {
+	// Advertise is where other machines reach it, if that is not Listen.
+	Advertise string `yaml:"advertise,omitempty"`
+	// EtcdTimeout is as for the proxy.
+	EtcdTimeout time.Duration `yaml:"etcd_timeout,omitempty"`
+}
+
 // LoadConfig reads a file strictly, and fills in defaults.
 func LoadConfig(path string) (Config, error) {
 	config := Config{
@@ -109,6 +118,7 @@ func LoadConfig(path string) (Config, error) {
 		Scheduler: SchedulerConfig{CertificateLifetime: 30 * 24 * time.Hour, CloseAfter: 24 * time.Hour},
 		NodeAgent: NodeAgentConfig{LostAfter: time.Minute},
 		Proxy:     ProxyConfig{ResolvConf: hostResolvConf, EtcdTimeout: 5 * time.Second},
+		Listener:  ListenerConfig{EtcdTimeout: 5 * time.Second},
 	}
 	file, err := os.Open(path)
 	if err != nil {
@@ -125,7 +135,7 @@ func LoadConfig(path string) (Config, error) {
 		err = errors.New("spool_mib must be at least 16, to hold the largest event")
 	case config.Scheduler.CertificateLifetime < 10*time.Second:
 		err = errors.New("scheduler.certificate_lifetime must be at least 10s")
-	case config.Scheduler.CloseAfter <= 0 || config.Proxy.EtcdTimeout <= 0 || config.MonitorTimeout <= 0:
+	case config.Scheduler.CloseAfter <= 0 || config.Proxy.EtcdTimeout <= 0 || config.Listener.EtcdTimeout <= 0 || config.MonitorTimeout <= 0:
 		err = errors.New("close_after, etcd_timeout and monitor_timeout must be above 0")
 	default:
 		return config, nil

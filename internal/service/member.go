@@ -72,8 +72,10 @@ func (e Env) announce(ctx context.Context, store *state.Store) error {
 		}
 	}
 	// Behind a NAT, others know it by an address that it does not have.
-	if advertised, err := netip.ParseAddrPort(e.Config.NodeAgent.Advertise); err == nil {
-		record.Addresses = append(record.Addresses, advertised.Addr().String())
+	for _, address := range []string{e.Config.NodeAgent.Advertise, e.Config.Listener.Advertise} {
+		if advertised, err := netip.ParseAddrPort(address); err == nil {
+			record.Addresses = append(record.Addresses, advertised.Addr().String())
+		}
 	}
 	key := state.Key{string(e.Credentials.Identity.Role), e.Credentials.Identity.Instance}
 	if old, err := store.Members.Get(ctx, key); err == nil && proto.Equal(old, record) {

@@ -109,6 +109,8 @@ type Mesh struct {
 	Store   *state.Store
 	Monitor *grpc.ClientConn
 	Spool   *spool.Spool
+	// Listener fails each call with ErrNoListener while there is none.
+	Listener *ListenerConn
 }
 
 // Join connects to etcd and the monitor, and opens the service's spool.
@@ -132,11 +134,13 @@ func (e Env) Join(ctx context.Context) (*Mesh, error) {
 	if err != nil {
 		return nil, errors.Join(err, store.Close(), monitor.Close())
 	}
-	return &Mesh{Store: store, Monitor: monitor, Spool: events}, nil
+	listener := &ListenerConn{store: store, pool: rpc.NewPool(e.Credentials, pki.Listener)}
+	return &Mesh{Store: store, Monitor: monitor, Spool: events, Listener: listener}, nil
 }
 
 // Close sends what evidence it can, and disconnects.
 func (m *Mesh) Close() {
+	m.Listener.pool.Close()
 	if err := errors.Join(m.Spool.Close(), m.Monitor.Close(), m.Store.Close()); err != nil {
 		slog.Error("leaving the mesh", "error", err)
 	}

@@ -45,7 +45,7 @@ func Main(ctx context.Context, env service.Env) error {
 	defer mesh.Close()
 	hosts := &fleet.Fleet{
 		Store: mesh.Store, Spool: mesh.Spool, Keys: &keys.Store{State: mesh.Store, Key: sealing}, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
-		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(),
+		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(), Listener: mesh.Listener,
 	}
 	defer hosts.Hosts.Close()
 	handlers := &api.Server{Store: mesh.Store, Spool: mesh.Spool, Fleet: hosts, Monitor: firebreakv1.NewEventServiceClient(mesh.Monitor)}

@@ -21,6 +21,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/services/etcd"
+	"github.com/firebreak-dev/firebreak/services/listener"
 	"github.com/firebreak-dev/firebreak/services/monitor"
 	"github.com/firebreak-dev/firebreak/services/nodeagent"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
@@ -102,13 +103,14 @@ func (a *app) dev() *cobra.Command {
 func (a *app) serve() *cobra.Command {
 	var configFile string
 	var supervised bool
-	cmd := command("serve scheduler|nodeagent|proxy|monitor|etcd", "Run one service", 1, 1, func(ctx context.Context, args []string) error {
+	cmd := command("serve scheduler|nodeagent|proxy|listener|monitor|etcd", "Run one service", 1, 1, func(ctx context.Context, args []string) error {
 		role := pki.Role(args[0])
 		main := map[pki.Role]service.Main{
 			pki.Scheduler: scheduler.Main, pki.NodeAgent: nodeagent.Main, pki.Proxy: proxy.Main, pki.Monitor: monitor.Main, pki.Etcd: etcd.Main,
+			pki.Listener: listener.Main,
 		}[role]
 		if main == nil {
-			return fmt.Errorf("unknown service %q; use scheduler, nodeagent, proxy, monitor or etcd", role)
+			return fmt.Errorf("unknown service %q; use scheduler, nodeagent, proxy, listener, monitor or etcd", role)
 		}
 		var keep []int
 		if role == pki.Proxy {

@@ -129,7 +129,7 @@ func (a *app) cluster() *cobra.Command {
 	})
 	var from, dir string
 	var hosts []string
-	issue := command("issue etcd|monitor|scheduler NAME --from DIR --dir DIR", "Give a service of the control plane its first certificate", 2, 2, func(_ context.Context, args []string) error {
+	issue := command("issue etcd|monitor|listener|scheduler NAME --from DIR --dir DIR", "Give a service of the control plane its first certificate", 2, 2, func(_ context.Context, args []string) error {
 		id := pki.Identity{Role: pki.Role(args[0]), Instance: args[1]}
 		if err := enrol.Issue(from, dir, id, hosts); err != nil {
 			return err

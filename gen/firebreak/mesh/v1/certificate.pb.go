@@ -121,9 +121,9 @@ const file_firebreak_mesh_v1_certificate_proto_rawDesc = "" +
 	"\x17RenewCertificateRequest\x12\"\n" +
 	"\arequest\x18\x01 \x01(\fB\b\xbaH\x05z\x03\x18\x80@R\arequest\"<\n" +
 	"\x18RenewCertificateResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate2\x8e\x01\n" +
-	"\x12CertificateService\x12x\n" +
-	"\x10RenewCertificate\x12*.firebreak.mesh.v1.RenewCertificateRequest\x1a+.firebreak.mesh.v1.RenewCertificateResponse\"\v\xa2\x9f\x19\a\x12\x05\x01\x02\x03\x04\x05BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate2\x8f\x01\n" +
+	"\x12CertificateService\x12y\n" +
+	"\x10RenewCertificate\x12*.firebreak.mesh.v1.RenewCertificateRequest\x1a+.firebreak.mesh.v1.RenewCertificateResponse\"\f\xa2\x9f\x19\b\x12\x06\x01\x02\x03\x04\x05\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_certificate_proto_rawDescOnce sync.Once

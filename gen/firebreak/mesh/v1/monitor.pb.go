@@ -149,9 +149,10 @@ const file_firebreak_mesh_v1_monitor_proto_rawDesc = "" +
 	"\x06stream\x18\x03 \x01(\tB\t\xbaH\x06r\x04\x10\x01(@R\x06stream\x12.\n" +
 	"\x0efirst_sequence\x18\x04 \x01(\x04B\a\xbaH\x042\x02(\x01R\rfirstSequence\x123\n" +
 	"\x06events\x18\x05 \x03(\v2\x13.firebreak.v1.EventB\x06\xbaH\x03\xd8\x01\x03R\x06events\"\x10\n" +
-	"\x0eIngestResponse2i\n" +
-	"\rIngestService\x12X\n" +
-	"\x06Ingest\x12 .firebreak.mesh.v1.IngestRequest\x1a!.firebreak.mesh.v1.IngestResponse\"\t\xa2\x9f\x19\x05\x12\x03\x01\x02\x03BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\x0eIngestResponse2j\n" +
+	"\rIngestService\x12Y\n" +
+	"\x06Ingest\x12 .firebreak.mesh.v1.IngestRequest\x1a!.firebreak.mesh.v1.IngestResponse\"\n" +
+	"\xa2\x9f\x19\x06\x12\x04\x01\x02\x03\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_monitor_proto_rawDescOnce sync.Once

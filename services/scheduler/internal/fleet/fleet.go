@@ -51,6 +51,8 @@ type Fleet struct {
 	Keys   *keys.Store
 	Hosts  *rpc.Pool
 	Config service.SchedulerConfig
+	// Listener is the connection to the listener, if there is one.
+	Listener grpc.ClientConnInterface
 	// Name is this scheduler's, in elections.
 	Name string
 	// Stopping is closed when the scheduler is. Another then finishes its work.
@@ -164,7 +166,7 @@ func (f *Fleet) Record(ctx context.Context, tenant, engagement string, e *firebr
 }
 
 // Flush returns once every host that is up enforces an engagement's latest policy, and the monitor
-// has all that they and this scheduler recorded for it.
+// has all that they, the listener and this scheduler recorded for it.
 func (f *Fleet) Flush(ctx context.Context, tenant, engagement string) error {
 	nodes, err := f.Store.Nodes.All(ctx, nil)
 	errs := make([]error, len(nodes))
@@ -177,9 +179,17 @@ func (f *Fleet) Flush(ctx context.Context, tenant, engagement string) error {
 			}
 		})
 	}
-	err = errors.Join(err, f.Spool.Flush(ctx, tenant, engagement))
+	err = errors.Join(err, f.Spool.Flush(ctx, tenant, engagement), f.flushListener(ctx, tenant, engagement))
 	calls.Wait()
 	return errors.Join(append(errs, err)...)
+}
+
+func (f *Fleet) flushListener(ctx context.Context, tenant, engagement string) error {
+	_, err := meshv1.NewListenerServiceClient(f.Listener).FlushListener(ctx, &meshv1.FlushListenerRequest{Tenant: tenant, Engagement: engagement})
+	if errors.Is(err, service.ErrNoListener) {
+		return nil
+	}
+	return err
 }
 
 // NotRunning says why a sandbox cannot be used, or returns nil if it can.
