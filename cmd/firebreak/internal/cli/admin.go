@@ -85,5 +85,5 @@ func (a *app) template() *cobra.Command {
 		}
 		return a.result(object{{"id", args[0]}, {"state", "deleted"}})
 	})
-	return group("template", "Manage what sandboxes are made from", create, all, remove)
+	return group("template", "Manage what sandboxes are made from", a.templateBuild(), create, all, remove)
 }

@@ -1,0 +1,128 @@
+package imagebuild
+
+import (
+	"archive/tar"
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"hash"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+
+	"github.com/firebreak-dev/firebreak/internal/archive"
+	"github.com/firebreak-dev/firebreak/internal/chunk"
+	"github.com/firebreak-dev/firebreak/internal/oci"
+)
+
+// A Copy puts a file of the client's, or what a directory holds, at an absolute path in the image. A file goes
+// into To if that ends with a slash. All is owned by root and keeps its permissions. Links inside a
+// directory stay links, so nothing outside it is read.
+type Copy struct{ From, To string }
+
+// copies are read once, so that what is sent is what was named.
+type copies struct {
+	// file is a tar without the destinations' parents, which the image may have as it likes.
+	file    *os.File
+	entries int
+	// digest leaves out times, which differ between checkouts.
+	digest []byte
+
+	out   *tar.Writer
+	sum   hash.Hash
+	bytes int64
+}
+
+func packCopies(ctx context.Context, dir string, list []Copy) (*copies, error) {
+	file, err := oci.TempFile()
+	if err != nil {
+		return nil, err
+	}
+	buffered := bufio.NewWriterSize(file, chunk.Size)
+	c := &copies{file: file, out: tar.NewWriter(buffered), sum: sha256.New()}
+	for _, one := range list {
+		from := one.From
+		if !filepath.IsAbs(from) {
+			from = filepath.Join(dir, from)
+		}
+		if err := c.add(ctx, from, one.To); err != nil {
+			file.Close()
+			return nil, fmt.Errorf("copying %s to %s: %w", one.From, one.To, err)
+		}
+	}
+	if err := errors.Join(c.out.Close(), buffered.Flush()); err != nil {
+		file.Close()
+		return nil, err
+	}
+	c.digest = c.sum.Sum(nil)
+	return c, nil
+}
+
+func (c *copies) reader() io.Reader {
+	return bufio.NewReaderSize(io.NewSectionReader(c.file, 0, 1<<62), chunk.Size)
+}
+
+func (c *copies) add(ctx context.Context, from, to string) error {
+	if !path.IsAbs(to) {
+		return errors.New("the destination must be an absolute path")
+	}
+	info, err := os.Stat(from)
+	switch {
+	case err != nil:
+		return err
+	case info.IsDir():
+		return c.addDirectory(ctx, from, to)
+	case !info.Mode().IsRegular():
+		return errors.New("it is not a file or a directory")
+	}
+	file, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if strings.HasSuffix(to, "/") || path.Clean(to) == "/" {
+		to = path.Join(to, filepath.Base(from))
+	}
+	return c.write(&tar.Header{Typeflag: tar.TypeReg, Name: to, Size: info.Size(), Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}, file)
+}
+
+func (c *copies) addDirectory(ctx context.Context, from, to string) error {
+	r, w := io.Pipe()
+	defer r.Close() // This ends the goroutine.
+	go func() { w.CloseWithError(archive.Pack(w, from)) }()
+	in, before := tar.NewReader(r), c.entries
+	for ctx.Err() == nil {
+		header, err := in.Next()
+		switch {
+		case errors.Is(err, io.EOF) && c.entries == before && path.Clean(to) != "/":
+			return c.write(&tar.Header{Typeflag: tar.TypeDir, Name: to, Mode: 0o755}, in)
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return err
+		}
+		header.Name = path.Join(to, header.Name)
+		if err := c.write(header, in); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+func (c *copies) write(header *tar.Header, contents io.Reader) error {
+	header.Name, header.Format, header.PAXRecords = path.Clean(header.Name)[1:], tar.FormatPAX, nil
+	c.entries++
+	if c.bytes += header.Size; c.bytes > oci.MaxBytes || c.entries > oci.MaxEntries {
+		return fmt.Errorf("the copies are over %d GiB or %d entries", oci.MaxBytes>>30, oci.MaxEntries)
+	}
+	fmt.Fprintf(c.sum, "%q %c %o %q %d\n", header.Name, header.Typeflag, header.Mode, header.Linkname, header.Size)
+	if err := c.out.WriteHeader(header); err != nil {
+		return err
+	}
+	_, err := io.CopyN(io.MultiWriter(c.out, c.sum), contents, header.Size)
+	return err
+}
