@@ -38,6 +38,7 @@ step "Building bin/firebreak (a few minutes, the first time)"
 go build -trimpath -buildvcs=false -o bin/firebreak ./cmd/firebreak
 go build -trimpath -buildvcs=false -ldflags='-s -w' -o build/firebreak-guest ./cmd/firebreak-guest
 scripts/build-image.sh
+scripts/build-lab-images.sh
 
 # Asked again only when /dev/kvm or the pinned release has changed.
 key="$(stat -c %g:%a /dev/kvm 2>/dev/null || true) $(digest services/nodeagent/vmm/firecracker/release.go)"

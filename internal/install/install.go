@@ -23,5 +23,10 @@ func (p Prefix) Image(name string) string {
 	return filepath.Join(string(p), "share", "firebreak", "images", name)
 }
 
+// LabImage is the OCI layout of one of the lab's container images: shop, nginx or postgres.
+func (p Prefix) LabImage(name string) string {
+	return filepath.Join(string(p), "share", "firebreak", "lab", name)
+}
+
 // Helpers is where set-up puts Firecracker.
 func (p Prefix) Helpers() string { return filepath.Join(string(p), "libexec", "firebreak") }
