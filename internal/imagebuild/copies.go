@@ -3,6 +3,8 @@ package imagebuild
 import (
 	"archive/tar"
 	"bufio"
+	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -22,7 +24,13 @@ import (
 // A Copy puts a file of the client's, or what a directory holds, at an absolute path in the image. A file goes
 // into To if that ends with a slash. All is owned by root and keeps its permissions. Links inside a
 // directory stay links, so nothing outside it is read.
-type Copy struct{ From, To string }
+type Copy struct {
+	From, To string
+	// Content is the one file, with mode 0644, if From is empty.
+	Content []byte
+	// Replace has a directory hide what a container image has at To, as a mount would. Other copies stay.
+	Replace bool
+}
 
 // copies are read once, so that what is sent is what was named.
 type copies struct {
@@ -31,6 +39,8 @@ type copies struct {
 	entries int
 	// digest leaves out times, which differ between checkouts.
 	digest []byte
+	// emptied are the directories that Replace applies to.
+	emptied []string
 
 	out   *tar.Writer
 	sum   hash.Hash
@@ -45,13 +55,9 @@ func packCopies(ctx context.Context, dir string, list []Copy) (*copies, error) {
 	buffered := bufio.NewWriterSize(file, chunk.Size)
 	c := &copies{file: file, out: tar.NewWriter(buffered), sum: sha256.New()}
 	for _, one := range list {
-		from := one.From
-		if !filepath.IsAbs(from) {
-			from = filepath.Join(dir, from)
-		}
-		if err := c.add(ctx, from, one.To); err != nil {
+		if err := c.add(ctx, dir, one); err != nil {
 			file.Close()
-			return nil, fmt.Errorf("copying %s to %s: %w", one.From, one.To, err)
+			return nil, fmt.Errorf("copying %s to %s: %w", cmp.Or(one.From, "a file"), one.To, err)
 		}
 	}
 	if err := errors.Join(c.out.Close(), buffered.Flush()); err != nil {
@@ -66,15 +72,28 @@ func (c *copies) reader() io.Reader {
 	return bufio.NewReaderSize(io.NewSectionReader(c.file, 0, 1<<62), chunk.Size)
 }
 
-func (c *copies) add(ctx context.Context, from, to string) error {
-	if !path.IsAbs(to) {
+func (c *copies) add(ctx context.Context, dir string, one Copy) error {
+	from, to := one.From, one.To
+	into := strings.HasSuffix(to, "/") || path.Clean(to) == "/"
+	switch {
+	case !path.IsAbs(to):
 		return errors.New("the destination must be an absolute path")
+	case from == "" && into:
+		return errors.New("the destination must name a file")
+	case from == "":
+		return c.write(&tar.Header{Typeflag: tar.TypeReg, Name: to, Size: int64(len(one.Content)), Mode: 0o644}, bytes.NewReader(one.Content))
+	case !filepath.IsAbs(from):
+		from = filepath.Join(dir, from)
 	}
 	info, err := os.Stat(from)
 	switch {
 	case err != nil:
 		return err
 	case info.IsDir():
+		if one.Replace {
+			c.emptied = append(c.emptied, to)
+			fmt.Fprintf(c.sum, "empty %q\n", path.Clean(to))
+		}
 		return c.addDirectory(ctx, from, to)
 	case !info.Mode().IsRegular():
 		return errors.New("it is not a file or a directory")
@@ -84,7 +103,7 @@ func (c *copies) add(ctx context.Context, from, to string) error {
 		return err
 	}
 	defer file.Close()
-	if strings.HasSuffix(to, "/") || path.Clean(to) == "/" {
+	if into {
 		to = path.Join(to, filepath.Base(from))
 	}
 	return c.write(&tar.Header{Typeflag: tar.TypeReg, Name: to, Size: info.Size(), Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}, file)

@@ -137,7 +137,9 @@ func prepare(ctx context.Context, client *firebreak.Client, spec Spec, progress 
 	if b.copies, err = packCopies(ctx, spec.Dir, spec.Copies); err != nil {
 		return nil, err
 	}
-	if spec.From != "" {
+	if spec.From != "" && len(b.copies.emptied) > 0 {
+		err = fmt.Errorf("what a template has in %s cannot be hidden, only what a container image has", b.copies.emptied[0])
+	} else if spec.From != "" {
 		b.from, err = client.GetTemplate(ctx, spec.From)
 		b.header.Source = "template " + spec.From
 	} else if b.image, err = oci.Open(ctx, spec.Image, oci.Options{Dir: spec.Dir, PlainHTTP: spec.PlainHTTP}); err == nil {
@@ -190,6 +192,9 @@ func (b *build) run(ctx context.Context, name string) (*firebreakv1.Template, er
 		})
 		if err != nil {
 			return nil, fmt.Errorf("image %s: %w", b.header.GetSource(), err)
+		}
+		for _, dir := range b.copies.emptied {
+			tree.Empty(dir)
 		}
 		if err := tree.Copy(ctx, b.copies.reader()); err != nil {
 			return nil, fmt.Errorf("copying into the image: %w", err)

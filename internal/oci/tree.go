@@ -138,6 +138,13 @@ func (t *Tree) resolve(dir *node, path string, create bool) (*node, error) {
 	return dir, nil
 }
 
+// Empty removes what a directory holds, if there is one.
+func (t *Tree) Empty(path string) {
+	if dir, err := t.resolve(t.root, path, false); err == nil {
+		dir.children = nil
+	}
+}
+
 // put replaces whatever has the name. Every entry of the tree comes through here.
 func (n *node) put(name string, child *node) error {
 	if len(name) > MaxName || n.length+len(name) > MaxPath {
