@@ -25,23 +25,29 @@ var channelKinds = []struct {
 	modes, mutating, opaque []string
 }{
 	// A packet cannot wait for a person, so the target's own mode is never manual.
-	{policy.ChannelTarget, []string{"mutating", "opaque", "header"}, []string{"auto", "deny"}, []string{"manual", "auto", "deny"}, []string{"auto", "manual", "deny"}},
-	{policy.ChannelTooling, []string{"mutating", "hosts", "addresses"}, []string{"auto", "manual", "deny"}, []string{"manual", "deny"}, []string{"deny"}},
-	{policy.ChannelDependency, []string{"mutating", "hosts", "addresses", "paths"}, []string{"auto", "manual", "deny"}, []string{"manual", "deny"}, []string{"deny"}},
-	{policy.ChannelModel, []string{"hosts", "addresses"}, []string{"auto", "manual", "deny"}, []string{"auto"}, []string{"deny"}},
-	{policy.ChannelInternet, []string{"mutating"}, []string{"deny", "manual"}, []string{"manual", "deny"}, []string{"deny"}},
+	{policy.ChannelTarget, []string{"rules", "mutating", "opaque", "header"}, []string{"auto", "deny"}, []string{"manual", "auto", "deny"}, []string{"auto", "manual", "deny"}},
+	{policy.ChannelTooling, []string{"rules", "mutating", "hosts", "addresses"}, []string{"auto", "manual", "deny"}, []string{"manual", "deny"}, []string{"deny"}},
+	{policy.ChannelDependency, []string{"rules", "mutating", "hosts", "addresses", "paths"}, []string{"auto", "manual", "deny"}, []string{"manual", "deny"}, []string{"deny"}},
+	{policy.ChannelModel, []string{"rules", "hosts", "addresses"}, []string{"auto", "manual", "deny"}, []string{"auto"}, []string{"deny"}},
+	{policy.ChannelInternet, []string{"rules", "mutating"}, []string{"deny", "manual"}, []string{"manual", "deny"}, []string{"deny"}},
+	{policy.ChannelBoard, []string{"rules", "mutating"}, []string{"auto", "manual", "deny"}, []string{"auto", "manual", "deny"}, []string{"deny"}},
+	{policy.ChannelListener, []string{"rules", "opaque"}, []string{"auto", "manual", "deny"}, []string{"auto"}, []string{"auto", "manual", "deny"}},
+	// Each service has modes and rules of its own, and peers exchange packets.
+	{policy.ChannelService, nil, []string{"auto", "deny"}, []string{"auto"}, []string{"auto"}},
+	{policy.ChannelTargetEgress, []string{"rules", "mutating", "opaque"}, []string{"manual", "deny"}, []string{"manual", "deny"}, []string{"manual", "deny"}},
 }
 
 func (r *reader) readChannels(node *yaml.Node, e *firebreakv1.Engagement) {
-	all := r.mapping(node, "channels", keys{
-		known:  []string{"target", "tooling", "dependency", "model", "internet"},
-		future: []string{"board", "listener", "service", "target-egress"},
-	})
+	var names []string
+	for _, kind := range channelKinds {
+		names = append(names, string(kind.name))
+	}
+	all := r.mapping(node, "channels", keys{known: names})
 	for _, kind := range channelKinds {
 		node, path := all[string(kind.name)], "channels."+string(kind.name)
 		fields := map[string]*yaml.Node{"mode": node} // A word alone is its mode.
 		if node == nil || node.Kind != yaml.ScalarNode {
-			fields = r.mapping(node, path, keys{known: append([]string{"mode", "rules", "limits"}, kind.keys...)})
+			fields = r.mapping(node, path, keys{known: append([]string{"mode", "limits"}, kind.keys...)})
 		}
 		mode := func(key string, choices []string) string {
 			return cmp.Or(r.oneOf(fields[key], path+"."+key, choices...), choices[0])

@@ -3,11 +3,13 @@ package engagement
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"net/url"
 	"slices"
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
@@ -45,6 +47,12 @@ func Policy(e *firebreakv1.Engagement) (*policy.Engagement, error) {
 	}
 	for _, pin := range e.GetTls().GetPins() {
 		p.Pins = append(p.Pins, policy.Pin{Hosts: c.rule(pin.GetHost(), parseEndpoint), SHA256: pin.GetSha256()})
+	}
+	for _, replica := range e.GetReplicas() {
+		p.Replicas = append(p.Replicas, c.replica(replica))
+	}
+	for _, service := range e.GetServices() {
+		p.Services = append(p.Services, c.service(service))
 	}
 	if err := errors.Join(c.errs...); err != nil {
 		return nil, err
@@ -85,6 +93,45 @@ func (c *compiler) terms(channel *firebreakv1.Channel) policy.Terms {
 		t.Rules, c.errs = append(t.Rules, rule), append(c.errs, err)
 	}
 	return t
+}
+
+func (c *compiler) replica(spec *firebreakv1.ReplicaSpec) policy.Replica {
+	r := policy.Replica{
+		Names: c.names(append([]string{spec.GetName()}, spec.GetAliases()...)), Rule: c.rule(spec.GetName(), parseEndpoint),
+		Addr: c.address(spec.GetAddress(), guestnet.Replicas), Peers: c.names(spec.GetPeers()),
+	}
+	for _, port := range spec.GetPorts() {
+		if port.GetUdp() {
+			r.UDP = append(r.UDP, uint16(port.GetNumber()))
+		} else {
+			r.TCP = append(r.TCP, uint16(port.GetNumber()))
+		}
+	}
+	return r
+}
+
+func (c *compiler) service(spec *firebreakv1.ServiceSpec) policy.Service {
+	s := policy.Service{Host: c.rule(spec.GetHost(), scope.ParseInclude), Terms: c.terms(spec.GetTerms())}
+	if s.Hosts = scope.NewSet(s.Host); spec.GetVirtual() != nil {
+		s.Addr = c.address(spec.GetVirtual().GetAddress(), guestnet.Services)
+	}
+	return s
+}
+
+func (c *compiler) names(texts []string) (names []scope.Name) {
+	for _, text := range texts {
+		name, err := scope.ParseName(text)
+		names, c.errs = append(names, name), append(c.errs, err)
+	}
+	return names
+}
+
+func (c *compiler) address(text string, within netip.Prefix) netip.Addr {
+	addr, _ := netip.ParseAddr(text)
+	if !within.Contains(addr) {
+		c.errs = append(c.errs, fmt.Errorf("the virtual address %q is not in %s", text, within))
+	}
+	return addr
 }
 
 func (c *compiler) window(w *firebreakv1.Window) policy.Window {

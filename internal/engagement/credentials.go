@@ -13,6 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
@@ -133,4 +134,16 @@ func (r *reader) oauth(node *yaml.Node) *firebreakv1.OAuthClient {
 		r.fail(fields["token_url"], "%s.token_url must be an https URL", path)
 	}
 	return client
+}
+
+// CredentialsFor returns those of an engagement's replicas, which are the ones bound to its services,
+// or else those of its sandboxes, which are all the rest.
+func CredentialsFor(e *firebreakv1.Engagement, replica bool) []*firebreakv1.Credential {
+	return slices.DeleteFunc(slices.Clone(e.GetCredentials()), func(c *firebreakv1.Credential) bool {
+		peer, _ := scope.ParseDestination(c.GetHost())
+		return replica != slices.ContainsFunc(e.GetServices(), func(s *firebreakv1.ServiceSpec) bool {
+			rule, _ := scope.ParseInclude(s.GetHost())
+			return policy.Service{Host: rule}.Covers(peer.Name, peer.Addr, peer.Port)
+		})
+	})
 }

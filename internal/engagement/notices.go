@@ -2,6 +2,7 @@ package engagement
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -44,25 +45,40 @@ func addNotices(e *firebreakv1.Engagement) error {
 		}
 	}
 	for _, c := range e.GetCredentials() {
-		if !Reaches(compiled, c.GetHost()) {
+		peer, _ := scope.ParseDestination(c.GetHost())
+		switch place := compiled.As(policy.Origin{Staging: true}).PlaceNamed(peer.Name); {
+		case place.Kind == policy.AtReplica:
+			note("the credential %s is for a replica, which is a guest and is never given a secret; seed it with an account for tests", c.GetName())
+		case slices.Contains(CredentialsFor(e, true), c):
+		case !Reaches(compiled, c.GetHost()):
 			note("the credential %s is for %s, which no channel reaches", c.GetName(), c.GetHost())
 		}
-		if peer, _ := scope.ParseDestination(c.GetHost()); peer.TLS && compiled.PassesThrough(policy.FlowTo(peer, time.Time{})) {
+		if peer.TLS && compiled.PassesThrough(policy.FlowTo(peer, time.Time{})) {
 			note("the credential %s is for %s, whose TLS passes through unread, so it is never sent", c.GetName(), c.GetHost())
 		}
 		if url := c.GetOauth().GetTokenUrl(); url != "" && !Reaches(compiled, url) {
 			note("the credential %s can get no token: list the host of %s in scope, or as a dependency", c.GetName(), url)
 		}
 	}
-	if len(compiled.Include.Rules()) == 0 {
+	outside := len(compiled.Include.Rules()) > 0
+	if !outside && len(compiled.Replicas) == 0 {
 		e.Notices = append(e.Notices, "the scope is empty, so no target is reachable")
+		return nil
 	}
-	if len(compiled.Include.Rules()) == 0 || e.GetName() == "" { // A scope file alone has no terms.
+	if e.GetName() == "" { // A scope file alone has no terms.
 		return nil
 	}
 	if compiled.Channels[policy.ChannelTarget].Mutating == policy.Hold {
 		e.Notices = append(e.Notices, "requests that may change a target wait for `firebreak holds approve`")
 	}
-	e.Notices = append(e.Notices, "the target's own egress is unmediated")
+	switch {
+	case !outside:
+	case e.GetStaging().GetProxySecret() != "":
+		e.Notices = append(e.Notices, "the target's own egress is mediated only as far as it uses the forward proxy")
+	case len(compiled.Replicas) > 0:
+		e.Notices = append(e.Notices, "the egress of targets that are not replicas is unmediated")
+	default:
+		e.Notices = append(e.Notices, "the target's own egress is unmediated")
+	}
 	return nil
 }

@@ -106,8 +106,12 @@ func TestEachChannelTakesOnlyItsOwnModes(t *testing.T) {
 		"dependency.mode": "auto manual deny", "dependency.mutating": "manual deny",
 		"model.mode":    "auto manual deny",
 		"internet.mode": "manual deny", "internet.mutating": "manual deny",
+		"board.mode": "auto manual deny", "board.mutating": "auto manual deny",
+		"listener.mode": "auto manual deny", "listener.opaque": "auto manual deny",
+		"service.mode":       "auto deny",
+		"target-egress.mode": "manual deny", "target-egress.mutating": "manual deny", "target-egress.opaque": "manual deny",
 	}
-	for _, channel := range []string{"target", "tooling", "dependency", "model", "internet", "board", "forbidden"} {
+	for _, channel := range []string{"target", "tooling", "dependency", "model", "internet", "board", "listener", "service", "target-egress", "forbidden"} {
 		for _, key := range []string{"mode", "mutating", "opaque"} {
 			for mode, verdict := range verdicts {
 				e, err := Parse("e.yaml", fmt.Sprintf("%schannels:\n  %s: {%s: %s}", head, channel, key, mode), now, NoLoader)
@@ -251,7 +255,7 @@ limits: {egress: 1KiB, per_target: {packets_per_second: 1}, targets: [{host: a.t
 	if !slices.Equal(limits, []policy.Limit{{Packets: 1}, {Connections: 2}, {Requests: 3}, {Egress: 1024}}) {
 		t.Errorf("limits: %v", limits)
 	}
-	got := fmt.Sprintln(p.Dedicated.Strings(), p.Passthrough.Strings(), p.Brokered.Strings(), p.Pinned("a.test", 443, sum), p.NeedsBody(policy.ChannelTarget), p.Channels[policy.ChannelTarget].Header)
+	got := fmt.Sprintln(p.Dedicated.Strings(), p.Passthrough.Strings(), p.Brokered.Strings(), p.Pinned("a.test", 443, sum), p.TermsFor(policy.ChannelTarget, policy.Flow{}).NeedsBody(), p.Channels[policy.ChannelTarget].Header)
 	if got != "[a.test] [b.test] [https://a.test] true true X-T: 1\n" {
 		t.Error(got)
 	}

@@ -51,7 +51,20 @@ func (e *Engagement) Budgets(channel Channel, f Flow) (budgets []Budget) {
 			}
 		}
 	}
+	place := e.PlaceOf(f)
+	if channel == ChannelService && place.Kind != AtReplica {
+		name := f.Via
+		if place.Kind == AtService {
+			name = place.Names[0]
+		}
+		if service := e.serviceFor(name, f); service != nil {
+			add(service.Limit, func() string { return "the service " + service.Host.String() })
+		}
+	}
 	add(e.Channels[channel].Limit, func() string { return "the " + string(channel) + " channel" })
-	add(e.Limits.Total, func() string { return "the engagement" })
+	// The total is of what reaches a target or leaves. Notes, callbacks and a target's own workings do neither.
+	if channel == ChannelTarget || place.Kind == Outside {
+		add(e.Limits.Total, func() string { return "the engagement" })
+	}
 	return budgets
 }

@@ -15,6 +15,12 @@ var Listed = []Channel{ChannelModel, ChannelTooling, ChannelDependency}
 // Route returns the channel of a name: that of the narrowest rule about it. A tie goes to a listed
 // channel, whose hosts are not to be attacked. Only a target's name gets its real address.
 func (e *Engagement) Route(name scope.Name) Channel {
+	if e.From.IsTarget() {
+		if e.serviceFor(name, Flow{}) != nil {
+			return ChannelService
+		}
+		return ChannelTargetEgress
+	}
 	route, narrowest := ChannelInternet, 0
 	try := func(channel Channel, hosts scope.Set) {
 		for rule := range hosts.ForName(name) {
@@ -62,9 +68,10 @@ func coversWeb(rule scope.Rule, port uint16) bool {
 	return rule.CoversTCP(port) && (!rule.Whole() || port == 80 || port == 443)
 }
 
-// decideListed is for every channel but the target's. These carry only HTTP that has one reading.
-func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
-	terms := e.terms(channel)
+// decideListed is for every channel that leads outside, but the target's. These carry only HTTP that
+// has one reading, and where their terms say so, what is not HTTP at all.
+func (e *Engagement) decideListed(channel Channel, terms *Terms, f Flow) Decision {
+	unlisted := channel == ChannelInternet || channel == ChannelTargetEgress
 	// A name never opens more of a private address than its listing does.
 	listings := func(yield func(scope.Rule) bool) {
 		for _, set := range []scope.Set{terms.Addresses, terms.Hosts} {
@@ -80,7 +87,9 @@ func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
 	}
 	d := Decision{Channel: channel, Verdict: Allow, Reason: "not in scope"}
 	var hosts []scope.Rule
-	if channel != ChannelInternet {
+	if channel == ChannelTargetEgress {
+		d.Reason = "no service of the target's"
+	} else if !unlisted {
 		d.Reason = "a host of the " + string(channel) + " channel"
 		about := terms.Hosts.ForName(f.Via)
 		if f.Via == "" {
@@ -91,14 +100,20 @@ func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
 	switch {
 	case terms.Mode == Deny && channel == ChannelInternet:
 		return deny(channel, d.Reason)
+	case terms.Mode == Deny && unlisted:
+		return deny(channel, d.Reason+", and its other egress is set to deny")
 	case terms.Mode == Deny:
 		return deny(channel, d.Reason+", which is set to deny")
 	case f.Protocol == Lookup:
 		return d
-	case f.Protocol != TCP || (channel != ChannelInternet && len(hosts) == 0):
+	case f.Protocol != TCP && e.From.IsTarget():
+		return deny(channel, d.Reason+"; only TCP can pass, since a packet cannot wait for a person")
+	case f.Protocol != TCP || (!unlisted && len(hosts) == 0):
 		return deny(channel, d.Reason+"; only HTTP to its listed ports can pass")
 	case f.Content == Unseen:
 		return d
+	case f.Content == Opaque && e.From.IsTarget() && terms.Opaque != Deny:
+		return e.decideOpaque(d, terms, hosts, f)
 	case f.Content != HTTP:
 		return deny(channel, strings.TrimPrefix(f.Why+"; the "+string(channel)+" channel takes only well-formed HTTP", "; "))
 	}
@@ -113,12 +128,12 @@ func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
 	}
 	paths := pathsOf(f.Request)
 	e.excludePaths(&d, f, claims, agreed, paths)
-	if channel != ChannelInternet && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return rule.AllowsScheme(f.TLS) && coversAll(rule, paths) }) {
+	if !unlisted && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return rule.AllowsScheme(f.TLS) && coversAll(rule, paths) }) {
 		return deny(channel, "only other URLs of this host are listed, as in "+hosts[0].String())
 	}
 	d.tighten(terms.Mode, "the "+string(channel)+" channel is manual")
-	if channel == ChannelInternet {
-		d.tighten(Hold, "the internet channel is never automatic")
+	if unlisted {
+		d.tighten(Hold, "the "+string(channel)+" channel is never automatic")
 	}
 	read := isSafe(f.Request) && f.Request.Method != http.MethodTrace && (f.Request.Method != http.MethodOptions || channel == ChannelDependency)
 	if channel == ChannelTooling && isGitFetch(f.Request, paths) {
@@ -128,6 +143,22 @@ func (e *Engagement) decideListed(channel Channel, f Flow) Decision {
 		read = read || (rule.CoversTCP(f.Port) && coversAll(rule, paths))
 	}
 	terms.judgeRequest(&d, f, paths, read)
+	return d
+}
+
+// decideOpaque is for a target's stream to a host that may take one, such as a mail server.
+func (e *Engagement) decideOpaque(d Decision, terms *Terms, hosts []scope.Rule, f Flow) Decision {
+	if claims := f.claims(); len(claims) > 0 && f.agreed(claims) == (claim{}) {
+		return deny(d.Channel, "its DNS name and SNI do not agree")
+	}
+	if len(hosts) > 0 && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return !rule.IsWeb() }) {
+		return deny(d.Channel, "it is not HTTP, and only URLs of this host are listed, as in "+hosts[0].String())
+	}
+	if len(hosts) == 0 {
+		d.tighten(Hold, "the "+string(d.Channel)+" channel is never automatic")
+	}
+	d.tighten(terms.Mode, "the "+string(d.Channel)+" channel is manual")
+	d.tighten(terms.Opaque, "it is not HTTP")
 	return d
 }
 

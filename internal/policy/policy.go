@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
@@ -25,7 +26,11 @@ type Engagement struct {
 	Channels map[Channel]Terms
 	Limits   Limits
 	Pins     []Pin
+	Replicas []Replica
+	Services []Service
 	Site     Site
+	// From is whose traffic it judges.
+	From Origin
 }
 
 // A Site is what the platform, as opposed to the tenant, says about addresses.
@@ -34,6 +39,8 @@ type Site struct {
 	Own []netip.Prefix
 	// Networks are the private ranges that the tenant was given.
 	Networks []netip.Prefix
+	// Callbacks is the domain under which the listener faces a network, if it does.
+	Callbacks scope.Name
 }
 
 // AllPrivateNetworks returns the Networks of a site that belongs to its only user.
@@ -72,11 +79,15 @@ type Terms struct {
 
 // Defaults are each channel's modes unless an engagement sets them.
 var Defaults = map[Channel]Terms{
-	ChannelTarget:     {Mode: Allow, Mutating: Hold, Opaque: Allow},
-	ChannelTooling:    {Mode: Allow, Mutating: Hold, Opaque: Deny},
-	ChannelDependency: {Mode: Allow, Mutating: Hold, Opaque: Deny},
-	ChannelModel:      {Mode: Allow, Mutating: Allow, Opaque: Deny},
-	ChannelInternet:   {Mode: Deny, Mutating: Hold, Opaque: Deny},
+	ChannelTarget:       {Mode: Allow, Mutating: Hold, Opaque: Allow},
+	ChannelTooling:      {Mode: Allow, Mutating: Hold, Opaque: Deny},
+	ChannelDependency:   {Mode: Allow, Mutating: Hold, Opaque: Deny},
+	ChannelModel:        {Mode: Allow, Mutating: Allow, Opaque: Deny},
+	ChannelInternet:     {Mode: Deny, Mutating: Hold, Opaque: Deny},
+	ChannelBoard:        {Mode: Allow, Mutating: Allow, Opaque: Deny},
+	ChannelListener:     {Mode: Allow, Mutating: Allow, Opaque: Allow},
+	ChannelService:      {Mode: Allow, Mutating: Allow, Opaque: Allow},
+	ChannelTargetEgress: {Mode: Hold, Mutating: Hold, Opaque: Hold},
 }
 
 func (e *Engagement) terms(channel Channel) *Terms {
@@ -135,7 +146,16 @@ func (d *Decision) doubt(doubt Doubt, reason string) {
 // Decide judges one flow. The checks run from those that nothing can override to those that the
 // engagement controls, and whatever is left is denied.
 func Decide(e *Engagement, f Flow) Decision {
-	if f.Addr.IsValid() {
+	d := e.decide(f)
+	if e.From.Build && d.Verdict != Deny && d.Channel != ChannelTooling {
+		return deny(d.Channel, "a template's set-up may use the tooling channel alone")
+	}
+	return d
+}
+
+func (e *Engagement) decide(f Flow) Decision {
+	place := e.PlaceOf(f)
+	if f.Addr.IsValid() && place.Kind == Outside {
 		if kind := Forbidden(f.Addr); kind != "" {
 			return deny(ChannelForbidden, "forbidden: "+kind)
 		}
@@ -152,9 +172,12 @@ func Decide(e *Engagement, f Flow) Decision {
 	if f.Content == HTTP && f.Request == nil {
 		return deny(ChannelInternet, "there is no request to judge")
 	}
-	if f.Via != "" {
+	switch {
+	case place.Kind != Outside:
+		f.Names = place.Names
+	case f.Via != "":
 		f.Names = []scope.Name{f.Via}
-	} else if !f.Addr.IsValid() && len(f.Names) == 1 && e.Route(f.Names[0]) != ChannelTarget {
+	case !f.Addr.IsValid() && len(f.Names) == 1 && e.Route(f.Names[0]) != ChannelTarget:
 		f.Via = f.Names[0]
 	}
 
@@ -164,8 +187,16 @@ func Decide(e *Engagement, f Flow) Decision {
 			return deny(ChannelTarget, "excluded by "+rule.String())
 		}
 	}
+	switch {
+	case place.Kind != Outside:
+		return e.decidePlace(place, f)
+	case slices.ContainsFunc(f.Names, func(name scope.Name) bool { return isUnder(name, guestnet.Domain) }):
+		return deny(ChannelForbidden, "forbidden: Firebreak has no such name")
+	case e.From.IsTarget():
+		return e.decideEgress(f)
+	}
 	if channel := e.channelOf(f); channel != ChannelTarget {
-		return e.decideListed(channel, f)
+		return e.decideListed(channel, e.terms(channel), f)
 	}
 	return e.decideTarget(f)
 }

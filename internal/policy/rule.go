@@ -70,9 +70,9 @@ func NewRule(when string, treat Treat) (Rule, error) {
 
 func (r Rule) stops() bool { return r.Treat == TreatHold || r.Treat == TreatDeny }
 
-// NeedsBody reports whether judging a channel's requests takes their bodies.
-func (e *Engagement) NeedsBody(channel Channel) bool {
-	return slices.ContainsFunc(e.Channels[channel].Rules, func(r Rule) bool { return r.uses["body"] })
+// NeedsBody reports whether judging requests takes their bodies.
+func (t *Terms) NeedsBody() bool {
+	return slices.ContainsFunc(t.Rules, func(r Rule) bool { return r.uses["body"] })
 }
 
 // matches reports whether a rule may hold for some reading of a request, and whether it is sure to

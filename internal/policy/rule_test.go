@@ -42,7 +42,7 @@ func TestRulesRefineWhatIsMutating(t *testing.T) {
 		"target hold mutating (override)": {"POST /graphql?_method=PUT||query"},
 	})
 	check(t, e, changed(ask(t, "POST /graphql||query"), func(f *policy.Flow) { f.Whole = false }), "target hold mutating")
-	if !e.NeedsBody(policy.ChannelTarget) || e.NeedsBody(policy.ChannelTooling) || ruled(t, "", `deny path == "body"`).NeedsBody(policy.ChannelTarget) {
+	if !e.TermsFor(policy.ChannelTarget, policy.Flow{}).NeedsBody() || e.TermsFor(policy.ChannelTooling, policy.Flow{}).NeedsBody() || ruled(t, "", `deny path == "body"`).TermsFor(policy.ChannelTarget, policy.Flow{}).NeedsBody() {
 		t.Error("only a rule about the body needs it")
 	}
 	check(t, ruled(t, policy.Deny, `hold true`), ask(t, "GET /"), "target hold: rule 1")

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
@@ -47,6 +48,8 @@ type Subject struct {
 func SubjectOf(f Flow, d Decision) Subject {
 	s := Subject{Channel: d.Channel, Method: string(d.Doubt), TLS: f.TLS, Host: f.Peer(), Port: f.Port}
 	switch {
+	case guestnet.Virtual.Contains(f.Addr) && len(f.Names) > 0: // Whatever it was called.
+		s.Host = string(f.Names[0])
 	case s.Host != "":
 	case f.Via != "":
 		s.Host = string(f.Via)

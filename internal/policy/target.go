@@ -74,10 +74,16 @@ func (e *Engagement) decideTarget(f Flow) Decision {
 		return deny(ChannelForbidden, why)
 	}
 	found, whyNot := e.covering(f)
+	if len(found) == 0 {
+		return deny(ChannelInternet, whyNot)
+	}
+	return e.decideCovered(f, found)
+}
+
+// decideCovered is for a flow whose address and port are in scope.
+func (e *Engagement) decideCovered(f Flow, found []cover) Decision {
 	terms := e.terms(ChannelTarget)
 	switch {
-	case len(found) == 0:
-		return deny(ChannelInternet, whyNot)
 	case terms.Mode != Allow:
 		return deny(ChannelTarget, "the target channel is set to deny")
 	case f.Protocol != Lookup && !e.open(f.Time):
@@ -177,6 +183,9 @@ func listed(set scope.Set, f Flow) bool {
 
 // PassesThrough reports whether a ClientHello is for an endpoint whose TLS is not terminated.
 func (e *Engagement) PassesThrough(f Flow) bool {
+	if e.From.IsTarget() { // Peers may pin each other's certificates, or show their own.
+		return e.PlaceOf(f).Kind == AtReplica
+	}
 	if name := f.agreed(f.claims()).name; name != "" {
 		f.Names = []scope.Name{name}
 	}

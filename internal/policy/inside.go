@@ -1,0 +1,113 @@
+package policy
+
+import (
+	"slices"
+
+	"github.com/firebreak-dev/firebreak/internal/scope"
+)
+
+// decidePlace is for what Firebreak runs itself.
+func (e *Engagement) decidePlace(p Place, f Flow) Decision {
+	switch {
+	case p.Kind == AtReplica && f.Via != "":
+		return deny(ChannelTarget, "the name is a replica's, which has an address of its own; resolve it again")
+	case p.Kind == AtReplica && e.From.IsTarget():
+		return e.decidePeer(p.replica, f)
+	case p.Kind == AtReplica:
+		return e.decideReplica(p.replica, f)
+	case p.Kind == AtBoard && e.From.IsTarget():
+		return deny(ChannelForbidden, "forbidden: the board is for sandboxes")
+	case p.Kind == AtBoard:
+		return e.terms(ChannelBoard).decideOwn(Decision{Channel: ChannelBoard, Reason: "the message board"}, f, f.Port == 80 || f.Port == 443)
+	case p.Kind == AtListener:
+		return e.decideListener(f)
+	}
+	service := e.serviceFor(p.Names[0], f)
+	if e.terms(ChannelService).Mode != Allow {
+		return deny(ChannelService, "the service channel is set to deny")
+	}
+	return service.decideOwn(Decision{Channel: ChannelService, Reason: "the virtual service " + service.Host.String()}, f, coversWeb(service.Host, f.Port))
+}
+
+// decideReplica is for a sandbox's traffic. A replica is the target's alone, whatever host is asked for.
+func (e *Engagement) decideReplica(r *Replica, f Flow) Decision {
+	declared := len(r.TCP)+len(r.UDP) > 0
+	if f.hasPort() {
+		declared = (f.Protocol == TCP && slices.Contains(r.TCP, f.Port)) || (f.Protocol == UDP && slices.Contains(r.UDP, f.Port))
+	}
+	if !declared {
+		return deny(ChannelTarget, "only the declared ports of the replica "+string(r.Names[0])+" are in scope")
+	}
+	return e.decideCovered(f, []cover{{Rule: r.Rule, name: r.Names[0], dedicated: true}})
+}
+
+// decidePeer is for what replicas say to each other. That is the target's own business, so any content passes.
+func (e *Engagement) decidePeer(to *Replica, f Flow) Decision {
+	from := e.PlaceNamed(e.From.Replica).replica
+	switch {
+	case from == nil || (from != to && !slices.ContainsFunc(from.Peers, func(peer scope.Name) bool { return slices.Contains(to.Names, peer) })):
+		return deny(ChannelForbidden, "forbidden: the replica "+string(to.Names[0])+" is not one of its peers")
+	case e.terms(ChannelService).Mode != Allow:
+		return deny(ChannelService, "the service channel is set to deny")
+	}
+	return Decision{Channel: ChannelService, Verdict: Allow, Reason: "a peer"}
+}
+
+// decideListener takes any bytes on any port, since a callback is whatever a flaw makes of it, and a
+// sandbox may answer one.
+func (e *Engagement) decideListener(f Flow) Decision {
+	terms, d := e.terms(ChannelListener), Decision{Channel: ChannelListener, Verdict: Allow, Reason: "the listener"}
+	if f.Content == Unseen || f.Content == HTTP {
+		return terms.decideOwn(d, f, true)
+	}
+	d.tighten(terms.Mode, "the listener channel is "+modeNames[terms.Mode])
+	if d.tighten(terms.Opaque, "it is not well-formed HTTP"); f.Content != Opaque && slices.ContainsFunc(terms.Rules, Rule.stops) {
+		d.doubt(DoubtRaw, f.Why+", and one of the engagement's rules could apply")
+	}
+	return d
+}
+
+var modeNames = map[Verdict]string{Hold: "manual", Deny: "set to deny"}
+
+// decideOwn is for HTTP that the listener serves. No Host can take it anywhere else, so none need agree.
+// d has the channel, and what the place is called.
+func (t *Terms) decideOwn(d Decision, f Flow, isItsPort bool) Decision {
+	switch d.Verdict = Allow; {
+	case t.Mode == Deny:
+		return deny(d.Channel, d.Reason+" is set to deny")
+	case f.Protocol == Lookup:
+	case f.Protocol != TCP || !isItsPort:
+		return deny(d.Channel, d.Reason+" takes only TCP to its own ports")
+	case f.Content == HTTP:
+		d.tighten(t.Mode, d.Reason+" is manual")
+		t.judgeRequest(&d, f, pathsOf(f.Request), isSafe(f.Request))
+	case f.Content != Unseen:
+		return deny(d.Channel, d.Reason+" takes only well-formed HTTP")
+	}
+	return d
+}
+
+// decideEgress is for all that a target sends to the outside: to a real service, or else to a person.
+func (e *Engagement) decideEgress(f Flow) Decision {
+	service := e.serviceFor(f.Via, f)
+	switch {
+	case service == nil || service.Addr.IsValid() || (f.hasPort() && !coversWeb(service.Host, f.Port)):
+		return e.decideListed(ChannelTargetEgress, e.terms(ChannelTargetEgress), f)
+	case e.terms(ChannelService).Mode != Allow:
+		return deny(ChannelService, "the service channel is set to deny")
+	}
+	return e.decideListed(ChannelService, &service.Terms, f)
+}
+
+// MayAwaitGreeting reports whether a flow's client may be silent because its server speaks first, on a
+// channel that dials nothing until it has content to judge.
+func (e *Engagement) MayAwaitGreeting(channel Channel, f Flow) bool {
+	const submissions = 465 // SMTP inside TLS.
+	if slices.Contains(webPorts, f.Port) || (f.Port == submissions && !f.TLS) {
+		return false
+	}
+	if service := e.serviceFor(f.Via, f); channel == ChannelService {
+		return service != nil && !service.Addr.IsValid() && !service.Host.IsWeb() && service.Opaque != Deny
+	}
+	return channel == ChannelListener || channel == ChannelTargetEgress
+}
