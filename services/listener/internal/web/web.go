@@ -1,4 +1,4 @@
-// Package web serves HTTP/1.1 on one connection, within bounds.
+// Package web serves HTTP/1.1, or HTTP/2 with prior knowledge, on one connection, within bounds.
 package web
 
 import (
@@ -12,6 +12,7 @@ import (
 
 const (
 	maxHeaderBytes = 64 << 10
+	maxStreams     = 100
 	headerTimeout  = 30 * time.Second
 	requestTimeout = 5 * time.Minute
 	idleTimeout    = 2 * time.Minute
@@ -25,8 +26,21 @@ func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	one := &single{conn: impatient{conn}, ended: make(chan struct{})}
 	end := sync.OnceFunc(func() { close(one.ended) })
+	// In HTTP/2 a handler may outlast its connection.
+	var handling sync.RWMutex
+	defer handling.Lock()
+	counted := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if handling.TryRLock() {
+			defer handling.RUnlock()
+			handler.ServeHTTP(w, r)
+		}
+	})
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetUnencryptedHTTP2(true)
 	server := &http.Server{
-		Handler: handler, MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: headerTimeout, ReadTimeout: requestTimeout, IdleTimeout: idleTimeout,
+		Protocols: &protocols, HTTP2: &http.HTTP2Config{MaxConcurrentStreams: maxStreams, MaxReadFrameSize: 16 << 10},
+		Handler: counted, MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: headerTimeout, ReadTimeout: requestTimeout, IdleTimeout: idleTimeout,
 		BaseContext: func(net.Listener) context.Context { return ctx },
 		ErrorLog:    slog.NewLogLogger(slog.Default().Handler(), slog.LevelWarn),
 		ConnState: func(_ net.Conn, state http.ConnState) {
