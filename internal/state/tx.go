@@ -7,7 +7,7 @@ import (
 )
 
 // A Tx is a set of changes that are made together, and only if what was read for them is still so.
-// It takes about a hundred reads and as many changes, and a MiB.
+// It takes about a thousand reads and as many changes, and a MiB.
 type Tx struct {
 	ctx        context.Context //nolint:containedctx // That of the call to Transact.
 	conditions []clientv3.Cmp

@@ -24,6 +24,7 @@ func Main(ctx context.Context, env service.Env) error {
 	config.AdvertiseClientUrls = config.ListenClientUrls
 	config.ListenPeerUrls = nil
 	config.EnableGRPCGateway = false
+	config.MaxTxnOps = 1024 // A set of replicas changes in one transaction, with a few records for each.
 	config.ClientTLSInfo = transport.TLSInfo{CertFile: pki.IdentityFile, KeyFile: pki.IdentityFile, TrustedCAFile: pki.CAFile, ClientCertAuth: true}
 	config.AutoCompactionMode, config.AutoCompactionRetention = "periodic", "10m"
 	if len(env.Config.EtcdMember.Peers) == 0 {

@@ -1,4 +1,4 @@
-// Package placement chooses hosts for sandboxes. Place is a pure function.
+// Package placement chooses hosts for sandboxes. Its functions are pure.
 package placement
 
 import (
@@ -43,7 +43,44 @@ func Place(hosts []Host, want Want, n int) (names []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	given := map[string]int{}
+	return fill(fit, want, n, map[string]int{})
+}
+
+// PlaceEach returns a host for each of several unlike VMs. If they do not all fit it returns none, but
+// the index of one that does not and why.
+func PlaceEach(hosts []Host, wants []Want) (names []string, unplaced int, err error) {
+	hosts, names = slices.Clone(hosts), make([]string, len(wants))
+	order := make([]int, len(wants))
+	for i := range order {
+		order[i] = i
+	}
+	// The choosiest and the largest first, so that no other takes their only place.
+	slices.SortStableFunc(order, func(a, b int) int {
+		return cmp.Or(cmp.Compare(len(wants[b].Labels), len(wants[a].Labels)), cmp.Compare(wants[b].MemoryMiB, wants[a].MemoryMiB))
+	})
+	spread := map[string]int{}
+	for _, i := range order {
+		given := spread
+		if !wants[i].Spread {
+			given = map[string]int{} // That a host has another's data is no help.
+		}
+		fit, err := suitable(hosts, wants[i])
+		var chosen []string
+		if err == nil {
+			chosen, err = fill(fit, wants[i], 1, given)
+		}
+		if err != nil {
+			return nil, i, err
+		}
+		names[i] = chosen[0]
+		h := &hosts[slices.IndexFunc(hosts, func(h Host) bool { return h.Name == names[i] })]
+		h.Sandboxes, h.MemoryMiB = h.Sandboxes+1, h.MemoryMiB+wants[i].MemoryMiB
+	}
+	return names, 0, nil
+}
+
+// fill counts in given how many each host has been given.
+func fill(fit []*Host, want Want, n int, given map[string]int) (names []string, err error) {
 	far := func(h *Host) int {
 		if given[h.Name] > 0 || slices.Contains(want.Near, h.Name) {
 			return 0

@@ -90,3 +90,20 @@ func TestPlacementFillsExactlyTheRoomThereIsAndIsPure(t *testing.T) {
 		}
 	})
 }
+
+func TestASetIsPlacedWholeOrNotAtAll(t *testing.T) {
+	labelled := host("b", 3)
+	labelled.Labels = map[string]string{"gpu": "yes"}
+	hosts, easy, choosy := []Host{host("a", 2), labelled}, Want{MemoryMiB: 100}, Want{MemoryMiB: 100, Labels: labelled.Labels}
+	// Packing would give the first the only place that the last can have.
+	if names, _, err := PlaceEach(hosts, []Want{easy, easy, choosy}); fmt.Sprint(names) != "[a a b]" || err != nil {
+		t.Errorf("got %v, %v", names, err)
+	}
+	if names, unplaced, err := PlaceEach(hosts, []Want{easy, choosy, choosy}); names != nil || unplaced != 2 || status.Code(err) != codes.ResourceExhausted {
+		t.Errorf("with too little room: %v, %d, %v", names, unplaced, err)
+	}
+	apart := Want{MemoryMiB: 100, Spread: true}
+	if names, _, _ := PlaceEach([]Host{host("a", 0), host("b", 0)}, []Want{apart, apart}); fmt.Sprint(names) != "[a b]" {
+		t.Errorf("spread over %v", names)
+	}
+}
