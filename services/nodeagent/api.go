@@ -60,6 +60,19 @@ func (a *api) TakeSnapshot(ctx context.Context, req *meshv1.TakeSnapshotRequest)
 	return reply, a.final(ctx, err)
 }
 
+func (a *api) PauseVM(ctx context.Context, req *meshv1.PauseVMRequest) (*meshv1.PauseVMResponse, error) {
+	name, err := a.sandboxes.Pause(ctx, req.GetVm(), req.GetSet(), req.GetLimit().AsDuration())
+	return &meshv1.PauseVMResponse{Pause: name}, a.final(ctx, err)
+}
+
+func (a *api) ResumeVM(ctx context.Context, req *meshv1.ResumeVMRequest) (*meshv1.ResumeVMResponse, error) {
+	return &meshv1.ResumeVMResponse{}, a.final(ctx, a.sandboxes.Resume(ctx, req.GetVm(), req.GetSet()))
+}
+
+func (a *api) ReadLog(req *meshv1.ReadLogRequest, stream meshv1.NodeService_ReadLogServer) error {
+	return a.sandboxes.ReadLog(stream.Context(), req, stream.Send)
+}
+
 func (a *api) CopySnapshot(ctx context.Context, req *meshv1.CopySnapshotRequest) (*meshv1.CopySnapshotResponse, error) {
 	source, err := a.peers.source(req.GetSource())
 	if err != nil {
@@ -94,7 +107,12 @@ func (a *api) start(ctx context.Context, id string, spec *firebreakv1.CommandSpe
 	if err != nil {
 		return nil, err
 	}
-	return s.Commands.Start(ctx, rpc.Actor(ctx), spec, openStdin)
+	var c *command.Command
+	err = s.Patiently(ctx, func() (err error) {
+		c, err = s.Commands.Start(ctx, rpc.Actor(ctx), spec, openStdin)
+		return err
+	})
+	return c, err
 }
 
 type commandRequest interface {
@@ -161,9 +179,13 @@ func (a *api) WriteStdin(ctx context.Context, req *firebreakv1.WriteStdinRequest
 }
 
 func (a *api) CancelCommand(ctx context.Context, req *firebreakv1.CancelCommandRequest) (*firebreakv1.CancelCommandResponse, error) {
-	c, err := a.command(ctx, req)
+	s, err := a.sandbox(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	c, err := s.Commands.Get(req.GetId())
 	if err == nil {
-		err = c.Cancel(rpc.Actor(ctx))
+		err = s.Patiently(ctx, func() error { return c.Cancel(rpc.Actor(ctx)) })
 	}
 	if err != nil {
 		return nil, err

@@ -16,6 +16,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sandbox"
 )
@@ -265,7 +266,9 @@ func (c *census) readTerms(ctx context.Context, e sandbox.Engagement, force bool
 		return err
 	}
 	c.revisions[e] = revision
-	c.sandboxes.SetTerms(e, sandbox.Terms{Expires: stored.GetExpireTime().AsTime(), Credentials: stored.GetCredentials()})
+	c.sandboxes.SetTerms(e, sandbox.Terms{
+		Expires: stored.GetExpireTime().AsTime(), Credentials: engagement.CredentialsFor(stored, false), ReplicaCredentials: engagement.CredentialsFor(stored, true),
+	})
 	return nil
 }
 

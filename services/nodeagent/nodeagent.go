@@ -72,7 +72,7 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	defer member.leave(ctx) // After the sandboxes, to report their ends.
 	shared := &templates{store: mesh.Store, host: host, peers: others}
 	sandboxes := sandbox.NewSet(sandbox.Options{
-		Node: node.GetName(), Host: host, Spool: mesh.Spool, Proxy: proxy, ProxySocket: config.ProxySocket,
+		Node: node.GetName(), Host: host, Spool: mesh.Spool, Branches: mesh.Store.Branches, Proxy: proxy, ProxySocket: config.ProxySocket,
 		LostAfter: config.LostAfter, AssumeEmulationAllowed: config.AssumeEmulationAllowed, Template: shared.get, Report: member.report,
 	})
 	letGo := sandboxes.Leave

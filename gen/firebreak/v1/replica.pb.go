@@ -108,6 +108,7 @@ type Replica struct {
 	Sandbox       string    `protobuf:"bytes,9,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Node          string    `protobuf:"bytes,10,opt,name=node,proto3" json:"node,omitempty"`
 	Isolation     Isolation `protobuf:"varint,11,opt,name=isolation,proto3,enum=firebreak.v1.Isolation" json:"isolation,omitempty"`
+	Aliases       []string  `protobuf:"bytes,12,rep,name=aliases,proto3" json:"aliases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,6 +218,13 @@ func (x *Replica) GetIsolation() Isolation {
 		return x.Isolation
 	}
 	return Isolation_ISOLATION_UNSPECIFIED
+}
+
+func (x *Replica) GetAliases() []string {
+	if x != nil {
+		return x.Aliases
+	}
+	return nil
 }
 
 // ReplicaSnapshot is all of a branch's replicas at one moment. Any branch of its engagement can be reset to it.
@@ -1277,7 +1285,7 @@ var File_firebreak_v1_replica_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_replica_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/replica.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\x02\n" +
+	"\x1afirebreak/v1/replica.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x1bfirebreak/v1/snapshot.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x02\n" +
 	"\aReplica\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n" +
 	"\n" +
@@ -1292,7 +1300,8 @@ const file_firebreak_v1_replica_proto_rawDesc = "" +
 	"\asandbox\x18\t \x01(\tR\asandbox\x12\x12\n" +
 	"\x04node\x18\n" +
 	" \x01(\tR\x04node\x125\n" +
-	"\tisolation\x18\v \x01(\x0e2\x17.firebreak.v1.IsolationR\tisolation\"\xa5\x02\n" +
+	"\tisolation\x18\v \x01(\x0e2\x17.firebreak.v1.IsolationR\tisolation\x12\x18\n" +
+	"\aaliases\x18\f \x03(\tR\aaliases\"\xa5\x02\n" +
 	"\x0fReplicaSnapshot\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +

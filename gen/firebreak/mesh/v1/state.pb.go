@@ -953,9 +953,8 @@ type SetRecord struct {
 	Snapshot *v1.ReplicaSnapshot    `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	Parts    []*SetPart             `protobuf:"bytes,2,rep,name=parts,proto3" json:"parts,omitempty"`
 	// It is a fork's, and lasts until the children have started.
-	Fork bool `protobuf:"varint,3,opt,name=fork,proto3" json:"fork,omitempty"`
-	// Every VM has been seen to stand still, so now each may be saved.
-	Stilled bool `protobuf:"varint,4,opt,name=stilled,proto3" json:"stilled,omitempty"`
+	Fork  bool   `protobuf:"varint,3,opt,name=fork,proto3" json:"fork,omitempty"`
+	Actor string `protobuf:"bytes,4,opt,name=actor,proto3" json:"actor,omitempty"`
 	// The key of the request that made it, if that had an id.
 	Request       []string `protobuf:"bytes,5,rep,name=request,proto3" json:"request,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1013,11 +1012,11 @@ func (x *SetRecord) GetFork() bool {
 	return false
 }
 
-func (x *SetRecord) GetStilled() bool {
+func (x *SetRecord) GetActor() string {
 	if x != nil {
-		return x.Stilled
+		return x.Actor
 	}
-	return false
+	return ""
 }
 
 func (x *SetRecord) GetRequest() []string {
@@ -1341,7 +1340,7 @@ func (x *Member) GetFailedStarts() uint32 {
 	return 0
 }
 
-// Restore gives a branch new VMs for all of its replicas. None of them runs until it has ended.
+// Restore gives a branch new VMs for all of its replicas. None of them runs until it has been erased.
 type Restore struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1354,9 +1353,11 @@ type Restore struct {
 	// Why one of them did not start.
 	Failure string `protobuf:"bytes,5,opt,name=failure,proto3" json:"failure,omitempty"`
 	// For their logs, such as "reset to initial".
-	Cause         string   `protobuf:"bytes,6,opt,name=cause,proto3" json:"cause,omitempty"`
-	Actor         string   `protobuf:"bytes,7,opt,name=actor,proto3" json:"actor,omitempty"`
-	Request       []string `protobuf:"bytes,8,rep,name=request,proto3" json:"request,omitempty"`
+	Cause   string   `protobuf:"bytes,6,opt,name=cause,proto3" json:"cause,omitempty"`
+	Actor   string   `protobuf:"bytes,7,opt,name=actor,proto3" json:"actor,omitempty"`
+	Request []string `protobuf:"bytes,8,rep,name=request,proto3" json:"request,omitempty"`
+	// It is a fork's, and gives the branch its first replicas.
+	Birth         bool `protobuf:"varint,9,opt,name=birth,proto3" json:"birth,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1445,6 +1446,13 @@ func (x *Restore) GetRequest() []string {
 		return x.Request
 	}
 	return nil
+}
+
+func (x *Restore) GetBirth() bool {
+	if x != nil {
+		return x.Birth
+	}
+	return false
 }
 
 // ReplicaPlan is what a host needs to run a replica. It is stored in a VMRecord.
@@ -2244,12 +2252,12 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	" \x01(\tR\x03set\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc0\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbc\x01\n" +
 	"\tSetRecord\x129\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1d.firebreak.v1.ReplicaSnapshotR\bsnapshot\x120\n" +
 	"\x05parts\x18\x02 \x03(\v2\x1a.firebreak.mesh.v1.SetPartR\x05parts\x12\x12\n" +
-	"\x04fork\x18\x03 \x01(\bR\x04fork\x12\x18\n" +
-	"\astilled\x18\x04 \x01(\bR\astilled\x12\x18\n" +
+	"\x04fork\x18\x03 \x01(\bR\x04fork\x12\x14\n" +
+	"\x05actor\x18\x04 \x01(\tR\x05actor\x12\x18\n" +
 	"\arequest\x18\x05 \x03(\tR\arequest\"\xac\x01\n" +
 	"\aSetPart\x12\x18\n" +
 	"\areplica\x18\x01 \x01(\tR\areplica\x12\x1a\n" +
@@ -2282,7 +2290,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"changeTime\x12\x16\n" +
 	"\x06seeded\x18\a \x01(\rR\x06seeded\x12\x14\n" +
 	"\x05gated\x18\b \x01(\bR\x05gated\x12#\n" +
-	"\rfailed_starts\x18\t \x01(\rR\ffailedStarts\"\xc5\x02\n" +
+	"\rfailed_starts\x18\t \x01(\rR\ffailedStarts\"\xdb\x02\n" +
 	"\aRestore\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03set\x18\x02 \x01(\tR\x03set\x12D\n" +
@@ -2291,7 +2299,8 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\afailure\x18\x05 \x01(\tR\afailure\x12\x14\n" +
 	"\x05cause\x18\x06 \x01(\tR\x05cause\x12\x14\n" +
 	"\x05actor\x18\a \x01(\tR\x05actor\x12\x18\n" +
-	"\arequest\x18\b \x03(\tR\arequest\x1aV\n" +
+	"\arequest\x18\b \x03(\tR\arequest\x12\x14\n" +
+	"\x05birth\x18\t \x01(\bR\x05birth\x1aV\n" +
 	"\rIncomingEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
 	"\x05value\x18\x02 \x01(\v2\x19.firebreak.mesh.v1.MemberR\x05value:\x028\x01\"\x8a\x01\n" +

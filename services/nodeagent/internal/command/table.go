@@ -84,6 +84,16 @@ func (t *Table) HoldLaunches() (release func()) {
 	return t.launches.Unlock
 }
 
+// Launch has start run a program that is not one of the table's, under the same rules as Start.
+func (t *Table) Launch(start func() error) error {
+	t.launches.RLock()
+	defer t.launches.RUnlock()
+	if err := t.sandbox.Admit(); err != nil {
+		return err
+	}
+	return start()
+}
+
 // Get finds a command.
 func (t *Table) Get(id string) (*Command, error) {
 	t.mu.Lock()

@@ -23,9 +23,9 @@ func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source 
 	if !vmPattern.MatchString(claim.GetVm()) {
 		return nil, errNoVM(claim.GetVm())
 	}
-	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), Authority: req.GetAuthority()}
+	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), Authority: req.GetAuthority(), Replica: req.GetReplica()}
 	s, err := set.add(claim.GetVm(), record, func(s *Sandbox) error {
-		set.noteTerms(engagementOf(req.GetSandbox()), Terms{req.GetEngagementExpireTime().AsTime(), req.GetCredentials()})
+		set.noteTerms(engagementOf(req.GetSandbox()), Terms{req.GetEngagementExpireTime().AsTime(), req.GetCredentials(), req.GetReplicaCredentials()})
 		return s.create(claim.GetStart(), source)
 	})
 	if err == nil {
@@ -75,12 +75,19 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	if err := s.set.Host.Remove(s.vm); err != nil {
 		return err
 	}
-	who := machine.Start{Hostname: s.ID(), Authority: s.record.GetAuthority(), New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID()}
-	who.Attach = func(m *machine.Machine) error {
-		s.machine = m
-		return s.attach()
+	plan := s.record.GetReplica()
+	who := machine.Start{
+		Hostname: s.hostname(), Authority: s.record.GetAuthority(), Hold: plan.GetGated() && !start.GetCold(),
+		New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID() && plan.GetPredecessor() == "",
+	}
+	if !plan.GetGated() {
+		who.Attach = func(m *machine.Machine) error {
+			s.machine = m
+			return s.attach()
+		}
 	}
 	if start.GetCold() {
+		s.noteBoot()
 		s.machine, err = s.set.Host.Boot(s.ctx, s.vm, who, from)
 	} else {
 		s.machine, err = s.set.Host.Restore(s.ctx, s.vm, who, from)
@@ -88,12 +95,27 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	if err != nil {
 		return err
 	}
+	if plan.GetGated() { // Its kernel has run, so it gets its network only once nothing does.
+		if err = s.enterMode(anyMode); err == nil {
+			err = s.attach()
+		}
+		if err != nil {
+			return err
+		}
+	}
 	fault.Point("create.restored")
 	if err := s.newCommands(false); err != nil {
 		return err
 	}
+	commands := from.Manifest.GetCommands()
+	if s.replica != nil {
+		commands = s.replica.Inherit(commands)
+	}
+	if s.takesOver {
+		s.remark("moved to " + s.set.Node)
+	}
 	if !start.GetCold() {
-		if err := s.Commands.Inherit(from.Manifest.GetCommands()); err != nil {
+		if err := s.Commands.Inherit(commands); err != nil {
 			return err
 		}
 	}

@@ -94,7 +94,7 @@ func (t *transfer) withClient(step func() error) error {
 
 // WriteFile puts what next returns, until io.EOF, in the guest.
 func (s *Sandbox) WriteFile(ctx context.Context, actor string, header *firebreakv1.WriteFileHeader, next func() ([]byte, error)) (*firebreakv1.WriteFileResponse, error) {
-	if err := s.Frozen(); err != nil {
+	if err := s.Patiently(ctx, s.Frozen); err != nil {
 		return nil, err
 	}
 	detail := &firebreakv1.FileDetail{Path: header.GetPath(), Name: header.GetName(), User: header.GetUser(), Directory: header.GetDirectory()}

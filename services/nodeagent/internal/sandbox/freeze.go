@@ -22,6 +22,23 @@ type freezer struct {
 	readers int
 	// parked is the snapshot that it is being hibernated into, or "".
 	parked string
+	// pauses are for the snapshots of sets, by each set's id.
+	pauses map[string]*pause
+	// gated is a restored replica that must wait for the rest of its set.
+	gated bool
+}
+
+// A frozenError is why a sandbox takes no commands for now.
+type frozenError struct {
+	why string
+	// brief means that its set is being saved or restored, which is worth waiting for.
+	brief bool
+}
+
+func (e frozenError) Error() string { return "the sandbox is frozen: " + e.why }
+
+func (e frozenError) GRPCStatus() *status.Status {
+	return status.New(codes.FailedPrecondition, e.Error())
 }
 
 func (f *freezer) change(apply func()) {
@@ -31,6 +48,9 @@ func (f *freezer) change(apply func()) {
 	f.changed.Notify()
 }
 
+// withSet needs the lock.
+func (f *freezer) withSet() bool { return len(f.pauses) > 0 || f.gated }
+
 // frozenReadLimit is how long one copy may keep a frozen VM's agent running.
 const frozenReadLimit = 10 * time.Minute
 
@@ -39,11 +59,13 @@ func (s *Sandbox) Frozen() error {
 	why, _ := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
 	s.freezer.mu.Lock()
 	defer s.freezer.mu.Unlock()
-	if s.freezer.parked != "" {
-		why = "it is being hibernated"
-	}
-	if why != "" {
-		return status.Errorf(codes.FailedPrecondition, "the sandbox is frozen: %s", why)
+	switch {
+	case s.freezer.parked != "":
+		return frozenError{why: "it is being hibernated"}
+	case why != "":
+		return frozenError{why: why}
+	case s.freezer.withSet():
+		return frozenError{why: "its replicas are being saved or reset", brief: true}
 	}
 	return nil
 }
@@ -90,7 +112,7 @@ func (s *Sandbox) wantedMode() machine.Mode {
 	switch {
 	case !frozen:
 		return machine.Running
-	case s.freezer.readers > 0 && s.freezer.parked == "":
+	case s.freezer.readers > 0 && s.freezer.parked == "" && !s.freezer.withSet():
 		return machine.Held
 	}
 	return machine.Frozen

@@ -6,10 +6,17 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/replica"
 )
 
 // Config returns the defaults of its commands.
-func (s *Sandbox) Config() *firebreakv1.ImageConfig { return s.record.GetTemplate().GetConfig() }
+func (s *Sandbox) Config() *firebreakv1.ImageConfig {
+	config := s.record.GetTemplate().GetConfig()
+	if plan := s.record.GetReplica(); plan != nil {
+		return replica.Config(plan.GetSpec(), config, s.Variables())
+	}
+	return config
+}
 
 // startMain is for a guest that has no processes yet. A replica's command waits for its set.
 func (s *Sandbox) startMain(actor string) error {

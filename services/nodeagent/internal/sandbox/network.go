@@ -43,7 +43,7 @@ func (s *Sandbox) attachOnce() (err error) {
 	who := s.record.GetSandbox()
 	s.link, err = handoff.Send(s.ctx, s.set.ProxySocket, &meshv1.Attachment{
 		Tenant: who.GetTenant(), Engagement: who.GetEngagement(), Branch: who.GetBranch(), Sandbox: who.GetId(),
-		Identity: who.GetIdentity(), Capture: who.GetCapture(),
+		Identity: who.GetIdentity(), Capture: who.GetCapture(), Replica: who.GetReplica(), Lineage: who.GetLineage(),
 	}, files)
 	return err
 }

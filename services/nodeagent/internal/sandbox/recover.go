@@ -42,7 +42,7 @@ func (set *Set) recordEnd(who *firebreakv1.Sandbox, end ending) error {
 		return err
 	}
 	defer log.Release()
-	log.Append(&firebreakv1.Event{Kind: "sandbox.end", Sandbox: who.GetId(), Branch: who.GetBranch(), Reason: end.reason, Actor: end.actor})
+	log.Append(&firebreakv1.Event{Kind: "sandbox.end", Sandbox: who.GetId(), Branch: who.GetBranch(), Replica: who.GetReplica(), Reason: end.reason, Actor: end.actor})
 	return nil
 }
 
@@ -116,13 +116,15 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 		}
 		s.Append(s.vmEvent("sandbox.boot", nil))
 		s.recoverParking()
-		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.ID(), Authority: record.GetAuthority()}, machine.SizeOf(record.GetTemplate())); err != nil {
+		s.noteBoot()
+		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.hostname(), Authority: record.GetAuthority()}, machine.SizeOf(record.GetTemplate())); err != nil {
 			return err
 		}
 		_ = s.attachOnce() // As for one that is adopted.
 		if err := s.newCommands(false); err != nil {
 			return err
 		}
+		s.remark("booted again from its disk")
 		go s.restartMain()
 		return nil
 	})

@@ -25,6 +25,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/command"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/replica"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
@@ -73,6 +74,7 @@ type Sandbox struct {
 	machine   *machine.Machine
 	link      *handoff.Link
 	freezer   freezer
+	replica   *replica.Runner // Nil for a sandbox.
 
 	ctx context.Context //nolint:containedctx // The sandbox's lifetime.
 	end context.CancelCauseFunc
@@ -107,7 +109,7 @@ func (s *Sandbox) Commit(ctx context.Context, e *firebreakv1.Event) error {
 func (s *Sandbox) Append(e *firebreakv1.Event) { s.log.Append(s.own(e)) }
 
 func (s *Sandbox) own(e *firebreakv1.Event) *firebreakv1.Event {
-	e.Sandbox, e.Branch = s.ID(), s.record.GetSandbox().GetBranch()
+	e.Sandbox, e.Branch, e.Replica = s.ID(), s.record.GetSandbox().GetBranch(), s.record.GetSandbox().GetReplica()
 	return e
 }
 
@@ -134,6 +136,9 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 		close(s.ready)
 		duties.Go(s.stayAttached)
 		duties.Go(s.obeyFreezes)
+		if s.replica != nil {
+			duties.Go(func() { s.replica.Run(s.ctx) })
+		}
 		s.await()
 	} else {
 		if cause := context.Cause(s.ctx); cause != nil {
@@ -151,6 +156,9 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 	s.busy.Lock()
 	s.busy.Unlock() //nolint:staticcheck // The lock is only a barrier.
 	duties.Wait()
+	if s.replica != nil {
+		s.replica.Close()
+	}
 	s.finish()
 }
 
@@ -170,6 +178,9 @@ func (s *Sandbox) await() {
 
 // newCommands makes the table. Unless it adopts them, what an earlier VM left of commands is removed.
 func (s *Sandbox) newCommands(adopt bool) (err error) {
+	if err := s.openReplica(); err != nil {
+		return err
+	}
 	dir := filepath.Join(s.machine.Dir(), outputDir)
 	if !adopt {
 		if err := os.RemoveAll(dir); err != nil {

@@ -17,6 +17,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/command"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
@@ -27,6 +28,7 @@ type Options struct {
 	Node        string
 	Host        *machine.Host
 	Spool       *spool.Spool
+	Branches    state.Table[*meshv1.BranchRecord]
 	Proxy       *grpc.ClientConn
 	ProxySocket string
 	// LostAfter is how long VMs run without a Confirm.
@@ -115,6 +117,7 @@ func (set *Set) add(vm string, record *meshv1.VMRecord, start func(*Sandbox) err
 		return s, nil
 	}
 	s := &Sandbox{set: set, vm: vm, record: record, log: log, ready: make(chan struct{}), gone: make(chan struct{})}
+	s.freezer.gated = record.GetReplica().GetGated()
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	set.byVM[vm] = s
 	go s.live(start)

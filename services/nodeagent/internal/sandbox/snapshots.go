@@ -71,7 +71,7 @@ func (s *Sandbox) snapshot(record *meshv1.SnapshotRecord) (taken *snapshot.Snaps
 	}
 	taken, pause, err = s.machine.Snapshot(s.ctx, machine.SnapshotOptions{
 		ID: about.GetId(), Tenant: about.GetTenant(), Engagement: about.GetEngagement(), Sandbox: s.ID(),
-		Durable: record.GetPurpose() != meshv1.Purpose_PURPOSE_FORK, Commands: s.Commands.Running, Resumed: release,
+		Durable: record.GetPurpose() != meshv1.Purpose_PURPOSE_FORK, Commands: s.runningCommands, Resumed: release,
 	})
 	switch {
 	case errors.Is(err, machine.ErrStuck):

@@ -22,8 +22,9 @@ type standing struct {
 // Terms are what a host needs to know of an engagement.
 type Terms struct {
 	// Expires is when its VMs must freeze.
-	Expires     time.Time
-	Credentials []*firebreakv1.Credential
+	Expires time.Time
+	// Credentials are those of its sandboxes.
+	Credentials, ReplicaCredentials []*firebreakv1.Credential
 }
 
 // An Engagement is a tenant, and the name of one of its engagements.
@@ -85,7 +86,11 @@ func (s *Sandbox) Variables() map[string]string {
 	who := s.record.GetSandbox()
 	s.set.standing.mu.Lock()
 	defer s.set.standing.mu.Unlock()
-	return engagement.Placeholders(s.set.standing.terms[engagementOf(who)].Credentials, who.GetIdentity())
+	terms := s.set.standing.terms[engagementOf(who)]
+	if who.GetReplica() != "" {
+		return engagement.Placeholders(terms.ReplicaCredentials, "")
+	}
+	return engagement.Placeholders(terms.Credentials, who.GetIdentity())
 }
 
 // Engagements lists those that have VMs here, and forgets the terms of the others.
