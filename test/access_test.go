@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -54,6 +55,8 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"Exec": drive, "StartCommand": drive, "WriteStdin": drive, "CancelCommand": drive, "GetCommand": read, "StreamCommand": read,
 		"WriteFile": drive, "ReadFile": drive, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
 		"ListHolds": read, "GetHold": read, "WatchHolds": read, "ListGrants": read, "ApproveHold": answer, "DenyHold": answer, "RevokeGrant": answer,
+		"ListReplicas": read, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drive, "ListReplicaSnapshots": read,
+		"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,
 		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 	}
 	tokens := map[string]string{"agent": w.token(t, "default", "agent", "-e", w.engagement(t))}
@@ -164,6 +167,16 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 		"CreateToken":      &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role_ROLE_AGENT, Engagement: name},
 		"UpdateEngagement": &firebreakv1.UpdateEngagementRequest{File: &firebreakv1.EngagementFile{Text: engagementFile(name, "1h")}},
 	}
+	maps.Copy(requests, map[protoreflect.Name]proto.Message{
+		"ListReplicas":          &firebreakv1.ListReplicasRequest{Engagement: name},
+		"SnapshotReplicas":      &firebreakv1.SnapshotReplicasRequest{Engagement: name},
+		"ListReplicaSnapshots":  &firebreakv1.ListReplicaSnapshotsRequest{Engagement: name},
+		"DeleteReplicaSnapshot": &firebreakv1.DeleteReplicaSnapshotRequest{Engagement: name, Id: "one"},
+		"ResetReplicas":         &firebreakv1.ResetReplicasRequest{Engagement: name},
+		"ListBranches":          &firebreakv1.ListBranchesRequest{Engagement: name},
+		"DeleteBranch":          &firebreakv1.DeleteBranchRequest{Engagement: name, Name: "one"},
+	})
+	adminRequests["StreamReplicaLog"] = &firebreakv1.StreamReplicaLogRequest{Engagement: name, Replica: "db"}
 	for _, method := range methods(t, w.Conn()) {
 		for _, try := range []struct {
 			who     *world

@@ -28,6 +28,7 @@ type Server struct {
 	firebreakv1.UnimplementedTemplateServiceServer
 	firebreakv1.UnimplementedSandboxServiceServer
 	firebreakv1.UnimplementedSnapshotServiceServer
+	firebreakv1.UnimplementedReplicaServiceServer
 	firebreakv1.UnimplementedClusterServiceServer
 	meshv1.UnimplementedCertificateServiceServer
 	firebreakv1.UnimplementedCommandServiceServer
@@ -52,6 +53,7 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterTemplateServiceServer(server, s)
 	firebreakv1.RegisterSandboxServiceServer(server, s)
 	firebreakv1.RegisterSnapshotServiceServer(server, s)
+	firebreakv1.RegisterReplicaServiceServer(server, s)
 	firebreakv1.RegisterClusterServiceServer(server, s)
 	meshv1.RegisterCertificateServiceServer(server, s)
 	firebreakv1.RegisterCommandServiceServer(server, s)

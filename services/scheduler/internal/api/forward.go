@@ -20,9 +20,10 @@ import (
 // each call on as it is.
 
 // hostOf returns a connection to the host of a running sandbox that the caller may see, and the
-// context for calling it.
+// context for calling it. Only an admin has a replica's VM for a sandbox.
 func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.ClientConn, error) {
-	sandbox, err := s.sandbox(ctx, id)
+	caller := auth.From(ctx)
+	sandbox, err := s.vm(ctx, id, caller.IsPlatform() || caller.Token.GetRole() == firebreakv1.Role_ROLE_ADMIN)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -30,7 +31,7 @@ func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.
 		return nil, nil, err
 	}
 	conn, err := s.Fleet.Node(ctx, sandbox.GetNode())
-	return metadata.AppendToOutgoingContext(auth.From(ctx).Onward(ctx), rpc.VMHeader, sandbox.GetVm()), conn, err
+	return metadata.AppendToOutgoingContext(caller.Onward(ctx), rpc.VMHeader, sandbox.GetVm()), conn, err
 }
 
 type sandboxRequest interface{ GetSandbox() string }

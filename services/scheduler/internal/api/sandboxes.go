@@ -17,16 +17,17 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
-const (
-	defaultTTL = 15 * time.Minute
-	mainBranch = "main"
-)
+const defaultTTL = 15 * time.Minute
 
-// sandbox returns one that the caller may see. Any other looks missing.
+// sandbox returns one that the caller may see. Any other looks missing, as does a replica's VM.
 func (s *Server) sandbox(ctx context.Context, id string) (*firebreakv1.Sandbox, error) {
+	return s.vm(ctx, id, false)
+}
+
+func (s *Server) vm(ctx context.Context, id string, replicaToo bool) (*firebreakv1.Sandbox, error) {
 	caller := auth.From(ctx)
 	sandbox, err := s.Store.Sandboxes.Get(ctx, state.Key{caller.Tenant, id})
-	if err == nil && !caller.Sees(sandbox.GetEngagement()) {
+	if err == nil && (!caller.Sees(sandbox.GetEngagement()) || (sandbox.GetReplica() != "" && !replicaToo)) {
 		return nil, s.Store.Sandboxes.NotFound(id)
 	}
 	return sandbox, err
@@ -47,7 +48,7 @@ func (s *Server) orderFor(ctx context.Context, engagement string, req launchRequ
 	caller := auth.From(ctx)
 	order = fleet.Order{Count: 1, Actor: caller.Token.GetId(), Spread: req.GetPlacement().GetStrategy() == firebreakv1.Strategy_STRATEGY_SPREAD}
 	order.Like = &firebreakv1.Sandbox{
-		Tenant: caller.Tenant, Engagement: engagement, Branch: mainBranch,
+		Tenant: caller.Tenant, Engagement: engagement, Branch: fleet.MainBranch,
 		Metadata: req.GetMetadata(), Persistent: req.GetPersistent(), NodeLabels: req.GetPlacement().GetLabels(),
 		Identity: req.GetIdentity(), Capture: req.GetCapture(),
 	}
@@ -75,6 +76,7 @@ func (s *Server) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandb
 	if err != nil {
 		return nil, err
 	}
+	order.Like.Branch = cmp.Or(req.GetBranch(), fleet.MainBranch)
 	if req.GetSnapshot() == "" {
 		order.Spread = req.GetPlacement().GetStrategy() != firebreakv1.Strategy_STRATEGY_PACK
 		order.Template, err = s.template(ctx, req.GetTemplate())
@@ -118,6 +120,7 @@ func (s *Server) ForkSandbox(req *firebreakv1.ForkSandboxRequest, stream firebre
 		return status.Errorf(codes.FailedPrecondition, "the sandbox %q belongs to the engagement %q, and cannot be forked into %q", parent.GetId(), parent.GetEngagement(), req.GetEngagement())
 	}
 	order.Count, order.Parent, order.Snapshot = int(req.GetCount()), parent.GetId(), from.GetId()
+	order.Like.Branch, order.WithReplicas = cmp.Or(parent.GetBranch(), fleet.MainBranch), req.GetWithReplicas()
 	send := serially(stream.Send)
 	return s.Fleet.Launch(auth.From(ctx).Onward(ctx), order, func(index int, child *firebreakv1.Sandbox, err error) {
 		reply := &firebreakv1.ForkSandboxResponse{Index: uint32(index), Result: &firebreakv1.ForkSandboxResponse_Sandbox{Sandbox: child}}
@@ -199,7 +202,7 @@ func (s *Server) ListSandboxes(ctx context.Context, req *firebreakv1.ListSandbox
 		return nil, err
 	}
 	list, next, err := page(ctx, s.Store.Sandboxes, state.Key{auth.From(ctx).Tenant}, req, func(sandbox *firebreakv1.Sandbox) bool {
-		return listed(sandbox.GetEngagement()) && placement.HasAll(sandbox.GetMetadata(), req.GetMetadata())
+		return listed(sandbox.GetEngagement()) && sandbox.GetReplica() == "" && placement.HasAll(sandbox.GetMetadata(), req.GetMetadata())
 	})
 	if err != nil {
 		return nil, err

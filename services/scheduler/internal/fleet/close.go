@@ -137,12 +137,15 @@ func (f *Fleet) clearUp(ctx context.Context, e *firebreakv1.Engagement, actor st
 	return f.Spool.Flush(ctx, tenant, name)
 }
 
-// forget removes what the proxies kept for an engagement, and its CA. The evidence has its holds.
+// forget removes what the proxies kept for an engagement, its branches and its CA. The evidence has its holds.
 func (f *Fleet) forget(ctx context.Context, key state.Key) error {
 	if err := docket.Erase(ctx, f.Store, key); err != nil {
 		return err
 	}
 	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+		f.Store.Branches.EraseAll(tx, key)
+		f.Store.Routes.EraseAll(tx, key)
+		f.Store.Sets.EraseAll(tx, key)
 		f.Store.Ledgers.Erase(tx, key)
 		f.Store.Authorities.Erase(tx, key)
 		return nil

@@ -104,7 +104,7 @@ func (f *Fleet) loseSandbox(ctx context.Context, claim *meshv1.Claim) error {
 	if err != nil || marked == nil {
 		return err
 	}
-	event := &firebreakv1.Event{Kind: "sandbox.lost", Sandbox: marked.GetId(), Branch: marked.GetBranch(), Reason: marked.GetStateReason()}
+	event := &firebreakv1.Event{Kind: "sandbox.lost", Sandbox: marked.GetId(), Branch: marked.GetBranch(), Replica: marked.GetReplica(), Reason: marked.GetStateReason()}
 	return f.Record(ctx, marked.GetTenant(), marked.GetEngagement(), event)
 }
 

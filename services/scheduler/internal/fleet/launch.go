@@ -45,6 +45,8 @@ type Order struct {
 	Parent   string
 	// KeepIdentity gives them that of the sandbox that they are copies of.
 	KeepIdentity bool
+	// WithReplicas is for Parent. It gives each a new branch, with a copy of the replicas of Like's.
+	WithReplicas bool
 	// Cold is for Snapshot.
 	Cold bool
 	// Missing, instead, says that their source has gone. A retry still gets those that were made.
@@ -118,7 +120,7 @@ func (f *Fleet) reserve(ctx context.Context, order Order, snapshot string) (made
 				return err
 			}
 			before := slices.Clone(next)
-			if short = f.reserveSome(tx, order, snapshot, next); slices.Equal(before, next) {
+			if short = f.reserveSome(ctx, tx, order, snapshot, next); slices.Equal(before, next) {
 				return nil
 			}
 			return f.writeMade(ctx, tx, order.Request, next, snapshot)
@@ -133,7 +135,7 @@ func (f *Fleet) reserve(ctx context.Context, order Order, snapshot string) (made
 }
 
 // reserveSome fills as many of the empty places in made as one transaction can take.
-func (f *Fleet) reserveSome(tx *state.Tx, order Order, snapshot string, made []string) error {
+func (f *Fleet) reserveSome(ctx context.Context, tx *state.Tx, order Order, snapshot string, made []string) error {
 	if order.Missing != nil {
 		return order.Missing
 	}
@@ -159,8 +161,7 @@ func (f *Fleet) reserveSome(tx *state.Tx, order Order, snapshot string, made []s
 		if order.KeepIdentity {
 			like.Identity = from.GetIdentity()
 		}
-		like.Lineage = append(slices.Clone(about.GetLineage()), about.GetSandbox())
-		like.Lineage = like.Lineage[max(0, len(like.Lineage)-maxLineage):]
+		like.Lineage = lineageFrom(about)
 		like.NodeLabels = maps.Collect(maps.All(from.GetNodeLabels()))
 		maps.Copy(like.NodeLabels, order.Like.GetNodeLabels())
 	}
@@ -169,7 +170,23 @@ func (f *Fleet) reserveSome(tx *state.Tx, order Order, snapshot string, made []s
 		like.ExpireTime = timestamppb.New(time.Now().Add(order.TTL.AsDuration())) // Until its host says.
 	}
 
-	// A host has two conditions and a sandbox two changes, of the 128 of each that etcd takes.
+	start := func() *meshv1.Start {
+		return &meshv1.Start{Snapshot: snapshot, Cold: order.Cold, Ttl: order.TTL, Actor: order.Actor, Request: order.Request.key}
+	}
+	if order.WithReplicas {
+		like.Id = ids.New("sb")
+		err := f.reserveBranch(ctx, tx, &berth{like, t, start(), want}, from, isNew)
+		if err == nil {
+			made[slices.Index(made, "")] = like.GetId()
+		}
+		return err
+	}
+	joined, err := f.join(tx, branchOf(like))
+	if err != nil {
+		return err
+	}
+
+	// A host has two conditions and a sandbox two changes, of the 128 of each that any etcd takes.
 	batch := min(32, max(1, (768<<10)/proto.Size(like)))
 	var empty []int
 	for i, id := range made {
@@ -182,12 +199,21 @@ func (f *Fleet) reserveSome(tx *state.Tx, order Order, snapshot string, made []s
 		s := proto.CloneOf(like)
 		s.Id = ids.New("sb")
 		made[empty[i]] = s.GetId()
-		f.claim(tx, s, node, s.GetId(), t, &meshv1.Start{Snapshot: snapshot, Cold: order.Cold, Ttl: order.TTL, Actor: order.Actor, Request: order.Request.key})
+		f.claim(tx, s, node, s.GetId(), t, start())
+	}
+	if len(nodes) > 0 {
+		joined()
 	}
 	if isNew && len(nodes) > 0 {
 		f.Store.Snapshots.Write(tx, state.Key{like.GetTenant(), snapshot}, from)
 	}
 	return short
+}
+
+// lineageFrom is that of a copy from a snapshot.
+func lineageFrom(about *firebreakv1.Snapshot) []string {
+	lineage := append(slices.Clone(about.GetLineage()), about.GetSandbox())
+	return lineage[max(0, len(lineage)-maxLineage):]
 }
 
 func errForeign(about *firebreakv1.Snapshot, engagement string) error {

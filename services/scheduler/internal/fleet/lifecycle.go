@@ -32,7 +32,7 @@ func (f *Fleet) Remove(ctx context.Context, s *firebreakv1.Sandbox, reason strin
 			return err
 		}
 		if s.GetState() == hibernated { // It has no host to say so.
-			end := &firebreakv1.Event{Kind: "sandbox.end", Sandbox: s.GetId(), Branch: s.GetBranch(), Reason: reason, Actor: rpc.OnwardActor(ctx)}
+			end := &firebreakv1.Event{Kind: "sandbox.end", Sandbox: s.GetId(), Branch: s.GetBranch(), Replica: s.GetReplica(), Reason: reason, Actor: rpc.OnwardActor(ctx)}
 			err = f.Record(ctx, s.GetTenant(), s.GetEngagement(), end)
 		}
 		s.State, s.StateReason = deleting, reason
@@ -62,11 +62,15 @@ func (f *Fleet) Remove(ctx context.Context, s *firebreakv1.Sandbox, reason strin
 			return err
 		}
 	}
-	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+	err = f.Store.Transact(ctx, func(tx *state.Tx) error {
 		f.Store.Claims.EraseAll(tx, claimsOf(s))
 		f.Store.Sandboxes.Erase(tx, key)
 		return nil
 	})
+	if err == nil && s.GetBranch() != MainBranch && s.GetReplica() == "" {
+		_ = f.dropBranch(ctx, branchOf(s), true, rpc.OnwardActor(ctx)) // The reconciler does it otherwise.
+	}
+	return err
 }
 
 // RollBack replaces a sandbox's VM with one from a snapshot, on the same host.

@@ -30,6 +30,48 @@ func (f *Fleet) readOpen(tx *state.Tx, tenant, name string) (*firebreakv1.Engage
 // reason if that is fewer. The transaction depends on their having no new claim, so requests that
 // race never overfill one. free is a claim that they take the place of, or nil.
 func (f *Fleet) place(tx *state.Tx, s *firebreakv1.Sandbox, want placement.Want, n int, free *meshv1.Claim) ([]*meshv1.NodeRecord, error) {
+	isFree := func(c *meshv1.Claim) bool { return c.GetVm() == free.GetVm() }
+	return f.choose(tx, s, want.Only != "", isFree, func(hosts []placement.Host, noEmulation string) ([]string, error) {
+		want.NoEmulation, want.Labels = noEmulation, s.GetNodeLabels()
+		return placement.Place(hosts, want, n)
+	})
+}
+
+// A berth is a new VM that has no host yet.
+type berth struct {
+	sandbox  *firebreakv1.Sandbox
+	template *firebreakv1.Template
+	start    *meshv1.Start
+	want     placement.Want
+}
+
+// claimAll claims a place for each of some VMs of one engagement, or else for none. They may take the
+// places of the sandboxes in replaced.
+func (f *Fleet) claimAll(tx *state.Tx, berths []*berth, replaced map[string]bool) error {
+	if len(berths) == 0 {
+		return nil
+	}
+	isFree := func(c *meshv1.Claim) bool { return replaced[c.GetSandbox()] }
+	nodes, err := f.choose(tx, berths[0].sandbox, false, isFree, func(hosts []placement.Host, noEmulation string) ([]string, error) {
+		var wants []placement.Want
+		for _, b := range berths {
+			b.want.NoEmulation, b.want.Labels = noEmulation, b.sandbox.GetNodeLabels()
+			wants = append(wants, b.want)
+		}
+		names, unplaced, err := placement.PlaceEach(hosts, wants)
+		return names, concerning(berths[unplaced].sandbox.GetReplica(), err)
+	})
+	for i, node := range nodes {
+		f.claim(tx, berths[i].sandbox, node, berths[i].sandbox.GetId(), berths[i].template, berths[i].start)
+	}
+	return err
+}
+
+// A picker returns the names of some of the hosts. noEmulation is as in placement.Want.
+type picker func(hosts []placement.Host, noEmulation string) ([]string, error)
+
+// choose returns the hosts that pick names, for VMs of a sandbox's engagement.
+func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, isFree func(*meshv1.Claim) bool, pick picker) ([]*meshv1.NodeRecord, error) {
 	e, err := f.readOpen(tx, s.GetTenant(), s.GetEngagement())
 	if err != nil {
 		return nil, err
@@ -38,13 +80,13 @@ func (f *Fleet) place(tx *state.Tx, s *firebreakv1.Sandbox, want placement.Want,
 		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q expired at %s; extend it with `firebreak engagement update`",
 			e.GetName(), e.GetExpireTime().AsTime().Format(time.RFC3339))
 	}
+	noEmulation := ""
 	switch {
 	case !f.Config.AllowEmulation:
-		want.NoEmulation = "the platform does not allow emulation; see `firebreak doctor`"
+		noEmulation = "the platform does not allow emulation; see `firebreak doctor`"
 	case !e.GetAllowEmulation() && !f.Config.AssumeEmulationAllowed:
-		want.NoEmulation = "the engagement does not set allow_emulation, which is no security boundary"
+		noEmulation = "the engagement does not set allow_emulation, which is no security boundary"
 	}
-	want.Labels = s.GetNodeLabels()
 
 	nodes, _, nodesErr := f.Store.Nodes.Survey(tx)
 	known, _, hostsErr := f.Store.Hosts.Survey(tx)
@@ -52,8 +94,7 @@ func (f *Fleet) place(tx *state.Tx, s *firebreakv1.Sandbox, want placement.Want,
 	if err := cmp.Or(nodesErr, hostsErr, claimsErr); err != nil {
 		return nil, err
 	}
-	claims = slices.DeleteFunc(claims, func(c *meshv1.Claim) bool { return c.GetVm() == free.GetVm() })
-	names, short := placement.Place(hostsOf(nodes, known, claims), want, n)
+	names, short := pick(hostsOf(nodes, known, slices.DeleteFunc(claims, isFree)), noEmulation)
 
 	var chosen []*meshv1.NodeRecord
 	for i, name := range names {
@@ -67,8 +108,8 @@ func (f *Fleet) place(tx *state.Tx, s *firebreakv1.Sandbox, want placement.Want,
 		if err != nil {
 			return nil, err
 		}
-		if host.GetCordoned() && want.Only == "" {
-			return f.place(tx, s, want, n, free)
+		if host.GetCordoned() && !evenCordoned {
+			return f.choose(tx, s, evenCordoned, isFree, pick)
 		}
 	}
 	return chosen, short

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"go.etcd.io/etcd/client/v3/concurrency"
@@ -52,12 +53,16 @@ func (f *Fleet) lead(ctx context.Context) error {
 		defer cancel()
 		_, _ = f.Store.Client.Revoke(resigning, session.Lease())
 	}()
-	term := session.Ctx()
+	term, end := context.WithCancel(session.Ctx())
+	var tending sync.WaitGroup
+	defer tending.Wait()
+	defer end()
 	if err := concurrency.NewElection(session, state.ReconcilerElection).Campaign(term, f.Name); err != nil {
 		return err
 	}
 
 	slog.Info("elected to reconcile")
+	tending.Go(func() { f.tendReplicas(term) })
 	r := &reconciler{Fleet: f, engagements: f.Store.Engagements.Changes(term, nil)}
 	r.repairs.SetLimit(maxRepairs)
 	r.starts.SetLimit(maxRepairs)
@@ -121,7 +126,7 @@ func (r *reconciler) repair(ctx context.Context, id, what string, after time.Dur
 
 func (r *reconciler) sweep(ctx context.Context) error {
 	r.since, r.seen = r.seen, map[string]time.Time{}
-	for _, sweep := range []func(context.Context) error{r.sweepHosts, r.sweepSandboxes, r.sweepSnapshots, r.sweepEngagements} {
+	for _, sweep := range []func(context.Context) error{r.sweepHosts, r.sweepSandboxes, r.sweepSnapshots, r.sweepSets, r.sweepEngagements} {
 		if err := sweep(ctx); err != nil {
 			return err
 		}
@@ -157,11 +162,15 @@ func (r *reconciler) sweepHosts(ctx context.Context) error {
 }
 
 func (r *reconciler) sweepSandboxes(ctx context.Context) error {
+	var branched []*firebreakv1.Sandbox
 	for entry, err := range r.Store.Sandboxes.List(ctx, nil, "") {
 		if err != nil {
 			return err
 		}
 		s := entry.Record
+		if s.GetReplica() != "" || s.GetBranch() != MainBranch {
+			branched = append(branched, s)
+		}
 		if reason := overdue(s, time.Now()); reason != "" {
 			r.repair(ctx, s.GetId(), "overdue", 0, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
 		} else if s.GetState() == creating || s.GetState() == restoring {
@@ -171,7 +180,7 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 			})
 		}
 	}
-	return nil
+	return r.sweepBranches(ctx, branched)
 }
 
 // overdue says why a sandbox should be gone by now, or returns "".
@@ -193,6 +202,7 @@ func (r *reconciler) sweepSnapshots(ctx context.Context) error {
 		about, purpose := entry.Record.GetSnapshot(), entry.Record.GetPurpose()
 		key := snapshotKey(about)
 		switch {
+		case entry.Record.GetSet() != "":
 		case purpose == meshv1.Purpose_PURPOSE_FORK: // Its children have it taken.
 			r.repair(ctx, about.GetId(), "unused", takeOverAfter, func(ctx context.Context) error { return r.dropIfUnused(ctx, key) })
 		case about.GetState() == taking:

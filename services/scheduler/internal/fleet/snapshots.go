@@ -122,11 +122,26 @@ func (f *Fleet) settleSnapshot(ctx context.Context, key state.Key) (record *mesh
 	return record, err
 }
 
+// takeSnapshot takes one that is part of a set only with the rest, since until then it may not be used.
 func (f *Fleet) takeSnapshot(ctx context.Context, key state.Key) (*meshv1.SnapshotRecord, error) {
 	record, err := f.Store.Snapshots.Get(ctx, key)
-	if err != nil || record.GetSnapshot().GetState() == ready {
-		return record, err
+	switch {
+	case err != nil:
+		return nil, err
+	case record.GetSet() == "":
+		return f.saveSnapshot(ctx, record)
 	}
+	if _, err := f.settleSet(ctx, setOf(record)); err != nil {
+		return nil, err
+	}
+	return f.Store.Snapshots.Get(ctx, key)
+}
+
+func (f *Fleet) saveSnapshot(ctx context.Context, record *meshv1.SnapshotRecord) (_ *meshv1.SnapshotRecord, err error) {
+	if record.GetSnapshot().GetState() == ready {
+		return record, nil
+	}
+	key := snapshotKey(record.GetSnapshot())
 	reply, refused := call(ctx, f, record.GetSnapshot().GetNodes()[0], &meshv1.TakeSnapshotRequest{Record: record}, meshv1.NodeServiceClient.TakeSnapshot)
 	if rpc.InDoubt(refused) {
 		return nil, refused
@@ -227,6 +242,9 @@ func (f *Fleet) DeleteSnapshot(ctx context.Context, key state.Key, actor string)
 
 // dropIfUnused removes a fork's snapshot once no child is waiting for it.
 func (f *Fleet) dropIfUnused(ctx context.Context, key state.Key) error {
+	if record, _ := f.Store.Snapshots.Get(ctx, key); record.GetSet() != "" {
+		return f.deleteSet(ctx, setOf(record), "")
+	}
 	return f.deleteSnapshot(ctx, key, func(*meshv1.SnapshotRecord) (bool, error) {
 		claims, err := f.Store.Claims.All(ctx, nil)
 		return !slices.ContainsFunc(claims, func(c *meshv1.Claim) bool { return c.GetStart().GetSnapshot() == key[1] }), err

@@ -11,6 +11,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -92,7 +93,18 @@ func (f *Fleet) createVM(ctx context.Context, s *firebreakv1.Sandbox, claim *mes
 	if err != nil {
 		return nil, err
 	}
-	req := &meshv1.CreateVMRequest{Sandbox: s, Claim: claim, EngagementExpireTime: e.GetExpireTime(), Credentials: e.GetCredentials(), Authority: ca.GetCertificate()}
+	req := &meshv1.CreateVMRequest{
+		Sandbox: s, Claim: claim, EngagementExpireTime: e.GetExpireTime(), Authority: ca.GetCertificate(),
+		Credentials: engagement.CredentialsFor(e, false), ReplicaCredentials: engagement.CredentialsFor(e, true),
+	}
+	if s.GetReplica() != "" {
+		req.Replica, err = f.planReplica(ctx, e, s)
+	} else if s.GetBranch() != MainBranch && s.GetState() == creating {
+		err = f.awaitBirth(ctx, branchOf(s))
+	}
+	if err != nil {
+		return nil, err
+	}
 	if id := claim.GetStart().GetSnapshot(); id != "" {
 		if req.Source, err = f.source(ctx, state.Key{s.GetTenant(), id}); err != nil {
 			return nil, err
@@ -149,6 +161,9 @@ func (f *Fleet) started(ctx context.Context, claim *meshv1.Claim, reply *meshv1.
 		if replaced = start.GetReplaces(); replaced != "" {
 			f.Store.Claims.Erase(tx, append(claimsOf(s), replaced))
 		}
+		if s.GetReplica() != "" && start.GetPreviousNode() != "" {
+			return f.followMove(tx, s)
+		}
 		return nil
 	})
 	if err == nil {
@@ -189,6 +204,9 @@ func (f *Fleet) undoStart(ctx context.Context, claim *meshv1.Claim, cause error)
 				f.Store.Claims.Erase(tx, state.ClaimKey(claim))
 			}
 			f.Store.Sandboxes.Write(tx, keyOf(s), s)
+			if s.GetReplica() != "" && s.GetState() == deleting {
+				return f.noteFailedStart(tx, s, status.Convert(cause).Message())
+			}
 			return f.unmake(tx, start.GetRequest(), s.GetId())
 		})
 	})

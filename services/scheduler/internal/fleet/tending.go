@@ -1,0 +1,162 @@
+package fleet
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"strings"
+	"time"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+)
+
+// tendingRest keeps a burst of changes from costing a sweep each.
+const tendingRest = 20 * time.Millisecond
+
+// A tender is the part of the leader that looks after replicas. Nobody calls to have them started, so
+// it does not wait for a sweep.
+type tender struct {
+	reconciler
+	// declared has each engagement's replicas, by "tenant/name", since reading one can be slow.
+	declared map[string]declaration
+}
+
+type declaration struct {
+	revision int64
+	closed   bool
+	replicas sums
+}
+
+// tendReplicas runs until the term ends.
+func (f *Fleet) tendReplicas(term context.Context) {
+	t := &tender{reconciler: reconciler{Fleet: f}, declared: map[string]declaration{}}
+	t.repairs.SetLimit(maxRepairs)
+	engagements, branches := f.Store.Engagements.Changes(term, nil), f.Store.Branches.Changes(term, nil)
+	for wait.Sleep(term, tendingRest) {
+		if err := t.sweep(term); err != nil && term.Err() == nil {
+			slog.Warn("not tending replicas", "error", err)
+		}
+		select {
+		case <-term.Done():
+		case <-engagements:
+		case <-branches:
+		case <-time.After(sweepInterval):
+		}
+	}
+}
+
+func (t *tender) sweep(ctx context.Context) error {
+	t.since, t.seen = t.seen, map[string]time.Time{}
+	if err := t.readDeclarations(ctx); err != nil {
+		return err
+	}
+	branches, err := t.branches(ctx)
+	if err != nil {
+		return err
+	}
+	for name, d := range t.declared {
+		if main := name + "/" + MainBranch; branches[main] == nil && len(d.replicas) > 0 {
+			branches[main] = nil
+		}
+	}
+	for name, branch := range branches {
+		key := state.Key(strings.Split(name, "/"))
+		switch d, known := t.declared[key[0]+"/"+key[1]]; {
+		case !known || d.closed:
+		case branch.GetRestore() != nil:
+			id := branch.GetRestore().GetId()
+			t.repair(ctx, id, "restoring", takeOverAfter, func(ctx context.Context) error { return t.settleRestore(ctx, key, id) })
+		case needsTending(d.replicas, branch):
+			t.repair(ctx, name, "tending", 0, func(ctx context.Context) error {
+				made, err := t.tend(ctx, key)
+				for _, id := range made {
+					go t.settle(ctx, state.Key{key[0], id}, nil) //nolint:errcheck // It ends with the scheduler, and its branch is told of a failure.
+				}
+				return err
+			})
+		case initialIsDue(branch):
+			t.repair(ctx, name+"/"+initialName, "due", 0, func(ctx context.Context) error { return t.takeInitial(ctx, key) })
+		}
+	}
+	return nil
+}
+
+func (t *tender) readDeclarations(ctx context.Context) error {
+	revisions, err := t.Store.Engagements.Revisions(ctx, nil)
+	if err != nil {
+		return err
+	}
+	maps.DeleteFunc(t.declared, func(name string, d declaration) bool { return revisions[name] != d.revision })
+	for name, revision := range revisions {
+		if _, known := t.declared[name]; known {
+			continue
+		}
+		e, err := t.Store.Engagements.Get(ctx, strings.Split(name, "/"))
+		if state.IgnoreNotFound(err) != nil {
+			return err
+		}
+		d := declaration{revision: revision, closed: engagement.Closed(e)}
+		if !d.closed {
+			d.replicas = sumsOf(e)
+		}
+		t.declared[name] = d
+	}
+	return nil
+}
+
+// branches returns them all, by "tenant/engagement/name".
+func (f *Fleet) branches(ctx context.Context) (map[string]*meshv1.BranchRecord, error) {
+	all := map[string]*meshv1.BranchRecord{}
+	for entry, err := range f.Store.Branches.List(ctx, nil, "") {
+		if err != nil {
+			return nil, err
+		}
+		all[entry.Name] = entry.Record
+	}
+	return all, nil
+}
+
+// sweepBranches is given the VMs that are replicas or outside main. It removes those that have no place
+// in their branches, and the branches that have no sandbox.
+func (r *reconciler) sweepBranches(ctx context.Context, vms []*firebreakv1.Sandbox) error {
+	branches, err := r.branches(ctx)
+	if err != nil {
+		return err
+	}
+	kept := map[string]bool{}
+	for _, s := range vms {
+		name := strings.Join(branchOf(s), "/")
+		kept[name] = kept[name] || keepsBranch(s)
+		if reason := stray(s, branches[name]); reason != "" {
+			r.repair(ctx, s.GetId(), "stray", sweepInterval/2, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
+		}
+	}
+	for name, branch := range branches {
+		if key := branchKey(branch); !kept[name] && key[2] != MainBranch {
+			r.repair(ctx, key[2], "empty", 0, func(ctx context.Context) error { return r.dropBranch(ctx, key, true, "") })
+		}
+	}
+	return nil
+}
+
+func (r *reconciler) sweepSets(ctx context.Context) error {
+	for entry, err := range r.Store.Sets.List(ctx, nil, "") {
+		if err != nil {
+			return err
+		}
+		switch key := setKey(entry.Record); {
+		case entry.Record.GetFork(): // Its children have it taken.
+			r.repair(ctx, key[2], "unused", takeOverAfter, func(ctx context.Context) error { return r.deleteSet(ctx, key, "") })
+		case entry.Record.GetSnapshot().GetState() == taking:
+			r.repair(ctx, key[2], "taking", takeOverAfter, func(ctx context.Context) error {
+				_, err := r.settleSet(ctx, key)
+				return err
+			})
+		}
+	}
+	return nil
+}
