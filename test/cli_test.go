@@ -95,6 +95,16 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("sandbox hibernate", child)
 	call("sandbox wake", child)
 	call("sandbox tree", id)
+	_, err = w.UpdateEngagement(t.Context(), "e.yaml", fileFrom(name, "replicas: [{name: db, template: base, seed: [echo seeded]}]"))
+	check(t, err)
+	for _, args := range [][]string{
+		{"wait"}, {"list"}, {"logs", "db"}, {"exec", "db", "--", "true"}, {"cp", file, "db:/e.yaml"},
+		{"snapshot", "--name", "one"}, {"snapshots"}, {"reset", "one"}, {"delete-snapshot", "one"},
+	} {
+		call("replica "+args[0], append([]string{"-e", name}, args[1:]...)...)
+	}
+	call("sandbox fork", id, "--with-replicas")
+	call("branch delete", call("branch list", "-e", name), "-e", name)
 	call("node cordon", "local")
 	call("node uncordon", "local")
 	call("cluster init", file+".cluster")

@@ -109,6 +109,7 @@ type Client struct {
 	Templates   firebreakv1.TemplateServiceClient
 	Sandboxes   firebreakv1.SandboxServiceClient
 	Snapshots   firebreakv1.SnapshotServiceClient
+	Replicas    firebreakv1.ReplicaServiceClient
 	Holds       firebreakv1.HoldServiceClient
 	Secrets     firebreakv1.SecretServiceClient
 	Cluster     firebreakv1.ClusterServiceClient
@@ -150,7 +151,8 @@ func Connect(config Config) (*Client, error) {
 		Templates: firebreakv1.NewTemplateServiceClient(conn), Sandboxes: firebreakv1.NewSandboxServiceClient(conn),
 		Snapshots: firebreakv1.NewSnapshotServiceClient(conn), Cluster: firebreakv1.NewClusterServiceClient(conn),
 		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),
-		Holds: firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
+		Replicas: firebreakv1.NewReplicaServiceClient(conn),
+		Holds:    firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
 	}, nil
 }

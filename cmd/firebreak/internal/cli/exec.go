@@ -42,15 +42,20 @@ func (h *head) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (a *app) exec() *cobra.Command {
+// exec runs commands in the VMs that its usage calls noun.
+func (a *app) exec(noun string, find finder) *cobra.Command {
 	spec := &firebreakv1.CommandSpec{Env: map[string]string{}}
 	var noStdin bool
-	cmd := a.call("exec ID [flags] -- CMD...", "Run a command, and exit with its status", 2, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
+	cmd := a.call("exec "+noun+" [flags] -- CMD...", "Run a command, and exit with its status", 2, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		spec.Argv = args[1:]
 		for i, arg := range spec.GetArgv() {
 			if !utf8.ValidString(arg) {
 				return fmt.Errorf("argument %d is not UTF-8; send such bytes on standard input or in a file", i)
 			}
+		}
+		id, err := find(ctx, client, args[0])
+		if err != nil {
+			return err
 		}
 		var streams firebreak.Streams
 		if !noStdin && !isTerminal(os.Stdin) {
@@ -66,7 +71,7 @@ func (a *app) exec() *cobra.Command {
 			streams.Stdout, flushStdout = guarded(os.Stdout)
 			streams.Stderr, flushStderr = guarded(os.Stderr)
 		}
-		c, err := client.Run(ctx, args[0], spec, streams)
+		c, err := client.Run(ctx, id, spec, streams)
 		flushStdout()
 		flushStderr()
 		switch {

@@ -46,6 +46,7 @@ func (a *app) fork() *cobra.Command {
 	cmd.Flags().Uint32VarP(&req.Count, "count", "n", 1, "how many, up to 256")
 	cmd.Flags().StringVarP(&req.Engagement, "engagement", "e", "", "where to find a snapshot by its name")
 	cmd.Flags().BoolVar(&req.KeepIdentity, "keep-identity", false, "give them the identity of the sandbox that they are copies of")
+	cmd.Flags().BoolVar(&req.WithReplicas, "with-replicas", false, "give each a new branch, with its own copy of the replicas")
 	addLaunchFlags(cmd, launch)
 	return cmd
 }
@@ -106,11 +107,18 @@ func (t lineage) children(parent string) (ids []string) {
 	return ids
 }
 
+func ownBranch(s *firebreakv1.Sandbox) string {
+	if s.GetBranch() == "main" {
+		return ""
+	}
+	return s.GetBranch()
+}
+
 // draw puts branch before the sandbox's own line, and indent before those of its descendants.
 func (a *app) draw(t lineage, id, branch, indent string, depth int) error {
 	value, about := object{{"id", id}, {"state", "deleted"}, {"parent", t.parents[id]}}, []string{"deleted"}
 	if s := t.sandboxes[id]; s != nil {
-		value, about = describe(s), []string{word(s.GetState()), labelled("on", s.GetNode()), labelled("from", s.GetSnapshot()), pairsText(s.GetMetadata())}
+		value, about = describe(s), []string{word(s.GetState()), labelled("on", s.GetNode()), labelled("from", s.GetSnapshot()), labelled("in", ownBranch(s)), pairsText(s.GetMetadata())}
 	}
 	if err := a.result(append(value, member{"depth", depth}), branch+id+"  "+joinParts(about)); err != nil {
 		return err

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -27,7 +28,7 @@ func (a *app) sandbox() *cobra.Command {
 			capture = "on"
 		}
 		return a.result(s, details("id", s.GetId(), "state", word(s.GetState()), "reason", s.GetStateReason(),
-			"engagement", s.GetEngagement(), "template", s.GetTemplate(), "parent", s.GetParent(), "snapshot", s.GetSnapshot(),
+			"engagement", s.GetEngagement(), "branch", s.GetBranch(), "template", s.GetTemplate(), "parent", s.GetParent(), "snapshot", s.GetSnapshot(),
 			"node", s.GetNode(), "driver", s.GetDriver(), "isolation", word(s.GetIsolation()), "identity", s.GetIdentity(), "capture", capture,
 			"created", when(s.GetCreateTime()), "expires", when(s.GetExpireTime()), "metadata", pairsText(s.GetMetadata()))...)
 	})
@@ -36,7 +37,7 @@ func (a *app) sandbox() *cobra.Command {
 	remove := a.call("delete ID...", "Destroy sandboxes and their disks", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		return a.deleteEach(args, func(id string) error { return client.DeleteSandbox(ctx, id) })
 	})
-	return group("sandbox", "Manage microVMs, and work in them", a.sandboxCreate(), show, a.sandboxList(), a.exec(), a.cp(),
+	return group("sandbox", "Manage microVMs, and work in them", a.sandboxCreate(), show, a.sandboxList(), a.exec("ID", byID), a.cp("ID", remotePath, byID),
 		a.fork(), a.tree(), a.takeSnapshot(), a.rollBack(), a.hibernate(), a.wake(), remove)
 }
 
@@ -105,6 +106,7 @@ func (a *app) sandboxCreate() *cobra.Command {
 	flags.StringVar(&req.Template, "template", "", "what to make it from (default base)")
 	flags.StringVar(&req.Snapshot, "snapshot", "", "instead, the id or name of a snapshot")
 	flags.BoolVar(&req.Cold, "cold", false, "boot the snapshot's disk, without its memory")
+	flags.StringVar(&req.Branch, "branch", "", "the branch whose replicas it sees (default main)")
 	addLaunchFlags(cmd, launch)
 	required(cmd, "engagement")
 	return cmd
@@ -124,35 +126,40 @@ func (a *app) sandboxList() *cobra.Command {
 
 var remotePath = regexp.MustCompile(`(?s)^(sb-[a-z0-9-]+):(.*)$`)
 
-func (a *app) cp() *cobra.Command {
+// A finder returns the id of the VM that an argument names.
+type finder func(ctx context.Context, client *firebreak.Client, arg string) (string, error)
+
+func byID(_ context.Context, _ *firebreak.Client, id string) (string, error) { return id, nil }
+
+// cp copies in and out of the VMs that its usage calls noun. pattern splits an argument into a VM and a path.
+func (a *app) cp(noun string, pattern *regexp.Regexp, find finder) *cobra.Command {
 	var user string
-	remote := func(arg string) (firebreak.Path, bool) {
-		match := remotePath.FindStringSubmatch(arg)
-		if match == nil {
-			return firebreak.Path{}, false
+	cmd := a.call("cp SOURCE DEST", "Copy a file or directory in or out; one side is "+noun+":PATH", 2, 2, func(ctx context.Context, client *firebreak.Client, args []string) (err error) {
+		source, dest := pattern.FindStringSubmatch(args[0]), pattern.FindStringSubmatch(args[1])
+		isOut := source != nil
+		if isOut == (dest != nil) {
+			return fmt.Errorf("exactly one of SOURCE and DEST must be in a sandbox, as %s:PATH", noun)
 		}
-		return firebreak.Path{Sandbox: match[1], Path: cmp.Or(match[2], "."), User: user}, true
-	}
-	cmd := a.call("cp SOURCE DEST", "Copy a file or directory in or out; one side is ID:PATH", 2, 2, func(ctx context.Context, client *firebreak.Client, args []string) (err error) {
-		from, isOut := remote(args[0])
-		to, isIn := remote(args[1])
+		match := slices.Concat(source, dest)
+		remote := firebreak.Path{Path: cmp.Or(match[2], "."), User: user}
+		if remote.Sandbox, err = find(ctx, client, match[1]); err != nil {
+			return err
+		}
 		var size int64
 		switch {
-		case isIn == isOut:
-			return errors.New("exactly one of SOURCE and DEST must be in a sandbox, as ID:PATH")
 		case isOut && args[1] == "-":
 			stdout, flush := guarded(os.Stdout)
 			defer flush()
-			_, err := client.ReadFile(ctx, from, stdout)
+			_, err := client.ReadFile(ctx, remote, stdout)
 			return err
 		case isOut:
-			size, err = client.CopyOut(ctx, from, args[1])
+			size, err = client.CopyOut(ctx, remote, args[1])
 		case args[0] == "-":
 			var written *firebreakv1.WriteFileResponse
-			written, err = client.WriteFile(ctx, to, os.Stdin)
+			written, err = client.WriteFile(ctx, remote, os.Stdin)
 			size = int64(written.GetSize())
 		default:
-			size, err = client.CopyIn(ctx, args[0], to)
+			size, err = client.CopyIn(ctx, args[0], remote)
 		}
 		if err != nil {
 			return err
