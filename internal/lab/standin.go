@@ -44,7 +44,7 @@ type StandIn struct {
 func (a *Access) StandIn(ctx context.Context, client *firebreak.Client, sandbox *firebreakv1.Sandbox) (s *StandIn, err error) {
 	s = &StandIn{socket: filepath.Join(a.proxyDir(sandbox.GetNode()), handoff.SocketFile), who: &meshv1.Attachment{
 		Tenant: sandbox.GetTenant(), Engagement: sandbox.GetEngagement(), Branch: sandbox.GetBranch(), Sandbox: sandbox.GetId(),
-		Identity: sandbox.GetIdentity(), Capture: sandbox.GetCapture(),
+		Identity: sandbox.GetIdentity(), Capture: sandbox.GetCapture(), Replica: sandbox.GetReplica(), Lineage: sandbox.GetLineage(),
 	}}
 	defer func() {
 		if err != nil {
