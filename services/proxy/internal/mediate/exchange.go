@@ -92,7 +92,7 @@ func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 	// A form can override its method, which matters unless whatever mutates may pass.
 	current := s.sandbox.Policy()
 	terms, isForm := current.Channels[s.channel], policy.IsForm(x.request)
-	if current.NeedsBody(s.channel) || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0)) {
+	if terms.NeedsBody() || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0)) {
 		err = x.gather(maxShown)
 	}
 	if x.flow.Content == policy.HTTP {
