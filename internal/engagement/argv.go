@@ -18,7 +18,8 @@ func (r *reader) verbatim(node *yaml.Node, path string) string {
 	r.copied += len(node.Value) + 1
 	switch {
 	case r.copied > MaxStoredBytes:
-		r.Fatal(node.Line, "%s: the replicas' commands and variables come to more than %d bytes", path, MaxStoredBytes)
+		r.fail(node, "%s: the replicas' commands, variables and files come to more than %d bytes", path, MaxStoredBytes)
+		r.Stop()
 	case node.Kind != yaml.ScalarNode:
 		r.fail(node, "%s: each value is one piece of text; put it in quotes", path)
 	case isNull(node) && node.Value == "":

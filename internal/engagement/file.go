@@ -3,6 +3,7 @@ package engagement
 import (
 	"cmp"
 	"errors"
+	"io/fs"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/compose"
 	"github.com/firebreak-dev/firebreak/internal/mistakes"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/scopefile"
@@ -40,15 +42,25 @@ var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 type Loader func(name string) ([]byte, error)
 
 // NoLoader is for when there are no such contents.
-func NoLoader(string) ([]byte, error) {
-	return nil, errors.New("its contents were not sent with the engagement, and the server opens no file")
+func NoLoader(string) ([]byte, error) { return nil, notSentError{} }
+
+// To what may do without a file, one that was not sent does not exist.
+type notSentError struct{}
+
+func (notSentError) Error() string {
+	return "its contents were not sent with the engagement, and the server opens no file"
 }
+
+func (notSentError) Unwrap() error { return fs.ErrNotExist }
 
 // sources are what a file may refer to.
 type sources struct {
 	load, loadScope Loader
-	// built has, by replica, the templates that the client has built.
-	built map[string]string
+	// variables returns those for a Compose file, given the name of its .env file.
+	variables func(envFile string, required bool) (compose.Lookup, error)
+	// built has, by replica, the templates that the client has built, and checks their images' health checks.
+	built  map[string]string
+	checks map[string]*firebreakv1.Argv
 }
 
 // A Reading is an engagement, and what else its file says.
@@ -63,7 +75,7 @@ type Reading struct {
 // Parse reads an engagement file. Durations count from now. The error names each mistake as
 // FILENAME:LINE.
 func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Engagement, error) {
-	reading, err := readFile(filename, text, now, sources{load: load, loadScope: load})
+	reading, err := readFile(filename, text, now, sources{load: load, loadScope: load, variables: given(nil)})
 	if err != nil {
 		return nil, err
 	}
@@ -72,36 +84,17 @@ func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Enga
 
 // Read is Parse for a file that comes with all that it names. It opens none.
 func Read(file *firebreakv1.EngagementFile, now time.Time) (*Reading, error) {
-	from := sources{loadScope: NoLoader, built: file.GetTemplates(), load: func(name string) ([]byte, error) {
+	from := sources{loadScope: NoLoader, variables: given(file.GetVariables()), built: file.GetTemplates(), checks: file.GetImageChecks()}
+	from.load = func(name string) ([]byte, error) {
 		if data, ok := file.GetFiles()[name]; ok {
 			return data, nil
 		}
 		return NoLoader(name)
-	}}
+	}
 	if file.ScopeFile != nil {
 		from.loadScope = func(string) ([]byte, error) { return file.GetScopeFile(), nil }
 	}
 	return readFile(cmp.Or(file.GetFilename(), "line"), file.GetText(), now, from)
-}
-
-// Gather fills in the files that a file names, its scope file aside. The error is of one that could not be
-// loaded: other mistakes are left to Read.
-func Gather(file *firebreakv1.EngagementFile, load Loader) error {
-	files, failed := map[string][]byte{}, false
-	_, err := readFile(file.GetFilename(), file.GetText(), time.Now(), sources{
-		loadScope: func(string) ([]byte, error) { return file.GetScopeFile(), nil },
-		load: func(name string) ([]byte, error) {
-			data, err := load(name)
-			if failed = failed || err != nil; err == nil {
-				files[name] = data
-			}
-			return data, err
-		},
-	})
-	if file.Files = files; failed {
-		return err
-	}
-	return nil
 }
 
 func readFile(filename, text string, now time.Time, from sources) (*Reading, error) {
@@ -113,7 +106,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 	top := r.mapping(root, "", keys{
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
-			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "staging", "services",
+			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
 		},
 		future: []string{"monitor"},
 	})

@@ -20,13 +20,17 @@ type Recipe struct {
 	Files           []Copy
 	// Those at 0 are not stated.
 	CPUs, MemoryMiB, DiskMiB uint32
+	// ImageCheck is set if the image's health check, if it has one, belongs in EngagementFile.image_checks.
+	ImageCheck bool
 }
 
 // A Copy puts a file or a directory of the client's into a replica's template.
 type Copy struct {
-	// From starts from the engagement file's directory, unless it is absolute.
-	From, To string
-	Place    string
+	// From starts from the engagement file's directory, unless it is absolute. Without it, the file has Content.
+	From, Content, To string
+	// Replace has a directory hide what the image has there, as a mount does.
+	Replace bool
+	Place   string
 }
 
 // Built reports whether the client must build the template, and name it in EngagementFile.templates.
@@ -53,13 +57,15 @@ func (r *reader) recipe(node *yaml.Node, fields map[string]*yaml.Node, key strin
 		}
 	}
 	for _, item := range r.items(fields["files"], key+".files") {
-		fields := r.mapping(item, key+".files", keys{known: []string{"from", "to"}})
-		if !r.require(item, fields, key+".files: ", "from", "to") {
+		fields := r.mapping(item, key+".files", keys{known: []string{"from", "content", "to"}})
+		if !r.require(item, fields, key+".files: ", "to") {
 			continue
 		}
 		file := Copy{From: r.text(fields["from"], key+".files.from"), To: path.Clean(r.guestPath(fields["to"], key+".files.to")), Place: r.place(item)}
-		if file.From == "" {
-			r.fail(item, "%s.files.from is empty", key)
+		if content := fields["content"]; (content == nil) == (file.From == "") {
+			r.fail(item, "%s.files: each needs either from, a path, or content", key)
+		} else if content != nil {
+			file.Content = r.verbatim(content, key+".files.content")
 		}
 		c.Files = append(c.Files, file)
 	}

@@ -28,7 +28,7 @@ const (
 
 var replicaKeys = []string{
 	"name", "aliases", "template", "image", "files", "cpus", "memory", "disk", "ports", "peers", "env", "entrypoint", "command",
-	"user", "workdir", "depends_on", "ready", "seed", "node_labels",
+	"user", "workdir", "depends_on", "ready", "seed", "node_labels", "job",
 }
 
 // A mention is a replica's name, where a file has it.
@@ -41,12 +41,6 @@ type declared struct {
 	recipe                Recipe
 }
 
-func (r *reader) place(node *yaml.Node) string { return fmt.Sprintf("%s:%d", r.Filename, node.Line) }
-
-func (r *reader) failAt(place, format string, args ...any) {
-	r.AddError(fmt.Errorf("%s: %s", place, fmt.Sprintf(format, args...)))
-}
-
 // readReplicas comes after the channels and the services, whose hosts no replica may be.
 func (r *reader) readReplicas(top map[string]*yaml.Node, e *firebreakv1.Engagement) {
 	items := r.list(top["replicas"], "replicas")
@@ -54,11 +48,15 @@ func (r *reader) readReplicas(top map[string]*yaml.Node, e *firebreakv1.Engageme
 		r.fail(top["replicas"], "replicas has %d items, and the limit is %d", len(items), MaxReplicas)
 		return
 	}
-	var all []declared
+	all := r.readCompose(top["compose"], e)
 	for _, item := range items {
-		if d, ok := r.replica(item, "replicas"); ok {
+		if d, ok := r.replica(item, r.mapping(item, "replicas", keys{known: replicaKeys}), "replicas"); ok {
 			all = append(all, d)
 		}
+	}
+	if len(all) > MaxReplicas {
+		r.fail(top["replicas"], "with those of the Compose file there are %d replicas, and the limit is %d", len(all), MaxReplicas)
+		return
 	}
 	r.link(all, e)
 	for _, d := range all {
@@ -66,8 +64,7 @@ func (r *reader) readReplicas(top map[string]*yaml.Node, e *firebreakv1.Engageme
 	}
 }
 
-func (r *reader) replica(node *yaml.Node, path string) (declared, bool) {
-	fields := r.mapping(node, path, keys{known: replicaKeys})
+func (r *reader) replica(node *yaml.Node, fields map[string]*yaml.Node, path string) (declared, bool) {
 	if !r.require(node, fields, path+": ", "name") {
 		return declared{}, false
 	}
@@ -80,7 +77,10 @@ func (r *reader) replica(node *yaml.Node, path string) (declared, bool) {
 		Name: name.name, Ports: r.ports(fields["ports"], path+".ports"), Env: r.pairs(fields["env"], path+".env", maxVariables),
 		Entrypoint: r.argv(fields["entrypoint"], path+".entrypoint"), Command: r.argv(fields["command"], path+".command"),
 		User: r.text(fields["user"], path+".user"), Directory: r.guestPath(fields["workdir"], path+".workdir"),
-		NodeLabels: r.pairs(fields["node_labels"], path+".node_labels", maxLabels),
+		NodeLabels: r.pairs(fields["node_labels"], path+".node_labels", maxLabels), Job: r.boolean(fields["job"], path+".job"),
+	}
+	if d.spec.GetJob() && fields["ready"] != nil {
+		r.fail(fields["ready"], "%s.ready: a job has no check; it is ready once its command has exited with 0", path)
 	}
 	for _, alias := range r.mentions(fields["aliases"], path+".aliases") {
 		d.names, d.spec.Aliases = append(d.names, alias), append(d.spec.Aliases, alias.name)

@@ -69,7 +69,7 @@ func TestEveryKeyOfAReplicaIsRead(t *testing.T) {
 		}`)
 	web, db := reading.Recipes[0], reading.Recipes[1]
 	if web.Built() || !db.Built() || db.Image != "postgres:17" || db.CPUs != 2 || db.MemoryMiB != 1024 || db.DiskMiB != 1908 ||
-		!slices.Equal(db.Files, []Copy{{"seed", "/seed", "e.yaml:20"}}) {
+		!slices.Equal(db.Files, []Copy{{From: "seed", To: "/seed", Place: "e.yaml:20"}}) {
 		t.Errorf("recipes: %+v", reading.Recipes)
 	}
 }

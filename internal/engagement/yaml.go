@@ -2,6 +2,7 @@ package engagement
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -51,9 +52,21 @@ type reader struct {
 	sources
 	out    *Reading
 	copied int // The bytes that verbatim has returned.
+	// origins has the file of each node that comes from another.
+	origins map[*yaml.Node]string
 }
 
-func (r *reader) fail(node *yaml.Node, format string, args ...any) { r.Add(node.Line, format, args...) }
+func (r *reader) place(node *yaml.Node) string {
+	return fmt.Sprintf("%s:%d", cmp.Or(r.origins[node], r.Filename), node.Line)
+}
+
+func (r *reader) fail(node *yaml.Node, format string, args ...any) {
+	r.failAt(r.place(node), format, args...)
+}
+
+func (r *reader) failAt(place, format string, args ...any) {
+	r.AddError(fmt.Errorf("%s: %s", place, fmt.Sprintf(format, args...)))
+}
 
 var (
 	lineBreak = regexp.MustCompile("\r\n|[\r\n\u0085\u2028\u2029]")
@@ -81,7 +94,7 @@ func (r *reader) document(text string) *yaml.Node {
 			return nil
 		case isNull(doc.Content[0]):
 		case root != nil:
-			r.fail(doc.Content[0], "a second document starts here; a file holds one engagement")
+			r.fail(doc.Content[0], "a second document starts here; a file holds only one")
 			return nil
 		default:
 			root = doc.Content[0]
@@ -184,7 +197,7 @@ func (r *reader) list(node *yaml.Node, path string) []*yaml.Node {
 // negated reports whether a value is written after "!". A person means "not" by it, but YAML reads
 // a tag, and leaves no trace of a bare one in the tree.
 func (r *reader) negated(node *yaml.Node) bool {
-	if node.Line > len(r.lines) || !strings.Contains(r.lines[node.Line-1], "!") {
+	if r.origins[node] != "" || node.Line > len(r.lines) || !strings.Contains(r.lines[node.Line-1], "!") {
 		return false
 	}
 	column := 0

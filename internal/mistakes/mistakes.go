@@ -42,8 +42,11 @@ func (l *List) AddError(err error) {
 // Fatal records a mistake after which there is no point in reading on.
 func (l *List) Fatal(line int, format string, args ...any) {
 	l.Add(line, format, args...)
-	l.stopped = true
+	l.Stop()
 }
+
+// Stop makes the last mistake a fatal one.
+func (l *List) Stop() { l.stopped = true }
 
 // Full reports whether reading on would add nothing of use.
 func (l *List) Full() bool { return l.stopped || l.more > counted }

@@ -66,13 +66,14 @@ func WithScopeFile(filename, text string) (*firebreakv1.EngagementFile, error) {
 }
 
 // WithFiles is WithScopeFile, and also reads the other local files that the server needs: a Compose file,
-// and the documents of virtual services.
+// and the documents of virtual services. It adds the variables that the Compose file uses, from this process's
+// environment and the .env file. It builds no template: a replica with an image needs one in Templates.
 func WithFiles(filename, text string) (*firebreakv1.EngagementFile, error) {
 	file, err := WithScopeFile(filename, text)
 	if err != nil {
 		return nil, err
 	}
-	return file, engagement.Gather(file, func(name string) ([]byte, error) { return readNamedFile(beside(filename, name)) })
+	return file, engagement.Gather(file, func(name string) ([]byte, error) { return readNamedFile(beside(filename, name)) }, os.LookupEnv)
 }
 
 // beside returns the path of what a file names.

@@ -377,7 +377,9 @@ type EngagementFile struct {
 	// By replica: the template that the client has built from its image and its files.
 	Templates map[string]string `protobuf:"bytes,5,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The variables that the Compose file uses, from the client's environment and its .env file.
-	Variables     map[string]string `protobuf:"bytes,6,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Variables map[string]string `protobuf:"bytes,6,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// By replica: the command of its image's HEALTHCHECK. It serves a Compose service that has no check of its own.
+	ImageChecks   map[string]*Argv `protobuf:"bytes,7,rep,name=image_checks,json=imageChecks,proto3" json:"image_checks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -450,6 +452,13 @@ func (x *EngagementFile) GetTemplates() map[string]string {
 func (x *EngagementFile) GetVariables() map[string]string {
 	if x != nil {
 		return x.Variables
+	}
+	return nil
+}
+
+func (x *EngagementFile) GetImageChecks() map[string]*Argv {
+	if x != nil {
+		return x.ImageChecks
 	}
 	return nil
 }
@@ -948,7 +957,7 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
-	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xc1\x04\n" +
+	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xf2\x05\n" +
 	"\x0eEngagementFile\x12\x1e\n" +
 	"\x04text\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05(\x80\x80\x80\x01R\x04text\x12$\n" +
@@ -958,7 +967,8 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\xbaH\az\x05\x18\x80\x80\x80\x04H\x00R\tscopeFile\x88\x01\x01\x12H\n" +
 	"\x05files\x18\x04 \x03(\v2'.firebreak.v1.EngagementFile.FilesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\x05files\x12T\n" +
 	"\ttemplates\x18\x05 \x03(\v2+.firebreak.v1.EngagementFile.TemplatesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\ttemplates\x12T\n" +
-	"\tvariables\x18\x06 \x03(\v2+.firebreak.v1.EngagementFile.VariablesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80 R\tvariables\x1a8\n" +
+	"\tvariables\x18\x06 \x03(\v2+.firebreak.v1.EngagementFile.VariablesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80 R\tvariables\x12[\n" +
+	"\fimage_checks\x18\a \x03(\v2-.firebreak.v1.EngagementFile.ImageChecksEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\vimageChecks\x1a8\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -968,7 +978,10 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
 	"\x0eVariablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\r\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aR\n" +
+	"\x10ImageChecksEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12(\n" +
+	"\x05value\x18\x02 \x01(\v2\x12.firebreak.v1.ArgvR\x05value:\x028\x01B\r\n" +
 	"\v_scope_file\"S\n" +
 	"\x17CreateEngagementRequest\x128\n" +
 	"\x04file\x18\x01 \x01(\v2\x1c.firebreak.v1.EngagementFileB\x06\xbaH\x03\xc8\x01\x01R\x04file\"T\n" +
@@ -1034,7 +1047,7 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
@@ -1053,58 +1066,62 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	nil,                              // 14: firebreak.v1.EngagementFile.FilesEntry
 	nil,                              // 15: firebreak.v1.EngagementFile.TemplatesEntry
 	nil,                              // 16: firebreak.v1.EngagementFile.VariablesEntry
-	(*timestamppb.Timestamp)(nil),    // 17: google.protobuf.Timestamp
-	(*Channel)(nil),                  // 18: firebreak.v1.Channel
-	(*Limits)(nil),                   // 19: firebreak.v1.Limits
-	(*Credential)(nil),               // 20: firebreak.v1.Credential
-	(*Grant)(nil),                    // 21: firebreak.v1.Grant
-	(*Window)(nil),                   // 22: firebreak.v1.Window
-	(*durationpb.Duration)(nil),      // 23: google.protobuf.Duration
-	(*TLSTerms)(nil),                 // 24: firebreak.v1.TLSTerms
-	(*ReplicaSpec)(nil),              // 25: firebreak.v1.ReplicaSpec
-	(*ServiceSpec)(nil),              // 26: firebreak.v1.ServiceSpec
-	(*Staging)(nil),                  // 27: firebreak.v1.Staging
+	nil,                              // 17: firebreak.v1.EngagementFile.ImageChecksEntry
+	(*timestamppb.Timestamp)(nil),    // 18: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 19: firebreak.v1.Channel
+	(*Limits)(nil),                   // 20: firebreak.v1.Limits
+	(*Credential)(nil),               // 21: firebreak.v1.Credential
+	(*Grant)(nil),                    // 22: firebreak.v1.Grant
+	(*Window)(nil),                   // 23: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 24: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 25: firebreak.v1.TLSTerms
+	(*ReplicaSpec)(nil),              // 26: firebreak.v1.ReplicaSpec
+	(*ServiceSpec)(nil),              // 27: firebreak.v1.ServiceSpec
+	(*Staging)(nil),                  // 28: firebreak.v1.Staging
+	(*Argv)(nil),                     // 29: firebreak.v1.Argv
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
 	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	17, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	17, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	18, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
-	19, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
-	20, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
-	21, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
-	22, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
-	23, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
-	24, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
-	25, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
-	26, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
-	27, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
+	18, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	18, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	19, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	20, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	21, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	22, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	23, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	24, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	25, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	26, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
+	27, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
+	28, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
 	14, // 14: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
 	15, // 15: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
 	16, // 16: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
-	3,  // 17: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 18: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	3,  // 19: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 20: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 21: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 22: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 23: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	4,  // 24: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 25: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 26: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	10, // 27: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 28: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 29: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 30: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 31: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 32: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 33: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	29, // [29:34] is the sub-list for method output_type
-	24, // [24:29] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	17, // 17: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
+	3,  // 18: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 19: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	3,  // 20: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 21: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 22: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 23: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 24: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	29, // 25: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.Argv
+	4,  // 26: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	6,  // 27: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	8,  // 28: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	10, // 29: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	12, // 30: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 31: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 32: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 33: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 34: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 35: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	31, // [31:36] is the sub-list for method output_type
+	26, // [26:31] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -1123,7 +1140,7 @@ func file_firebreak_v1_engagement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 
@@ -38,15 +39,6 @@ func withFiles(path string, data []byte) (*firebreakv1.EngagementFile, error) {
 	return firebreak.WithFiles(path, text)
 }
 
-// parseLocally reads a file as the server will.
-func parseLocally(file *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error) {
-	reading, err := engagement.Read(file, time.Now())
-	if err != nil {
-		return nil, err
-	}
-	return reading.Engagement, nil
-}
-
 func (a *app) engagement() *cobra.Command {
 	show := a.call("show NAME", "Show an engagement", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		reply, err := client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: args[0]})
@@ -59,7 +51,7 @@ func (a *app) engagement() *cobra.Command {
 		for _, rule := range rulesOf(e) {
 			lines = append(lines, details(rule[0], rule[1])...)
 		}
-		lines = append(lines, termsOf(e)...)
+		lines = slices.Concat(lines, targetsOf(e), termsOf(e))
 		for _, notice := range e.GetNotices() {
 			lines = append(lines, details("note", notice)...)
 		}
@@ -97,6 +89,7 @@ func rulesOf(e *firebreakv1.Engagement) [][2]string {
 
 func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.Context, *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error)) *cobra.Command {
 	var path string
+	var plainHTTP bool
 	use, most := verb+" -f FILE", 0
 	if verb == "update" {
 		use, most = "update [NAME] -f FILE", 1
@@ -110,23 +103,35 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 		if err != nil {
 			return err
 		}
-		if len(args) == 1 {
-			if e, err := parseLocally(file); err == nil && e.GetName() != args[0] {
-				return fmt.Errorf("%s describes %q, not %q", path, e.GetName(), args[0])
+		var told []string
+		tell := func(e *firebreakv1.Engagement) {
+			for _, notice := range e.GetNotices() {
+				if !a.json && !slices.Contains(told, notice) {
+					a.tell("note: %s", notice)
+				}
+			}
+			told = e.GetNotices()
+		}
+		if reading, err := engagement.Read(file, time.Now()); err == nil { // Mistakes are the server's to name.
+			if name := reading.Engagement.GetName(); len(args) == 1 && name != args[0] {
+				return fmt.Errorf("%s describes %q, not %q", path, name, args[0])
+			}
+			if slices.ContainsFunc(reading.Recipes, engagement.Recipe.Built) {
+				tell(reading.Engagement) // They say which files are about to be sent.
+			}
+			if err := a.buildTemplates(ctx, client, file, reading.Recipes, plainHTTP); err != nil {
+				return err
 			}
 		}
 		e, err := send(client, ctx, file)
 		if err != nil {
 			return err
 		}
-		if !a.json {
-			for _, notice := range e.GetNotices() {
-				a.tell("note: %s", notice)
-			}
-		}
+		tell(e)
 		return a.result(e, e.GetName())
 	})
 	cmd.Flags().StringVarP(&path, "file", "f", "", `the engagement file, or "-" for standard input`)
+	cmd.Flags().BoolVar(&plainHTTP, "plain-http", false, "let the registries of replicas' images do without TLS")
 	required(cmd, "file")
 	return cmd
 }

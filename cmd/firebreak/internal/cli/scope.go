@@ -24,7 +24,11 @@ func parseEither(path string) (*firebreakv1.Engagement, error) {
 	if err != nil {
 		return nil, err
 	}
-	return parseLocally(file)
+	reading, err := engagement.Read(file, time.Now())
+	if err != nil {
+		return nil, err
+	}
+	return reading.Engagement, nil
 }
 
 // readScope is parseEither, and prints the notices. With --json they are objects, as errors are.

@@ -1,0 +1,23 @@
+package cli
+
+import (
+	"strings"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+)
+
+// targetsOf describes an engagement's replicas and its staging target.
+func targetsOf(e *firebreakv1.Engagement) (lines []string) {
+	for _, r := range e.GetReplicas() {
+		var ports []string
+		for _, port := range r.GetPorts() {
+			ports = append(ports, engagement.SpellPort(port))
+		}
+		lines = append(lines, details("replica", r.GetName()+": "+inWords("address", r.GetAddress(), "template", r.GetTemplate()),
+			"  aliases", strings.Join(r.GetAliases(), " "), "  ports", strings.Join(ports, " "),
+			"  peers", strings.Join(r.GetPeers(), " "), "  depends on", strings.Join(r.GetDependsOn(), " "))...)
+	}
+	staging := e.GetStaging()
+	return append(lines, details("staging", inWords("sources", strings.Join(staging.GetSources(), " "), "proxy secret", staging.GetProxySecret()))...)
+}
