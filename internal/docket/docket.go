@@ -117,7 +117,7 @@ func (d *Docket) End(h *firebreakv1.Hold, outcome firebreakv1.HoldState) {
 func Event(kind string, h *firebreakv1.Hold) *firebreakv1.Event {
 	detail := &firebreakv1.HoldDetail{Id: h.GetId(), Method: h.GetMethod(), Url: h.GetUrl(), Grant: h.GetGrant()}
 	return &firebreakv1.Event{
-		Kind: kind, Sandbox: h.GetSandbox(), Channel: h.GetChannel(), Actor: h.GetDecidedBy(), Reason: h.GetNote(), Detail: &firebreakv1.Event_Hold{Hold: detail},
+		Kind: kind, Sandbox: h.GetSandbox(), Replica: h.GetReplica(), Channel: h.GetChannel(), Actor: h.GetDecidedBy(), Reason: h.GetNote(), Detail: &firebreakv1.Event_Hold{Hold: detail},
 	}
 }
 

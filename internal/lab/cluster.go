@@ -197,7 +197,7 @@ func (c *Cluster) startControlPlane(ctx context.Context, controls []*Machine) er
 // AddHost writes the configuration of a host's two services. It neither joins nor starts them.
 func (c *Cluster) AddHost(m *Machine) (proxy, nodeagent *Service, err error) {
 	proxy, err = c.addService(m, pki.Proxy, proxyPort, func(config *service.Config) {
-		config.Listen, config.Proxy.ResolvConf, config.Proxy.CAFile = fmt.Sprint("127.0.0.1:", proxyPort), c.resolvConf, c.caFile
+		config.Proxy.ResolvConf, config.Proxy.CAFile = c.resolvConf, c.caFile
 	})
 	if err != nil {
 		return nil, nil, err

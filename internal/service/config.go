@@ -93,6 +93,8 @@ func (c NodeAgentConfig) Check() error {
 
 // ProxyConfig is the proxy's own part.
 type ProxyConfig struct {
+	// Advertise is where other hosts' proxies reach it, if that is not Listen.
+	Advertise string `yaml:"advertise,omitempty"`
 	// ResolvConf names the resolvers for in-scope names. It is read at start.
 	ResolvConf string `yaml:"resolv_conf,omitempty"`
 	// CAFile adds to the host's own CAs, by which servers are verified. It is read at start.

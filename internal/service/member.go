@@ -72,7 +72,7 @@ func (e Env) announce(ctx context.Context, store *state.Store) error {
 		}
 	}
 	// Behind a NAT, others know it by an address that it does not have.
-	for _, address := range []string{e.Config.NodeAgent.Advertise, e.Config.Listener.Advertise} {
+	for _, address := range []string{e.Config.NodeAgent.Advertise, e.Config.Proxy.Advertise, e.Config.Listener.Advertise} {
 		if advertised, err := netip.ParseAddrPort(address); err == nil {
 			record.Addresses = append(record.Addresses, advertised.Addr().String())
 		}

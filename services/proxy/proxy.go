@@ -3,6 +3,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,11 +27,13 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/gateway"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/standing"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 type server struct {
 	meshv1.UnimplementedProxyServiceServer
+	meshv1.UnimplementedTunnelServiceServer
 
 	spool       *spool.Spool
 	engagements *standing.Registry
@@ -84,6 +87,11 @@ func Main(ctx context.Context, env service.Env) error {
 	if err != nil {
 		return err
 	}
+	address := listener.Addr().String()
+	s.upstream.Switchboard = &switchboard.Switchboard{Store: mesh.Store, Credentials: env.Credentials, Listener: mesh.Listener, Address: address}
+	if err := s.upstream.Switchboard.Announce(ctx, cmp.Or(config.Advertise, address)); err != nil {
+		return errors.Join(err, listener.Close())
+	}
 	attachments, err := handoff.Listen(handoff.SocketFile)
 	if err != nil {
 		return errors.Join(err, listener.Close())
@@ -105,7 +113,8 @@ func Main(ctx context.Context, env service.Env) error {
 
 	api := rpc.NewMeshServer(env.Credentials)
 	meshv1.RegisterProxyServiceServer(api, s)
-	env.Ready(listener.Addr().String())
+	meshv1.RegisterTunnelServiceServer(api, s)
+	env.Ready(address)
 	return rpc.Serve(ctx, api, listener)
 }
 
@@ -156,6 +165,10 @@ func (s *server) gateway(sandbox string) (*gateway.Gateway, error) {
 		return vms[len(vms)-1].gateway, nil
 	}
 	return nil, status.Errorf(codes.NotFound, "%q is not attached", sandbox)
+}
+
+func (s *server) OpenTunnel(stream meshv1.TunnelService_OpenTunnelServer) error {
+	return gateway.ServeTunnel(stream, s.gateway)
 }
 
 func (s *server) OpenTally(_ context.Context, req *meshv1.OpenTallyRequest) (*meshv1.OpenTallyResponse, error) {

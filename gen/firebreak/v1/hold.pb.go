@@ -118,9 +118,11 @@ type Hold struct {
 	Grant string `protobuf:"bytes,19,opt,name=grant,proto3" json:"grant,omitempty"`
 	// Set once the request has been sent and its exchange is over: the response's status, and its head
 	// with the first 64 KiB of its body, or else what went wrong.
-	Status        uint32 `protobuf:"varint,20,opt,name=status,proto3" json:"status,omitempty"`
-	Response      []byte `protobuf:"bytes,21,opt,name=response,proto3" json:"response,omitempty"`
-	Failure       string `protobuf:"bytes,22,opt,name=failure,proto3" json:"failure,omitempty"`
+	Status   uint32 `protobuf:"varint,20,opt,name=status,proto3" json:"status,omitempty"`
+	Response []byte `protobuf:"bytes,21,opt,name=response,proto3" json:"response,omitempty"`
+	Failure  string `protobuf:"bytes,22,opt,name=failure,proto3" json:"failure,omitempty"`
+	// Set if sandbox is a replica's VM: its name.
+	Replica       string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -305,6 +307,13 @@ func (x *Hold) GetResponse() []byte {
 func (x *Hold) GetFailure() string {
 	if x != nil {
 		return x.Failure
+	}
+	return ""
+}
+
+func (x *Hold) GetReplica() string {
+	if x != nil {
+		return x.Replica
 	}
 	return ""
 }
@@ -1115,7 +1124,7 @@ var File_firebreak_v1_hold_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\n" +
-	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa9\x05\n" +
+	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x05\n" +
 	"\x04Hold\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1145,7 +1154,8 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\x05grant\x18\x13 \x01(\tR\x05grant\x12\x16\n" +
 	"\x06status\x18\x14 \x01(\rR\x06status\x12\x1a\n" +
 	"\bresponse\x18\x15 \x01(\fR\bresponse\x12\x18\n" +
-	"\afailure\x18\x16 \x01(\tR\afailure\"\xdd\x01\n" +
+	"\afailure\x18\x16 \x01(\tR\afailure\x12\x18\n" +
+	"\areplica\x18\x17 \x01(\tR\areplica\"\xdd\x01\n" +
 	"\x05Grant\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05match\x18\x02 \x01(\tR\x05match\x12\x14\n" +

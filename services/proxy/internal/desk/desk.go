@@ -101,6 +101,8 @@ type Question struct {
 	Reason  string
 	// Cost is how much of a grant's count it takes.
 	Cost uint64
+	// Serving is as in an event.
+	Serving []string
 	// Shown is what a person sees, and Partial means that there is more.
 	Shown   []byte
 	Partial bool

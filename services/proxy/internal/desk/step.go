@@ -153,10 +153,11 @@ func (s *step) open(w *waiter) {
 	s.shown, s.hold = w, &firebreakv1.Hold{
 		Id: s.queue.nextID, Tenant: s.desk.key[0], Engagement: s.desk.key[1], Sandbox: w.Who.GetSandbox(), State: docket.Pending,
 		Channel: string(w.Subject.Channel), Method: text(w.Subject.Method), Url: text(w.Subject.URL()), Reason: text(w.Reason), Partial: w.Partial,
-		CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
+		Replica: w.Who.GetReplica(), CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
 	}
 	event := docket.Event("hold.open", s.hold)
 	event.Verdict, event.Reason, event.Branch, event.PolicyVersion = string(policy.Hold), s.hold.GetReason(), w.Who.GetBranch(), w.Version
+	event.Serving = w.Serving
 	event.Destination = net.JoinHostPort(w.Subject.Host, strconv.Itoa(int(w.Subject.Port)))
 	event.Bodies = []*firebreakv1.Body{spool.BodyOf("request", w.Shown, len(w.Shown))}
 	s.events = append(s.events, event)

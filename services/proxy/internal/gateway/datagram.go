@@ -9,6 +9,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
@@ -64,20 +65,16 @@ func (g *Gateway) routeUDP(p packet.IP) {
 		return
 	}
 	g.admit(p, func(f *flow) {
+		if f.place.Kind != policy.Outside {
+			g.openUDPTunnel(f, p)
+			return
+		}
 		remote, err := upstream.DialUDP(f.key.dst)
 		if err != nil {
 			g.finish(f, g.failed(f, p, err))
 			return
 		}
-		out := &outlet{
-			gateway: g, flow: f,
-			vet:  func(p packet.IP) bool { return g.vetUDP(f, p) },
-			send: func(p packet.IP) error { return remote.Send(p.Payload[header.UDPMinimumSize:]) },
-		}
-		send := func(p packet.IP) { out.offer(p, len(p.Payload)-header.UDPMinimumSize) }
-		f.forward.Store(&send)
-		send(p)
-		g.workers.Go(func() { g.flows.endWhenIdle(f, udpIdleTimeout) })
+		g.startUDP(f, p, remote.Send)
 		g.workers.Go(func() {
 			defer remote.Close()
 			defer context.AfterFunc(f.ctx, remote.Close)()
@@ -86,12 +83,25 @@ func (g *Gateway) routeUDP(p packet.IP) {
 	})
 }
 
+// startUDP has a flow's datagrams sent, from its first on.
+func (g *Gateway) startUDP(f *flow, first packet.IP, send func([]byte) error) {
+	out := &outlet{
+		gateway: g, flow: f,
+		vet:  func(p packet.IP) bool { return g.vetUDP(f, p) },
+		send: func(p packet.IP) error { return send(p.Payload[header.UDPMinimumSize:]) },
+	}
+	offer := func(p packet.IP) { out.offer(p, len(p.Payload)-header.UDPMinimumSize) }
+	f.forward.Store(&offer)
+	offer(first)
+	g.workers.Go(func() { g.flows.endWhenIdle(f, udpIdleTimeout) })
+}
+
 // vetUDP reports whether a datagram's content may go. If not, the guest is told.
 func (g *Gateway) vetUDP(f *flow, p packet.IP) bool {
 	data := p.Payload[header.UDPMinimumSize:]
 	var refusal []byte
 	allowed := !g.refusesQUIC(f, data)
-	if allowed && f.port == dnsPort {
+	if allowed && f.mayResolve() {
 		refusal, allowed = g.judgeDirectQuery(f, data)
 	}
 	switch {
@@ -127,6 +137,10 @@ func (g *Gateway) routeICMP(p packet.IP) {
 		return
 	}
 	g.admit(p, func(f *flow) {
+		if f.place.Kind != policy.Outside {
+			g.openEcho(f, p)
+			return
+		}
 		// An error must quote the query that it is about. The last few are enough.
 		var mu sync.Mutex
 		recent := map[uint16]packet.IP{}

@@ -98,6 +98,8 @@ func (g *Gateway) answer(ctx context.Context, data []byte, overUDP bool) []byte 
 
 	if !decision.Allowed() {
 		reply = refusal(query, decision.Reason)
+	} else if place := placeFor(current, name); place.Kind != policy.Outside {
+		reply = g.answerPlace(ctx, current, query, name, place)
 	} else if decision.Channel != policy.ChannelTarget {
 		reply = g.answerSynthetic(query, name)
 	} else if found, denied := g.lookUp(ctx, name, question.Qtype); denied != "" {
@@ -269,7 +271,7 @@ func (g *Gateway) rebindThenRoute(p packet.IP, stale []scope.Name) {
 		for _, name := range stale {
 			_, _, _ = g.rebinding.Do(p.Dst.String()+" "+string(name), func() (any, error) {
 				current := g.engagement.Policy()
-				if _, d := judgeName(current, string(name)+"."); d.Allowed() && d.Channel == policy.ChannelTarget {
+				if _, d := judgeName(current, string(name)+"."); d.Allowed() && d.Channel == policy.ChannelTarget && current.PlaceNamed(name).Kind == policy.Outside {
 					g.recordQuery("dns", name, &firebreakv1.DNSDetail{Type: dns.Type(kind).String()}, d, current.Version)
 					g.lookUp(g.ctx, name, kind)
 				}

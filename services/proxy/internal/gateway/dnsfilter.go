@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 
 	"github.com/miekg/dns"
-	"golang.org/x/sync/errgroup"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
@@ -18,6 +17,9 @@ import (
 
 // Port 53 of an in-scope address is a target like any other, but it may also be a resolver that
 // would carry any name out. So queries sent there are judged too, and passed on unchanged.
+
+// mayResolve reports whether a flow is such. A replica can carry no name out, since its own traffic is judged.
+func (f *flow) mayResolve() bool { return f.port == dnsPort && f.place.Kind == policy.Outside }
 
 // serverNames are what scanners ask a server about itself, in class CHAOS.
 var serverNames = []string{"version.bind.", "hostname.bind.", "authors.bind.", "id.server.", "version.server."}
@@ -56,25 +58,11 @@ func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed 
 	return nil, true
 }
 
-// relayQueries relays a TCP connection to port 53, and passes on the end of each direction by itself.
+// relayQueries relays a TCP connection to port 53.
 func (g *Gateway) relayQueries(f *flow, guest guestConn, remote mediate.Conn) error {
 	defer context.AfterFunc(f.ctx, guest.Abort)()
 	filter := &queryFilter{gateway: g, flow: f, guest: guest}
-	var both errgroup.Group
-	relay := func(dst halfCloser, src io.Reader) {
-		both.Go(func() error {
-			_, err := io.Copy(dst, src)
-			if err != nil {
-				remote.Abort()
-				guest.Abort()
-			}
-			_ = dst.CloseWrite() // A peer that has gone makes this fail, and the other direction will say so.
-			return err
-		})
-	}
-	relay(remote, filter)
-	relay(filter, remote)
-	return both.Wait()
+	return splice(guest, remote, filter, remote)
 }
 
 type halfCloser interface {

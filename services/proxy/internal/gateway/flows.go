@@ -54,6 +54,8 @@ func keyOf(p packet.IP) flowKey {
 type flow struct {
 	attempt
 	key     flowKey
+	kind    policy.Protocol
+	place   policy.Place
 	first   packet.IP
 	channel policy.Channel
 	version uint32
@@ -81,7 +83,7 @@ type flow struct {
 }
 
 func (f *flow) judgeAgain(current *policy.Engagement) policy.Decision {
-	asked := f.asked(protocolOf(f.first))
+	asked := f.asked(f.kind)
 	if f.quic.Load() {
 		asked.Content, asked.Why = policy.QUIC, "it is QUIC"
 	}
@@ -94,7 +96,7 @@ type flowTable struct {
 	byKey       map[flowKey]*flow
 	probes      list.List // Of *flow, the least recently active first.
 	connections int
-	// displaced are connections that have given up their keys, and have not ended yet.
+	// displaced are connections that have given up their keys, or never had one, and have not ended yet.
 	displaced []*flow
 }
 
@@ -112,7 +114,7 @@ func (t *flowTable) add(ctx context.Context, p packet.IP, a attempt) (*flow, err
 		oldest.cancel(errSilent)
 		t.unlist(oldest)
 	}
-	f := &flow{attempt: a, key: keyOf(p), first: p.Header(), active: now}
+	f := &flow{attempt: a, key: keyOf(p), kind: protocolOf(p), first: p.Header(), active: now}
 	if p.Protocol == packet.TCP {
 		f.handshake = make(chan *tcp.ForwarderRequest)
 	}

@@ -1,7 +1,7 @@
 // Package gateway is one VM's whole network. It reads every frame that the guest sends, and
 // forwards none: a flow that policy allows is made afresh from the host's own sockets. So what can
 // leave is a TCP connection, a UDP datagram or an ICMP query to an address that was judged, and a
-// DNS query for a name that was.
+// DNS query for a name that was. What is for a virtual address goes through a tunnel instead.
 //
 // Start reading at Gateway.receive, then Gateway.admit. A Gateway is safe for concurrent use.
 package gateway
@@ -24,13 +24,15 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 // Upstream is what all the gateways on a host share.
 type Upstream struct {
-	Resolver *upstream.Resolver
-	Pinger   *upstream.Pinger
+	Resolver    *upstream.Resolver
+	Pinger      *upstream.Pinger
+	Switchboard *switchboard.Switchboard
 }
 
 // A Gateway serves one VM.
@@ -47,6 +49,7 @@ type Gateway struct {
 	flows     flowTable
 	quic      quicEndpoints
 	backlog   backlog
+	inbound   inbound
 	lookups   chan struct{} // A semaphore.
 	rebinding singleflight.Group
 	// lateReplies is nil unless the link is captured.
@@ -65,7 +68,7 @@ type Gateway struct {
 // Start serves the guest behind a packet socket, and takes over its files. The socket is the guest's
 // identity: nothing that the guest says changes whose traffic it is.
 func Start(files handoff.Files, who *meshv1.Attachment, e mediate.Engagement, up Upstream) (*Gateway, error) {
-	g := &Gateway{upstream: up, engagement: e, lookups: make(chan struct{}, maxLookups)}
+	g := &Gateway{upstream: up, engagement: e.As(OriginOf(who)), lookups: make(chan struct{}, maxLookups)}
 	err := g.bindings.load(files.Bindings)
 	if err == nil {
 		g.link, err = newLink(files.Socket)
@@ -77,22 +80,28 @@ func Start(files handoff.Files, who *meshv1.Attachment, e mediate.Engagement, up
 		files.Close()
 		return nil, err
 	}
-	g.Recorder = newRecorder(who, e, g.link.overruns)
-	g.ctx, g.stop = context.WithCancel(context.Background())
-	g.mediator = mediate.NewSandbox(e, who)
-	g.mediator.Resolve, g.mediator.Stopped = g.resolveListed, g.recordStopped
-	g.mediator.Shed = func(f policy.Flow, why error) {
-		g.recordShed(attempt{protocol: "tcp", addr: f.Addr, port: f.Port, via: f.Via}, why)
-	}
+	g.begin(who, g.link.overruns)
 	if who.GetCapture() {
 		g.link.capture = newCapture(g.ctx, g.Recorder)
 		g.mediator.KeyLog = g.link.capture
 		g.lateReplies = make(chan func(), maxLateReplies)
 		g.workers.Go(g.deliverLate)
 	}
-	g.workers.Go(g.rejudge)
 	g.reader.Go(func() { g.link.read(g.receive) })
 	return g, nil
+}
+
+// begin sets up all that does not deal in frames.
+func (g *Gateway) begin(who *meshv1.Attachment, overruns func() uint64) {
+	g.Recorder = newRecorder(who, g.engagement, overruns)
+	g.ctx, g.stop = context.WithCancel(context.Background())
+	g.mediator = mediate.NewSandbox(g.engagement, who)
+	g.mediator.Resolve, g.mediator.Stopped, g.mediator.Serving = g.resolveListed, g.recordStopped, g.serving.now
+	g.mediator.Line = g.upstream.Switchboard.Line(who)
+	g.mediator.Shed = func(f policy.Flow, why error) {
+		g.recordShed(attempt{protocol: "tcp", addr: f.Addr, port: f.Port, via: f.Via}, why)
+	}
+	g.workers.Go(g.rejudge)
 }
 
 // Close cuts every flow, and records what is left to record.
@@ -102,6 +111,7 @@ func (g *Gateway) Close() {
 	g.reader.Wait()
 	g.stack.Close()
 	g.workers.Wait()
+	g.mediator.Line.Close()
 	g.stack.Destroy()
 	g.bindings.journal.Close()
 	g.Flush()
@@ -112,7 +122,10 @@ func (g *Gateway) Flush() {
 	if current := g.engagement.Policy(); g.judged.Load() != current {
 		g.cutDisallowed(current)
 	}
-	g.link.capture.flush()
+	g.mediator.Line.Forget()
+	if g.link != nil {
+		g.link.capture.flush()
+	}
 	g.Recorder.Flush()
 }
 
@@ -174,6 +187,9 @@ func (g *Gateway) refuse(a attempt, reason string) {
 // discard drops a packet that would not be relayed even in scope, and reports whether it was. If not,
 // it is still a denial.
 func (g *Gateway) discard(a attempt, protocol policy.Protocol) (inScope bool) {
+	if g.who.GetReplica() != "" && guestnet.Virtual.Contains(a.addr) {
+		return true // The late end of something that it was serving.
+	}
 	a, _ = g.named(a)
 	current := g.engagement.Policy()
 	d := a.judge(current, protocol)
@@ -193,10 +209,11 @@ func (g *Gateway) route(p packet.IP) {
 		return
 	}
 	_, port := p.Ports()
-	toResolver := port == dnsPort && isGateway(p.Dst)
+	toResolver := isResolver(p.Dst, port)
 	switch protocol := protocolOf(p); {
 	case protocol == policy.TCP:
 		g.routeTCP(p, toResolver)
+	case g.inbound.take(p):
 	case protocol == policy.UDP && toResolver:
 		g.resolveUDP(p)
 	case protocol == policy.UDP:
@@ -229,6 +246,9 @@ func (g *Gateway) admit(p packet.IP, open func(*flow)) {
 	var full error
 	if decision.Allowed() {
 		f, full = g.flows.add(g.ctx, p, a)
+	}
+	if f != nil {
+		f.place = current.PlaceOf(a.asked(f.kind))
 	}
 	g.flows.mu.Unlock()
 
@@ -268,7 +288,7 @@ func (g *Gateway) rejudge() {
 
 func (g *Gateway) cutDisallowed(current *policy.Engagement) {
 	for _, f := range g.flows.all() {
-		if isGateway(f.addr) {
+		if isResolver(f.addr, f.port) {
 			continue // Each query is judged by itself.
 		}
 		d := f.judgeAgain(current)

@@ -25,6 +25,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
@@ -122,7 +123,7 @@ func TestPromise04AnOldAnswerIsAskedForAgain(t *testing.T) {
 	// A resolver with no servers cannot confirm anything.
 	journal, err := os.Create(t.TempDir() + "/bindings")
 	testenv.Check(t, err)
-	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, mediate.Engagement{Standing: e}, Upstream{Resolver: &upstream.Resolver{}})
+	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, mediate.Engagement{Standing: e}, Upstream{Resolver: &upstream.Resolver{}, Switchboard: &switchboard.Switchboard{}})
 	testenv.Check(t, err)
 	defer g.Close()
 

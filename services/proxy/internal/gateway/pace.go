@@ -101,7 +101,7 @@ type outlet struct {
 }
 
 func (o *outlet) budgets() []policy.Budget {
-	return o.gateway.engagement.Policy().Budgets(o.flow.channel, o.flow.asked(protocolOf(o.flow.first)))
+	return o.gateway.engagement.Policy().Budgets(o.flow.channel, o.flow.asked(o.flow.kind))
 }
 
 // offer takes a packet with size bytes of data, and never waits.

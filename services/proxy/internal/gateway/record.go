@@ -17,6 +17,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
@@ -42,6 +43,8 @@ type attempt struct {
 	names, aliases []scope.Name
 	// via is the name that addr stands for, if it is synthetic.
 	via scope.Name
+	// serving is as in an event.
+	serving []string
 }
 
 // asked is the attempt as policy is asked about it now.
@@ -80,6 +83,9 @@ func (a attempt) host() string {
 	if !a.addr.IsValid() {
 		return a.protocol
 	}
+	if guestnet.Virtual.Contains(a.addr) && len(a.names) > 0 {
+		return string(a.names[0])
+	}
 	return a.addr.String()
 }
 
@@ -95,7 +101,7 @@ func (a attempt) event(kind string) *firebreakv1.Event {
 	for _, name := range a.names {
 		detail.Names = append(detail.Names, string(name))
 	}
-	return &firebreakv1.Event{Kind: kind, Destination: a.destination(), Detail: &firebreakv1.Event_Flow{Flow: detail}}
+	return &firebreakv1.Event{Kind: kind, Destination: a.destination(), Serving: a.serving, Detail: &firebreakv1.Event_Flow{Flow: detail}}
 }
 
 // An outcome is how an allowed flow ended.
@@ -119,6 +125,7 @@ type Recorder struct {
 	log mediate.Standing
 	// overruns counts frames that were lost before they could be read.
 	overruns func() uint64
+	serving  serving
 
 	mu       sync.Mutex
 	bursts   map[burstKey]*burst
@@ -162,7 +169,7 @@ func (r *Recorder) recordShed(a attempt, why error) {
 }
 
 func (r *Recorder) recordQuery(kind string, name scope.Name, detail *firebreakv1.DNSDetail, d policy.Decision, version uint32) {
-	e := &firebreakv1.Event{Kind: kind, Destination: string(name), Detail: &firebreakv1.Event_Dns{Dns: detail}}
+	e := &firebreakv1.Event{Kind: kind, Destination: string(name), Serving: r.serving.now(), Detail: &firebreakv1.Event_Dns{Dns: detail}}
 	r.record(judged(e, d, version), string(name), fmt.Sprint(detail.GetType(), detail.GetServer(), detail.GetRcode(), detail.GetAnswers()), 0)
 }
 
@@ -194,7 +201,7 @@ func (r *Recorder) recordStall(why error) {
 }
 
 func (r *Recorder) emit(e *firebreakv1.Event) {
-	e.Sandbox, e.Branch = r.who.GetSandbox(), r.who.GetBranch()
+	e.Sandbox, e.Branch, e.Replica = r.who.GetSandbox(), r.who.GetBranch(), r.who.GetReplica()
 	r.log.Append(e)
 }
 
@@ -224,6 +231,11 @@ func (r *Recorder) record(e *firebreakv1.Event, host, detail string, port uint16
 	default:
 		b.summary.Count++
 		b.summary.Destination, b.ports = host, append(b.ports, port)
+		for _, id := range e.GetServing() {
+			if ids := b.summary.GetServing(); len(ids) < maxServing && !slices.Contains(ids, id) {
+				b.summary.Serving = append(slices.Clip(ids), id)
+			}
+		}
 		if flow := b.summary.GetFlow(); flow != nil {
 			flow.BytesSent += e.GetFlow().GetBytesSent()
 			flow.BytesReceived += e.GetFlow().GetBytesReceived()

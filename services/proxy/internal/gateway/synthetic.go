@@ -63,6 +63,11 @@ func (b *bindings) synthesise(name scope.Name) (addr netip.Addr) {
 
 // named adds the names by which the guest came to an attempt's address. stale are those that need asking again.
 func (g *Gateway) named(a attempt) (_ attempt, stale []scope.Name) {
+	a.serving = g.serving.now()
+	if place := g.engagement.Policy().PlaceAt(a.addr); place.Kind != policy.Outside {
+		a.names = place.Names[:1] // So that its flows end if the address passes to another.
+		return a, nil
+	}
 	a.names, a.aliases, stale = g.bindings.lookup(a.addr, time.Now())
 	if guestnet.Synthetic.Contains(a.addr) && len(a.names) > 0 {
 		a.via, a.names, stale = a.names[len(a.names)-1], nil, nil

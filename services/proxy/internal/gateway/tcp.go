@@ -21,8 +21,8 @@ import (
 
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 const (
@@ -97,18 +97,18 @@ func streamKey(id stack.TransportEndpointID) flowKey {
 // to a connection that has gone, whose owner should learn so.
 func (g *Gateway) ignoreStray(id stack.TransportEndpointID, segment *stack.PacketBuffer) bool {
 	dst := streamKey(id).dst
-	if isGateway(dst.Addr()) && dst.Port() == dnsPort {
+	if isResolver(dst.Addr(), dst.Port()) {
 		return true
 	}
 	return !g.discard(attempt{protocol: "tcp", addr: dst.Addr(), port: dst.Port()}, policy.TCP) || segment.Data().Size() == 0
 }
 
-// serveTCP dials a target first, and then tells the guest what happened: accept, reset, an ICMP error or
+// serveTCP dials a target or a replica first, and then tells the guest what happened: accept, reset, an ICMP error or
 // silence. On any other channel it takes a request to decide, so nothing is dialled yet.
 func (g *Gateway) serveTCP(f *flow) outcome {
-	session := g.mediator.Open(f.ctx, f.asked(policy.TCP), f.channel, &f.sent, &f.received)
-	var remote *net.TCPConn
-	if f.channel == policy.ChannelTarget {
+	session := g.open(f)
+	var remote mediate.Conn
+	if session.Direct() {
 		if err := awaitDial(f, session); errors.Is(err, errProbes) || errors.Is(err, errStaleProbe) {
 			return g.failed(f, f.first, err)
 		} else if err != nil {
@@ -123,7 +123,7 @@ func (g *Gateway) serveTCP(f *flow) outcome {
 	guest, err := g.accept(f)
 	if err != nil {
 		if remote != nil {
-			_ = remote.SetLinger(0)
+			remote.Abort()
 		}
 		if errors.Is(err, errHalfOpen) {
 			return halfOpen
@@ -132,11 +132,20 @@ func (g *Gateway) serveTCP(f *flow) outcome {
 	}
 	defer guest.Close()
 	f.session.Store(session)
-	if f.port == dnsPort && remote != nil {
+	if f.mayResolve() && remote != nil {
 		err = g.relayQueries(f, guest, session.Wire(remote))
 	} else {
 		err = session.Serve(guest, remote)
 	}
+	return outcomeOf(err)
+}
+
+func (g *Gateway) open(f *flow) *mediate.Session {
+	return g.mediator.Open(f.ctx, f.asked(policy.TCP), f.channel, f.place, &f.sent, &f.received)
+}
+
+// outcomeOf takes what ended a connection.
+func outcomeOf(err error) outcome {
 	switch {
 	case errors.Is(err, errCut):
 		return cut
@@ -147,14 +156,20 @@ func (g *Gateway) serveTCP(f *flow) outcome {
 }
 
 // dial returns a connection to a target, or else how the flow has ended.
-func (g *Gateway) dial(f *flow) (*net.TCPConn, outcome) {
+func (g *Gateway) dial(f *flow) (mediate.Conn, outcome) {
 	dialling, cancel := context.WithTimeout(f.ctx, dialTimeout)
 	defer cancel()
-	remote, err := upstream.DialTCP(dialling, f.key.dst)
+	var remote mediate.Conn
+	var err error
+	if f.place.Kind == policy.Outside {
+		remote, err = mediate.DialTCP(dialling, f.key.dst)
+	} else {
+		remote, err = g.dialReplica(dialling, f, policy.TCP)
+	}
 	switch {
 	case err == nil:
 		return remote, closed
-	case errors.Is(err, unix.ECONNREFUSED):
+	case errors.Is(err, errRefused):
 		g.flows.remove(f) // Before the guest can try again.
 		g.link.send(f.first.Reset())
 		return nil, refused
@@ -182,6 +197,13 @@ func (c guestConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: guestnet.Gues
 // Abort resets it.
 func (c guestConn) Abort() { c.endpoint.Abort() }
 
+func (c guestConn) shrink() {
+	c.endpoint.SocketOptions().SetSendBufferSize(smallBuffer, true)
+	c.endpoint.SocketOptions().SetReceiveBufferSize(smallBuffer, true)
+}
+
+const errRefused = unix.ECONNREFUSED
+
 var errHalfOpen = errors.New("the guest did not finish its handshake")
 
 // accept lets the stack answer the flow's SYN.
@@ -205,11 +227,11 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 	if failed != nil {
 		return guestConn{}, errHalfOpen
 	}
+	guest := guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}
 	if connections > roomyConnections {
-		endpoint.SocketOptions().SetSendBufferSize(smallBuffer, true)
-		endpoint.SocketOptions().SetReceiveBufferSize(smallBuffer, true)
+		guest.shrink()
 	}
-	return guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}, nil
+	return guest, nil
 }
 
 // passHandshake runs on a goroutine of the stack's.

@@ -39,6 +39,8 @@ type exchange struct {
 	keys        *vault.Keys
 	credentials []string
 	committed   bool
+	// served tells a replica's proxy that it is over.
+	served func()
 
 	sent, sentTrailer, received tape
 	// These belong to whoever relays the response.
@@ -53,7 +55,8 @@ type exchange struct {
 }
 
 func (s *Session) newExchange(req *http1.Request, cut func(error)) *exchange {
-	x := &exchange{id: ids.New("x"), started: time.Now(), request: req}
+	x := &exchange{id: ids.New("x"), started: time.Now(), request: req, served: func() {}}
+	x.serving = s.sandbox.Serving()
 	x.flow, x.cost, x.cut, x.body.total = s.flow, 1, cut, &s.sandbox.gathered
 	x.flow.Content, x.flow.Request = policy.HTTP, req
 	if req.Length == 0 {
@@ -91,7 +94,7 @@ func (x *exchange) content() []byte {
 func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 	// A form can override its method, which matters unless whatever mutates may pass.
 	current := s.sandbox.Policy()
-	terms, isForm := current.Channels[s.channel], policy.IsForm(x.request)
+	terms, isForm := current.TermsFor(s.channel, s.endpoint), policy.IsForm(x.request)
 	if terms.NeedsBody() || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0)) {
 		err = x.gather(maxShown)
 	}
@@ -125,7 +128,8 @@ func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.
 	if err := s.aim(&x.passage, l.addr, l.aliases); err != nil {
 		return out, err
 	}
-	out.Request = x.request
+	x.served()
+	x.served, out.Request = l.announce(x.id), x.request
 	if name, value, ok := strings.Cut(s.sandbox.Policy().Channels[s.channel].Header, ": "); ok {
 		marked := *x.request
 		marked.Fields = marked.Fields.With(name, value)
@@ -248,6 +252,7 @@ func (s *Session) finish(x *exchange) {
 		s.sandbox.Desk.Report(x.answer.Hold, x.status, slices.Concat([]byte(x.head), x.received.proto("").GetData()), detail.GetFailure())
 	}
 	s.sandbox.AppendPaced(s.lifetime, e)
+	x.served()
 }
 
 // exchangeEvent describes a request as the guest sent it, less any secret that the guest had learnt.

@@ -51,6 +51,9 @@ func (s *Session) pinned(v *server) bool {
 }
 
 func (s *Session) peer(f policy.Flow, v *server) vault.Peer {
+	if !s.sandbox.Policy().Entrusts(f) {
+		return vault.Peer{} // To which nothing is bound.
+	}
 	return vault.Peer{Identity: s.sandbox.Who.GetIdentity(), Host: f.Peer(), Port: f.Port, TLS: f.TLS, Verified: s.verified(v)}
 }
 
@@ -62,7 +65,7 @@ func (s *Session) greet(ctx context.Context, l *link, o *offer) (*link, error) {
 		InsecureSkipVerify: true, // VerifyConnection does it, since a target's bad certificate is only noted.
 		VerifyConnection: func(state tls.ConnectionState) error {
 			v.examine(state, s.sandbox.Roots)
-			if s.channel != policy.ChannelTarget && !s.verified(v) {
+			if !s.Direct() && !s.verified(v) {
 				return denial("the server's certificate cannot be verified: " + v.problem.Error())
 			}
 			return nil
@@ -73,7 +76,7 @@ func (s *Session) greet(ctx context.Context, l *link, o *offer) (*link, error) {
 			return cmp.Or(v.shown, &tls.Certificate{}), err
 		},
 	}
-	if s.channel == policy.ChannelTarget {
+	if s.Direct() {
 		config.MinVersion, config.MaxVersion, config.CipherSuites = tls.VersionTLS10, min(o.maxVersion, tls.VersionTLS13), everySuite
 	}
 	// Only the server is timed, since a rate limit may keep our own bytes waiting for long.
@@ -89,7 +92,7 @@ func (s *Session) greet(ctx context.Context, l *link, o *offer) (*link, error) {
 		return nil, fmt.Errorf("the TLS handshake with %s: %w", s.destination(), cause(err))
 	}
 	greeted := newLink(secured{conn, l.conn})
-	greeted.server = v
+	greeted.server, greeted.replica = v, l.replica
 	return greeted, nil
 }
 

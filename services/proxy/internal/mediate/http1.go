@@ -109,6 +109,7 @@ func (s *Session) sendRequest(x *exchange) (more bool, err error) {
 	if x.request.WebSocket {
 		if <-x.answered; x.upgraded {
 			s.stream.begin(&x.passage, "websocket")
+			s.link.announce(s.stream.id)
 			return false, s.relayGuest()
 		}
 	}

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
-	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/hello"
 )
 
@@ -55,7 +54,7 @@ func (s *Session) identify() (kind, error) {
 			return k, nil
 		}
 		limit := patience
-		if s.channel != policy.ChannelTarget {
+		if !s.lenient() {
 			limit = slowPatience // Nothing but HTTP will pass.
 		}
 		if err := s.fillWithin(limit); isTimeout(err) || errors.Is(err, io.EOF) {

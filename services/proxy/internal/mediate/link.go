@@ -13,7 +13,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 )
 
 const (
@@ -32,6 +32,8 @@ type link struct {
 	aliases []scope.Name
 	// server is nil without TLS.
 	server *server
+	// replica is the tunnel under it, if it leads to one.
+	replica *switchboard.Conn
 
 	// known is closed once the guest's first bytes have been identified, and done when the listener has ended.
 	known, done chan struct{}
@@ -43,6 +45,8 @@ type link struct {
 	next *exchange
 	// sealed means that the server's bytes are encrypted for the guest.
 	sealed bool
+	// opaque means that a stream which is not HTTP has been let through.
+	opaque bool
 }
 
 type linkState uint8
@@ -61,6 +65,15 @@ const (
 
 func newLink(conn Conn) *link {
 	return &link{conn: conn, in: http1.NewReader(conn), known: make(chan struct{})}
+}
+
+// linkTo takes over a connection to the session's endpoint.
+func (s *Session) linkTo(remote Conn) *link {
+	l := newLink(s.Wire(remote))
+	if s.place.Kind == policy.AtReplica {
+		l.replica, _ = remote.(*switchboard.Conn)
+	}
+	return l
 }
 
 // move changes the state if it is from, and returns what it is then.
@@ -196,7 +209,7 @@ func opensHTTP2(start []byte) bool {
 func (s *Session) connect(ctx context.Context, p *passage) (l *link, err error) {
 	addrs := []netip.Addr{s.endpoint.Addr}
 	var aliases []scope.Name
-	if s.endpoint.Via != "" {
+	if s.resolves() {
 		if addrs, aliases, err = s.sandbox.Resolve(ctx, s.endpoint.Via); err != nil {
 			return nil, fmt.Errorf("resolving %s: %w", s.endpoint.Via, err)
 		}
@@ -204,7 +217,7 @@ func (s *Session) connect(ctx context.Context, p *passage) (l *link, err error) 
 	var failures []error
 	for _, addr := range addrs {
 		if err = s.aim(p, addr, aliases); err == nil {
-			l, err = s.dial(ctx, addr)
+			l, err = s.dial(ctx, p, addr)
 		}
 		if err == nil {
 			l.addr, l.aliases = addr, aliases
@@ -216,9 +229,12 @@ func (s *Session) connect(ctx context.Context, p *passage) (l *link, err error) 
 	return nil, failures[0]
 }
 
+// resolves reports whether it goes to a name that the host's resolver must be asked for.
+func (s *Session) resolves() bool { return s.endpoint.Via != "" && s.place.Kind == policy.Outside }
+
 // aim judges a passage to another channel's name again, with the address that it would go to.
 func (s *Session) aim(p *passage, addr netip.Addr, aliases []scope.Name) error {
-	if s.endpoint.Via == "" {
+	if !s.resolves() {
 		return nil
 	}
 	f := p.flow
@@ -245,19 +261,25 @@ func (s *Session) AwaitDial(ctx context.Context) error {
 	return nil
 }
 
-func (s *Session) dial(ctx context.Context, addr netip.Addr) (*link, error) {
+func (s *Session) dial(ctx context.Context, p *passage, addr netip.Addr) (*link, error) {
 	if err := s.AwaitDial(ctx); err != nil {
 		return nil, err
 	}
 	dialling, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	remote, err := upstream.DialTCP(dialling, netip.AddrPortFrom(addr, s.endpoint.Port))
+	var remote Conn
+	var err error
+	if s.place.Kind == policy.Outside {
+		remote, err = DialTCP(dialling, netip.AddrPortFrom(addr, s.endpoint.Port))
+	} else {
+		remote, err = s.reach(dialling, p)
+	}
 	if err != nil {
 		// The error's own text would give the guest the host's address.
 		return nil, fmt.Errorf("connecting to %s: %w", s.destination(), cause(err))
 	}
-	l := newLink(s.Wire(remote))
-	if s.offer == nil {
+	l := s.linkTo(remote)
+	if s.offer == nil || s.place.IsListeners() { // Its tunnel has TLS already.
 		return l, nil
 	}
 	if l, err = s.greet(ctx, l, s.offer); err == nil && (l.server.protocol == protocolHTTP2) != (s.offer.protocol == protocolHTTP2) {

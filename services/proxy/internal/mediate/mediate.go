@@ -28,6 +28,7 @@ import (
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
 
@@ -71,6 +72,9 @@ type Sandbox struct {
 	Stopped func(destination, reason string)
 	// Shed records that a limit kept something for an endpoint from being judged.
 	Shed func(policy.Flow, error)
+	// Line leads to virtual addresses, and Serving returns what a replica is serving, as for an event.
+	Line    *switchboard.Line
+	Serving func() []string
 	// KeyLog, if set, gets the secrets of the TLS between the guest and the proxy.
 	KeyLog io.Writer
 
@@ -100,6 +104,7 @@ type Session struct {
 
 	sandbox *Sandbox
 	channel policy.Channel
+	place   policy.Place
 	// endpoint is where it goes. flow is that with what has been seen of its TLS.
 	endpoint, flow policy.Flow
 
@@ -134,19 +139,19 @@ var ErrCut = errors.New("policy no longer allows it")
 
 // Open returns the session of a flow that policy has allowed by its address and port. Ending ctx
 // resets its connections to servers.
-func (b *Sandbox) Open(ctx context.Context, f policy.Flow, channel policy.Channel, sent, received *atomic.Uint64) *Session {
-	s := &Session{Sent: sent, Received: received, sandbox: b, channel: channel, endpoint: f, flow: f, lifetime: ctx, passing: map[*passage]struct{}{}}
+func (b *Sandbox) Open(ctx context.Context, f policy.Flow, channel policy.Channel, place policy.Place, sent, received *atomic.Uint64) *Session {
+	s := &Session{Sent: sent, Received: received, sandbox: b, channel: channel, place: place, endpoint: f, flow: f, lifetime: ctx, passing: map[*passage]struct{}{}}
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	return s
 }
 
 // Serve relays the session, and returns nil if both sides ended it in good order. remote is the
-// connection to a target. Other channels have none yet, since it takes a request to decide.
-func (s *Session) Serve(guest Conn, remote *net.TCPConn) error {
+// connection of one that is Direct. Others have none yet, since it takes a request to decide.
+func (s *Session) Serve(guest Conn, remote Conn) error {
 	s.guest, s.in = guest, http1.NewReader(guest)
 	stop := context.AfterFunc(s.ctx, guest.Abort)
 	if remote != nil {
-		s.link = newLink(s.Wire(remote))
+		s.link = s.linkTo(remote)
 	}
 	if err := s.serve(); err != nil {
 		s.cancel(err)
@@ -174,6 +179,9 @@ func (s *Session) serve() error {
 	}
 	if s.link != nil {
 		s.listen(s.link) // The server may speak first.
+	}
+	if s.awaitsGreeting() {
+		return s.serveGreeted()
 	}
 	kind, err := s.identify()
 	switch {
@@ -216,8 +224,9 @@ func (s *Session) brokered() bool {
 
 // scrubber returns what the answers pass through. Call done after the last of them.
 func (s *Session) scrubber() (scrubber *scrub.Scrubber, done func(), err error) {
-	// No secret has gone to any other host, whose downloads must keep their encoding.
-	if s.channel != policy.ChannelTarget && !s.brokered() {
+	// No secret has gone to any other host, whose downloads must keep their encoding. But a target can
+	// pass one on, to the listener and from there to the board.
+	if s.channel != policy.ChannelTarget && s.place.Kind != policy.AtListener && s.place.Kind != policy.AtBoard && !s.brokered() {
 		return nil, func() {}, nil
 	}
 	s.unscrubbed.Add(1)

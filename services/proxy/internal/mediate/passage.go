@@ -22,6 +22,8 @@ type passage struct {
 	cost uint64
 	// cut ends it.
 	cut func(error)
+	// serving is as in an event, from when it began.
+	serving []string
 
 	decision policy.Decision
 	version  uint32
@@ -74,6 +76,9 @@ var errReconsider = errors.New("the engagement has changed")
 func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, error)) error {
 	for s.sandbox.Flowing(ctx) {
 		current := s.sandbox.Policy()
+		if s.moved(current) {
+			return s.unsent(ErrCut)
+		}
 		if p.judge(current) == policy.Hold {
 			if subject := policy.SubjectOf(p.flow, p.decision); subject.Group() != p.cleared {
 				if err := s.ask(ctx, p, subject, show); err != nil && !errors.Is(err, errReconsider) {
@@ -136,7 +141,7 @@ func (s *Session) ask(ctx context.Context, p *passage, subject policy.Subject, s
 
 	subject.Method, subject.Path, reason = keys.Scrubber().String(subject.Method), keys.Scrubber().String(subject.Path), keys.Scrubber().String(reason)
 	answer, err := s.sandbox.Desk.Wait(waiting, desk.Question{
-		Who: s.sandbox.Who, Version: p.version, Subject: subject, Reason: reason, Cost: p.cost,
+		Who: s.sandbox.Who, Version: p.version, Subject: subject, Reason: reason, Cost: p.cost, Serving: p.serving,
 		Shown: keys.Scrubber().Bytes(shown.bytes), Partial: shown.partial, Gone: shown.gone,
 		Abandoned: func(hold string) { s.tell(p, "held as "+hold+": "+reason) },
 	})
@@ -177,7 +182,7 @@ func (s *Session) watchPolicy(ctx context.Context, f policy.Flow, group string, 
 
 // Rejudge cuts what is passing, if a policy would not have let it.
 func (s *Session) Rejudge(current *policy.Engagement) {
-	if s.unscrubbed.Load() > 0 && len(current.Brokered.Rules()) > 0 {
+	if s.moved(current) || (s.unscrubbed.Load() > 0 && len(current.Brokered.Rules()) > 0) {
 		s.cancel(ErrCut)
 	}
 	s.mu.Lock()
@@ -201,7 +206,9 @@ func (s *Session) budgets() []policy.Budget { return s.sandbox.Policy().Budgets(
 
 func (s *Session) destination() string {
 	host := string(s.endpoint.Via)
-	if host == "" {
+	if s.place.Kind != policy.Outside {
+		host = string(s.place.Names[0])
+	} else if host == "" {
 		host = s.endpoint.Addr.String()
 	}
 	return net.JoinHostPort(host, strconv.Itoa(int(s.endpoint.Port)))
@@ -227,6 +234,7 @@ func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Eve
 	e := &firebreakv1.Event{
 		Kind: kind, Sandbox: s.sandbox.Who.GetSandbox(), Branch: s.sandbox.Who.GetBranch(), Destination: s.destination(), Count: 1,
 		Verdict: string(policy.Allow), Channel: string(s.channel), Reason: text(p.decision.Reason), PolicyVersion: p.version,
+		Replica: s.sandbox.Who.GetReplica(), Serving: p.serving,
 	}
 	if failure == nil {
 		return e

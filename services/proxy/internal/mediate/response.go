@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
-	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 )
 
@@ -51,7 +50,7 @@ func (s *Session) relayResponse(l *link, guest Conn, x *exchange) (framed bool, 
 	_, unreadable := errors.AsType[http1.Ambiguous](err)
 	switch {
 	case err == nil:
-	case s.channel != policy.ChannelTarget || s.exhausted.Load() != nil || (unreadable && s.entrusted.Load()):
+	case !s.lenient() || s.exhausted.Load() != nil || (unreadable && s.entrusted.Load()):
 		return refuse(fmt.Errorf("%s gave no response: %w", s.destination(), cause(err)))
 	case unreadable:
 		x.failure = err
@@ -76,7 +75,7 @@ func (s *Session) relayResponse(l *link, guest Conn, x *exchange) (framed bool, 
 	} else if length, err = s.relayScrubbed(client, x, response, body, scrubber); errors.Is(err, errEncoding) {
 		return refuse(err)
 	}
-	if _, malformed := errors.AsType[http1.Ambiguous](err); malformed && s.channel == policy.ChannelTarget {
+	if _, malformed := errors.AsType[http1.Ambiguous](err); malformed && s.lenient() {
 		x.failure = err
 		return false, nil
 	}

@@ -55,7 +55,7 @@ func (s *Session) pass(f policy.Flow, piece []byte) error {
 	if f.Content == policy.Raw { // Its Bytes start with the end of the piece before.
 		requests = http1.RequestLines(f.Bytes) - http1.RequestLines(f.Bytes[:len(f.Bytes)-len(piece)])
 	}
-	p := &passage{flow: f, cost: uint64(max(1, requests)), cut: s.cancel}
+	p := &passage{flow: f, cost: uint64(max(1, requests)), cut: s.cancel, serving: s.sandbox.Serving()}
 	s.stream.begin(p, contentNames[f.Content])
 	err := s.clear(s.ctx, p, func() (showing, error) {
 		if before == nil { // Later, the server's own bytes may be on their way.
@@ -82,7 +82,11 @@ func (s *Session) pass(f policy.Flow, piece []byte) error {
 		s.stream.refused = piece
 		return err
 	}
+	if before == nil {
+		s.link.announce(s.stream.id) // It is over when its link is.
+	}
 	s.link.mu.Lock()
+	s.link.opaque = s.link.opaque || f.Content == policy.Opaque
 	s.link.sealed = contentNames[f.Content] == "tls" && s.offer == nil
 	s.link.mu.Unlock()
 	s.listen(s.link)
@@ -130,7 +134,7 @@ func (s *Session) serveOpaque(k kind) error {
 	f := s.flow
 	f.Content = policy.Opaque
 	var seen []byte // All so far while k is undecided, and then its end.
-	for first := true; ; first = false {
+	for first := s.stream.passage == nil; ; first = false {
 		if err := s.in.Await(); err != nil {
 			return s.guestEnded(err)
 		}
@@ -154,7 +158,7 @@ func (s *Session) serveOpaque(k kind) error {
 			err = s.send(s.in.Take(len(s.in.Buffered())))
 		}
 		if err != nil {
-			return s.streamFailed(err, s.channel != policy.ChannelTarget)
+			return s.streamFailed(err, first && !s.lenient())
 		}
 	}
 }
@@ -209,7 +213,10 @@ func (s *Session) streamFailed(err error, speaksHTTP bool) error {
 
 // relayUnframed relays the rest of the server's bytes.
 func (s *Session) relayUnframed(l *link, guest Conn, webSocket, sealed bool) error {
-	if (s.channel != policy.ChannelTarget || s.entrusted.Load()) && !webSocket {
+	l.mu.Lock()
+	anyForm := s.lenient() || l.opaque
+	l.mu.Unlock()
+	if (!anyForm || s.entrusted.Load()) && !webSocket {
 		return nil // They answer no request, or could hide a secret in an encoding.
 	}
 	var src io.Reader = l.in

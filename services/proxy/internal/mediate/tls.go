@@ -38,7 +38,7 @@ func (s *Session) serveTLS() error {
 		h, size, err = hello.Parse(s.in.Buffered())
 	}
 	s.flow.TLS, s.flow.SNI, s.flow.ECH = true, h.ServerName, h.ECH
-	isTarget := s.channel == policy.ChannelTarget
+	isTarget := s.Direct()
 	switch {
 	case isTarget && s.sandbox.Policy().PassesThrough(s.flow):
 		s.flow.ECH = h.ECH || err != nil // Either may hide a name.
@@ -120,7 +120,7 @@ func (s *Session) hostOf(o *offer) string {
 }
 
 func (s *Session) tlsEvent(failure error) *firebreakv1.Event {
-	p := &passage{version: s.sandbox.Policy().Version}
+	p := &passage{version: s.sandbox.Policy().Version, serving: s.sandbox.Serving()}
 	p.told.Store(true) // The request that it stops tells.
 	return s.event("tls", p, failure)
 }

@@ -6,12 +6,14 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 // pacedWrite keeps a limit on packets smooth.
@@ -20,8 +22,7 @@ const pacedWrite = 4 * meter.Segment
 // A wire is a connection to a server. Every byte to or from one passes here, so this is where stalls,
 // rates and caps take hold.
 type wire struct {
-	net.Conn
-	tcp     *net.TCPConn
+	Conn
 	session *Session
 	unwatch func() bool
 	// stopped means that a cap has refused one of its writes.
@@ -29,14 +30,14 @@ type wire struct {
 }
 
 // Wire takes over a connection to the session's endpoint.
-func (s *Session) Wire(remote *net.TCPConn) Conn {
-	w := &wire{Conn: remote, tcp: remote, session: s}
+func (s *Session) Wire(remote Conn) Conn {
+	w := &wire{Conn: remote, session: s}
 	w.unwatch = context.AfterFunc(s.ctx, w.Abort)
 	return w
 }
 
 func (w *wire) Read(p []byte) (int, error) {
-	n, err := w.tcp.Read(p)
+	n, err := w.Conn.Read(p)
 	if s := w.session; !s.sandbox.Flowing(s.ctx) {
 		return 0, context.Cause(s.ctx)
 	}
@@ -67,7 +68,7 @@ func (w *wire) Write(p []byte) (written int, err error) {
 		if !s.sandbox.Flowing(s.ctx) {
 			return written, context.Cause(s.ctx)
 		}
-		n, err := w.tcp.Write(piece)
+		n, err := w.Conn.Write(piece)
 		s.Sent.Add(uint64(n))
 		if written += n; err != nil {
 			return written, err
@@ -76,16 +77,27 @@ func (w *wire) Write(p []byte) (written int, err error) {
 	return written, nil
 }
 
-func (w *wire) CloseWrite() error { return w.tcp.CloseWrite() }
-
 func (w *wire) Close() error {
 	w.unwatch()
-	return w.tcp.Close()
+	return w.Conn.Close()
 }
 
-func (w *wire) Abort() {
-	_ = w.tcp.SetLinger(0)
-	w.tcp.Close()
+// A Socket is one of the host's own connections.
+type Socket struct{ *net.TCPConn }
+
+// DialTCP is upstream.DialTCP, for a Conn.
+func DialTCP(ctx context.Context, dst netip.AddrPort) (Conn, error) {
+	conn, err := upstream.DialTCP(ctx, dst)
+	if err != nil {
+		return nil, err
+	}
+	return Socket{conn}, nil
+}
+
+// Abort resets it.
+func (c Socket) Abort() {
+	_ = c.SetLinger(0)
+	c.Close()
 }
 
 // A secured is TLS over another Conn.

@@ -101,9 +101,14 @@ func (p IP) Fragments() []IP {
 // ReplyUDP answers a UDP datagram.
 func (p IP) ReplyUDP(data []byte) IP {
 	srcPort, dstPort := p.Ports()
+	return Datagram(netip.AddrPortFrom(p.Dst, dstPort), netip.AddrPortFrom(p.Src, srcPort), data)
+}
+
+// Datagram returns a UDP packet.
+func Datagram(src, dst netip.AddrPort, data []byte) IP {
 	datagram := append(make(header.UDP, header.UDPMinimumSize, header.UDPMinimumSize+len(data)), data...)
-	datagram.Encode(&header.UDPFields{SrcPort: dstPort, DstPort: srcPort, Length: uint16(len(datagram))})
-	return build(p.Dst, p.Src, UDP, datagram)
+	datagram.Encode(&header.UDPFields{SrcPort: src.Port(), DstPort: dst.Port(), Length: uint16(len(datagram))})
+	return build(src.Addr(), dst.Addr(), UDP, datagram)
 }
 
 // ReplyICMP answers an ICMP query with a message, which it changes to carry the query's identifier.
@@ -153,6 +158,25 @@ func NoRoute(dst netip.Addr) ICMPError {
 		return ICMPError{Type: uint8(header.ICMPv4DstUnreachable), Code: uint8(header.ICMPv4NetUnreachable)}
 	}
 	return ICMPError{Type: uint8(header.ICMPv6DstUnreachable), Code: uint8(header.ICMPv6NetworkUnreachable)}
+}
+
+// HostDown is the error for a replica that is not running.
+func HostDown() ICMPError {
+	return ICMPError{Type: uint8(header.ICMPv4DstUnreachable), Code: uint8(header.ICMPv4HostUnreachable)}
+}
+
+// PortClosed is a replica's own error for a UDP port.
+func PortClosed() ICMPError {
+	return ICMPError{Type: uint8(header.ICMPv4DstUnreachable), Code: uint8(header.ICMPv4PortUnreachable), FromTarget: true}
+}
+
+// ClosedPort returns the header that p quotes, if p is that error and is about a packet of Datagram's.
+func (p IP) ClosedPort() (header.UDP, bool) {
+	const quoted = header.ICMPv4MinimumSize + header.IPv4MinimumSize
+	if e := PortClosed(); p.Protocol != ICMPv4 || len(p.Payload) < quoted+header.UDPMinimumSize || p.Payload[0] != e.Type || p.Payload[1] != e.Code {
+		return nil, false
+	}
+	return p.Payload[quoted:], true
 }
 
 // ReplyError returns an ICMP error that quotes p.

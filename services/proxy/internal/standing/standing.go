@@ -181,7 +181,7 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	own, err := e.registry.Site.addresses(ctx)
+	site, err := e.registry.Site.current(ctx)
 	if err != nil {
 		return fmt.Errorf("listing the cluster's addresses: %w", err)
 	}
@@ -200,8 +200,9 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 		}
 		return err
 	}
-	if revision != e.revision || !slices.Equal(own, next.Site.Own) {
-		next.Site = policy.Site{Own: own, Networks: e.registry.Networks}
+	if revision != e.revision || !slices.Equal(site.Own, next.Site.Own) || site.Callbacks != next.Site.Callbacks {
+		site.Networks = e.registry.Networks
+		next.Site = site
 		e.policy.Store(&next)
 		e.changed.Notify()
 	}

@@ -18,6 +18,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 )
 
@@ -139,7 +140,8 @@ func (c *client) renew(ctx context.Context) error {
 // fetch asks for a token, and records that. Its error holds nothing of the server's answer but a status and a code.
 func (c *client) fetch(ctx context.Context) (*oauth2.Token, error) {
 	detail := &firebreakv1.ExchangeDetail{Method: http.MethodPost, Url: c.grant.TokenURL, Credentials: []string{c.terms.GetName()}}
-	trip := &trip{config: &c.vault.config, url: c.grant.TokenURL, event: &firebreakv1.Event{
+	peer, _ := scope.ParseDestination(c.terms.GetHost())
+	trip := &trip{config: &c.vault.config, url: c.grant.TokenURL, peer: peer, event: &firebreakv1.Event{
 		Kind: "credential.token", Verdict: string(policy.Deny), Detail: &firebreakv1.Event_Exchange{Exchange: detail},
 	}}
 	defer c.vault.config.Append(trip.event)

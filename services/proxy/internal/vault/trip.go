@@ -29,6 +29,8 @@ const dialTimeout = 3 * time.Second
 type trip struct {
 	config *Config
 	url    string
+	// peer is what the token is for.
+	peer scope.Destination
 
 	// How it went.
 	event   *firebreakv1.Event
@@ -69,6 +71,13 @@ func (t *trip) connect(ctx context.Context, current *policy.Engagement) (net.Con
 	}
 	if current == nil {
 		return nil, errors.New("the engagement is not running")
+	}
+	// A service's token comes from where the target may go.
+	if current.ServesTarget(t.peer) {
+		current = current.As(policy.Origin{Staging: true})
+	}
+	if current.PlaceNamed(d.Name).Kind != policy.Outside {
+		return nil, errors.New("it is a replica or a virtual service, which is never given a secret")
 	}
 	flow, host := policy.FlowTo(d, time.Now()), string(d.Name)
 	addrs := []netip.Addr{d.Addr}

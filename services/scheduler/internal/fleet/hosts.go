@@ -122,6 +122,7 @@ func (f *Fleet) RemoveHost(ctx context.Context, name string) error {
 		f.Store.Hosts.Write(tx, state.Key{name}, host)
 		f.Store.Members.Erase(tx, state.Key{string(pki.NodeAgent), name})
 		f.Store.Members.Erase(tx, state.Key{string(pki.Proxy), name})
+		f.Store.Proxies.Erase(tx, state.Key{name})
 		return nil
 	})
 }
