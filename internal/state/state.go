@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -126,6 +127,15 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 
 // ClaimKey is where a claim is stored.
 func ClaimKey(c *meshv1.Claim) Key { return Key{c.GetNode(), c.GetSandbox(), c.GetVm()} }
+
+// maxHolders is how many hosts the record of an image or a template lists.
+const maxHolders = 8
+
+// WithHolder returns such a list with a host first.
+func WithHolder(nodes []string, node string) []string {
+	nodes = slices.Insert(slices.DeleteFunc(slices.Clone(nodes), func(name string) bool { return name == node }), 0, node)
+	return nodes[:min(len(nodes), maxHolders)]
+}
 
 func (s *Store) checkFormat(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)

@@ -10,3 +10,7 @@ const BaseName = "base"
 func Base() *firebreakv1.Template {
 	return &firebreakv1.Template{Name: BaseName, Image: BaseName, Cpus: 1, MemoryMib: 512, DiskMib: 4096}
 }
+
+// MountPoints are the directories that every built image has. The last is the agent's own, and tells
+// it to leave the image its /run, as a container has.
+var MountPoints = []string{"/dev", "/proc", "/sys", "/etc", "/run/firebreak"}

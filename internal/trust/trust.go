@@ -95,6 +95,12 @@ func (s *Store) Install(der []byte) (err error) {
 		s.chromium.end([]byte(`{"CACertificates": ["`+base64.StdEncoding.EncodeToString(der)+"\"]}\n")))
 }
 
+// Uninstall takes the CA out again, also of files that have since been replaced.
+func (s *Store) Uninstall() error {
+	s.installed = nil
+	return s.open()
+}
+
 // Close lets go of the files.
 func (s *Store) Close() {
 	for _, each := range []*slot{&s.bundle, &s.ca, &s.java, &s.chromium} {

@@ -34,6 +34,7 @@ type census struct {
 	store     *state.Store
 	member    *membership
 	sandboxes *sandbox.Set
+	images    *images
 	mending   singleflight.Group
 
 	mu sync.Mutex
@@ -274,6 +275,9 @@ func (c *census) readTerms(ctx context.Context, e sandbox.Engagement, force bool
 
 // countSnapshots lists before it reads, since a snapshot is made after its record.
 func (c *census) countSnapshots(ctx context.Context) error {
+	if err := c.images.sweep(ctx); err != nil { // First, since that is what holds them.
+		return err
+	}
 	snapshots := c.sandboxes.Host.Snapshots
 	recorded := map[string]map[string]bool{"": {}} // By tenant. A template is only ever held.
 	for id, tenant := range snapshots.Kept() {

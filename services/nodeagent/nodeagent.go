@@ -21,6 +21,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/template"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/build"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sandbox"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
@@ -70,7 +71,8 @@ func Main(ctx context.Context, env service.Env) (err error) {
 
 	member := newMembership(mesh.Store, node)
 	defer member.leave(ctx) // After the sandboxes, to report their ends.
-	shared := &templates{store: mesh.Store, host: host, peers: others}
+	built := newImages(mesh.Store, host, others)
+	shared := &templates{store: mesh.Store, host: host, peers: others, images: built}
 	sandboxes := sandbox.NewSet(sandbox.Options{
 		Node: node.GetName(), Host: host, Spool: mesh.Spool, Branches: mesh.Store.Branches, Proxy: proxy, ProxySocket: config.ProxySocket,
 		LostAfter: config.LostAfter, AssumeEmulationAllowed: config.AssumeEmulationAllowed, Template: shared.get, Report: member.report,
@@ -80,13 +82,14 @@ func Main(ctx context.Context, env service.Env) (err error) {
 		letGo = sandboxes.Shutdown
 	}
 	defer letGo()
-	count := &census{store: mesh.Store, member: member, sandboxes: sandboxes, revisions: map[sandbox.Engagement]int64{}}
+	count := &census{store: mesh.Store, member: member, sandboxes: sandboxes, images: built, revisions: map[sandbox.Engagement]int64{}}
 	if err := count.recover(ctx); err != nil {
 		return err
 	}
 
 	server, handlers := rpc.NewMeshServer(env.Credentials), &api{sandboxes: sandboxes, peers: others, census: count}
 	meshv1.RegisterNodeServiceServer(server, handlers)
+	meshv1.RegisterImageServiceServer(server, &build.Server{Sandboxes: sandboxes, Images: built})
 	meshv1.RegisterPeerServiceServer(server, snapshot.Server{Store: host.Snapshots})
 	firebreakv1.RegisterCommandServiceServer(server, handlers)
 	firebreakv1.RegisterFileServiceServer(server, handlers)

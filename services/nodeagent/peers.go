@@ -1,8 +1,11 @@
 package nodeagent
 
 import (
+	"context"
+
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
@@ -25,6 +28,17 @@ func (p peers) list(hosts []*meshv1.Peer) (list []snapshot.Peer, err error) {
 		list = append(list, next)
 	}
 	return list, nil
+}
+
+// named returns a source whose holders are those of the named hosts that are up.
+func (p peers) named(ctx context.Context, store *state.Store, ref *meshv1.SnapshotRef, names []string) (snapshot.Source, error) {
+	from := &meshv1.Source{Snapshot: ref}
+	for _, name := range names {
+		if node, err := store.Nodes.Get(ctx, state.Key{name}); err == nil {
+			from.Holders = append(from.Holders, &meshv1.Peer{Name: name, Address: node.GetAddress()})
+		}
+	}
+	return p.source(from)
 }
 
 func (p peers) source(from *meshv1.Source) (source snapshot.Source, err error) {

@@ -13,19 +13,18 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
-// maxBakeHolders is how many hosts a template's record lists.
-const maxBakeHolders = 8
-
 // templates has compatible hosts use one and the same snapshot for each size. Two boots never give
 // the same memory, so only then is a fork on another host a matter of its changed pages.
 type templates struct {
-	store *state.Store
-	host  *machine.Host
-	peers peers
+	store  *state.Store
+	host   *machine.Host
+	peers  peers
+	images *images
 
 	agreeing singleflight.Group
 	// agreed has the id of each size's template, once the cluster is known to use it.
@@ -33,14 +32,23 @@ type templates struct {
 }
 
 // get returns the template for a size, held.
-func (t *templates) get(ctx context.Context, _ string, wanted *firebreakv1.Template) (*snapshot.Snapshot, error) {
+func (t *templates) get(ctx context.Context, tenant string, wanted *firebreakv1.Template) (*snapshot.Snapshot, error) {
 	size := machine.SizeOf(wanted)
+	var image state.Key // Empty for the host's own.
+	if digest := wanted.GetImage(); digest != template.BaseName && digest != "" {
+		size.Image, image = snapshot.ImageID(tenant, digest), state.Key{tenant, digest}
+	}
 	own := t.host.Template(size)
 	if id, _ := t.agreed.Load(size); own != nil && id == own.ID() {
 		return own, nil
 	}
 	own.Release()
-	agreed := t.agreeing.DoChan(fmt.Sprint(size), func() (any, error) { return nil, t.agree(context.WithoutCancel(ctx), size) })
+	built, err := t.images.Get(ctx, tenant, wanted.GetImage())
+	if err != nil {
+		return nil, err
+	}
+	defer built.Release()
+	agreed := t.agreeing.DoChan(fmt.Sprint(size), func() (any, error) { return nil, t.agree(context.WithoutCancel(ctx), image, size) })
 	select {
 	case result := <-agreed:
 		if result.Err != nil {
@@ -54,10 +62,13 @@ func (t *templates) get(ctx context.Context, _ string, wanted *firebreakv1.Templ
 
 // agree takes the cluster's template, or else bakes one and offers that. Only a failed bake is an
 // error: any template will do to run a sandbox.
-func (t *templates) agree(ctx context.Context, size machine.Size) error {
-	key := state.Key{t.host.Compatibility(), fmt.Sprintf("%d-%d-%d", size.CPUs, size.MemoryMiB, size.DiskMiB)}
+func (t *templates) agree(ctx context.Context, image state.Key, size machine.Size) error {
+	bakes, key := t.store.Bakes, slices.Concat(image, state.Key{t.host.Compatibility(), fmt.Sprintf("%d-%d-%d", size.CPUs, size.MemoryMiB, size.DiskMiB)})
+	if image != nil {
+		bakes = t.store.ImageBakes
+	}
 	for range 3 {
-		known, err := t.store.Bakes.Get(ctx, key)
+		known, err := bakes.Get(ctx, key)
 		if state.IgnoreNotFound(err) != nil {
 			return nil //nolint:nilerr // It bakes its own.
 		}
@@ -75,19 +86,31 @@ func (t *templates) agree(ctx context.Context, size machine.Size) error {
 		ref, won := chosen.Ref, false
 		chosen.Release()
 		err = t.store.Transact(ctx, func(tx *state.Tx) error {
-			now, err := t.store.Bakes.Read(tx, key)
+			if image != nil { // So that no record outlives its image's.
+				if _, err := t.store.Images.Read(tx, image); err != nil {
+					return err
+				}
+			}
+			now, err := bakes.Read(tx, key)
 			same := proto.Equal(now.GetSnapshot(), ref)
 			if won = same || proto.Equal(now.GetSnapshot(), known.GetSnapshot()); state.IgnoreNotFound(err) != nil || !won {
 				return state.IgnoreNotFound(err)
 			}
-			nodes := []string{t.peers.self}
-			if same {
-				nodes = append(nodes, slices.DeleteFunc(now.GetNodes(), func(name string) bool { return name == t.peers.self })...)
+			if !same {
+				now = nil
 			}
-			t.store.Bakes.Write(tx, key, &meshv1.BakeRecord{Snapshot: ref, Nodes: nodes[:min(len(nodes), maxBakeHolders)]})
+			bakes.Write(tx, key, &meshv1.BakeRecord{Snapshot: ref, Nodes: state.WithHolder(now.GetNodes(), t.peers.self)})
 			return nil
 		})
 		if err == nil && won {
+			t.agreed.Range(func(size, id any) bool { // Images come and go.
+				if kept := t.host.Snapshots.Hold(fmt.Sprint(id)); kept == nil {
+					t.agreed.Delete(size)
+				} else {
+					kept.Release()
+				}
+				return true
+			})
 			t.agreed.Store(size, ref.GetId())
 			break
 		}
@@ -96,13 +119,7 @@ func (t *templates) agree(ctx context.Context, size machine.Size) error {
 }
 
 func (t *templates) pull(ctx context.Context, known *meshv1.BakeRecord) (*snapshot.Snapshot, error) {
-	from := &meshv1.Source{Snapshot: known.GetSnapshot()}
-	for _, name := range known.GetNodes() {
-		if node, err := t.store.Nodes.Get(ctx, state.Key{name}); err == nil {
-			from.Holders = append(from.Holders, &meshv1.Peer{Name: name, Address: node.GetAddress()})
-		}
-	}
-	source, err := t.peers.source(from)
+	source, err := t.peers.named(ctx, t.store, known.GetSnapshot(), known.GetNodes())
 	if err != nil {
 		return nil, err
 	}

@@ -1,10 +1,12 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"regexp"
@@ -12,6 +14,7 @@ import (
 	"time"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
+	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
@@ -80,33 +83,39 @@ func (h *Host) bake(size Size) (err error) {
 	if err := h.Snapshots.CheckRoom(int64(size.MemoryMiB) << 20); err != nil {
 		return err
 	}
-	booting, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
-	defer cancel()
+	built := h.Snapshots.Hold(size.Image)
+	if built == nil && size.Image != "" {
+		return fmt.Errorf("the host no longer has the image %s", size.Image)
+	}
+	defer built.Release()
 	m := h.newMachine(ids.New(bakePrefix), size)
-	err = m.assemble(booting, Start{Hostname: "sandbox"}, nil, func() error {
-		return errors.Join(m.linkImage(h.image.file(imageFile), h.image.root), formatDisk(booting, m.path(diskFile), size))
-	})
-	if err != nil {
-		if errors.Is(booting.Err(), context.DeadlineExceeded) {
-			return fmt.Errorf("no guest came up within %s: %w", h.config.BootTimeout, err)
-		}
+	if err := m.bootAfresh(ctx, Start{Hostname: "sandbox"}, func() error { return m.linkImageOf(built) }); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, m.Destroy()) }()
 
-	ctx, cancel = context.WithTimeout(ctx, saveTimeout)
+	ctx, cancel := context.WithTimeout(ctx, saveTimeout)
 	defer cancel()
-	if err := m.warm(ctx); err != nil {
+	if err := m.warm(ctx, built != nil); err != nil {
 		return fmt.Errorf("running a first command: %w", err)
 	}
 	if err := m.pause(ctx); err != nil {
 		return err
 	}
-	draft, err := h.Snapshots.NewDraft(m.manifest(ids.New("template")))
+	manifest := m.manifest(ids.New("template"))
+	if built != nil {
+		manifest.Base, manifest.ImageTenant = built.Ref, built.Manifest.GetImageTenant()
+	}
+	draft, err := h.Snapshots.NewDraft(manifest)
 	if err != nil {
 		return err
 	}
 	defer draft.Discard()
+	if built != nil {
+		if err := disk.Share(draft.Path(imageFile), m.path(imageFile)); err != nil {
+			return err
+		}
+	}
 	saved, err := m.save(ctx, draft)
 	if err != nil {
 		return fmt.Errorf("saving the template: %w", err)
@@ -120,10 +129,51 @@ func (h *Host) bake(size Size) (err error) {
 	return h.UseTemplate(template)
 }
 
+// NewBuildID names a machine for BootImage. No later process takes it up.
+func NewBuildID() string { return ids.New(bakePrefix + "-build") }
+
+// BootImage makes a machine with an empty disk, over the image that write writes. It takes no snapshots.
+func (h *Host) BootImage(ctx context.Context, id string, who Start, size Size, write func(io.Writer) error) (*Machine, error) {
+	m := h.newMachine(id, size)
+	err := m.bootAfresh(ctx, who, func() error {
+		file, err := os.Create(m.path(imageFile))
+		if err != nil {
+			return err
+		}
+		return cmp.Or(write(file), file.Chmod(0o644), file.Close())
+	})
+	if err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// bootAfresh is assemble with an empty disk. The time that image takes is not the guest's.
+func (m *Machine) bootAfresh(ctx context.Context, who Start, image func() error) error {
+	limit := m.host.config.BootTimeout
+	booting, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	timer := time.AfterFunc(limit, func() { cancel(context.DeadlineExceeded) })
+	defer timer.Stop()
+	err := m.assemble(booting, who, nil, func() error {
+		timer.Stop()
+		defer timer.Reset(limit)
+		return cmp.Or(image(), formatDisk(booting, m.path(diskFile), sizeIn(m.origin)))
+	})
+	if err != nil && errors.Is(context.Cause(booting), context.DeadlineExceeded) {
+		return fmt.Errorf("no guest came up within %s: %w", limit, err)
+	}
+	return err
+}
+
 // warm runs a command, so that what every command needs is in the snapshot's memory, and then
 // hangs up, so that no connection is.
-func (m *Machine) warm(ctx context.Context) error {
-	if _, err := m.Run(ctx, "sh", "-c", "/bin/true"); err != nil {
+func (m *Machine) warm(ctx context.Context, built bool) error {
+	argv := []string{"sh", "-c", "/bin/true"}
+	if built { // No program of a tenant's runs off the record. This is the agent, which exits at once.
+		argv = []string{"/proc/self/exe"}
+	}
+	if _, err := m.Run(ctx, argv...); err != nil {
 		return err
 	}
 	if _, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}); err != nil {

@@ -24,9 +24,13 @@ import (
 const MaxMachines = 4096
 
 // A Size is a template's parameters.
-type Size struct{ CPUs, MemoryMiB, DiskMiB int }
+type Size struct {
+	CPUs, MemoryMiB, DiskMiB int
+	// Image is the id of a built image among the host's snapshots, or "" for the host's own.
+	Image string
+}
 
-// SizeOf returns a template's size.
+// SizeOf returns a template's size, with the host's own image.
 func SizeOf(t *firebreakv1.Template) Size {
 	return Size{CPUs: int(t.GetCpus()), MemoryMiB: int(t.GetMemoryMib()), DiskMiB: int(t.GetDiskMib())}
 }
@@ -137,6 +141,9 @@ func (h *Host) Close() {
 // Info describes the driver.
 func (h *Host) Info() vmm.Info { return h.driver.Info() }
 
+// ImagePath is the file of the host's own root image.
+func (h *Host) ImagePath() string { return h.image.file(imageFile) }
+
 // Dir is where a machine's files are.
 func (h *Host) Dir(id string) string { return filepath.Join(h.config.Dir, "vms", id) }
 
@@ -193,7 +200,7 @@ func (h *Host) create(ctx context.Context, id string, who Start, from, memory *s
 	m := h.newMachine(id, sizeIn(from.Manifest))
 	err := m.assemble(ctx, who, memory, func() error {
 		if from.IsTemplate() {
-			return errors.Join(m.linkImage(h.image.file(imageFile), h.image.root), disk.Clone(m.path(diskFile), from.Path(diskFile)))
+			return errors.Join(m.linkImageOf(from), disk.Clone(m.path(diskFile), from.Path(diskFile)))
 		}
 		return errors.Join(m.linkImage(from.Path(imageFile), from.Manifest.GetImage()),
 			disk.Clone(m.path(diskFile), from.Path(diskFile)), disk.Clone(m.BindingsPath(), from.Path(snapshot.BindingsFile)))

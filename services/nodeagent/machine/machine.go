@@ -80,6 +80,14 @@ func (m *Machine) linkImage(path, digest string) error {
 	return disk.Share(m.path(imageFile), path)
 }
 
+// linkImageOf takes the image of a template, or a built image. nil stands for the host's own.
+func (m *Machine) linkImageOf(from *snapshot.Snapshot) error {
+	if from == nil || from.Manifest.GetImageTenant() == "" {
+		return m.linkImage(m.host.ImagePath(), m.host.image.root)
+	}
+	return m.linkImage(from.Path(imageFile), from.Manifest.GetImage())
+}
+
 // assemble makes the machine's directory, has furnish put its image and disk there, and starts it.
 func (m *Machine) assemble(ctx context.Context, who Start, memory *snapshot.Snapshot, furnish func() error) error {
 	if err := os.Mkdir(m.dir, 0o700); err != nil {

@@ -14,8 +14,15 @@ import (
 // telling it. One that a machine or a snapshot still needs stays until they have gone.
 const maxTemplates = 16
 
+// maxBuiltTemplates is the same for built images, which so never crowd out the host's own.
+const maxBuiltTemplates = 64
+
 func sizeIn(m *meshv1.Manifest) Size {
-	return Size{CPUs: int(m.GetCpus()), MemoryMiB: int(m.GetMemoryMib()), DiskMiB: int(m.GetDiskMib())}
+	size := Size{CPUs: int(m.GetCpus()), MemoryMiB: int(m.GetMemoryMib()), DiskMiB: int(m.GetDiskMib())}
+	if m.GetImageTenant() != "" {
+		size.Image = m.GetBase().GetId()
+	}
+	return size
 }
 
 // Template returns the snapshot that machines of a size are restored from, held, or nil if the host
@@ -45,8 +52,8 @@ func (h *Host) UseTemplate(template *snapshot.Snapshot) error {
 	defer h.mu.Unlock()
 	held := h.Snapshots.Hold(template.ID())
 	i := slices.IndexFunc(h.templates, func(t *snapshot.Snapshot) bool { return sizeIn(t.Manifest) == sizeIn(template.Manifest) })
-	if i < 0 && len(h.templates) == maxTemplates {
-		i = 0
+	if i < 0 {
+		i = h.crowdedOutBy(template)
 	}
 	if i >= 0 {
 		h.templates[i].Release()
@@ -55,6 +62,36 @@ func (h *Host) UseTemplate(template *snapshot.Snapshot) error {
 	h.templates = append(h.templates, held)
 	touch(template)
 	return nil
+}
+
+// crowdedOutBy needs the lock. It returns the index of the template that must go, or -1.
+func (h *Host) crowdedOutBy(template *snapshot.Snapshot) int {
+	isBuilt := func(t *snapshot.Snapshot) bool { return t.Manifest.GetImageTenant() != "" }
+	room := maxTemplates
+	if isBuilt(template) {
+		room = maxBuiltTemplates
+	}
+	for i, t := range slices.Backward(h.templates) {
+		if isBuilt(t) == isBuilt(template) {
+			if room--; room == 0 {
+				return i
+			}
+		}
+	}
+	return -1
+}
+
+// ForgetTemplates stops keeping those of a built image ready.
+func (h *Host) ForgetTemplates(image string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.templates = slices.DeleteFunc(h.templates, func(t *snapshot.Snapshot) bool {
+		if sizeIn(t.Manifest).Image != image {
+			return false
+		}
+		t.Release()
+		return true
+	})
 }
 
 // findTemplates takes up those that an earlier process left for this image, driver and CPU.

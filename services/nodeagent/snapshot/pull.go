@@ -69,14 +69,21 @@ type pull struct {
 // interrupted pull had received is not asked for again. Only the call that did the work gets a
 // Received that is not nil.
 func (s *Store) Pull(ctx context.Context, source Source) (*Snapshot, Received, error) {
+	n, received, err := s.obtain(ctx, source, (*pull).run)
+	if err == nil && !proto.Equal(n.Ref, source.Ref) {
+		n.Release()
+		return nil, nil, status.Errorf(codes.DataLoss, "this host's copy of the snapshot %q is damaged", n.ID())
+	}
+	return n, received, err
+}
+
+// obtain returns the snapshot with the source's id, held. If the host lacks it, one caller at a time runs.
+func (s *Store) obtain(ctx context.Context, source Source, run func(*pull, context.Context) (*Snapshot, error)) (*Snapshot, Received, error) {
 	id := source.Ref.GetId()
 	for {
 		s.mu.Lock()
 		if n := s.byID[id]; n != nil {
 			defer s.mu.Unlock()
-			if !proto.Equal(n.Ref, source.Ref) {
-				return nil, nil, status.Errorf(codes.DataLoss, "this host's copy of the snapshot %q is damaged", id)
-			}
 			n.holds++
 			return n, nil, nil
 		}
@@ -100,7 +107,7 @@ func (s *Store) Pull(ctx context.Context, source Source) (*Snapshot, Received, e
 	s.pulls[id] = p
 	s.mu.Unlock()
 
-	n, err := p.run(work)
+	n, err := run(p, work)
 	if err != nil && work.Err() != nil {
 		err = context.Cause(work)
 	}
@@ -150,9 +157,10 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 		}()
 	}
 
-	// Chunks are never shared between engagements: a quick pull would say what another holds.
+	// Chunks are never shared between tenants or engagements: a quick pull would say what another holds.
+	built := ImageID(n.Manifest.GetTenant(), n.Manifest.GetImage())
 	kin := s.HoldAll(func(other *Snapshot) bool {
-		return other.Manifest.GetTenant() == n.Manifest.GetTenant() && other.Manifest.GetEngagement() == n.Manifest.GetEngagement()
+		return ownerOf(other.Manifest) == ownerOf(n.Manifest) || other.ID() == built
 	})
 	defer func() {
 		for _, other := range kin {
@@ -160,7 +168,7 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 		}
 	}()
 	files, image := n.Manifest.GetFiles(), ""
-	if !n.IsTemplate() {
+	if n.linksImage() {
 		if image = s.findImage(n.Manifest.GetImage(), kin); image == "" {
 			described, err := p.readImageFile(ctx)
 			if err != nil {
@@ -178,7 +186,7 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 		return nil, err
 	}
 	// The image's chunks were described by the host that sent them, so only this vouches for it.
-	if !n.IsTemplate() && image == "" {
+	if n.linksImage() && image == "" {
 		if sum, err := disk.SHA256(filepath.Join(n.dir, ImageFile)); err != nil || sum != n.Manifest.GetImage() {
 			return nil, cmp.Or(err, status.Errorf(codes.DataLoss, "the image of the snapshot %q does not match its hash", id))
 		}
@@ -188,6 +196,10 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 		return nil, err
 	}
 	return n, nil
+}
+
+func ownerOf(m *meshv1.Manifest) [3]string {
+	return [3]string{m.GetTenant(), m.GetEngagement(), m.GetImageTenant()}
 }
 
 func (s *Store) findImage(digest string, among []*Snapshot) (path string) {
@@ -242,7 +254,7 @@ func (n *Snapshot) layOut(manifest []byte, files []*meshv1.File, image string) (
 		return true, cmp.Or(s.CheckRoom(0), n.linkImage(image))
 	}
 	need := sizeOf(files)
-	if n.base != nil {
+	if n.base != nil && !n.base.IsImage() {
 		need += n.base.Size()
 	}
 	if err := s.CheckRoom(need); err != nil {

@@ -45,7 +45,7 @@ func (n *Snapshot) File(name string) *meshv1.File {
 	return nil
 }
 
-// IsTemplate reports whether it belongs to no tenant.
+// IsTemplate reports whether it belongs to no engagement.
 func (n *Snapshot) IsTemplate() bool { return n.Manifest.GetTenant() == "" }
 
 // Size is the number of bytes in which it differs from its base.

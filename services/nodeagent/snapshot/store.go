@@ -145,7 +145,11 @@ func (s *Store) decode(encoded []byte, dir string) (*Snapshot, error) {
 	if m.GetFormat() != format {
 		return nil, status.Errorf(codes.FailedPrecondition, "the snapshot has format %d, and this host reads format %d; upgrade Firebreak", m.GetFormat(), format)
 	}
-	if err := checkFiles(m.GetFiles(), vmm.StateFile, vmm.MemoryFile, DiskFile, BindingsFile); err != nil {
+	names := []string{vmm.StateFile, vmm.MemoryFile, DiskFile, BindingsFile}
+	if isImage(m) {
+		names = []string{ImageFile}
+	}
+	if err := checkFiles(m.GetFiles(), names...); err != nil {
 		return nil, err
 	}
 	digest := sha256.Sum256(encoded)

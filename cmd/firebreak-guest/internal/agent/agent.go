@@ -28,6 +28,7 @@ type server struct {
 	commands  commands
 	callers   *callers
 	hosts     *os.File
+	changes   *os.File
 	// random is opened once, since the workload may remove or replace its name.
 	random *os.File
 
@@ -35,8 +36,9 @@ type server struct {
 	trust    *trust.Store
 }
 
-// Serve answers calls until the listener fails. Commands run in cgroups below cgroup.
-func Serve(listener net.Listener, cgroup string) error {
+// Serve answers calls until the listener fails. Commands run in cgroups below cgroup. changes is the
+// upper directory of the root filesystem.
+func Serve(listener net.Listener, cgroup string, changes *os.File) error {
 	// A workload's "pkill" should not end the machine. Unlike ignoring them, catching these signals
 	// is not inherited by commands.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
@@ -51,7 +53,7 @@ func Serve(listener net.Listener, cgroup string) error {
 	}
 	store, _ := trust.Open("") // A full disk must not keep a guest from starting.
 	known := &callers{Listener: listener}
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), random: random, trust: store})
+	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), changes: changes, random: random, trust: store})
 	return s.Serve(known)
 }
 

@@ -74,9 +74,9 @@ const (
 // so it returns nil rather than keep a guest whose disk is full from starting.
 func openHosts() *os.File {
 	const path = "/etc/hosts"
-	old, err := os.ReadFile(path)
-	if err != nil {
-		old = []byte("127.0.0.1\tlocalhost\n::1\tlocalhost\n")
+	old, _ := os.ReadFile(path)
+	if !bytes.Contains(old, []byte("localhost")) { // A container's image leaves that to its runtime.
+		old = append([]byte("127.0.0.1\tlocalhost\n::1\tlocalhost\n"), old...)
 	}
 	hosts := fmt.Sprintf(ownLine, "sandbox")
 	for line := range strings.Lines(string(old)) {

@@ -118,7 +118,7 @@ func (p *processes) release(id string) {
 	}
 }
 
-// kill ends all of a command's processes and waits until they are gone.
+// kill ends all of a command's processes and waits until they are gone. The id "" means every command.
 func (p *processes) kill(ctx context.Context, id string) error {
 	dir := filepath.Join(p.cgroup, id)
 	for {

@@ -25,23 +25,25 @@ const PrivateDir = "/run/firebreak"
 // have taken the rest.
 const agentReserve = 48 << 20
 
-// Run prepares the guest and returns the agent's listener.
-func Run() (net.Listener, error) {
+// Run prepares the guest. It returns the agent's listener, and the directory that has all that differs
+// from the image, which no path then leads to.
+func Run() (listener net.Listener, changes *os.File, err error) {
 	for _, step := range []struct {
 		name string
 		run  func() error
 	}{
 		{"loading drivers", loadModules},
-		{"mounting the root filesystem", switchRoot},
+		{"mounting the root filesystem", func() (err error) { changes, err = switchRoot(); return err }},
 		{"mounting system filesystems", mountSystem},
 		{"setting limits", setLimits},
 		{"configuring " + guestnet.DataLink, configureDataLink},
 	} {
 		if err := step.run(); err != nil {
-			return nil, fmt.Errorf("%s: %w", step.name, err)
+			return nil, nil, fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
-	return listenOnControlLink()
+	listener, err = listenOnControlLink()
+	return listener, changes, err
 }
 
 func loadModules() error {
@@ -99,29 +101,36 @@ func findDisks() (image, disk string, err error) {
 	return image, disk, nil
 }
 
-func switchRoot() error {
+func switchRoot() (changes *os.File, err error) {
 	if err := mountAll(mount{"dev", "/dev", "devtmpfs", 0, ""}, mount{"sys", "/sys", "sysfs", 0, ""}); err != nil {
-		return err
+		return nil, err
 	}
 	image, disk, err := findDisks()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	// noinit_itable keeps the kernel from writing zeros over the sparse disk.
 	if err := mountAll(mount{image, "/image", "erofs", unix.MS_RDONLY, ""}, mount{disk, "/disk", "ext4", unix.MS_NOATIME, "noinit_itable"}); err != nil {
-		return err
+		return nil, err
 	}
 	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
-		return err
+		return nil, err
 	}
 	if err := mountAll(mount{"overlay", "/new", "overlay", unix.MS_NOATIME, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"}); err != nil {
-		return err
+		return nil, err
 	}
-	return errors.Join(unix.Chdir("/new"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), unix.Chdir("/"))
+	changes, err = os.Open("/disk/upper")
+	return changes, errors.Join(err, unix.Chdir("/new"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), unix.Chdir("/"))
 }
 
 func mountSystem() error {
 	const plain = unix.MS_NOSUID | unix.MS_NODEV
+	// Only a built image has this directory. Its programs expect what it has in /run.
+	if _, absent := os.Stat(PrivateDir); absent != nil {
+		if err := mountAll(mount{"run", "/run", "tmpfs", plain, "mode=755,size=32m"}); err != nil {
+			return err
+		}
+	}
 	err := mountAll(
 		mount{"dev", "/dev", "devtmpfs", unix.MS_NOSUID, ""},
 		mount{"pts", "/dev/pts", "devpts", unix.MS_NOSUID, "gid=5,mode=620,ptmxmode=666"},
@@ -129,7 +138,6 @@ func mountSystem() error {
 		mount{"proc", "/proc", "proc", plain, ""},
 		mount{"sys", "/sys", "sysfs", plain, ""},
 		mount{"cgroup", "/sys/fs/cgroup", "cgroup2", plain, ""},
-		mount{"run", "/run", "tmpfs", plain, "mode=755,size=32m"},
 		mount{"firebreak", PrivateDir, "tmpfs", plain, "mode=755,size=64k"},
 		// A fork has a file mounted over its boot id. A container can mount /proc only while there is
 		// one that hides nothing.

@@ -28,9 +28,11 @@ type BuildOrder struct {
 	// What is being made. Its image is the one to start from, or empty.
 	Template *v1.Template `protobuf:"bytes,2,opt,name=template,proto3" json:"template,omitempty"`
 	// The CA of the header's engagement, in DER.
-	Authority     []byte `protobuf:"bytes,3,opt,name=authority,proto3" json:"authority,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Authority []byte `protobuf:"bytes,3,opt,name=authority,proto3" json:"authority,omitempty"`
+	// Its commands may run on a host that emulates.
+	AllowEmulation bool `protobuf:"varint,4,opt,name=allow_emulation,json=allowEmulation,proto3" json:"allow_emulation,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *BuildOrder) Reset() {
@@ -82,6 +84,13 @@ func (x *BuildOrder) GetAuthority() []byte {
 		return x.Authority
 	}
 	return nil
+}
+
+func (x *BuildOrder) GetAllowEmulation() bool {
+	if x != nil {
+		return x.AllowEmulation
+	}
+	return false
 }
 
 type BuildImageRequest struct {
@@ -184,7 +193,7 @@ func (*BuildImageRequest_End) isBuildImageRequest_Item() {}
 
 type BuiltImage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Unset if it is the image that was started from.
+	// Unset if it is the host's own.
 	Snapshot      *SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	Sha256        string       `protobuf:"bytes,2,opt,name=sha256,proto3" json:"sha256,omitempty"`
 	Size          uint64       `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
@@ -409,12 +418,13 @@ var File_firebreak_mesh_v1_image_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_image_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/mesh/v1/image.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x19firebreak/v1/access.proto\x1a\x1bfirebreak/v1/template.proto\"\x99\x01\n" +
+	"\x1dfirebreak/mesh/v1/image.proto\x12\x11firebreak.mesh.v1\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x19firebreak/v1/access.proto\x1a\x1bfirebreak/v1/template.proto\"\xc2\x01\n" +
 	"\n" +
 	"BuildOrder\x129\n" +
 	"\x06header\x18\x01 \x01(\v2!.firebreak.v1.BuildTemplateHeaderR\x06header\x122\n" +
 	"\btemplate\x18\x02 \x01(\v2\x16.firebreak.v1.TemplateR\btemplate\x12\x1c\n" +
-	"\tauthority\x18\x03 \x01(\fR\tauthority\"|\n" +
+	"\tauthority\x18\x03 \x01(\fR\tauthority\x12'\n" +
+	"\x0fallow_emulation\x18\x04 \x01(\bR\x0eallowEmulation\"|\n" +
 	"\x11BuildImageRequest\x125\n" +
 	"\x05order\x18\x01 \x01(\v2\x1d.firebreak.mesh.v1.BuildOrderH\x00R\x05order\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12\x12\n" +

@@ -40,14 +40,14 @@ type Manifest struct {
 	Cpus      uint32 `protobuf:"varint,7,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	MemoryMib uint32 `protobuf:"varint,8,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
 	DiskMib   uint32 `protobuf:"varint,9,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
-	// A template, or the built image of a guest that was booted. A file that it lacks differs from zeros.
+	// A template, or for a template its built image. A file that it lacks differs from zeros.
 	Base  *SnapshotRef `protobuf:"bytes,10,opt,name=base,proto3" json:"base,omitempty"`
 	Files []*File      `protobuf:"bytes,11,rep,name=files,proto3" json:"files,omitempty"`
 	// Those that were running.
 	Commands []*CommandRecord `protobuf:"bytes,12,rep,name=commands,proto3" json:"commands,omitempty"`
 	// The one that it was taken of.
 	Sandbox string `protobuf:"bytes,13,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// Set if the image was built, and is not the host's own: the tenant that it belongs to.
+	// For a built image, and the templates of one: the tenant that it belongs to.
 	ImageTenant   string `protobuf:"bytes,14,opt,name=image_tenant,json=imageTenant,proto3" json:"image_tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

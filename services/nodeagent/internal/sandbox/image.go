@@ -9,6 +9,16 @@ import (
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/replica"
 )
 
+// Describe says, for the evidence, what a VM of a template is on this host.
+func (set *Set) Describe(t *firebreakv1.Template) *firebreakv1.SandboxDetail {
+	info := set.Host.Info()
+	detail := &firebreakv1.SandboxDetail{Template: t.GetName(), Driver: info.Name, Isolation: "kvm", Node: set.Node}
+	if info.Emulated {
+		detail.Isolation = "emulated"
+	}
+	return detail
+}
+
 // Config returns the defaults of its commands.
 func (s *Sandbox) Config() *firebreakv1.ImageConfig {
 	config := s.record.GetTemplate().GetConfig()

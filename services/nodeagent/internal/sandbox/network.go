@@ -13,6 +13,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
 // reachProxy comes before an attachment, so that no guest has a network while the proxy cannot be
@@ -28,23 +29,28 @@ func (set *Set) reachProxy(ctx context.Context) error {
 	return nil
 }
 
-func (s *Sandbox) attachOnce() (err error) {
-	if err := s.set.reachProxy(s.ctx); err != nil {
-		return err
+// Attach hands a machine's network to the proxy.
+func (set *Set) Attach(ctx context.Context, m *machine.Machine, who *meshv1.Attachment) (_ *handoff.Link, err error) {
+	if err := set.reachProxy(ctx); err != nil {
+		return nil, err
 	}
 	var files handoff.Files
 	defer func() { files.Close() }()
-	if files.Socket, err = s.machine.PacketSocket(); err != nil {
-		return err
+	if files.Socket, err = m.PacketSocket(); err != nil {
+		return nil, err
 	}
-	if files.Bindings, err = os.OpenFile(s.machine.BindingsPath(), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
-		return err
+	if files.Bindings, err = os.OpenFile(m.BindingsPath(), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
+		return nil, err
 	}
+	return handoff.Send(ctx, set.ProxySocket, who, files)
+}
+
+func (s *Sandbox) attachOnce() (err error) {
 	who := s.record.GetSandbox()
-	s.link, err = handoff.Send(s.ctx, s.set.ProxySocket, &meshv1.Attachment{
+	s.link, err = s.set.Attach(s.ctx, s.machine, &meshv1.Attachment{
 		Tenant: who.GetTenant(), Engagement: who.GetEngagement(), Branch: who.GetBranch(), Sandbox: who.GetId(),
 		Identity: who.GetIdentity(), Capture: who.GetCapture(), Replica: who.GetReplica(), Lineage: who.GetLineage(),
-	}, files)
+	})
 	return err
 }
 

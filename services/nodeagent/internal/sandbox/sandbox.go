@@ -114,14 +114,9 @@ func (s *Sandbox) own(e *firebreakv1.Event) *firebreakv1.Event {
 }
 
 func (s *Sandbox) vmEvent(kind string, start *meshv1.Start) *firebreakv1.Event {
-	info := s.set.Host.Info()
-	detail := &firebreakv1.SandboxDetail{
-		Template: s.record.GetTemplate().GetName(), Driver: info.Name, Isolation: "kvm", Node: s.set.Node,
-		Snapshot: start.GetSnapshot(), Cold: start.GetCold(), Lineage: s.record.GetSandbox().GetLineage(), Identity: s.record.GetSandbox().GetIdentity(),
-	}
-	if info.Emulated {
-		detail.Isolation = "emulated"
-	}
+	detail := s.set.Describe(s.record.GetTemplate())
+	detail.Snapshot, detail.Cold = start.GetSnapshot(), start.GetCold()
+	detail.Lineage, detail.Identity = s.record.GetSandbox().GetLineage(), s.record.GetSandbox().GetIdentity()
 	return &firebreakv1.Event{Kind: kind, Actor: start.GetActor(), Detail: &firebreakv1.Event_Vm{Vm: detail}}
 }
 

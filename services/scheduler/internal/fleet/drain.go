@@ -21,8 +21,8 @@ import (
 // drainWorkers is how many sandboxes are on the move at once.
 const drainWorkers = 4
 
-// Drain cordons a host, moves its persistent sandboxes, and has another host keep each snapshot that
-// it has. It calls each, from any goroutine, with where each one is now or why it could not go.
+// Drain cordons a host, moves its persistent sandboxes, and has another host keep each snapshot and
+// image that it has. It calls each, from any goroutine, with where each one is now or why it could not go.
 func (f *Fleet) Drain(ctx context.Context, name string, cold bool, actor string, each func(key state.Key, node string, err error)) error {
 	if _, err := f.Cordon(ctx, name, true); err != nil {
 		return err
@@ -59,7 +59,7 @@ func (f *Fleet) Drain(ctx context.Context, name string, cold bool, actor string,
 			each(snapshotKey(about), node, err)
 		}
 	}
-	return nil
+	return f.drainImages(ctx, name, each)
 }
 
 // move hibernates a sandbox only if another host has room for it.

@@ -80,13 +80,7 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q expired at %s; extend it with `firebreak engagement update`",
 			e.GetName(), e.GetExpireTime().AsTime().Format(time.RFC3339))
 	}
-	noEmulation := ""
-	switch {
-	case !f.Config.AllowEmulation:
-		noEmulation = "the platform does not allow emulation; see `firebreak doctor`"
-	case !e.GetAllowEmulation() && !f.Config.AssumeEmulationAllowed:
-		noEmulation = "the engagement does not set allow_emulation, which is no security boundary"
-	}
+	noEmulation := f.whyNoEmulation(e)
 
 	nodes, _, nodesErr := f.Store.Nodes.Survey(tx)
 	known, _, hostsErr := f.Store.Hosts.Survey(tx)
@@ -113,6 +107,17 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 		}
 	}
 	return chosen, short
+}
+
+// whyNoEmulation returns "" if an engagement's VMs may be emulated.
+func (f *Fleet) whyNoEmulation(e *firebreakv1.Engagement) string {
+	switch {
+	case !f.Config.AllowEmulation:
+		return "the platform does not allow emulation; see `firebreak doctor`"
+	case !e.GetAllowEmulation() && !f.Config.AssumeEmulationAllowed:
+		return "the engagement does not set allow_emulation, which is no security boundary"
+	}
+	return ""
 }
 
 // usage is what claims have reserved on one host.

@@ -1,0 +1,160 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/template"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
+)
+
+// maxImages is how many built images one tenant may have.
+const maxImages = 256
+
+// ErrTemplateExists is the error for a name that is taken.
+func ErrTemplateExists(name string) error {
+	return status.Errorf(codes.AlreadyExists, "the template %q already exists", name)
+}
+
+// AddTemplate stores a template whose image is one that the tenant has.
+func (f *Fleet) AddTemplate(ctx context.Context, tenant string, t *firebreakv1.Template) error {
+	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+		if t.GetImage() != template.BaseName {
+			if _, err := f.Store.Images.Read(tx, state.Key{tenant, t.GetImage()}); err != nil {
+				return err
+			}
+		}
+		return f.writeTemplate(tx, tenant, t, false)
+	})
+}
+
+// DeleteTemplate removes a template, and its image's record unless another has that image. Hosts then
+// let go of their copies.
+func (f *Fleet) DeleteTemplate(ctx context.Context, key state.Key) error {
+	return f.Store.Transact(ctx, func(tx *state.Tx) error {
+		old, err := f.Store.Templates.Read(tx, key)
+		if err != nil {
+			return err
+		}
+		f.Store.Templates.Erase(tx, key)
+		return f.releaseImage(tx, key[0], old)
+	})
+}
+
+func (f *Fleet) writeTemplate(tx *state.Tx, tenant string, t *firebreakv1.Template, replace bool) error {
+	key := state.Key{tenant, t.GetName()}
+	old, err := f.Store.Templates.Read(tx, key)
+	if err == nil && !replace {
+		return ErrTemplateExists(t.GetName())
+	}
+	if f.Store.Templates.Write(tx, key, t); err != nil || old.GetImage() == t.GetImage() {
+		return state.IgnoreNotFound(err)
+	}
+	return f.releaseImage(tx, tenant, old)
+}
+
+// releaseImage is for a template that is losing its image. The transaction depends on the others
+// staying, since otherwise two that go at once would each leave the image to the other.
+func (f *Fleet) releaseImage(tx *state.Tx, tenant string, old *firebreakv1.Template) error {
+	if old.GetImage() == template.BaseName {
+		return nil
+	}
+	all, err := f.Store.Templates.ReadAll(tx, state.Key{tenant})
+	if err != nil {
+		return err
+	}
+	for _, other := range all {
+		if other.GetName() != old.GetName() && other.GetImage() == old.GetImage() {
+			if _, err := f.Store.Templates.Read(tx, state.Key{tenant, other.GetName()}); !state.IsNotFound(err) {
+				return err
+			}
+		}
+	}
+	f.Store.Images.Erase(tx, state.Key{tenant, old.GetImage()})
+	f.Store.ImageBakes.EraseAll(tx, state.Key{tenant, old.GetImage()})
+	return nil
+}
+
+// recordImage notes that a host has built an image.
+func (f *Fleet) recordImage(ctx context.Context, tx *state.Tx, tenant, node string, built *meshv1.BuiltImage, replace bool) error {
+	key := state.Key{tenant, built.GetSha256()}
+	record, err := f.Store.Images.Read(tx, key)
+	if state.IsNotFound(err) {
+		err = f.checkImageCount(ctx, tenant, replace)
+	}
+	f.Store.Images.Write(tx, key, &meshv1.ImageRecord{Snapshot: built.GetSnapshot(), Nodes: state.WithHolder(record.GetNodes(), node)})
+	return err
+}
+
+// checkImageCount allows one more for a replacement, which as a rule frees one.
+func (f *Fleet) checkImageCount(ctx context.Context, tenant string, replace bool) error {
+	images, err := f.Store.Images.Names(ctx, state.Key{tenant})
+	if len(images) > maxImages || (len(images) == maxImages && !replace) {
+		return status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d images; remove some with `firebreak template delete`", maxImages)
+	}
+	return err
+}
+
+// holdersOf returns hosts that have a template's image, as a hint. It is empty for "base".
+func (f *Fleet) holdersOf(ctx context.Context, tenant string, t *firebreakv1.Template) []string {
+	if image := t.GetImage(); image == "" || image == template.BaseName {
+		return nil
+	}
+	record, _ := f.Store.Images.Get(ctx, state.Key{tenant, t.GetImage()})
+	return record.GetNodes()
+}
+
+// chooseHost is for work that has no claim.
+func (f *Fleet) chooseHost(ctx context.Context, want placement.Want) (string, error) {
+	nodes, nodesErr := f.Store.Nodes.All(ctx, nil)
+	known, hostsErr := f.Store.Hosts.All(ctx, nil)
+	claims, claimsErr := f.Store.Claims.All(ctx, nil)
+	if err := cmp.Or(nodesErr, hostsErr, claimsErr); err != nil {
+		return "", err
+	}
+	if want.MemoryMiB == 0 {
+		claims = nil // It needs no room for a VM.
+	}
+	names, err := placement.Place(hostsOf(nodes, known, claims), want, 1)
+	if err != nil {
+		return "", err
+	}
+	return names[0], nil
+}
+
+// copyImage has a host keep an image.
+func (f *Fleet) copyImage(ctx context.Context, key state.Key, node string) error {
+	conn, err := f.Node(ctx, node)
+	if err != nil {
+		return err
+	}
+	_, err = meshv1.NewImageServiceClient(conn).CopyImage(rpc.OnBehalfOf(ctx, key[0], ""), &meshv1.CopyImageRequest{Sha256: key[1]})
+	return err
+}
+
+// drainImages has another host keep each image that this one has.
+func (f *Fleet) drainImages(ctx context.Context, from string, each func(key state.Key, node string, err error)) error {
+	for entry, err := range f.Store.Images.List(ctx, nil, "") {
+		if err != nil {
+			return err
+		}
+		if holders := entry.Record.GetNodes(); slices.Contains(holders, from) {
+			key := state.Key(strings.Split(entry.Name, "/"))
+			node, err := f.chooseHost(ctx, placement.Want{Not: from, Near: holders})
+			if err == nil {
+				err = f.copyImage(ctx, key, node)
+			}
+			each(state.Key{key[0], entry.Record.GetSnapshot().GetId()}, node, err)
+		}
+	}
+	return nil
+}
