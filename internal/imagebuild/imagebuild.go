@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 
+	"buf.build/go/protovalidate"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -179,6 +180,16 @@ func (b *build) name() (string, error) {
 }
 
 func (b *build) run(ctx context.Context, name string) (*firebreakv1.Template, error) {
+	// The server would refuse these too, but only after the whole image was read.
+	b.header.Name = name
+	if err := protovalidate.Validate(b.header); err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	if name := b.header.GetEngagement(); name != "" {
+		if _, err := b.client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: name}); err != nil {
+			return nil, err
+		}
+	}
 	var files func(io.Writer) error
 	switch {
 	case b.image != nil:
@@ -209,7 +220,6 @@ func (b *build) run(ctx context.Context, name string) (*firebreakv1.Template, er
 			return err
 		}
 	}
-	b.header.Name = name
 	return b.client.BuildTemplate(ctx, b.header, files, func(reply *firebreakv1.BuildTemplateResponse) {
 		if step := reply.GetStep(); step != "" {
 			b.report(Progress{Stage: StageBuild, Message: step})

@@ -14,11 +14,15 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
-// maxPackageList bounds the file, in bytes.
-const maxPackageList = 1 << 20
+const (
+	// maxPackageList bounds the file, in bytes.
+	maxPackageList = 1 << 20
+	// maxPackages is the API's limit.
+	maxPackages = 4096
+)
 
-// ReadPackages reads Debian packages apart by spaces, commas or lines, with comments after #. It also takes
-// the output of `dpkg --get-selections`.
+// ReadPackages reads Debian packages apart by spaces, commas or lines, with comments after #. It also takes lines
+// that a backslash continues, and the output of `dpkg --get-selections`.
 func ReadPackages(path string) ([]string, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -35,7 +39,7 @@ func ReadPackages(path string) ([]string, error) {
 	var packages []string
 	for i, line := range strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)), "\n") {
 		line, _, _ = strings.Cut(line, "#")
-		words := strings.FieldsFunc(line, func(c rune) bool { return unicode.IsSpace(c) || c == ',' })
+		words := strings.FieldsFunc(strings.TrimSuffix(strings.TrimSpace(line), `\`), func(c rune) bool { return unicode.IsSpace(c) || c == ',' })
 		if len(words) == 2 {
 			switch words[1] {
 			case "install", "hold":
@@ -43,6 +47,9 @@ func ReadPackages(path string) ([]string, error) {
 			case "deinstall", "purge":
 				continue
 			}
+		}
+		if len(packages)+len(words) > maxPackages {
+			return nil, fmt.Errorf("%s:%d: a template takes at most %d packages", path, i+1, maxPackages)
 		}
 		for _, word := range words {
 			if protovalidate.Validate(&firebreakv1.BuildTemplateHeader{Name: "any", Packages: []string{word}}) != nil {

@@ -25,13 +25,14 @@ type Access struct {
 	proxyDir func(host string) string
 }
 
-// Command prepares a call of the CLI that finds this Firebreak and no other. Run it on the lab's Host.
+// Command prepares a call of the CLI that finds this Firebreak and no other, and none of the user's
+// credentials for registries. Run it on the lab's Host.
 func (a *Access) Command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, a.Program, args...)
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
 		return strings.HasPrefix(variable, "FIREBREAK_") || strings.HasPrefix(variable, "OTEL_") || strings.HasPrefix(variable, "SUDO_")
 	})
-	cmd.Env = append(cmd.Env, "FIREBREAK_DATA_DIR="+a.DataDir)
+	cmd.Env = append(cmd.Env, "FIREBREAK_DATA_DIR="+a.DataDir, "DOCKER_CONFIG="+filepath.Join(a.DataDir, "docker"))
 	return cmd
 }
 

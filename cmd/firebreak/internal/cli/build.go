@@ -15,6 +15,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/imagebuild"
 	"github.com/firebreak-dev/firebreak/internal/oci"
 	"github.com/firebreak-dev/firebreak/internal/plain"
+	"github.com/firebreak-dev/firebreak/internal/template"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
@@ -22,15 +23,17 @@ func (a *app) templateBuild() *cobra.Command {
 	var spec imagebuild.Spec
 	var layout, archive string
 	var copies, lists []string
-	const use = "build NAME (--image REF | --oci-layout PATH | --archive FILE | --from TEMPLATE)"
+	const use = "build NAME [--image REF | --oci-layout PATH | --archive FILE | --from TEMPLATE]"
 	cmd := a.call(use, "Make a template from a container image, or add to another", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		sources := 0
 		for _, source := range []string{spec.Image, layout, archive, spec.From} {
 			sources += min(len(source), 1)
 		}
 		switch {
+		case sources == 0 && len(copies)+len(lists)+len(spec.Packages)+len(spec.Commands) > 0:
+			spec.From = template.BaseName
 		case sources != 1:
-			return errors.New("give exactly one of --image, --oci-layout, --archive and --from")
+			return errors.New("give one of --image, --oci-layout, --archive and --from")
 		case layout != "":
 			spec.Image = oci.LayoutPrefix + layout
 		case archive == "-":
@@ -65,7 +68,7 @@ func (a *app) templateBuild() *cobra.Command {
 	flags.BoolVar(&spec.PlainHTTP, "plain-http", false, "let the registry do without TLS")
 	flags.StringVar(&layout, "oci-layout", "", "an OCI layout, as a directory or a tar: PATH[:TAG]")
 	flags.StringVar(&archive, "archive", "", "the output of docker save: FILE[:NAME:TAG], or - for standard input")
-	flags.StringVar(&spec.From, "from", "", "a template to add to, such as base")
+	flags.StringVar(&spec.From, "from", "", "a template to add to; base, if no image is given")
 	flags.StringArrayVar(&copies, "copy", nil, "`SRC:DST` copies a file, or what a directory holds, into the image")
 	flags.StringSliceVar(&spec.Packages, "package", nil, "a Debian package to install")
 	flags.StringArrayVar(&lists, "packages-file", nil, "a file that lists Debian packages")
