@@ -112,6 +112,8 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("events", "-e", name)
 	call("tenant create", name)
 	call("template create", name, "--cpus", "2")
+	call("template build", name, "--from", "base", "--replace")
+	call("template show", name)
 	token := call("token create", "--role", "auditor")
 	call("secret set", name)
 	for _, noun := range []string{"secret", "engagement", "sandbox", "snapshot", "tenant", "template", "token", "node"} {

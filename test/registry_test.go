@@ -1,15 +1,15 @@
 package test
 
 import (
-	"context"
 	"io"
 	"log"
-	"net"
 	"net/http"
+	"net/http/httptest"
 	"testing"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/registry"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/layout"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
@@ -18,27 +18,45 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
+func labImage(t *testing.T, image string) v1.Image {
+	t.Helper()
+	index, err := layout.ImageIndexFromPath(testenv.Prefix().LabImage(image))
+	check(t, err)
+	list, err := index.IndexManifest()
+	check(t, err)
+	found, err := index.Image(list.Manifests[0].Digest)
+	check(t, err)
+	return found
+}
+
+// newRegistry returns go-containerregistry's, with images by their names.
+func newRegistry(t *testing.T, images map[string]v1.Image) http.Handler {
+	t.Helper()
+	handler := registry.New(registry.Logger(log.New(io.Discard, "", 0)))
+	server := httptest.NewServer(handler)
+	defer server.Close()
+	for repository, image := range images {
+		ref, err := name.ParseReference(server.Listener.Addr().String() + "/" + repository)
+		check(t, err)
+		check(t, remote.Write(ref, image, remote.WithContext(t.Context())))
+	}
+	return handler
+}
+
 // registry serves some of the lab's images until the test ends, for the CLI to pull as ADDRESS/NAME.
 // It is on the loopback of the lab's Host, where TLS is not asked for.
-func (w *world) registry(t *testing.T, images ...string) (address string) {
+func (w *world) registry(t *testing.T, names ...string) (address string) {
 	t.Helper()
+	images := map[string]v1.Image{}
+	for _, name := range names {
+		images[name] = labImage(t, name)
+	}
 	listener, err := w.Host.Listen("127.0.0.1:0")
 	check(t, err)
-	server := &http.Server{Handler: registry.New(registry.Logger(log.New(io.Discard, "", 0))), ReadHeaderTimeout: patience}
+	server := &http.Server{Handler: newRegistry(t, images), ReadHeaderTimeout: patience}
 	go server.Serve(listener) //nolint:errcheck // It ends with the test.
 	t.Cleanup(func() { server.Close() })
-	address = listener.Addr().String()
-
-	transport := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return w.Host.Dial(ctx, address) }}
-	defer transport.CloseIdleConnections()
-	for _, image := range images {
-		index, err := layout.ImageIndexFromPath(testenv.Prefix().LabImage(image))
-		check(t, err)
-		ref, err := name.ParseReference(address + "/" + image)
-		check(t, err)
-		check(t, remote.WriteIndex(ref, index, remote.WithContext(t.Context()), remote.WithTransport(transport)))
-	}
-	return address
+	return listener.Addr().String()
 }
 
 // labTemplate returns the name of a small template of one of the lab's images. A world builds each once.

@@ -74,9 +74,20 @@ func (a *app) template() *cobra.Command {
 	create.Flags().Var(sizeFlag{&req.MemoryMib}, "memory", "192MiB to 256GiB")
 	create.Flags().Var(sizeFlag{&req.DiskMib}, "disk", "32MiB to 1024GiB")
 
+	show := a.call("show NAME", "Show a template, and how its image's programs are run", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		t, err := client.GetTemplate(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		c := t.GetConfig()
+		return a.result(t, details("name", t.GetName(), "image", t.GetImage(), "source", t.GetSource(),
+			"cpus", fmt.Sprint(t.GetCpus()), "memory", fmt.Sprint(t.GetMemoryMib(), "MiB"), "disk", fmt.Sprint(t.GetDiskMib(), "MiB"),
+			"user", c.GetUser(), "directory", c.GetDirectory(), "env", pairsText(c.GetEnv()),
+			"entrypoint", strings.Join(spelled(c.GetEntrypoint()), " "), "command", strings.Join(spelled(c.GetCommand()), " "))...)
+	})
 	all := a.call("list", "List templates", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		return list(a, client.ListTemplates(ctx), "NAME IMAGE CPUS MEMORY DISK", func(t *firebreakv1.Template) []string {
-			return []string{t.GetName(), t.GetImage(), fmt.Sprint(t.GetCpus()), fmt.Sprint(t.GetMemoryMib(), "MiB"), fmt.Sprint(t.GetDiskMib(), "MiB")}
+			return []string{t.GetName(), fmt.Sprintf("%.12s", t.GetImage()), fmt.Sprint(t.GetCpus()), fmt.Sprint(t.GetMemoryMib(), "MiB"), fmt.Sprint(t.GetDiskMib(), "MiB")}
 		})
 	})
 	remove := a.call("delete NAME", "Delete a template; its sandboxes go on", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
@@ -85,5 +96,5 @@ func (a *app) template() *cobra.Command {
 		}
 		return a.result(object{{"id", args[0]}, {"state", "deleted"}})
 	})
-	return group("template", "Manage what sandboxes are made from", a.templateBuild(), create, all, remove)
+	return group("template", "Manage what sandboxes are made from", a.templateBuild(), create, show, all, remove)
 }

@@ -110,15 +110,19 @@ func flowParts(e *firebreakv1.Event, f *firebreakv1.FlowDetail) []string {
 	return parts
 }
 
-func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
-	var parts []string
-	for _, arg := range c.GetArgv() {
+// spelled quotes the arguments that would not read as one word.
+func spelled(argv []string) (words []string) {
+	for _, arg := range argv {
 		if arg == "" || strings.ContainsAny(arg, " \"'") {
 			arg = strconv.Quote(arg)
 		}
-		parts = append(parts, arg)
+		words = append(words, arg)
 	}
-	parts = append(parts, word(c.GetState()))
+	return words
+}
+
+func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
+	parts := append(spelled(c.GetArgv()), word(c.GetState()))
 	if c.GetState() == firebreakv1.CommandState_COMMAND_STATE_EXITED {
 		parts = append(parts, fmt.Sprint(c.GetExitCode()))
 	} else if c.GetSignal() != 0 {
