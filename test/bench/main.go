@@ -62,6 +62,7 @@ var measures = map[string]struct {
 	"fork-memory":      {"MiB", (*rig).idleMemory},
 	"cross-host-fork":  {"ms", (*rig).crossHostFork},
 	"cross-host-bytes": {"KiB", (*rig).crossHostBytes},
+	"replica-reset":    {"ms", (*rig).reset},
 
 	"requests":           {"1/s", againstNginx(wrk("http", requestsSample))},
 	"requests-tls":       {"1/s", againstNginx(wrk("https", requestsSample))},
