@@ -13,7 +13,7 @@ if ! firecracker=$(command -v firecracker) || ! jailer=$(command -v jailer); the
 fi
 
 driver=${FIREBREAK_TEST_DRIVER:-firecracker}
-tests='^(TestDemo|TestPromise19.*|TestAForkCrossesHostsAndARestartedNodeagentAdopts|TestARandomSequenceAgreesWithAModel)$'
+tests='^(TestDemo|TestPromise19.*|TestAResetPutsBackMemoryAndDisk|TestAForkCrossesHostsAndARestartedNodeagentAdopts|TestARandomSequenceAgreesWithAModel)$'
 work=$(mktemp -d /var/tmp/firebreak-nested.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 payload=$work/disk/payload

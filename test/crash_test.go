@@ -49,6 +49,9 @@ func TestEveryNamedPointIsTested(t *testing.T) {
 	for _, point := range crashPoints {
 		tested[point.name] = true
 	}
+	for _, point := range setCrashPoints {
+		tested[point.name] = true
+	}
 	for _, text := range sources(t, ".go") {
 		for _, match := range regexp.MustCompile(`fault\.Point\("([a-z.]+)"\)`).FindAllStringSubmatch(text, -1) {
 			named[match[1]] = true

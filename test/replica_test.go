@@ -32,18 +32,22 @@ func TestReplicasStartInOrderAndFollowTheirFile(t *testing.T) {
 				seed:
 					- sh -c 'until [ -e /go ]; do sleep 0.1; done; echo one | tee /seeded'
 					- sh -c 'echo two | tee -a /seeded'
+			- {name: migrate, template: base, job: true, depends_on: [db], command: echo migrated}
 			- name: web.replica.test
 				template: base
-				depends_on: [db]
-				env: {GREETING: %s}
+				depends_on: [migrate]
+				env: {GREETING: %s, KEY: "key=${FIREBREAK_CREDENTIAL_PAY}"}
 				user: nobody
 				workdir: /tmp
 				entrypoint: [sh, -c]
 				command: ['echo "$GREETING from $USER in $PWD on $(hostname)" >&2; touch up; exec sleep 7200']
-				ready: {command: test -e /tmp/up, interval: 100ms}`
+				ready: {command: test -e /tmp/up, interval: 100ms}
+		services: [{host: "https://pay.test"}]
+		credentials: [{name: pay, host: pay.test, as: bearer, secret: pay}, {name: tester, host: app.test, as: bearer, secret: tester}]
+		scope: {include: [app.test]}`
 	s := w.declareReplicas(t, file, rowServer, "8080", "hello")
 	s.awaitState("db", replicaStarting, "running seed 1 of 2")
-	s.awaitState("web.replica.test", replicaStarting, "waiting for db.replica.test")
+	s.awaitState("web.replica.test", replicaStarting, "waiting for migrate")
 	equal(t, "the log of one that waits", s.log("web.replica.test"), "")
 	contains(t, w.cli(t, s.args("wait", "--timeout", "1s")...).stderr, "not ready within 1s")
 	contains(t, w.cli(t, s.args("snapshot")...).stderr, "db.replica.test is not ready")
@@ -60,11 +64,13 @@ func TestReplicasStartInOrderAndFollowTheirFile(t *testing.T) {
 	}
 	contains(t, w.cli(t, "replica", "list", "-e", s.engagement, "--branch", "none").stderr, `no branch "none"`)
 	db, web := s.replica("db"), s.replica("web.replica.test")
+	equal(t, "a job", s.describe("migrate").GetState(), replicaDone)
+	equal(t, "its credentials", web.sh(`echo ${!FIREBREAK_CREDENTIAL_*} ${KEY%%_*}`), "FIREBREAK_CREDENTIAL_PAY key=firebreak_placeholder")
 	var steps []string
 	for _, e := range db.events("replica.start", "replica.seed", "replica.ready") {
 		steps = append(steps, strings.TrimSuffix(e.GetReplica(), ".replica.test")+strings.TrimPrefix(e.GetKind(), "replica"))
 	}
-	equal(t, "the evidence", fmt.Sprint(steps), "[db.start db.seed db.seed db.ready web.start web.ready]")
+	equal(t, "the evidence", fmt.Sprint(steps), "[db.start db.seed db.seed db.ready migrate.start migrate.ready web.start web.ready]")
 
 	t.Run("AnAgentGetsInOnlyThroughTheNetwork", func(t *testing.T) {
 		agent := w.as(t, w.token(t, "default", "agent", "-e", s.engagement), "")
