@@ -45,6 +45,9 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
 			continue
 		}
 		spec := &firebreakv1.ServiceSpec{Host: host.String(), Terms: r.serviceTerms(fields, isVirtual)}
+		if !isVirtual && spec.GetTerms().GetMutating() == "auto" && e.GetEnvironment() == "production" {
+			r.fail(fields["mutating"], "services.mutating cannot be auto for a real service in a production environment; use manual, with grants")
+		}
 		for i, other := range e.GetServices() {
 			if other.GetHost() == spec.GetHost() {
 				r.fail(item, "services: %s is listed twice", host)
