@@ -74,6 +74,8 @@ const (
 	// scheduler, which has checked the caller.
 	TenantHeader = "firebreak-tenant"
 	actorHeader  = "firebreak-actor"
+	// RoleHeader tells the listener the role of the token that posts a message.
+	RoleHeader = "firebreak-role"
 	// VMHeader tells a host which of a sandbox's VMs a command or a file is for.
 	VMHeader = "firebreak-vm"
 )

@@ -111,6 +111,19 @@ type ListenerConfig struct {
 	Advertise string `yaml:"advertise,omitempty"`
 	// EtcdTimeout is as for the proxy.
 	EtcdTimeout time.Duration `yaml:"etcd_timeout,omitempty"`
+	Board       BoardQuotas   `yaml:"board,omitempty"`
+}
+
+// BoardQuotas are for each engagement's message board.
+type BoardQuotas struct {
+	MessagesPerSecond int   `yaml:"messages_per_second,omitempty"`
+	Messages          int64 `yaml:"messages,omitempty"`
+	MiB               int64 `yaml:"mib,omitempty"`
+	Topics            int64 `yaml:"topics,omitempty"`
+}
+
+func (q BoardQuotas) areSound() bool {
+	return min(int64(q.MessagesPerSecond), q.Messages, q.MiB, q.Topics) > 0 && max(int64(q.MessagesPerSecond), q.Messages, q.MiB) <= 1e9 && q.Topics <= 10_000
 }
 
 // LoadConfig reads a file strictly, and fills in defaults.
@@ -122,6 +135,7 @@ func LoadConfig(path string) (Config, error) {
 		Proxy:     ProxyConfig{ResolvConf: hostResolvConf, EtcdTimeout: 5 * time.Second},
 		Listener:  ListenerConfig{EtcdTimeout: 5 * time.Second},
 	}
+	config.Listener.Board = BoardQuotas{MessagesPerSecond: 1000, Messages: 500_000, MiB: 512, Topics: 1000}
 	file, err := os.Open(path)
 	if err != nil {
 		return config, err
@@ -139,6 +153,8 @@ func LoadConfig(path string) (Config, error) {
 		err = errors.New("scheduler.certificate_lifetime must be at least 10s")
 	case config.Scheduler.CloseAfter <= 0 || config.Proxy.EtcdTimeout <= 0 || config.Listener.EtcdTimeout <= 0 || config.MonitorTimeout <= 0:
 		err = errors.New("close_after, etcd_timeout and monitor_timeout must be above 0")
+	case !config.Listener.Board.areSound():
+		err = errors.New("each quota in listener.board must be from 1 to a billion, and topics at most 10000")
 	default:
 		return config, nil
 	}

@@ -154,12 +154,15 @@ func (l *Log) whenRoomy(ctx context.Context, do func()) error {
 
 // Commit records an event about something that must not happen unrecorded. It returns nil only once
 // the event is on disk, and refuses while the log is stalled. Commit takes ownership of e.
-func (l *Log) Commit(ctx context.Context, e *firebreakv1.Event) error {
-	if err := l.Stalled(); err != nil {
-		return err
-	}
+func (l *Log) Commit(ctx context.Context, e *firebreakv1.Event) error { return l.CommitAll(ctx, e) }
+
+// CommitAll is Commit for several events, in order and with one sync.
+func (l *Log) CommitAll(ctx context.Context, events ...*firebreakv1.Event) error {
+	err := l.Stalled()
 	l.mu.Lock()
-	err := l.write(e)
+	for i := 0; i < len(events) && err == nil; i++ {
+		err = l.write(events[i])
+	}
 	l.mu.Unlock()
 	if err != nil {
 		return err

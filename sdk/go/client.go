@@ -106,6 +106,7 @@ func (c Config) tls() (*tls.Config, error) {
 type Client struct {
 	Tenants     firebreakv1.TenantServiceClient
 	Engagements firebreakv1.EngagementServiceClient
+	Board       firebreakv1.BoardServiceClient
 	Templates   firebreakv1.TemplateServiceClient
 	Sandboxes   firebreakv1.SandboxServiceClient
 	Snapshots   firebreakv1.SnapshotServiceClient
@@ -148,6 +149,7 @@ func Connect(config Config) (*Client, error) {
 	}
 	return &Client{
 		Tenants: firebreakv1.NewTenantServiceClient(conn), Engagements: firebreakv1.NewEngagementServiceClient(conn),
+		Board:     firebreakv1.NewBoardServiceClient(conn),
 		Templates: firebreakv1.NewTemplateServiceClient(conn), Sandboxes: firebreakv1.NewSandboxServiceClient(conn),
 		Snapshots: firebreakv1.NewSnapshotServiceClient(conn), Cluster: firebreakv1.NewClusterServiceClient(conn),
 		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),

@@ -13,10 +13,13 @@ import (
 	"time"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/board"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/virtual"
 )
 
 const sweepInterval = time.Minute
@@ -29,6 +32,7 @@ type server struct {
 	// handlers serve the destinations that speak only HTTP.
 	handlers map[meshv1.Destination]http.Handler
 	keepers  []standing.Keeper
+	virtual  *virtual.Service
 	// flushed hints that an engagement may have closed.
 	flushed chan struct{}
 }
@@ -49,6 +53,18 @@ func Main(ctx context.Context, env service.Env) error {
 	api := rpc.NewMeshServer(env.Credentials)
 	meshv1.RegisterListenerServiceServer(api, s)
 	meshv1.RegisterTunnelServiceServer(api, s)
+
+	boards, err := board.Open(ctx, "board.db", s.engagements, mesh.Store, config.Board)
+	if err != nil {
+		return err
+	}
+	defer boards.Close()
+	firebreakv1.RegisterBoardServiceServer(api, boards)
+	s.handlers[meshv1.Destination_DESTINATION_BOARD], s.keepers = boards.Handler(), append(s.keepers, boards)
+
+	s.virtual = virtual.New("routes", mesh.Store)
+	meshv1.RegisterRoutesServiceServer(api, s.virtual)
+	s.handlers[meshv1.Destination_DESTINATION_SERVICE] = s.virtual
 
 	listener, err := env.Listen(ctx)
 	if err != nil {
@@ -88,6 +104,9 @@ func (s *server) sweep(ctx context.Context) {
 				slog.Warn("cannot clear up after closed engagements", "error", err)
 			}
 			cancel()
+		}
+		if err := s.virtual.Sweep(ctx); err != nil && ctx.Err() == nil {
+			slog.Warn("cannot clear up virtual services", "error", err)
 		}
 		select {
 		case <-ctx.Done():

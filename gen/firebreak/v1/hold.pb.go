@@ -122,9 +122,11 @@ type Hold struct {
 	Response []byte `protobuf:"bytes,21,opt,name=response,proto3" json:"response,omitempty"`
 	Failure  string `protobuf:"bytes,22,opt,name=failure,proto3" json:"failure,omitempty"`
 	// Set if sandbox is a replica's VM: its name.
-	Replica       string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Replica string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
+	// The first 256 other sandboxes whose like requests have waited in it.
+	JoinedSandboxes []string `protobuf:"bytes,30,rep,name=joined_sandboxes,json=joinedSandboxes,proto3" json:"joined_sandboxes,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Hold) Reset() {
@@ -316,6 +318,13 @@ func (x *Hold) GetReplica() string {
 		return x.Replica
 	}
 	return ""
+}
+
+func (x *Hold) GetJoinedSandboxes() []string {
+	if x != nil {
+		return x.JoinedSandboxes
+	}
+	return nil
 }
 
 // Grant is an approval with bounds.
@@ -1124,7 +1133,7 @@ var File_firebreak_v1_hold_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\n" +
-	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x05\n" +
+	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x05\n" +
 	"\x04Hold\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1155,7 +1164,8 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\x06status\x18\x14 \x01(\rR\x06status\x12\x1a\n" +
 	"\bresponse\x18\x15 \x01(\fR\bresponse\x12\x18\n" +
 	"\afailure\x18\x16 \x01(\tR\afailure\x12\x18\n" +
-	"\areplica\x18\x17 \x01(\tR\areplica\"\xdd\x01\n" +
+	"\areplica\x18\x17 \x01(\tR\areplica\x12)\n" +
+	"\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\"\xdd\x01\n" +
 	"\x05Grant\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05match\x18\x02 \x01(\tR\x05match\x12\x14\n" +

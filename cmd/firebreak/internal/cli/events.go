@@ -70,6 +70,10 @@ func eventLine(e *firebreakv1.Event) string {
 		}
 	case *firebreakv1.Event_Exchange:
 		parts = exchangeParts(e, detail.Exchange)
+	case *firebreakv1.Event_Board:
+		if parts = []string{e.GetVerdict(), labelled("by", e.GetActor())}; detail.Board.GetId() > 0 {
+			parts = append(append(parts, fmt.Sprintf("#%d in %s", detail.Board.GetId(), detail.Board.GetTopic())), bodyParts(e)...)
+		}
 	case *firebreakv1.Event_Tls:
 		parts = tlsParts(e, detail.Tls)
 	case *firebreakv1.Event_Hold:

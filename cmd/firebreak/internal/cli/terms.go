@@ -17,8 +17,8 @@ func termsOf(e *firebreakv1.Engagement) (lines []string) {
 		}
 	}
 	add("dedicated", e.GetScope().GetDedicated()...)
-	for _, c := range e.GetChannels() {
-		add("channel", c.GetName()+": "+inWords("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque()))
+	channel := func(label, name string, c *firebreakv1.Channel) {
+		add(label, name+": "+inWords("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque()))
 		add("  host", c.GetHosts()...)
 		add("  address", c.GetAddresses()...)
 		add("  path", c.GetPaths()...)
@@ -27,6 +27,15 @@ func termsOf(e *firebreakv1.Engagement) (lines []string) {
 			add("  rule", rule.GetTreat()+" when "+rule.GetWhen())
 		}
 		add("  limit", limitTerms("", c.GetLimits()))
+	}
+	for _, c := range e.GetChannels() {
+		channel("channel", c.GetName(), c)
+	}
+	for _, s := range e.GetServices() {
+		channel("service", s.GetHost(), s.GetTerms())
+		if v := s.GetVirtual(); v != nil {
+			add("  virtual", joinParts([]string{counted(uint64(v.GetRouteCount()), "route"), labelled("from", v.GetFilename()), "at", v.GetAddress()}))
+		}
 	}
 	add("passthrough", e.GetTls().GetPassthrough()...)
 	for _, pin := range e.GetTls().GetPins() {

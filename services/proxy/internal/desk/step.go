@@ -21,6 +21,9 @@ import (
 // maxURL bounds what a hold says of a URL. The request that it shows has all of it.
 const maxURL = 2048
 
+// maxJoined bounds the sandboxes that a hold names.
+const maxJoined = 256
+
 // A step is one transaction of a queue. It may be run again, so it changes nothing but itself.
 type step struct {
 	desk    *Desk
@@ -138,6 +141,12 @@ func (s *step) wait(waiting []*waiter) (err error) {
 		return nil
 	}
 	s.hold.Count += uint64(len(s.joined))
+	for _, w := range s.joined {
+		others := s.hold.GetJoinedSandboxes()
+		if id := w.Who.GetSandbox(); id != s.hold.GetSandbox() && len(others) < maxJoined && !slices.Contains(others, id) {
+			s.hold.JoinedSandboxes = append(others, id)
+		}
+	}
 	s.hold.Abandoned = s.hold.GetAbandoned() || abandoned
 	if pending == nil {
 		s.docket.Open(s.hold, &meshv1.HoldContent{Engagement: s.desk.key[1], Group: s.queue.group, Request: s.shown.Shown})

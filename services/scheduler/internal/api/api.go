@@ -25,6 +25,7 @@ import (
 type Server struct {
 	firebreakv1.UnimplementedTenantServiceServer
 	firebreakv1.UnimplementedEngagementServiceServer
+	firebreakv1.UnimplementedBoardServiceServer
 	firebreakv1.UnimplementedTemplateServiceServer
 	firebreakv1.UnimplementedSandboxServiceServer
 	firebreakv1.UnimplementedSnapshotServiceServer
@@ -50,6 +51,7 @@ type Server struct {
 func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterTenantServiceServer(server, s)
 	firebreakv1.RegisterEngagementServiceServer(server, s)
+	firebreakv1.RegisterBoardServiceServer(server, s)
 	firebreakv1.RegisterTemplateServiceServer(server, s)
 	firebreakv1.RegisterSandboxServiceServer(server, s)
 	firebreakv1.RegisterSnapshotServiceServer(server, s)

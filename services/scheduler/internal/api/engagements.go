@@ -54,6 +54,9 @@ func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.Enga
 		return nil, err
 	}
 	e := reading.Engagement
+	if err := s.sendRoutes(ctx, state.Key{caller.Tenant, e.GetName()}, reading); err != nil {
+		return nil, err
+	}
 	e.Tenant, e.PolicyVersion, e.CreateTime = caller.Tenant, 1, timestamppb.Now()
 	log, err := s.Spool.Hold(e.GetTenant(), e.GetName())
 	if err != nil {
