@@ -123,26 +123,31 @@ func bodyMemory(ctx context.Context, _ *rig, c *course) (figure, error) {
 	if err = errors.Join(err, c.serveBodies()); err != nil {
 		return figure{}, err
 	}
-	peak := func(size int64) (most float64, err error) {
-		done := make(chan error, 1)
-		go func() {
-			done <- errors.Join(upload(ctx, c.proxied, "https", size), download(ctx, c.proxied, "https", size))
-		}()
-		for {
-			now, err := privateMemory(pid)
-			if most = max(most, now); err != nil {
-				return 0, err
-			}
-			select {
-			case err := <-done:
-				return most, err
-			case <-time.After(10 * time.Millisecond):
-			}
-		}
+	peak := func(size int64) (float64, error) {
+		return peakMemory(pid, func() error {
+			return errors.Join(upload(ctx, c.proxied, "https", size), download(ctx, c.proxied, "https", size))
+		})
 	}
 	baseline, errSmall := peak(smallBody)
 	value, errLarge := peak(largeBody)
 	return figure{value, baseline}, errors.Join(errSmall, errLarge)
+}
+
+// peakMemory is the most that a process has while some work is done.
+func peakMemory(pid int, work func() error) (most float64, err error) {
+	done := make(chan error, 1)
+	go func() { done <- work() }()
+	for {
+		now, err := privateMemory(pid)
+		if most = max(most, now); err != nil {
+			return 0, err
+		}
+		select {
+		case err := <-done:
+			return most, err
+		case <-time.After(10 * time.Millisecond):
+		}
+	}
 }
 
 var rssAnon = regexp.MustCompile(`RssAnon:\s*(\d+) kB`)
@@ -152,7 +157,7 @@ func privateMemory(pid int) (float64, error) {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	match := rssAnon.FindSubmatch(status)
 	if match == nil {
-		return 0, errors.Join(err, errors.New("the proxy has ended"))
+		return 0, errors.Join(err, errors.New("the service has ended"))
 	}
 	kibibytes, err := strconv.ParseFloat(string(match[1]), 64)
 	return kibibytes / 1024, err

@@ -73,6 +73,9 @@ var measures = map[string]struct {
 	"download":           {"Mbit/s", throughput(download, "http")},
 	"download-tls":       {"Mbit/s", throughput(download, "https")},
 	"body-memory":        {"MiB", onCourse(bodyMemory)},
+
+	"messages":        {"1/s", (*rig).messages},
+	"messages-memory": {"MiB", (*rig).messagesMemory},
 }
 
 func main() {
