@@ -190,5 +190,8 @@ func (s *StandIn) Do(f func() error) error {
 	})
 }
 
+// Node returns it as a host of a lab, to serve on its ports as a replica would.
+func (s *StandIn) Node(l *Lab) *Node { return &Node{Namespace: s.ns, lab: l} }
+
 // Output runs a command inside it, and returns the standard output.
 func (s *StandIn) Output(cmd *exec.Cmd) ([]byte, error) { return output(s.Do, cmd) }
