@@ -34,6 +34,14 @@ if ! fresh ruff "$key"; then
   stamp ruff "$key"
 fi
 
+key=$(digest tools/interactsh/go.sum)
+if [ "${FIREBREAK_SETUP:-}" != demo ] && ! fresh interactsh "$key"; then
+  step "Building the interactsh client, which a test runs in a guest"
+  GOWORK=off go -C tools/interactsh build -trimpath -buildvcs=false -ldflags='-s -w' -o "$repo/build/interactsh-client" \
+    github.com/projectdiscovery/interactsh/cmd/interactsh-client
+  stamp interactsh "$key"
+fi
+
 step "Building bin/firebreak (a few minutes, the first time)"
 go build -trimpath -buildvcs=false -o bin/firebreak ./cmd/firebreak
 go build -trimpath -buildvcs=false -ldflags='-s -w' -o build/firebreak-guest ./cmd/firebreak-guest
