@@ -58,6 +58,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"ListHolds": read, "GetHold": read, "WatchHolds": read, "ListGrants": read, "ApproveHold": answer, "DenyHold": answer, "RevokeGrant": answer,
 		"ListReplicas": read, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drive, "ListReplicaSnapshots": read,
 		"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,
+		"CreateCallbackName": drive, "SetCallbackResponse": drive, "DeleteCallbackName": drive, "ListCallbackNames": read, "ReadCallbacks": read, "StreamCallbacks": read,
 		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 	}
 	tokens := map[string]string{"agent": w.token(t, "default", "agent", "-e", w.engagement(t))}
@@ -180,6 +181,14 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 		"ResetReplicas":         &firebreakv1.ResetReplicasRequest{Engagement: name},
 		"ListBranches":          &firebreakv1.ListBranchesRequest{Engagement: name},
 		"DeleteBranch":          &firebreakv1.DeleteBranchRequest{Engagement: name, Name: "one"},
+	})
+	maps.Copy(requests, map[protoreflect.Name]proto.Message{
+		"CreateCallbackName":  &firebreakv1.CreateCallbackNameRequest{Engagement: name},
+		"ListCallbackNames":   &firebreakv1.ListCallbackNamesRequest{Engagement: name},
+		"SetCallbackResponse": &firebreakv1.SetCallbackResponseRequest{Engagement: name},
+		"DeleteCallbackName":  &firebreakv1.DeleteCallbackNameRequest{Engagement: name},
+		"ReadCallbacks":       &firebreakv1.ReadCallbacksRequest{Engagement: name},
+		"StreamCallbacks":     &firebreakv1.StreamCallbacksRequest{Engagement: name},
 	})
 	adminRequests["StreamReplicaLog"] = &firebreakv1.StreamReplicaLogRequest{Engagement: name, Replica: "db"}
 	for _, method := range methods(t, w.Conn()) {

@@ -106,6 +106,11 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	} {
 		call("replica "+args[0], append([]string{"-e", name}, args[1:]...)...)
 	}
+	minted := call("callbacks mint", "-e", name)
+	call("callbacks respond", "-e", name, minted, "--body", "\xff")
+	guest{sandbox, t, w}.replicas().replica("db").sh("echo hello >/dev/tcp/%s.listener.firebreak.internal/9", minted)
+	call("callbacks show", "-e", name, call("callbacks list", "-e", name, "--wait", "1m"))
+	call("callbacks delete", "-e", name, call("callbacks names", "-e", name))
 	call("sandbox fork", id, "--with-replicas")
 	call("branch delete", call("branch list", "-e", name), "-e", name)
 	call("node cordon", "local")

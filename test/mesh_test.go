@@ -180,7 +180,7 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 		"NodeService": {"scheduler"}, "ImageService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
 		"BoardService": {"scheduler"}, "RoutesService": {"scheduler"},
 		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy", "listener"},
-		"ListenerService": {"scheduler"}, "TunnelService": {"proxy"},
+		"ListenerService": {"scheduler"}, "CallbackService": {"scheduler"}, "TunnelService": {"proxy"},
 	}
 	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor"} {
 		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "listener", "monitor", "etcd"} {

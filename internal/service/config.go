@@ -107,6 +107,8 @@ type ProxyConfig struct {
 
 // ListenerConfig is the listener's own part.
 type ListenerConfig struct {
+	Callbacks CallbackQuotas  `yaml:"callbacks,omitempty"`
+	Network   ListenerNetwork `yaml:"network,omitempty"`
 	// Advertise is where other machines reach it, if that is not Listen.
 	Advertise string `yaml:"advertise,omitempty"`
 	// EtcdTimeout is as for the proxy.
@@ -133,7 +135,7 @@ func LoadConfig(path string) (Config, error) {
 		Scheduler: SchedulerConfig{CertificateLifetime: 30 * 24 * time.Hour, CloseAfter: 24 * time.Hour},
 		NodeAgent: NodeAgentConfig{LostAfter: time.Minute},
 		Proxy:     ProxyConfig{ResolvConf: hostResolvConf, EtcdTimeout: 5 * time.Second},
-		Listener:  ListenerConfig{EtcdTimeout: 5 * time.Second},
+		Listener:  ListenerConfig{Callbacks: DefaultCallbackQuotas, EtcdTimeout: 5 * time.Second},
 	}
 	config.Listener.Board = BoardQuotas{MessagesPerSecond: 1000, Messages: 500_000, MiB: 512, Topics: 1000}
 	file, err := os.Open(path)
@@ -156,7 +158,9 @@ func LoadConfig(path string) (Config, error) {
 	case !config.Listener.Board.areSound():
 		err = errors.New("each quota in listener.board must be from 1 to a billion, and topics at most 10000")
 	default:
-		return config, nil
+		if err = config.Listener.settleCallbacks(); err == nil {
+			return config, nil
+		}
 	}
 	return config, fmt.Errorf("%s: %w", path, err)
 }

@@ -117,6 +117,7 @@ type Client struct {
 	Commands    firebreakv1.CommandServiceClient
 	Files       firebreakv1.FileServiceClient
 	Evidence    firebreakv1.EventServiceClient
+	Listener    firebreakv1.CallbackServiceClient
 
 	conn *grpc.ClientConn
 }
@@ -155,6 +156,7 @@ func Connect(config Config) (*Client, error) {
 		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),
 		Replicas: firebreakv1.NewReplicaServiceClient(conn),
 		Holds:    firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
+		Listener: firebreakv1.NewCallbackServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
 	}, nil
 }

@@ -8,6 +8,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"google.golang.org/grpc"
+
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
@@ -130,15 +132,22 @@ func (c *Client) DeleteSecret(ctx context.Context, name string) error {
 
 // Events yields an engagement's evidence in order. With req.Follow it goes on until ctx ends.
 func (c *Client) Events(ctx context.Context, req *firebreakv1.StreamEventsRequest) iter.Seq2[*firebreakv1.Event, error] {
-	return func(yield func(*firebreakv1.Event, error) bool) {
+	return batches(ctx, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.StreamEventsResponse], error) {
+		return c.Evidence.StreamEvents(ctx, req)
+	}, (*firebreakv1.StreamEventsResponse).GetEvents)
+}
+
+// batches yields the items in each message of a stream.
+func batches[Batch, T any](ctx context.Context, open func(context.Context) (grpc.ServerStreamingClient[Batch], error), items func(*Batch) []*T) iter.Seq2[*T, error] {
+	return func(yield func(*T, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		stream, err := c.Evidence.StreamEvents(ctx, req)
+		stream, err := open(ctx)
 		for err == nil {
-			var batch *firebreakv1.StreamEventsResponse
+			var batch *Batch
 			batch, err = stream.Recv()
-			for _, event := range batch.GetEvents() {
-				if !yield(event, nil) {
+			for _, item := range items(batch) {
+				if !yield(item, nil) {
 					return
 				}
 			}

@@ -18,6 +18,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/board"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/catch"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/virtual"
 )
@@ -33,6 +34,8 @@ type server struct {
 	handlers map[meshv1.Destination]http.Handler
 	keepers  []standing.Keeper
 	virtual  *virtual.Service
+	catcher  *catch.Catcher
+	polls    http.Handler
 	// flushed hints that an engagement may have closed.
 	flushed chan struct{}
 }
@@ -66,6 +69,12 @@ func Main(ctx context.Context, env service.Env) error {
 	meshv1.RegisterRoutesServiceServer(api, s.virtual)
 	s.handlers[meshv1.Destination_DESTINATION_SERVICE] = s.virtual
 
+	stopCallbacks, err := s.startCallbacks(ctx, config, mesh.Store, api)
+	if err != nil {
+		return err
+	}
+	defer stopCallbacks()
+
 	listener, err := env.Listen(ctx)
 	if err != nil {
 		return err
@@ -75,7 +84,7 @@ func Main(ctx context.Context, env service.Env) error {
 	if parsed, err := netip.ParseAddrPort(address); err == nil && parsed.Addr().IsUnspecified() {
 		return fmt.Errorf("no other machine can reach %s; set listener.advertise", address)
 	}
-	here := presence{mesh.Store, env.Credentials.Identity.Instance, &meshv1.ListenerRecord{Address: address}}
+	here := presence{mesh.Store, env.Credentials.Identity.Instance, &meshv1.ListenerRecord{Address: address, Domain: config.Network.Domain}}
 	session, err := here.register(ctx)
 	if err != nil {
 		return err

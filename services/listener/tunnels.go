@@ -40,6 +40,9 @@ func (s *server) OpenTunnel(stream meshv1.TunnelService_OpenTunnelServer) error 
 }
 
 func (s *server) route(ctx context.Context, who caller.Caller) (func(*tunnel.Conn), error) {
+	if who.GetDestination() == meshv1.Destination_DESTINATION_LISTENER {
+		return s.routeCallback(ctx, who)
+	}
 	handler := s.handlers[who.GetDestination()]
 	if handler == nil || who.GetUdp() {
 		return nil, status.Errorf(codes.InvalidArgument, "the listener does not serve %s in that way", who.GetDestination())

@@ -117,6 +117,7 @@ type Event struct {
 	//	*Event_Exchange
 	//	*Event_Tls
 	//	*Event_Hold
+	//	*Event_Callback
 	//	*Event_Board
 	//	*Event_ReplicaSet
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
@@ -375,6 +376,15 @@ func (x *Event) GetHold() *HoldDetail {
 	return nil
 }
 
+func (x *Event) GetCallback() *CallbackDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Callback); ok {
+			return x.Callback
+		}
+	}
+	return nil
+}
+
 func (x *Event) GetBoard() *BoardDetail {
 	if x != nil {
 		if x, ok := x.Detail.(*Event_Board); ok {
@@ -433,6 +443,10 @@ type Event_Hold struct {
 	Hold *HoldDetail `protobuf:"bytes,28,opt,name=hold,proto3,oneof"`
 }
 
+type Event_Callback struct {
+	Callback *CallbackDetail `protobuf:"bytes,31,opt,name=callback,proto3,oneof"`
+}
+
 type Event_Board struct {
 	Board *BoardDetail `protobuf:"bytes,32,opt,name=board,proto3,oneof"`
 }
@@ -458,6 +472,8 @@ func (*Event_Exchange) isEvent_Detail() {}
 func (*Event_Tls) isEvent_Detail() {}
 
 func (*Event_Hold) isEvent_Detail() {}
+
+func (*Event_Callback) isEvent_Detail() {}
 
 func (*Event_Board) isEvent_Detail() {}
 
@@ -1697,7 +1713,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/board.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfd\b\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb9\t\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -1729,7 +1745,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\bsnapshot\x18\x19 \x01(\v2\x1c.firebreak.v1.SnapshotDetailH\x00R\bsnapshot\x12:\n" +
 	"\bexchange\x18\x1a \x01(\v2\x1c.firebreak.v1.ExchangeDetailH\x00R\bexchange\x12+\n" +
 	"\x03tls\x18\x1b \x01(\v2\x17.firebreak.v1.TLSDetailH\x00R\x03tls\x12.\n" +
-	"\x04hold\x18\x1c \x01(\v2\x18.firebreak.v1.HoldDetailH\x00R\x04hold\x121\n" +
+	"\x04hold\x18\x1c \x01(\v2\x18.firebreak.v1.HoldDetailH\x00R\x04hold\x12:\n" +
+	"\bcallback\x18\x1f \x01(\v2\x1c.firebreak.v1.CallbackDetailH\x00R\bcallback\x121\n" +
 	"\x05board\x18  \x01(\v2\x19.firebreak.v1.BoardDetailH\x00R\x05board\x12A\n" +
 	"\vreplica_set\x18\" \x01(\v2\x1e.firebreak.v1.ReplicaSetDetailH\x00R\n" +
 	"replicaSetB\b\n" +
@@ -1899,8 +1916,9 @@ var file_firebreak_v1_event_proto_goTypes = []any{
 	nil,                           // 17: firebreak.v1.SnapshotDetail.ReceivedEntry
 	nil,                           // 18: firebreak.v1.ReplicaSetDetail.MembersEntry
 	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
-	(*BoardDetail)(nil),           // 20: firebreak.v1.BoardDetail
-	(CommandState)(0),             // 21: firebreak.v1.CommandState
+	(*CallbackDetail)(nil),        // 20: firebreak.v1.CallbackDetail
+	(*BoardDetail)(nil),           // 21: firebreak.v1.BoardDetail
+	(CommandState)(0),             // 22: firebreak.v1.CommandState
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
 	19, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
@@ -1915,22 +1933,23 @@ var file_firebreak_v1_event_proto_depIdxs = []int32{
 	4,  // 9: firebreak.v1.Event.exchange:type_name -> firebreak.v1.ExchangeDetail
 	5,  // 10: firebreak.v1.Event.tls:type_name -> firebreak.v1.TLSDetail
 	6,  // 11: firebreak.v1.Event.hold:type_name -> firebreak.v1.HoldDetail
-	20, // 12: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
-	12, // 13: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
-	19, // 14: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
-	21, // 15: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	17, // 16: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	18, // 17: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
-	1,  // 18: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	13, // 19: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	15, // 20: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	14, // 21: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	16, // 22: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	21, // [21:23] is the sub-list for method output_type
-	19, // [19:21] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	20, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
+	21, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
+	12, // 14: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
+	19, // 15: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	22, // 16: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	17, // 17: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	18, // 18: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
+	1,  // 19: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	13, // 20: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	15, // 21: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	14, // 22: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	16, // 23: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	22, // [22:24] is the sub-list for method output_type
+	20, // [20:22] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -1940,6 +1959,7 @@ func file_firebreak_v1_event_proto_init() {
 	}
 	file_firebreak_v1_access_proto_init()
 	file_firebreak_v1_board_proto_init()
+	file_firebreak_v1_callback_proto_init()
 	file_firebreak_v1_command_proto_init()
 	file_firebreak_v1_event_proto_msgTypes[0].OneofWrappers = []any{
 		(*Event_Flow)(nil),
@@ -1951,6 +1971,7 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Exchange)(nil),
 		(*Event_Tls)(nil),
 		(*Event_Hold)(nil),
+		(*Event_Callback)(nil),
 		(*Event_Board)(nil),
 		(*Event_ReplicaSet)(nil),
 	}

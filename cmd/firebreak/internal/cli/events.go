@@ -76,6 +76,8 @@ func eventLine(e *firebreakv1.Event) string {
 		}
 	case *firebreakv1.Event_Tls:
 		parts = tlsParts(e, detail.Tls)
+	case *firebreakv1.Event_Callback:
+		parts = callbackParts(e, detail.Callback)
 	case *firebreakv1.Event_Hold:
 		parts = holdParts(e, detail.Hold)
 	default:

@@ -120,6 +120,9 @@ func (a *app) serve() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if role == pki.Listener && config.Listener.Network.NeedsLowPorts() {
+			keep = []int{unix.CAP_NET_BIND_SERVICE}
+		}
 		if supervised {
 			if ctx, err = dev.Supervised(ctx); err != nil {
 				return err

@@ -35,6 +35,7 @@ type Server struct {
 	firebreakv1.UnimplementedCommandServiceServer
 	firebreakv1.UnimplementedFileServiceServer
 	firebreakv1.UnimplementedEventServiceServer
+	firebreakv1.UnimplementedCallbackServiceServer
 	firebreakv1.UnimplementedHoldServiceServer
 	firebreakv1.UnimplementedSecretServiceServer
 	meshv1.UnimplementedKeyServiceServer
@@ -61,6 +62,7 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterCommandServiceServer(server, s)
 	firebreakv1.RegisterFileServiceServer(server, s)
 	firebreakv1.RegisterEventServiceServer(server, s)
+	firebreakv1.RegisterCallbackServiceServer(server, s)
 	firebreakv1.RegisterHoldServiceServer(server, s)
 	firebreakv1.RegisterSecretServiceServer(server, s)
 	meshv1.RegisterKeyServiceServer(server, s)

@@ -1,0 +1,102 @@
+package inbox
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"database/sql"
+	"errors"
+	"regexp"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+)
+
+const maxSessions = 1000
+
+// A Session is an interactsh client's claim on every host that has its id. The listener remembers how
+// far each sandbox has read, so a fork that has a copy of the client takes nothing from its parent.
+type Session struct{ ID, Secret string }
+
+var sessionID = regexp.MustCompile(`^[a-z0-9]{3,63}$`)
+
+// The client looks for these words.
+var errNoSession = status.Error(codes.InvalidArgument, "could not get correlation-id from cache")
+
+type storedSession struct {
+	sandbox   string
+	publicKey []byte
+	cursor    uint64
+}
+
+// session finds one by its id and secret.
+func (in *Inbox) session(ctx context.Context, who Author, s Session) (found storedSession, err error) {
+	var sum []byte
+	err = in.db.Reader.QueryRowContext(ctx, `SELECT sandbox, secret_sha256, public_key,
+		coalesce((SELECT cursor FROM cursors WHERE engagement = ?1 AND session = ?2 AND sandbox = ?3), start)
+		FROM sessions WHERE engagement = ?1 AND id = ?2`, stored(who.Engagement.Key), s.ID, who.sandbox()).Scan(&found.sandbox, &sum, &found.publicKey, &found.cursor)
+	if given := sha256.Sum256([]byte(s.Secret)); errors.Is(err, sql.ErrNoRows) || (err == nil && subtle.ConstantTimeCompare(sum, given[:]) != 1) {
+		err = errNoSession
+	}
+	return found, err
+}
+
+// Register starts a session. To repeat that with the same secret changes nothing.
+func (in *Inbox) Register(ctx context.Context, who Author, s Session, publicKey []byte) error {
+	if !sessionID.MatchString(s.ID) || s.Secret == "" {
+		return invalid("correlation-id must be 3 to 63 lower-case letters and digits, and there must be a secret-key")
+	}
+	if _, err := in.session(ctx, who, s); !errors.Is(err, errNoSession) {
+		return err
+	}
+	e, engagement, sum := who.event("callback.register"), stored(who.Engagement.Key), sha256.Sum256([]byte(s.Secret))
+	e.Destination = s.ID
+	return in.change(ctx, who, e, len(publicKey), func(ctx context.Context, tx *sql.Tx, latest int64) error {
+		var count, same int
+		err := tx.QueryRowContext(ctx, "SELECT count(*), count(*) FILTER (WHERE id = ?) FROM sessions WHERE engagement = ?", s.ID, engagement).Scan(&count, &same)
+		switch {
+		case err != nil:
+			return err
+		case same > 0:
+			return invalid("correlation-id provided already exists")
+		case count >= maxSessions:
+			return overQuota(maxSessions, "interactsh sessions")
+		}
+		_, err = tx.ExecContext(ctx, "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?)", engagement, s.ID, who.sandbox(), sum[:], publicKey, latest)
+		return err
+	})
+}
+
+// Poll returns a session's key, and the callbacks that this sandbox has not had from it.
+func (in *Inbox) Poll(ctx context.Context, who Author, s Session) (publicKey []byte, _ []*firebreakv1.Callback, _ error) {
+	found, err := in.session(ctx, who, s)
+	if err != nil {
+		return nil, nil, err
+	}
+	page, err := in.Read(ctx, who, Query{Within: s.ID, After: found.cursor, Limit: maxPage})
+	if err == nil && page.GetCursor() > found.cursor {
+		err = in.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
+			_, err := tx.ExecContext(ctx, "INSERT INTO cursors VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET cursor = max(cursor, ?4)",
+				stored(who.Engagement.Key), s.ID, who.sandbox(), page.GetCursor())
+			return err
+		})
+	}
+	return found.publicKey, page.GetCallbacks(), err
+}
+
+// Deregister ends a session, unless another sandbox started it.
+func (in *Inbox) Deregister(ctx context.Context, who Author, s Session) error {
+	found, err := in.session(ctx, who, s)
+	if err != nil || found.sandbox != who.sandbox() {
+		return err
+	}
+	return in.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, "DELETE FROM sessions WHERE engagement = ? AND id = ?", stored(who.Engagement.Key), s.ID)
+		if err == nil {
+			_, err = tx.ExecContext(ctx, "DELETE FROM cursors WHERE engagement = ? AND session = ?", stored(who.Engagement.Key), s.ID)
+		}
+		return err
+	})
+}
