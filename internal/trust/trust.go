@@ -9,6 +9,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 )
 
 const (
@@ -30,6 +31,10 @@ var Variables = map[string]string{
 	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": BundleFile, "NODE_EXTRA_CA_CERTS": CAFile, JavaVariable: "-Djavax.net.ssl.trustStore=" + javaFile,
 }
 
+// otherBundles are where the programs of Red Hat's and SUSE's families, and LibreSSL, look instead. The
+// CA joins those that an image has.
+var otherBundles = []string{"/etc/pki/tls/certs/ca-bundle.crt", "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}
+
 var links = map[string]string{
 	// So that update-ca-certificates keeps it.
 	"/usr/local/share/ca-certificates/firebreak.crt":              CAFile,
@@ -43,6 +48,7 @@ var links = map[string]string{
 type Store struct {
 	root                       string
 	bundle, ca, java, chromium slot
+	others                     []*slot
 	keys                       keyStore
 	installed                  []byte
 }
@@ -62,12 +68,17 @@ func (s *Store) open() error {
 		errs = append(errs, err)
 		return text
 	}
-	roots := read(&s.bundle, BundleFile)
-	if old, _ := pem.Decode(read(&s.ca, CAFile)); old != nil {
-		roots = bytes.ReplaceAll(roots, pem.EncodeToMemory(old), nil)
-	}
-	if roots = bytes.TrimRight(roots, "\n"); len(roots) > 0 {
-		roots = append(roots, '\n')
+	old, _ := pem.Decode(read(&s.ca, CAFile))
+	roots := without(read(&s.bundle, BundleFile), old)
+	for _, name := range otherBundles {
+		if s.isAnother(name) {
+			other := &slot{}
+			theirs := without(read(other, name), old)
+			s.others, errs = append(s.others, other), append(errs, other.begin(theirs))
+			if len(roots) == 0 { // Variables send every program to the one bundle.
+				roots = theirs
+			}
+		}
 	}
 	read(&s.java, javaFile)
 	read(&s.chromium, chromiumFile)
@@ -81,6 +92,26 @@ func (s *Store) open() error {
 	return errors.Join(errs...)
 }
 
+// without returns a bundle that lacks a CA, which may be nil, and ends with one line end or is empty.
+func without(bundle []byte, ca *pem.Block) []byte {
+	if ca != nil {
+		bundle = bytes.ReplaceAll(bundle, pem.EncodeToMemory(ca), nil)
+	}
+	if bundle = bytes.TrimRight(bundle, "\n"); len(bundle) > 0 {
+		bundle = append(bundle, '\n')
+	}
+	return bundle
+}
+
+// isAnother reports whether a file exists, and is not an open bundle by another name.
+func (s *Store) isAnother(name string) bool {
+	info, absent := os.Stat(s.root + name)
+	return absent == nil && !slices.ContainsFunc(append([]*slot{&s.bundle}, s.others...), func(bundle *slot) bool {
+		known, err := bundle.file.Stat()
+		return err == nil && os.SameFile(info, known)
+	})
+}
+
 // Install adds a CA, given in DER, in place of any other. A copy of a guest has it already.
 func (s *Store) Install(der []byte) (err error) {
 	if bytes.Equal(der, s.installed) {
@@ -91,6 +122,9 @@ func (s *Store) Install(der []byte) (err error) {
 	}
 	s.installed = der
 	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
+	for _, other := range s.others {
+		err = errors.Join(err, other.end(text))
+	}
 	return errors.Join(err, s.ca.end(text), s.bundle.end(text), s.java.end(s.keys.end(der)),
 		s.chromium.end([]byte(`{"CACertificates": ["`+base64.StdEncoding.EncodeToString(der)+"\"]}\n")))
 }
@@ -103,8 +137,9 @@ func (s *Store) Uninstall() error {
 
 // Close lets go of the files.
 func (s *Store) Close() {
-	for _, each := range []*slot{&s.bundle, &s.ca, &s.java, &s.chromium} {
+	for _, each := range append(s.others, &s.bundle, &s.ca, &s.java, &s.chromium) {
 		each.file.Close()
 		each.file = nil
 	}
+	s.others = nil
 }

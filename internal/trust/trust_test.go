@@ -94,3 +94,29 @@ func TestAFileThatAWorkloadBrokeIsLeftOut(t *testing.T) {
 		wantFile(t, root+CAFile, text)
 	}
 }
+
+func TestACAJoinsTheBundlesOfOtherDistributionsAndCanLeave(t *testing.T) {
+	_, public := newCA(t)
+	der, text := newCA(t)
+	// Fedora's layout, with Alpine's link.
+	root, extracted := t.TempDir(), "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"
+	check(t, errors.Join(os.MkdirAll(filepath.Dir(root+extracted), 0o755), os.MkdirAll(root+"/etc/pki/tls/certs", 0o755), os.MkdirAll(root+"/etc/ssl", 0o755),
+		os.WriteFile(root+extracted, public, 0o644), os.Symlink(root+extracted, root+"/etc/pki/tls/certs/ca-bundle.crt"),
+		os.Symlink("certs/ca-certificates.crt", root+"/etc/ssl/cert.pem")))
+	store, err := Open(root)
+	check(t, errors.Join(err, store.Install(der)))
+	defer store.Close()
+	for _, name := range []string{extracted, BundleFile, "/etc/ssl/cert.pem"} {
+		wantFile(t, root+name, public, text)
+	}
+	if _, err := os.Lstat(root + "/etc/ssl/ca-bundle.pem"); err == nil {
+		t.Error("it made a bundle that the image had no use for")
+	}
+
+	// As update-ca-certificates would, with a new file in which the CA is not last.
+	check(t, errors.Join(os.Remove(root+BundleFile), os.WriteFile(root+BundleFile, append(text, public...), 0o644), store.Uninstall()))
+	for _, name := range []string{extracted, BundleFile} {
+		wantFile(t, root+name, public, []byte("\n"))
+	}
+	wantFile(t, root+CAFile, []byte("\n"))
+}
