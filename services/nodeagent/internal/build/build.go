@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -16,7 +17,6 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
-	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/erofs"
@@ -65,7 +65,12 @@ func (s *Server) BuildImage(stream meshv1.ImageService_BuildImageServer) error {
 	if err != nil {
 		return err
 	}
-	defer leave()
+	defer func() {
+		go func() { // A boot goes on without its caller, and must not without a turn.
+			b.baking.Wait()
+			leave()
+		}()
+	}()
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, status.Errorf(codes.DeadlineExceeded, "the build took more than the limit of %s", timeout))
 	defer cancel()
 	defer b.close()
@@ -79,9 +84,8 @@ func (s *Server) BuildImage(stream meshv1.ImageService_BuildImageServer) error {
 		defer s.Images.Pin(image)()
 		built = &meshv1.BuiltImage{Snapshot: image.Ref, Sha256: image.Manifest.GetImage(), Size: uint64(image.File(snapshot.ImageFile).GetSize())}
 	}
-	fault.Point("build.written")
 	if err := b.bake(ctx, built.GetSnapshot().GetId()); err != nil {
-		return cmp.Or(context.Cause(ctx), err)
+		return err
 	}
 	if err := stream.Send(&meshv1.BuildImageResponse{Item: &meshv1.BuildImageResponse_Image{Image: built}}); err != nil {
 		return err
@@ -100,7 +104,8 @@ type build struct {
 
 	tree *erofs.Tree
 	// files have the contents of the tree's.
-	files []*os.File
+	files  []*os.File
+	baking sync.WaitGroup
 }
 
 func (b *build) close() {
@@ -247,9 +252,18 @@ func (b *build) bake(ctx context.Context, image string) error {
 	b.step("booting it")
 	size := machine.SizeOf(b.order.GetTemplate())
 	size.Image = image
-	baked, err := b.host.Bake(ctx, size)
-	baked.Release()
-	return notBooted(err)
+	done := make(chan error, 1)
+	b.baking.Go(func() {
+		baked, err := b.host.Bake(context.WithoutCancel(ctx), size)
+		baked.Release()
+		done <- err
+	})
+	select {
+	case err := <-done:
+		return notBooted(err)
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // notBooted blames the image for an error that has no code of its own.

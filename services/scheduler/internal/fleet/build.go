@@ -59,6 +59,9 @@ func (f *Fleet) Build(ctx context.Context, b Build) error {
 }
 
 func (f *Fleet) planBuild(ctx context.Context, b Build) (order *meshv1.BuildOrder, node string, err error) {
+	if err := f.checkImageCount(ctx, b.Tenant, b.Header.GetReplace()); err != nil { // Now too, to spare the wait.
+		return nil, "", err
+	}
 	order = &meshv1.BuildOrder{Header: b.Header, Template: b.Template}
 	want := placement.Want{MemoryMiB: uint64(b.Template.GetMemoryMib()), Near: f.holdersOf(ctx, b.Tenant, b.Template), Spread: true}
 	var e *firebreakv1.Engagement

@@ -51,6 +51,9 @@ type Order struct {
 	Cold bool
 	// Missing, instead, says that their source has gone. A retry still gets those that were made.
 	Missing error
+
+	// near are the hosts that have the image of Template.
+	near []string
 }
 
 // Launch makes an order's sandboxes, and calls each, from any goroutine, as one is ready or has
@@ -62,6 +65,7 @@ func (f *Fleet) Launch(ctx context.Context, order Order, each func(index int, s 
 	}
 	ctx, done := f.work(ctx, snapshot)
 	defer done()
+	order.near = f.holdersOf(ctx, order.Like.GetTenant(), order.Template)
 	made, short := f.reserve(ctx, order, snapshot)
 	if ctx.Err() != nil {
 		return errStopping
@@ -140,7 +144,7 @@ func (f *Fleet) reserveSome(ctx context.Context, tx *state.Tx, order Order, snap
 		return order.Missing
 	}
 	like, t := proto.CloneOf(order.Like), order.Template
-	want := placement.Want{MemoryMiB: uint64(t.GetMemoryMib())}
+	want := placement.Want{MemoryMiB: uint64(t.GetMemoryMib()), Near: order.near}
 	var from *meshv1.SnapshotRecord
 	isNew := false
 	if snapshot != "" {
