@@ -7,14 +7,22 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
 // These helpers build templates through the API, from small tars of this machine's programs.
@@ -136,7 +144,7 @@ func TestAnImageWithNoShellRunsAsItsConfigurationSays(t *testing.T) {
 	}
 	made, progress, err := w.tryBuild(t, &firebreakv1.BuildTemplateHeader{Cpus: 2, MemoryMib: 256, DiskMib: 64, Source: "a test", Config: &firebreakv1.ImageConfig{
 		User: "app", Directory: "/not/there/yet", Env: map[string]string{"COLOUR": "blue", "SSL_CERT_FILE": "/nowhere"},
-		Entrypoint: []string{"curl", "-sS"}, Command: []string{s.url("/started")},
+		Entrypoint: []string{"curl", "-sSm", "120"}, Command: []string{s.url("/started")},
 	}}, tarOf(entries...))
 	check(t, err)
 	equal(t, "the steps", progress, "[reading the files]\n[writing the image]\n[booting it]\n")
@@ -145,14 +153,10 @@ func TestAnImageWithNoShellRunsAsItsConfigurationSays(t *testing.T) {
 
 	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t, s.name), Template: made.GetName()})
 	// Only a guest that has its network and the engagement's CA, so one that has been restored, can do this.
-	eventually(t, func() error {
-		main, err := w.Commands.GetCommand(t.Context(), &firebreakv1.GetCommandRequest{Sandbox: g.GetId(), Id: "cmd-main"})
-		if check(t, err); main.GetCommand().GetState() != firebreakv1.CommandState_COMMAND_STATE_EXITED {
-			return errors.New("the image's command has not ended")
-		}
-		equal(t, "its status", main.GetCommand().GetExitCode(), 0)
-		return nil
-	})
+	var printed bytes.Buffer
+	_, err = w.Follow(t.Context(), &firebreakv1.StreamCommandRequest{Sandbox: g.GetId(), Id: "cmd-main"}, &printed, &printed)
+	check(t, err)
+	contains(t, printed.String(), "hello from")
 	equal(t, "its requests", len(s.secure.Requests()), 1)
 
 	contains(t, g.argv("sh"), "command not found")
@@ -205,4 +209,189 @@ func TestWhatSetUpCommandsDoIsInTheImage(t *testing.T) {
 	}, "\n"))
 	equal(t, "their contents", g.argv("sh", "-c", `cat hard after/deep/file soft; echo " $A $B $(id -u)"`), "onetwo\nmovedkept 1 2 7")
 	contains(t, g.argv("renamed", "/proc/self/status"), "CapEff:\t0000000000002000")
+}
+
+func TestDebianPackagesComeThroughTheToolingChannel(t *testing.T) {
+	w := shared(t)
+	dir := t.TempDir()
+	pack := exec.CommandContext(t.Context(), "sh", "-ec", `for name in toy needed; do
+			mkdir -p $name/DEBIAN $name/usr/share; echo "from $name" >$name/usr/share/$name.txt
+			printf 'Package: %s\nVersion: 1.0\nArchitecture: all\nMaintainer: lab\nDescription: a toy\n' $name >$name/DEBIAN/control
+			[ $name = needed ] || echo 'Depends: needed' >>toy/DEBIAN/control
+			printf '#!/bin/sh\necho "set up %s" >>/var/log/toy\n' $name >$name/DEBIAN/postinst; chmod 755 $name/DEBIAN $name/DEBIAN/postinst
+			dpkg-deb -Znone -b $name $name.deb
+			{ cat $name/DEBIAN/control; echo "Filename: $name.deb"; echo "Size: $(stat -c %s $name.deb)"; echo "SHA256: $(sha256sum <$name.deb | cut -c-64)"; echo; } >>Packages
+		done`)
+	pack.Dir = dir
+	if output, err := pack.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	mirror := w.site(t, http.FileServer(http.Dir(dir)))
+	name := w.engagementFrom(t, "channels: {tooling: {hosts: [%s]}}", mirror.name)
+	made, progress, err := w.tryBuild(t, &firebreakv1.BuildTemplateHeader{From: "base", Engagement: name, Packages: []string{"toy=1.0"}, Setup: setUpScripts("cat /var/log/toy")},
+		tarOf(fileEntry("etc/apt/sources.list", "deb [trusted=yes] "+mirror.url(" ./\n"))))
+	if err != nil {
+		t.Fatalf("%v, after:\n%s", err, progress)
+	}
+	contains(t, progress, "[installing the packages]\n", "Setting up toy (1.0)", "[running command 1 of 1]\nset up needed\nset up toy\n")
+	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Template: made.GetName()})
+	equal(t, "what it has", g.sh("cat /usr/share/toy.txt /usr/share/needed.txt; dpkg-query -W toy; find /var/cache/apt -name '*.deb'; command -v nmap; pwd"),
+		"from toy\nfrom needed\ntoy\t1.0\n/usr/bin/nmap\n/root")
+}
+
+func TestABadBuildIsRefusedAndLeavesNothing(t *testing.T) {
+	w := twoHosts(t)
+	name := w.engagement(t)
+	taken, _, err := w.tryBuild(t, &firebreakv1.BuildTemplateHeader{From: "base", Config: &firebreakv1.ImageConfig{User: "nobody"}}, nil)
+	check(t, err)
+	equal(t, "an image that nothing has changed", taken.GetImage(), "base")
+	before := w.clusterFootprint(t)
+	type header = firebreakv1.BuildTemplateHeader
+	one := tarOf(fileEntry("a", strings.Repeat("a", 5000)))
+	text := func(text string) func(io.Writer) error {
+		return func(w io.Writer) error { _, err := io.WriteString(w, text); return err }
+	}
+	var whole bytes.Buffer
+	check(t, one(&whole))
+	for _, bad := range []struct {
+		header *header
+		files  func(io.Writer) error
+		code   codes.Code
+		why    string
+	}{
+		{&header{Name: "base"}, one, codes.AlreadyExists, "built in"},
+		{&header{Name: taken.GetName()}, one, codes.AlreadyExists, "already exists"},
+		{&header{Name: "../x"}, one, codes.InvalidArgument, "name"},
+		{&header{From: "none"}, one, codes.NotFound, `no template "none"`},
+		{&header{Engagement: "none"}, one, codes.NotFound, `no engagement "none"`},
+		{&header{Packages: []string{"-oDPkg::Pre-Invoke::=true"}}, one, codes.InvalidArgument, "packages"},
+		{&header{Setup: []*firebreakv1.Argv{{}}}, one, codes.InvalidArgument, "set-up command 1 is empty"},
+		{&header{Config: &firebreakv1.ImageConfig{Env: map[string]string{"A=B": ""}}}, one, codes.InvalidArgument, "a variable's name"},
+		{&header{Config: &firebreakv1.ImageConfig{Directory: "/a/b"}}, one, codes.InvalidArgument, `needs the directory "/a/b", which lies under a file`},
+		{&header{}, tarOf(fileEntry("proc", "")), codes.InvalidArgument, `needs the directory "/proc"`},
+		{&header{}, nil, codes.InvalidArgument, "no files"},
+		{&header{}, text("\x1f\x8b" + strings.Repeat("gzip", 200)), codes.InvalidArgument, "whole and uncompressed"},
+		{&header{}, text(whole.String()[:2000]), codes.InvalidArgument, `breaks off in "a"`},
+		{&header{}, func(w io.Writer) error { return errors.Join(one(w), status.Error(codes.Aborted, "given up")) }, codes.Aborted, "given up"},
+	} {
+		_, _, err := w.tryBuild(t, bad.header, bad.files)
+		wantCode(t, err, bad.code, bad.why)
+	}
+
+	// A fake for scale: records with no images behind them.
+	tenant := w.ok(t, "tenant", "create", uniqueName("hoarder"))
+	member := w.servicesIn(pki.Etcd)[0]
+	etcd, prefix := etcdserverpb.NewKVClient(w.dialService(t, member, credentialsOf(t, member).Client(pki.Etcd))), "/firebreak/images/"+tenant
+	for i := range 256 {
+		_, err := etcd.Put(t.Context(), &etcdserverpb.PutRequest{Key: fmt.Append(nil, prefix, "/", i)})
+		check(t, err)
+	}
+	_, _, err = w.as(t, w.token(t, tenant, "admin"), "").tryBuild(t, &header{}, one)
+	wantCode(t, err, codes.ResourceExhausted, "the limit of 256 images")
+	_, err = etcd.DeleteRange(t.Context(), &etcdserverpb.DeleteRangeRequest{Key: []byte(prefix + "/"), RangeEnd: []byte(prefix + "0")})
+	check(t, err)
+
+	// One whose client hangs up, and one whose engagement is closed, while their commands run.
+	files := tarOf(programEntries(t, "sh", "sleep")...)
+	for why, interrupt := range []func(context.CancelFunc){
+		func(cancel context.CancelFunc) { cancel() },
+		func(context.CancelFunc) { _, err := w.CloseEngagement(t.Context(), name); check(t, err) },
+	} {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
+		_, err = w.BuildTemplate(ctx, &header{Name: "never", MemoryMib: 192, DiskMib: 32, Engagement: name, Setup: setUpScripts("echo started; sleep 999")}, files,
+			func(reply *firebreakv1.BuildTemplateResponse) {
+				if len(reply.GetOutput()) > 0 {
+					interrupt(cancel)
+				}
+			})
+		cancel()
+		contains(t, fmt.Sprint(err), []string{"Canceled", "is not running"}[why])
+	}
+	w.nothingNewInCluster(t, before)
+	_, err = w.GetTemplate(t.Context(), "never")
+	wantCode(t, err, codes.NotFound, "no template")
+}
+
+// imagesOn lists the built images that a host has.
+func (w *world) imagesOn(host string) []string {
+	found, _ := filepath.Glob(w.cluster.Service(pki.NodeAgent, host).Config.Dir + "/snapshots/image-*")
+	for i, path := range found {
+		found[i] = filepath.Base(path)
+	}
+	return found
+}
+
+func TestAnImageTravelsStaysInItsTenantAndGoesWithItsLastUser(t *testing.T) {
+	w := threeHosts(t)
+	name, before := w.engagement(t), w.clusterFootprint(t)
+	known := slices.Concat(w.imagesOn("host1"), w.imagesOn("host2"), w.imagesOn("host3"))
+	copies := func() string {
+		var counts []int
+		for _, host := range []string{"host1", "host2", "host3"} {
+			counts = append(counts, len(slices.DeleteFunc(w.imagesOn(host), func(id string) bool { return slices.Contains(known, id) })))
+		}
+		return fmt.Sprint(counts)
+	}
+	onlyOn := func(hosts ...string) {
+		for _, host := range []string{"host1", "host2", "host3"} {
+			w.cordon(t, host, !slices.Contains(hosts, host))
+		}
+	}
+	defer onlyOn("host1", "host2", "host3")
+	entries := append(programEntries(t, "cat"), fileEntry("note", "first"))
+	small := func(name string) *firebreakv1.BuildTemplateHeader {
+		return &firebreakv1.BuildTemplateHeader{Name: name, MemoryMib: 192, DiskMib: 32, Replace: true}
+	}
+	app := uniqueName("app")
+	onlyOn("host1")
+	first := w.built(t, small(app), entries...)
+	equal(t, "copies", copies(), "[1 0 0]")
+
+	// It outlives its nodeagent, and a drain takes it to another host.
+	nodeagent := w.cluster.Service(pki.NodeAgent, "host1")
+	nodeagent.Stop()
+	w.revive(t, nodeagent)
+	onlyOn("host2")
+	contains(t, w.cli(t, "node", "drain", "host1").stdout, " is on host2")
+	equal(t, "copies after a drain", copies(), "[1 1 0]")
+
+	// A fork takes its template and its image along.
+	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name, Template: app})
+	onlyOn("host3")
+	child := g.forkTo(on("host3"), 1)[0]
+	equal(t, "a fork on a third host", child.argv("cat", "/note"), "first")
+	equal(t, "copies after a fork", copies(), "[1 1 1]")
+
+	// Another tenant cannot name it, and the same files give it an image of its own, on two hosts.
+	onlyOn("host2", "host3")
+	other := w.as(t, w.token(t, w.ok(t, "tenant", "create", uniqueName("acme")), "admin"), "")
+	_, _, err := other.tryBuild(t, &firebreakv1.BuildTemplateHeader{From: app}, nil)
+	wantCode(t, err, codes.NotFound, "no template")
+	equal(t, "the same files' hash", other.built(t, small(app), entries...).GetImage(), first.GetImage())
+	equal(t, "copies with another tenant's", copies(), "[1 2 2]")
+	check(t, other.deleteTemplate(app))
+
+	// A second name keeps it when the first is replaced, and a new host pulls the replacement.
+	_, err = w.Templates.CreateTemplate(t.Context(), &firebreakv1.CreateTemplateRequest{Name: app + "-kept", From: app})
+	check(t, err)
+	onlyOn("host2")
+	w.built(t, small(app), append(entries, fileEntry("note", "second"))...)
+	onlyOn("host1")
+	for template, note := range map[string]string{app: "second", app + "-kept": "first"} {
+		fresh := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name, Template: template})
+		equal(t, template, fresh.argv("cat", "/note"), note)
+		check(t, errors.Join(w.DeleteSandbox(t.Context(), fresh.GetId()), w.deleteTemplate(template)))
+	}
+
+	// Only the hosts whose sandboxes run on the image still have it.
+	eventually(t, func() error {
+		if now := copies(); now != "[0 1 1]" {
+			return errors.New("copies: " + now)
+		}
+		return nil
+	})
+	equal(t, "a sandbox whose template has gone", g.forkTo(on("host1"), 1)[0].argv("cat", "/note"), "first")
+	_, err = w.CloseEngagement(t.Context(), name)
+	check(t, err)
+	w.nothingNewInCluster(t, before)
 }

@@ -213,6 +213,11 @@ func TestEmulationNeedsThePlatformAndTheEngagement(t *testing.T) {
 	_, err = w.CreateSandbox(t.Context(), &firebreakv1.CreateSandboxRequest{Engagement: silent})
 	wantCode(t, err, codes.FailedPrecondition, "the engagement does not set allow_emulation")
 
+	for engagement, why := range map[string]string{silent: "the engagement does not set allow_emulation", "": "the build names no engagement that sets allow_emulation"} {
+		_, _, err = w.tryBuild(t, &firebreakv1.BuildTemplateHeader{From: "base", Engagement: engagement, Setup: setUpScripts(":")}, nil)
+		wantCode(t, err, codes.FailedPrecondition, why)
+	}
+
 	g, sleeper := w.guest(t), w.persistent(t)
 	equal(t, "with both", g.GetIsolation(), firebreakv1.Isolation_ISOLATION_EMULATED)
 	kept := g.snapshot("")

@@ -42,6 +42,8 @@ var crashPoints = []struct {
 
 	{"create.saved", pki.NodeAgent, "roll back"}, {"launch.started", pki.Scheduler, "roll back"},
 	{"snapshot.committed", pki.NodeAgent, "drain"}, {"create.saved", pki.NodeAgent, "drain"}, {"move.hibernated", pki.Scheduler, "drain"},
+
+	{"build.booted", pki.NodeAgent, "build"}, {"build.built", pki.Scheduler, "build"},
 }
 
 func TestEveryNamedPointIsTested(t *testing.T) {
@@ -122,6 +124,15 @@ func (w *world) planCrash(t *testing.T, operation string) crash {
 		taken := parent.snapshot("")
 		c.do = func() ([]string, error) {
 			return []string{"snapshot.delete " + id}, gone(w.DeleteSnapshot(ctx, taken.GetId()))
+		}
+	case "build":
+		header := &firebreakv1.BuildTemplateHeader{Name: uniqueName("crash"), MemoryMib: 192, DiskMib: 32, Engagement: parent.GetEngagement(), Setup: setUpScripts(":")}
+		files := tarOf(programEntries(t, "sh")...)
+		// A build is never taken up again, so a repeat only removes what one that did finish has made.
+		build := sync.OnceFunc(func() { _, _ = w.BuildTemplate(ctx, header, files, nil) })
+		c.do = func() ([]string, error) {
+			build()
+			return nil, gone(w.deleteTemplate(header.GetName()))
 		}
 	case "roll back":
 		taken := parent.snapshot("")

@@ -279,6 +279,12 @@ func TestAFullDiskRefusesAndDamagesNoSnapshot(t *testing.T) {
 		return regexp.MustCompile(`(?m)^(.*/(output|faults)/.*|\w+ holds .*)\n?`).ReplaceAllString(w.footprint(t), "")
 	}
 
+	// A build's upload stops at the reserve of 512 MiB.
+	fill(576 << 20)
+	_, _, unbuilt := w.tryBuild(t, &firebreakv1.BuildTemplateHeader{}, tarOf(fileEntry("large", strings.Repeat("x", 200<<20))))
+	wantCode(t, unbuilt, codes.ResourceExhausted, "of disk free and needs 512")
+	empty()
+
 	// It fills up in the middle of a snapshot, after the check for room.
 	point := arm(t, "snapshot.paused", w.config(t, "nodeagent").Dir)
 	before := files()

@@ -20,6 +20,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/ids"
@@ -141,6 +142,24 @@ func conform(t *testing.T, driver string) {
 		for frame := make([]byte, 2048); !bytes.Contains(frame, []byte("marker")); {
 			_, err := socket.Read(frame)
 			check(t, err)
+		}
+	})
+	t.Run("AProbeSeesWhatAnotherMachineWould", func(t *testing.T) {
+		sh(t, a, `for at in "0.0.0.0 8001" "127.0.0.1 8002"; do python3 -m http.server -d /etc -b $at >/dev/null 2>&1 & done
+			until curl -so /dev/null localhost:8001 && curl -so /dev/null localhost:8002; do sleep 0.5; done`)
+		defer sh(t, a, "pkill -f http[.]server")
+		for probe, failure := range map[string]string{
+			"8001": "", "8002": "refused", "http://web.test:8001/passwd": "", "http://web.test:8001/apt": "", "http://localhost:8002/": "",
+			"http://web.test:8002/": "refused", "http://web.test:8001/missing": "the answer was 404", "https://web.test:8001/": "tls", "ftp://web.test/": "must start with",
+		} {
+			req := &guestv1.ProbeRequest{Probe: &guestv1.ProbeRequest_Url{Url: probe}}
+			if port, err := strconv.Atoi(probe); err == nil {
+				req.Probe = &guestv1.ProbeRequest_TcpPort{TcpPort: uint32(port)}
+			}
+			reply, err := a.Guest.Probe(t.Context(), req)
+			if got := reply.GetFailure(); err != nil || (got == "") != (failure == "") || !strings.Contains(got, failure) {
+				t.Errorf("%s: got %q, %v; want %q", probe, got, err, failure)
+			}
 		}
 	})
 	t.Run("SizeIsAParameter", func(t *testing.T) {

@@ -146,7 +146,11 @@ func contentsOf(t testing.TB, n *Snapshot, name string) []byte {
 
 func sameFiles(t testing.TB, a, b *Snapshot) {
 	t.Helper()
-	for _, name := range []string{vmm.MemoryFile, vmm.StateFile} {
+	names := []string{vmm.MemoryFile, vmm.StateFile}
+	if b.IsImage() {
+		names = []string{ImageFile}
+	}
+	for _, name := range names {
 		if !bytes.Equal(contentsOf(t, a, name), contentsOf(t, b, name)) {
 			t.Fatalf("the copies of %s differ", name)
 		}

@@ -1,0 +1,54 @@
+package snapshot
+
+import (
+	"io"
+	"os"
+	"sync"
+	"testing"
+
+	"google.golang.org/protobuf/proto"
+)
+
+func (h *host) addImage(t *testing.T, tenant string, data []byte) *Snapshot {
+	image, err := h.AddImage(t.Context(), tenant, func(w io.Writer) error { _, err := w.Write(data); return err })
+	if err != nil {
+		t.Error(err)
+	}
+	return image
+}
+
+func TestAnImageIsOneSnapshotHoweverOftenItIsBuilt(t *testing.T) {
+	a, b, data := newHost(t, "a"), newHost(t, "b"), noise(1, 1<<20)
+	original := a.addImage(t, "tenant", data)
+	copies := make([]*Snapshot, 4)
+	var all sync.WaitGroup
+	for i := range copies[1:] {
+		all.Go(func() { copies[i+1] = b.addImage(t, "tenant", data) })
+	}
+	copies[0], _ = b.pull(t, original, a.Peer)
+	all.Wait()
+	for _, n := range copies {
+		if n != copies[0] || !proto.Equal(n.Ref, original.Ref) {
+			t.Fatalf("%v is not %v", n.Ref, original.Ref)
+		}
+		n.Release()
+	}
+	if left, err := os.ReadDir(b.options.Dir); len(left) > 0 || err != nil {
+		t.Errorf("left behind: %v, %v", left, err)
+	}
+}
+
+func TestImagesShareChunksOnlyWithinATenant(t *testing.T) {
+	a, b, data := newHost(t, "a"), newHost(t, "b"), noise(1, 2<<20)
+	b.addImage(t, "one", data)
+	longer := append(data[:len(data):len(data)], noise(2, pageSize)...)
+	if _, received := b.pull(t, a.addImage(t, "two", longer), a.Peer); received < len(longer) {
+		t.Errorf("another tenant's image took only %d bytes", received)
+	}
+	if _, received := b.pull(t, a.addImage(t, "three", longer), a.Peer); received < len(longer) {
+		t.Errorf("the same image of another tenant took only %d bytes", received)
+	}
+	if _, received := b.pull(t, a.addImage(t, "one", longer), a.Peer); received > 2*pageSize {
+		t.Errorf("one more page took %d bytes", received)
+	}
+}
