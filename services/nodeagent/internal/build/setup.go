@@ -97,7 +97,9 @@ func (b *build) run(ctx context.Context, v *vm, s step) error {
 	if b.order.GetHeader().GetEngagement() == "" {
 		how += "; the build has no network, since it names no engagement"
 	}
-	for _, denial := range ended.GetDenials()[:min(len(ended.GetDenials()), namedDenials)] {
+	// apt asks for an SRV record before each download, and does well without.
+	denials := slices.DeleteFunc(ended.GetDenials(), func(d *firebreakv1.Denial) bool { return strings.HasPrefix(d.GetDestination(), "_http") })
+	for _, denial := range denials[:min(len(denials), namedDenials)] {
 		how += fmt.Sprintf("; %s was denied: %s", denial.GetDestination(), denial.GetReason())
 	}
 	return status.Errorf(codes.FailedPrecondition, "%s: %.200q %s", s.name, strings.Join(s.argv, " "), how)
