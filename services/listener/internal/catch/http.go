@@ -23,7 +23,11 @@ import (
 	"github.com/firebreak-dev/firebreak/services/listener/internal/web"
 )
 
-const maxHead = 64 << 10
+const (
+	maxHead = 64 << 10
+	// maxStreams is how many of one connection's requests are in memory at a time.
+	maxStreams = 8
+)
 
 // serveHTTP takes HTTP/1 requests, and keeps each as the bytes that were sent. What cannot be read as
 // one is a raw callback.
@@ -52,7 +56,14 @@ func (c *Catcher) serveHTTP(ctx context.Context, call Call, in *tape) {
 
 // http2 has no bytes to keep that would mean anything, so it keeps each request as HTTP/1 would show it.
 func (c *Catcher) http2(call Call) http.Handler {
+	turns := make(chan struct{}, maxStreams)
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		select {
+		case turns <- struct{}{}:
+			defer func() { <-turns }()
+		case <-req.Context().Done():
+			return
+		}
 		request := spool.NewBody("request", inbox.Kept)
 		head, _ := httputil.DumpRequest(req, false)
 		_, _ = request.Write(head)
