@@ -74,8 +74,10 @@ var measures = map[string]struct {
 	"download-tls":       {"Mbit/s", throughput(download, "https")},
 	"body-memory":        {"MiB", onCourse(bodyMemory)},
 
-	"messages":        {"1/s", (*rig).messages},
-	"messages-memory": {"MiB", (*rig).messagesMemory},
+	"messages":         {"1/s", against((*rig).onBoard, (*rig).postRate)},
+	"messages-memory":  {"MiB", against((*rig).onBoard, (*rig).postMemory)},
+	"callbacks":        {"1/s", against((*rig).onCallbacks, (*rig).postRate)},
+	"callbacks-memory": {"MiB", against((*rig).onCallbacks, (*rig).postMemory)},
 }
 
 func main() {

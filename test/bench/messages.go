@@ -67,18 +67,25 @@ func (p *poster) post(ctx context.Context, count int) (float64, error) {
 	return float64(count) / time.Since(began).Seconds(), err
 }
 
-// onBoard runs a measure with a stand-in that posts to its board, whose quota of messages a second is lifted.
-func (r *rig) onBoard(ctx context.Context, measure func(board *poster, listener *lab.Service) (figure, error)) (figure, error) {
+// A posting is a measure of the listener under posts, and a postTarget runs one.
+type (
+	posting    = func(to *poster, listener *lab.Service) (figure, error)
+	postTarget = func(*rig, context.Context, posting) (figure, error)
+)
+
+// liftRates restarts a cluster's listener with no quota of messages or callbacks a second.
+func liftRates(ctx context.Context, cluster *lab.Cluster) (*lab.Service, error) {
+	listener := cluster.Service(pki.Listener, cluster.Machines[0].Name)
+	listener.Stop()
+	listener.Config.Listener.Board.MessagesPerSecond, listener.Config.Listener.Callbacks.PerSecond = 1e9, 1e9
+	return listener, listener.Start(ctx)
+}
+
+// onBoard runs a measure with a stand-in that posts to its board.
+func (r *rig) onBoard(ctx context.Context, measure posting) (figure, error) {
 	return r.withCluster(ctx, func(cluster *lab.Cluster, client *firebreak.Client) (figure, error) {
-		var listener *lab.Service
-		for _, s := range cluster.Services {
-			if s.Role == pki.Listener {
-				listener = s
-			}
-		}
-		listener.Stop()
-		listener.Config.Listener.Board.MessagesPerSecond = 1e9
-		if err := listener.Start(ctx); err != nil {
+		listener, err := liftRates(ctx, cluster)
+		if err != nil {
 			return figure{}, err
 		}
 		sandbox, err := client.CreateSandbox(ctx, &firebreakv1.CreateSandboxRequest{Engagement: engagement, Persistent: true})
@@ -105,8 +112,12 @@ func (r *rig) onBoard(ctx context.Context, measure func(board *poster, listener 
 	})
 }
 
-// messages compares the board with a server that only appends each message to a file and syncs it, reached directly.
-func (r *rig) messages(ctx context.Context) (figure, error) {
+func against(target postTarget, take func(*rig, context.Context, postTarget) (figure, error)) func(*rig, context.Context) (figure, error) {
+	return func(r *rig, ctx context.Context) (figure, error) { return take(r, ctx, target) }
+}
+
+// postRate compares the listener with a server that only appends each message to a file and syncs it, reached directly.
+func (r *rig) postRate(ctx context.Context, target postTarget) (figure, error) {
 	file, err := os.CreateTemp(r.dir, "messages-")
 	if err != nil {
 		return figure{}, err
@@ -117,6 +128,7 @@ func (r *rig) messages(ctx context.Context) (figure, error) {
 	if err != nil {
 		return figure{}, err
 	}
+	defer server.Unplug() //nolint:errcheck // The next measure would say so.
 	_, err = server.ServeWeb(80, nil, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if _, err := io.Copy(file, req.Body); err == nil && file.Sync() == nil {
 			w.WriteHeader(http.StatusCreated)
@@ -127,19 +139,19 @@ func (r *rig) messages(ctx context.Context) (figure, error) {
 	}
 	bare := newPoster(r.lab.Direct(), "http://"+address)
 	defer bare.client.CloseIdleConnections()
-	return r.onBoard(ctx, func(board *poster, _ *lab.Service) (figure, error) {
+	return target(r, ctx, func(to *poster, _ *lab.Service) (figure, error) {
 		return compare(r.fewRounds(),
-			func() (float64, error) { return board.post(ctx, messagesSample) },
+			func() (float64, error) { return to.post(ctx, messagesSample) },
 			func() (float64, error) { return bare.post(ctx, messagesSample) })
 	})
 }
 
-// messagesMemory is the listener's peak in the last of many samples, beside that in the second.
-func (r *rig) messagesMemory(ctx context.Context) (figure, error) {
-	return r.onBoard(ctx, func(board *poster, listener *lab.Service) (taken figure, err error) {
+// postMemory is the listener's peak in the last of many samples, beside that in the second.
+func (r *rig) postMemory(ctx context.Context, target postTarget) (figure, error) {
+	return target(r, ctx, func(to *poster, listener *lab.Service) (taken figure, err error) {
 		for round := 0; round < r.rounds+2 && err == nil; round++ {
 			taken.value, err = peakMemory(listener.PID(), func() error {
-				_, err := board.post(ctx, messagesSample)
+				_, err := to.post(ctx, messagesSample)
 				return err
 			})
 			if round == 1 {
