@@ -134,6 +134,11 @@ func TestTheListenerFacesANetwork(t *testing.T) {
 	equal(t, "the query", sandbox.caught(name, "dns", 2)[0].Summary, "A DaTa."+host+".")
 	contains(t, stranger.dig(callbackDomain, dns.TypeSOA).String(), "NOERROR", " aa")
 
+	// With a minted name for its server, an interactsh client's payloads are such names too.
+	client := newOldClient(t, "https://"+host)
+	client.call(sandbox, "/register").passed(t)
+	stranger.dig(client.id+"nonce."+host, dns.TypeA)
+
 	// Nothing else is let in, and nothing makes the listener call out.
 	decoy, asked, before := w.bareSite(t), len(w.Resolver.Asked()), w.callbacksOf(t, own).GetCursor()
 	equal(t, "what a stranger is told", converse(t, stranger.dial(80), "GET / HTTP/1.0\r\nHost: "+host+"\r\n\r\n")+converse(t, stranger.dial(25), ""), "")
@@ -171,6 +176,7 @@ func TestTheListenerFacesANetwork(t *testing.T) {
 	sandbox = sandbox.over(t, lab.HTTP1)
 	equal(t, "what it has", fmt.Sprint(w.callbacksOf(t, own)), fmt.Sprint(last))
 	equal(t, "their events", len(slices.DeleteFunc(sandbox.events("callback"), func(e *firebreakv1.Event) bool { return e.GetKind() != "callback" })), len(last.GetCallbacks()))
+	contains(t, client.poll(sandbox), `"unique-id":"`+client.id+`nonce"`, stranger.addr)
 	contains(t, stranger.dig(host, dns.TypeTXT).String(), `"proof"`)
 	equal(t, "the next id", sandbox.poll("after=%d", before).Callbacks[0].ID, before+1)
 

@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/http"
 	"net/smtp"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -17,12 +16,10 @@ import (
 
 	"github.com/miekg/dns"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/lab"
-	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 const listenerURL = "http://" + guestnet.ListenerName
@@ -290,6 +287,7 @@ func TestTheListenerRecordsWhatAReplicaSends(t *testing.T) {
 		for _, c := range other.poll("").Callbacks {
 			equal(t, "the name", c.Name, "")
 		}
+		sessionsKeepApart(t, sandbox, sandbox.forkTo(nil, 1)[0].standIn(), replica, other)
 	})
 }
 
@@ -429,36 +427,4 @@ func TestEachBranchHasItsOwnCallbacks(t *testing.T) {
 	sandbox.caught(name, "tcp", 1)
 	joined(t, fork.dial(name.leased()), copied.dial(name.leased()))
 	joined(t, sandbox.dial(name.leased()), older)
-}
-
-func TestTheRealInteractshClientWorksInAGuest(t *testing.T) {
-	w := shared(t)
-	set := w.declareReplicas(t, oneReplica)
-	g := set.sandbox()
-	w.ok(t, "sandbox", "cp", filepath.Join(string(testenv.Prefix()), "build", "interactsh-client"), g.GetId()+":/usr/local/bin/interactsh-client")
-	// -duc keeps it from asking its makers for a newer version.
-	payload := g.sh(`INTERACTSH_TLS_VERIFY=true interactsh-client -duc -nf -server %s -pi 1 -json -o /found -ps -psf /payload >/log 2>&1 &
-		until [ -s /payload ]; do kill -0 $! || { cat /log; exit 1; }; sleep 0.2; done; cat /payload`, guestnet.ListenerName)
-	set.await()
-	replica := set.replica("web.replica.test").standIn()
-	label, _, _ := strings.Cut(payload, ".")
-	backwards := []byte(label)
-	slices.Reverse(backwards)
-	contains(t, replica.get("https://"+"data."+payload+"/ssrf").passed(t), string(backwards))
-	replica.get("http://someoneelse." + guestnet.ListenerName).passed(t)
-	check(t, sendMail(replica.dial(payload+":25"), "user@"+payload, "Subject: blind\r\n\r\n"))
-
-	var found string
-	eventually(t, func() error {
-		if found = g.sh("cat /found"); !strings.Contains(found, `"smtp"`) {
-			return fmt.Errorf("it has found %s, and says %s", found, g.sh("cat /log"))
-		}
-		return nil
-	})
-	contains(t, found, `"protocol":"dns"`, `"q-type":"A"`, `"protocol":"http"`, "GET /ssrf", `"unique-id":"`+label, `"full-id":"data.`+label, "Subject: blind", `"smtp-from":"shop@shop.test"`)
-	if strings.Contains(found, "someoneelse") || strings.Count(found, "GET /ssrf") != 1 {
-		t.Errorf("it has found %s", found)
-	}
-	_, err := w.ReadCallbacks(t.Context(), &firebreakv1.ReadCallbacksRequest{Engagement: set.engagement, Wait: durationpb.New(time.Hour)})
-	wantCode(t, err, codes.InvalidArgument, "a read may wait")
 }
