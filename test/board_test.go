@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
+	"database/sql"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -21,6 +22,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/types/known/durationpb"
+	_ "modernc.org/sqlite" // To look into the listener's file.
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
@@ -314,6 +316,14 @@ func TestOperatorsUseTheBoardFromOutside(t *testing.T) {
 	w.ok(t, "engagement", "close", name)
 	contains(t, w.cli(t, "board", "read", "-e", name).stderr, "is closed")
 	equal(t, "messages in the sealed log", len(s.events("board.post")), 3)
+	db, err := sql.Open("sqlite", "file:"+w.config(t, "listener").Dir+"/board.db?mode=ro")
+	check(t, err)
+	defer db.Close()
+	eventually(t, func() error {
+		var boards int
+		check(t, db.QueryRowContext(t.Context(), "SELECT count(*) FROM boards WHERE engagement = ?", name).Scan(&boards))
+		return countIs(boards, 0)
+	})
 }
 
 func TestNoEngagementReadsAnothersBoard(t *testing.T) {

@@ -90,6 +90,10 @@ func TestAReplicaCallsVirtualAndRealServices(t *testing.T) {
 		(<-waiting).refused(t, "a person denied it")
 	})
 
+	if a := s.get("http://198.18.128.1/messages"); a.status == 200 {
+		t.Errorf("a replica read the board: %v", a)
+	}
+
 	t.Run("ASandboxHasNone", func(t *testing.T) {
 		s := set.sandbox().standIn()
 		for _, url := range []string{payments.url("/health"), "http://198.18.130.1/health", mail.url("/")} {
@@ -98,10 +102,9 @@ func TestAReplicaCallsVirtualAndRealServices(t *testing.T) {
 			}
 		}
 		contains(t, s.get(boardURL+"/scope").passed(t), `"replicas":[]`) // This one has no port.
+		s.update("replicas: [{name: web.replica.test, template: base, ports: [8080, 53/udp]}]")
+		contains(t, s.get(boardURL+"/scope").passed(t), `"replicas":[{"address":"198.18.129.1","aliases":[],"name":"web.replica.test","ports":["8080/tcp","53/udp"]}]`)
 	})
-	if a := s.get("http://198.18.128.1/messages"); a.status == 200 {
-		t.Errorf("a replica read the board: %v", a)
-	}
 	untouched(t, payments.Node)
 }
 

@@ -127,6 +127,9 @@ func (d *document) parseYAML(data []byte) {
 				line, _ = strconv.Atoi(match[1])
 				message = match[2]
 			}
+			if bytes.Contains(data, []byte("\n\t")) || bytes.Contains(data, []byte(":\u00a0")) {
+				message += "; YAML takes plain spaces where this file has tabs or no-break spaces"
+			}
 			d.Add(max(line, 1), "not valid YAML: %.200s", message)
 			return
 		case doc.Content[0].Tag == "!!null":

@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/net/http/httpguts"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/scope"
@@ -48,13 +49,13 @@ func readHAR(d *document, host scope.Name) *builder {
 			continue
 		}
 		// What failed, or what Firebreak's own proxy refused, has no response from the service.
-		status, err := strconv.Atoi(cmp.Or(d.text(response, "status"), "0"))
+		status, err := strconv.Atoi(strings.TrimSuffix(cmp.Or(d.text(response, "status"), "0"), ".0"))
 		if verdict := d.text(d.get(entry, "_firebreak"), "verdict"); err == nil && (!isFinal(status) || (verdict != "" && verdict != "allow")) {
 			continue
 		}
 		route := &meshv1.VirtualRoute{Method: strings.ToUpper(d.text(request, "method")), Path: cmp.Or(parts[2], "/"), Query: queryTraits(parts[3])}
-		if err != nil || route.GetMethod() == "" {
-			err = errors.New("it needs a request.method, and a number as its response.status")
+		if err != nil || !httpguts.ValidHeaderFieldName(route.GetMethod()) {
+			err = errors.New("it needs a request.method such as GET, and a number as its response.status")
 		} else if err = d.readExchange(b, route, entry); err == nil {
 			route.Responses[0].Status = strconv.Itoa(status)
 			err = b.add(route)

@@ -28,8 +28,8 @@ const (
 	// version is that of the encoded list.
 	version = 1
 
-	// MaxDocumentBytes lets a document fit in one call to the API.
-	MaxDocumentBytes = 11 << 20
+	// MaxDocumentBytes lets a document fit in one call to the API, beside its engagement file.
+	MaxDocumentBytes = 8 << 20
 	// MaxListBytes lets an encoded list fit in one call to the listener.
 	MaxListBytes = 15 << 20
 	// MaxRoutes bounds the search for each request.

@@ -212,6 +212,8 @@ func TestMistakesInADocumentNameTheirLine(t *testing.T) {
 		{"openapi: 3.0.0\npaths: [\n", "not valid YAML"},
 		{"{\"openapi\": \"3.0.0\",\n\"paths\": {,}}", "api:2: not valid JSON"},
 		{`{"a":` + strings.Repeat("[", 100000), "api:1: not valid JSON"},
+		{"openapi: 3.0.0\npaths:\n\t/a: {}", "where this file has tabs"},
+		{har(`{"request": {"method": "GET ", "url": "http://rates.test/"}, "response": {"status": 200}}`), "needs a request.method"},
 		{"openapi: 3.0.0\n---\nopenapi: 3.0.0", "api:3: a second document"},
 		{"\nopenapi: 4.0.0", `api:2: the version "4.0.0"`},
 		{"openapi: 3.0.0\npaths: {}", "api:2: the document has no operations"},
