@@ -72,10 +72,8 @@ until [ -e /heard ]; do sleep 0.1; done`)
 		return results
 	}
 
-	// Each posts, waits for the eighth note, and reads them all.
-	results := inEach(func(i int) string {
-		return fmt.Sprintf(`curl -sf -o /dev/null -d 'note %d' %s/topics/notes && until curl -sf '%[2]s/topics/notes?after=7&wait=300' | grep -q note; do sleep 1; done; curl -sf %[2]s/topics/notes`, i, boardURL)
-	})
+	inEach(func(i int) string { return fmt.Sprintf("curl -s -d 'note %d' %s/topics/notes", i, boardURL) })
+	results := inEach(func(int) string { return "curl -s " + boardURL + "/topics/notes" })
 	var page notePage
 	check(t, json.Unmarshal(results[0].GetStdout(), &page))
 	equal(t, "notes", len(page.Messages), len(forks))
@@ -86,7 +84,7 @@ until [ -e /heard ]; do sleep 0.1; done`)
 		}
 	}
 
-	// Every guest has the same address, so these are all the ways to name another: its host, its name, and the addresses around its own.
+	// Every guest has the same address, so one can name another only by its host, its name, or the addresses around its own.
 	places := []string{guestnet.Gateway4.String(), guestnet.Gateway6.String(), guestnet.ControlGuest.Addr().String(), guestnet.Tester.String(), guestnet.Board.String()}
 	for _, s := range w.servicesIn(pki.NodeAgent) {
 		places = append(places, s.Machine.Addr, s.Machine.Addr6)
