@@ -31,7 +31,7 @@ type Batch struct {
 // the batch skips numbers, it records a gap. Those that come after the log was sealed go to its Late
 // one. It takes ownership of the events.
 func (s *Store) Append(ctx context.Context, b Batch) error {
-	return s.transact(ctx, func(tx *sql.Tx) error {
+	return s.db.Transact(ctx, func(tx *sql.Tx) error {
 		t, err := openTree(ctx, tx, b.Log)
 		if err != nil {
 			return err

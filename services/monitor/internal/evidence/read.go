@@ -24,7 +24,7 @@ const (
 // that is the same id, there are no more for now.
 func (s *Store) Read(ctx context.Context, log LogName, after uint64, keep func(*firebreakv1.Event) bool) ([]*firebreakv1.Event, uint64, error) {
 	// One connection for the page and its bodies, so that readers cannot starve each other of a second.
-	tx, err := s.reader.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
+	tx, err := s.db.Reader.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
 	if err != nil {
 		return nil, after, err
 	}
@@ -80,7 +80,7 @@ func fillFromTable(ctx context.Context, tx *sql.Tx, log int64, e *firebreakv1.Ev
 // Checkpoint returns the signed head of a log.
 func (s *Store) Checkpoint(ctx context.Context, log LogName) (string, error) {
 	var checkpoint string
-	err := s.reader.QueryRowContext(ctx, "SELECT checkpoint FROM logs WHERE tenant = ? AND engagement = ? AND size > 0", log.Tenant, log.Engagement).Scan(&checkpoint)
+	err := s.db.Reader.QueryRowContext(ctx, "SELECT checkpoint FROM logs WHERE tenant = ? AND engagement = ? AND size > 0", log.Tenant, log.Engagement).Scan(&checkpoint)
 	if errors.Is(err, sql.ErrNoRows) {
 		return s.sign(log, 0, tlog.Hash(sha256.Sum256(nil)))
 	}

@@ -4,14 +4,11 @@ package evidence
 
 import (
 	"context"
-	"database/sql"
-	"errors"
-	"fmt"
 	"path/filepath"
-	"strings"
 
 	"golang.org/x/mod/sumdb/note"
-	_ "modernc.org/sqlite" // The driver.
+
+	"github.com/firebreak-dev/firebreak/internal/database"
 )
 
 // migrations each make the next format, from an empty database on.
@@ -51,11 +48,9 @@ CREATE TABLE streams (
 
 // A Store holds the logs of every engagement.
 type Store struct {
-	// writer has one connection, and its transactions take the database's write lock at once, so
-	// each log has one writer even if a second process opens the file.
-	writer, reader *sql.DB
-	signer         note.Signer
-	blobs          string
+	db     *database.DB
+	signer note.Signer
+	blobs  string
 }
 
 // A LogName identifies one engagement's log.
@@ -67,49 +62,12 @@ func (n LogName) Late() LogName { return LogName{n.Tenant, n.Engagement + "/late
 
 // Open opens or makes the SQLite database at path. Its blobs lie beside it.
 func Open(ctx context.Context, path string, signer note.Signer) (*Store, error) {
-	source := "file:" + path + "?_pragma=busy_timeout(30000)&_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)&_pragma=temp_store(MEMORY)"
-	writer, err := sql.Open("sqlite", source+"&_txlock=immediate")
+	db, err := database.Open(ctx, path, migrations...)
 	if err != nil {
 		return nil, err
 	}
-	writer.SetMaxOpenConns(1)
-	reader, err := sql.Open("sqlite", source+"&_pragma=query_only(1)")
-	if err != nil {
-		return nil, errors.Join(err, writer.Close())
-	}
-	reader.SetMaxOpenConns(8)
-	s := &Store{writer: writer, reader: reader, signer: signer, blobs: filepath.Join(filepath.Dir(path), "blobs")}
-	if err := s.migrate(ctx); err != nil {
-		return nil, errors.Join(fmt.Errorf("opening %s: %w", path, err), s.Close())
-	}
-	return s, nil
-}
-
-func (s *Store) migrate(ctx context.Context) error {
-	return s.transact(ctx, func(tx *sql.Tx) error {
-		var found int
-		if err := tx.QueryRowContext(ctx, "PRAGMA user_version").Scan(&found); err != nil {
-			return err
-		}
-		if found < 0 || found > len(migrations) {
-			return fmt.Errorf("it has format %d, and this version reads up to format %d; upgrade Firebreak", found, len(migrations))
-		}
-		_, err := tx.ExecContext(ctx, fmt.Sprintf("%s PRAGMA user_version = %d", strings.Join(migrations[found:], ""), len(migrations)))
-		return err
-	})
-}
-
-func (s *Store) transact(ctx context.Context, f func(*sql.Tx) error) error {
-	tx, err := s.writer.BeginTx(ctx, nil)
-	if err != nil {
-		return err
-	}
-	if err := f(tx); err != nil {
-		_ = tx.Rollback()
-		return err
-	}
-	return tx.Commit()
+	return &Store{db: db, signer: signer, blobs: filepath.Join(filepath.Dir(path), "blobs")}, nil
 }
 
 // Close closes the database.
-func (s *Store) Close() error { return errors.Join(s.reader.Close(), s.writer.Close()) }
+func (s *Store) Close() error { return s.db.Close() }

@@ -2,6 +2,7 @@ package evidence
 
 import (
 	"crypto/rand"
+	"database/sql"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -96,7 +97,10 @@ func TestALaterFormatIsRefused(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "db")
 	s, err := open(t, path)
 	must(t, err)
-	_, err = s.writer.ExecContext(t.Context(), "PRAGMA user_version = 3")
+	err = s.db.Transact(t.Context(), func(tx *sql.Tx) error {
+		_, err := tx.ExecContext(t.Context(), "PRAGMA user_version = 3")
+		return err
+	})
 	must(t, err)
 	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 3") {
 		t.Errorf("got %v", err)
