@@ -52,7 +52,7 @@ func (f *Fleet) Build(ctx context.Context, b Build) error {
 		_ = b.Report(&firebreakv1.BuildTemplateResponse{Item: &firebreakv1.BuildTemplateResponse_Step{Step: text}})
 	}
 	step("copying it to a second host")
-	if err := f.copyImage(ctx, state.Key{b.Tenant, built.GetSha256()}, other); err != nil {
+	if err := f.copyImage(ctx, built.GetSha256(), other); err != nil {
 		step("going on with one copy: " + status.Convert(err).Message())
 	}
 	return nil

@@ -131,13 +131,13 @@ func (f *Fleet) chooseHost(ctx context.Context, want placement.Want) (string, er
 	return names[0], nil
 }
 
-// copyImage has a host keep an image.
-func (f *Fleet) copyImage(ctx context.Context, key state.Key, node string) error {
+// copyImage has a host keep an image of the tenant that ctx is on behalf of.
+func (f *Fleet) copyImage(ctx context.Context, digest, node string) error {
 	conn, err := f.Node(ctx, node)
 	if err != nil {
 		return err
 	}
-	_, err = meshv1.NewImageServiceClient(conn).CopyImage(rpc.OnBehalfOf(ctx, key[0], ""), &meshv1.CopyImageRequest{Sha256: key[1]})
+	_, err = meshv1.NewImageServiceClient(conn).CopyImage(ctx, &meshv1.CopyImageRequest{Sha256: digest})
 	return err
 }
 
@@ -151,7 +151,7 @@ func (f *Fleet) drainImages(ctx context.Context, from string, each func(key stat
 			key := state.Key(strings.Split(entry.Name, "/"))
 			node, err := f.chooseHost(ctx, placement.Want{Not: from, Near: holders})
 			if err == nil {
-				err = f.copyImage(ctx, key, node)
+				err = f.copyImage(rpc.OnBehalfOf(ctx, key[0], ""), key[1], node)
 			}
 			each(state.Key{key[0], entry.Record.GetSnapshot().GetId()}, node, err)
 		}
