@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 )
@@ -291,6 +292,16 @@ func TestABadBuildIsRefusedAndLeavesNothing(t *testing.T) {
 	_, err = etcd.DeleteRange(t.Context(), &etcdserverpb.DeleteRangeRequest{Key: []byte(prefix + "/"), RangeEnd: []byte(prefix + "0")})
 	check(t, err)
 
+	entitled := func() (hosts int) {
+		for _, proxy := range w.servicesIn(pki.Proxy) {
+			conn := w.dialService(t, w.servicesIn(pki.Scheduler)[0], credentialsOf(t, proxy).Client(pki.Scheduler))
+			if _, err := meshv1.NewKeyServiceClient(conn).GetKeys(t.Context(), &meshv1.GetKeysRequest{Tenant: "default", Engagement: name}); err == nil {
+				hosts++
+			}
+		}
+		return hosts
+	}
+
 	// One whose client hangs up, and one whose engagement is closed, while their commands run.
 	files := tarOf(programEntries(t, "sh", "sleep")...)
 	for why, interrupt := range []func(context.CancelFunc){
@@ -301,11 +312,13 @@ func TestABadBuildIsRefusedAndLeavesNothing(t *testing.T) {
 		_, err = w.BuildTemplate(ctx, &header{Name: "never", MemoryMib: 192, DiskMib: 32, Engagement: name, Setup: setUpScripts("echo started; sleep 999")}, files,
 			func(reply *firebreakv1.BuildTemplateResponse) {
 				if len(reply.GetOutput()) > 0 {
+					equal(t, "the hosts that may have the engagement's keys", entitled(), 1)
 					interrupt(cancel)
 				}
 			})
 		cancel()
 		contains(t, fmt.Sprint(err), []string{"Canceled", "is not running"}[why])
+		eventually(t, func() error { return countIs(entitled(), 0) })
 	}
 	w.nothingNewInCluster(t, before)
 	_, err = w.GetTemplate(t.Context(), "never")

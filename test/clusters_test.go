@@ -259,7 +259,7 @@ func (w *world) clusterFootprint(t *testing.T) []string {
 			})
 		}
 	}
-	for _, table := range []string{"sandboxes", "claims", "snapshots", "snapshot-names", "exits", "images", "image-bakes", "branches", "routes", "sets"} {
+	for _, table := range []string{"sandboxes", "claims", "snapshots", "snapshot-names", "exits", "builds", "images", "image-bakes", "branches", "routes", "sets"} {
 		for _, pair := range w.stored(t, table) {
 			found = append(found, "key "+pair[0])
 		}

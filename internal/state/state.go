@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -51,6 +52,8 @@ type Store struct {
 
 	Images     Table[*meshv1.ImageRecord] // tenant, SHA-256
 	ImageBakes Table[*meshv1.BakeRecord]  // tenant, SHA-256, compatibility, size
+	// Builds has an entry, on its scheduler's lease, while a host builds a template with an engagement.
+	Builds Table[*emptypb.Empty] // node, tenant, engagement, id
 
 	Secrets      Table[*meshv1.SecretRecord]    // tenant, name
 	Authorities  Table[*meshv1.AuthorityRecord] // tenant, engagement
@@ -117,6 +120,7 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
 		Images:        newTable[*meshv1.ImageRecord](client, "images", "image"),
 		ImageBakes:    newTable[*meshv1.BakeRecord](client, "image-bakes", "bake"),
+		Builds:        newTable[*emptypb.Empty](client, "builds", "build"),
 		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),
 	}
 	if err := s.checkFormat(ctx); err != nil {

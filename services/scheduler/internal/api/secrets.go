@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -88,12 +89,20 @@ func (s *Server) GetKeys(ctx context.Context, req *meshv1.GetKeysRequest) (*mesh
 			return nil, err
 		}
 		if sandbox.GetEngagement() == req.GetEngagement() {
-			e, err := s.Store.Engagements.Get(ctx, state.Key{req.GetTenant(), req.GetEngagement()})
-			if err != nil {
-				return nil, err
-			}
-			return s.Fleet.Keys.Unseal(ctx, e)
+			return s.unseal(ctx, req)
 		}
 	}
-	return nil, status.Errorf(codes.FailedPrecondition, "the host %q has no sandbox of that engagement", proxy.Instance)
+	builds, err := s.Store.Builds.Names(ctx, state.Key{proxy.Instance, req.GetTenant(), req.GetEngagement()})
+	if len(builds) > 0 {
+		return s.unseal(ctx, req)
+	}
+	return nil, cmp.Or(err, status.Errorf(codes.FailedPrecondition, "the host %q has no sandbox of that engagement", proxy.Instance))
+}
+
+func (s *Server) unseal(ctx context.Context, req *meshv1.GetKeysRequest) (*meshv1.GetKeysResponse, error) {
+	e, err := s.Store.Engagements.Get(ctx, state.Key{req.GetTenant(), req.GetEngagement()})
+	if err != nil {
+		return nil, err
+	}
+	return s.Fleet.Keys.Unseal(ctx, e)
 }

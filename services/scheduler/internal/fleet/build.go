@@ -7,22 +7,29 @@ import (
 	"io"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
-// uploadPatience is how long a client may leave its host's turn unused.
-const uploadPatience = 2 * time.Minute
+const (
+	// uploadPatience is how long a client may leave its host's turn unused.
+	uploadPatience    = 2 * time.Minute
+	buildLeaseSeconds = 10
+)
 
 // A Build is a client's call to make a template. Unlike the other operations it ends with that call,
-// and records nothing until its host has the image.
+// and stores no template until its host has the image.
 type Build struct {
 	Tenant string
 	Header *firebreakv1.BuildTemplateHeader
@@ -111,10 +118,32 @@ func (f *Fleet) watchEngagement(ctx context.Context, key state.Key, end context.
 	}
 }
 
+// noteBuild entitles the host's proxy to the engagement's keys, as a claim does, until forget is called
+// or this scheduler dies.
+func (f *Fleet) noteBuild(ctx context.Context, key state.Key) (forget func(), err error) {
+	session, err := concurrency.NewSession(f.Store.Client, concurrency.WithTTL(buildLeaseSeconds), concurrency.WithContext(ctx))
+	if err != nil {
+		return nil, status.Errorf(codes.Unavailable, "etcd: %v", err)
+	}
+	if err := f.Store.Builds.Put(ctx, key, &emptypb.Empty{}, clientv3.WithLease(session.Lease())); err != nil {
+		session.Orphan()
+		return nil, err
+	}
+	return func() { f.revoke(ctx, session) }, nil
+}
+
 // buildOn stores the template while the host's call is still open, which is what keeps the image there.
 func (f *Fleet) buildOn(ctx context.Context, node string, order *meshv1.BuildOrder, b Build) (*meshv1.BuiltImage, error) {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
+	if name := b.Header.GetEngagement(); name != "" {
+		forget, err := f.noteBuild(ctx, state.Key{node, b.Tenant, name, ids.New("build")})
+		if err != nil {
+			return nil, err
+		}
+		defer forget()
+		go f.watchEngagement(ctx, state.Key{b.Tenant, name}, end)
+	}
 	conn, err := f.Node(ctx, node)
 	if err != nil {
 		return nil, err
@@ -127,9 +156,6 @@ func (f *Fleet) buildOn(ctx context.Context, node string, order *meshv1.BuildOrd
 		return nil, err
 	}
 	go upload(b.Next, host.Send, end)
-	if name := b.Header.GetEngagement(); name != "" {
-		go f.watchEngagement(ctx, state.Key{b.Tenant, name}, end)
-	}
 	var built *meshv1.BuiltImage
 	for built == nil {
 		reply, err := host.Recv()

@@ -47,12 +47,7 @@ func (f *Fleet) lead(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer func() {
-		session.Orphan()
-		resigning, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-		defer cancel()
-		_, _ = f.Store.Client.Revoke(resigning, session.Lease())
-	}()
+	defer f.revoke(ctx, session)
 	term, end := context.WithCancel(session.Ctx())
 	var tending sync.WaitGroup
 	defer tending.Wait()
@@ -83,6 +78,14 @@ func (f *Fleet) lead(ctx context.Context) error {
 			}
 		}
 	}
+}
+
+// revoke ends a lease at once if etcd answers, even after ctx has ended.
+func (f *Fleet) revoke(ctx context.Context, session *concurrency.Session) {
+	session.Orphan()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	_, _ = f.Store.Client.Revoke(ctx, session.Lease())
 }
 
 const starting = "starting"
