@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Writes the lab's container images as OCI layouts in share/firebreak/lab: shop, and unless FIREBREAK_SETUP=demo
 # also nginx and postgres. Those two have Debian's programs and just the libraries that they load.
-# It needs no root. FIREBREAK_DEBIAN_MIRROR is as for build-rootfs.sh.
+# FIREBREAK_DEBIAN_MIRROR is as for build-rootfs.sh.
 . "$(dirname "$0")/lib.sh"
 umask 022
 
@@ -16,7 +16,8 @@ debian=$work/debian
 # pack LAYER [OWNER PATH...] makes LAYER.tar of the directory LAYER. Only the named paths are not root's.
 pack() {
   local layer=$1 owner=${2:-} flags=(--numeric-owner --sort=name --mtime=2025-01-01T00:00Z -C "$work/$1")
-  tar -cf "$work/$layer.tar" "${flags[@]}" --owner=0 --group=0 .
+  printf './%s\n' "${@:3}" >"$work/owned"
+  tar -cf "$work/$layer.tar" "${flags[@]}" --owner=0 --group=0 ${owner:+"--exclude-from=$work/owned"} .
   [ -z "$owner" ] || tar -rf "$work/$layer.tar" "${flags[@]}" --owner="$owner" --group="$owner" "${@:3}"
   zstd -qf "$work/$layer.tar"
 }
@@ -53,7 +54,7 @@ take() {
   mkdir -p "$layer/usr/lib/x86_64-linux-gnu"
   for path in "$@"; do
     (cd "$debian" && cp -RL --parents "$path" "$layer")
-    [ -f "$debian/$path" ] && [ "$(head -c 4 "$debian/$path" | tail -c 3)" = ELF ] || continue
+    cmp -s -n 4 "$debian/$path" <(printf '\177ELF') 2>/dev/null || continue
     "$loader" --inhibit-cache --library-path "$debian/lib/x86_64-linux-gnu:$debian/usr/lib/x86_64-linux-gnu" --list "$debian/$path" >"$work/needs"
     while read -r library; do
       [ -e "$work/shell/usr/lib/x86_64-linux-gnu/${library##*/}" ] || cp -L "$library" "$layer/usr/lib/x86_64-linux-gnu/"
@@ -108,7 +109,18 @@ pg=usr/lib/postgresql/15
 take postgres $pg/bin/{postgres,initdb,pg_ctl,psql,pg_isready} usr/bin/locale usr/share/postgresql/15/{extension,timezonesets,tsearch_data} usr/share/zoneinfo/UTC
 (cd "$debian" && cp --parents $pg/lib/{plpgsql,dict_snowball}.so usr/share/postgresql/15/*.* "$work/postgres")
 install -D "$files/postgres/usr/local/bin/entrypoint" "$work/postgres/usr/local/bin/entrypoint"
-mkdir -p "$work"/postgres/{docker-entrypoint-initdb.d,var/run/postgresql,var/lib/postgresql/data}
+mkdir -p "$work"/postgres/{docker-entrypoint-initdb.d,var/run/postgresql,var/lib/postgresql}
+# initdb would take most of an emulated replica's start, so the image has a cluster already.
+mkdir -p "$work/chroot/dev"
+cp -a "$work"/{shell,postgres}/. "$work/chroot"
+install -m 666 /dev/null "$work/chroot/dev/null"
+install -d -m 777 "$work"/chroot/{dev/shm,made}
+status=0
+as_root env -i PATH=/usr/sbin:/usr/bin TZ=UTC chroot --userspec=999:999 "$work/chroot" \
+  /$pg/bin/initdb --no-sync --locale=C --encoding=UTF8 --auth=trust --wal-segsize=1 /made/data >"$work/initdb.log" 2>&1 || status=$?
+as_root chown -hR "$(id -u)" "$work/chroot"
+[ $status = 0 ] || die "initdb failed: $(cat "$work/initdb.log")"
+mv "$work/chroot/made/data" "$work/postgres/var/lib/postgresql"
 pack postgres 999 var/run/postgresql var/lib/postgresql
 image postgres '"User":"postgres","Env":["PATH='$path:/$pg'/bin","PGDATA=/var/lib/postgresql/data","TZ=UTC"],"WorkingDir":"/var/lib/postgresql",
   "Entrypoint":["entrypoint"],"Cmd":["postgres"],"ExposedPorts":{"5432/tcp":{}}' shell postgres
