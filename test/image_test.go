@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 
@@ -232,9 +231,7 @@ func TestEnsureBuildsOnceAndHidesWhatAMountWould(t *testing.T) {
 	check(t, os.Remove(source+"/blobs/sha256/"+manifest.Layers[0].Digest.Hex))
 	again, err := imagebuild.Ensure(t.Context(), w.Client, spec, nil)
 	check(t, err)
-	if again.Template.GetName() != first.Template.GetName() || !slices.Equal(again.Ports, []oci.Port{{Number: 80, Protocol: "tcp"}}) {
-		t.Errorf("got %v, after %v", again, first)
-	}
+	equal(t, "the template, with a layer gone", again.Template.GetName(), first.Template.GetName())
 
 	spec.Image, spec.From = "", "base"
 	_, err = imagebuild.Ensure(t.Context(), w.Client, spec, nil)

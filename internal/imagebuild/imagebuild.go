@@ -61,7 +61,6 @@ type Progress struct {
 // A Result has the template, and what its image says that a template does not keep.
 type Result struct {
 	Template    *firebreakv1.Template
-	Ports       []oci.Port
 	Healthcheck *oci.Healthcheck
 }
 
@@ -232,7 +231,7 @@ func (b *build) run(ctx context.Context, name string) (*firebreakv1.Template, er
 func (b *build) result(template *firebreakv1.Template, err error) (Result, error) {
 	result := Result{Template: template}
 	if b.image != nil {
-		result.Ports, result.Healthcheck = b.image.Ports, b.image.Healthcheck
+		result.Healthcheck = b.image.Healthcheck
 	}
 	return result, err
 }

@@ -1,14 +1,12 @@
 package oci
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"maps"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -16,13 +14,6 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
-
-// A Port is one of EXPOSE.
-type Port struct {
-	Number uint16
-	// Protocol is "tcp" or "udp".
-	Protocol string
-}
 
 // A Healthcheck is HEALTHCHECK. What the image leaves to the default is 0.
 type Healthcheck struct {
@@ -39,10 +30,10 @@ type configFile struct {
 		DiffIDs []v1.Hash `json:"diff_ids"`
 	}
 	Config struct {
-		User, WorkingDir      string
-		Env, Entrypoint, Cmd  []string
-		ExposedPorts, Volumes map[string]struct{}
-		Healthcheck           *Healthcheck
+		User, WorkingDir     string
+		Env, Entrypoint, Cmd []string
+		Volumes              map[string]struct{}
+		Healthcheck          *Healthcheck
 	}
 }
 
@@ -69,7 +60,6 @@ func newImage(config blob, layers []blob) (*Image, error) {
 	image := &Image{
 		ID:     fmt.Sprintf("sha256:%x", sha256.Sum256(text)),
 		Config: &firebreakv1.ImageConfig{User: c.User, Env: map[string]string{}, Entrypoint: c.Entrypoint, Command: c.Cmd},
-		Ports:  ports(c.ExposedPorts),
 	}
 	for i, stored := range layers {
 		if file.RootFS.DiffIDs[i] == (v1.Hash{}) || stored.size > MaxBytes {
@@ -93,19 +83,4 @@ func newImage(config blob, layers []blob) (*Image, error) {
 		image.Healthcheck = c.Healthcheck
 	}
 	return image, nil
-}
-
-// ports leaves out what a guest's network cannot carry or what names no port: EXPOSE is only a hint.
-func ports(exposed map[string]struct{}) []Port {
-	found := map[Port]bool{}
-	for text := range exposed {
-		digits, protocol, _ := strings.Cut(strings.ToLower(text), "/")
-		number, err := strconv.ParseUint(digits, 10, 16)
-		if protocol = cmp.Or(protocol, "tcp"); err == nil && number != 0 && (protocol == "tcp" || protocol == "udp") {
-			found[Port{uint16(number), protocol}] = true
-		}
-	}
-	return slices.SortedFunc(maps.Keys(found), func(a, b Port) int {
-		return cmp.Or(cmp.Compare(a.Number, b.Number), cmp.Compare(a.Protocol, b.Protocol))
-	})
 }

@@ -59,8 +59,6 @@ type Image struct {
 	// ID is the digest of the configuration, which names every layer's contents. It is the same from any source.
 	ID     string
 	Config *firebreakv1.ImageConfig
-	// Ports are those of EXPOSE, in order.
-	Ports []Port
 	// Healthcheck is nil if the image has none.
 	Healthcheck *Healthcheck
 

@@ -194,15 +194,14 @@ func TestOneOfSeveralImagesIsPickedByName(t *testing.T) {
 func TestTheConfigurationIsRead(t *testing.T) {
 	image := wantFiles(t, LayoutPrefix+layoutOf(t, imageOf(t, "amd64", v1.Config{
 		User: "app:staff", Env: []string{"A=old", "A=b=c", "EMPTY=", "BARE"}, WorkingDir: "srv/app", Entrypoint: []string{"/start", "-v"}, Cmd: []string{"two words"},
-		ExposedPorts: map[string]struct{}{"443/tcp": {}, "80": {}, "53/udp": {}, "9/sctp": {}}, Volumes: map[string]struct{}{"/data": {}},
+		Volumes:     map[string]struct{}{"/data": {}},
 		Healthcheck: &v1.HealthConfig{Test: []string{"CMD", "/ok"}, Interval: time.Second, Retries: 2},
 	}, "start=1")), "data/ srv/ srv/app/ start=1")
 	want := &firebreakv1.ImageConfig{
 		User: "app:staff", Env: map[string]string{"A": "b=c", "EMPTY": ""}, Directory: "/srv/app", Entrypoint: []string{"/start", "-v"}, Command: []string{"two words"},
 	}
-	if !proto.Equal(image.Config, want) || !reflect.DeepEqual(image.Ports, []Port{{53, "udp"}, {80, "tcp"}, {443, "tcp"}}) ||
-		!reflect.DeepEqual(image.Healthcheck, &Healthcheck{Test: []string{"CMD", "/ok"}, Interval: time.Second, Retries: 2}) {
-		t.Errorf("got %v, %v, %v", image.Config, image.Ports, image.Healthcheck)
+	if !proto.Equal(image.Config, want) || !reflect.DeepEqual(image.Healthcheck, &Healthcheck{Test: []string{"CMD", "/ok"}, Interval: time.Second, Retries: 2}) {
+		t.Errorf("got %v, %v", image.Config, image.Healthcheck)
 	}
 
 	image = wantFiles(t, LayoutPrefix+layoutOf(t, imageOf(t, "amd64", v1.Config{Entrypoint: []string{""}}, "a=1")), "a=1")
