@@ -98,7 +98,9 @@ func TestReplicasStartInOrderAndFollowTheirFile(t *testing.T) {
 	web = s.replica("web.replica.test")
 	db.update("scope: {include: []}")
 	for _, g := range []guest{db, web} {
-		g.awaitEvent("sandbox.end", func(e *firebreakv1.Event) bool { return e.GetSandbox() == g.GetId() && e.GetReplica() == g.GetReplica() })
+		g.awaitEvent("sandbox.end", func(e *firebreakv1.Event) bool {
+			return e.GetSandbox() == g.GetId() && e.GetReplica() == g.GetReplica()
+		})
 	}
 }
 
