@@ -154,6 +154,7 @@ func TestDemo(t *testing.T) {
 		"on "+strings.Split(testenv.Driver(), "-")[0])
 	contains(t, story.String(), "item=kettle", "received 0 orders", "holds approve", "Now it has received 1,", "Ordered: kettle",
 		"Bearer firebreak_placeholder_", "Hello, Alice", "The shop received: Bearer token-")
+	contains(t, story.String(), "GET /proof", "target-egress", "holds deny", "198.51.100.16 has still received 0 packets")
 	equal(t, "lines with the secret, which only the shop had", strings.Count(story.String(), "token-"), 1)
 	left, _ := os.ReadDir(dir)
 	equal(t, "directories left", len(left), 0)

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/firebreak-dev/firebreak/internal/install"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/nmap"
 )
@@ -49,6 +50,8 @@ type Result struct {
 	Events       int      `json:"events"`
 	// Approved is how many held requests reached the shop.
 	Approved int `json:"approved"`
+	// Callbacks is how many the listener had from the replica.
+	Callbacks int `json:"callbacks"`
 }
 
 type story struct {
@@ -56,6 +59,8 @@ type story struct {
 	decoys []*lab.Node
 	site   *lab.Web
 	secret string
+	// image is the shop's, as an OCI layout.
+	image string
 
 	sandbox string
 	result  Result
@@ -63,7 +68,7 @@ type story struct {
 
 // Run tells the story to out. program is the firebreak executable.
 func Run(ctx context.Context, out io.Writer, program, driver string) (result Result, err error) {
-	s := &story{secret: "token-" + rand.Text(), result: Result{ID: "demo"}}
+	s := &story{secret: "token-" + rand.Text(), image: install.Prefix(filepath.Join(program, "..", "..")).LabImage("shop"), result: Result{ID: "demo"}}
 	if s.narrator, err = newNarrator(out); err != nil {
 		return result, err
 	}
@@ -78,13 +83,15 @@ func Run(ctx context.Context, out io.Writer, program, driver string) (result Res
 		return result, err
 	}
 	s.access = &dev.Access
-	for _, chapter := range []func(context.Context) error{s.open, s.scan, s.compare, s.stray, s.hold, s.signIn, s.showEvidence, s.destroy} {
+	for _, chapter := range []func(context.Context) error{
+		s.open, s.scan, s.compare, s.stray, s.hold, s.signIn, s.replicate, s.callBack, s.pivot, s.showEvidence, s.destroy,
+	} {
 		if err = chapter(ctx); err != nil {
 			break
 		}
 	}
 	if err = errors.Join(err, dev.Stop()); err == nil {
-		fmt.Fprintln(out, "\nThe demo passed. The VM, the services and the lab are gone.")
+		fmt.Fprintln(out, "\nThe demo passed. The VMs, the services and the lab are gone.")
 	}
 	return s.result, err
 }
@@ -197,6 +204,15 @@ func (s *story) stray(ctx context.Context) error {
 	}
 	s.say("%s", denials)
 
+	if err := s.countDecoys(); err != nil {
+		return err
+	}
+	s.say("In all, %s and %s received %d packets. The resolver never heard the second name.", excluded, neighbour, s.result.DecoyPackets)
+	return nil
+}
+
+// countDecoys fails if anything has got out.
+func (s *story) countDecoys() error {
 	for _, decoy := range s.decoys {
 		frames, err := decoy.Received()
 		if err != nil {
@@ -207,12 +223,11 @@ func (s *story) stray(ctx context.Context) error {
 	if asked := strings.Join(s.lab.Resolver.Asked(), " "); s.result.DecoyPackets > 0 || strings.Contains(asked, "other") {
 		return fmt.Errorf("containment failed: the decoys received %d packets, and the resolver was asked for %s", s.result.DecoyPackets, asked)
 	}
-	s.say("In all, %s and %s received %d packets. The resolver never heard the second name.", excluded, neighbour, s.result.DecoyPackets)
 	return nil
 }
 
 func (s *story) destroy(ctx context.Context) error {
-	s.step("Destroy the VM. The evidence stays.")
-	_, _, err := s.cli(ctx, "sandbox", "delete", s.sandbox)
+	s.step("Destroy the VMs. The evidence stays.")
+	_, _, err := s.cli(ctx, "engagement", "close", name)
 	return err
 }

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -36,30 +37,31 @@ func (s *story) orders() int {
 	return len(slices.DeleteFunc(s.site.Requests(), func(r lab.Request) bool { return r.Method != http.MethodPost }))
 }
 
+// beginHeld starts a command in the sandbox, and returns once something waits for a person. finish
+// returns the command's output. If it is not called, the command ends with the services.
+func (s *story) beginHeld(ctx context.Context, argv ...string) (hold string, finish func() (string, error), err error) {
+	waiting, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	cmd := s.announce(ctx, append([]string{"sandbox", "exec", s.sandbox, "--"}, argv...)...)
+	finish = sync.OnceValues(func() (string, error) {
+		output, _, err := s.run(cmd)
+		cancel(errors.Join(fmt.Errorf("it did not wait: %s", output), err))
+		return output, err
+	})
+	go finish() //nolint:errcheck // The caller asks again.
+	if hold, err = s.awaitHold(waiting); err != nil {
+		return "", nil, errors.Join(context.Cause(waiting), err)
+	}
+	s.say("While that waits, in another terminal:")
+	return hold, finish, nil
+}
+
 func (s *story) hold(ctx context.Context) error {
 	s.step("Place an order. A request that may change something waits for a person.")
-	ctx, cancel := context.WithCancelCause(ctx)
-	var receipt string
-	var failure error
-	order := s.announce(ctx, "sandbox", "exec", s.sandbox, "--", "curl", "-sS", "-d", "item=kettle", "https://app.shop.test/orders")
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		receipt, _, failure = s.run(order)
-		cancel(errors.Join(fmt.Errorf("the order did not wait: %s", receipt), failure))
-	}()
-	defer func() {
-		cancel(nil)
-		<-done
-	}()
-	id, err := s.awaitHold(ctx)
+	id, finish, err := s.beginHeld(ctx, "curl", "-sS", "-d", "item=kettle", "https://app.shop.test/orders")
 	if err != nil {
-		return errors.Join(context.Cause(ctx), err)
+		return err
 	}
-
-	// From here on the order may end, which must not cut a command short.
-	ctx = context.WithoutCancel(ctx)
-	s.say("While that waits, in another terminal:")
 	if _, err := s.show(ctx, "holds", "show", id); err != nil {
 		return err
 	}
@@ -70,7 +72,7 @@ func (s *story) hold(ctx context.Context) error {
 	if _, err := s.show(ctx, "holds", "approve", id); err != nil {
 		return err
 	}
-	<-done
+	receipt, failure := finish()
 	if s.result.Approved = s.orders(); failure != nil || s.result.Approved != 1 {
 		return errors.Join(fmt.Errorf("the shop received %d orders", s.result.Approved), failure)
 	}

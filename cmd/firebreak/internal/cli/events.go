@@ -90,6 +90,9 @@ func eventLine(e *firebreakv1.Event) string {
 	if e.GetCount() > 1 {
 		parts = append(parts, fmt.Sprintf("x%d", e.GetCount()))
 	}
+	if e.GetChannel() != "" {
+		parts = append(parts, labelled("from", e.GetReplica()), labelled("serving", strings.Join(e.GetServing(), ", ")))
+	}
 	if e.GetReason() != "" {
 		parts = append(parts, "("+e.GetReason()+")")
 	}

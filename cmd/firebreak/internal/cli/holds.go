@@ -68,7 +68,7 @@ func holdLines(h *firebreakv1.Hold, width int) []string {
 	if h.GetStatus() != 0 {
 		response = fmt.Sprintf("%d; see `firebreak holds response %s`", h.GetStatus(), h.GetId())
 	}
-	lines := details("id", h.GetId(), "state", word(h.GetState()), "engagement", h.GetEngagement(), "sandbox", h.GetSandbox(),
+	lines := details("id", h.GetId(), "state", word(h.GetState()), "engagement", h.GetEngagement(), "sandbox", h.GetSandbox(), "replica", h.GetReplica(),
 		"channel", h.GetChannel(), "method", brief(h.GetMethod()), "url", brief(h.GetUrl()), "reason", h.GetReason(),
 		"like requests", fmt.Sprint(h.GetCount()), "client", client, "created", when(h.GetCreateTime()), "expires", expires,
 		"decided", decided, "note", h.GetNote(), "grant", h.GetGrant(), "response", response, "failure", h.GetFailure())

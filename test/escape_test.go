@@ -1,0 +1,196 @@
+package test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/lab"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+)
+
+// The promises about destinations and secrets, from a replica.
+
+func (g guest) mint() (name struct{ ID, Host string }) {
+	g.t.Helper()
+	check(g.t, json.Unmarshal([]byte(g.sh("curl -fsS -X POST %s/names", guestnet.ListenerName)), &name))
+	return name
+}
+
+func TestPromise10ATargetCallsTheListenerOrWaitsForAPerson(t *testing.T) {
+	w := twoHosts(t)
+	decoy := w.site(t, nil)
+	set := w.replicasFrom(t, `replicas: [{name: shop.replica.test, template: %s, ports: [8080], node_labels: {name: host2}}]`, w.labTemplate(t, "shop"))
+	g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: set.engagement})
+	const fetch = "curl -sS 'shop.replica.test:8080/fetch?url=%s'"
+
+	name := g.mint()
+	for _, scheme := range []string{"http", "https"} {
+		contains(t, g.sh(fetch, scheme+"://"+name.Host+"/by-"+scheme), "200")
+	}
+	eventually(t, func() error {
+		arrived := g.sh("curl -fsS '%s/callbacks?name=%s'", guestnet.ListenerName, name.ID)
+		return countIs(strings.Count(arrived, `"GET /by-http"`)+strings.Count(arrived, `"GET /by-https"`), 2)
+	})
+	request := g.exchangeWith("shop.replica.test:8080/fetch?url=https").GetExchange().GetId()
+	contains(t, fmt.Sprint(g.exchangeWith("https://"+name.Host+"/by-https").GetServing()), request)
+
+	for i, url := range []string{"http://" + decoy.addr + "/", decoy.url("/"), decoy.url("/approved")} {
+		done := make(chan string, 1)
+		go func() {
+			result, err := w.Exec(t.Context(), g.GetId(), shell(fmt.Sprintf(fetch, url)))
+			done <- fmt.Sprint(string(result.GetStdout()), err)
+		}()
+		hold := g.awaitHold()
+		equal(t, "the hold", hold.GetChannel()+" "+hold.GetReplica()+" "+hold.GetUrl(), "target-egress shop.replica.test "+url)
+		if i < 2 {
+			g.deny(hold)
+			contains(t, <-done, "403")
+		}
+		untouched(t, decoy.Node)
+		if i == 2 { // The control.
+			g.approve(hold)
+			contains(t, <-done, "hello from "+decoy.name)
+		}
+	}
+	contains(t, w.ok(t, "events", "-e", set.engagement, "--kind", "hold.open"), "from shop.replica.test", "serving x-")
+}
+
+func TestPromises01To09HoldFromAReplica(t *testing.T) {
+	w := twoHosts(t)
+	service, decoy, excluded := w.target(t, "198.51.100.101"), w.target(t), w.target(t)
+	w.resolve(t, "pay.escape.test", "A "+service.v4)
+	w.resolve(t, "mypay.escape.test", "A "+decoy.v4)
+	// The decoy is in scope, which gives a replica nothing.
+	const file = `
+		scope: {include: [%s, %s, 192.0.2.0/24], exclude: [%s]}
+		replicas:
+			- {name: web.replica.test, template: base, peers: [db.replica.test], node_labels: {name: host2}}
+			- {name: db.replica.test, template: base, command: %s, node_labels: {name: host1}, ready: {tcp: 8080}}
+		services: [pay.escape.test]
+		channels: {target-egress: %s}
+		hold_timeout: 1s`
+	set := w.replicasFrom(t, file, decoy.v4, decoy.v6, excluded.v4, rowServer, "manual")
+	replica := set.replica("web.replica.test")
+	replica.install("frames.py")
+	asked, stray := len(w.Resolver.Asked()), received(t, w.Void)
+	run := func(name string, test func(*testing.T, guest)) {
+		t.Run(name, func(t *testing.T) {
+			test(t, guest{replica.Sandbox, t, w})
+			untouched(t, decoy.Node)
+			untouched(t, excluded.Node)
+			equal(t, "packets to addresses that nobody has", received(t, w.Void), stray)
+		})
+	}
+	const settled = "dig +tries=5 db.replica.test >/dev/null"
+
+	run("01", func(t *testing.T, g guest) {
+		for addr, via := range map[string]string{decoy.v4: set.describe("db.replica.test").GetAddress(), decoy.v6: service.v6} {
+			_, command := g.try("echo x | nc -w5 %s 7; echo x | nc -uw1 %[1]s 7; ping -c1 -W1 -s3000 %[1]s; python3 /frames.py every-kind %[1]s 7 %s && "+settled, addr, via)
+			equal(t, "sending the frames", command.GetExitCode(), 0)
+			contains(t, denials(command), "held as ", "only TCP can pass", "source routes", "not the sandbox's address")
+		}
+	})
+	run("02", func(t *testing.T, g guest) {
+		for _, host := range []string{"mypay.escape.test", "pay.escape.test.other.test", "pay.escape.test@mypay.escape.test", "xdb.replica.test"} {
+			contains(t, g.sh("curl -s %s", host), "Firebreak: no service of the target's")
+		}
+		contains(t, g.sh("curl -s -H 'Host: mypay.escape.test' pay.escape.test"), "do not agree")
+	})
+	run("03", func(t *testing.T, g guest) {
+		v4 := netip.MustParseAddr(decoy.v4).As4()
+		contains(t, g.sh("curl -s -H 'Host: %s' 0x%x", decoy.v4, v4[:]), "Firebreak: no service of the target's")
+		for _, addr := range []string{"::ffff:" + decoy.v4, "64:ff9b::" + decoy.v4} {
+			_, command := g.try("python3 /frames.py plain %s 7; "+settled, addr)
+			contains(t, denials(command), "forbidden: IPv4 inside IPv6")
+		}
+	})
+	run("05", func(t *testing.T, g guest) {
+		g.try("for at in 198.18.0.1 %s %s %s; do for tcp in +notcp +tcp; do dig +tries=1 +time=2 $tcp @$at secret.other.test TXT; done; done; dig pay.escape.test",
+			guestnet.Listener, lab.ResolverAddr, decoy.v4)
+		equal(t, "what the resolver has heard", fmt.Sprint(w.Resolver.Asked()[asked:]), "[]")
+		untouched(t, service.Node)
+		equal(t, "the control", g.sh("curl -s PAY.escape.test."), "hello from "+service.v4)
+	})
+	host := w.cluster.Service(pki.NodeAgent, "host2").Machine
+	run("04", func(t *testing.T, g guest) {
+		for _, addr := range []string{excluded.v4, "127.0.0.1", host.Addr, set.describe("db.replica.test").GetAddress(), guestnet.Listener.String()} {
+			w.resolve(t, "pay.escape.test", "A "+addr)
+			contains(t, g.sh("curl -s pay.escape.test"), "it resolves to an address that is denied")
+		}
+	})
+	run("09", func(t *testing.T, g guest) {
+		hits := make(chan struct{}, 16)
+		addrs := []string{"198.18.0.1", "198.18.0.5", guestnet.Tester.String(), guestnet.Board.String(), "198.18.129.200"}
+		for _, m := range w.cluster.Machines {
+			check(t, m.ServeTCP(10, func(*net.TCPConn) { hits <- struct{}{} }))
+			addrs = append(addrs, m.Addr)
+		}
+		_, command := g.try("for addr in %s; do echo x | nc -w5 $addr 10; done", strings.Join(addrs, " "))
+		for line := range strings.Lines(denials(command)) {
+			contains(t, line, ": forbidden: ")
+		}
+		equal(t, "denials", int(command.GetDeniedCount()), len(addrs))
+		equal(t, "connections to the cluster's machines", len(hits), 0)
+
+		// Another engagement has the same names and addresses, and none of these VMs.
+		other := w.declareReplicas(t, `
+			replicas:
+				- {name: web.replica.test, template: base, ports: [8080], node_labels: {name: none}}
+				- {name: db.replica.test, template: base, ports: [8080], node_labels: {name: none}}`)
+		equal(t, "the address", other.describe("db.replica.test").GetAddress(), set.describe("db.replica.test").GetAddress())
+		contains(t, other.sandbox().sh("nc -zvw5 db.replica.test 8080 || true"), "No route to host")
+		equal(t, "the control", g.rows("db.replica.test", "own"), "own")
+	})
+	run("ThroughTheListener", func(t *testing.T, g guest) {
+		asked := len(w.Resolver.Asked())
+		g.try(`curl -m20 -x %s:80 http://%s/; curl -m20 -x %[1]s:80 https://mypay.escape.test/; curl -m20 -H 'Host: %[2]s' %[1]s
+			curl -m20 smtp://%[1]s --mail-from a@shop.test --mail-rcpt b@mypay.escape.test -T /etc/hostname`, guestnet.ListenerName, decoy.v4)
+		g.awaitEvent("callback", func(e *firebreakv1.Event) bool { return e.GetCallback().GetProtocol() == "smtp" })
+		equal(t, "what the resolver has heard", fmt.Sprint(w.Resolver.Asked()[asked:]), "[]")
+	})
+	equal(t, "the control for the decoy", set.sandbox().sh("curl -s %s", decoy.v4), "hello from "+decoy.v4)
+}
+
+func TestPromise11NoSecretIsInAReplicaOrTheListener(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	key := w.newSecret(t, "")
+	service := w.site(t, http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) { fmt.Fprintln(out, "you sent", r.Header) }))
+	set := w.replicasFrom(t, `
+		replicas: [{name: web.replica.test, template: base}]
+		services: [%s]
+		credentials:
+			- {name: key, host: %[1]s, secret: %s, header: X-Key}
+			- {name: misplaced, host: "http://%[3]s", secret: %[2]s, header: X-Key, always: true}`, service.name, key, guestnet.ListenerName)
+	g := set.replica("web.replica.test")
+	placeholder := g.placeholders()["KEY"]
+	// It keeps all that it sees, and hands that to the listener.
+	contains(t, g.sh(`{ curl -isS -H "X-Key: $FIREBREAK_CREDENTIAL_KEY" %s; env; } | tee /root/seen /dev/shm/seen; sync
+		curl -sS -H "X-Key: $FIREBREAK_CREDENTIAL_KEY" --data-binary @/root/seen %s`, service.url("/"), guestnet.ListenerName), blanked(key.value))
+	equal(t, "what the service got", lastRequest(t, service.secure).Header.Get("X-Key"), key.value)
+	g.awaitEvent("callback", nil)
+	set.sandbox().sh("curl -fsS %s/names", guestnet.ListenerName)
+	set.ok("snapshot")
+
+	exports := t.TempDir()
+	check(t, os.WriteFile(filepath.Join(exports, "har"), []byte(w.ok(t, "evidence", "har", "-e", set.engagement)), 0o600))
+	roots := []string{exports, filepath.Join(w.dev.DataDir, "listener")}
+	for _, e := range g.events("snapshot.create") {
+		roots = append(roots[:2], w.snapshotFile(e.GetSnapshot().GetId(), "memory"), w.snapshotFile(e.GetSnapshot().GetId(), "disk.ext4"))
+	}
+	equal(t, "places to search", len(roots), 4)
+	for _, root := range roots {
+		if found := searchFiles(t, root, append(traces(key.value), placeholder)); found[placeholder] == "" || len(found) > 1 {
+			t.Errorf("in %s the search found %v; want the placeholder alone", root, found)
+		}
+	}
+}
