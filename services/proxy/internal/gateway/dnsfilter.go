@@ -61,13 +61,7 @@ func (g *Gateway) judgeDirectQuery(f *flow, data []byte) (reply []byte, allowed 
 // relayQueries relays a TCP connection to port 53.
 func (g *Gateway) relayQueries(f *flow, guest guestConn, remote mediate.Conn) error {
 	defer context.AfterFunc(f.ctx, guest.Abort)()
-	filter := &queryFilter{gateway: g, flow: f, guest: guest}
-	return splice(guest, remote, filter, remote)
-}
-
-type halfCloser interface {
-	io.Writer
-	CloseWrite() error
+	return splice(remote, &queryFilter{gateway: g, flow: f, guest: guest})
 }
 
 // A queryFilter stands for the guest's end of a TCP connection to port 53. A refused query ends the
@@ -98,6 +92,8 @@ func (q *queryFilter) Read(p []byte) (int, error) {
 }
 
 func (q *queryFilter) Write(p []byte) (int, error) { return q.guest.Write(p) }
+
+func (q *queryFilter) Abort() { q.guest.Abort() }
 
 func (q *queryFilter) CloseWrite() error {
 	if reply := q.refusal.Load(); reply != nil && *reply != nil {

@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -25,7 +24,6 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/tunnel"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
 
@@ -128,7 +126,7 @@ func (g *Gateway) acceptTunnel(ctx context.Context, h *meshv1.TunnelHeader) (ser
 	return func(c *tunnel.Conn) {
 		defer guest.Close()
 		defer context.AfterFunc(ctx, guest.Abort)()
-		_ = splice(guest, c, guest, gated{c, func() bool { return g.engagement.Flowing(ctx) }})
+		_ = splice(guest, gated{c, func() bool { return g.engagement.Flowing(ctx) }})
 	}, nil
 }
 
@@ -166,41 +164,16 @@ func (g *Gateway) dialGuest(ctx context.Context, source netip.Addr, port uint16)
 
 // A gated holds what it has read while the engagement is stalled.
 type gated struct {
-	io.ReadWriter
+	duplex
 	flowing func() bool
 }
 
 func (r gated) Read(p []byte) (int, error) {
-	n, err := r.ReadWriter.Read(p)
+	n, err := r.duplex.Read(p)
 	if !r.flowing() {
 		return 0, context.Canceled
 	}
 	return n, err
-}
-
-// splice relays between two connections, each through what stands for it. It passes on the end of
-// each direction by itself, and a failure as a reset of both.
-func splice(a, b mediate.Conn, viaA, viaB io.ReadWriter) error {
-	var both errgroup.Group
-	relay := func(dst mediate.Conn, via io.Writer, src io.Reader) {
-		both.Go(func() error {
-			_, err := io.Copy(via, src)
-			if err != nil {
-				a.Abort()
-				b.Abort()
-			}
-			// A peer that has gone makes this fail, and the other direction will say so.
-			if closer, ok := via.(halfCloser); ok {
-				_ = closer.CloseWrite()
-			} else {
-				_ = dst.CloseWrite()
-			}
-			return err
-		})
-	}
-	relay(a, viaA, viaB)
-	relay(b, viaB, viaA)
-	return both.Wait()
 }
 
 // relayDatagrams gives the guest each piece of a tunnel as a datagram, and sends back its answers.
