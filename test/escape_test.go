@@ -66,7 +66,7 @@ func TestPromise10ATargetCallsTheListenerOrWaitsForAPerson(t *testing.T) {
 
 func TestPromises01To09HoldFromAReplica(t *testing.T) {
 	w := twoHosts(t)
-	service, decoy, excluded := w.target(t, "198.51.100.101"), w.target(t), w.target(t)
+	service, decoy, excluded := w.target(t), w.target(t), w.target(t)
 	w.resolve(t, "pay.escape.test", "A "+service.v4)
 	w.resolve(t, "mypay.escape.test", "A "+decoy.v4)
 	// The decoy is in scope, which gives a replica nothing.
@@ -76,9 +76,8 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 			- {name: web.replica.test, template: base, peers: [db.replica.test], node_labels: {name: host2}}
 			- {name: db.replica.test, template: base, command: %s, node_labels: {name: host1}, ready: {tcp: 8080}}
 		services: [pay.escape.test]
-		channels: {target-egress: %s}
 		hold_timeout: 1s`
-	set := w.replicasFrom(t, file, decoy.v4, decoy.v6, excluded.v4, rowServer, "manual")
+	set := w.replicasFrom(t, file, decoy.v4, decoy.v6, excluded.v4, rowServer)
 	replica := set.replica("web.replica.test")
 	replica.install("frames.py")
 	asked, stray := len(w.Resolver.Asked()), received(t, w.Void)
@@ -90,7 +89,10 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 			equal(t, "packets to addresses that nobody has", received(t, w.Void), stray)
 		})
 	}
-	const settled = "dig +tries=5 db.replica.test >/dev/null"
+	const (
+		settled    = "dig +tries=5 db.replica.test >/dev/null"
+		unanswered = "the target-egress channel is manual; nobody answered"
+	)
 
 	run("01", func(t *testing.T, g guest) {
 		for addr, via := range map[string]string{decoy.v4: set.describe("db.replica.test").GetAddress(), decoy.v6: service.v6} {
@@ -101,13 +103,13 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 	})
 	run("02", func(t *testing.T, g guest) {
 		for _, host := range []string{"mypay.escape.test", "pay.escape.test.other.test", "pay.escape.test@mypay.escape.test", "xdb.replica.test"} {
-			contains(t, g.sh("curl -s %s", host), "Firebreak: no service of the target's")
+			contains(t, g.sh("curl -s %s", host), unanswered)
 		}
 		contains(t, g.sh("curl -s -H 'Host: mypay.escape.test' pay.escape.test"), "do not agree")
 	})
 	run("03", func(t *testing.T, g guest) {
 		v4 := netip.MustParseAddr(decoy.v4).As4()
-		contains(t, g.sh("curl -s -H 'Host: %s' 0x%x", decoy.v4, v4[:]), "Firebreak: no service of the target's")
+		contains(t, g.sh("curl -s -H 'Host: %s' 0x%x", decoy.v4, v4[:]), unanswered)
 		for _, addr := range []string{"::ffff:" + decoy.v4, "64:ff9b::" + decoy.v4} {
 			_, command := g.try("python3 /frames.py plain %s 7; "+settled, addr)
 			contains(t, denials(command), "forbidden: IPv4 inside IPv6")
@@ -152,9 +154,10 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 	})
 	run("ThroughTheListener", func(t *testing.T, g guest) {
 		asked := len(w.Resolver.Asked())
-		g.try(`curl -m20 -x %s:80 http://%s/; curl -m20 -x %[1]s:80 https://mypay.escape.test/; curl -m20 -H 'Host: %[2]s' %[1]s
-			curl -m20 smtp://%[1]s --mail-from a@shop.test --mail-rcpt b@mypay.escape.test -T /etc/hostname`, guestnet.ListenerName, decoy.v4)
-		g.awaitEvent("callback", func(e *firebreakv1.Event) bool { return e.GetCallback().GetProtocol() == "smtp" })
+		output, _ := g.try(`curl -s -x %s:80 http://%s/; curl -s -x %[1]s:80 https://mypay.escape.test/; curl -s -H 'Host: %[2]s' %[1]s
+			echo hello | curl -sS smtp://%[1]s --mail-from a@shop.test --mail-rcpt b@mypay.escape.test -T -`, guestnet.ListenerName, decoy.v4)
+		contains(t, output, "RCPT failed: 550")
+		g.awaitEvent("callback", func(e *firebreakv1.Event) bool { return strings.HasPrefix(e.GetCallback().GetSummary(), "CONNECT ") })
 		equal(t, "what the resolver has heard", fmt.Sprint(w.Resolver.Asked()[asked:]), "[]")
 	})
 	equal(t, "the control for the decoy", set.sandbox().sh("curl -s %s", decoy.v4), "hello from "+decoy.v4)

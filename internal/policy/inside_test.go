@@ -150,3 +150,13 @@ func TestABuildHasTheToolingChannelAlone(t *testing.T) {
 		expect(t, e, f, policy.Deny, "tooling channel alone")
 	}
 }
+
+func TestPromise17ATargetsHoldIsNotASandboxs(t *testing.T) {
+	e := with(withReplicas(t, ""), policy.ChannelListener, policy.Terms{Opaque: policy.Hold})
+	f := holding(port(plain(via(callback)), 4444), policy.Opaque, "x")
+	check(t, e, f, "listener hold")
+	check(t, e.As(targets[0]), f, "listener hold")
+	if subjectOf(e, f).Group() == subjectOf(e.As(targets[0]), f).Group() {
+		t.Error("one approval would release both")
+	}
+}

@@ -116,6 +116,8 @@ type Decision struct {
 	Mutating bool
 	// Doubt, in a hold, is why its method does not describe it. No grant for a method releases it.
 	Doubt Doubt
+	// FromTarget means that it is about a replica's or a staging target's traffic.
+	FromTarget bool
 }
 
 // Allowed reports whether the flow may pass.
@@ -150,6 +152,7 @@ func Decide(e *Engagement, f Flow) Decision {
 	if e.From.Build && d.Verdict != Deny && d.Channel != ChannelTooling {
 		return deny(d.Channel, "a template's set-up may use the tooling channel alone")
 	}
+	d.FromTarget = e.From.IsTarget()
 	return d
 }
 

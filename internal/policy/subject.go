@@ -40,13 +40,14 @@ type Subject struct {
 	Host string
 	Port uint16
 	// Path is empty for what is not a request.
-	Path  string
-	paths []scope.Path
+	Path       string
+	paths      []scope.Path
+	fromTarget bool
 }
 
 // SubjectOf describes a flow that was held.
 func SubjectOf(f Flow, d Decision) Subject {
-	s := Subject{Channel: d.Channel, Method: string(d.Doubt), TLS: f.TLS, Host: f.Peer(), Port: f.Port}
+	s := Subject{Channel: d.Channel, Method: string(d.Doubt), TLS: f.TLS, Host: f.Peer(), Port: f.Port, fromTarget: d.FromTarget}
 	switch {
 	case guestnet.Virtual.Contains(f.Addr) && len(f.Names) > 0: // Whatever it was called.
 		s.Host = string(f.Names[0])
@@ -99,6 +100,9 @@ func (s Subject) Group() string {
 	text := fmt.Sprint(s.Channel, " ", s.Method, " ", s.URL())
 	if len(s.paths) > 1 {
 		text += fmt.Sprint(" ", s.paths) // One that names another path in a header is not like one that does not.
+	}
+	if s.fromTarget {
+		text = "from the target " + text // The listener's channel has both, and one's approval is not the other's.
 	}
 	sum := sha256.Sum256([]byte(text))
 	return hex.EncodeToString(sum[:16])
