@@ -119,10 +119,11 @@ func interaction(c *firebreakv1.Callback, session string) object {
 	labels := strings.Split(c.GetHost(), ".")
 	i := slices.IndexFunc(labels, func(label string) bool { return strings.Contains(label, session) })
 	// A payload is the session's id and a nonce, and a tool may put anything before it or after a hyphen.
-	unique, _, _ := strings.Cut(labels[i][strings.Index(labels[i], session):], "-")
+	_, rest, _ := strings.Cut(labels[i], session)
+	nonce, _, _ := strings.Cut(rest, "-")
 	return object{
 		// Clients show HTTPS only by the name of HTTP.
-		"protocol": strings.Replace(c.GetProtocol(), "https", "http", 1), "unique-id": unique, "full-id": strings.Join(labels[:i+1], "."),
+		"protocol": strings.Replace(c.GetProtocol(), "https", "http", 1), "unique-id": session + nonce, "full-id": strings.Join(labels[:i+1], "."),
 		"q-type": c.GetQueryType(), "raw-request": string(c.GetRequest()), "raw-response": string(c.GetResponse()),
 		"smtp-from": c.GetMailFrom(), "remote-address": c.GetSource(), "timestamp": c.GetTime().AsTime(),
 	}
