@@ -102,7 +102,7 @@ func readEnv(filename, text string, raw bool, spent *int, lookup Lookup) (map[st
 		value, ok := values[name]
 		return value, ok
 	}}
-	text = strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n")
+	text = strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(text, "\ufeff"))
 	for line := 1; text != ""; line++ {
 		text = strings.TrimLeft(text, " \t")
 		first, rest, _ := strings.Cut(text, "\n")

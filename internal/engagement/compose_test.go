@@ -369,7 +369,7 @@ func TestComposeExpandsVariablesAsAShellDoes(t *testing.T) {
 func TestEnvFilesAreReadAsComposeReadsThem(t *testing.T) {
 	c := composing("services: {a: {image: i, env_file: [a.env, {path: raw.env, format: raw}]}}")
 	c.env = map[string]string{"PASSED": "on"}
-	c.files["raw.env"] = "RAW='$A' # kept"
+	c.files["raw.env"] = "# old line ends\rRAW='$A' # kept"
 	c.files["a.env"] = "\ufeff" + strings.ReplaceAll(`# comment
 
 A=plain # comment
