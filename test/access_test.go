@@ -46,7 +46,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 	const read, drive, answer = "admin operator auditor agent", "admin agent", "admin operator"
 	roles := map[protoreflect.Name]string{
 		"CreateTenant": "", "ListTenants": "", "CreateToken": "admin", "ListTokens": "admin", "RevokeToken": "admin",
-		"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": read, "ListEngagements": read,
+		"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": read, "GetAuthority": read, "ListEngagements": read,
 		"CreateTemplate": "admin", "DeleteTemplate": "admin", "ListTemplates": read, "BuildTemplate": "admin", "GetTemplate": read,
 		"CreateSandbox": drive, "DeleteSandbox": drive, "GetSandbox": read, "ListSandboxes": read,
 		"ForkSandbox": drive, "RollBackSandbox": drive, "HibernateSandbox": drive, "WakeSandbox": drive, "CloseEngagement": "admin",

@@ -70,6 +70,7 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("board attachment", "-e", name, call("board post", "-e", name, "notes", "-", "--attach", file), "e.yaml")
 	call("board read", "-e", name)
 	call("board topics", "-e", name)
+	call("engagement ca", name)
 	call("scope show", file)
 	call("scope check", file, "shop.test", "not a host")
 	id := call("sandbox create", "-e", name, "--ttl", "10m", "--template", "base", "--capture")

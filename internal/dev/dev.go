@@ -33,6 +33,8 @@ type Options struct {
 	Listen     string
 	Driver     string
 	ResolvConf string
+	// Forward is the forward proxy's address, if there is to be one.
+	Forward string
 }
 
 const (
@@ -154,7 +156,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	switch role {
 	case pki.Proxy:
 		config.Schedulers = []string{s.addresses[pki.Scheduler]}
-		config.Proxy = service.ProxyConfig{ResolvConf: s.options.ResolvConf, AnyPrivateNetwork: true}
+		config.Proxy = service.ProxyConfig{ResolvConf: s.options.ResolvConf, AnyPrivateNetwork: true, Forward: service.ForwardConfig{Listen: s.options.Forward}}
 	case pki.NodeAgent:
 		config.UID = 0
 		config.NodeAgent = service.NodeAgentConfig{

@@ -44,6 +44,7 @@ func (l *Lab) StartDev(ctx context.Context, program, dir, driver string, env ...
 	}
 	defer log.Close()
 	d.cmd = d.Command(context.WithoutCancel(ctx), "dev", "--driver", driver, "--resolv-conf", resolvConf)
+	d.cmd.Args = append(d.cmd.Args, l.DevFlags...)
 	d.cmd.Stderr, d.cmd.Env = log, append(append(d.cmd.Env, "SSL_CERT_FILE="+caFile), env...)
 	stdout, err := d.cmd.StdoutPipe()
 	if err != nil {

@@ -44,6 +44,8 @@ type Lab struct {
 	Resolver *Resolver
 	Router   *Node
 	CA       *CA
+	// DevFlags are added to those that StartDev gives.
+	DevFlags []string
 
 	mu      sync.Mutex
 	links   int

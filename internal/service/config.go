@@ -103,6 +103,14 @@ type ProxyConfig struct {
 	AnyPrivateNetwork bool `yaml:"any_private_network,omitempty"`
 	// EtcdTimeout is how long a policy may go unconfirmed before its traffic stalls.
 	EtcdTimeout time.Duration `yaml:"etcd_timeout,omitempty"`
+	Forward     ForwardConfig `yaml:"forward,omitempty"`
+}
+
+// ForwardConfig is for the forward proxy, which staging targets use. Without Listen there is none.
+type ForwardConfig struct {
+	Listen string `yaml:"listen,omitempty"`
+	// Certificate, in Dir, has a certificate and its key in PEM. With it, clients reach the proxy by TLS.
+	Certificate string `yaml:"certificate,omitempty"`
 }
 
 // ListenerConfig is the listener's own part.

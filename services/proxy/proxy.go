@@ -25,6 +25,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/forward"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/gateway"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/standing"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
@@ -38,6 +39,7 @@ type server struct {
 	spool       *spool.Spool
 	engagements *standing.Registry
 	upstream    gateway.Upstream
+	forward     *forward.Proxy
 
 	mu  sync.Mutex
 	vms map[string][]*attached // By sandbox. One that is being rolled back has two.
@@ -74,7 +76,7 @@ func Main(ctx context.Context, env service.Env) error {
 		spool: mesh.Spool,
 		engagements: &standing.Registry{
 			Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout,
-			Keys: schedulers, Roots: env.Roots, Resolver: resolver,
+			Roots: env.Roots, Resolver: resolver,
 		},
 		upstream: gateway.Upstream{Resolver: resolver, Pinger: pinger},
 		vms:      map[string][]*attached{},
@@ -92,6 +94,13 @@ func Main(ctx context.Context, env service.Env) error {
 	if err := s.upstream.Switchboard.Announce(ctx, cmp.Or(config.Advertise, address)); err != nil {
 		return errors.Join(err, listener.Close())
 	}
+	s.forward = &forward.Proxy{Host: env.Credentials.Identity.Instance, Store: mesh.Store, Engagements: s.engagements, Upstream: s.upstream, Schedulers: schedulers}
+	s.engagements.Keys = s.forward
+	stopForward, err := s.forward.Start(ctx, config.Forward)
+	if err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	defer stopForward()
 	attachments, err := handoff.Listen(handoff.SocketFile)
 	if err != nil {
 		return errors.Join(err, listener.Close())
@@ -198,6 +207,9 @@ func (s *server) FlushProxy(ctx context.Context, req *meshv1.FlushProxyRequest) 
 		if vm.who.GetTenant() == req.GetTenant() && vm.who.GetEngagement() == req.GetEngagement() {
 			vm.gateway.Flush()
 		}
+	}
+	if err := s.forward.Flush(ctx, req.GetTenant(), req.GetEngagement()); err != nil {
+		return nil, err
 	}
 	return &meshv1.FlushProxyResponse{}, s.spool.Flush(ctx, req.GetTenant(), req.GetEngagement())
 }

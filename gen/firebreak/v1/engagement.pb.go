@@ -815,6 +815,95 @@ func (x *GetEngagementResponse) GetEngagement() *Engagement {
 	return nil
 }
 
+type GetAuthorityRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetAuthorityRequest) Reset() {
+	*x = GetAuthorityRequest{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetAuthorityRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetAuthorityRequest) ProtoMessage() {}
+
+func (x *GetAuthorityRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetAuthorityRequest.ProtoReflect.Descriptor instead.
+func (*GetAuthorityRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *GetAuthorityRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type GetAuthorityResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In PEM.
+	Certificate   string `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetAuthorityResponse) Reset() {
+	*x = GetAuthorityResponse{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetAuthorityResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetAuthorityResponse) ProtoMessage() {}
+
+func (x *GetAuthorityResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetAuthorityResponse.ProtoReflect.Descriptor instead.
+func (*GetAuthorityResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *GetAuthorityResponse) GetCertificate() string {
+	if x != nil {
+		return x.Certificate
+	}
+	return ""
+}
+
 type ListEngagementsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// At most 1,000; 0 means 100.
@@ -827,7 +916,7 @@ type ListEngagementsRequest struct {
 
 func (x *ListEngagementsRequest) Reset() {
 	*x = ListEngagementsRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -839,7 +928,7 @@ func (x *ListEngagementsRequest) String() string {
 func (*ListEngagementsRequest) ProtoMessage() {}
 
 func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -852,7 +941,7 @@ func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsRequest.ProtoReflect.Descriptor instead.
 func (*ListEngagementsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListEngagementsRequest) GetPageSize() uint32 {
@@ -880,7 +969,7 @@ type ListEngagementsResponse struct {
 
 func (x *ListEngagementsResponse) Reset() {
 	*x = ListEngagementsResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -892,7 +981,7 @@ func (x *ListEngagementsResponse) String() string {
 func (*ListEngagementsResponse) ProtoMessage() {}
 
 func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -905,7 +994,7 @@ func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsResponse.ProtoReflect.Descriptor instead.
 func (*ListEngagementsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListEngagementsResponse) GetEngagements() []*Engagement {
@@ -1006,7 +1095,11 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x15GetEngagementResponse\x128\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\v2\x18.firebreak.v1.EngagementR\n" +
-	"engagement\"h\n" +
+	"engagement\"V\n" +
+	"\x13GetAuthorityRequest\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"8\n" +
+	"\x14GetAuthorityResponse\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\tR\vcertificate\"h\n" +
 	"\x16ListEngagementsRequest\x12%\n" +
 	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
 	"\n" +
@@ -1019,7 +1112,7 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x18ENGAGEMENT_STATE_RUNNING\x10\x01\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_EXPIRED\x10\x02\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n" +
-	"\x17ENGAGEMENT_STATE_CLOSED\x10\x042\xa6\x04\n" +
+	"\x17ENGAGEMENT_STATE_CLOSED\x10\x042\x89\x05\n" +
 	"\x11EngagementService\x12j\n" +
 	"\x10CreateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
 	"\x01\x02\x12j\n" +
@@ -1028,6 +1121,9 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x0fCloseEngagement\x12$.firebreak.v1.CloseEngagementRequest\x1a%.firebreak.v1.CloseEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
 	"\x01\x02\x12d\n" +
 	"\rGetEngagement\x12\".firebreak.v1.GetEngagementRequest\x1a#.firebreak.v1.GetEngagementResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x04\x02\x03\x04\x05\x12a\n" +
+	"\fGetAuthority\x12!.firebreak.v1.GetAuthorityRequest\x1a\".firebreak.v1.GetAuthorityResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
 	"\x04\x02\x03\x04\x05\x12j\n" +
 	"\x0fListEngagements\x12$.firebreak.v1.ListEngagementsRequest\x1a%.firebreak.v1.ListEngagementsResponse\"\n" +
@@ -1047,7 +1143,7 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
@@ -1061,44 +1157,46 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*CloseEngagementResponse)(nil),  // 9: firebreak.v1.CloseEngagementResponse
 	(*GetEngagementRequest)(nil),     // 10: firebreak.v1.GetEngagementRequest
 	(*GetEngagementResponse)(nil),    // 11: firebreak.v1.GetEngagementResponse
-	(*ListEngagementsRequest)(nil),   // 12: firebreak.v1.ListEngagementsRequest
-	(*ListEngagementsResponse)(nil),  // 13: firebreak.v1.ListEngagementsResponse
-	nil,                              // 14: firebreak.v1.EngagementFile.FilesEntry
-	nil,                              // 15: firebreak.v1.EngagementFile.TemplatesEntry
-	nil,                              // 16: firebreak.v1.EngagementFile.VariablesEntry
-	nil,                              // 17: firebreak.v1.EngagementFile.ImageChecksEntry
-	(*timestamppb.Timestamp)(nil),    // 18: google.protobuf.Timestamp
-	(*Channel)(nil),                  // 19: firebreak.v1.Channel
-	(*Limits)(nil),                   // 20: firebreak.v1.Limits
-	(*Credential)(nil),               // 21: firebreak.v1.Credential
-	(*Grant)(nil),                    // 22: firebreak.v1.Grant
-	(*Window)(nil),                   // 23: firebreak.v1.Window
-	(*durationpb.Duration)(nil),      // 24: google.protobuf.Duration
-	(*TLSTerms)(nil),                 // 25: firebreak.v1.TLSTerms
-	(*ReplicaSpec)(nil),              // 26: firebreak.v1.ReplicaSpec
-	(*ServiceSpec)(nil),              // 27: firebreak.v1.ServiceSpec
-	(*Staging)(nil),                  // 28: firebreak.v1.Staging
-	(*Argv)(nil),                     // 29: firebreak.v1.Argv
+	(*GetAuthorityRequest)(nil),      // 12: firebreak.v1.GetAuthorityRequest
+	(*GetAuthorityResponse)(nil),     // 13: firebreak.v1.GetAuthorityResponse
+	(*ListEngagementsRequest)(nil),   // 14: firebreak.v1.ListEngagementsRequest
+	(*ListEngagementsResponse)(nil),  // 15: firebreak.v1.ListEngagementsResponse
+	nil,                              // 16: firebreak.v1.EngagementFile.FilesEntry
+	nil,                              // 17: firebreak.v1.EngagementFile.TemplatesEntry
+	nil,                              // 18: firebreak.v1.EngagementFile.VariablesEntry
+	nil,                              // 19: firebreak.v1.EngagementFile.ImageChecksEntry
+	(*timestamppb.Timestamp)(nil),    // 20: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 21: firebreak.v1.Channel
+	(*Limits)(nil),                   // 22: firebreak.v1.Limits
+	(*Credential)(nil),               // 23: firebreak.v1.Credential
+	(*Grant)(nil),                    // 24: firebreak.v1.Grant
+	(*Window)(nil),                   // 25: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 26: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 27: firebreak.v1.TLSTerms
+	(*ReplicaSpec)(nil),              // 28: firebreak.v1.ReplicaSpec
+	(*ServiceSpec)(nil),              // 29: firebreak.v1.ServiceSpec
+	(*Staging)(nil),                  // 30: firebreak.v1.Staging
+	(*Argv)(nil),                     // 31: firebreak.v1.Argv
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
 	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	18, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	18, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	19, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
-	20, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
-	21, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
-	22, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
-	23, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
-	24, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
-	25, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
-	26, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
-	27, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
-	28, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
-	14, // 14: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
-	15, // 15: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
-	16, // 16: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
-	17, // 17: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
+	20, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	20, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	21, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	22, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	23, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	24, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	25, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	26, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	27, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	28, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
+	29, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
+	30, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
+	16, // 14: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
+	17, // 15: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
+	18, // 16: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
+	19, // 17: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
 	3,  // 18: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
 	1,  // 19: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
 	3,  // 20: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
@@ -1106,19 +1204,21 @@ var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	1,  // 22: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
 	1,  // 23: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
 	1,  // 24: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	29, // 25: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.Argv
+	31, // 25: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.Argv
 	4,  // 26: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
 	6,  // 27: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
 	8,  // 28: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
 	10, // 29: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 30: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 31: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 32: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 33: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 34: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 35: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	31, // [31:36] is the sub-list for method output_type
-	26, // [26:31] is the sub-list for method input_type
+	12, // 30: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
+	14, // 31: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 32: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 33: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 34: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 35: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 36: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
+	15, // 37: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	32, // [32:38] is the sub-list for method output_type
+	26, // [26:32] is the sub-list for method input_type
 	26, // [26:26] is the sub-list for extension type_name
 	26, // [26:26] is the sub-list for extension extendee
 	0,  // [0:26] is the sub-list for field type_name
@@ -1140,7 +1240,7 @@ func file_firebreak_v1_engagement_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   17,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

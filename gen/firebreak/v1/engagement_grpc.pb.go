@@ -23,6 +23,7 @@ const (
 	EngagementService_UpdateEngagement_FullMethodName = "/firebreak.v1.EngagementService/UpdateEngagement"
 	EngagementService_CloseEngagement_FullMethodName  = "/firebreak.v1.EngagementService/CloseEngagement"
 	EngagementService_GetEngagement_FullMethodName    = "/firebreak.v1.EngagementService/GetEngagement"
+	EngagementService_GetAuthority_FullMethodName     = "/firebreak.v1.EngagementService/GetAuthority"
 	EngagementService_ListEngagements_FullMethodName  = "/firebreak.v1.EngagementService/ListEngagements"
 )
 
@@ -39,6 +40,8 @@ type EngagementServiceClient interface {
 	// and seals its log. That cannot be undone. If the call fails, closing goes on by itself.
 	CloseEngagement(ctx context.Context, in *CloseEngagementRequest, opts ...grpc.CallOption) (*CloseEngagementResponse, error)
 	GetEngagement(ctx context.Context, in *GetEngagementRequest, opts ...grpc.CallOption) (*GetEngagementResponse, error)
+	// GetAuthority returns the certificate of an open engagement's CA, for a staging target to trust.
+	GetAuthority(ctx context.Context, in *GetAuthorityRequest, opts ...grpc.CallOption) (*GetAuthorityResponse, error)
 	ListEngagements(ctx context.Context, in *ListEngagementsRequest, opts ...grpc.CallOption) (*ListEngagementsResponse, error)
 }
 
@@ -90,6 +93,16 @@ func (c *engagementServiceClient) GetEngagement(ctx context.Context, in *GetEnga
 	return out, nil
 }
 
+func (c *engagementServiceClient) GetAuthority(ctx context.Context, in *GetAuthorityRequest, opts ...grpc.CallOption) (*GetAuthorityResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetAuthorityResponse)
+	err := c.cc.Invoke(ctx, EngagementService_GetAuthority_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *engagementServiceClient) ListEngagements(ctx context.Context, in *ListEngagementsRequest, opts ...grpc.CallOption) (*ListEngagementsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListEngagementsResponse)
@@ -113,6 +126,8 @@ type EngagementServiceServer interface {
 	// and seals its log. That cannot be undone. If the call fails, closing goes on by itself.
 	CloseEngagement(context.Context, *CloseEngagementRequest) (*CloseEngagementResponse, error)
 	GetEngagement(context.Context, *GetEngagementRequest) (*GetEngagementResponse, error)
+	// GetAuthority returns the certificate of an open engagement's CA, for a staging target to trust.
+	GetAuthority(context.Context, *GetAuthorityRequest) (*GetAuthorityResponse, error)
 	ListEngagements(context.Context, *ListEngagementsRequest) (*ListEngagementsResponse, error)
 	mustEmbedUnimplementedEngagementServiceServer()
 }
@@ -135,6 +150,9 @@ func (UnimplementedEngagementServiceServer) CloseEngagement(context.Context, *Cl
 }
 func (UnimplementedEngagementServiceServer) GetEngagement(context.Context, *GetEngagementRequest) (*GetEngagementResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetEngagement not implemented")
+}
+func (UnimplementedEngagementServiceServer) GetAuthority(context.Context, *GetAuthorityRequest) (*GetAuthorityResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetAuthority not implemented")
 }
 func (UnimplementedEngagementServiceServer) ListEngagements(context.Context, *ListEngagementsRequest) (*ListEngagementsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListEngagements not implemented")
@@ -232,6 +250,24 @@ func _EngagementService_GetEngagement_Handler(srv interface{}, ctx context.Conte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _EngagementService_GetAuthority_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetAuthorityRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EngagementServiceServer).GetAuthority(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EngagementService_GetAuthority_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EngagementServiceServer).GetAuthority(ctx, req.(*GetAuthorityRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _EngagementService_ListEngagements_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListEngagementsRequest)
 	if err := dec(in); err != nil {
@@ -272,6 +308,10 @@ var EngagementService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetEngagement",
 			Handler:    _EngagementService_GetEngagement_Handler,
+		},
+		{
+			MethodName: "GetAuthority",
+			Handler:    _EngagementService_GetAuthority_Handler,
 		},
 		{
 			MethodName: "ListEngagements",

@@ -72,7 +72,7 @@ func (a *app) engagement() *cobra.Command {
 	return group("engagement", "Manage authorised tests",
 		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagementFrom),
 		a.sendFile("update", "Replace an engagement's scope, terms and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagementFrom),
-		show, all, end)
+		show, all, end, a.authority())
 }
 
 // rulesOf returns pairs of "include" or "exclude" and a rule.

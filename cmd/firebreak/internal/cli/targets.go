@@ -1,10 +1,14 @@
 package cli
 
 import (
+	"context"
 	"strings"
+
+	"github.com/spf13/cobra"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 // targetsOf describes an engagement's replicas and its staging target.
@@ -20,4 +24,14 @@ func targetsOf(e *firebreakv1.Engagement) (lines []string) {
 	}
 	staging := e.GetStaging()
 	return append(lines, details("staging", inWords("sources", strings.Join(staging.GetSources(), " "), "proxy secret", staging.GetProxySecret()))...)
+}
+
+func (a *app) authority() *cobra.Command {
+	return a.call("ca NAME", "Print the certificate of its CA, for a staging target to trust", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		reply, err := client.Engagements.GetAuthority(ctx, &firebreakv1.GetAuthorityRequest{Name: args[0]})
+		if err != nil {
+			return err
+		}
+		return a.result(object{{"id", args[0]}, {"certificate", reply.GetCertificate()}}, strings.Split(strings.TrimSpace(reply.GetCertificate()), "\n")...)
+	})
 }

@@ -24,11 +24,13 @@ const (
 )
 
 type GetKeysRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Engagement    string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Tenant     string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Engagement string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// What a client of the forward proxy has signed in with.
+	StagingPassword []byte `protobuf:"bytes,3,opt,name=staging_password,json=stagingPassword,proto3" json:"staging_password,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *GetKeysRequest) Reset() {
@@ -75,13 +77,22 @@ func (x *GetKeysRequest) GetEngagement() string {
 	return ""
 }
 
+func (x *GetKeysRequest) GetStagingPassword() []byte {
+	if x != nil {
+		return x.StagingPassword
+	}
+	return nil
+}
+
 type GetKeysResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The engagement's CA, in DER and PKCS #8.
 	AuthorityCertificate []byte `protobuf:"bytes,1,opt,name=authority_certificate,json=authorityCertificate,proto3" json:"authority_certificate,omitempty"`
 	AuthorityKey         []byte `protobuf:"bytes,2,opt,name=authority_key,json=authorityKey,proto3" json:"authority_key,omitempty"`
 	// Those that its credentials name and that are set.
-	Secrets       map[string]*SecretValues `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Secrets map[string]*SecretValues `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// staging_password is the present value of the engagement's staging.proxy_secret.
+	SignedIn      bool `protobuf:"varint,4,opt,name=signed_in,json=signedIn,proto3" json:"signed_in,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -137,6 +148,13 @@ func (x *GetKeysResponse) GetSecrets() map[string]*SecretValues {
 	return nil
 }
 
+func (x *GetKeysResponse) GetSignedIn() bool {
+	if x != nil {
+		return x.SignedIn
+	}
+	return false
+}
+
 type SecretValues struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The present one first. The others are only for scrubbing.
@@ -186,16 +204,18 @@ var File_firebreak_mesh_v1_keys_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_keys_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/keys.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xa2\x01\n" +
+	"\x1cfirebreak/mesh/v1/keys.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xd2\x01\n" +
 	"\x0eGetKeysRequest\x12C\n" +
 	"\x06tenant\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x06tenant\x12K\n" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
-	"engagement\"\x9d\x02\n" +
+	"engagement\x12.\n" +
+	"\x10staging_password\x18\x03 \x01(\fB\x03\x80\x01\x01R\x0fstagingPassword\"\xba\x02\n" +
 	"\x0fGetKeysResponse\x123\n" +
 	"\x15authority_certificate\x18\x01 \x01(\fR\x14authorityCertificate\x12(\n" +
 	"\rauthority_key\x18\x02 \x01(\fB\x03\x80\x01\x01R\fauthorityKey\x12N\n" +
-	"\asecrets\x18\x03 \x03(\v2/.firebreak.mesh.v1.GetKeysResponse.SecretsEntryB\x03\x80\x01\x01R\asecrets\x1a[\n" +
+	"\asecrets\x18\x03 \x03(\v2/.firebreak.mesh.v1.GetKeysResponse.SecretsEntryB\x03\x80\x01\x01R\asecrets\x12\x1b\n" +
+	"\tsigned_in\x18\x04 \x01(\bR\bsignedIn\x1a[\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x125\n" +
 	"\x05value\x18\x02 \x01(\v2\x1f.firebreak.mesh.v1.SecretValuesR\x05value:\x028\x01\"&\n" +

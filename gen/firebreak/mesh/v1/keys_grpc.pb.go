@@ -28,7 +28,7 @@ const (
 //
 // KeyService is served by schedulers, at their public address. They alone can unseal.
 type KeyServiceClient interface {
-	// GetKeys answers only a proxy whose host has a sandbox of the engagement.
+	// GetKeys answers only a proxy whose host has a sandbox of the engagement, or that has its staging target's password.
 	GetKeys(ctx context.Context, in *GetKeysRequest, opts ...grpc.CallOption) (*GetKeysResponse, error)
 }
 
@@ -56,7 +56,7 @@ func (c *keyServiceClient) GetKeys(ctx context.Context, in *GetKeysRequest, opts
 //
 // KeyService is served by schedulers, at their public address. They alone can unseal.
 type KeyServiceServer interface {
-	// GetKeys answers only a proxy whose host has a sandbox of the engagement.
+	// GetKeys answers only a proxy whose host has a sandbox of the engagement, or that has its staging target's password.
 	GetKeys(context.Context, *GetKeysRequest) (*GetKeysResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }

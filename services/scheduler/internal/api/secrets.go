@@ -41,8 +41,7 @@ func (s *Server) spread(ctx context.Context, kind, name string) error {
 			return err
 		}
 		e := entry.Record
-		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING ||
-			!slices.ContainsFunc(e.GetCredentials(), func(c *firebreakv1.Credential) bool { return c.GetSecret() == name }) {
+		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING || !usesSecret(e, name) {
 			continue
 		}
 		if err := s.Fleet.Record(ctx, caller.Tenant, e.GetName(), &firebreakv1.Event{Kind: kind, Actor: caller.Token.GetId(), Reason: name}); err != nil {
@@ -51,6 +50,11 @@ func (s *Server) spread(ctx context.Context, kind, name string) error {
 		_ = s.flush(ctx, e.GetName()) // A proxy that missed this sees the change in etcd, or stalls.
 	}
 	return nil
+}
+
+func usesSecret(e *firebreakv1.Engagement, name string) bool {
+	return e.GetStaging().GetProxySecret() == name ||
+		slices.ContainsFunc(e.GetCredentials(), func(c *firebreakv1.Credential) bool { return c.GetSecret() == name })
 }
 
 func (s *Server) ListSecrets(ctx context.Context, req *firebreakv1.ListSecretsRequest) (*firebreakv1.ListSecretsResponse, error) {
@@ -64,10 +68,16 @@ func (s *Server) ListSecrets(ctx context.Context, req *firebreakv1.ListSecretsRe
 
 // noteMissingSecrets is for a reply alone, since they may be set at any time.
 func (s *Server) noteMissingSecrets(ctx context.Context, e *firebreakv1.Engagement) {
-	for _, c := range e.GetCredentials() {
-		if revision, err := s.Store.Secrets.Revision(ctx, state.Key{e.GetTenant(), c.GetSecret()}); err == nil && revision == 0 {
-			e.Notices = append(e.Notices, fmt.Sprintf("the credential %s needs `firebreak secret set %s`", c.GetName(), c.GetSecret()))
+	note := func(user, secret string) {
+		if revision, err := s.Store.Secrets.Revision(ctx, state.Key{e.GetTenant(), secret}); err == nil && revision == 0 {
+			e.Notices = append(e.Notices, fmt.Sprintf("%s needs `firebreak secret set %s`", user, secret))
 		}
+	}
+	for _, c := range e.GetCredentials() {
+		note("the credential "+c.GetName(), c.GetSecret())
+	}
+	if secret := e.GetStaging().GetProxySecret(); secret != "" {
+		note("the staging target's sign-in", secret)
 	}
 }
 
@@ -75,6 +85,9 @@ func (s *Server) GetKeys(ctx context.Context, req *meshv1.GetKeysRequest) (*mesh
 	proxy, err := rpc.Peer(ctx)
 	if err != nil {
 		return nil, err
+	}
+	if keys, err := s.keysForStaging(ctx, req); err != nil || keys.GetSignedIn() {
+		return keys, err
 	}
 	claims, err := s.Store.Claims.All(ctx, state.Key{proxy.Instance})
 	if err != nil {

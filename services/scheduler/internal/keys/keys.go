@@ -4,6 +4,7 @@ package keys
 import (
 	"bytes"
 	"context"
+	"crypto/subtle"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -45,6 +46,16 @@ func (s *Store) SetSecret(ctx context.Context, key state.Key, value []byte) (sec
 		return state.IgnoreNotFound(err)
 	})
 	return secret, err
+}
+
+// SecretIs reports whether a secret is set, and has this as its present value.
+func (s *Store) SecretIs(ctx context.Context, key state.Key, value []byte) (bool, error) {
+	record, err := s.State.Secrets.Get(ctx, key)
+	if len(record.GetSealed()) == 0 {
+		return false, state.IgnoreNotFound(err)
+	}
+	present, err := s.Key.Open(placeOf("secret", key), record.GetSealed()[0])
+	return err == nil && subtle.ConstantTimeCompare(present, value) == 1, err
 }
 
 // Authority returns an engagement's CA, which it makes at the first need.

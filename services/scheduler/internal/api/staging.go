@@ -1,0 +1,42 @@
+package api
+
+import (
+	"context"
+	"encoding/pem"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/state"
+)
+
+// keysForStaging returns none unless the request has the password of an open engagement's staging target.
+func (s *Server) keysForStaging(ctx context.Context, req *meshv1.GetKeysRequest) (keys *meshv1.GetKeysResponse, err error) {
+	if len(req.GetStagingPassword()) == 0 {
+		return keys, nil
+	}
+	e, err := s.Store.Engagements.Get(ctx, state.Key{req.GetTenant(), req.GetEngagement()})
+	secret := e.GetStaging().GetProxySecret()
+	if secret == "" || engagement.Closed(e) {
+		return nil, state.IgnoreNotFound(err)
+	}
+	if right, err := s.Fleet.Keys.SecretIs(ctx, state.Key{e.GetTenant(), secret}, req.GetStagingPassword()); !right {
+		return nil, err
+	}
+	if keys, err = s.Fleet.Keys.Unseal(ctx, e); err == nil {
+		keys.SignedIn = true
+	}
+	return keys, err
+}
+
+func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthorityRequest) (*firebreakv1.GetAuthorityResponse, error) {
+	e, err := s.engagement(ctx, req.GetName())
+	if err != nil {
+		return nil, err
+	}
+	if engagement.Closed(e) {
+		return nil, errClosed(e)
+	}
+	ca, err := s.Fleet.Keys.Authority(ctx, state.Key{e.GetTenant(), e.GetName()})
+	return &firebreakv1.GetAuthorityResponse{Certificate: string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.GetCertificate()}))}, err
+}
