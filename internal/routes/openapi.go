@@ -121,11 +121,12 @@ func (a *api) responses(operation *yaml.Node) (all []*meshv1.VirtualResponse, er
 	}
 	for key, response := range a.pairs(a.get(operation, "responses")) {
 		status := strings.ToUpper(strings.TrimSpace(key.Value))
-		if strings.HasPrefix(status, "X-") {
+		switch {
+		case strings.HasPrefix(status, "X-"):
 			continue
-		} else if !statusPattern.MatchString(status) {
+		case !statusPattern.MatchString(status):
 			return nil, errorAt(key, "%.40q is not a status such as 200, 4XX or default", key.Value)
-		} else if status[0] == '1' {
+		case status[0] == '1':
 			continue
 		}
 		forms, err := a.response(operation, response)

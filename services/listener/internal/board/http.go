@@ -187,7 +187,7 @@ func (d *draft) readForm(r *http.Request) error {
 	for hasText := false; err == nil; {
 		part, next := parts.NextPart()
 		switch {
-		case next == io.EOF: //nolint:errorlint // One that is wrapped means that the form was cut short.
+		case next == io.EOF: // One that is wrapped means that the form was cut short.
 			return nil
 		case next != nil:
 			return next
