@@ -10,8 +10,9 @@ import (
 
 // A Pool has one connection to each member of a role. It is safe for concurrent use.
 type Pool struct {
-	creds *pki.Credentials
-	role  pki.Role
+	creds   *pki.Credentials
+	role    pki.Role
+	options []grpc.DialOption
 
 	mu    sync.Mutex
 	conns map[string]*grpc.ClientConn // By name.
@@ -22,6 +23,13 @@ func NewPool(creds *pki.Credentials, role pki.Role) *Pool {
 	return &Pool{creds: creds, role: role, conns: map[string]*grpc.ClientConn{}}
 }
 
+// NewTunnelPool returns one whose connections are for tunnels.
+func NewTunnelPool(creds *pki.Credentials, role pki.Role) *Pool {
+	p := NewPool(creds, role)
+	p.options = []grpc.DialOption{grpc.WithStaticStreamWindowSize(tunnelWindow)}
+	return p
+}
+
 // Get returns the connection to a member, which is a new one if its address has changed.
 func (p *Pool) Get(name, address string) (*grpc.ClientConn, error) {
 	p.mu.Lock()
@@ -30,7 +38,7 @@ func (p *Pool) Get(name, address string) (*grpc.ClientConn, error) {
 	if old != nil && old.Target() == target(address) {
 		return old, nil
 	}
-	conn, err := Dial(p.creds, p.role, address)
+	conn, err := Dial(p.creds, p.role, address, p.options...)
 	if err != nil {
 		return nil, err
 	}

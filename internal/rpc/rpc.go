@@ -40,6 +40,8 @@ const (
 	// Fixed windows keep a slow reader from growing a service's memory.
 	streamWindow = 1 << 20
 	connWindow   = 8 << 20
+	// A tunnel's is smaller, since a guest can open a thousand and read none.
+	tunnelWindow = 128 << 10
 	maxStreams   = 4096
 	drainTimeout = 2 * time.Second
 )
@@ -49,15 +51,20 @@ type Authorizer func(ctx context.Context, method string) (context.Context, error
 
 // NewMeshServer serves other services, by their certificates.
 func NewMeshServer(creds *pki.Credentials) *grpc.Server {
-	return newServer(creds.MeshServer(), AuthorizeService, MaxMeshBytes)
+	return newServer(creds.MeshServer(), AuthorizeService, MaxMeshBytes, streamWindow)
+}
+
+// NewTunnelServer is NewMeshServer for a service that takes tunnels.
+func NewTunnelServer(creds *pki.Credentials) *grpc.Server {
+	return newServer(creds.MeshServer(), AuthorizeService, MaxMeshBytes, tunnelWindow)
 }
 
 // NewPublicServer serves clients that authorize admits.
 func NewPublicServer(creds *pki.Credentials, authorize Authorizer) *grpc.Server {
-	return newServer(creds.PublicServer(), authorize, MaxRequestBytes)
+	return newServer(creds.PublicServer(), authorize, MaxRequestBytes, streamWindow)
 }
 
-func newServer(config *tls.Config, authorize Authorizer, maxBytes int) *grpc.Server {
+func newServer(config *tls.Config, authorize Authorizer, maxBytes int, window int32) *grpc.Server {
 	admit := func(ctx context.Context) (context.Context, error) {
 		method, _ := grpc.Method(ctx)
 		return authorize(ctx, method)
@@ -75,7 +82,7 @@ func newServer(config *tls.Config, authorize Authorizer, maxBytes int) *grpc.Ser
 		grpc.Creds(credentials.NewTLS(config)),
 		grpc.StatsHandler(otelgrpc.NewServerHandler()),
 		grpc.MaxRecvMsgSize(maxBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(64<<10),
-		grpc.StaticStreamWindowSize(streamWindow), grpc.StaticConnWindowSize(connWindow),
+		grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(connWindow),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 30 * time.Second}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.ChainUnaryInterceptor(

@@ -53,7 +53,7 @@ func Main(ctx context.Context, env service.Env) error {
 		handlers:    map[meshv1.Destination]http.Handler{}, flushed: make(chan struct{}, 1),
 	}
 	defer s.engagements.Close()
-	api := rpc.NewMeshServer(env.Credentials)
+	api := rpc.NewTunnelServer(env.Credentials)
 	meshv1.RegisterListenerServiceServer(api, s)
 	meshv1.RegisterTunnelServiceServer(api, s)
 

@@ -120,7 +120,7 @@ func Main(ctx context.Context, env service.Env) error {
 		}
 	})
 
-	api := rpc.NewMeshServer(env.Credentials)
+	api := rpc.NewTunnelServer(env.Credentials)
 	meshv1.RegisterProxyServiceServer(api, s)
 	meshv1.RegisterTunnelServiceServer(api, s)
 	env.Ready(address)

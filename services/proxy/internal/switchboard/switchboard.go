@@ -69,7 +69,7 @@ type Line struct {
 func (b *Switchboard) Line(who *meshv1.Attachment) *Line {
 	return &Line{
 		board: b, who: who, reading: make(chan struct{}, 1),
-		proxies: rpc.NewPool(b.Credentials, pki.Proxy), listener: rpc.NewPool(b.Credentials, pki.Listener),
+		proxies: rpc.NewTunnelPool(b.Credentials, pki.Proxy), listener: rpc.NewTunnelPool(b.Credentials, pki.Listener),
 	}
 }
 
