@@ -136,14 +136,14 @@ func (r *reader) oauth(node *yaml.Node) *firebreakv1.OAuthClient {
 	return client
 }
 
-// CredentialsFor returns those of an engagement's replicas, which are the ones bound to its services,
+// CredentialsFor returns those of an engagement's replicas, which are the ones bound to its real services,
 // or else those of its sandboxes, which are all the rest.
 func CredentialsFor(e *firebreakv1.Engagement, replica bool) []*firebreakv1.Credential {
 	return slices.DeleteFunc(slices.Clone(e.GetCredentials()), func(c *firebreakv1.Credential) bool {
 		peer, _ := scope.ParseDestination(c.GetHost())
 		return replica != slices.ContainsFunc(e.GetServices(), func(s *firebreakv1.ServiceSpec) bool {
 			rule, _ := scope.ParseInclude(s.GetHost())
-			return policy.Service{Host: rule}.Covers(peer.Name, peer.Addr, peer.Port)
+			return s.GetVirtual() == nil && policy.Service{Host: rule}.Covers(peer.Name, peer.Addr, peer.Port)
 		})
 	})
 }

@@ -53,6 +53,8 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
 				r.fail(item, "services: %s is listed twice", host)
 			} else if host.Name() != "" && host.Name() == hosts[i].Name() && (isVirtual || other.GetVirtual() != nil) {
 				r.fail(item, "services: %s is listed twice, and a virtual service has its name to itself", host.Name())
+			} else if host.Ties(hosts[i]) {
+				r.fail(item, "services: %s overlaps %s; list each endpoint once, and tell its paths apart with rules", host, hosts[i])
 			}
 		}
 		if isVirtual {

@@ -79,6 +79,8 @@ func TestPromise16MistakesInServicesAreErrorsWithTheirLine(t *testing.T) {
 		"- {host: a.test, mode: on}":                                "e.yaml:4: services.mode",
 		"- {host: a.test, mutating: auto}\nenvironment: production": "e.yaml:4: services.mutating cannot be auto",
 		"- board.firebreak.internal":                                "Firebreak's own",
+		"- a.test\n- https://a.test/admin/*":                        "e.yaml:5: services: https://a.test/admin/* overlaps",
+		"- 198.51.100.0/28\n- 198.51.100.5:443":                     "e.yaml:5: services: 198.51.100.5:443 overlaps",
 		"- a.test\n- A.test":                                        "e.yaml:5: services: a.test:80,443 is listed twice",
 		many.String():                                               "more than 250 are virtual",
 		route("{method: GET}"):                                      "path",

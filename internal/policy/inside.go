@@ -58,7 +58,12 @@ func (e *Engagement) decidePeer(to *Replica, f Flow) Decision {
 func (e *Engagement) decideListener(f Flow) Decision {
 	terms, d := e.terms(ChannelListener), Decision{Channel: ChannelListener, Verdict: Allow, Reason: "the listener"}
 	if f.Content == Unseen || f.Content == HTTP {
-		return terms.decideOwn(d, f, true)
+		d = terms.decideOwn(d, f, true)
+		// A sandbox attaches by any other port, or by an upgrade, and its bytes then reach a target whatever their form.
+		if f.Content == HTTP && !e.From.IsTarget() && ((f.Port != 80 && f.Port != 443) || f.Request.WebSocket) {
+			d.tighten(terms.Opaque, "it may attach to a connection")
+		}
+		return d
 	}
 	d.tighten(terms.Mode, "the listener channel is "+modeNames[terms.Mode])
 	if d.tighten(terms.Opaque, "it is not well-formed HTTP"); f.Content != Opaque && slices.ContainsFunc(terms.Rules, Rule.stops) {

@@ -160,3 +160,21 @@ func TestPromise17ATargetsHoldIsNotASandboxs(t *testing.T) {
 		t.Error("one approval would release both")
 	}
 }
+
+func TestAttachingIsOpaqueEvenIfItStartsAsHTTP(t *testing.T) {
+	e := with(withReplicas(t, ""), policy.ChannelListener, policy.Terms{Opaque: policy.Hold})
+	check(t, e, asking(t, port(plain(via(callback)), 4444), "POST /"), "listener hold mutating: may attach")
+	check(t, e, asking(t, via(callback), webSocket), "listener hold mutating: may attach")
+	check(t, e, asking(t, via(callback), "POST /"), "listener allow mutating")
+}
+
+func TestANameResolvesByItsNarrowestService(t *testing.T) {
+	e := withReplicas(t, "")
+	wide := set(t, "*.shop.test")
+	narrow := set(t, app)
+	e.Services = []policy.Service{
+		{Host: wide.Rules()[0], Terms: policy.Terms{Mode: policy.Deny, Hosts: wide}}, {Host: narrow.Rules()[0], Terms: policy.Terms{Mode: policy.Allow, Hosts: narrow}},
+	}
+	check(t, e.As(targets[0]), flow(policy.Lookup, "", 0, app), "service allow")
+	check(t, e.As(targets[0]), flow(policy.Lookup, "", 0, "other.shop.test"), "service deny")
+}

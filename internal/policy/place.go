@@ -59,13 +59,16 @@ func (s Service) isAt(name scope.Name, addr netip.Addr) bool {
 	return s.Host.Addresses().Contains(addr)
 }
 
-// serviceFor returns the narrowest that covers a flow, or else one that is at its host, or else nil.
+// serviceFor returns the narrowest that covers a flow, or else the narrowest at its host, or else nil.
 func (e *Engagement) serviceFor(name scope.Name, f Flow) (found *Service) {
 	best := -1
 	for i, s := range e.Services {
-		rank := 0
+		const covering = 1 << 16 // Above any narrowness.
+		rank := 2 * s.Host.Narrowness()
 		if f.hasPort() && coversWeb(s.Host, f.Port) {
-			rank = 1 + s.Host.Narrowness()
+			rank += covering
+		} else if s.Mode != Deny {
+			rank++ // A name resolves if any of its ports is open.
 		}
 		if rank > best && s.isAt(name, f.Addr) {
 			found, best = &e.Services[i], rank
@@ -189,7 +192,7 @@ func (e *Engagement) Entrusts(f Flow) bool {
 	return e.From.IsTarget() == e.ServesTarget(scope.Destination{Name: name, Addr: f.Addr, Port: f.Port})
 }
 
-// ServesTarget reports whether an endpoint is one of the target's services.
+// ServesTarget reports whether an endpoint is one of the target's real services.
 func (e *Engagement) ServesTarget(d scope.Destination) bool {
-	return slices.ContainsFunc(e.Services, func(s Service) bool { return s.Covers(d.Name, d.Addr, d.Port) })
+	return slices.ContainsFunc(e.Services, func(s Service) bool { return !s.Addr.IsValid() && s.Covers(d.Name, d.Addr, d.Port) })
 }
