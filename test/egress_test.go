@@ -30,6 +30,7 @@ func TestATargetsEgress(t *testing.T) {
 		scope: {include: [%[1]s]}
 		replicas: [{name: web.replica.test, template: base, ports: [80], ready: {command: "true"}}]
 		services: [{host: %[2]s%[6]s}, "%[3]s:25"]
+		grants: [{match: %[1]s}, {match: "POST https://%[2]s/refund", from: target}] # The first is for sandboxes.
 		credentials:
 			- {name: pay, host: %[2]s, secret: %[4]s, header: X-Key}
 			- {name: tester, host: %[1]s, secret: %[5]s, header: X-Key, always: true}
@@ -53,6 +54,7 @@ func TestATargetsEgress(t *testing.T) {
 			equal(t, "requests before the approval", payments.secure.Count(), before)
 			s.approve(hold)
 			(<-done).passed(t)
+			s.send(http.MethodPost, payments.url("/refund"), "granted").passed(t)
 		})
 		if a := agent.get(payments.url("/")); a.err == nil {
 			t.Errorf("a sandbox reached the service: %v", a)

@@ -78,7 +78,7 @@ func (r *reader) size(node *yaml.Node, path string) uint64 {
 
 func (r *reader) grants(node *yaml.Node, now time.Time) (grants []*firebreakv1.Grant) {
 	for _, item := range r.items(node, "grants") {
-		fields := r.mapping(item, "grants", keys{known: []string{"match", "count", "for"}})
+		fields := r.mapping(item, "grants", keys{known: []string{"match", "count", "for", "from"}})
 		if !r.require(item, fields, "grants: ", "match") {
 			continue
 		}
@@ -90,6 +90,9 @@ func (r *reader) grants(node *yaml.Node, now time.Time) (grants []*firebreakv1.G
 		// Its id goes by its pattern, so that an update does not give back what was used.
 		sum := sha256.Sum256([]byte(pattern.String()))
 		g := &firebreakv1.Grant{Id: fmt.Sprintf("file-%x", sum[:8]), Match: pattern.String()}
+		if r.oneOf(fields["from"], "grants.from", "sandboxes", "target") == "target" {
+			g.Id, g.FromTarget = g.GetId()+"-target", true
+		}
 		if slices.ContainsFunc(grants, func(other *firebreakv1.Grant) bool { return other.GetId() == g.GetId() }) {
 			r.fail(item, "grants: %q is granted twice", g.GetMatch())
 		}

@@ -40,14 +40,15 @@ type Subject struct {
 	Host string
 	Port uint16
 	// Path is empty for what is not a request.
-	Path       string
-	paths      []scope.Path
-	fromTarget bool
+	Path  string
+	paths []scope.Path
+	// FromTarget is as in a Decision.
+	FromTarget bool
 }
 
 // SubjectOf describes a flow that was held.
 func SubjectOf(f Flow, d Decision) Subject {
-	s := Subject{Channel: d.Channel, Method: string(d.Doubt), TLS: f.TLS, Host: f.Peer(), Port: f.Port, fromTarget: d.FromTarget}
+	s := Subject{Channel: d.Channel, Method: string(d.Doubt), TLS: f.TLS, Host: f.Peer(), Port: f.Port, FromTarget: d.FromTarget}
 	switch {
 	case guestnet.Virtual.Contains(f.Addr) && len(f.Names) > 0: // Whatever it was called.
 		s.Host = string(f.Names[0])
@@ -101,7 +102,7 @@ func (s Subject) Group() string {
 	if len(s.paths) > 1 {
 		text += fmt.Sprint(" ", s.paths) // One that names another path in a header is not like one that does not.
 	}
-	if s.fromTarget {
+	if s.FromTarget {
 		text = "from the target " + text // The listener's channel has both, and one's approval is not the other's.
 	}
 	sum := sha256.Sum256([]byte(text))

@@ -123,6 +123,8 @@ type Hold struct {
 	Failure  string `protobuf:"bytes,22,opt,name=failure,proto3" json:"failure,omitempty"`
 	// Set if sandbox is a replica's VM: its name.
 	Replica string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
+	// It is a replica's traffic, or a staging target's.
+	FromTarget bool `protobuf:"varint,24,opt,name=from_target,json=fromTarget,proto3" json:"from_target,omitempty"`
 	// The first 256 other sandboxes whose like requests have waited in it.
 	JoinedSandboxes []string `protobuf:"bytes,30,rep,name=joined_sandboxes,json=joinedSandboxes,proto3" json:"joined_sandboxes,omitempty"`
 	unknownFields   protoimpl.UnknownFields
@@ -320,6 +322,13 @@ func (x *Hold) GetReplica() string {
 	return ""
 }
 
+func (x *Hold) GetFromTarget() bool {
+	if x != nil {
+		return x.FromTarget
+	}
+	return false
+}
+
 func (x *Hold) GetJoinedSandboxes() []string {
 	if x != nil {
 		return x.JoinedSandboxes
@@ -343,7 +352,9 @@ type Grant struct {
 	Hold      string `protobuf:"bytes,6,opt,name=hold,proto3" json:"hold,omitempty"`
 	GrantedBy string `protobuf:"bytes,7,opt,name=granted_by,json=grantedBy,proto3" json:"granted_by,omitempty"`
 	// If set, it releases only the requests that would have joined that hold, and match describes them.
-	Group         string `protobuf:"bytes,8,opt,name=group,proto3" json:"group,omitempty"`
+	Group string `protobuf:"bytes,8,opt,name=group,proto3" json:"group,omitempty"`
+	// It releases the target's own traffic, and no sandbox's. Otherwise it is the other way round.
+	FromTarget    bool `protobuf:"varint,9,opt,name=from_target,json=fromTarget,proto3" json:"from_target,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -432,6 +443,13 @@ func (x *Grant) GetGroup() string {
 		return x.Group
 	}
 	return ""
+}
+
+func (x *Grant) GetFromTarget() bool {
+	if x != nil {
+		return x.FromTarget
+	}
+	return false
 }
 
 type ListHoldsRequest struct {
@@ -1133,7 +1151,7 @@ var File_firebreak_v1_hold_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\n" +
-	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x05\n" +
+	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8f\x06\n" +
 	"\x04Hold\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1164,8 +1182,10 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\x06status\x18\x14 \x01(\rR\x06status\x12\x1a\n" +
 	"\bresponse\x18\x15 \x01(\fR\bresponse\x12\x18\n" +
 	"\afailure\x18\x16 \x01(\tR\afailure\x12\x18\n" +
-	"\areplica\x18\x17 \x01(\tR\areplica\x12)\n" +
-	"\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\"\xdd\x01\n" +
+	"\areplica\x18\x17 \x01(\tR\areplica\x12\x1f\n" +
+	"\vfrom_target\x18\x18 \x01(\bR\n" +
+	"fromTarget\x12)\n" +
+	"\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\"\xfe\x01\n" +
 	"\x05Grant\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05match\x18\x02 \x01(\tR\x05match\x12\x14\n" +
@@ -1176,7 +1196,9 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\x04hold\x18\x06 \x01(\tR\x04hold\x12\x1d\n" +
 	"\n" +
 	"granted_by\x18\a \x01(\tR\tgrantedBy\x12\x14\n" +
-	"\x05group\x18\b \x01(\tR\x05group\"\xc1\x01\n" +
+	"\x05group\x18\b \x01(\tR\x05group\x12\x1f\n" +
+	"\vfrom_target\x18\t \x01(\bR\n" +
+	"fromTarget\"\xc1\x01\n" +
 	"\x10ListHoldsRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +

@@ -19,7 +19,11 @@ func (a *app) grants() *cobra.Command {
 			if g.GetCount() > 0 {
 				used = fmt.Sprintf("%d/%d", g.GetUsed(), g.GetCount())
 			}
-			return []string{g.GetId(), used, when(g.GetExpireTime()), cmp.Or(g.GetGrantedBy(), "file"), brief(g.GetMatch())}
+			match := brief(g.GetMatch())
+			if g.GetFromTarget() {
+				match = "from the target: " + match
+			}
+			return []string{g.GetId(), used, when(g.GetExpireTime()), cmp.Or(g.GetGrantedBy(), "file"), match}
 		})
 	})
 	revoke := a.call("revoke ID -e NAME", "End a grant that came with an approval", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {

@@ -35,7 +35,7 @@ func (t *terms) with(d *meshv1.Docket) []grant {
 }
 
 func (g grant) covers(s policy.Subject, group string) bool {
-	if docket.Lapsed(g.Grant, time.Now()) {
+	if docket.Lapsed(g.Grant, time.Now()) || g.GetFromTarget() != s.FromTarget {
 		return false
 	}
 	if g.GetGroup() != "" {

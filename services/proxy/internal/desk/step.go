@@ -162,7 +162,8 @@ func (s *step) open(w *waiter) {
 	s.shown, s.hold = w, &firebreakv1.Hold{
 		Id: s.queue.nextID, Tenant: s.desk.key[0], Engagement: s.desk.key[1], Sandbox: w.Who.GetSandbox(), State: docket.Pending,
 		Channel: string(w.Subject.Channel), Method: text(w.Subject.Method), Url: text(w.Subject.URL()), Reason: text(w.Reason), Partial: w.Partial,
-		Replica: w.Who.GetReplica(), CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
+		Replica: w.Who.GetReplica(), FromTarget: w.Subject.FromTarget,
+		CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
 	}
 	event := docket.Event("hold.open", s.hold)
 	event.Verdict, event.Reason, event.Branch, event.PolicyVersion = string(policy.Hold), s.hold.GetReason(), w.Who.GetBranch(), w.Version

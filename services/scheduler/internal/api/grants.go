@@ -46,7 +46,7 @@ func (s *Server) ApproveHold(ctx context.Context, req *firebreakv1.ApproveHoldRe
 }
 
 func grantFor(req *firebreakv1.ApproveHoldRequest, h *firebreakv1.Hold, group string) (*firebreakv1.Grant, error) {
-	g := &firebreakv1.Grant{Count: req.GetCount(), Hold: h.GetId(), GrantedBy: h.GetDecidedBy()}
+	g := &firebreakv1.Grant{Count: req.GetCount(), Hold: h.GetId(), GrantedBy: h.GetDecidedBy(), FromTarget: h.GetFromTarget()}
 	if req.GetDuration() != nil {
 		g.ExpireTime = timestamppb.New(time.Now().Add(req.GetDuration().AsDuration()))
 	}
