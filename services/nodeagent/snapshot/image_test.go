@@ -3,6 +3,7 @@ package snapshot
 import (
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"testing"
 
@@ -41,7 +42,7 @@ func TestAnImageIsOneSnapshotHoweverOftenItIsBuilt(t *testing.T) {
 func TestImagesShareChunksOnlyWithinATenant(t *testing.T) {
 	a, b, data := newHost(t, "a"), newHost(t, "b"), noise(1, 2<<20)
 	b.addImage(t, "one", data)
-	longer := append(data[:len(data):len(data)], noise(2, pageSize)...)
+	longer := slices.Concat(data, noise(2, pageSize))
 	if _, received := b.pull(t, a.addImage(t, "two", longer), a.Peer); received < len(longer) {
 		t.Errorf("another tenant's image took only %d bytes", received)
 	}
