@@ -24,7 +24,7 @@ func TestTheListenerKeepsToItsLimits(t *testing.T) {
 	w.reconfigure(t, func(config *service.Config) {
 		config.Listener.Network = service.ListenerNetwork{
 			Domain: callbackDomain, Addresses: []netip.Addr{netip.MustParseAddr(listener.Machine.Addr)},
-			HTTPPorts: []uint16{8080}, SMTPPorts: []uint16{2525}, DNSPort: 5353, LeasePorts: service.PortRange{First: 20000, Last: 20031},
+			HTTPPorts: []uint16{8080}, SMTPPorts: []uint16{2525}, DNSPort: 5353, LeasePorts: service.PortRange{First: 21000, Last: 21031},
 		}
 		config.Listener.Callbacks.PerSecond = 10
 	}, listener)

@@ -201,6 +201,9 @@ func TestTheListenerFacesANetwork(t *testing.T) {
 	sandbox.update("%s", staging(target)+"channels: {listener: {opaque: deny}}")
 	target.get("http://" + host).passed(t)
 	hungUp(t, target.dial(lease.Port))
+	sandbox.update("%sscope: {exclude: [%s]}", staging(target), target.addr)
+	target.get("http://"+host).fails(t, http.StatusNotFound, "no such name")
+	sandbox.update("%s", staging(target))
 
 	// A flood meets its own engagement's quota, is told so, and is counted.
 	flooded := w.mintIn(t, other)
@@ -236,14 +239,13 @@ func TestTheListenerFacesANetwork(t *testing.T) {
 		t.Errorf("%d bytes passed, and %d were recorded", passed, recorded)
 	}
 
-	// Closing ends its names, and frees its ports.
+	// Closing ends its names. Its target may call again, so its port goes to nobody else yet.
+	w.ok(t, "callbacks", "delete", "-e", own, lease.ID)
 	_, err = w.CloseEngagement(t.Context(), own)
 	check(t, err)
 	equal(t, "a closed engagement's name", stranger.dig(host, dns.TypeA).Rcode, dns.RcodeNameError)
 	contains(t, w.cli(t, "callbacks", "list", "-e", own).stderr, "is closed")
 	next := &firebreakv1.CreateCallbackNameRequest{Engagement: w.engagementFrom(t, "%s", staging(target)), Port: uint32(lease.Port)}
-	eventually(t, func() error {
-		_, err := w.MintCallbackName(t.Context(), next)
-		return err
-	})
+	_, err = w.MintCallbackName(t.Context(), next)
+	wantCode(t, err, codes.AlreadyExists, "or was lately")
 }

@@ -2,7 +2,6 @@ package listener
 
 import (
 	"context"
-	"errors"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -25,8 +24,8 @@ func (s *server) OpenTunnel(stream meshv1.TunnelService_OpenTunnelServer) error 
 		}
 		release = e.Release
 		who := caller.Caller{TunnelHeader: header, Engagement: e}
-		ctx, ended, err := e.Begin(caller.With(ctx, who))
-		if errors.Is(err, standing.ErrBusy) {
+		ctx, ended, err := e.BeginFor(caller.With(ctx, who), header.GetFrom().GetSandbox())
+		if status.Code(err) == codes.ResourceExhausted {
 			refusal := who.Event("listener.refused")
 			refusal.Verdict, refusal.Reason = "shed", status.Convert(err).Message()
 			e.Count(refusal)

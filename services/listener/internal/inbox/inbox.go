@@ -18,12 +18,14 @@ import (
 )
 
 // Every row has its engagement as "tenant/name", and every engagement with any row has one in usage.
+// Those in ports outlast their engagement.
 const format1 = `
 CREATE TABLE usage (engagement TEXT PRIMARY KEY, callbacks INTEGER NOT NULL DEFAULT 0, bytes INTEGER NOT NULL DEFAULT 0, refused INTEGER NOT NULL DEFAULT 0);
 CREATE TABLE names (id TEXT PRIMARY KEY, engagement TEXT NOT NULL, sandbox TEXT NOT NULL, created INTEGER NOT NULL,
 	port INTEGER NOT NULL, public INTEGER NOT NULL, leased_until INTEGER NOT NULL, response BLOB);
 CREATE INDEX names_by_engagement ON names (engagement, id);
 CREATE INDEX names_by_port ON names (port, leased_until);
+CREATE TABLE ports (port INTEGER PRIMARY KEY, engagement TEXT NOT NULL, kept_until INTEGER NOT NULL);
 CREATE TABLE callbacks (engagement TEXT NOT NULL, id INTEGER NOT NULL, name TEXT NOT NULL, branch TEXT NOT NULL, host TEXT NOT NULL,
 	record BLOB NOT NULL, PRIMARY KEY (engagement, id));
 CREATE INDEX callbacks_by_name ON callbacks (engagement, name, id);

@@ -23,7 +23,10 @@ const (
 	maxPublicLeases = 16
 	defaultLease    = time.Hour
 	longestLease    = 24 * time.Hour
-	lowestPort      = 1024
+	// cooling is how long after a lease a public port is kept from other engagements. The holder's
+	// target may call again, and any engagement can list that target as a source.
+	cooling    = 24 * time.Hour
+	lowestPort = 1024
 	// AlternateSMTP is the one port from lowestPort up that has a use already.
 	AlternateSMTP = 2525
 )
@@ -82,15 +85,35 @@ func (in *Inbox) lease(ctx context.Context, tx *sql.Tx, e *standing.Engagement, 
 	if lease.GetPublic() && ownPublic >= maxPublicLeases {
 		return nil, overQuota(maxPublicLeases, "leased ports that face the network")
 	}
-	// At random, so that a port's next holder seldom gets the last one's stragglers.
+	kept := map[uint32]bool{} // Its own, which are all that it may have once they are as many as its quota.
+	if lease.GetPublic() {
+		err = each(ctx, tx, func(row *sql.Rows) error {
+			var port uint32
+			var holder string
+			err := row.Scan(&port, &holder)
+			if holder == stored(e.Key) {
+				kept[port] = true
+			} else {
+				taken[port] = true
+			}
+			return err
+		}, "SELECT port, engagement FROM ports WHERE kept_until > ?", time.Now().UnixMilli())
+		if err != nil {
+			return nil, err
+		}
+	}
 	for _, offset := range rand.Perm(int(ports.Last-ports.First) + 1) {
-		if lease.Port = uint32(ports.First) + uint32(offset); !taken[lease.GetPort()] {
+		if lease.Port = uint32(ports.First) + uint32(offset); !taken[lease.GetPort()] && (len(kept) < maxPublicLeases || kept[lease.GetPort()]) {
 			lease.ExpireTime = timestamppb.New(time.Now().Add(cmp.Or(req.GetLeaseTime().AsDuration(), defaultLease)))
-			return lease, nil
+			if lease.GetPublic() {
+				_, err = tx.ExecContext(ctx, "INSERT INTO ports VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET engagement = ?2, kept_until = max(kept_until, ?3)",
+					lease.GetPort(), stored(e.Key), lease.GetExpireTime().AsTime().Add(cooling).UnixMilli())
+			}
+			return lease, err
 		}
 	}
 	if asked != 0 {
-		return nil, status.Errorf(codes.AlreadyExists, "the port %d is leased already", asked)
+		return nil, status.Errorf(codes.AlreadyExists, "the port %d is leased already, or was lately", asked)
 	}
 	return nil, status.Error(codes.ResourceExhausted, "every port that can be leased is taken")
 }

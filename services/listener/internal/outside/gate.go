@@ -101,7 +101,7 @@ func (n *Network) admit(ctx context.Context, k knock, name inbox.Name, opaque bo
 		_ = n.Catcher.Inbox.Miss(v.Who, err)
 		return catch.ErrUnknown
 	}
-	ctx, end, err := e.Begin(ctx)
+	ctx, end, err := e.BeginFor(ctx, "")
 	if err != nil {
 		return n.Catcher.Inbox.Miss(v.Who, err)
 	}
@@ -136,6 +136,11 @@ func judge(e *standing.Engagement, k knock, opaque bool) error {
 	}
 	if c.err != nil {
 		return c.err
+	}
+	for rule := range c.policy.Exclude.ForAddr(k.source) {
+		if rule.Whole() && !k.byResolver {
+			return status.Error(codes.PermissionDenied, "its source is excluded from the scope")
+		}
 	}
 	flow := policy.Flow{Time: time.Now(), Protocol: policy.TCP, Addr: guestnet.Listener, Port: k.port}
 	if opaque {

@@ -60,7 +60,7 @@ func Handler(in *inbox.Inbox) http.Handler {
 			v := visit{in, inbox.Author{Caller: caller.From(r.Context())}, w, r}
 			w.Header().Set("X-Content-Type-Options", "nosniff")
 			// Each request counts against the engagement's quota, since one connection may carry many.
-			ctx, end, err := v.who.Engagement.Begin(r.Context())
+			ctx, end, err := v.who.Engagement.BeginFor(r.Context(), v.who.GetFrom().GetSandbox())
 			if err = inbox.Refuse(v.who, err); err == nil {
 				defer end()
 				err = v.serve(ctx, serve)

@@ -2,6 +2,7 @@ package standing
 
 import (
 	"context"
+	"sync"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -36,6 +37,48 @@ func (e *Engagement) Begin(ctx context.Context) (_ context.Context, end func(), 
 		delete(e.begun, &cancel)
 		e.ended.Notify()
 	}, nil
+}
+
+// The shares of maxBegun. No guest shuts out the others, and all together leave room for people.
+const maxForOne, maxForGuests = 512, maxBegun - 256
+
+var errShare = status.Errorf(codes.ResourceExhausted, "the quota of connections and calls open to the listener is %d for one guest, and %d for all", maxForOne, maxForGuests)
+
+// shares counts what each guest has begun.
+type shares struct {
+	mu    sync.Mutex
+	all   int
+	taken map[string]int
+}
+
+// add changes a guest's count, unless that would go beyond its share.
+func (s *shares) add(guest string, n int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.all+n > maxForGuests || s.taken[guest]+n > maxForOne {
+		return false
+	}
+	s.all += n
+	if s.taken[guest] += n; s.taken[guest] == 0 {
+		delete(s.taken, guest)
+	}
+	return true
+}
+
+func newShares() *shares { return &shares{taken: map[string]int{}} }
+
+// BeginFor is Begin within one guest's share. All that is outside Firebreak is the guest "".
+func (e *Engagement) BeginFor(ctx context.Context, guest string) (context.Context, func(), error) {
+	s := Local(e, newShares)
+	if !s.add(guest, 1) {
+		return nil, nil, errShare
+	}
+	ctx, end, err := e.Begin(ctx)
+	if err != nil {
+		s.add(guest, -1)
+		return nil, nil, err
+	}
+	return ctx, func() { end(); s.add(guest, -1) }, nil
 }
 
 // Do is Acquire and Begin around f.
