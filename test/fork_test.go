@@ -222,19 +222,27 @@ func TestAWideForkStreamsItsChildrenAndLeavesNothing(t *testing.T) {
 	count := testenv.Size(max(34, 3*runtime.NumCPU()), 256)
 	req := forkOf(parent.GetId(), uint32(min(count, 256)))
 	req.Ttl = durationpb.New(time.Hour)
+	// About 120 idle emulated guests use up a core, and none can start then. So on a small machine the
+	// oldest make room.
+	room, started := 40*runtime.NumCPU(), 0
 	var children []guest
+	retire := func(child guest) {
+		equal(t, "its count", child.count(), "2")
+		check(t, w.DeleteSandbox(t.Context(), child.GetId()))
+	}
 	for child, err := range w.Fork(t.Context(), req) {
 		check(t, err)
-		if children = append(children, w.own(t, child)); len(children) == 1 {
+		if started++; started == 1 {
 			contains(t, w.ok(t, "sandbox", "list", "-e", parent.GetEngagement()), "creating")
 		}
+		if children = append(children, w.own(t, child)); len(children) > room {
+			retire(children[0])
+			children = children[1:]
+		}
 	}
-	equal(t, "children", len(children), int(req.GetCount()))
+	equal(t, "children", started, int(req.GetCount()))
 	for _, child := range children {
-		equal(t, "its count", child.count(), "2")
-	}
-	for _, child := range children {
-		check(t, w.DeleteSandbox(t.Context(), child.GetId()))
+		retire(child)
 	}
 	w.nothingNew(t, before)
 }
