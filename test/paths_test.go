@@ -190,3 +190,22 @@ func TestPromise08APathExclusionHoldsHoweverARequestIsCutUp(t *testing.T) {
 		a.passed(t)
 	}
 }
+
+func TestPromise08NoRequestEndsInAnOpaqueStream(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	long := strings.Repeat("A", 4096)
+	for start, excluded := range map[string]string{
+		long + " /admin/ HTTP/1.1" + strings.Repeat(" ", 600):                    "'http://ADDRESS/admin/*'",
+		long + " http://excluded.test/" + strings.Repeat("x", 600) + " HTTP/1.1": "excluded.test",
+	} {
+		app := w.wire(t)
+		s := w.standIn(t, "scope: {include: [%s], exclude: [%s]}\nchannels: {target: {mutating: auto}}", app.addr, strings.ReplaceAll(excluded, "ADDRESS", app.addr))
+		conn := s.dial(app.addr + ":80")
+		say(t, conn, start)
+		app.await(t, start)
+		say(t, conn, "\r\nHost: "+app.addr+"\r\n\r\n")
+		contains(t, s.awaitHold().GetReason(), "its start may have been sent already", "is excluded")
+		equal(t, "whether the server got the line's end", strings.Contains(app.text(), "\n"), false)
+	}
+}

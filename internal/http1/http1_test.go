@@ -275,3 +275,15 @@ func TestSniff(t *testing.T) {
 		}
 	}
 }
+
+func TestATailKeepsAPaddedFirstLine(t *testing.T) {
+	for _, padding := range []string{"", "1.1", strings.Repeat(" ", 5000), strings.Repeat("0", 5000) + "1.1\r"} {
+		var tail []byte
+		for _, c := range []byte(strings.Repeat("A", 100) + " / HTTP/" + padding) {
+			tail = http1.Tail(append(tail, c), 16)
+		}
+		if len(tail) > 32 || http1.RequestLines(append(tail, '\n')) != 1 {
+			t.Errorf("with %.10q: the tail is %q", padding, tail)
+		}
+	}
+}

@@ -76,6 +76,16 @@ func sniff(start []byte) Guess {
 	return Maybe
 }
 
+// versionEnd is what may come between "HTTP/" and the end of a first line, at any length.
+const versionEnd = "0123456789. \t\v\f\r"
+
+// Tail returns the end of data, in at most twice size bytes. With what follows, RequestLines finds in it
+// the line that it would in all of data: only the middle of a long padding is left out.
+func Tail(data []byte, size int) []byte {
+	padding := len(bytes.TrimRight(data, versionEnd))
+	return slices.Concat(data[max(0, padding-size):padding], data[max(padding, len(data)-size):])
+}
+
 // RequestLines counts what could be the end of a request's first line, wherever it is. A server that
 // skips what it does not understand would start there.
 func RequestLines(data []byte) (n int) {
@@ -86,7 +96,7 @@ func RequestLines(data []byte) (n int) {
 			return n
 		}
 		data = rest
-		if i := len(bytes.TrimRight(line, "0123456789. \t\v\f\r")) - len(version); i >= 0 && bytes.EqualFold(line[i:i+len(version)], []byte(version)) {
+		if i := len(bytes.TrimRight(line, versionEnd)) - len(version); i >= 0 && bytes.EqualFold(line[i:i+len(version)], []byte(version)) {
 			n++
 		}
 	}

@@ -84,7 +84,7 @@ func (e *Engagement) anyExclusion(f Flow) (scope.Rule, bool) {
 	if rule, ok := e.pathExclusion(f, false); ok || !e.Exclude.HasNames() {
 		return rule, ok
 	}
-	if f.Content == Raw {
+	if f.Content == Raw && !f.Midway {
 		return e.mentioned(f.Bytes, f.Port)
 	}
 	for _, rule := range e.Exclude.Rules() {

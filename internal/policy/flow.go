@@ -74,6 +74,8 @@ type Flow struct {
 	// Bytes are a request's body if Whole, or else its start; or what is Raw.
 	Bytes []byte
 	Whole bool
+	// Midway means that what is Raw may have begun in bytes that have been sent, as opaque.
+	Midway bool
 	// Why says what is wrong with Raw or Sealed content.
 	Why string
 }

@@ -105,6 +105,9 @@ func (s *Session) takeBuffered() []byte { return slices.Clone(s.in.Take(len(s.in
 func (s *Session) serveUnread(content policy.Content, why string, taken []byte) error {
 	f := s.flow
 	f.Content, f.Why = content, why
+	if s.stream.passage != nil && s.stream.flow.Content == policy.Opaque && content == policy.Raw {
+		f.Midway, f.Why = true, why+", and its start may have been sent already"
+	}
 	for {
 		if len(taken) == 0 {
 			if err := s.in.Await(); err != nil {
@@ -117,7 +120,7 @@ func (s *Session) serveUnread(content policy.Content, why string, taken []byte) 
 			}
 		}
 		piece := append(taken, s.in.Take(len(s.in.Buffered()))...) //nolint:gocritic // taken is not used again.
-		f.Bytes, taken = slices.Concat(f.Bytes[max(0, len(f.Bytes)-overlap):], piece), nil
+		f.Bytes, taken = append(http1.Tail(f.Bytes, overlap), piece...), nil
 		if err := s.pass(f, piece); err != nil {
 			return s.streamFailed(err, content == policy.Raw)
 		}
@@ -145,7 +148,7 @@ func (s *Session) serveOpaque(k kind) error {
 		case http1.RequestLines(seen) > 0:
 			return s.serveUnread(policy.Raw, "it has a request after bytes that are not HTTP", nil)
 		case k == isOpaque:
-			seen = append(seen[:0], seen[max(0, len(seen)-overlap):]...)
+			seen = http1.Tail(seen, overlap)
 		}
 		var err error
 		if first {
