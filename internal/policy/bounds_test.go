@@ -85,6 +85,7 @@ func TestSubjectsAndGroups(t *testing.T) {
 		}},
 		{"POST https://packages.test/a", []policy.Flow{asking(t, via("packages.test"), "POST /a")}},
 		{"(mismatch) https://app.shop.test/a", []policy.Flow{ask(t, "POST /a|Host: other.test")}},
+		{"(mismatch) https://app.shop.test/a", []policy.Flow{ask(t, "GET /a|Host: other.test")}},
 		{"(override) https://app.shop.test/a", []policy.Flow{ask(t, "POST /a?_method=PUT")}},
 		{"(raw) https://app.shop.test", []policy.Flow{toApp(policy.Raw), holding(toApp(policy.Raw), policy.Raw, "x"), toApp(policy.Sealed)}},
 		{"(opaque) app.shop.test:22", []policy.Flow{port(plain(toApp(policy.Opaque)), 22), port(toApp(policy.Opaque), 22)}},

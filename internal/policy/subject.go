@@ -41,6 +41,8 @@ type Subject struct {
 	// Path is empty for what is not a request.
 	Path  string
 	paths []scope.Path
+	// verb is a request's own method, where a doubt stands in Method.
+	verb string
 }
 
 // SubjectOf describes a flow that was held.
@@ -57,7 +59,9 @@ func SubjectOf(f Flow, d Decision) Subject {
 	}
 	if f.Content == HTTP {
 		s.Path, _ = f.Request.PathAndQuery()
-		s.paths = pathsOf(f.Request)
+		if s.paths = pathsOf(f.Request); d.Doubt != "" {
+			s.verb = f.Request.Method
+		}
 	}
 	switch {
 	case s.Method != "":
@@ -93,7 +97,7 @@ func (s Subject) URL() string {
 
 // Group is the same for like requests.
 func (s Subject) Group() string {
-	text := fmt.Sprint(s.Channel, " ", s.Method, " ", s.URL())
+	text := fmt.Sprint(s.Channel, " ", s.Method, s.verb, " ", s.URL())
 	if len(s.paths) > 1 {
 		text += fmt.Sprint(" ", s.paths) // One that names another path in a header is not like one that does not.
 	}
