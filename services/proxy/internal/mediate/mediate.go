@@ -220,6 +220,10 @@ func (s *Session) scrubber() (scrubber *scrub.Scrubber, done func(), err error) 
 	if s.channel != policy.ChannelTarget && !s.brokered() {
 		return nil, func() {}, nil
 	}
+	// Not counted while it waits for secrets that the engagement has, or an update would cut it for nothing.
+	if keys, err := s.sandbox.Vault.Keys(s.ctx); keys != nil || err != nil {
+		return keys.Scrubber(), func() {}, err
+	}
 	s.unscrubbed.Add(1)
 	done = func() { s.unscrubbed.Add(-1) }
 	keys, err := s.sandbox.Vault.Keys(s.ctx)
