@@ -170,6 +170,27 @@ func TestPromise17AnApprovalReleasesExactlyTheBytesShownOnce(t *testing.T) {
 	})
 }
 
+func TestPromise17ARevokedGrantReleasesNothingThatWaitsForARate(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	app := w.site(t, nil)
+	s := w.standIn(t, "scope: {include: [%s]}\nlimits: {requests_per_second: 1}", app.name)
+	const count = 100
+	for range count {
+		s.begin("POST", "http://"+app.name+"/", "queued")
+	}
+	hold := s.holdOf(count)
+	w.ok(t, "holds", "approve", hold.GetId(), "--for", "1h")
+	eventually(t, func() error { return countIs(min(2, app.plain.Count()), 2) })
+	hold, err := w.GetHold(t.Context(), hold.GetId())
+	check(t, err)
+	w.ok(t, "grants", "revoke", hold.GetGrant(), "-e", s.GetEngagement())
+	contains(t, string(s.awaitHold().GetRequest()), "queued")
+	if got := app.plain.Count(); got == count {
+		t.Errorf("all %d reached the target", got)
+	}
+}
+
 func TestPromise17AGrantReleasesNoMoreThanItsBounds(t *testing.T) {
 	t.Parallel()
 	w := shared(t)

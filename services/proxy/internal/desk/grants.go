@@ -44,6 +44,11 @@ func (g grant) covers(s policy.Subject, group string) bool {
 	return g.pattern.Matches(s)
 }
 
+// Stands reports whether a grant has neither lapsed nor been revoked, whatever is left of its count.
+func (d *Desk) Stands(id string) bool {
+	return slices.ContainsFunc(d.terms.Load().all, func(g grant) bool { return g.GetId() == id && !docket.Lapsed(g.Grant, time.Now()) })
+}
+
 // A purse is the grants and what is left of them, within one transaction.
 type purse struct {
 	grants []grant

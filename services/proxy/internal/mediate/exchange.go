@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
@@ -23,6 +24,9 @@ import (
 
 // orphanTimeout bounds the wait for the response to an approved request whose client has gone.
 const orphanTimeout = time.Minute
+
+// grantNews is how long a host may take to hear of a grant that has already released something.
+const grantNews = 2 * time.Second
 
 // An exchange is a request and its response, in either version of HTTP.
 type exchange struct {
@@ -106,18 +110,29 @@ func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 		}
 		return err
 	}
-	err = s.clear(ctx, &x.passage, func() (showing, error) {
+	show := func() (showing, error) {
 		if err := x.gather(maxShown); err != nil {
 			return showing{}, err
 		}
 		shown := showing{bytes: slices.Concat([]byte(x.request.Head), x.body.held), partial: !x.body.whole()}
 		shown.gone, shown.stop = x.watch()
 		return shown, nil
-	})
-	if err != nil {
-		return err
 	}
-	return s.unsent(s.pace(ctx, meter.Requests, 1))
+	for {
+		if err := s.clear(ctx, &x.passage, show); err != nil {
+			return err
+		}
+		released := time.Now()
+		if err := s.pace(ctx, meter.Requests, 1); err != nil {
+			return s.unsent(err)
+		}
+		if x.answer.Grant == "" || x.answer.Shown || time.Since(released) < grantNews || s.sandbox.Desk.Stands(x.answer.Grant) {
+			return nil
+		}
+		// Its grant has ended while it waited for its turn.
+		s.forget(&x.passage)
+		x.answer, x.cleared = desk.Answer{}, ""
+	}
 }
 
 // prepare returns what is sent over a link for a request that was admitted, once the evidence has it.
