@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -224,11 +225,16 @@ func TestAWideForkStreamsItsChildrenAndLeavesNothing(t *testing.T) {
 	req.Ttl = durationpb.New(time.Hour)
 	// About 120 idle emulated guests use up a core, and none can start then. So on a small machine the
 	// oldest make room.
-	room, started := 40*runtime.NumCPU(), 0
+	room, started := 20*runtime.NumCPU(), 0
 	var children []guest
+	var retiring sync.WaitGroup // At once, since one by one they would fall behind the starts.
+	defer retiring.Wait()
 	retire := func(child guest) {
-		equal(t, "its count", child.count(), "2")
-		check(t, w.DeleteSandbox(t.Context(), child.GetId()))
+		result, err := w.Exec(t.Context(), child.GetId(), shell(readCounter))
+		if err := errors.Join(err, w.DeleteSandbox(t.Context(), child.GetId())); err != nil {
+			t.Error(err)
+		}
+		equal(t, "its count", string(result.GetStdout()), "2\n")
 	}
 	for child, err := range w.Fork(t.Context(), req) {
 		check(t, err)
@@ -236,10 +242,12 @@ func TestAWideForkStreamsItsChildrenAndLeavesNothing(t *testing.T) {
 			contains(t, w.ok(t, "sandbox", "list", "-e", parent.GetEngagement()), "creating")
 		}
 		if children = append(children, w.own(t, child)); len(children) > room {
-			retire(children[0])
+			oldest := children[0]
+			retiring.Go(func() { retire(oldest) })
 			children = children[1:]
 		}
 	}
+	retiring.Wait()
 	equal(t, "children", started, int(req.GetCount()))
 	for _, child := range children {
 		retire(child)
