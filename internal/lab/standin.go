@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -60,6 +61,9 @@ func (a *Access) StandIn(ctx context.Context, client *firebreak.Client, sandbox 
 		return s, err
 	}
 	if err = errors.Join(s.writeEtc(ca.Bytes()), s.connect()); err != nil {
+		return s, err
+	}
+	if err = errors.Join(s.far.Do(awaitCarrier), s.ns.Do(awaitCarrier)); err != nil {
 		return s, err
 	}
 	return s, s.Attach(ctx)
@@ -123,6 +127,18 @@ func (s *StandIn) connect() (err error) {
 		}
 		return errors.Join(errs...)
 	})
+}
+
+// awaitCarrier waits for the kernel to start the link's queue, which it does in the background. Until
+// then it drops what is sent.
+func awaitCarrier() error {
+	for range 3000 {
+		if link, err := netlink.LinkByName(guestnet.DataLink); err != nil || link.Attrs().OperState == netlink.OperUp {
+			return err
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	return errors.New("its link did not come up")
 }
 
 // Attach gives it its network back after the proxy has restarted.
