@@ -186,17 +186,15 @@ func TestASetIsSavedAtOneMomentAndReplacedAsOne(t *testing.T) {
 	equal(t, "afterwards", s.own("db"), " | seed late")
 
 	// A replica that ran between the first save and the last spoils the set.
-	slow = armIn(t, "snapshot.paused", host1)
+	slow = armIn(t, "set.paused", scheduler)
 	taken = snapshot("spoilt")
 	slow.await()
 	host2.Stop()
 	w.revive(t, host2)
-	slow.release()
-	if err := taken(); err == nil {
-		t.Error("a set was kept though one of its hosts had restarted")
-	}
-	eventually(t, func() error { return countIs(len(w.stored(t, "sets")), 2) })
 	db.reachable()
+	slow.release()
+	wantCode(t, taken(), codes.Aborted, "ran again")
+	equal(t, "sets", len(w.stored(t, "sets")), 2)
 
 	// No new replica runs while an old one is left.
 	old := w.vmms()
