@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/docket"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 )
 
@@ -127,5 +128,21 @@ func TestATargetsEgress(t *testing.T) {
 			t.Error("the connection lived on")
 		}
 		equal(t, "requests that the real one got", payments.plain.Count(), 1)
+	})
+
+	t.Run("ItsHoldsLeaveRoomForTheSandboxes", func(t *testing.T) {
+		s, agent := replica.over(t, lab.HTTP1), agent.over(t, lab.HTTP1)
+		fetch := func(n int) func() answer {
+			_, next := s.sendBytes(mail.addr+":80", fmt.Sprintf("GET /%d HTTP/1.1\r\nHost: %s\r\n\r\n", n, mail.addr))
+			return next
+		}
+		for n := range docket.MaxFromTarget {
+			fetch(n)
+		}
+		eventually(t, func() error { return countIs(len(s.holds()), docket.MaxFromTarget) })
+		fetch(docket.MaxFromTarget)().refused(t, "the target has its limit")
+		agent.update(strings.Replace(file, "{match: %[1]s}, ", "", 1), inScope.name, payments.name, mail.name, serviceKey, testerKey, "")
+		agent.begin(http.MethodPost, inScope.url("/"), "")
+		eventually(t, func() error { return countIs(len(s.holds()), docket.MaxFromTarget+1) })
 	})
 }

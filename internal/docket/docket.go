@@ -4,6 +4,7 @@ package docket
 
 import (
 	"context"
+	"fmt"
 	"math"
 	"slices"
 	"time"
@@ -18,6 +19,8 @@ import (
 // Limits for one engagement.
 const (
 	MaxPending = 256
+	// MaxFromTarget is the target's share of those, so that fuzzing what it fetches leaves room for the sandboxes'.
+	MaxFromTarget = MaxPending / 2
 	// MaxDecided are kept, to be read.
 	MaxDecided = 256
 	MaxGrants  = 256
@@ -90,9 +93,26 @@ func (d *Docket) Hold(id string) (*firebreakv1.Hold, error) {
 	return d.store.Holds.Read(d.tx, state.Key{d.key[0], d.key[1], id})
 }
 
+// Full returns why no hold can be opened for a side, or "".
+func (d *Docket) Full(fromTarget bool) string {
+	targets := 0
+	for _, pending := range d.GetPending() {
+		if pending.GetFromTarget() {
+			targets++
+		}
+	}
+	switch {
+	case len(d.GetPending()) >= MaxPending:
+		return fmt.Sprintf("the engagement has its limit of %d holds waiting; answer some", MaxPending)
+	case fromTarget && targets >= MaxFromTarget:
+		return fmt.Sprintf("the target has its limit of %d holds waiting; answer some", MaxFromTarget)
+	}
+	return ""
+}
+
 // Open adds a pending hold.
 func (d *Docket) Open(h *firebreakv1.Hold, content *meshv1.HoldContent) {
-	d.Pending[content.GetGroup()] = &meshv1.PendingHold{Id: h.GetId(), ExpireTime: h.GetExpireTime()}
+	d.Pending[content.GetGroup()] = &meshv1.PendingHold{Id: h.GetId(), ExpireTime: h.GetExpireTime(), FromTarget: h.GetFromTarget()}
 	d.store.Holds.Write(d.tx, KeyOf(h), h)
 	d.store.HoldContents.Write(d.tx, state.Key{d.key[0], h.GetId()}, content)
 }

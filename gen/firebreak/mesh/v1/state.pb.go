@@ -1989,6 +1989,7 @@ type PendingHold struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	FromTarget    bool                   `protobuf:"varint,3,opt,name=from_target,json=fromTarget,proto3" json:"from_target,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2035,6 +2036,13 @@ func (x *PendingHold) GetExpireTime() *timestamppb.Timestamp {
 		return x.ExpireTime
 	}
 	return nil
+}
+
+func (x *PendingHold) GetFromTarget() bool {
+	if x != nil {
+		return x.FromTarget
+	}
+	return false
 }
 
 // HoldContent is the large part of a hold, which is kept apart from what changes often.
@@ -2346,11 +2354,13 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x06grants\x18\x03 \x03(\v2\x13.firebreak.v1.GrantR\x06grants\x1aZ\n" +
 	"\fPendingEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x124\n" +
-	"\x05value\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.PendingHoldR\x05value:\x028\x01\"Z\n" +
+	"\x05value\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.PendingHoldR\x05value:\x028\x01\"{\n" +
 	"\vPendingHold\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
 	"\vexpire_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"y\n" +
+	"expireTime\x12\x1f\n" +
+	"\vfrom_target\x18\x03 \x01(\bR\n" +
+	"fromTarget\"y\n" +
 	"\vHoldContent\x12\x1e\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tR\n" +

@@ -1,7 +1,6 @@
 package desk
 
 import (
-	"fmt"
 	"net"
 	"slices"
 	"strconv"
@@ -113,8 +112,8 @@ func (s *step) passOnOutcome() {
 // wait counts requests into the group's hold, which it opens if there is none.
 func (s *step) wait(waiting []*waiter) (err error) {
 	pending := s.docket.GetPending()[s.queue.group]
-	if s.hold == nil && pending == nil && len(s.docket.GetPending()) >= docket.MaxPending {
-		return s.makeRoom(waiting)
+	if full := s.docket.Full(s.queue.subject.FromTarget); full != "" && s.hold == nil && pending == nil {
+		return s.makeRoom(waiting, full)
 	}
 	switch {
 	case s.hold != nil:
@@ -174,7 +173,7 @@ func (s *step) open(w *waiter) {
 }
 
 // makeRoom ends a hold whose time is over, or else refuses those that want its place.
-func (s *step) makeRoom(waiting []*waiter) (err error) {
+func (s *step) makeRoom(waiting []*waiter, why string) (err error) {
 	for _, other := range s.docket.GetPending() {
 		if time.Now().After(other.GetExpireTime().AsTime()) {
 			if s.hold, err = s.docket.Hold(other.GetId()); err == nil {
@@ -185,7 +184,7 @@ func (s *step) makeRoom(waiting []*waiter) (err error) {
 		}
 	}
 	for _, w := range waiting {
-		s.answers[w] = Answer{Reason: fmt.Sprintf("the engagement has its limit of %d holds waiting; answer some", docket.MaxPending)}
+		s.answers[w] = Answer{Reason: why}
 	}
 	return nil
 }
