@@ -163,7 +163,7 @@ func (l *Line) find(ctx context.Context, replica string, since time.Time) (route
 	}
 	if stale := l.stale.Swap(false); stale || l.read.Before(since) {
 		if err := l.readRoutes(ctx); err != nil {
-			l.read = time.Time{}
+			l.Forget()
 			return nil, "", err
 		}
 	}
