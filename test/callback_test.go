@@ -400,6 +400,13 @@ func TestASandboxAttachesToALeasedPort(t *testing.T) {
 	sandbox.update("%s", oneReplica+"\nchannels: {listener: deny}")
 	hungUp(t, attached, target)
 
+	sandbox.update("%s", oneReplica+"\nchannels: {listener: manual}")
+	called := replica.begin("GET", "http://"+name.Host+"/held", "")
+	hold = sandbox.awaitHold()
+	equal(t, "whether a callback is stored before its approval", strings.Contains(fmt.Sprint(w.callbacksOf(t, sandbox.GetEngagement())), "/held"), false)
+	sandbox.approve(hold)
+	(<-called).passed(t)
+
 	sandbox.update("%s", oneReplica)
 	name = sandbox.mint("?port=any", "")
 	attached, target = sandbox.dial(name.leased()), replica.dial(name.leased())

@@ -107,6 +107,8 @@ until [ -e /heard ]; do sleep 0.1; done`)
 	}
 }
 
+const boardPoint = "board.stored"
+
 func TestTheBoardSurvivesTheListenersDeath(t *testing.T) {
 	w := threeHosts(t)
 	listener := w.servicesIn(pki.Listener)[0]
@@ -125,7 +127,7 @@ func TestTheBoardSurvivesTheListenersDeath(t *testing.T) {
 	equal(t, "followed", followed(), "before")
 
 	// It dies with a message that it has stored and not recorded, which nobody may see yet.
-	point := armIn(t, "board.stored", listener)
+	point := armIn(t, boardPoint, listener)
 	cut := s.begin("POST", boardURL+"/topics/notes", "in doubt", "Idempotency-Key", "k")
 	point.await()
 	equal(t, "before it is evidence", s.notes("/topics/notes").String(), "[1:before] 1 false")

@@ -30,7 +30,7 @@ CREATE TABLE callbacks (engagement TEXT NOT NULL, id INTEGER NOT NULL, name TEXT
 	record BLOB NOT NULL, PRIMARY KEY (engagement, id));
 CREATE INDEX callbacks_by_name ON callbacks (engagement, name, id);
 CREATE TABLE sessions (engagement TEXT NOT NULL, id TEXT NOT NULL, sandbox TEXT NOT NULL, secret_sha256 BLOB NOT NULL,
-	public_key BLOB NOT NULL, start INTEGER NOT NULL, PRIMARY KEY (engagement, id));
+	public_key BLOB NOT NULL, start INTEGER NOT NULL, polled INTEGER NOT NULL, PRIMARY KEY (engagement, id));
 CREATE TABLE cursors (engagement TEXT NOT NULL, session TEXT NOT NULL, sandbox TEXT NOT NULL, cursor INTEGER NOT NULL,
 	PRIMARY KEY (engagement, session, sandbox));
 `

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/plain"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -52,6 +53,7 @@ func (in *Inbox) Record(ctx context.Context, who caller.Caller, c *firebreakv1.C
 	if err != nil {
 		return in.Miss(who, err)
 	}
+	fault.Point("callback.stored")
 	defer live.arrived.Notify()
 	e.Append(eventOf(who, "callback", c, request, response))
 	return e.Sync(ctx)

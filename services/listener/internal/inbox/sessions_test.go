@@ -1,0 +1,36 @@
+package inbox
+
+import (
+	"database/sql"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/firebreak-dev/firebreak/internal/database"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
+)
+
+func TestOnlyAnIdleSessionGivesWayAtTheQuota(t *testing.T) {
+	db, err := database.Open(t.Context(), t.TempDir()+"/callbacks.db", format1)
+	testenv.Check(t, err)
+	defer db.Close()
+	start := time.Now()
+	testenv.Check(t, db.Transact(t.Context(), func(tx *sql.Tx) error {
+		for n := range int64(maxSessions) {
+			_, err := tx.ExecContext(t.Context(), "INSERT INTO sessions VALUES ('t/e', ?, 's', x'', x'', 0, ?)", fmt.Sprint(n), start.Unix()+n)
+			testenv.Check(t, err)
+		}
+		if err := roomForSession(t.Context(), tx, "t/e", "new", start.Add(idleSession)); !strings.Contains(fmt.Sprint(err), "quota of 1000 interactsh sessions") {
+			t.Errorf("with none idle: %v", err)
+		}
+		testenv.Check(t, roomForSession(t.Context(), tx, "t/other", "new", start))
+		testenv.Check(t, roomForSession(t.Context(), tx, "t/e", "new", start.Add(2*idleSession)))
+		var left, first int
+		err := tx.QueryRowContext(t.Context(), "SELECT count(*), min(id + 0) FROM sessions").Scan(&left, &first)
+		if left != maxSessions-1 || first != 1 {
+			t.Errorf("%d are left, from %d on", left, first)
+		}
+		return err
+	}))
+}
