@@ -43,8 +43,10 @@ type Options struct {
 type Project struct {
 	Services []Service
 	// Names has every service's, whether it runs or not.
-	Names   []string
-	Notices []string
+	Names []string
+	// Variables has the names to which Lookup gave a value, sorted.
+	Variables []string
+	Notices   []string
 }
 
 // A Service is one that runs.
@@ -54,6 +56,8 @@ type Service struct {
 	Replica *yaml.Node
 	// ImageCheck is set if the image's own health check, if it has one, comes before Replica's.
 	ImageCheck bool
+	// Directories has each before those within it.
+	Directories []Directory
 }
 
 // A translator collects one file's mistakes and notices.
@@ -77,6 +81,8 @@ type service struct {
 	networks []string
 	depends  []*yaml.Node
 	job      bool
+
+	directories []Directory
 }
 
 // Translate reads a file's one document. The error names each mistake as FILENAME:LINE.
@@ -116,14 +122,12 @@ func Translate(root *yaml.Node, options Options) (*Project, error) {
 	}
 	t.link(running)
 	for _, s := range running {
-		project.Services = append(project.Services, Service{Name: s.name, Replica: s.replica, ImageCheck: t.readiness(s)})
+		project.Services = append(project.Services, Service{Name: s.name, Replica: s.replica, ImageCheck: t.readiness(s), Directories: s.directories})
 	}
 	for _, n := range t.notices {
 		project.Notices = append(project.Notices, n.spell(t.Filename))
 	}
-	if len(used) > 0 { // The file may be somebody else's work, and ask for a secret.
-		project.Notices = append(project.Notices, fmt.Sprintf("%s takes these variables from the client: %.2000s", t.Filename, strings.Join(slices.Sorted(maps.Keys(used)), ", ")))
-	}
+	project.Variables = slices.Sorted(maps.Keys(used))
 	return project, t.mistakes.Err()
 }
 

@@ -1,6 +1,7 @@
 package compose
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 	"time"
@@ -19,6 +20,19 @@ const (
 	longest          = 24 * time.Hour
 )
 
+// Docker's defaults.
+const (
+	defaultInterval = 30 * time.Second
+	defaultRetries  = 3
+)
+
+// Patience returns how long one try of a health check may take, and how long all may. What is 0 has its default.
+func Patience(interval, timeout, startPeriod time.Duration, retries int) (try, all time.Duration) {
+	within := func(d, least time.Duration) time.Duration { return min(max(d, least), longest) }
+	tries := time.Duration(min(max(cmp.Or(retries, defaultRetries), 0), 100000))
+	return within(timeout, shortestTimeout), within(within(startPeriod, 0)+tries*within(cmp.Or(interval, defaultInterval), 0), shortestDeadline)
+}
+
 // CheckCommand returns the command of a health check's test, in a Compose file or an image. NONE has none.
 func CheckCommand(test []string) []string {
 	switch {
@@ -33,12 +47,14 @@ func CheckCommand(test []string) []string {
 
 // readiness reports whether the service leaves its check to its image.
 func (t *translator) readiness(s *service) bool {
-	if s.job {
-		set(s.replica, "job", scalar(s.key, "true"))
-		return false
-	}
 	check, ready := t.fields(s.fields.get("healthcheck"), "healthcheck"), mapping(s.key)
 	t.review(check, "healthcheck.", healthKeys)
+	if s.job {
+		if set(s.replica, "job", scalar(s.key, "true")); len(check) > 0 {
+			t.note(s.fields.find("healthcheck").key, "healthcheck is left out: a service that another waits to complete is ready once it has exited with 0")
+		}
+		return false
+	}
 	set(s.replica, "ready", ready)
 	if len(check) > 0 {
 		t.timing(check, ready)
@@ -78,18 +94,18 @@ func (t *translator) timing(check fields, ready *yaml.Node) {
 		}
 		return d
 	}
-	retries := uint64(3)
+	var retries uint64
 	if node := check.get("retries"); node != nil {
 		var err error
 		if retries, err = strconv.ParseUint(t.text(node, "healthcheck.retries"), 10, 32); err != nil {
 			t.fail(node, "healthcheck.retries must be a whole number")
 		}
 	}
-	interval := span("interval", 30*time.Second)
-	deadline := span("start_period", 0) + time.Duration(min(retries, 100000))*interval
+	interval := span("interval", defaultInterval)
+	timeout, deadline := Patience(interval, span("timeout", 0), span("start_period", 0), int(retries))
 	set(ready, "interval", scalar(ready, max(min(span("start_interval", interval), longestInterval), 100*time.Millisecond).String()))
-	set(ready, "timeout", scalar(ready, max(span("timeout", 0), shortestTimeout).String()))
-	set(ready, "deadline", scalar(ready, min(max(deadline, shortestDeadline), longest).String()))
+	set(ready, "timeout", scalar(ready, timeout.String()))
+	set(ready, "deadline", scalar(ready, deadline.String()))
 }
 
 // firstPort waits for one port and no more, since files often publish some that nothing listens on.

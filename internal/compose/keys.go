@@ -26,11 +26,10 @@ var topKeys = keys{
 
 var serviceKeys = keys{
 	honoured: strings.Fields(`image build platform profiles scale deploy command entrypoint user working_dir environment env_file depends_on
-		healthcheck volumes configs secrets ports expose networks network_mode links hostname container_name mem_limit cpus cpu_count`),
+		healthcheck volumes tmpfs configs secrets ports expose networks network_mode links hostname container_name mem_limit cpus cpu_count`),
 	harmless: map[string]string{
 		"a command that ends is not started again": "restart",
 		"`firebreak replica logs` has the output":  "logging",
-		"its paths are on the replica's disk":      "tmpfs",
 		"the command gets no terminal":             "tty stdin_open",
 		"the proxy answers every query":            "dns dns_opt dns_search domainname",
 		"a replica is a whole VM, with its own kernel and limits": `cap_add cap_drop security_opt read_only init ulimits sysctls shm_size pids_limit

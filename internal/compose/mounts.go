@@ -3,7 +3,6 @@ package compose
 import (
 	"cmp"
 	"path"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -34,26 +33,45 @@ var (
 	windowsPath = regexp.MustCompile(`^([A-Za-z]:[\\/].*:|\.*\\)`)
 )
 
-// mounts turns bind mounts, configs and secrets into copied files. A volume is just a path on the replica's disk.
+// A Directory is the target of a volume or a tmpfs, which an engine would make.
+type Directory struct {
+	Path  string
+	Tmpfs bool
+}
+
+// mounts turns bind mounts, configs and secrets into copied files. A volume is just a directory on the replica's disk.
 func (t *translator) mounts(s *service) {
 	files := sequence(s.key)
+	directory := func(at *yaml.Node, target string, tmpfs bool) {
+		if s.directories = append(s.directories, Directory{path.Clean(target), tmpfs}); tmpfs {
+			t.note(at, "a tmpfs is a directory on the replica's disk, and its options are left out")
+		}
+	}
+	for _, item := range t.texts(s.fields.get("tmpfs"), "tmpfs") {
+		if target, _, _ := strings.Cut(item.Value, ":"); path.IsAbs(target) {
+			directory(item, target, true)
+		} else {
+			t.fail(item, "tmpfs: %.80q must be a path that starts with \"/\"", target)
+		}
+	}
 	for _, item := range t.list(s.fields.get("volumes"), "volumes") {
 		switch m := t.mount(item); {
 		case m.kind == "":
 		case !path.IsAbs(m.target):
 			t.fail(item, "volumes: %.80q must be a path that starts with \"/\"", m.target)
 		case m.kind == "tmpfs":
-			t.note(item, "a tmpfs is left out: its path is on the replica's disk")
-		case m.kind == "volume" && m.source != "":
-			t.volume(s, item, m.source)
+			directory(item, m.target, true)
 		case m.kind == "volume":
+			if directory(item, m.target, false); m.source != "" {
+				t.volume(s, item, m.source)
+			}
 		case m.kind != "bind" || m.source == "":
 			t.fail(item, "volumes: a mount must be a volume, a tmpfs, or a bind mount with a source")
 		case !m.readOnly && !t.CopyWritable:
 			t.fail(item, "a writable bind mount cannot be honoured, since %.80s is copied and nothing is written back; add :ro, or set compose.writable_mounts to copy", m.source)
 		default:
 			if !m.readOnly {
-				t.note(item, "a writable bind mount is copied, and nothing is written back")
+				t.note(item, "a writable bind mount is copied, and nothing is written back; the copy is root's, so another user may be unable to write to it")
 			}
 			files.Content = append(files.Content, copied(item, "from", t.local(item, m.source), m.target))
 		}
@@ -67,6 +85,7 @@ func (t *translator) mounts(s *service) {
 	}
 	// One that lies within another goes on top of it.
 	slices.SortStableFunc(files.Content, func(a, b *yaml.Node) int { return len(a.Content[1].Value) - len(b.Content[1].Value) })
+	slices.SortStableFunc(s.directories, func(a, b Directory) int { return len(a.Path) - len(b.Path) })
 	set(s.replica, "files", files)
 }
 
@@ -159,12 +178,10 @@ func (t *translator) granted(item *yaml.Node, kind, directory string) *yaml.Node
 	return nil
 }
 
-// local is beside, and points out a path that leaves the project: the file may be somebody else's work.
+// local is beside, for a path that Compose would expand.
 func (t *translator) local(at *yaml.Node, name string) string {
 	if strings.HasPrefix(name, "~") {
 		t.fail(at, "%.80q: \"~\" is not expanded; write ${HOME}", name)
-	} else if !filepath.IsLocal(name) {
-		t.note(at, "%.200s, from outside the Compose file's directory, goes into a replica", name)
 	}
 	return t.beside(name)
 }

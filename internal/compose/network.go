@@ -2,6 +2,7 @@ package compose
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -68,14 +69,25 @@ func (t *translator) ports(node *yaml.Node, what string) (ports []*yaml.Node) {
 	for _, item := range t.list(node, what) {
 		if item.Kind != yaml.MappingNode {
 			text := t.text(item, what)
+			t.hostAddress(item, text)
 			ports = append(ports, scalar(item, text[strings.LastIndex(text, ":")+1:]))
 			continue
 		}
 		long := t.fields(item, what)
 		t.review(long, what+".", portKeys)
+		t.hostAddress(item, t.text(long.get("host_ip"), what+".host_ip"))
 		ports = append(ports, scalar(item, t.text(long.get("target"), what)+"/"+cmp.Or(t.text(long.get("protocol"), what), "tcp")))
 	}
 	return ports
+}
+
+var loopback = regexp.MustCompile(`^(127\.|\[?::1\b|localhost\b)`)
+
+// hostAddress points out a port that its author kept from the network. text starts with the host's address, if it has one.
+func (t *translator) hostAddress(item *yaml.Node, text string) {
+	if loopback.MatchString(text) {
+		t.note(item, "a port that is published on loopback alone is open to sandboxes too, unless compose.services gives the service other ports")
+	}
 }
 
 // link settles what the services say of each other.

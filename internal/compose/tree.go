@@ -80,6 +80,8 @@ func (t *translator) merge(node *yaml.Node, what string, depth int) (all fields)
 	for pair := range slices.Chunk(node.Content, 2) {
 		key, value := pair[0], t.resolve(pair[1])
 		switch {
+		case !t.spend(key, len(key.Value)):
+			return nil
 		case key.Tag == "!!merge" && value != nil && value.Kind == yaml.SequenceNode:
 			merged = append(merged, t.list(value, "<<")...)
 		case key.Tag == "!!merge":

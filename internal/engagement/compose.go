@@ -2,11 +2,15 @@ package engagement
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"path"
 	"slices"
+	"strings"
+	"time"
 
 	"go.yaml.in/yaml/v3"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/compose"
@@ -21,13 +25,15 @@ func (r *reader) readCompose(node *yaml.Node, e *firebreakv1.Engagement) (all []
 	}
 	fields := map[string]*yaml.Node{"file": node} // A word alone is its file.
 	if node.Kind != yaml.ScalarNode {
-		fields = r.mapping(node, "compose", keys{known: []string{"file", "domain", "profiles", "env_file", "skip", "ignore", "writable_mounts", "services"}})
+		fields = r.mapping(node, "compose", keys{known: []string{"file", "domain", "profiles", "env_file", "skip", "ignore", "writable_mounts", "outside", "services"}})
 		if !r.require(node, fields, "compose: ", "file") {
 			return nil
 		}
 	}
 	changes := r.changes(fields["services"])
-	project := r.translate(fields, changes)
+	filename := r.text(fields["file"], "compose.file")
+	fence := r.fence(append(r.words(fields["outside"], "compose.outside"), path.Dir(filename)))
+	project := r.translate(fields, changes, fence)
 	if project == nil {
 		return nil
 	}
@@ -45,12 +51,12 @@ func (r *reader) readCompose(node *yaml.Node, e *firebreakv1.Engagement) (all []
 		return nil
 	}
 	for _, s := range project.Services {
-		r.adopt(s.Replica, r.text(fields["file"], "compose.file"))
+		r.adopt(s.Replica, filename)
 		var changed map[string]*yaml.Node
 		if i := slices.IndexFunc(changes, func(c change) bool { return c.service.Value == s.Name }); i >= 0 {
 			changed = changes[i].fields
 		}
-		if d, ok := r.composed(s, changed); ok {
+		if d, ok := r.composed(s, changed, fence); ok {
 			all = append(all, d)
 		}
 	}
@@ -63,7 +69,7 @@ func (r *reader) readCompose(node *yaml.Node, e *firebreakv1.Engagement) (all []
 
 // composed reads one service. What the engagement file has changed replaces its keys, but adds to its
 // aliases, files and variables.
-func (r *reader) composed(s compose.Service, changed map[string]*yaml.Node) (declared, bool) {
+func (r *reader) composed(s compose.Service, changed map[string]*yaml.Node, fence fence) (declared, bool) {
 	fields := r.mapping(s.Replica, s.Name, keys{known: replicaKeys})
 	mounts := len(fields["files"].Content)
 	if r.boolean(changed["job"], s.Name+".job") {
@@ -83,27 +89,65 @@ func (r *reader) composed(s compose.Service, changed map[string]*yaml.Node) (dec
 		return d, false
 	}
 	maps.Copy(d.spec.GetEnv(), r.pairs(changed["env"], s.Name+".env", maxVariables))
-	for i := range min(mounts, len(d.recipe.Files)) {
-		d.recipe.Files[i].Replace = d.recipe.Image != "" // Files can only be laid over a template.
+	hides := d.recipe.Image != "" // Files can only be laid over a template.
+	for i, file := range d.recipe.Files[:min(mounts, len(d.recipe.Files))] {
+		d.recipe.Files[i].Replace = hides
+		if err := fence.admit(file.From); err != nil {
+			r.failAt(file.Place, "%v", err)
+		}
 	}
+	if changed["image"] == nil {
+		if err := fence.admitImage(d.recipe.Image); err != nil {
+			r.failAt(d.recipe.Place, "image: %v", err)
+		}
+	}
+	var directories []Copy
+	for _, dir := range s.Directories {
+		made := Copy{To: dir.Path, Directory: 0o755}
+		if dir.Tmpfs {
+			made.Directory, made.Replace = 0o1777, hides
+		}
+		directories = append(directories, made)
+	}
+	d.recipe.Files = append(directories, d.recipe.Files...)
+	d.composed = true
 	d.recipe.ImageCheck = s.ImageCheck && changed["ready"] == nil && !d.spec.GetJob() && d.recipe.Image != ""
-	if check := r.checks[d.spec.GetName()]; d.recipe.ImageCheck && len(check.GetWords()) > 0 {
-		d.spec.Ready.Probe = &firebreakv1.ReadinessCheck_Command{Command: check}
+	if check, ready := r.checks[d.spec.GetName()], d.spec.GetReady(); d.recipe.ImageCheck && len(check.GetCommand().GetWords()) > 0 {
+		ready.Probe = check.GetProbe()
+		ready.Timeout, ready.Deadline = longer(ready.GetTimeout(), check.GetTimeout()), longer(ready.GetDeadline(), check.GetDeadline())
 	}
 	return d, true
 }
 
-// translate returns nil after recording why.
-func (r *reader) translate(fields map[string]*yaml.Node, changes []change) *compose.Project {
-	words := func(key string) (all []string) {
-		for _, item := range r.items(fields[key], "compose."+key) {
-			all = append(all, r.text(item, "compose."+key))
+// longer keeps to what a file could say.
+func longer(own, other *durationpb.Duration) *durationpb.Duration {
+	if other.AsDuration() <= own.AsDuration() {
+		return own
+	}
+	return durationpb.New(min(other.AsDuration(), 24*time.Hour))
+}
+
+func (r *reader) words(node *yaml.Node, path string) (all []string) {
+	for _, item := range r.items(node, path) {
+		if word := r.text(item, path); word != "" {
+			all = append(all, word)
 		}
-		return all
+	}
+	return all
+}
+
+// translate returns nil after recording why.
+func (r *reader) translate(fields map[string]*yaml.Node, changes []change, fence fence) *compose.Project {
+	words := func(key string) []string { return r.words(fields[key], "compose."+key) }
+	load := func(name string) (string, error) {
+		if err := fence.admit(name); err != nil {
+			return "", err
+		}
+		return r.loadText(name)
 	}
 	options := compose.Options{
 		Filename: r.text(fields["file"], "compose.file"), Domain: cmp.Or(r.text(fields["domain"], "compose.domain"), "replica.test"),
-		Profiles: words("profiles"), Skip: words("skip"), Ignore: words("ignore"), Load: r.loadText,
+		Profiles: words("profiles"), Skip: words("skip"), Ignore: words("ignore"), Load: load,
 		CopyWritable: r.oneOf(fields["writable_mounts"], "compose.writable_mounts", "refuse", "copy") == "copy",
 	}
 	for _, c := range changes {
@@ -120,8 +164,15 @@ func (r *reader) translate(fields map[string]*yaml.Node, changes []change) *comp
 		r.fail(fields["file"], "compose: %v", err)
 		return nil
 	}
-	envFile := r.text(fields["env_file"], "compose.env_file")
-	if options.Lookup, err = r.variables(cmp.Or(envFile, path.Join(path.Dir(options.Filename), ".env")), envFile != ""); err != nil {
+	dir, named := path.Dir(options.Filename), r.text(fields["env_file"], "compose.env_file")
+	envFile := cmp.Or(named, path.Join(dir, ".env"))
+	if inDirectory(dir, envFile) { // Any other is the engagement file's own choice.
+		err = fence.admit(envFile)
+	}
+	if err == nil {
+		options.Lookup, err = r.variables(envFile, named != "")
+	}
+	if err != nil {
 		r.fail(cmp.Or(fields["env_file"], fields["file"]), "compose: %v", err)
 		return nil
 	}
@@ -136,6 +187,18 @@ func (r *reader) translate(fields map[string]*yaml.Node, changes []change) *comp
 		r.AddError(err)
 		return nil
 	}
+	// The file may ask for a secret. Those of the environment stand apart, so that no number of others hides one.
+	note := func(from string, names []string) {
+		if len(names) > 0 {
+			project.Notices = append(project.Notices, fmt.Sprintf("%s takes these variables from %s: %s", options.Filename, from, strings.Join(names, ", ")))
+		}
+	}
+	environment := slices.Sorted(slices.Values(r.environment))
+	note(envFile, slices.DeleteFunc(project.Variables, func(name string) bool {
+		_, found := slices.BinarySearch(environment, name)
+		return found
+	}))
+	note("the client's environment", environment)
 	return project
 }
 

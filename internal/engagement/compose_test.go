@@ -5,9 +5,13 @@ import (
 	"io/fs"
 	"maps"
 	"os/exec"
+	"path"
 	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -30,6 +34,11 @@ func (c client) gather() (*firebreakv1.EngagementFile, error) {
 			return []byte(text), nil
 		}
 		return nil, fmt.Errorf("%s: %w", name, fs.ErrNotExist)
+	}, func(name string) (string, error) { // It has no links.
+		if path.IsAbs(name) {
+			return name, nil
+		}
+		return path.Join("/client", name), nil
 	}, func(name string) (string, bool) {
 		value, ok := c.env[name]
 		return value, ok
@@ -162,11 +171,16 @@ func TestAComposeFileBecomesReplicas(t *testing.T) {
 	}) {
 		t.Errorf("web: %+v", web)
 	}
-	if db.CPUs != 2 || db.MemoryMiB != 1024 || len(db.Files) != 1 || db.Files[0].From != "app/password.txt" || db.Files[0].To != "/run/secrets/password" {
+	if db.CPUs != 2 || db.MemoryMiB != 1024 || !slices.Equal(db.Files, []Copy{
+		{To: "/var/lib/postgresql/data", Directory: 0o755},
+		{From: "app/password.txt", To: "/run/secrets/password", Replace: true, Place: "app/compose.yaml:56"},
+		{To: "/tmp", Directory: 0o755},
+	}) {
 		t.Errorf("db: %+v", db)
 	}
 	wantNotices(t, reading.Engagement, "app/compose.yaml:3: restart is left out", "app/compose.yaml:49: debug does not run",
-		"takes these variables from the client: FROM_CLIENT, TAG, WHO", "!privileged", "!unmediated", "!scope is empty", "!publishes a port")
+		"app/compose.yaml:10: a port that is published on loopback alone", "from app/.env: TAG\n", "from the client's environment: FROM_CLIENT, WHO\n",
+		"!privileged", "!unmediated", "!scope is empty", "!publishes a port")
 }
 
 func TestOnlyTheVariablesThatAComposeFileUsesAreSent(t *testing.T) {
@@ -202,6 +216,7 @@ func TestTheEngagementFileAdjustsAComposeFile(t *testing.T) {
   skip: [mail]
   ignore: [privileged]
   writable_mounts: copy
+  outside: /etc/localtime
   services:
     app:
       template: mine
@@ -226,11 +241,65 @@ replicas: [{name: extra.test, template: t, peers: app}]
 		}
 		replicas {name: "tool.shop.test" aliases: "tool" address: "198.18.129.2" peers: "extra.test" job: true}
 		replicas {name: "extra.test" address: "198.18.129.3" template: "t" peers: "app.shop.test"}`)
-	if app := reading.Recipes[0]; app.Template != "mine" || len(app.Files) != 3 || app.Files[2] != (Copy{Content: "hi", To: "/hi", Place: "e.yaml:17"}) {
+	if app := reading.Recipes[0]; app.Template != "mine" || len(app.Files) != 3 || app.Files[2] != (Copy{Content: "hi", To: "/hi", Place: "e.yaml:18"}) {
 		t.Errorf("app: %+v", app)
 	}
-	wantNotices(t, reading.Engagement, "c.yaml:2: privileged is left out, as compose.ignore says", "c.yaml:2: a writable bind mount is copied",
-		"c.yaml:2: /etc/localtime, from outside the Compose file's directory")
+	wantNotices(t, reading.Engagement, "c.yaml:2: privileged is left out, as compose.ignore says", "c.yaml:2: a writable bind mount is copied", "the copy is root's")
+}
+
+func TestEveryVariableThatIsTakenFromTheEnvironmentIsNamed(t *testing.T) {
+	var names []string
+	for i := range 300 {
+		names = append(names, fmt.Sprintf("AAAAAAAA%03d", i))
+	}
+	c := composing("services: {a: {image: i, environment: [TAG, WANTED, " + strings.Join(names, ", ") + "]}}")
+	c.files[".env"] = "TAG=${CLOUD_KEY}\nWANTED\n" + strings.Join(names, "=a\n") + "=a\n"
+	c.env = map[string]string{"CLOUD_KEY": "hunter2", "WANTED": "yes", "OTHER": "no"}
+	wantNotices(t, c.mustRead(t).Engagement, "c.yaml takes these variables from the client's environment: CLOUD_KEY, WANTED\n", "AAAAAAAA299, TAG\n", "!hunter2")
+}
+
+func TestWhatAReplicaDoesNotGoByGetsANote(t *testing.T) {
+	for service, want := range map[string][]string{
+		"ports: ['127.0.0.1::80']":                        {"c.yaml:2: a port that is published on loopback"},
+		"ports: ['[::1]:80:80']":                          {"on loopback"},
+		"ports: [{target: 80, host_ip: '::1'}]":           {"on loopback"},
+		"ports: ['127:80', '0.0.0.0:81:81', '[::]:2:82']": {"!on loopback"},
+		"healthcheck: {test: a}":                          {"c.yaml:2: healthcheck is left out"},
+		"tmpfs: '/run:size=1m'":                           {"c.yaml:2: a tmpfs is a directory", "!healthcheck"},
+
+		"environment: {SSL_CERT_FILE: /ca, NODE_EXTRA_CA_CERTS: /ca}":     {"c.yaml:2: Firebreak sets NODE_EXTRA_CA_CERTS, SSL_CERT_FILE in a.replica.test"},
+		"environment: {JAVA_TOOL_OPTIONS: -Djavax.net.ssl.trustStore=/a}": {"Firebreak sets JAVA_TOOL_OPTIONS"},
+		"environment: {JAVA_TOOL_OPTIONS: -Xmx1g}":                        {"!Firebreak sets"},
+	} {
+		c := composing("services:\n  a: {image: i, " + service + "}\n  b: {image: i, depends_on: {a: {condition: service_completed_successfully}}}")
+		wantNotices(t, c.mustRead(t).Engagement, want...)
+	}
+	declared := client{text: "replicas: [{name: a.test, template: t, env: {PIP_CERT: /ca}}]"}
+	wantNotices(t, declared.mustRead(t).Engagement, "e.yaml:3: Firebreak sets PIP_CERT in a.test")
+}
+
+func TestTheDirectoriesThatAnEngineWouldMakeAreInTheRecipe(t *testing.T) {
+	c := composing(`services:
+  a: {image: i, working_dir: /work/, tmpfs: ['/tmp:size=1m'], volumes: [/tmp/kept, {type: tmpfs, target: /cache}, './src:/src:ro']}
+  b: {tmpfs: /run}
+`)
+	c.text = `compose: {file: c.yaml, services: {b: {template: t, workdir: /changed}}}
+replicas: [{name: built, image: i, workdir: /work}, {name: unbuilt, template: t, workdir: /work}]`
+	work := Copy{To: "/work", Directory: 0o755}
+	recipes := c.mustRead(t).Recipes
+	for i, want := range [][]Copy{
+		{
+			{To: "/tmp", Directory: 0o1777, Replace: true}, {To: "/cache", Directory: 0o1777, Replace: true}, {To: "/tmp/kept", Directory: 0o755},
+			{From: "src", To: "/src", Replace: true, Place: "c.yaml:2"}, work,
+		},
+		{{To: "/run", Directory: 0o1777}, {To: "/changed", Directory: 0o755}},
+		{work},
+		nil,
+	} {
+		if !slices.Equal(recipes[i].Files, want) {
+			t.Errorf("%s: got %+v\nwant %+v", recipes[i].Replica, recipes[i].Files, want)
+		}
+	}
 }
 
 func TestAnImagesHealthCheckServesAServiceWithoutOne(t *testing.T) {
@@ -246,9 +315,12 @@ func TestAnImagesHealthCheckServesAServiceWithoutOne(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	file.ImageChecks = map[string]*firebreakv1.Argv{}
+	file.ImageChecks = map[string]*firebreakv1.ReadinessCheck{}
 	for _, name := range strings.Fields("plain timed own off changed") {
-		file.ImageChecks[name+".replica.test"] = &firebreakv1.Argv{Words: []string{"image"}}
+		file.ImageChecks[name+".replica.test"] = &firebreakv1.ReadinessCheck{
+			Probe:   &firebreakv1.ReadinessCheck_Command{Command: &firebreakv1.Argv{Words: []string{"image"}}},
+			Timeout: durationpb.New(40 * time.Second), Deadline: durationpb.New(99 * time.Hour),
+		}
 	}
 	reading, err := Read(file, now)
 	if err != nil {
@@ -256,9 +328,10 @@ func TestAnImagesHealthCheckServesAServiceWithoutOne(t *testing.T) {
 	}
 	var got []string
 	for _, replica := range reading.Engagement.GetReplicas() {
-		got = append(got, strings.Join(replica.GetReady().GetCommand().GetWords(), " "))
+		ready := replica.GetReady()
+		got = append(got, fmt.Sprint(ready.GetCommand().GetWords(), ready.GetTimeout().AsDuration(), ready.GetDeadline().AsDuration()))
 	}
-	if want := []string{"image", "image", "own", "", "changed"}; !slices.Equal(got, want) {
+	if want := []string{"[image] 40s 24h0m0s", "[image] 1m0s 24h0m0s", "[own] 30s 10m0s", "[] 30s 10m0s", "[changed] 0s 0s"}; !slices.Equal(got, want) {
 		t.Errorf("the checks are %q, not %q", got, want)
 	}
 }
@@ -269,6 +342,7 @@ func TestPromise16AComposeKeyThatCannotBeHonouredIsNamedWithItsLine(t *testing.T
 	for i := range maxItems {
 		bomb += fmt.Sprintf("x-%d: &x%[1]d {<<: [%s]}\n", i+1, strings.Repeat(fmt.Sprintf("*x%d,", i), 9))
 	}
+	longKey := "x-k: &k\n  ? " + strings.Repeat("k", 1<<20) + "\n  : v\n"
 	var many strings.Builder
 	for i := range MaxReplicas + 1 {
 		fmt.Fprintf(&many, "  s%d: {image: i}\n", i)
@@ -306,21 +380,24 @@ func TestPromise16AComposeKeyThatCannotBeHonouredIsNamedWithItsLine(t *testing.T
 		a + `volumes: ['C:\src:/src']`:       `c.yaml:4: volumes: "C:\\src:/src" is not SOURCE:TARGET`,
 		a + "volumes: [./src:src:ro]":        `c.yaml:4: volumes: "src" must be a path`,
 		a + "volumes: [data:/data]":          `c.yaml:4: volumes: "data" is not among`,
+		a + "tmpfs: tmp":                     `c.yaml:4: tmpfs: "tmp" must be a path`,
 		a + "secrets: [s]":                   `c.yaml:4: secrets: "s" is not among`,
 		a + "networks: [n]":                  `c.yaml:4: networks: "n" is not among`,
 		a + "depends_on: [b]":                `c.yaml:4: no service is named "b"`,
 		a + "depends_on: [a]":                `c.yaml:4: depends_on makes a cycle`,
 
-		a + "networks: {default: {ipv4_address: 192.0.2.1}}":                        `c.yaml:4: networks.ipv4_address cannot be honoured`,
-		a + "depends_on: [b]\n  b: {image: i, profiles: [p]}":                       `c.yaml:4: a needs b, which does not run`,
-		a + "container_name: b\n  b: {image: i}":                                    `c.yaml:5: b is already a replica's name or alias, at c.yaml:4`,
-		a + "volumes: [d:/d]\nvolumes: {d: {external: true}}":                       `c.yaml:5: volumes.external cannot be honoured`,
-		a + "volumes: [d:/d]\n  b: {image: i, volumes: ['d:/d']}\nvolumes: {d: }":   `c.yaml:5: the shared volume d cannot be honoured`,
-		a + "user: '" + strings.Repeat("${A:-", 20) + strings.Repeat("}", 20) + "'": `c.yaml:4: user: variables are nested more than 16 deep`,
-		"services:\n" + many.String():                                               `e.yaml:3: compose: 65 services run, and the limit is 64`,
-		bomb + a + "environment: *x15":                                              `the file is larger than the limit of 8 MiB`,
-		bomb + a + "environment: *x200":                                             `is nested more than 16 deep`,
-		a + "environment: &loop {<<: *loop}":                                        `is nested more than 16 deep`,
+		a + "networks: {default: {ipv4_address: 192.0.2.1}}":                                                        `c.yaml:4: networks.ipv4_address cannot be honoured`,
+		a + "depends_on: [b]\n  b: {image: i, profiles: [p]}":                                                       `c.yaml:4: a needs b, which does not run`,
+		a + "container_name: b\n  b: {image: i}":                                                                    `c.yaml:5: b is already a replica's name or alias, at c.yaml:4`,
+		a + "volumes: [d:/d]\nvolumes: {d: {external: true}}":                                                       `c.yaml:5: volumes.external cannot be honoured`,
+		a + "volumes: [d:/d]\n  b: {image: i, volumes: ['d:/d']}\nvolumes: {d: }":                                   `c.yaml:5: the shared volume d cannot be honoured`,
+		a + "user: '" + strings.Repeat("${A:-", 20) + strings.Repeat("}", 20) + "'":                                 `c.yaml:4: user: variables are nested more than 16 deep`,
+		"services:\n" + many.String():                                                                               `e.yaml:3: compose: 65 services run, and the limit is 64`,
+		bomb + a + "environment: *x15":                                                                              `the file is larger than the limit of 8 MiB`,
+		bomb + a + "environment: *x200":                                                                             `is nested more than 16 deep`,
+		longKey + a + "environment: {<<: [" + strings.Repeat("*k,", 9) + "]}":                                       `the file is larger than the limit of 8 MiB`,
+		a + "healthcheck: {tset: a}\n  b: {image: i, depends_on: {a: {condition: service_completed_successfully}}}": `c.yaml:4: unknown key "healthcheck.tset"`,
+		a + "environment: &loop {<<: *loop}":                                                                        `is nested more than 16 deep`,
 	} {
 		if _, err := composing(text).read(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.120q: got %v; want %s", text, err, want)

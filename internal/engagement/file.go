@@ -60,7 +60,12 @@ type sources struct {
 	variables func(envFile string, required bool) (compose.Lookup, error)
 	// built has, by replica, the templates that the client has built, and checks their images' health checks.
 	built  map[string]string
-	checks map[string]*firebreakv1.Argv
+	checks map[string]*firebreakv1.ReadinessCheck
+	// environment has the names that the client's environment gave a value.
+	environment []string
+	// locate is nil on the server, which has no paths to judge. refused is told of each path that is not to be read.
+	locate  Locator
+	refused func()
 }
 
 // A Reading is an engagement, and what else its file says.
@@ -85,6 +90,7 @@ func Parse(filename, text string, now time.Time, load Loader) (*firebreakv1.Enga
 // Read is Parse for a file that comes with all that it names. It opens none.
 func Read(file *firebreakv1.EngagementFile, now time.Time) (*Reading, error) {
 	from := sources{loadScope: NoLoader, variables: given(file.GetVariables()), built: file.GetTemplates(), checks: file.GetImageChecks()}
+	from.environment = file.GetEnvironmentNames()
 	from.load = func(name string) ([]byte, error) {
 		if data, ok := file.GetFiles()[name]; ok {
 			return data, nil

@@ -3,6 +3,7 @@ package engagement
 import (
 	"errors"
 	"io/fs"
+	"slices"
 	"strings"
 	"time"
 
@@ -11,11 +12,20 @@ import (
 )
 
 // Gather is the client's half of Read: it fills in the files and variables that a file uses, its scope file
-// aside. It leaves mistakes to Read, unless there is a file that it could not load.
-func Gather(file *firebreakv1.EngagementFile, load Loader, environment compose.Lookup) error {
-	file.Files, file.Variables = map[string][]byte{}, map[string]string{}
+// aside. It leaves mistakes to Read, unless there is a file that it could not load, or a path that the Compose
+// file may not take.
+func Gather(file *firebreakv1.EngagementFile, load Loader, locate Locator, environment compose.Lookup) error {
+	file.Files, file.Variables, file.EnvironmentNames = map[string][]byte{}, map[string]string{}, nil
+	recorded := func(name string) (string, bool) {
+		value, ok := environment(name)
+		if i, listed := slices.BinarySearch(file.EnvironmentNames, name); ok && !listed {
+			file.EnvironmentNames = slices.Insert(file.EnvironmentNames, i, name)
+		}
+		return value, ok
+	}
 	failed := false
 	_, err := readFile(file.GetFilename(), file.GetText(), time.Now(), sources{
+		locate: locate, refused: func() { failed = true },
 		loadScope: func(string) ([]byte, error) { return file.GetScopeFile(), nil },
 		load: func(name string) ([]byte, error) {
 			if data, ok := file.Files[name]; ok {
@@ -28,12 +38,12 @@ func Gather(file *firebreakv1.EngagementFile, load Loader, environment compose.L
 			return data, err
 		},
 		variables: func(envFile string, required bool) (compose.Lookup, error) {
-			lookup, err := localVariables(envFile, required, load, environment)
+			lookup, err := localVariables(envFile, required, load, recorded)
 			failed = failed || err != nil
 			return func(name string) (string, bool) {
 				value, ok := lookup(name)
-				if ok {
-					file.Variables[name] = strings.ToValidUTF8(value, "\uFFFD")
+				if value = strings.ToValidUTF8(value, "\uFFFD"); ok {
+					file.Variables[name] = value
 				}
 				return value, ok
 			}, err

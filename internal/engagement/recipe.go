@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"path"
 	"strconv"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 
@@ -28,6 +29,8 @@ type Recipe struct {
 type Copy struct {
 	// From starts from the engagement file's directory, unless it is absolute. Without it, the file has Content.
 	From, Content, To string
+	// Directory, unless it is 0, is the mode of one to make at To if there is none. Nothing is copied.
+	Directory int64
 	// Replace has a directory hide what the image has there, as a mount does.
 	Replace bool
 	Place   string
@@ -38,7 +41,16 @@ func (c Recipe) Built() bool {
 	return c.Image != "" || len(c.Files) > 0 || c.CPUs+c.MemoryMiB+c.DiskMiB > 0
 }
 
-// recipe also sets the replica's template, if it is known by now.
+// settle completes a replica's recipe, and sets its template if that is known by now.
+func (r *reader) settle(d *declared) {
+	if dir := d.spec.GetDirectory(); dir != "" && (d.composed || d.recipe.Built()) { // As an engine would.
+		d.recipe.Files = append(d.recipe.Files, Copy{To: path.Clean(dir), Directory: 0o755})
+	}
+	if d.spec.Template = d.recipe.Template; d.recipe.Built() {
+		d.spec.Template = r.built[d.spec.GetName()]
+	}
+}
+
 func (r *reader) recipe(node *yaml.Node, fields map[string]*yaml.Node, key string, spec *firebreakv1.ReplicaSpec) Recipe {
 	c := Recipe{
 		Replica: spec.GetName(), Place: r.place(cmp.Or(fields["template"], fields["image"], node)),
@@ -61,16 +73,15 @@ func (r *reader) recipe(node *yaml.Node, fields map[string]*yaml.Node, key strin
 		if !r.require(item, fields, key+".files: ", "to") {
 			continue
 		}
-		file := Copy{From: r.text(fields["from"], key+".files.from"), To: path.Clean(r.guestPath(fields["to"], key+".files.to")), Place: r.place(item)}
+		file := Copy{From: r.text(fields["from"], key+".files.from"), To: r.guestPath(fields["to"], key+".files.to"), Place: r.place(item)}
 		if content := fields["content"]; (content == nil) == (file.From == "") {
 			r.fail(item, "%s.files: each needs either from, a path, or content", key)
+		} else if content != nil && strings.HasSuffix(file.To, "/") {
+			r.fail(item, "%s.files: with content, to must name a file, and not end with a slash", key)
 		} else if content != nil {
 			file.Content = r.verbatim(content, key+".files.content")
 		}
 		c.Files = append(c.Files, file)
-	}
-	if spec.Template = c.Template; c.Built() {
-		spec.Template = r.built[spec.GetName()]
 	}
 	return c
 }

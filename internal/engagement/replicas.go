@@ -3,6 +3,7 @@ package engagement
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/url"
 	"regexp"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/scope"
+	"github.com/firebreak-dev/firebreak/internal/trust"
 )
 
 // Limits on replicas.
@@ -39,6 +41,7 @@ type declared struct {
 	spec                  *firebreakv1.ReplicaSpec
 	names, peers, depends []mention
 	recipe                Recipe
+	composed              bool
 }
 
 // readReplicas comes after the channels and the services, whose hosts no replica may be.
@@ -60,8 +63,24 @@ func (r *reader) readReplicas(top map[string]*yaml.Node, e *firebreakv1.Engageme
 	}
 	r.link(all, e)
 	for _, d := range all {
+		r.settle(&d)
 		e.Replicas, r.out.Recipes = append(e.Replicas, d.spec), append(r.out.Recipes, d.recipe)
+		if names := overruled(d.spec.GetEnv()); len(names) > 0 {
+			e.Notices = append(e.Notices, fmt.Sprintf("%s: Firebreak sets %s in %s, so that it trusts the engagement's CA; to keep another value, start its command with `env NAME=VALUE`",
+				d.names[0].place, strings.Join(names, ", "), d.spec.GetName()))
+		}
 	}
+}
+
+// overruled returns the variables whose values a replica's commands will not go by. Java's options are added to.
+func overruled(env map[string]string) (names []string) {
+	for _, name := range slices.Sorted(maps.Keys(trust.Variables)) {
+		value, ok := env[name]
+		if ok && value != trust.Variables[name] && (name != trust.JavaVariable || strings.Contains(value, "javax.net.ssl.trustStore")) {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 func (r *reader) replica(node *yaml.Node, fields map[string]*yaml.Node, path string) (declared, bool) {

@@ -69,7 +69,7 @@ func TestEveryKeyOfAReplicaIsRead(t *testing.T) {
 		}`)
 	web, db := reading.Recipes[0], reading.Recipes[1]
 	if web.Built() || !db.Built() || db.Image != "postgres:17" || db.CPUs != 2 || db.MemoryMiB != 1024 || db.DiskMiB != 1908 ||
-		!slices.Equal(db.Files, []Copy{{From: "seed", To: "/seed", Place: "e.yaml:20"}}) {
+		!slices.Equal(db.Files, []Copy{{From: "seed", To: "/seed/", Place: "e.yaml:20"}}) {
 		t.Errorf("recipes: %+v", reading.Recipes)
 	}
 }
@@ -114,6 +114,7 @@ func TestPromise16MistakesInReplicasAreErrorsWithTheirLine(t *testing.T) {
 		a + "  memory: 512\n":                                   `:6: replicas.memory must be from 192MiB`,
 		a + "  cpus: 0.5\n":                                     `:6: replicas.cpus must be a whole number`,
 		a + "  files: [{from: a, to: b}]\n":                     `:6: replicas.files.to: "b" must be a path`,
+		a + "  files: [{content: a, to: /b/}]\n":                `:6: replicas.files: with content, to must name a file`,
 		a + many.String():                                       `:4: replicas has 65 items, and the limit is 64`,
 		"staging: {proxy_secret: s}\n":                          `:3: staging.sources must list`,
 		"staging: {sources: [stage.test]}\n":                    `:3: staging.sources: "stage.test": this takes an address`,

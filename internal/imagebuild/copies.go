@@ -14,6 +14,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/archive"
@@ -28,6 +29,9 @@ type Copy struct {
 	From, To string
 	// Content is the one file, with mode 0644, if From is empty.
 	Content []byte
+	// Directory, unless it is 0, is the mode of one to make at To if there is none, and nothing is copied. Like a
+	// volume, it is neither filled nor hidden by a later copy to a directory above it.
+	Directory int64
 	// Replace has a directory hide what a container image has at To, as a mount would. Other copies stay.
 	Replace bool
 }
@@ -40,11 +44,18 @@ type copies struct {
 	// digest leaves out times, which differ between checkouts.
 	digest []byte
 	// emptied are the directories that Replace applies to.
-	emptied []string
+	emptied []emptied
+	// made has the destinations of those with a Directory.
+	made []string
 
 	out   *tar.Writer
 	sum   hash.Hash
 	bytes int64
+}
+
+type emptied struct {
+	path   string
+	spared []string
 }
 
 func packCopies(ctx context.Context, dir string, list []Copy) (*copies, error) {
@@ -72,12 +83,27 @@ func (c *copies) reader() io.Reader {
 	return bufio.NewReaderSize(io.NewSectionReader(c.file, 0, 1<<62), chunk.Size)
 }
 
+func (c *copies) layOver(ctx context.Context, tree *oci.Tree) error {
+	for _, dir := range c.emptied {
+		if err := tree.Empty(dir.path, dir.spared...); err != nil {
+			return err
+		}
+	}
+	return tree.Copy(ctx, c.reader())
+}
+
 func (c *copies) add(ctx context.Context, dir string, one Copy) error {
 	from, to := one.From, one.To
 	into := strings.HasSuffix(to, "/") || path.Clean(to) == "/"
 	switch {
 	case !path.IsAbs(to):
 		return errors.New("the destination must be an absolute path")
+	case one.Directory != 0 && path.Clean(to) == "/":
+		return nil
+	case one.Directory != 0:
+		c.hide(one)
+		c.made = append(c.made, path.Clean(to))
+		return c.write(&tar.Header{Typeflag: tar.TypeDir, Name: to, Mode: one.Directory}, strings.NewReader(""))
 	case from == "" && into:
 		return errors.New("the destination must name a file")
 	case from == "":
@@ -90,10 +116,7 @@ func (c *copies) add(ctx context.Context, dir string, one Copy) error {
 	case err != nil:
 		return err
 	case info.IsDir():
-		if one.Replace {
-			c.emptied = append(c.emptied, to)
-			fmt.Fprintf(c.sum, "empty %q\n", path.Clean(to))
-		}
+		c.hide(one)
 		return c.addDirectory(ctx, from, to)
 	case !info.Mode().IsRegular():
 		return errors.New("it is not a file or a directory")
@@ -109,11 +132,23 @@ func (c *copies) add(ctx context.Context, dir string, one Copy) error {
 	return c.write(&tar.Header{Typeflag: tar.TypeReg, Name: to, Size: info.Size(), Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}, file)
 }
 
+func (c *copies) hide(one Copy) {
+	if one.Replace {
+		c.emptied = append(c.emptied, emptied{one.To, c.madeWithin(one.To)})
+		fmt.Fprintf(c.sum, "empty %q\n", path.Clean(one.To))
+	}
+}
+
+func (c *copies) madeWithin(dir string) []string {
+	prefix := strings.TrimSuffix(path.Clean(dir), "/") + "/"
+	return slices.DeleteFunc(slices.Clone(c.made), func(name string) bool { return !strings.HasPrefix(name, prefix) })
+}
+
 func (c *copies) addDirectory(ctx context.Context, from, to string) error {
 	r, w := io.Pipe()
 	defer r.Close() // This ends the goroutine.
 	go func() { w.CloseWithError(archive.Pack(w, from)) }()
-	in, before := tar.NewReader(r), c.entries
+	in, before, spared := tar.NewReader(r), c.entries, c.madeWithin(to)
 	for ctx.Err() == nil {
 		header, err := in.Next()
 		switch {
@@ -125,6 +160,9 @@ func (c *copies) addDirectory(ctx context.Context, from, to string) error {
 			return err
 		}
 		header.Name = path.Join(to, header.Name)
+		if slices.ContainsFunc(spared, func(dir string) bool { return strings.HasPrefix(header.Name+"/", dir+"/") }) {
+			continue
+		}
 		if err := c.write(header, in); err != nil {
 			return err
 		}

@@ -138,7 +138,7 @@ func prepare(ctx context.Context, client *firebreak.Client, spec Spec, progress 
 		return nil, err
 	}
 	if spec.From != "" && len(b.copies.emptied) > 0 {
-		err = fmt.Errorf("what a template has in %s cannot be hidden, only what a container image has", b.copies.emptied[0])
+		err = fmt.Errorf("what a template has in %s cannot be hidden, only what a container image has", b.copies.emptied[0].path)
 	} else if spec.From != "" {
 		b.from, err = client.GetTemplate(ctx, spec.From)
 		b.header.Source = "template " + spec.From
@@ -203,10 +203,7 @@ func (b *build) run(ctx context.Context, name string) (*firebreakv1.Template, er
 		if err != nil {
 			return nil, fmt.Errorf("image %s: %w", b.header.GetSource(), err)
 		}
-		for _, dir := range b.copies.emptied {
-			tree.Empty(dir)
-		}
-		if err := tree.Copy(ctx, b.copies.reader()); err != nil {
+		if err := b.copies.layOver(ctx, tree); err != nil {
 			return nil, fmt.Errorf("copying into the image: %w", err)
 		}
 		files = func(w io.Writer) error {

@@ -2,6 +2,7 @@ package imagebuild
 
 import (
 	"archive/tar"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -56,7 +57,7 @@ func TestCopiesHoldWhatWasNamedAndNoMore(t *testing.T) {
 	dir := files(t)
 	c, err := packCopies(t.Context(), dir, []Copy{
 		{From: "site", To: "/srv/www"}, {From: dir + "/start.sh", To: "/bin/"}, {From: "start.sh", To: "/../../init"}, {From: "empty", To: "/data"},
-		{Content: []byte("given"), To: "/etc/given"},
+		{Content: []byte("given"), To: "/etc/given"}, {From: "site/outside", To: "/named"},
 	})
 	check(t, err)
 	defer c.file.Close()
@@ -71,7 +72,7 @@ func TestCopiesHoldWhatWasNamedAndNoMore(t *testing.T) {
 		check(t, err)
 		fmt.Fprintf(&got, "%s %o %d %s%s;", h.Name, h.Mode, h.Uid, h.Linkname, contents)
 	}
-	if want := "srv/www/index.html 600 0 hello;srv/www/outside 777 0 ../secret;bin/start.sh 700 0 true;init 700 0 true;data 755 0 ;etc/given 644 0 given;"; got.String() != want {
+	if want := "srv/www/index.html 600 0 hello;srv/www/outside 777 0 ../secret;bin/start.sh 700 0 true;init 700 0 true;data 755 0 ;etc/given 644 0 given;named 600 0 secret;"; got.String() != want {
 		t.Errorf("got  %s\nwant %s", &got, want)
 	}
 
@@ -84,6 +85,41 @@ func TestCopiesHoldWhatWasNamedAndNoMore(t *testing.T) {
 		if _, err := packCopies(t.Context(), dir, []Copy{one}); err == nil || !strings.HasPrefix(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
+	}
+}
+
+func TestVolumesAreMadeAndKeepWhatTheImageHas(t *testing.T) {
+	dir := files(t)
+	check(t, errors.Join(os.Mkdir(dir+"/site/modules", 0o700), os.WriteFile(dir+"/site/modules/local", nil, 0o600)))
+	tree, err := oci.NewTree()
+	check(t, err)
+	defer tree.Close()
+	for _, list := range [][]Copy{
+		{{To: "/app/old"}, {To: "/app/modules/built"}, {To: "/run/stale"}, {To: "/private", Directory: 0o700}}, // The image.
+		{
+			{To: "/", Directory: 0o1777, Replace: true}, {To: "/tmp", Directory: 0o1777, Replace: true}, {To: "/run", Directory: 0o1777, Replace: true},
+			{To: "/private", Directory: 0o755}, {To: "/new/data", Directory: 0o755}, {To: "/app/modules", Directory: 0o755},
+			{From: "site", To: "/app", Replace: true},
+		},
+	} {
+		c, err := packCopies(t.Context(), dir, list)
+		check(t, err)
+		check(t, errors.Join(c.layOver(t.Context(), tree), c.file.Close()))
+	}
+	var flat bytes.Buffer
+	check(t, tree.WriteTar(&flat, func(int64, int64) {}))
+	var got []string
+	for in := tar.NewReader(&flat); ; {
+		h, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		check(t, err)
+		got = append(got, fmt.Sprintf("%s:%o", h.Name, h.Mode))
+	}
+	const want = "app:755 app/index.html:600 app/modules:755 app/modules/built:644 app/outside:777 new:755 new/data:755 private:700 run:755 tmp:1777"
+	if strings.Join(got, " ") != want {
+		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }
 
@@ -121,6 +157,7 @@ func TestANameChangesWithWhatGoesInAndWithNothingElse(t *testing.T) {
 		"a mode":        func(s *Spec) { check(t, os.Chmod(s.Dir+"/site/index.html", 0o700)) },
 		"a destination": func(s *Spec) { s.Copies[0].To = "/var" },
 		"hiding":        func(s *Spec) { s.Copies[0].Replace = true },
+		"a volume":      func(s *Spec) { s.Copies = append(s.Copies, Copy{To: "/data", Directory: 0o755}) },
 		"a package":     func(s *Spec) { s.Packages = []string{"git"} },
 		"a command":     func(s *Spec) { s.Commands = []string{"git"} },
 		"the CPUs":      func(s *Spec) { s.CPUs = 2 },

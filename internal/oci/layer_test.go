@@ -301,11 +301,17 @@ func TestACopyKeepsTheImagesDirectories(t *testing.T) {
 	wantError(t, tree.Copy(t.Context(), layerOf(t, "run/.wh.a")), "no file of an image can be named")
 	wantTree(t, tree, "l->run run/ run/a=1 run/b=2")
 
-	tree.Empty("/l")
-	tree.Empty("/missing")
+	check(t, errors.Join(tree.Empty("/l"), tree.Empty("/missing")))
 	if words, headers := flatten(t, tree); words != "l->run run/" || headers["run"].Uid != 5 || headers["run"].Mode != 0o700 {
 		t.Errorf("got %s and %+v", words, headers["run"])
 	}
+}
+
+func TestEmptyingADirectorySparesThoseThatAreNamed(t *testing.T) {
+	tree := newTree(t)
+	check(t, apply(t, tree, "app/a=1 app/lib/b=2 app/lib/kept/deep/c=3 app/again->lib/kept app/out->/etc app/up->/ etc/d=4"))
+	check(t, tree.Empty("/app", "/app/lib/kept", "/app/again", "/app/out", "/app/up", "/app/missing"))
+	wantTree(t, tree, "app/ app/again/ app/again/deep/ app/again/deep/c=3 app/lib/ app/lib/kept/ app/lib/kept/deep/ app/lib/kept/deep/c=>app/again/deep/c etc/ etc/d=4")
 }
 
 // FuzzLayers wants whatever is accepted to be safe to unpack, and to be the same when it is read again.

@@ -138,11 +138,54 @@ func (t *Tree) resolve(dir *node, path string, create bool) (*node, error) {
 	return dir, nil
 }
 
-// Empty removes what a directory holds, if there is one.
-func (t *Tree) Empty(path string) {
-	if dir, err := t.resolve(t.root, path, false); err == nil {
-		dir.children = nil
+// Empty removes what a directory holds, if there is one, but for the directories within it that spared names.
+func (t *Tree) Empty(path string, spared ...string) error {
+	find := func(path string) *node {
+		dir, _ := t.resolve(t.root, path, false)
+		return dir
 	}
+	emptied := find(path)
+	if emptied == nil {
+		return nil
+	}
+	saved := map[string]node{}
+	for _, name := range spared {
+		dir := find(name)
+		for above := dir; above != nil && above != t.root; above = above.parent {
+			if above.parent == emptied { // A link may have led elsewhere.
+				saved[name] = *dir
+			}
+		}
+	}
+	emptied.children = nil
+	for _, name := range slices.Sorted(maps.Keys(saved)) {
+		dir, err := t.resolve(t.root, name, true)
+		if err == nil {
+			dir.attributes = saved[name].attributes
+			err = t.graft(dir, saved[name].children)
+		}
+		if err != nil {
+			return fmt.Errorf("keeping %.200q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// graft gives a directory another's entries. It copies directories, since two names may have led to the same ones.
+func (t *Tree) graft(dir *node, children map[string]*node) error {
+	for name, child := range children {
+		below := child.children
+		if child.is(tar.TypeDir) {
+			child = &node{kind: tar.TypeDir, attributes: child.attributes}
+		}
+		if err := errors.Join(t.entries.spend(1), dir.put(name, child)); err != nil {
+			return err
+		}
+		if err := t.graft(child, below); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // put replaces whatever has the name. Every entry of the tree comes through here.

@@ -67,13 +67,33 @@ func WithScopeFile(filename, text string) (*firebreakv1.EngagementFile, error) {
 
 // WithFiles is WithScopeFile, and also reads the other local files that the server needs: a Compose file,
 // and the documents of virtual services. It adds the variables that the Compose file uses, from this process's
-// environment and the .env file. It builds no template: a replica with an image needs one in Templates.
+// environment and the .env file. It refuses a Compose file that takes a path from outside its directory, unless
+// compose.outside lists that. It builds no template: a replica with an image needs one in Templates.
 func WithFiles(filename, text string) (*firebreakv1.EngagementFile, error) {
 	file, err := WithScopeFile(filename, text)
 	if err != nil {
 		return nil, err
 	}
-	return file, engagement.Gather(file, func(name string) ([]byte, error) { return readNamedFile(beside(filename, name)) }, os.LookupEnv)
+	load := func(name string) ([]byte, error) { return readNamedFile(beside(filename, name)) }
+	return file, engagement.Gather(file, load, func(name string) (string, error) { return locate(beside(filename, name)) }, os.LookupEnv)
+}
+
+// locate is an engagement.Locator.
+func locate(path string) (string, error) {
+	if _, err := os.Stat(path); err != nil {
+		return "", err
+	}
+	found, err := filepath.EvalSymlinks(path)
+	if err == nil && !filepath.IsAbs(found) {
+		var dir string
+		if dir, err = os.Getwd(); err == nil { // Not joined, since that would clean ".." away after a link.
+			found, err = filepath.EvalSymlinks(dir + string(filepath.Separator) + found)
+		}
+	}
+	if err != nil { // Not wrapped: a link in /proc may seem to lead to nothing, and open all the same.
+		return "", fmt.Errorf("cannot tell where %s leads: %s", path, err.Error())
+	}
+	return found, nil
 }
 
 // beside returns the path of what a file names.

@@ -378,10 +378,14 @@ type EngagementFile struct {
 	Templates map[string]string `protobuf:"bytes,5,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The variables that the Compose file uses, from the client's environment and its .env file.
 	Variables map[string]string `protobuf:"bytes,6,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// By replica: the command of its image's HEALTHCHECK. It serves a Compose service that has no check of its own.
-	ImageChecks   map[string]*Argv `protobuf:"bytes,7,rep,name=image_checks,json=imageChecks,proto3" json:"image_checks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// By replica: the command, timeout and deadline of its image's HEALTHCHECK. It serves a Compose service that
+	// has no check of its own.
+	ImageChecks map[string]*ReadinessCheck `protobuf:"bytes,7,rep,name=image_checks,json=imageChecks,proto3" json:"image_checks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The names that the Compose file or its .env file took from the client's environment, for a notice.
+	// The other variables count as the .env file's.
+	EnvironmentNames []string `protobuf:"bytes,8,rep,name=environment_names,json=environmentNames,proto3" json:"environment_names,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *EngagementFile) Reset() {
@@ -456,9 +460,16 @@ func (x *EngagementFile) GetVariables() map[string]string {
 	return nil
 }
 
-func (x *EngagementFile) GetImageChecks() map[string]*Argv {
+func (x *EngagementFile) GetImageChecks() map[string]*ReadinessCheck {
 	if x != nil {
 		return x.ImageChecks
+	}
+	return nil
+}
+
+func (x *EngagementFile) GetEnvironmentNames() []string {
+	if x != nil {
+		return x.EnvironmentNames
 	}
 	return nil
 }
@@ -1046,7 +1057,7 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
-	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xf2\x05\n" +
+	"\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xb4\x06\n" +
 	"\x0eEngagementFile\x12\x1e\n" +
 	"\x04text\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05(\x80\x80\x80\x01R\x04text\x12$\n" +
@@ -1057,7 +1068,8 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x05files\x18\x04 \x03(\v2'.firebreak.v1.EngagementFile.FilesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\x05files\x12T\n" +
 	"\ttemplates\x18\x05 \x03(\v2+.firebreak.v1.EngagementFile.TemplatesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\ttemplates\x12T\n" +
 	"\tvariables\x18\x06 \x03(\v2+.firebreak.v1.EngagementFile.VariablesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80 R\tvariables\x12[\n" +
-	"\fimage_checks\x18\a \x03(\v2-.firebreak.v1.EngagementFile.ImageChecksEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\vimageChecks\x1a8\n" +
+	"\fimage_checks\x18\a \x03(\v2-.firebreak.v1.EngagementFile.ImageChecksEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x02R\vimageChecks\x126\n" +
+	"\x11environment_names\x18\b \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 R\x10environmentNames\x1a8\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1067,10 +1079,10 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
 	"\x0eVariablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aR\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\\\n" +
 	"\x10ImageChecksEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\tR\x03key\x12(\n" +
-	"\x05value\x18\x02 \x01(\v2\x12.firebreak.v1.ArgvR\x05value:\x028\x01B\r\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
+	"\x05value\x18\x02 \x01(\v2\x1c.firebreak.v1.ReadinessCheckR\x05value:\x028\x01B\r\n" +
 	"\v_scope_file\"S\n" +
 	"\x17CreateEngagementRequest\x128\n" +
 	"\x04file\x18\x01 \x01(\v2\x1c.firebreak.v1.EngagementFileB\x06\xbaH\x03\xc8\x01\x01R\x04file\"T\n" +
@@ -1176,7 +1188,7 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*ReplicaSpec)(nil),              // 28: firebreak.v1.ReplicaSpec
 	(*ServiceSpec)(nil),              // 29: firebreak.v1.ServiceSpec
 	(*Staging)(nil),                  // 30: firebreak.v1.Staging
-	(*Argv)(nil),                     // 31: firebreak.v1.Argv
+	(*ReadinessCheck)(nil),           // 31: firebreak.v1.ReadinessCheck
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
@@ -1204,7 +1216,7 @@ var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	1,  // 22: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
 	1,  // 23: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
 	1,  // 24: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	31, // 25: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.Argv
+	31, // 25: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
 	4,  // 26: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
 	6,  // 27: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
 	8,  // 28: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest

@@ -89,9 +89,9 @@ func rulesOf(e *firebreakv1.Engagement) [][2]string {
 
 func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.Context, *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error)) *cobra.Command {
 	var path string
-	var plainHTTP bool
+	images := imageOptions{update: verb == "update"}
 	use, most := verb+" -f FILE", 0
-	if verb == "update" {
+	if images.update {
 		use, most = "update [NAME] -f FILE", 1
 	}
 	cmd := a.call(use, short, 0, most, func(ctx context.Context, client *firebreak.Client, args []string) error {
@@ -104,22 +104,17 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 			return err
 		}
 		var told []string
-		tell := func(e *firebreakv1.Engagement) {
-			for _, notice := range e.GetNotices() {
-				if !a.json && !slices.Contains(told, notice) {
-					a.tell("note: %s", notice)
-				}
-			}
-			told = e.GetNotices()
-		}
 		if reading, err := engagement.Read(file, time.Now()); err == nil { // Mistakes are the server's to name.
 			if name := reading.Engagement.GetName(); len(args) == 1 && name != args[0] {
 				return fmt.Errorf("%s describes %q, not %q", path, name, args[0])
 			}
-			if slices.ContainsFunc(reading.Recipes, engagement.Recipe.Built) {
-				tell(reading.Engagement) // They say which files are about to be sent.
+			if len(file.GetVariables()) > 0 || slices.ContainsFunc(reading.Recipes, engagement.Recipe.Built) {
+				told = reading.Engagement.GetNotices() // They say what is about to be sent.
 			}
-			if err := a.buildTemplates(ctx, client, file, reading.Recipes, plainHTTP); err != nil {
+			for _, notice := range told {
+				a.note(notice)
+			}
+			if err := a.nameTemplates(ctx, client, file, reading, images); err != nil {
 				return err
 			}
 		}
@@ -127,11 +122,18 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 		if err != nil {
 			return err
 		}
-		tell(e)
+		for _, notice := range e.GetNotices() {
+			if !a.json && !slices.Contains(told, notice) {
+				a.note(notice)
+			}
+		}
 		return a.result(e, e.GetName())
 	})
 	cmd.Flags().StringVarP(&path, "file", "f", "", `the engagement file, or "-" for standard input`)
-	cmd.Flags().BoolVar(&plainHTTP, "plain-http", false, "let the registries of replicas' images do without TLS")
+	cmd.Flags().BoolVar(&images.plainHTTP, "plain-http", false, "let the registries of replicas' images do without TLS")
+	if images.update {
+		cmd.Flags().BoolVar(&images.keep, "keep-images", false, "keep the templates that replicas have, and read neither their images nor their files")
+	}
 	required(cmd, "file")
 	return cmd
 }

@@ -31,17 +31,22 @@ func parseEither(path string) (*firebreakv1.Engagement, error) {
 	return reading.Engagement, nil
 }
 
-// readScope is parseEither, and prints the notices. With --json they are objects, as errors are.
+// readScope is parseEither, and prints the notices.
 func (a *app) readScope(path string) (*firebreakv1.Engagement, error) {
 	e, err := parseEither(path)
 	for _, notice := range e.GetNotices() {
-		if a.json {
-			_ = writeJSON(a.stderr, object{{"notice", notice}})
-		} else {
-			a.tell("note: %s", notice)
-		}
+		a.note(notice)
 	}
 	return e, err
+}
+
+// note prints an object with --json, as errors are.
+func (a *app) note(notice string) {
+	if a.json {
+		_ = writeJSON(a.stderr, object{{"notice", notice}})
+	} else {
+		a.tell("note: %s", notice)
+	}
 }
 
 func (a *app) scope() *cobra.Command {
