@@ -19,14 +19,15 @@ import (
 const (
 	// maxVirtual is within the addresses that guestnet.Services has for them.
 	maxVirtual = 250
-	// maxRouteBytes is for all of them together.
-	maxRouteBytes = 64 << 20
+	// maxRouteBytes is for all of them together, and so is maxRouteWeight.
+	maxRouteBytes, maxRouteWeight = 64 << 20, 128 << 20
 )
 
 // readServices fills in e.Services, but for the virtual ones' addresses.
 func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
 	r.out.Routes = map[string][]byte{}
-	virtual, size := 0, 0
+	virtual, size, weight := 0, 0, 0
+	var documents routes.Reader
 	var hosts []scope.Rule
 	for _, item := range r.items(node, "services") {
 		if r.Full() {
@@ -63,12 +64,13 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
 				break
 			}
 			spec.Virtual = &firebreakv1.VirtualService{Filename: r.text(fields["virtual"], "services.virtual")}
-			if list := r.serviceRoutes(item, fields, host.Name()); list != nil {
+			if list := r.serviceRoutes(&documents, item, fields, host.Name()); list != nil {
 				spec.Virtual.Format, spec.Virtual.Sha256, spec.Virtual.RouteCount = list.Format, routes.Digest(list.Data), uint32(list.Count)
 				r.out.Routes[spec.GetVirtual().GetSha256()], size, e.Notices = list.Data, size+len(list.Data), append(e.Notices, list.Notices...)
+				weight += list.Weight
 			}
-			if size > maxRouteBytes {
-				r.fail(item, "services: the virtual ones' responses come to more than %d MiB", maxRouteBytes>>20)
+			if size > maxRouteBytes || weight > maxRouteWeight {
+				r.fail(item, "services: the virtual ones come to more than %d MiB of responses, or %d MiB of memory", maxRouteBytes>>20, maxRouteWeight>>20)
 				break
 			}
 		}
@@ -128,7 +130,7 @@ func (r *reader) serviceTerms(fields map[string]*yaml.Node, virtual bool) *fireb
 }
 
 // serviceRoutes returns nil after recording a mistake.
-func (r *reader) serviceRoutes(item *yaml.Node, fields map[string]*yaml.Node, host scope.Name) *routes.List {
+func (r *reader) serviceRoutes(documents *routes.Reader, item *yaml.Node, fields map[string]*yaml.Node, host scope.Name) *routes.List {
 	file, written := fields["virtual"], fields["routes"]
 	if (file == nil) == (written == nil) {
 		r.fail(item, "services: a virtual service takes either virtual, with the name of an OpenAPI or HAR file, or a list of routes")
@@ -143,7 +145,7 @@ func (r *reader) serviceRoutes(item *yaml.Node, fields map[string]*yaml.Node, ho
 		r.fail(file, "services.virtual: %v", err)
 		return nil
 	}
-	list, err := routes.Read(name, data, host)
+	list, err := documents.Read(name, data, host)
 	if err != nil {
 		r.AddError(err)
 	}

@@ -33,10 +33,18 @@ type document struct {
 	notices []string
 }
 
+// A Reader reads one engagement's documents, which share a limit on work. The zero value is ready.
+type Reader struct{ spent budget }
+
 // Read makes the routes of an OpenAPI document, or of a HAR file's exchanges with host. The error
 // names each mistake as FILENAME:LINE.
-func Read(filename string, data []byte, host scope.Name) (*List, error) {
+func (r *Reader) Read(filename string, data []byte, host scope.Name) (*List, error) {
 	d := &document{List: mistakes.List{Filename: filename}, budget: maxSteps, indexes: map[*yaml.Node]map[string]*yaml.Node{}}
+	if r.spent += budget(len(data) * byteSteps); r.spent > allSteps {
+		d.Add(1, "this document and those before it take too long to read; trim them to what the target calls")
+		return nil, d.Err()
+	}
+	defer func() { r.spent += maxSteps - d.budget }()
 	var b *builder
 	switch d.parse(data); {
 	case d.Err() != nil:
@@ -74,7 +82,7 @@ func (d *document) fail(node *yaml.Node, what string, err error) {
 	if p, ok := errors.AsType[placed](err); ok {
 		line = p.line
 	}
-	if errors.Is(err, errTooMuch) || errors.Is(err, errTooLarge) || errors.Is(err, errTooMany) {
+	if errors.Is(err, errTooMuch) || errors.Is(err, errTooLarge) || errors.Is(err, errTooMany) || errors.Is(err, errTooHeavy) {
 		d.Fatal(line, "%.200q: %v", what, err)
 	} else {
 		d.Add(line, "%.200q: %v", what, err)

@@ -21,6 +21,8 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
+const maxHeaders = 1000
+
 var (
 	// A recording has URLs that net/url refuses.
 	urlParts = regexp.MustCompile(`(?is)^https?://(?:[^/?#]*@)?([^/?#:]*)[^/?#]*([^?#]*)\??([^#]*)`)
@@ -106,10 +108,13 @@ func (d *document) readExchange(b *builder, route *meshv1.VirtualRoute, entry *y
 	if err != nil {
 		return err
 	}
-	recorded := http.Header{}
+	recorded, values := http.Header{}, 0
 	for _, h := range d.items(response, "headers") {
 		// Some browsers join the values of a repeated header with line breaks.
 		for value := range strings.SplitSeq(d.text(h, "value"), "\n") {
+			if values++; values > maxHeaders {
+				return errorAt(h, "its response has more than %d headers", maxHeaders)
+			}
 			recorded.Add(d.text(h, "name"), strings.TrimSpace(value))
 		}
 	}

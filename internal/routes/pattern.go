@@ -48,6 +48,9 @@ func parsePattern(text, format string) (p pattern, err error) {
 	return p, nil
 }
 
+// piecesIn is at least how many a pattern has.
+func piecesIn(text string) int { return strings.Count(text, "/") + strings.Count(text, "{") }
+
 func unescape(text string) string {
 	if plain, err := url.PathUnescape(text); err == nil {
 		return plain

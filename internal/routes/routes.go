@@ -34,10 +34,13 @@ const (
 	MaxListBytes = 15 << 20
 	// MaxRoutes bounds the search for each request.
 	MaxRoutes = 20000
+	// maxWeight bounds a table's memory, and with that the work of a search.
+	maxWeight = 48 << 20
 )
 
 var (
 	errTooLarge = fmt.Errorf("the service's responses come to more than %d MiB", MaxListBytes>>20)
+	errTooHeavy = fmt.Errorf("the service's routes would take more than %d MiB of memory", maxWeight>>20)
 	errTooMany  = fmt.Errorf("the service has more than %d routes", MaxRoutes)
 )
 
@@ -46,6 +49,8 @@ type List struct {
 	Format string
 	Count  int
 	Data   []byte
+	// Weight is about how many bytes of memory its Table takes.
+	Weight int
 	// Notices say where it may not answer as its document seems to.
 	Notices []string
 }
@@ -61,6 +66,8 @@ type builder struct {
 	list   *meshv1.RouteList
 	bodies map[[sha256.Size]byte]uint32
 	size   int
+	// overhead is the weight beyond size.
+	overhead int
 }
 
 func newBuilder(format string) *builder {
@@ -86,13 +93,28 @@ func (b *builder) add(route *meshv1.VirtualRoute) error {
 	if b.size += proto.Size(route); b.size > MaxListBytes {
 		return errTooLarge
 	}
+	if b.overhead += overheadOf(route); b.size+b.overhead > maxWeight {
+		return errTooHeavy
+	}
 	b.list.Routes = append(b.list.Routes, route)
 	return nil
 }
 
+func overheadOf(route *meshv1.VirtualRoute) int {
+	const ofRoute, ofResponse, ofPiece = 256, 128, 48
+	pieces := 0
+	for _, path := range append([]string{route.GetPath()}, route.GetBases()...) {
+		pieces += 1 + piecesIn(path)
+	}
+	for _, response := range route.GetResponses() {
+		pieces += len(response.GetHeaders())
+	}
+	return ofRoute + ofResponse*len(route.GetResponses()) + ofPiece*pieces
+}
+
 func (b *builder) finish() (*List, error) {
 	data, err := proto.MarshalOptions{Deterministic: true}.Marshal(b.list)
-	return &List{Format: b.list.GetFormat(), Count: len(b.list.GetRoutes()), Data: data}, err
+	return &List{Format: b.list.GetFormat(), Count: len(b.list.GetRoutes()), Data: data, Weight: len(data) + b.overhead}, err
 }
 
 // connectionHeaders are about one connection or one encoding of a body, so the listener sets its own.

@@ -28,7 +28,7 @@ func sample(t testing.TB, name string) string {
 
 func tableOf(t *testing.T, document string) (*Table, *List) {
 	t.Helper()
-	list, err := Read("api", []byte(document), "rates.test")
+	list, err := new(Reader).Read("api", []byte(document), "rates.test")
 	testenv.Check(t, err)
 	table, err := Open(list.Data)
 	testenv.Check(t, err)
@@ -204,6 +204,10 @@ func TestMistakesInADocumentNameTheirLine(t *testing.T) {
 		aliases += fmt.Sprintf("l%d: &l%[1]d [*l%d, *l%[2]d]\n", i+1, i)
 		refs += fmt.Sprintf("s%d: {required: [a, b], properties: {a: {$ref: '#/s%d'}, b: {$ref: '#/s%[2]d'}}}\n", i+1, i)
 	}
+	slashes := ""
+	for i := range 140 {
+		slashes += fmt.Sprintf("  ? /%d%s\n  : {get: {}}\n", i, strings.Repeat("/", 8000))
+	}
 	har := func(entry string) string { return "{\"log\": {\"entries\": [\n" + entry + "]}}" }
 	for _, c := range [][2]string{
 		{"", "api:1: the file is empty"},
@@ -229,6 +233,9 @@ func TestMistakesInADocumentNameTheirLine(t *testing.T) {
 		{aliases + withSchema("{example: *l60}", ""), "expand to too much"},
 		{withSchema("{$ref: '#/s60'}", refs), "expand to too much"},
 		{withSchema("{type: array, minItems: 1e12}", ""), "expand to too much"},
+		{withSchema(`{type: array, minItems: 100, items: {type: number, minimum: "0.`+strings.Repeat("0", 1<<20)+`"}}`, ""), "expand to too much"},
+		{har(`{"request": {"method": "GET", "url": "http://rates.test/"}, "response": {"status": 200, "headers": [{"name": "a", "value": "` + strings.Repeat(`\n`, maxHeaders) + `"}]}}`), "more than 1000 headers"},
+		{"openapi: 3.0.0\npaths:\n" + slashes, "more than 48 MiB of memory"},
 		{withSchema("{example: &a [*a]}", ""), "contains itself"},
 		{strings.Repeat(" ", MaxDocumentBytes+1), "larger than the limit"},
 		{har(`{"request": {}}`), `api:2: "entry 1": it has no request.url`},
@@ -236,9 +243,19 @@ func TestMistakesInADocumentNameTheirLine(t *testing.T) {
 		{har(`{"request": {"method": "GET", "url": "http://rates.test/"}, "response": {"status": 200, "content": {"encoding": "base64", "text": "?"}}}`), "not base64"},
 		{har(`{"request": {"method": "GET", "url": "http://ads.test/"}}`), `no response from rates.test; its other hosts are: "ads.test"`},
 	} {
-		if _, err := Read("api", []byte(c[0]), "rates.test"); err == nil || !strings.Contains(err.Error(), c[1]) {
+		if _, err := new(Reader).Read("api", []byte(c[0]), "rates.test"); err == nil || !strings.Contains(err.Error(), c[1]) {
 			t.Errorf("%.200q: got %v, want %s", c[0], err, c[1])
 		}
+	}
+}
+
+func TestAnEngagementsDocumentsShareALimitOnWork(t *testing.T) {
+	document := []byte(sample(t, "payments.yaml"))
+	r := Reader{spent: allSteps - budget(2*len(document)*byteSteps)}
+	_, err := r.Read("first", document, "rates.test")
+	testenv.Check(t, err)
+	if _, err = r.Read("second", document, "rates.test"); !strings.Contains(fmt.Sprint(err), "second:1: this document and those before it") {
+		t.Errorf("got %v", err)
 	}
 }
 
@@ -248,6 +265,7 @@ func TestTheFirstWrittenRouteAnswers(t *testing.T) {
 		{Method: "post", Path: "/send/{to}", Status: "202", Body: "queued"},
 		{Path: "/send/all", Body: "any method"},
 		{Method: "GET", Path: "/files/*", Headers: [][2]string{{"content-type", "a/b"}}, Body: "file"},
+		{Path: "/files/*", Status: "403"},
 	} {
 		testenv.Check(t, w.Add(r))
 	}
@@ -259,10 +277,12 @@ func TestTheFirstWrittenRouteAnswers(t *testing.T) {
 		"POST /send/all":  "202 [Content-Type: text/plain; charset=utf-8] queued",
 		"PURGE /send/all": "200 [Content-Type: text/plain; charset=utf-8] any method",
 		"GET /files/a/b":  "200 [Content-Type: a/b] file",
-		"GET /files":      "404…",
-		"GET /send/one":   "405…",
+		"HEAD /files/a":   "200 [Content-Type: a/b] file",
+		"GET /" + strings.Repeat("a", 2*maxPathBytes): "414…",
+		"GET /files":    "404…",
+		"GET /send/one": "405…",
 	})
-	for range MaxRoutes - 3 {
+	for range MaxRoutes - 4 {
 		testenv.Check(t, w.Add(Route{Path: "/"}))
 	}
 	if err := w.Add(Route{Path: "/"}); err == nil {
@@ -292,7 +312,7 @@ func FuzzRead(f *testing.F) {
 	f.Add(sample(f, "rates.har"))
 	f.Add(withSchema(`{allOf: [{$ref: "#/a"}], properties: {b: {pattern: "a+"}}}`, "a: &a {oneOf: [{<<: *a}]}"))
 	f.Fuzz(func(t *testing.T, document string) {
-		list, err := Read("api", []byte(document), "rates.test")
+		list, err := new(Reader).Read("api", []byte(document), "rates.test")
 		if err != nil {
 			return
 		}

@@ -125,7 +125,10 @@ func (m *maker) keyword(s *shape, name string) *yaml.Node {
 }
 
 func (m *maker) word(s *shape, name string) string {
-	return cmp.Or(m.keyword(s, name), &yaml.Node{}).Value
+	if found := m.keyword(s, name); found != nil && m.spend(len(found.Value)) == nil {
+		return found.Value
+	}
+	return ""
 }
 
 // bound returns a keyword's number, or else the fallback.

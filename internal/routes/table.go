@@ -17,7 +17,8 @@ import (
 // A Table answers requests from a list of routes. It is safe for concurrent use.
 type Table struct {
 	list   *meshv1.RouteList
-	routes []route // The most specific first, unless they were written.
+	bases  []pattern // Of the routes that have none of their own.
+	routes []route   // The most specific first, unless they were written.
 }
 
 type route struct {
@@ -35,12 +36,12 @@ func Open(data []byte) (*Table, error) {
 	if t.list.GetVersion() != version {
 		return nil, fmt.Errorf("the routes are in version %d of their format, and this program reads version %d", t.list.GetVersion(), version)
 	}
-	shared, err := parseBases(t.list.GetBases())
-	if err != nil {
+	var err error
+	if t.bases, err = parseBases(t.list.GetBases()); err != nil {
 		return nil, err
 	}
 	for _, stored := range t.list.GetRoutes() {
-		r := route{VirtualRoute: stored, bases: shared}
+		r := route{VirtualRoute: stored}
 		if r.path, err = parsePattern(stored.GetPath(), t.list.GetFormat()); err == nil && len(stored.GetBases()) > 0 {
 			r.bases, err = parseBases(stored.GetBases())
 		}
@@ -74,12 +75,22 @@ func parseBases(texts []string) ([]pattern, error) {
 	return bases, nil
 }
 
-func (r route) matches(segments []string) bool {
-	return slices.ContainsFunc(r.bases, func(base pattern) bool {
-		n := len(base.segments)
-		if n > len(segments) || !base.matches(segments[:n]) {
-			return false
+// lengthsUnder returns how many segments each base has that a path is under.
+func lengthsUnder(bases []pattern, segments []string) (lengths []int) {
+	for _, base := range bases {
+		if n := len(base.segments); n <= len(segments) && !slices.Contains(lengths, n) && base.matches(segments[:n]) {
+			lengths = append(lengths, n)
 		}
+	}
+	return lengths
+}
+
+// matches takes the lengths of the table's bases, which are found once for all routes.
+func (r route) matches(segments []string, lengths []int) bool {
+	if r.bases != nil {
+		lengths = lengthsUnder(r.bases, segments)
+	}
+	return slices.ContainsFunc(lengths, func(n int) bool {
 		return r.path.matches(segments[n:]) || (n == len(segments) && r.GetPath() == "/")
 	})
 }
@@ -104,21 +115,27 @@ func unmatched(status int, what, format string, args ...any) Answer {
 // Answer chooses the response to a request, given the first ComparedBytes of its body.
 func (t *Table) Answer(r *http.Request, body []byte) Answer {
 	path := r.URL.EscapedPath()
+	if len(path) > 2*maxPathBytes {
+		return unmatched(http.StatusRequestURITooLong, "path", "a virtual service takes paths of up to %d bytes", 2*maxPathBytes)
+	}
 	segments := split(path)
+	lengths := lengthsUnder(t.bases, segments)
 	var found, forGet []route
 	var allowed []string
 	for _, candidate := range t.routes {
-		if !candidate.matches(segments) {
+		if !candidate.matches(segments, lengths) {
 			continue
 		}
 		switch allowed = append(allowed, candidate.GetMethod()); candidate.GetMethod() {
-		case "", r.Method:
+		case r.Method:
 			found = append(found, candidate)
+		case "":
+			found, forGet = append(found, candidate), append(forGet, candidate)
 		case http.MethodGet:
 			forGet = append(forGet, candidate)
 		}
 	}
-	if found == nil && r.Method == http.MethodHead {
+	if r.Method == http.MethodHead && (found == nil || found[0].GetMethod() == "") {
 		found = forGet
 	}
 	switch {

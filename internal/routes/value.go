@@ -18,6 +18,8 @@ const (
 	maxDepth = 200
 	// maxSteps bounds all the work on one service, however its references and aliases multiply it.
 	maxSteps = 300_000_000
+	// allSteps bounds the work on all of an engagement's services, and byteSteps is for parsing a byte of one.
+	allSteps, byteSteps = 4 * maxSteps, 8
 	// bodySteps bounds the work on one body, and so its memory.
 	bodySteps = 20_000_000
 )
