@@ -123,6 +123,7 @@ func TestAStagingTargetsEgressReachesAServiceOrWaits(t *testing.T) {
 	s := w.stage(t, "scope: {include: [stage.test]}\nservices: [{host: %s}]\ncredentials: [{name: pay, host: %[1]s, header: X-Key, always: true, secret: %s}]", payments.name, key.name)
 	shown := w.ok(t, "engagement", "show", s.GetEngagement())
 	contains(t, shown, "sources "+s.host.addr, "only as far as it uses the forward proxy")
+	equal(t, "whether it says unmediated", strings.Contains(shown, "unmediated"), false)
 	contains(t, w.ok(t, "engagement", "show", w.engagement(t, "stage.test")), "egress is unmediated")
 
 	s.get("http://"+payments.name+"/plain?a=1;b=%zz", "X-Forwarded-For", "192.0.2.9").passed(t)
@@ -177,7 +178,10 @@ func TestTheForwardProxyAdmitsOnlyAListedSourceWithItsPassword(t *testing.T) {
 	s, other := w.stage(t, "services: [%s]", api.name), w.stage(t, "services: [%s]", api.name)
 	name, get := s.GetEngagement(), "GET http://"+api.name+"/"
 	// With a sandbox there, the host is given the engagement's keys whatever the password.
-	w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name, Ttl: durationpb.New(time.Hour)})
+	agent := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name, Ttl: durationpb.New(time.Hour)}).standIn()
+	debug := w.site(t, http.HandlerFunc(func(out http.ResponseWriter, _ *http.Request) { fmt.Fprint(out, "http_proxy=", &s.proxy, "\n") }))
+	s.update("scope: {include: [%s]}\nservices: [%s]\nstaging: {sources: [%s], proxy_secret: %s}", debug.name, api.name, s.host.addr, s.secret())
+	contains(t, agent.get(debug.url("/environ")).passed(t), blanked(s.password()))
 	unset := w.engagementFrom(t, "services: [%s]\nstaging: {sources: [%s], proxy_secret: unset}", api.name, s.host.addr)
 	contains(t, w.ok(t, "engagement", "show", unset), "needs `firebreak secret set unset`")
 	stranger := s
@@ -226,7 +230,12 @@ func TestAStagingTargetIsCutOffWithItsTerms(t *testing.T) {
 		"staging is removed":     {func(s stage) { s.update("%s", services) }, 407},
 		"the secret is replaced": {func(s stage) { w.setSecret(s.t, s.secret(), "another password") }, 407},
 		"the secret is deleted":  {func(s stage) { w.ok(s.t, "secret", "delete", s.secret()) }, 407},
-		"it is closed":           {func(s stage) { w.ok(s.t, "engagement", "close", s.GetEngagement()) }, 407},
+		"it expires": {func(s stage) {
+			_, err := w.UpdateEngagement(s.t.Context(), "e.yaml", engagementFile(s.GetEngagement(), "2s")+fmt.Sprintf(staging, services, s.host.addr, s.secret()))
+			check(s.t, err)
+			s.awaitEvent("flow.end", nil)
+		}, 403},
+		"it is closed": {func(s stage) { w.ok(s.t, "engagement", "close", s.GetEngagement()) }, 407},
 	} {
 		t.Run(what, func(t *testing.T) {
 			s, connect := w.stage(t, "%s", services), "CONNECT "+queue.name+":7"
@@ -269,6 +278,7 @@ func TestAClustersForwardProxySpeaksTLSAndKeepsTenantsApart(t *testing.T) {
 	proxy := w.cluster.Service(pki.Proxy, "host2")
 	address := proxy.Machine.Addr + ":3128"
 	check(t, os.WriteFile(filepath.Join(proxy.Config.Dir, "forward.pem"), slices.Concat(lab.PEM(w.CA.Good(proxy.Machine.Addr))), 0o600))
+	contains(t, w.ok(t, "engagement", "show", w.stage(t, "").GetEngagement()), "no host offers the forward proxy")
 	w.reconfigure(t, func(c *service.Config) {
 		c.Proxy.Forward = service.ForwardConfig{Listen: address, Certificate: "forward.pem"}
 	}, proxy)

@@ -91,7 +91,7 @@ func Main(ctx context.Context, env service.Env) error {
 	}
 	address := listener.Addr().String()
 	s.upstream.Switchboard = &switchboard.Switchboard{Store: mesh.Store, Credentials: env.Credentials, Listener: mesh.Listener, Address: address}
-	if err := s.upstream.Switchboard.Announce(ctx, cmp.Or(config.Advertise, address)); err != nil {
+	if err := s.upstream.Switchboard.Announce(ctx, &meshv1.ProxyRecord{Address: cmp.Or(config.Advertise, address), Forwards: config.Forward.Listen != ""}); err != nil {
 		return errors.Join(err, listener.Close())
 	}
 	s.forward = &forward.Proxy{Host: env.Credentials.Identity.Instance, Store: mesh.Store, Engagements: s.engagements, Upstream: s.upstream, Schedulers: schedulers}

@@ -571,8 +571,10 @@ func (x *Route) GetNode() string {
 
 // ProxyRecord says where a host's proxy takes tunnels.
 type ProxyRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// Whether it offers the forward proxy.
+	Forwards      bool `protobuf:"varint,2,opt,name=forwards,proto3" json:"forwards,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -612,6 +614,13 @@ func (x *ProxyRecord) GetAddress() string {
 		return x.Address
 	}
 	return ""
+}
+
+func (x *ProxyRecord) GetForwards() bool {
+	if x != nil {
+		return x.Forwards
+	}
+	return false
 }
 
 // Claim lets one VM exist on a host, and reserves its capacity. A host destroys a VM that has none.
@@ -2224,9 +2233,10 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x06domain\x18\x02 \x01(\tR\x06domain\"5\n" +
 	"\x05Route\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
-	"\x04node\x18\x02 \x01(\tR\x04node\"'\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\"C\n" +
 	"\vProxyRecord\x12\x18\n" +
-	"\aaddress\x18\x01 \x01(\tR\aaddress\"\xd5\x01\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1a\n" +
+	"\bforwards\x18\x02 \x01(\bR\bforwards\"\xd5\x01\n" +
 	"\x05Claim\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n" +

@@ -104,6 +104,8 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	defer s.leave()
+	// A client that has stopped reading must not keep its place after that.
+	defer context.AfterFunc(s.life, func() { _ = from.SetWriteDeadline(time.Now().Add(headTimeout)) })()
 	to, err := destinationOf(r)
 	if err != nil {
 		return refusal{http.StatusBadRequest, err.Error()}

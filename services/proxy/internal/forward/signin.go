@@ -58,10 +58,10 @@ func (p *Proxy) signIn(r *http.Request, from *client) (*station, error) {
 		s.noteSource(from.addr)
 		return s, nil
 	}
-	from.source.failures.Allow()
 	// Without the user, which may be a password in the wrong place.
 	p.warnings.Do(func() { slog.Warn("refused a sign-in to the forward proxy", "source", from.addr, "error", err) })
 	if _, rejected := errors.AsType[rejection](err); rejected {
+		from.source.failures.Allow()
 		return nil, errSignIn
 	}
 	return nil, errControl

@@ -1,9 +1,20 @@
 package forward
 
 import (
+	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
+
+	"github.com/firebreak-dev/firebreak/internal/scope"
 )
+
+func TestAnEngagementHasAShareOfTheConnections(t *testing.T) {
+	s := &station{proxy: &Proxy{}, flows: maxFlows}
+	if _, err := s.admit(scope.Destination{}); !strings.Contains(fmt.Sprint(err), "limit of 1024 connections") {
+		t.Errorf("got %v", err)
+	}
+}
 
 func TestConnectionsAreBoundedForEachSourceAndInAll(t *testing.T) {
 	var table sources

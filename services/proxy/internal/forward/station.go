@@ -3,7 +3,9 @@ package forward
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
+	"net/http"
 	"net/netip"
 	"slices"
 	"sync"
@@ -26,6 +28,8 @@ const (
 	reviewInterval = time.Second
 	// maxNoted bounds the sources that a station records.
 	maxNoted = 256
+	// maxFlows is one engagement's share of a host's connections.
+	maxFlows = maxConnections / 4
 )
 
 // terms say who may sign in to an engagement, as of a revision of it and one of its secret.
@@ -64,9 +68,12 @@ type station struct {
 	outpost  *gateway.Outpost
 	// close cuts its connections, and returns once they are recorded.
 	close func()
+	// life ends when it closes.
+	life context.Context //nolint:containedctx // The station's lifetime.
 
 	// These are guarded by the proxy's lock.
 	users    int
+	flows    int
 	left     time.Time
 	noted    []netip.Addr
 	reviewed terms
@@ -82,6 +89,7 @@ func (p *Proxy) open(ctx context.Context, key [2]string, t terms, password []byt
 	e.Shared.Desk.Sweep(who.GetSandbox())
 	s := &station{proxy: p, key: key, terms: t, reviewed: t, password: password, standing: e, who: who, outpost: gateway.NewOutpost(who, e.Shared, p.Upstream), users: 1}
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
+	s.life = life
 	s.close = sync.OnceFunc(func() {
 		end()
 		s.outpost.Close()
@@ -138,19 +146,33 @@ func (s *station) leave() {
 
 // admit is the outpost's, and keeps the station for as long as the flow lasts.
 func (s *station) admit(to scope.Destination) (func(mediate.Conn), error) {
+	if !s.countFlow(1) {
+		return nil, refusal{http.StatusTooManyRequests, fmt.Sprintf("the engagement has its limit of %d connections through this proxy", maxFlows)}
+	}
 	serve, err := s.outpost.Admit(to.Name, to.Addr, to.Port)
+	if err != nil {
+		s.countFlow(-1)
+	}
 	if errors.Is(err, context.Canceled) {
 		return nil, errors.New("the engagement's terms have just changed; try again")
 	} else if err != nil {
 		return nil, err
 	}
-	s.proxy.mu.Lock()
-	defer s.proxy.mu.Unlock()
-	s.users++
 	return func(conn mediate.Conn) {
-		defer s.leave()
+		defer s.countFlow(-1)
 		serve(conn)
 	}, nil
+}
+
+// countFlow reports whether there is room.
+func (s *station) countFlow(n int) bool {
+	s.proxy.mu.Lock()
+	defer s.proxy.mu.Unlock()
+	if s.flows+n > maxFlows {
+		return false
+	}
+	s.flows, s.left = s.flows+n, time.Now()
+	return true
 }
 
 // noteSource records the first sign-in from an address.
@@ -166,7 +188,7 @@ func (s *station) noteSource(addr netip.Addr) {
 func (s *station) watch(ctx context.Context) {
 	for p := s.proxy; wait.Sleep(ctx, reviewInterval); {
 		p.mu.Lock()
-		idle := s.users == 0 && time.Since(s.left) > idleTimeout
+		idle := s.users == 0 && s.flows == 0 && time.Since(s.left) > idleTimeout
 		if idle {
 			p.unlist(s)
 		}

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
@@ -41,12 +42,12 @@ type Switchboard struct {
 }
 
 // Announce tells other hosts where this proxy takes tunnels. Unless that has changed, it needs no write.
-func (b *Switchboard) Announce(ctx context.Context, address string) error {
+func (b *Switchboard) Announce(ctx context.Context, record *meshv1.ProxyRecord) error {
 	key := state.Key{b.Credentials.Identity.Instance}
-	if old, err := b.Store.Proxies.Get(ctx, key); err == nil && old.GetAddress() == address {
+	if old, err := b.Store.Proxies.Get(ctx, key); err == nil && proto.Equal(old, record) {
 		return nil
 	}
-	return b.Store.Proxies.Put(ctx, key, &meshv1.ProxyRecord{Address: address})
+	return b.Store.Proxies.Put(ctx, key, record)
 }
 
 // A Line is one VM's way to the virtual addresses of its branch. It has connections of its own, so

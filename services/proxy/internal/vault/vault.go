@@ -19,6 +19,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/mint"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -66,7 +67,7 @@ type Vault struct {
 type edition struct {
 	credentials []*firebreakv1.Credential
 	revisions   map[string]int64
-	// bare means that there has never been a credential.
+	// bare means that there has never been a secret.
 	bare bool
 
 	keys     atomic.Pointer[Keys]
@@ -81,13 +82,13 @@ func (v *Vault) Refresh(ctx context.Context, e *firebreakv1.Engagement) error {
 	v.refreshing.Lock()
 	defer v.refreshing.Unlock()
 	next := &edition{credentials: e.GetCredentials(), revisions: map[string]int64{}}
-	if len(next.credentials) > 0 {
+	if names := engagement.SecretsOf(e); len(names) > 0 {
 		all, err := v.config.Store.Secrets.Revisions(ctx, v.config.Key[:1])
 		if err != nil {
 			return fmt.Errorf("checking for changed secrets: %w", err)
 		}
-		for _, c := range next.credentials {
-			next.revisions[c.GetSecret()] = all[c.GetSecret()]
+		for _, name := range names {
+			next.revisions[name] = all[name]
 		}
 	}
 	v.publish(ctx, next)
@@ -101,9 +102,9 @@ func (v *Vault) publish(ctx context.Context, next *edition) {
 	if last != nil && maps.Equal(last.revisions, next.revisions) && slices.EqualFunc(last.credentials, next.credentials, same) {
 		return
 	}
-	next.bare = last == nil && len(next.credentials) == 0
+	next.bare = last == nil && len(next.revisions) == 0
 	v.edition.Store(next)
-	if last != nil && len(next.credentials) > 0 {
+	if last != nil && len(next.revisions) > 0 {
 		// Streams that are open must learn the new values, though no request may come to ask for them.
 		next.fetching.start(ctx, func(ctx context.Context) error { return v.fetch(ctx, next) })
 	}

@@ -81,7 +81,11 @@ func (b *bench) set(secret string) {
 		b.secret, b.revision = secret, b.revision+1
 	}
 	b.mu.Unlock()
-	b.publish(b.t.Context(), &edition{credentials: b.engagement.GetCredentials(), revisions: map[string]int64{"s": b.revision}})
+	next := &edition{credentials: b.engagement.GetCredentials(), revisions: map[string]int64{}}
+	for _, name := range engagement.SecretsOf(b.engagement) {
+		next.revisions[name] = b.revision
+	}
+	b.publish(b.t.Context(), next)
 }
 
 func (b *bench) GetKeys(ctx context.Context, _ *meshv1.GetKeysRequest, _ ...grpc.CallOption) (reply *meshv1.GetKeysResponse, err error) {

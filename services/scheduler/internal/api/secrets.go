@@ -41,7 +41,7 @@ func (s *Server) spread(ctx context.Context, kind, name string) error {
 			return err
 		}
 		e := entry.Record
-		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING || !usesSecret(e, name) {
+		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING || !slices.Contains(engagement.SecretsOf(e), name) {
 			continue
 		}
 		if err := s.Fleet.Record(ctx, caller.Tenant, e.GetName(), &firebreakv1.Event{Kind: kind, Actor: caller.Token.GetId(), Reason: name}); err != nil {
@@ -50,11 +50,6 @@ func (s *Server) spread(ctx context.Context, kind, name string) error {
 		_ = s.flush(ctx, e.GetName()) // A proxy that missed this sees the change in etcd, or stalls.
 	}
 	return nil
-}
-
-func usesSecret(e *firebreakv1.Engagement, name string) bool {
-	return e.GetStaging().GetProxySecret() == name ||
-		slices.ContainsFunc(e.GetCredentials(), func(c *firebreakv1.Credential) bool { return c.GetSecret() == name })
 }
 
 func (s *Server) ListSecrets(ctx context.Context, req *firebreakv1.ListSecretsRequest) (*firebreakv1.ListSecretsResponse, error) {
@@ -78,6 +73,7 @@ func (s *Server) noteMissingSecrets(ctx context.Context, e *firebreakv1.Engageme
 	}
 	if secret := e.GetStaging().GetProxySecret(); secret != "" {
 		note("the staging target's sign-in", secret)
+		s.noteMissingForwardProxy(ctx, e)
 	}
 }
 

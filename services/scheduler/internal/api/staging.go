@@ -29,6 +29,15 @@ func (s *Server) keysForStaging(ctx context.Context, req *meshv1.GetKeysRequest)
 	return keys, err
 }
 
+func (s *Server) noteMissingForwardProxy(ctx context.Context, e *firebreakv1.Engagement) {
+	for entry, err := range s.Store.Proxies.List(ctx, nil, "") {
+		if err != nil || entry.Record.GetForwards() {
+			return
+		}
+	}
+	e.Notices = append(e.Notices, "no host offers the forward proxy, so the staging target's egress is unmediated; set proxy.forward.listen")
+}
+
 func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthorityRequest) (*firebreakv1.GetAuthorityResponse, error) {
 	e, err := s.engagement(ctx, req.GetName())
 	if err != nil {

@@ -13,6 +13,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/mint"
 	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -86,8 +87,8 @@ func (s *Store) Unseal(ctx context.Context, e *firebreakv1.Engagement) (*meshv1.
 	if keys.AuthorityKey, err = s.Key.Open(placeOf("CA", key), ca.GetSealedKey()); err != nil {
 		return nil, err
 	}
-	for _, c := range e.GetCredentials() {
-		key := state.Key{e.GetTenant(), c.GetSecret()}
+	for _, name := range engagement.SecretsOf(e) {
+		key := state.Key{e.GetTenant(), name}
 		record, err := s.State.Secrets.Get(ctx, key)
 		if state.IgnoreNotFound(err) != nil {
 			return nil, err
@@ -98,7 +99,7 @@ func (s *Store) Unseal(ctx context.Context, e *firebreakv1.Engagement) (*meshv1.
 			if err != nil {
 				return nil, err
 			}
-			secret.Values, keys.Secrets[c.GetSecret()] = append(secret.Values, value), secret
+			secret.Values, keys.Secrets[name] = append(secret.Values, value), secret
 		}
 	}
 	return keys, nil
