@@ -65,8 +65,10 @@ func (t *translator) mounts(s *service) {
 			if directory(item, m.target, false); m.source != "" {
 				t.volume(s, item, m.source)
 			}
-		case m.kind != "bind" || m.source == "":
-			t.fail(item, "volumes: a mount must be a volume, a tmpfs, or a bind mount with a source")
+		case m.kind != "bind":
+			t.fail(item, "volumes.type: %.80q is not volume, tmpfs or bind", m.kind)
+		case m.source == "":
+			t.fail(item, "volumes: a bind mount needs a source")
 		case !m.readOnly && !t.CopyWritable:
 			t.fail(item, "a writable bind mount cannot be honoured, since %.80s is copied and nothing is written back; add :ro, or set compose.writable_mounts to copy", m.source)
 		default:

@@ -118,6 +118,12 @@ func (r *reader) syntaxError(err error) {
 			return
 		}
 	}
+	switch source := r.lines[min(line, len(r.lines))-1]; {
+	case strings.HasPrefix(strings.TrimLeft(source, " "), "\t"):
+		message = "the line is indented with a tab; use spaces"
+	case strings.HasPrefix(source, "```"):
+		message = "remove the Markdown fence (```)"
+	}
 	r.Add(line, "not valid YAML: %.200s", message)
 }
 
