@@ -235,6 +235,16 @@ func TestLimitsHoldForATarAndForTheImage(t *testing.T) {
 	_, err := tree.LayOut()
 	wantRefusal(t, err, codes.ResourceExhausted, "larger than")
 
+	// What the tree holds counts before more is put in it, but a name that it has already does not.
+	tree = New(limits)
+	check(t, add(t, tree, Whole, file("a/b/c", "")))
+	opened, err := Open(bytes.NewReader(imageOf(t, tree)), limits)
+	check(t, err)
+	for _, tree := range []*Tree{tree, opened} {
+		check(t, add(t, tree, Changes, file("a/b/c", "again"), file("d", "")))
+		wantRefusal(t, add(t, tree, Layer, file("e", "")), codes.ResourceExhausted, "the limit of 4 entries")
+	}
+
 	one, broken := tarOf(t, file("a", "a")), errors.New("the sender gave up")
 	_, err = New(limits).Add(io.MultiReader(bytes.NewReader(one), bytes.NewReader(make([]byte, 2<<20))), Whole, &memory{})
 	wantRefusal(t, err, codes.ResourceExhausted, "longer than")

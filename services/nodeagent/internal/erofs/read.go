@@ -30,7 +30,7 @@ func Open(image io.ReaderAt, limits Limits) (*Tree, error) {
 	if r.err != nil {
 		return nil, fmt.Errorf("reading the image: %w", r.err)
 	}
-	return &Tree{limits: limits, root: root}, nil
+	return &Tree{limits: limits, root: root, taken: r.taken}, nil
 }
 
 // A reader reads only zeros after its first error.
@@ -39,6 +39,7 @@ type reader struct {
 	super    superblock
 	seen     map[uint64]*inode
 	unlisted []*inode
+	taken    Limits
 	err      error
 }
 
@@ -96,6 +97,7 @@ func (r *reader) inode(number uint64) *inode {
 	case unix.S_IFCHR, unix.S_IFBLK:
 		n.device = head.Start
 	}
+	r.taken.TextBytes += len(n.target) + len(n.attributes)
 	return n
 }
 
@@ -135,6 +137,7 @@ func (r *reader) list(dir *inode) {
 			}
 			if name, _, _ = bytes.Cut(name, []byte{0}); string(name) != "." && string(name) != ".." {
 				dir.children[string(name)] = r.inode(little.Uint64(block[i*entrySize:]))
+				r.taken.Entries, r.taken.TextBytes = r.taken.Entries+1, r.taken.TextBytes+len(name)
 			}
 		}
 	}

@@ -48,7 +48,7 @@ type Spool interface {
 // Add reads a tar to the end of its stream, and returns how many entries it had. After an error the
 // tree is of no use.
 func (t *Tree) Add(stream io.Reader, kind Kind, spool Spool) (entries int, err error) {
-	t.taken = Limits{}
+	t.taken.Bytes = 0
 	in := &source{from: stream, left: t.limits.Bytes + int64(t.limits.Entries)*headerRoom}
 	archive, buffer := tar.NewReader(in), make([]byte, chunk.Size)
 	for last := "the start"; ; entries++ {

@@ -35,7 +35,8 @@ var DefaultLimits = Limits{Bytes: 64 << 30, Entries: 1_000_000, TextBytes: 128 <
 type Tree struct {
 	limits Limits
 	root   *inode
-	// taken is what the tar that is being added has used of the limits.
+	// taken has the bytes of the tar that is being added, and the entries and text that the tree has
+	// had since it was empty, which bound its memory. Removing some gives nothing back.
 	taken Limits
 }
 
@@ -69,9 +70,15 @@ func New(limits Limits) *Tree { return &Tree{limits: limits, root: newDirectory(
 
 // MakeDirectory makes a directory and its parents, and reports whether any was missing.
 func (t *Tree) MakeDirectory(path string) (made bool, err error) {
-	t.taken = Limits{}
+	before := t.taken.Entries
 	_, err = t.directory(path, true)
-	return t.taken.Entries > 0, err
+	return t.taken.Entries > before, err
+}
+
+// IsLink reports whether a path ends in a symbolic link.
+func (t *Tree) IsLink(path string) bool {
+	dir, name, err := t.locate(path, false)
+	return err == nil && dir.children[name].is(unix.S_IFLNK)
 }
 
 var errMissing = errors.New("is not in the image")
@@ -115,7 +122,10 @@ func (t *Tree) link(dir *inode, name string, n *inode) error {
 	if len(name) > maxName {
 		return errors.New("has a name of more than 255 bytes")
 	}
+	_, replaces := dir.children[name]
 	// A copy, since the name may be part of a far longer header.
-	dir.children[strings.Clone(name)] = n
+	if dir.children[strings.Clone(name)] = n; replaces {
+		return nil
+	}
 	return t.take(Limits{Entries: 1, TextBytes: len(name)})
 }
