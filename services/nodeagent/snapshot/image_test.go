@@ -7,7 +7,12 @@ import (
 	"sync"
 	"testing"
 
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 func (h *host) addImage(t *testing.T, tenant string, data []byte) *Snapshot {
@@ -51,5 +56,18 @@ func TestImagesShareChunksOnlyWithinATenant(t *testing.T) {
 	}
 	if _, received := b.pull(t, a.addImage(t, "one", longer), a.Peer); received > 2*pageSize {
 		t.Errorf("one more page took %d bytes", received)
+	}
+}
+
+func TestAHostWithLittleRoomTakesSnapshotsButNoImage(t *testing.T) {
+	testenv.NeedRoot(t)
+	a, b, dir := newHost(t, "a"), newHost(t, "b"), t.TempDir()
+	check(t, unix.Mount("small", dir, "tmpfs", 0, "size=2g"))
+	defer unix.Unmount(dir, unix.MNT_DETACH) //nolint:errcheck // It was just mounted.
+	b.reopen(t, dir)
+	b.pull(t, a.take(t, nil, "", pagesOf(1, 0, 1, 1), []byte("state")), a.Peer)
+	_, _, err := b.Pull(t.Context(), Source{Ref: a.addImage(t, "tenant", noise(1, pageSize)).Ref, Holders: []Peer{a.Peer}})
+	if status.Code(err) != codes.ResourceExhausted {
+		t.Errorf("got %v; want it refused", err)
 	}
 }

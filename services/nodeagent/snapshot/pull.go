@@ -250,14 +250,18 @@ func (p *pull) count(from Peer, bytes int) {
 // layOut makes each file as it is in the base, unless an interrupted pull had got that far.
 func (n *Snapshot) layOut(manifest []byte, files []*meshv1.File, image string) (resumed bool, err error) {
 	s := n.store
+	checkRoom := s.CheckRoom
+	if n.IsImage() {
+		checkRoom = s.CheckImageRoom
+	}
 	if old, _ := os.ReadFile(filepath.Join(n.dir, manifestFile)); bytes.Equal(old, manifest) {
-		return true, cmp.Or(s.CheckRoom(0), n.linkImage(image))
+		return true, cmp.Or(checkRoom(0), n.linkImage(image))
 	}
 	need := sizeOf(files)
 	if n.base != nil && !n.base.IsImage() {
 		need += n.base.Size()
 	}
-	if err := s.CheckRoom(need); err != nil {
+	if err := checkRoom(need); err != nil {
 		return false, err
 	}
 	defer func() {

@@ -264,9 +264,13 @@ const Reserve = 512 << 20
 
 // CheckRoom refuses to take space that the host does not have above its Reserve.
 func (s *Store) CheckRoom(bytes int64) error {
+	return s.checkFree(Reserve+bytes, "delete some snapshots or sandboxes, failed persistent ones too")
+}
+
+func (s *Store) checkFree(need int64, advice string) error {
 	free, err := disk.Free(s.options.Dir)
-	if need := Reserve + bytes; err == nil && free < need {
-		return status.Errorf(codes.ResourceExhausted, "the host has %d MiB of disk free and needs %d; delete some snapshots or sandboxes, failed persistent ones too", free>>20, need>>20)
+	if err == nil && free < need {
+		return status.Errorf(codes.ResourceExhausted, "the host has %d MiB of disk free and needs %d; %s", free>>20, need>>20, advice)
 	}
 	return err
 }
