@@ -17,9 +17,9 @@ func main() {
 		log.Fatal("this is a VM's init, and does not run anywhere else")
 	}
 	// When init exits the kernel panics, which ends the VMM, which the nodeagent sees.
-	listener, changes, err := boot.Run()
+	guest, err := boot.Run()
 	if err != nil {
 		log.Fatal(err)
 	}
-	log.Fatal(agent.Serve(listener, boot.WorkloadCgroup, changes))
+	log.Fatal(agent.Serve(guest, boot.WorkloadCgroup))
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"net"
 	"os"
 	"os/signal"
 	"strings"
@@ -18,6 +17,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/trust"
 )
@@ -29,6 +29,7 @@ type server struct {
 	callers   *callers
 	hosts     *os.File
 	changes   *os.File
+	built     bool
 	// random is opened once, since the workload may remove or replace its name.
 	random *os.File
 
@@ -36,9 +37,8 @@ type server struct {
 	trust    *trust.Store
 }
 
-// Serve answers calls until the listener fails. Commands run in cgroups below cgroup. changes is the
-// upper directory of the root filesystem.
-func Serve(listener net.Listener, cgroup string, changes *os.File) error {
+// Serve answers calls until the listener fails. Commands run in cgroups below cgroup.
+func Serve(guest boot.Guest, cgroup string) error {
 	// A workload's "pkill" should not end the machine. Unlike ignoring them, catching these signals
 	// is not inherited by commands.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
@@ -52,8 +52,8 @@ func Serve(listener net.Listener, cgroup string, changes *os.File) error {
 		return err
 	}
 	store, _ := trust.Open("") // A full disk must not keep a guest from starting.
-	known := &callers{Listener: listener}
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), changes: changes, random: random, trust: store})
+	known := &callers{Listener: guest.Listener}
+	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), changes: guest.Changes, built: guest.Built, random: random, trust: store})
 	return s.Serve(known)
 }
 

@@ -22,7 +22,7 @@ func (s *server) Write(stream guestv1.GuestService_WriteServer) error {
 		return err
 	}
 	header := first.GetHeader()
-	who, err := lookupAccount(header.GetUser())
+	who, err := s.lookupAccount(header.GetUser())
 	if err != nil {
 		return err
 	}
@@ -47,7 +47,7 @@ func (s *server) Write(stream guestv1.GuestService_WriteServer) error {
 }
 
 func (s *server) Read(req *guestv1.ReadRequest, stream guestv1.GuestService_ReadServer) error {
-	who, err := lookupAccount(req.GetUser())
+	who, err := s.lookupAccount(req.GetUser())
 	if err != nil {
 		return err
 	}

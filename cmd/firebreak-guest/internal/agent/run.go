@@ -110,7 +110,7 @@ func (e *execError) code() int32 {
 }
 
 func (s *server) start(start *guestv1.Start) (*program, error) {
-	who, err := lookupAccount(start.GetUser())
+	who, err := s.lookupAccount(start.GetUser())
 	if err != nil {
 		return nil, err
 	}

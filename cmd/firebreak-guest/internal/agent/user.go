@@ -27,13 +27,16 @@ func parseID(text string) (uint32, bool) {
 }
 
 // lookupAccount reads USER[:GROUP]. A number need not be in the image's files.
-func lookupAccount(spec string) (account, error) {
+func (s *server) lookupAccount(spec string) (account, error) {
 	if spec == "" {
 		return account{name: "root", home: "/root"}, nil
 	}
 	name, group, hasGroup := strings.Cut(spec, ":")
 	uid, numeric := parseID(name)
 	a := account{Credential: syscall.Credential{Uid: uid, Gid: uid}, name: name, home: "/"}
+	if s.built { // As in a container. Images that run as any user give their files to this group.
+		a.Gid = 0
+	}
 
 	lookup := user.Lookup
 	if numeric {

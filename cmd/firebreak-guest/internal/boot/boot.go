@@ -25,25 +25,37 @@ const PrivateDir = "/run/firebreak"
 // have taken the rest.
 const agentReserve = 48 << 20
 
-// Run prepares the guest. It returns the agent's listener, and the directory that has all that differs
-// from the image, which no path then leads to.
-func Run() (listener net.Listener, changes *os.File, err error) {
+// A Guest is a machine that is ready for its agent.
+type Guest struct {
+	Listener net.Listener
+	// Changes is the directory that has all that differs from the image. No path leads to it.
+	Changes *os.File
+	// Built says that the image is a tenant's, whose programs expect what a container has.
+	Built bool
+}
+
+// Run prepares the guest.
+func Run() (g Guest, err error) {
 	for _, step := range []struct {
 		name string
 		run  func() error
 	}{
 		{"loading drivers", loadModules},
-		{"mounting the root filesystem", func() (err error) { changes, err = switchRoot(); return err }},
-		{"mounting system filesystems", mountSystem},
-		{"setting limits", setLimits},
+		{"mounting the root filesystem", func() (err error) { g.Changes, err = switchRoot(); return err }},
+		{"mounting system filesystems", func() error {
+			_, absent := os.Stat(PrivateDir) // Only a built image has it.
+			g.Built = absent == nil
+			return mountSystem(g.Built)
+		}},
+		{"setting limits", func() error { return setLimits(g.Built) }},
 		{"configuring " + guestnet.DataLink, configureDataLink},
 	} {
 		if err := step.run(); err != nil {
-			return nil, nil, fmt.Errorf("%s: %w", step.name, err)
+			return Guest{}, fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
-	listener, err = listenOnControlLink()
-	return listener, changes, err
+	g.Listener, err = listenOnControlLink()
+	return g, err
 }
 
 func loadModules() error {
@@ -123,10 +135,9 @@ func switchRoot() (changes *os.File, err error) {
 	return changes, errors.Join(err, unix.Chdir("/new"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), unix.Chdir("/"))
 }
 
-func mountSystem() error {
+func mountSystem(built bool) error {
 	const plain = unix.MS_NOSUID | unix.MS_NODEV
-	// Only a built image has this directory. Its programs expect what it has in /run.
-	if _, absent := os.Stat(PrivateDir); absent != nil {
+	if !built { // A container keeps what its image has in /run.
 		if err := mountAll(mount{"run", "/run", "tmpfs", plain, "mode=755,size=32m"}); err != nil {
 			return err
 		}
@@ -154,7 +165,14 @@ func mountSystem() error {
 	)
 }
 
-func setLimits() error {
+func setLimits(built bool) error {
+	if built {
+		// Any user may listen on any port, as in a container. And the kernel must not run the image's
+		// modprobe, which could be during a bake.
+		if err := thread.Sysctl("net/ipv4/ip_unprivileged_port_start", "0", "kernel/modprobe", "\n"); err != nil {
+			return err
+		}
+	}
 	var info unix.Sysinfo_t
 	if err := unix.Sysinfo(&info); err != nil {
 		return err
