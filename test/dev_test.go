@@ -155,6 +155,8 @@ func TestAGuestCannotFillItsHostsDisk(t *testing.T) {
 	defer syscall.Unmount(w.dir, syscall.MNT_DETACH) //nolint:errcheck // It was just mounted.
 	check(t, w.start())
 	neighbour, g := w.guest(t), w.guest(t)
+	_, _, err := w.tryBuild(t, &firebreakv1.BuildTemplateHeader{}, tarOf(fileEntry("a", "a")))
+	wantCode(t, err, codes.ResourceExhausted, "images leave 4 GiB to sandboxes")
 	// Something else has taken all but 100 MiB above the reserve.
 	var stat syscall.Statfs_t
 	other, err := os.Create(w.dir + "/other")

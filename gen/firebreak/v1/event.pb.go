@@ -1246,8 +1246,10 @@ type SandboxDetail struct {
 	// The sandboxes that it descends from, oldest first.
 	Lineage []string `protobuf:"bytes,6,rep,name=lineage,proto3" json:"lineage,omitempty"`
 	// It was booted from the snapshot's disk, without its memory.
-	Cold          bool   `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
-	Identity      string `protobuf:"bytes,8,opt,name=identity,proto3" json:"identity,omitempty"`
+	Cold     bool   `protobuf:"varint,7,opt,name=cold,proto3" json:"cold,omitempty"`
+	Identity string `protobuf:"bytes,8,opt,name=identity,proto3" json:"identity,omitempty"`
+	// The template's image, as in Template. A name can be given to another image; this cannot.
+	Image         string `protobuf:"bytes,9,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1334,6 +1336,13 @@ func (x *SandboxDetail) GetCold() bool {
 func (x *SandboxDetail) GetIdentity() string {
 	if x != nil {
 		return x.Identity
+	}
+	return ""
+}
+
+func (x *SandboxDetail) GetImage() string {
+	if x != nil {
+		return x.Image
 	}
 	return ""
 }
@@ -1824,7 +1833,7 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\tdirectory\x18\x03 \x01(\bR\tdirectory\x12\x12\n" +
 	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x16\n" +
 	"\x06sha256\x18\x05 \x01(\tR\x06sha256\x12\x12\n" +
-	"\x04name\x18\x06 \x01(\tR\x04name\"\xdb\x01\n" +
+	"\x04name\x18\x06 \x01(\tR\x04name\"\xf1\x01\n" +
 	"\rSandboxDetail\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x1c\n" +
@@ -1833,7 +1842,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12\x18\n" +
 	"\alineage\x18\x06 \x03(\tR\alineage\x12\x12\n" +
 	"\x04cold\x18\a \x01(\bR\x04cold\x12\x1a\n" +
-	"\bidentity\x18\b \x01(\tR\bidentity\"\xcd\x01\n" +
+	"\bidentity\x18\b \x01(\tR\bidentity\x12\x14\n" +
+	"\x05image\x18\t \x01(\tR\x05image\"\xcd\x01\n" +
 	"\x0eSnapshotDetail\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +

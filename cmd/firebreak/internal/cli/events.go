@@ -61,7 +61,7 @@ func eventLine(e *firebreakv1.Event) string {
 		vm := detail.Vm
 		parts = []string{
 			labelled("from", cmp.Or(vm.GetSnapshot(), vm.GetTemplate())), labelled("on", vm.GetNode()), vm.GetDriver(), vm.GetIsolation(),
-			labelled("lineage", strings.Join(vm.GetLineage(), " > ")), labelled("as", vm.GetIdentity()),
+			labelled("lineage", strings.Join(vm.GetLineage(), " > ")), labelled("as", vm.GetIdentity()), labelled("image", fmt.Sprintf("%.12s", vm.GetImage())),
 		}
 	case *firebreakv1.Event_Snapshot:
 		parts = []string{detail.Snapshot.GetId(), detail.Snapshot.GetName(), labelled("on", detail.Snapshot.GetNode())}

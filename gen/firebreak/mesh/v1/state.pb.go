@@ -1594,7 +1594,9 @@ type ImageRecord struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Snapshot *SnapshotRef           `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// The hosts that have it, the latest first.
-	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Nodes []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// In bytes.
+	Size          uint64 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1641,6 +1643,13 @@ func (x *ImageRecord) GetNodes() []string {
 		return x.Nodes
 	}
 	return nil
+}
+
+func (x *ImageRecord) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
 }
 
 // ExitRecord is a nodeagent's report that a VM ended without being asked to.
@@ -2330,10 +2339,11 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\n" +
 	"BakeRecord\x12:\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +
-	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"_\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"s\n" +
 	"\vImageRecord\x12:\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +
-	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"\xc2\x01\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\"\xc2\x01\n" +
 	"\n" +
 	"ExitRecord\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +

@@ -5,7 +5,6 @@ package build
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"io"
 	"os"
 	"sync"
@@ -61,7 +60,7 @@ func (s *Server) BuildImage(stream meshv1.ImageService_BuildImageServer) error {
 	if b.order == nil || b.tenant == "" {
 		return status.Error(codes.InvalidArgument, "the first message must be a tenant's order")
 	}
-	leave, err := s.queue.enter(ctx, b.tenant, func() { b.step("waiting for other builds") })
+	leave, err := s.queue.enter(ctx, b.tenant, func() { b.step(ctx, "waiting for other builds") })
 	if err != nil {
 		return err
 	}
@@ -87,7 +86,10 @@ func (s *Server) BuildImage(stream meshv1.ImageService_BuildImageServer) error {
 	if err := b.bake(ctx, built.GetSnapshot().GetId()); err != nil {
 		return err
 	}
-	if err := stream.Send(&meshv1.BuildImageResponse{Item: &meshv1.BuildImageResponse_Image{Image: built}}); err != nil {
+	if err := b.recordImage(ctx, built.GetSha256()); err != nil {
+		return err
+	}
+	if err := b.send(ctx, &meshv1.BuildImageResponse{Item: &meshv1.BuildImageResponse_Image{Image: built}}); err != nil {
 		return err
 	}
 	<-ctx.Done() // The scheduler hangs up once the image has its record.
@@ -106,6 +108,8 @@ type build struct {
 	// files have the contents of the tree's.
 	files  []*os.File
 	baking sync.WaitGroup
+	// vm is the id of the one that ran its commands.
+	vm string
 }
 
 func (b *build) close() {
@@ -114,13 +118,39 @@ func (b *build) close() {
 	}
 }
 
-func (b *build) report(progress *firebreakv1.BuildTemplateResponse) error {
-	return b.stream.Send(&meshv1.BuildImageResponse{Item: &meshv1.BuildImageResponse_Progress{Progress: progress}})
+// within stops waiting for a use of the stream once ctx ends, so that a client which neither sends nor
+// reads cannot keep its turn. That use then ends with the call, and no other may follow it.
+func within[T any](ctx context.Context, use func() (T, error)) (none T, _ error) {
+	if err := context.Cause(ctx); err != nil {
+		return none, err
+	}
+	var result T
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		result, err = use()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return result, err
+	case <-ctx.Done():
+		return none, context.Cause(ctx)
+	}
+}
+
+func (b *build) send(ctx context.Context, reply *meshv1.BuildImageResponse) error {
+	_, err := within(ctx, func() (struct{}, error) { return struct{}{}, b.stream.Send(reply) })
+	return err
+}
+
+func (b *build) report(ctx context.Context, progress *firebreakv1.BuildTemplateResponse) error {
+	return b.send(ctx, &meshv1.BuildImageResponse{Item: &meshv1.BuildImageResponse_Progress{Progress: progress}})
 }
 
 // step needs no error: a call that has broken also ends its context.
-func (b *build) step(format string, args ...any) {
-	_ = b.report(&firebreakv1.BuildTemplateResponse{Item: &firebreakv1.BuildTemplateResponse_Step{Step: fmt.Sprintf(format, args...)}})
+func (b *build) step(ctx context.Context, text string) {
+	_ = b.report(ctx, &firebreakv1.BuildTemplateResponse{Item: &firebreakv1.BuildTemplateResponse_Step{Step: text}})
 }
 
 // makeImage returns the image, held, or nil if that is the host's own.
@@ -137,8 +167,8 @@ func (b *build) makeImage(ctx context.Context) (*snapshot.Snapshot, error) {
 		}
 		kind = erofs.Layer
 	}
-	b.step("reading the files")
-	entries, err := b.add(ctx, kind, chunk.NewReader(b.receive))
+	b.step(ctx, "reading the files")
+	entries, err := b.add(ctx, kind, chunk.NewReader(func() ([]byte, error) { return b.receive(ctx) }))
 	if err != nil {
 		return nil, err
 	}
@@ -156,7 +186,7 @@ func (b *build) makeImage(ctx context.Context) (*snapshot.Snapshot, error) {
 	default:
 		return b.host.Snapshots.Hold(from.ID()), nil
 	}
-	if _, err := b.makeDirectories(template.MountPoints...); err != nil {
+	if err := b.makeMountPoints(); err != nil {
 		return nil, err
 	}
 	if len(steps) > 0 {
@@ -164,11 +194,14 @@ func (b *build) makeImage(ctx context.Context) (*snapshot.Snapshot, error) {
 			return nil, err
 		}
 		// The commands may have removed any of them.
-		if _, err := b.makeDirectories(append([]string{b.order.GetTemplate().GetConfig().GetDirectory()}, template.MountPoints...)...); err != nil {
+		if _, err := b.makeDirectories(b.order.GetTemplate().GetConfig().GetDirectory()); err != nil {
+			return nil, err
+		}
+		if err := b.makeMountPoints(); err != nil {
 			return nil, err
 		}
 	}
-	b.step("writing the image")
+	b.step(ctx, "writing the image")
 	return b.host.Snapshots.AddImage(ctx, b.tenant, func(w io.Writer) error { return b.write(ctx, w) })
 }
 
@@ -188,8 +221,8 @@ func (b *build) open(from *snapshot.Snapshot) error {
 }
 
 // receive returns the next piece of the tar. Only the scheduler's word makes that whole.
-func (b *build) receive() ([]byte, error) {
-	next, err := b.stream.Recv()
+func (b *build) receive(ctx context.Context) ([]byte, error) {
+	next, err := within(ctx, b.stream.Recv)
 	switch {
 	case err != nil:
 		return nil, status.Error(codes.Canceled, "the tar was abandoned")
@@ -205,7 +238,14 @@ func (b *build) add(ctx context.Context, kind erofs.Kind, tar io.Reader) (entrie
 		return 0, err
 	}
 	b.files = append(b.files, file)
-	return b.tree.Add(tar, kind, struct {
+	// One piece of a tar can hold many entries, each slow to place.
+	timed := readerFunc(func(p []byte) (int, error) {
+		if err := context.Cause(ctx); err != nil {
+			return 0, err
+		}
+		return tar.Read(p)
+	})
+	return b.tree.Add(timed, kind, struct {
 		io.Writer
 		io.ReaderAt
 	}{b.guard(ctx, file), file})
@@ -222,10 +262,25 @@ func (b *build) makeDirectories(paths ...string) (some bool, err error) {
 	return some, nil
 }
 
+// makeMountPoints refuses a link in the place of one. With that, an image could make /proc/self/exe a
+// program of its own, which a bake would run.
+func (b *build) makeMountPoints() error {
+	for _, path := range template.MountPoints {
+		if b.tree.IsLink(path) {
+			return status.Errorf(codes.InvalidArgument, "the image needs the directory %q, which is a symbolic link", path)
+		}
+		if _, err := b.makeDirectories(path); err != nil {
+			return err
+		}
+	}
+	_, err := b.makeDirectories("/etc")
+	return err
+}
+
 func (b *build) write(ctx context.Context, to io.Writer) error {
 	layout, err := b.tree.LayOut()
 	if err == nil {
-		err = b.host.Snapshots.CheckRoom(layout.Size)
+		err = b.host.Snapshots.CheckImageRoom(layout.Size)
 	}
 	if err != nil {
 		return err
@@ -233,14 +288,18 @@ func (b *build) write(ctx context.Context, to io.Writer) error {
 	return layout.Write(b.guard(ctx, to))
 }
 
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
+
 type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
 
-// guard fails a write once the build has ended, or rather than take the host's reserve.
+// guard fails a write once the build has ended, or rather than take the space that images must leave.
 func (b *build) guard(ctx context.Context, to io.Writer) io.Writer {
 	return writerFunc(func(p []byte) (int, error) {
-		if err := cmp.Or(context.Cause(ctx), b.host.Snapshots.CheckRoom(int64(len(p)))); err != nil {
+		if err := cmp.Or(context.Cause(ctx), b.host.Snapshots.CheckImageRoom(int64(len(p)))); err != nil {
 			return 0, err
 		}
 		return to.Write(p)
@@ -249,7 +308,7 @@ func (b *build) guard(ctx context.Context, to io.Writer) io.Writer {
 
 // bake proves that the image boots. None of its programs runs.
 func (b *build) bake(ctx context.Context, image string) error {
-	b.step("booting it")
+	b.step(ctx, "booting it")
 	size := machine.SizeOf(b.order.GetTemplate())
 	size.Image = image
 	done := make(chan error, 1)

@@ -1,9 +1,11 @@
 package build
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -16,9 +18,12 @@ const (
 	maxRunning          = 4
 	maxRunningForTenant = 2
 	maxQueuedForTenant  = 32
+	// maxWait is longer than any one turn.
+	maxWait = timeout + time.Hour
 )
 
-// A queue gives builds their turns in order, so that no tenant takes them all. The zero queue is empty.
+// A queue gives each turn to the oldest build of the tenants that have the fewest, so that none takes
+// them all. The zero queue is empty.
 type queue struct {
 	changed wait.Signal
 
@@ -55,9 +60,11 @@ func (q *queue) enter(ctx context.Context, tenant string, waiting func()) (leave
 	if !running() {
 		waiting()
 	}
+	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, status.Errorf(codes.ResourceExhausted, "the build has waited for others on its host for the limit of %s; try again", maxWait))
+	defer cancel()
 	if err := q.changed.Until(ctx, running); err != nil {
 		leave()
-		return nil, err
+		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	return leave, nil
 }
@@ -67,9 +74,11 @@ func (q *queue) change(apply func()) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	apply()
-	for _, p := range q.places {
-		p.running = p.running || (q.count(func(other *place) bool { return other.running }) < maxRunning &&
-			q.count(func(other *place) bool { return other.running && other.tenant == p.tenant }) < maxRunningForTenant)
+	for has := range maxRunningForTenant {
+		for _, p := range q.places {
+			p.running = p.running || (q.count(func(other *place) bool { return other.running }) < maxRunning &&
+				q.count(func(other *place) bool { return other.running && other.tenant == p.tenant }) <= has)
+		}
 	}
 	q.changed.Notify()
 }

@@ -49,11 +49,20 @@ func TestNoTenantTakesEveryTurnOrWaitsWithoutLimit(t *testing.T) {
 		}
 		want(running, "a1 a2 b1 c1 d1 a4")
 
+		start("a5")
+		start("e1") // It is later, but its tenant has no turn.
+		ends["a2"]()
+		synctest.Wait()
+		want(running[6:], "e1")
+
 		for range maxQueuedForTenant - 2 {
 			start("a")
 		}
 		if _, err := q.enter(t.Context(), "a", func() { t.Fatal("it waits") }); status.Code(err) != codes.ResourceExhausted {
 			t.Errorf("one too many: %v", err)
+		}
+		if _, err := q.enter(t.Context(), "f", func() {}); !strings.Contains(status.Convert(err).Message(), "has waited") {
+			t.Errorf("with no turn ever free: %v", err)
 		}
 	})
 }

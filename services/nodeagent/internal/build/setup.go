@@ -56,7 +56,7 @@ func stepsOf(header *firebreakv1.BuildTemplateHeader) (steps []step) {
 
 // setUp runs the steps in a VM that has the tree as its image, and adds what they changed to the tree.
 func (b *build) setUp(ctx context.Context, steps []step) (err error) {
-	b.step("starting a VM")
+	b.step(ctx, "starting a VM")
 	v, err := b.boot(ctx)
 	if err != nil {
 		return err
@@ -64,12 +64,12 @@ func (b *build) setUp(ctx context.Context, steps []step) (err error) {
 	defer func() { err = v.stop(err) }()
 	fault.Point("build.booted")
 	for _, s := range steps {
-		b.step("%s", s.name)
+		b.step(ctx, s.name)
 		if err := b.run(v.ctx, v, s); err != nil {
 			return err
 		}
 	}
-	b.step("collecting the changes")
+	b.step(ctx, "collecting the changes")
 	return b.collect(v.ctx, v)
 }
 
@@ -84,7 +84,7 @@ func (b *build) run(ctx context.Context, v *vm, s step) error {
 		if reply.GetFinished() != nil {
 			return nil
 		}
-		return b.report(&firebreakv1.BuildTemplateResponse{Item: &firebreakv1.BuildTemplateResponse_Output{Output: slices.Concat(reply.GetStdout(), reply.GetStderr())}})
+		return b.report(ctx, &firebreakv1.BuildTemplateResponse{Item: &firebreakv1.BuildTemplateResponse_Output{Output: slices.Concat(reply.GetStdout(), reply.GetStderr())}})
 	})
 	if err != nil {
 		return err

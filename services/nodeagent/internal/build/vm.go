@@ -66,6 +66,7 @@ func (b *build) start(ctx context.Context, v *vm) (err error) {
 			return err
 		}
 	}
+	b.vm = v.id
 	detail := &firebreakv1.Event_Vm{Vm: b.Sandboxes.Describe(b.order.GetTemplate())}
 	if err := v.Commit(ctx, &firebreakv1.Event{Kind: "build.start", Actor: rpc.Actor(ctx), Detail: detail}); err != nil {
 		return err
@@ -81,7 +82,7 @@ func (b *build) start(ctx context.Context, v *vm) (err error) {
 			case <-v.machine.Process().Done():
 				v.Fail("it stopped " + v.machine.Process().LastWords())
 			default:
-				if err := b.host.Snapshots.CheckRoom(0); err != nil {
+				if err := b.host.Snapshots.CheckImageRoom(0); err != nil {
 					v.end(err)
 				}
 			}
@@ -98,6 +99,22 @@ func (b *build) start(ctx context.Context, v *vm) (err error) {
 	limits.OutputBytes = maxOutputBytes
 	v.commands, err = command.NewTable(v, meshv1.NewProxyServiceClient(b.Sandboxes.Proxy), filepath.Join(v.machine.Dir(), "output"), limits)
 	return err
+}
+
+// recordImage tells the evidence which image came of the VM, if it has that VM.
+func (b *build) recordImage(ctx context.Context, digest string) error {
+	engagement := b.order.GetHeader().GetEngagement()
+	if b.vm == "" || engagement == "" {
+		return nil
+	}
+	log, err := b.Sandboxes.Spool.Hold(b.tenant, engagement)
+	if err != nil {
+		return err
+	}
+	defer log.Release()
+	detail := b.Sandboxes.Describe(b.order.GetTemplate())
+	detail.Image = digest
+	return log.Commit(ctx, &firebreakv1.Event{Kind: "build.image", Sandbox: b.vm, Branch: branch, Detail: &firebreakv1.Event_Vm{Vm: detail}})
 }
 
 // stayAttached ends a build whose proxy has gone, rather than let a download fail unnoticed.

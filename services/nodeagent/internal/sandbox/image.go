@@ -12,7 +12,7 @@ import (
 // Describe says, for the evidence, what a VM of a template is on this host.
 func (set *Set) Describe(t *firebreakv1.Template) *firebreakv1.SandboxDetail {
 	info := set.Host.Info()
-	detail := &firebreakv1.SandboxDetail{Template: t.GetName(), Driver: info.Name, Isolation: "kvm", Node: set.Node}
+	detail := &firebreakv1.SandboxDetail{Template: t.GetName(), Image: t.GetImage(), Driver: info.Name, Isolation: "kvm", Node: set.Node}
 	if info.Emulated {
 		detail.Isolation = "emulated"
 	}
