@@ -20,6 +20,7 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -180,6 +181,13 @@ func TestAnImageWithNoShellRunsAsItsConfigurationSays(t *testing.T) {
 	child := w.fork(t, forkOf(g.GetId(), 1))[0]
 	equal(t, "a fork's directory", child.argv("pwd"), "/not/there/yet")
 	equal(t, "requests after a fork", len(s.secure.Requests()), 1)
+
+	contains(t, g.argv("curl", "-sS", "--local-port", "80", "http://"+s.name), "hello from")
+	equal(t, "what the kernel would run for a module", g.argv("cat", "/proc/sys/kernel/modprobe"), "")
+	unlisted, err := w.Exec(t.Context(), g.GetId(), &firebreakv1.CommandSpec{Argv: []string{"id", "-g"}, User: "1001"})
+	check(t, err)
+	equal(t, "the group of a user that the image does not list", string(unlisted.GetStdout()), "0\n")
+	equal(t, "the image in the evidence", g.events("sandbox.create")[0].GetVm().GetImage(), made.GetImage())
 }
 
 func TestWhatSetUpCommandsDoIsInTheImage(t *testing.T) {
@@ -270,6 +278,8 @@ func TestABadBuildIsRefusedAndLeavesNothing(t *testing.T) {
 		{&header{Config: &firebreakv1.ImageConfig{Env: map[string]string{"A=B": ""}}}, one, codes.InvalidArgument, "a variable's name"},
 		{&header{Config: &firebreakv1.ImageConfig{Directory: "/a/b"}}, one, codes.InvalidArgument, `needs the directory "/a/b", which lies under a file`},
 		{&header{}, tarOf(fileEntry("proc", "")), codes.InvalidArgument, `needs the directory "/proc"`},
+		{&header{}, tarOf(linkEntry(tar.TypeSymlink, "proc", "x")), codes.InvalidArgument, `"/proc", which is a symbolic link`},
+		{&header{}, tarOf(linkEntry(tar.TypeSymlink, "run/firebreak", "/x")), codes.InvalidArgument, `"/run/firebreak", which is a symbolic link`},
 		{&header{}, nil, codes.InvalidArgument, "no files"},
 		{&header{}, text("\x1f\x8b" + strings.Repeat("gzip", 200)), codes.InvalidArgument, "whole and uncompressed"},
 		{&header{}, text(whole.String()[:2000]), codes.InvalidArgument, `breaks off in "a"`},
@@ -282,15 +292,36 @@ func TestABadBuildIsRefusedAndLeavesNothing(t *testing.T) {
 	// A fake for scale: records with no images behind them.
 	tenant := w.ok(t, "tenant", "create", uniqueName("hoarder"))
 	member := w.servicesIn(pki.Etcd)[0]
-	etcd, prefix := etcdserverpb.NewKVClient(w.dialService(t, member, credentialsOf(t, member).Client(pki.Etcd))), "/firebreak/images/"+tenant
-	for i := range 256 {
-		_, err := etcd.Put(t.Context(), &etcdserverpb.PutRequest{Key: fmt.Append(nil, prefix, "/", i)})
+	etcd := etcdserverpb.NewKVClient(w.dialService(t, member, credentialsOf(t, member).Client(pki.Etcd)))
+	hoarder := w.as(t, w.token(t, tenant, "admin"), "")
+	large, err := proto.Marshal(&meshv1.ImageRecord{Size: 4 << 30})
+	check(t, err)
+	for _, hoard := range []struct {
+		table  string
+		count  int
+		record []byte
+		limit  string
+	}{{"images", 256, nil, "256 images"}, {"images", 64, large, "256 GiB"}, {"templates", 1024, nil, "1024 templates"}} {
+		prefix := "/firebreak/" + hoard.table + "/" + tenant
+		for first := 0; first < hoard.count; first += 64 {
+			puts := make([]*etcdserverpb.RequestOp, 64)
+			for i := range puts {
+				puts[i] = &etcdserverpb.RequestOp{Request: &etcdserverpb.RequestOp_RequestPut{
+					RequestPut: &etcdserverpb.PutRequest{Key: fmt.Append(nil, prefix, "/", first+i), Value: hoard.record},
+				}}
+			}
+			_, err := etcd.Txn(t.Context(), &etcdserverpb.TxnRequest{Success: puts})
+			check(t, err)
+		}
+		_, _, err = hoarder.tryBuild(t, &header{}, one)
+		wantCode(t, err, codes.ResourceExhausted, "the limit of "+hoard.limit)
+		if hoard.table == "templates" {
+			_, err = hoarder.Templates.CreateTemplate(t.Context(), &firebreakv1.CreateTemplateRequest{Name: "more"})
+			wantCode(t, err, codes.ResourceExhausted, "the limit of "+hoard.limit)
+		}
+		_, err = etcd.DeleteRange(t.Context(), &etcdserverpb.DeleteRangeRequest{Key: []byte(prefix + "/"), RangeEnd: []byte(prefix + "0")})
 		check(t, err)
 	}
-	_, _, err = w.as(t, w.token(t, tenant, "admin"), "").tryBuild(t, &header{}, one)
-	wantCode(t, err, codes.ResourceExhausted, "the limit of 256 images")
-	_, err = etcd.DeleteRange(t.Context(), &etcdserverpb.DeleteRangeRequest{Key: []byte(prefix + "/"), RangeEnd: []byte(prefix + "0")})
-	check(t, err)
 
 	entitled := func() (hosts int) {
 		for _, proxy := range w.servicesIn(pki.Proxy) {

@@ -67,7 +67,7 @@ func (g guest) printed(want string, argv ...string) {
 	})
 }
 
-// rootlessNginx lays two layers over the lab's nginx, so that it can listen on port 80 only by a file capability.
+// rootlessNginx lays two layers over the lab's nginx, so that it runs as its own user with a file capability.
 func rootlessNginx(t *testing.T) v1.Image {
 	image := labImage(t, "nginx")
 	flat := mutate.Extract(image)
@@ -137,6 +137,7 @@ func TestARegistryALayoutAndAnArchiveGiveOneWorkingTemplate(t *testing.T) {
 
 	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Template: made[0].GetName()})
 	g.printed("hello from nginx in /srv", "wget", "-qO-", "http://127.0.0.1/")
+	contains(t, g.argv("sh", "-c", "grep -h CapEff /proc/[0-9]*/status"), "CapEff:\t0000000000000400")
 	equal(t, "what whiteouts left", g.argv("sh", "-c", "echo * /etc/nginx/conf.d/*"), "index.html old.html /etc/nginx/conf.d/site.conf")
 	equal(t, "owners", g.argv("stat", "-c", "%U %a", "/srv", "/srv/old.html"), "nginx 700\nroot 644")
 }
@@ -223,6 +224,8 @@ func TestEnsureBuildsOnceAndHidesWhatAMountWould(t *testing.T) {
 	first, err := imagebuild.Ensure(t.Context(), w.Client, spec, nil)
 	check(t, err)
 	t.Cleanup(func() { _ = w.deleteTemplate(first.Template.GetName()) })
+	_, err = w.as(t, w.token(t, "default", "agent", "-e", w.engagement(t)), "").GetTemplate(t.Context(), first.Template.GetName())
+	contains(t, fmt.Sprint(err), "no template")
 	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Template: first.Template.GetName()})
 	equal(t, "the directory", g.argv("ls", "/etc/nginx/conf.d"), "given.conf\nmounted.conf")
 

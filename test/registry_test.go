@@ -12,6 +12,8 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/layout"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/firebreak-dev/firebreak/internal/imagebuild"
 	"github.com/firebreak-dev/firebreak/internal/oci"
@@ -63,7 +65,9 @@ func (w *world) registry(t *testing.T, names ...string) (address string) {
 func (w *world) labTemplate(t *testing.T, image string) string {
 	t.Helper()
 	spec := imagebuild.Spec{Image: oci.LayoutPrefix + testenv.Prefix().LabImage(image), MemoryMiB: 256, DiskMiB: 256}
-	built, err := imagebuild.Ensure(t.Context(), w.Client, spec, nil)
-	check(t, err)
-	return built.Template.GetName()
+	// Not by Ensure, whose templates go with their engagements.
+	if _, err := imagebuild.Build(t.Context(), w.Client, "lab-"+image, spec, nil); status.Code(err) != codes.AlreadyExists {
+		check(t, err)
+	}
+	return "lab-" + image
 }

@@ -102,6 +102,7 @@ func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEn
 }
 
 func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
+	var former []*firebreakv1.ReplicaSpec
 	e, err := s.change(ctx, "engagement.update", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
 		_, err := s.Store.Engagements.Update(context.WithoutCancel(ctx), key, func(stored *firebreakv1.Engagement) error {
 			if engagement.Closed(stored) {
@@ -109,6 +110,7 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 			}
 			e.PolicyVersion, e.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime()
 			engagement.AssignAddresses(e, stored)
+			former = stored.GetReplicas()
 			proto.Reset(stored)
 			proto.Merge(stored, e)
 			return nil
@@ -120,6 +122,9 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 	}
 	if err := s.flush(ctx, e.GetName()); err != nil {
 		e.Notices = append(e.Notices, "not every host has confirmed this version; one that cannot reach etcd stalls its traffic by itself")
+	}
+	if err := s.Fleet.FreeTemplates(ctx, e.GetTenant(), former); err != nil {
+		e.Notices = append(e.Notices, "the templates that its replicas had before may be left over; see `firebreak template list`")
 	}
 	return &firebreakv1.UpdateEngagementResponse{Engagement: e}, nil
 }

@@ -24,7 +24,11 @@ func (s *Server) template(ctx context.Context, name string) (*firebreakv1.Templa
 	if name == "" || name == template.BaseName {
 		return template.Base(), nil
 	}
-	return s.Store.Templates.Get(ctx, state.Key{auth.From(ctx).Tenant, name})
+	caller := auth.From(ctx)
+	if !caller.SeesTemplate(name) {
+		return nil, s.Store.Templates.NotFound(name)
+	}
+	return s.Store.Templates.Get(ctx, state.Key{caller.Tenant, name})
 }
 
 func (s *Server) CreateTemplate(ctx context.Context, req *firebreakv1.CreateTemplateRequest) (*firebreakv1.CreateTemplateResponse, error) {
@@ -113,7 +117,10 @@ func (s *Server) GetTemplate(ctx context.Context, req *firebreakv1.GetTemplateRe
 }
 
 func (s *Server) ListTemplates(ctx context.Context, req *firebreakv1.ListTemplatesRequest) (*firebreakv1.ListTemplatesResponse, error) {
-	list, next, err := page(ctx, s.Store.Templates, state.Key{auth.From(ctx).Tenant}, req, nil)
+	caller := auth.From(ctx)
+	list, next, err := page(ctx, s.Store.Templates, state.Key{caller.Tenant}, req, func(t *firebreakv1.Template) bool {
+		return caller.SeesTemplate(t.GetName())
+	})
 	if req.GetPageToken() == "" {
 		list = append([]*firebreakv1.Template{template.Base()}, list...)
 	}

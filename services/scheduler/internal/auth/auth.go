@@ -13,6 +13,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/internal/token"
 )
 
@@ -36,6 +37,11 @@ func (c Caller) IsPlatform() bool { return c.Token.GetRole() == firebreakv1.Role
 // Sees reports whether an engagement in the caller's tenant exists, as far as the caller may know.
 func (c Caller) Sees(engagement string) bool {
 	return c.Token.GetRole() != firebreakv1.Role_ROLE_AGENT || c.Token.GetEngagement() == engagement
+}
+
+// SeesTemplate is Sees for a template.
+func (c Caller) SeesTemplate(name string) bool {
+	return c.Token.GetRole() != firebreakv1.Role_ROLE_AGENT || !template.IsForReplicas(name)
 }
 
 // Onward marks the mesh calls made with the result as made for the caller.

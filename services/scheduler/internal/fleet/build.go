@@ -66,7 +66,8 @@ func (f *Fleet) Build(ctx context.Context, b Build) error {
 }
 
 func (f *Fleet) planBuild(ctx context.Context, b Build) (order *meshv1.BuildOrder, node string, err error) {
-	if err := f.checkImageCount(ctx, b.Tenant, b.Header.GetReplace()); err != nil { // Now too, to spare the wait.
+	// Now too, to spare the wait.
+	if err := cmp.Or(f.checkImages(ctx, b.Tenant, 1, b.Header.GetReplace()), f.checkTemplateCount(ctx, b.Tenant, b.Header.GetName())); err != nil {
 		return nil, "", err
 	}
 	order = &meshv1.BuildOrder{Header: b.Header, Template: b.Template}
@@ -171,7 +172,7 @@ func (f *Fleet) buildOn(ctx context.Context, node string, order *meshv1.BuildOrd
 		b.Template.Image, b.Template.ImageSize = built.GetSha256(), built.GetSize()
 	}
 	return built, f.Store.Transact(ctx, func(tx *state.Tx) error {
-		if err := f.writeTemplate(tx, b.Tenant, b.Template, b.Header.GetReplace()); err != nil || built.GetSnapshot() == nil {
+		if err := f.writeTemplate(ctx, tx, b.Tenant, b.Template, b.Header.GetReplace()); err != nil || built.GetSnapshot() == nil {
 			return err
 		}
 		return f.recordImage(ctx, tx, b.Tenant, node, built, b.Header.GetReplace())
@@ -185,6 +186,9 @@ func upload(next func() ([]byte, error), send func(*meshv1.BuildImageRequest) er
 			end(status.Errorf(codes.DeadlineExceeded, "nothing of the tar came for %s; close the call's side when it is whole", uploadPatience))
 		})
 		data, err := next()
+		for len(data) == 0 && err == nil {
+			data, err = next()
+		}
 		silence.Stop()
 		switch {
 		case errors.Is(err, io.EOF):

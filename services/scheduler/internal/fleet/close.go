@@ -114,6 +114,9 @@ func (f *Fleet) clearUp(ctx context.Context, e *firebreakv1.Engagement, actor st
 	if unfinished != nil {
 		return unfinished
 	}
+	if err := f.FreeTemplates(ctx, tenant, e.GetReplicas()); err != nil {
+		return err
+	}
 	seal := &firebreakv1.Event{Kind: engagement.CloseKind, Actor: actor}
 	flushing, cancel := context.WithTimeout(ctx, closeFlushTimeout)
 	defer cancel()

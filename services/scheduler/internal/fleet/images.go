@@ -11,14 +11,19 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
-// maxImages is how many built images one tenant may have.
-const maxImages = 256
+// These are one tenant's.
+const (
+	maxTemplates  = 1024
+	maxImages     = 256
+	maxImageBytes = 256 << 30
+)
 
 // ErrTemplateExists is the error for a name that is taken.
 func ErrTemplateExists(name string) error {
@@ -33,7 +38,7 @@ func (f *Fleet) AddTemplate(ctx context.Context, tenant string, t *firebreakv1.T
 				return err
 			}
 		}
-		return f.writeTemplate(tx, tenant, t, false)
+		return f.writeTemplate(ctx, tx, tenant, t, false)
 	})
 }
 
@@ -50,16 +55,56 @@ func (f *Fleet) DeleteTemplate(ctx context.Context, key state.Key) error {
 	})
 }
 
-func (f *Fleet) writeTemplate(tx *state.Tx, tenant string, t *firebreakv1.Template, replace bool) error {
+// FreeTemplates deletes those that were built for these replicas, unless an open engagement names them.
+func (f *Fleet) FreeTemplates(ctx context.Context, tenant string, replicas []*firebreakv1.ReplicaSpec) error {
+	unused := map[string]bool{}
+	for _, replica := range replicas {
+		if template.IsForReplicas(replica.GetTemplate()) {
+			unused[replica.GetTemplate()] = true
+		}
+	}
+	if len(unused) == 0 {
+		return nil
+	}
+	for entry, err := range f.Store.Engagements.List(ctx, state.Key{tenant}, "") {
+		if err != nil {
+			return err
+		}
+		if !engagement.Closed(entry.Record) {
+			for _, replica := range entry.Record.GetReplicas() {
+				delete(unused, replica.GetTemplate())
+			}
+		}
+	}
+	for name := range unused {
+		if err := f.DeleteTemplate(ctx, state.Key{tenant, name}); state.IgnoreNotFound(err) != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *Fleet) writeTemplate(ctx context.Context, tx *state.Tx, tenant string, t *firebreakv1.Template, replace bool) error {
 	key := state.Key{tenant, t.GetName()}
 	old, err := f.Store.Templates.Read(tx, key)
 	if err == nil && !replace {
 		return ErrTemplateExists(t.GetName())
 	}
+	if err := f.checkTemplateCount(ctx, tenant, t.GetName()); err != nil {
+		return err
+	}
 	if f.Store.Templates.Write(tx, key, t); err != nil || old.GetImage() == t.GetImage() {
 		return state.IgnoreNotFound(err)
 	}
 	return f.releaseImage(tx, tenant, old)
+}
+
+func (f *Fleet) checkTemplateCount(ctx context.Context, tenant, name string) error {
+	names, err := f.Store.Templates.Names(ctx, state.Key{tenant})
+	if len(names) >= maxTemplates && !names[name] {
+		return status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d templates; remove some with `firebreak template delete`", maxTemplates)
+	}
+	return err
 }
 
 // releaseImage is for a template that is losing its image. The transaction depends on the others
@@ -89,17 +134,27 @@ func (f *Fleet) recordImage(ctx context.Context, tx *state.Tx, tenant, node stri
 	key := state.Key{tenant, built.GetSha256()}
 	record, err := f.Store.Images.Read(tx, key)
 	if state.IsNotFound(err) {
-		err = f.checkImageCount(ctx, tenant, replace)
+		err = f.checkImages(ctx, tenant, built.GetSize(), replace)
 	}
-	f.Store.Images.Write(tx, key, &meshv1.ImageRecord{Snapshot: built.GetSnapshot(), Nodes: state.WithHolder(record.GetNodes(), node)})
+	f.Store.Images.Write(tx, key, &meshv1.ImageRecord{Snapshot: built.GetSnapshot(), Size: built.GetSize(), Nodes: state.WithHolder(record.GetNodes(), node)})
 	return err
 }
 
-// checkImageCount allows one more for a replacement, which as a rule frees one.
-func (f *Fleet) checkImageCount(ctx context.Context, tenant string, replace bool) error {
-	images, err := f.Store.Images.Names(ctx, state.Key{tenant})
-	if len(images) > maxImages || (len(images) == maxImages && !replace) {
+// checkImages refuses one more image of some size. A replacement, which as a rule frees one, is not counted.
+func (f *Fleet) checkImages(ctx context.Context, tenant string, size uint64, replace bool) error {
+	images, err := f.Store.Images.All(ctx, state.Key{tenant})
+	if !replace {
+		images = append(images, &meshv1.ImageRecord{Size: size})
+	}
+	var total uint64
+	for _, image := range images {
+		total += image.GetSize()
+	}
+	switch {
+	case len(images) > maxImages:
 		return status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d images; remove some with `firebreak template delete`", maxImages)
+	case total > maxImageBytes:
+		return status.Errorf(codes.ResourceExhausted, "the tenant's images would take more than the limit of %d GiB; remove some with `firebreak template delete`", maxImageBytes>>30)
 	}
 	return err
 }
