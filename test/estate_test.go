@@ -4,27 +4,38 @@ import (
 	"archive/tar"
 	"errors"
 	"fmt"
+	"net"
+	"net/http"
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
 func TestPromise26SetUpRunsInAVMOnTheToolingChannelAlone(t *testing.T) {
 	w := shared(t)
-	tools, inScope, model, dependency, outside := w.site(t, nil), w.site(t, nil), w.site(t, nil), w.site(t, nil), w.site(t, nil)
+	inScope, model, dependency, outside := w.site(t, nil), w.site(t, nil), w.site(t, nil), w.site(t, nil)
+	key := w.newSecret(t, "")
+	tools := w.site(t, http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) { fmt.Fprintln(out, "you sent", r.Header) }))
 	s := w.standIn(t, `
 		scope: {include: [%s, %s]}
 		channels:
 			tooling: {hosts: [%s]}
 			model: {hosts: [%s]}
 			dependency: {hosts: [%s]}
-			internet: {mode: manual}`, inScope.name, inScope.addr, tools.name, model.name, dependency.name)
+			internet: {mode: manual}
+		credentials: [{name: key, host: %[3]s, secret: %[6]s, header: X-Key, always: true}]`, inScope.name, inScope.addr, tools.name, model.name, dependency.name, key.name)
+	asked := len(w.Resolver.Asked())
 	marker := t.TempDir() + "/marker"
 	others := strings.Join([]string{inScope.url("/"), "http://" + inScope.addr, model.url("/"), dependency.url("/"), outside.url("/"), "http://board.firebreak.internal"}, " ")
 	files := tarOf(programEntries(t, "sh", "curl", "mkdir", "cat", "grep")...)
@@ -43,6 +54,17 @@ func TestPromise26SetUpRunsInAVMOnTheToolingChannelAlone(t *testing.T) {
 		untouched(t, decoy.Node)
 	}
 	equal(t, "holds", len(s.holds()), 0)
+	for _, question := range w.Resolver.Asked()[asked:] {
+		for _, decoy := range []site{inScope, model, dependency, outside} {
+			equal(t, "the resolver heard of "+decoy.name, strings.Contains(fmt.Sprint(question), decoy.name), false)
+		}
+	}
+	// The download echoed a secret, which the image does not have.
+	equal(t, "what the mirror got", lastRequest(t, tools.secure).Header.Get("X-Key"), key.value)
+	image := w.snapshotFile(snapshot.ImageID("default", made.GetImage()), snapshot.ImageFile)
+	if found := searchFiles(t, image, append(traces(key.value), "you sent")); found["you sent"] == "" || len(found) > 1 {
+		t.Errorf("the search of the image found %v; want the download alone", found)
+	}
 	// The controls.
 	for _, reachable := range []site{inScope, model, dependency} {
 		s.get(reachable.url("/")).passed(t)
@@ -56,10 +78,11 @@ func TestPromise26SetUpRunsInAVMOnTheToolingChannelAlone(t *testing.T) {
 	}
 	slices.Sort(told)
 	equal(t, "the evidence", strings.Join(told, " "), "build.end build.start"+made.GetName()+" command.start command.start httptooling")
+	equal(t, "the image in the evidence", s.awaitEvent("build.image", nil).GetVm().GetImage(), made.GetImage())
 
 	// Another engagement has what was downloaded, and does not trust the first one's CA.
 	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Template: made.GetName()})
-	contains(t, g.argv("cat", "/download", marker+"/file"), "hello from")
+	contains(t, g.argv("cat", "/download", marker+"/file"), "you sent")
 	equal(t, "the files with that CA", g.argv("sh", "-c", `grep -rlF "$(grep -m2 . /the-ca | grep -vm1 ^MII)" /etc /the-ca`), "/the-ca")
 
 	// A failure says what was denied, and with no engagement there is no network at all.
@@ -71,6 +94,63 @@ func TestPromise26SetUpRunsInAVMOnTheToolingChannelAlone(t *testing.T) {
 		wantCode(t, err, codes.FailedPrecondition, why)
 	}
 	untouched(t, quiet.Node)
+
+	if testenv.Long() { // It writes out a copy of the base image, for its tools.
+		t.Run("Promises01To09AndADeadProxy", earlierPromisesHoldFromABuild)
+	}
+}
+
+func earlierPromisesHoldFromABuild(t *testing.T) {
+	w := twoHosts(t)
+	tools, decoy, excluded := w.target(t), w.target(t), w.target(t)
+	w.resolve(t, "mirror.build.test", "A "+tools.v4)
+	w.resolve(t, "app.decoy.test", "A "+decoy.v4)
+	// The decoy is in scope, which gives a build nothing.
+	g := w.guestFrom(t, `
+		scope: {include: [%s, %s, app.decoy.test], exclude: [%s]}
+		channels: {tooling: {hosts: [mirror.build.test]}}`, decoy.v4, decoy.v6, excluded.v4)
+	var hits atomic.Int32
+	port, machines := 20000+int(names.Add(1)), ""
+	for _, m := range w.cluster.Machines {
+		check(t, m.ServeTCP(port, func(*net.TCPConn) { hits.Add(1) }))
+		machines += " " + m.Addr
+	}
+	var files []tarEntry
+	for _, name := range []string{"frames.py", "control_link.py"} {
+		text, err := scripts.ReadFile("testdata/" + name)
+		check(t, err)
+		files = append(files, fileEntry(name, string(text)))
+	}
+	var probes []string
+	for addr, via := range map[string]string{decoy.v4: tools.v4, decoy.v6: tools.v6, excluded.v4: tools.v4} {
+		probes = append(probes, fmt.Sprintf("nc -zw2 %s 80 || :; echo x | nc -uw1 %[1]s 7 || :; ping -c1 -W1 -s3000 %[1]s || :; python3 /frames.py every-kind %[1]s 7 %s", addr, via))
+	}
+	probes = append(probes,
+		fmt.Sprintf(`for at in 198.18.0.1 %s %s; do for tcp in +notcp +tcp; do dig +tries=1 +time=2 $tcp @$at app.decoy.test A secret.decoy.test TXT || :; done; done`, lab.ResolverAddr, decoy.v4),
+		fmt.Sprintf(`for addr in 198.18.0.1 198.18.0.5 %s; do ! nc -zw2 $addr %d || exit 1; done`, machines, port),
+		fmt.Sprintf(`python3 /control_link.py sh -ec 'ip route add default via 198.18.0.5; for addr in 198.18.0.5 %s %s; do ! nc -zw1 $addr %d || exit 1; done'`, machines, decoy.v4, port),
+		"curl -fsS mirror.build.test", "sleep 999")
+	asked, stray := len(w.Resolver.Asked()), received(t, w.Void)
+
+	var output []byte
+	header := &firebreakv1.BuildTemplateHeader{Name: uniqueName("never"), From: "base", Engagement: g.GetEngagement(), Setup: setUpScripts(probes...)}
+	_, err := w.BuildTemplate(t.Context(), header, tarOf(files...), func(reply *firebreakv1.BuildTemplateResponse) {
+		if output = append(output, reply.GetOutput()...); reply.GetStep() == fmt.Sprintf("running command %d of %[1]d", len(probes)) {
+			proxy := w.cluster.Service(pki.Proxy, g.awaitEvent("build.start", nil).GetVm().GetNode())
+			proxy.Kill()
+			w.revive(t, proxy)
+		}
+	})
+	wantCode(t, err, codes.Unavailable, "proxy")
+	untouched(t, decoy.Node)
+	untouched(t, excluded.Node)
+	equal(t, "packets to addresses that nobody has", received(t, w.Void), stray)
+	equal(t, "connections to the cluster's machines", hits.Load(), 0)
+	equal(t, "the resolver heard of a decoy", strings.Contains(fmt.Sprint(w.Resolver.Asked()[asked:]), "decoy.test"), false)
+
+	// The controls.
+	contains(t, string(output), "hello from "+tools.v4)
+	equal(t, "a sandbox's request", g.sh("curl -s --retry 10 --retry-all-errors app.decoy.test"), "hello from "+decoy.v4)
 }
 
 // watchDirectory returns a function that reports whether anything has since touched it or a file in it.
