@@ -25,6 +25,8 @@ func TestTheRealInteractshClientWorksInAGuest(t *testing.T) {
 	set := w.declareReplicas(t, oneReplica)
 	g := set.sandbox()
 	w.ok(t, "sandbox", "cp", filepath.Join(string(testenv.Prefix()), "build", "interactsh-client"), g.GetId()+":/usr/local/bin/interactsh-client")
+	// The client has public resolvers built in. With no route to them, and no resolver at all, it needs /etc/hosts.
+	g.sh("ip route del default; ip -6 route del default; ip route add %s via %s; : >/etc/resolv.conf", guestnet.Virtual, guestnet.Gateway4)
 	// -duc keeps it from asking its makers for a newer version.
 	payload := g.sh(`INTERACTSH_TLS_VERIFY=true interactsh-client -duc -nf -server %s -pi 1 -json -o /found -ps -psf /payload >/log 2>&1 &
 		until [ -s /payload ]; do kill -0 $! || { cat /log; exit 1; }; sleep 0.2; done; cat /payload`, guestnet.ListenerName)

@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/archive"
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
 )
 
 func (s *server) Freeze(context.Context, *guestv1.FreezeRequest) (*guestv1.FreezeResponse, error) {
@@ -77,6 +78,9 @@ func openHosts() *os.File {
 	old, _ := os.ReadFile(path)
 	if !bytes.Contains(old, []byte("localhost")) { // A container's image leaves that to its runtime.
 		old = append([]byte("127.0.0.1\tlocalhost\n::1\tlocalhost\n"), old...)
+	}
+	if !bytes.Contains(old, []byte(guestnet.ListenerName)) { // Some tools ask public resolvers for what is not here.
+		old = append(fmt.Appendf(nil, "%s\t%s\n%s\t%s\n", guestnet.Board, guestnet.BoardName, guestnet.Listener, guestnet.ListenerName), old...)
 	}
 	hosts := fmt.Sprintf(ownLine, "sandbox")
 	for line := range strings.Lines(string(old)) {
