@@ -14,6 +14,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -166,6 +168,10 @@ func commit(ctx context.Context, client *clientv3.Client, conditions []clientv3.
 		reply, err := client.Txn(clientv3.WithRequireLeader(bounded)).If(conditions...).Then(changes...).Commit()
 		if err == nil {
 			return reply.Succeeded, nil
+		}
+		// gRPC refuses what is larger still before etcd sees it.
+		if errors.Is(err, rpctypes.ErrRequestTooLarge) || status.Code(err) == codes.ResourceExhausted {
+			return false, status.Error(codes.ResourceExhausted, "the records are larger than the 1.5 MiB that etcd takes at once")
 		}
 		if !errors.Is(err, rpctypes.ErrNoLeader) || !wait.Sleep(bounded, 20*time.Millisecond) {
 			return false, unavailable(ctx, err)
