@@ -36,14 +36,15 @@ func (c *Client) GetReplica(ctx context.Context, engagement, branch, name string
 }
 
 // AwaitReplicas returns a branch's replicas once all are ready. It gives up on one that has failed, is
-// lost or is frozen. With any error it returns them as they last were.
+// lost or is frozen, and fails if there is no initial snapshot to reset them to. With any error it returns
+// them as they last were.
 func (c *Client) AwaitReplicas(ctx context.Context, engagement, branch string) (replicas []*firebreakv1.Replica, err error) {
 	for pause := 20 * time.Millisecond; ; pause = min(pause+pause/4, 250*time.Millisecond) {
-		now, err := c.ListReplicas(ctx, engagement, branch)
+		list, err := c.Replicas.ListReplicas(ctx, &firebreakv1.ListReplicasRequest{Engagement: engagement, Branch: branch})
 		if err != nil {
 			return replicas, err
 		}
-		waiting := false
+		now, waiting := list.GetReplicas(), false
 		for _, r := range now {
 			switch r.GetState() {
 			case firebreakv1.ReplicaState_REPLICA_STATE_READY, firebreakv1.ReplicaState_REPLICA_STATE_DONE:
@@ -54,7 +55,10 @@ func (c *Client) AwaitReplicas(ctx context.Context, engagement, branch string) (
 			}
 		}
 		if replicas = now; !waiting {
-			return replicas, nil
+			if why := list.GetInitialFailure(); why != "" {
+				err = status.Errorf(codes.FailedPrecondition, "the replicas are ready, but have no initial snapshot: %s; an admin's `firebreak replica reset --fresh` tries again", why)
+			}
+			return replicas, err
 		}
 		if !wait.Sleep(ctx, pause) {
 			return replicas, status.FromContextError(ctx.Err()).Err()

@@ -74,7 +74,7 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	built := newImages(mesh.Store, host, others)
 	shared := &templates{store: mesh.Store, host: host, peers: others, images: built}
 	sandboxes := sandbox.NewSet(sandbox.Options{
-		Node: node.GetName(), Host: host, Spool: mesh.Spool, Branches: mesh.Store.Branches, Proxy: proxy, ProxySocket: config.ProxySocket,
+		Node: node.GetName(), Host: host, Spool: mesh.Spool, Store: mesh.Store, Proxy: proxy, ProxySocket: config.ProxySocket,
 		LostAfter: config.LostAfter, AssumeEmulationAllowed: config.AssumeEmulationAllowed, Template: shared.get, Report: member.report,
 	})
 	letGo := sandboxes.Leave

@@ -471,10 +471,12 @@ func (x *ListReplicasRequest) GetBranch() string {
 }
 
 type ListReplicasResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Replicas      []*Replica             `protobuf:"bytes,1,rep,name=replicas,proto3" json:"replicas,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Replicas []*Replica             `protobuf:"bytes,1,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	// For "main": why the snapshot "initial" could not be taken, once it is no longer being tried.
+	InitialFailure string `protobuf:"bytes,2,opt,name=initial_failure,json=initialFailure,proto3" json:"initial_failure,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ListReplicasResponse) Reset() {
@@ -512,6 +514,13 @@ func (x *ListReplicasResponse) GetReplicas() []*Replica {
 		return x.Replicas
 	}
 	return nil
+}
+
+func (x *ListReplicasResponse) GetInitialFailure() string {
+	if x != nil {
+		return x.InitialFailure
+	}
+	return ""
 }
 
 type StreamReplicaLogRequest struct {
@@ -954,7 +963,8 @@ type ResetReplicasRequest struct {
 	Snapshot string `protobuf:"bytes,3,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Boot the snapshot's disks, and start their commands again. It does not wait for them to be ready.
 	Cold bool `protobuf:"varint,4,opt,name=cold,proto3" json:"cold,omitempty"`
-	// Start from their templates, seeds and all. It does not wait for them to be ready.
+	// Start from their templates, seeds and all. It does not wait for them to be ready. In "main", and
+	// unless an agent asks, it also has "initial" taken again.
 	Fresh bool `protobuf:"varint,5,opt,name=fresh,proto3" json:"fresh,omitempty"`
 	// For 24 hours, the same request with the same id resets nothing a second time.
 	RequestId     string `protobuf:"bytes,6,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
@@ -1328,9 +1338,10 @@ const file_firebreak_v1_replica_proto_rawDesc = "" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
 	"engagement\x12F\n" +
-	"\x06branch\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x06branch\"I\n" +
+	"\x06branch\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x06branch\"r\n" +
 	"\x14ListReplicasResponse\x121\n" +
-	"\breplicas\x18\x01 \x03(\v2\x15.firebreak.v1.ReplicaR\breplicas\"\xec\x01\n" +
+	"\breplicas\x18\x01 \x03(\v2\x15.firebreak.v1.ReplicaR\breplicas\x12'\n" +
+	"\x0finitial_failure\x18\x02 \x01(\tR\x0einitialFailure\"\xec\x01\n" +
 	"\x17StreamReplicaLogRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +

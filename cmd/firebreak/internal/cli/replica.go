@@ -32,11 +32,14 @@ var replicaPath = regexp.MustCompile(`(?s)^([A-Za-z0-9_][A-Za-z0-9_.-]*):(.*)$`)
 func (a *app) replica() *cobra.Command {
 	s := &replicaSet{app: a}
 	all := a.call("list -e NAME", "List a branch's replicas, and what each is waiting for", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		replicas, err := client.ListReplicas(ctx, s.engagement, s.branch)
+		reply, err := client.Replicas.ListReplicas(ctx, &firebreakv1.ListReplicasRequest{Engagement: s.engagement, Branch: s.branch})
 		if err != nil {
 			return err
 		}
-		return s.list(replicas)
+		if why := reply.GetInitialFailure(); why != "" {
+			defer s.tell("there is no initial snapshot: %s", why)
+		}
+		return s.list(reply.GetReplicas())
 	})
 	cp := a.cp("REPLICA", replicaPath, s.find)
 	cp.Example = "  firebreak replica cp -e shop-q1 rows.sql db.replica.test:/tmp"

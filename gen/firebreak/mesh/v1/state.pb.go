@@ -1366,7 +1366,11 @@ type Restore struct {
 	Actor   string   `protobuf:"bytes,7,opt,name=actor,proto3" json:"actor,omitempty"`
 	Request []string `protobuf:"bytes,8,rep,name=request,proto3" json:"request,omitempty"`
 	// It is a fork's, and gives the branch its first replicas.
-	Birth         bool `protobuf:"varint,9,opt,name=birth,proto3" json:"birth,omitempty"`
+	Birth bool `protobuf:"varint,9,opt,name=birth,proto3" json:"birth,omitempty"`
+	// The set was taken of this same branch.
+	OwnSet bool `protobuf:"varint,10,opt,name=own_set,json=ownSet,proto3" json:"own_set,omitempty"`
+	// The snapshot "initial" is to be taken again once they are ready.
+	RenewsInitial bool `protobuf:"varint,11,opt,name=renews_initial,json=renewsInitial,proto3" json:"renews_initial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1464,6 +1468,20 @@ func (x *Restore) GetBirth() bool {
 	return false
 }
 
+func (x *Restore) GetOwnSet() bool {
+	if x != nil {
+		return x.OwnSet
+	}
+	return false
+}
+
+func (x *Restore) GetRenewsInitial() bool {
+	if x != nil {
+		return x.RenewsInitial
+	}
+	return false
+}
+
 // ReplicaPlan is what a host needs to run a replica. It is stored in a VMRecord.
 type ReplicaPlan struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1471,8 +1489,10 @@ type ReplicaPlan struct {
 	// It must not run while it is part of a Restore.
 	Gated bool `protobuf:"varint,2,opt,name=gated,proto3" json:"gated,omitempty"`
 	// The VM whose log it goes on with, if that is on the same host.
-	Predecessor   string `protobuf:"bytes,3,opt,name=predecessor,proto3" json:"predecessor,omitempty"`
-	Cause         string `protobuf:"bytes,4,opt,name=cause,proto3" json:"cause,omitempty"`
+	Predecessor string `protobuf:"bytes,3,opt,name=predecessor,proto3" json:"predecessor,omitempty"`
+	Cause       string `protobuf:"bytes,4,opt,name=cause,proto3" json:"cause,omitempty"`
+	// Its snapshot is of the same branch, so it keeps the boot id and machine id that are in it.
+	KeepsIdentity bool `protobuf:"varint,5,opt,name=keeps_identity,json=keepsIdentity,proto3" json:"keeps_identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1533,6 +1553,13 @@ func (x *ReplicaPlan) GetCause() string {
 		return x.Cause
 	}
 	return ""
+}
+
+func (x *ReplicaPlan) GetKeepsIdentity() bool {
+	if x != nil {
+		return x.KeepsIdentity
+	}
+	return false
 }
 
 // BakeRecord names the snapshot that all compatible hosts use for one size of template.
@@ -2317,7 +2344,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"changeTime\x12\x16\n" +
 	"\x06seeded\x18\a \x01(\rR\x06seeded\x12\x14\n" +
 	"\x05gated\x18\b \x01(\bR\x05gated\x12#\n" +
-	"\rfailed_starts\x18\t \x01(\rR\ffailedStarts\"\xdb\x02\n" +
+	"\rfailed_starts\x18\t \x01(\rR\ffailedStarts\"\x9b\x03\n" +
 	"\aRestore\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03set\x18\x02 \x01(\tR\x03set\x12D\n" +
@@ -2327,15 +2354,19 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x05cause\x18\x06 \x01(\tR\x05cause\x12\x14\n" +
 	"\x05actor\x18\a \x01(\tR\x05actor\x12\x18\n" +
 	"\arequest\x18\b \x03(\tR\arequest\x12\x14\n" +
-	"\x05birth\x18\t \x01(\bR\x05birth\x1aV\n" +
+	"\x05birth\x18\t \x01(\bR\x05birth\x12\x17\n" +
+	"\aown_set\x18\n" +
+	" \x01(\bR\x06ownSet\x12%\n" +
+	"\x0erenews_initial\x18\v \x01(\bR\rrenewsInitial\x1aV\n" +
 	"\rIncomingEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.firebreak.mesh.v1.MemberR\x05value:\x028\x01\"\x8a\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.firebreak.mesh.v1.MemberR\x05value:\x028\x01\"\xb1\x01\n" +
 	"\vReplicaPlan\x12-\n" +
 	"\x04spec\x18\x01 \x01(\v2\x19.firebreak.v1.ReplicaSpecR\x04spec\x12\x14\n" +
 	"\x05gated\x18\x02 \x01(\bR\x05gated\x12 \n" +
 	"\vpredecessor\x18\x03 \x01(\tR\vpredecessor\x12\x14\n" +
-	"\x05cause\x18\x04 \x01(\tR\x05cause\"^\n" +
+	"\x05cause\x18\x04 \x01(\tR\x05cause\x12%\n" +
+	"\x0ekeeps_identity\x18\x05 \x01(\bR\rkeepsIdentity\"^\n" +
 	"\n" +
 	"BakeRecord\x12:\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefR\bsnapshot\x12\x14\n" +

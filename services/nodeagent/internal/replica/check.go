@@ -36,6 +36,7 @@ func (r *Runner) awaitCheck(ctx context.Context) error {
 		interval = commandInterval
 	}
 	interval = cmp.Or(check.GetInterval().AsDuration(), interval)
+	r.Seat.report(ctx, starting, "its check has not passed yet", "")
 	due := clock.Now().Add(r.deadline())
 	for first := true; ; first = false {
 		if _, err := clock.Running(ctx); err != nil {

@@ -24,8 +24,8 @@ const (
 
 // A Seat is a VM's place in its branch's record.
 type Seat struct {
-	Branches state.Table[*meshv1.BranchRecord]
-	Who      *firebreakv1.Sandbox
+	Store *state.Store
+	Who   *firebreakv1.Sandbox
 }
 
 func (s Seat) key() state.Key {
@@ -46,9 +46,9 @@ func (s Seat) in(branch *meshv1.BranchRecord) *meshv1.Member {
 func (s Seat) await(ctx context.Context, wanted func(*meshv1.BranchRecord, *meshv1.Member) bool) *meshv1.Member {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	changed := s.Branches.Changes(ctx, s.key())
+	changed := s.Store.Branches.Changes(ctx, s.key())
 	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
-		branch, _ := s.Branches.Get(ctx, s.key())
+		branch, _ := s.Store.Branches.Get(ctx, s.key())
 		if m := s.in(branch); m != nil && wanted(branch, m) {
 			return m
 		}
@@ -61,12 +61,22 @@ func (s Seat) await(ctx context.Context, wanted func(*meshv1.BranchRecord, *mesh
 	}
 }
 
+// serves reports whether another member is one that may be depended on. Only its VM's record says if
+// that has since died or been lost.
+func (s Seat) serves(ctx context.Context, m *meshv1.Member) bool {
+	if m.GetState() != ready {
+		return m.GetState() == done
+	}
+	vm, _ := s.Store.Sandboxes.Get(ctx, state.Key{s.Who.GetTenant(), m.GetSandbox()})
+	return vm.GetState() == firebreakv1.SandboxState_SANDBOX_STATE_RUNNING
+}
+
 var errUnchanged = errors.New("there is nothing to change")
 
 // update applies a change that reports whether it made one, however long etcd is away.
 func (s Seat) update(ctx context.Context, change func(*meshv1.Member) bool) {
 	for {
-		_, err := s.Branches.Update(ctx, s.key(), func(branch *meshv1.BranchRecord) error {
+		_, err := s.Store.Branches.Update(ctx, s.key(), func(branch *meshv1.BranchRecord) error {
 			if m := s.in(branch); m == nil || !change(m) {
 				return errUnchanged
 			}

@@ -19,8 +19,12 @@ import (
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
-// guestPatience is how long the guest has to confirm that it started, found or killed a process.
-const guestPatience = 30 * time.Second
+const (
+	// guestPatience is how long the guest has to confirm that it started, found or killed a process.
+	guestPatience = 30 * time.Second
+	// shortestSilence is how long it is asked again, however short the replica's deadline.
+	shortestSilence = 2 * time.Minute
+)
 
 // A process is a program in the guest that is ours, and no client's. Its id says which it is, so that
 // whoever takes the VM over finds it rather than start it again.
@@ -36,6 +40,20 @@ type process struct {
 }
 
 func unanswered(err error) bool { return status.Code(err) == codes.Unavailable }
+
+// patience returns a function that waits before the guest is asked again, and fails once the VM has run
+// for too long since.
+func (r *Runner) patience() func(context.Context) error {
+	clock, limit := r.VM.Clock(), max(r.deadline(), shortestSilence)
+	due := clock.Now().Add(limit)
+	return func(ctx context.Context) error {
+		if clock.Now().After(due) {
+			return fmt.Errorf("its guest has not answered for %s", limit)
+		}
+		wait.Sleep(ctx, retryPause)
+		return ctx.Err()
+	}
+}
 
 func (p *process) close() {
 	if p.hangUp != nil {
@@ -61,7 +79,7 @@ func (p *process) open(ctx context.Context, first *guestv1.RunRequest) (err erro
 
 // attach reports whether the guest has the process.
 func (p *process) attach(ctx context.Context) (bool, error) {
-	for {
+	for again := p.runner.patience(); ; {
 		if _, err := p.runner.VM.Clock().Running(ctx); err != nil {
 			return false, err
 		}
@@ -71,14 +89,15 @@ func (p *process) attach(ctx context.Context) (bool, error) {
 			return false, nil
 		case !unanswered(err):
 			return err == nil, err
-		case !wait.Sleep(ctx, retryPause):
-			return false, ctx.Err()
+		}
+		if err := again(ctx); err != nil {
+			return false, err
 		}
 	}
 }
 
 func (p *process) start(ctx context.Context, argv []string) error {
-	for {
+	for again := p.runner.patience(); ; {
 		p.sent = [2]uint64{}
 		p.take(nil, p.sent)
 		spec := template.Apply(p.runner.VM.Config(), &firebreakv1.CommandSpec{})
@@ -87,7 +106,10 @@ func (p *process) start(ctx context.Context, argv []string) error {
 		err := p.runner.VM.Launch(ctx, func() error {
 			return p.open(ctx, &guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}})
 		})
-		if !unanswered(err) || !wait.Sleep(ctx, retryPause) {
+		if !unanswered(err) {
+			return err
+		}
+		if err := again(ctx); err != nil {
 			return err
 		}
 		if found, err := p.attach(ctx); found || err != nil {
@@ -117,9 +139,12 @@ func (p *process) await(ctx context.Context) error {
 		case !wait.Sleep(ctx, retryPause):
 			return context.Cause(ctx)
 		default: // A long pause breaks the connection.
-			if found, _ := p.attach(ctx); ctx.Err() != nil {
+			switch found, err := p.attach(ctx); {
+			case ctx.Err() != nil:
 				return context.Cause(ctx)
-			} else if !found {
+			case err != nil:
+				return errors.New("was lost: " + status.Convert(err).Message())
+			case !found:
 				return errors.New("was lost by its guest")
 			}
 		}

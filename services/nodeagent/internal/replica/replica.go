@@ -17,6 +17,8 @@ import (
 	"strings"
 	"sync"
 
+	"google.golang.org/grpc"
+
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -210,6 +212,7 @@ func (r *Runner) bringUp(ctx context.Context, main *process, started bool, seede
 		return ctx.Err()
 	}
 	if !started && len(argv) > 0 {
+		r.Seat.report(ctx, starting, "its command is starting", "")
 		if err := r.launch(ctx, "replica.start", main, argv); err != nil {
 			return fmt.Errorf("its command %w", err)
 		}
@@ -250,8 +253,7 @@ func (r *Runner) awaitDependencies(ctx context.Context) bool {
 	told := ""
 	return nil != r.Seat.await(ctx, func(branch *meshv1.BranchRecord, _ *meshv1.Member) bool {
 		awaited := slices.DeleteFunc(slices.Clone(r.Plan.GetSpec().GetDependsOn()), func(name string) bool {
-			now := branch.GetMembers()[name].GetState()
-			return now == ready || now == done
+			return r.Seat.serves(ctx, branch.GetMembers()[name])
 		})
 		if names := strings.Join(awaited, ", "); names != told && names != "" {
 			told = names
@@ -290,7 +292,10 @@ func (r *Runner) finish(ctx context.Context, reached firebreakv1.ReplicaState, s
 			if err != nil {
 				return err
 			}
-			return p.await(ctx)
+			if err := p.await(ctx); err != nil {
+				return err
+			}
+			return r.flush(ctx)
 		}); err != nil {
 			return fmt.Errorf("seed %d %w", i+1, err)
 		}
@@ -303,6 +308,15 @@ func (r *Runner) finish(ctx context.Context, reached firebreakv1.ReplicaState, s
 	r.VM.Append(&firebreakv1.Event{Kind: "replica.ready", Witness: firebreakv1.Witness_WITNESS_GUEST})
 	r.Seat.report(ctx, reached, "", "")
 	return nil
+}
+
+// flush puts what a seed wrote on the disk, since once etcd counts it nothing runs it again.
+func (r *Runner) flush(ctx context.Context) error {
+	for {
+		if _, err := r.VM.Agent().Sync(ctx, &guestv1.SyncRequest{}, grpc.WaitForReady(true)); err == nil || !wait.Sleep(ctx, retryPause) {
+			return err
+		}
+	}
 }
 
 // fail does nothing for nil, or for an error that only comes of ctx having ended.

@@ -78,7 +78,7 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	plan := s.record.GetReplica()
 	who := machine.Start{
 		Hostname: s.hostname(), Authority: s.record.GetAuthority(), Hold: plan.GetGated() && !start.GetCold(),
-		New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID() && plan.GetPredecessor() == "",
+		New: !from.IsTemplate() && from.Manifest.GetSandbox() != s.ID() && !plan.GetKeepsIdentity(),
 	}
 	if !plan.GetGated() {
 		who.Attach = func(m *machine.Machine) error {

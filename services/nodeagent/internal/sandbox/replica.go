@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -10,8 +11,10 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/replica"
 )
@@ -25,7 +28,7 @@ func (s *Sandbox) hostname() string {
 }
 
 func (s *Sandbox) seat() replica.Seat {
-	return replica.Seat{Branches: s.set.Branches, Who: s.record.GetSandbox()}
+	return replica.Seat{Store: s.set.Store, Who: s.record.GetSandbox()}
 }
 
 // noteBoot comes before a replica's disk is booted.
@@ -75,8 +78,26 @@ func (s *Sandbox) Launch(ctx context.Context, start func() error) error {
 
 // OpenGate lets a restored replica run.
 func (s *Sandbox) OpenGate() error {
-	s.freezer.change(func() { s.freezer.gated = false })
-	return s.enterMode(onlyRunning)
+	wasGated := false
+	s.freezer.change(func() { wasGated, s.freezer.gated = s.freezer.gated, false })
+	err := s.enterMode(onlyRunning)
+	if err == nil && wasGated {
+		if err := s.recordOpenGate(); err != nil {
+			slog.Warn("the next nodeagent will freeze a replica until it has read etcd", "sandbox", s.ID(), "error", err)
+		}
+	}
+	return err
+}
+
+// recordOpenGate changes only the file, since others read s.record with no lock.
+func (s *Sandbox) recordOpenGate() error {
+	record := proto.CloneOf(s.record)
+	record.Replica.Gated = false
+	data, err := proto.Marshal(record)
+	if err != nil {
+		return err
+	}
+	return disk.WriteFile(filepath.Join(s.machine.Dir(), recordFile), data)
 }
 
 // ReadLog sends a replica's log. That of one whose VM has failed is still in its directory.

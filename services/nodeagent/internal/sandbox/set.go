@@ -28,7 +28,7 @@ type Options struct {
 	Node        string
 	Host        *machine.Host
 	Spool       *spool.Spool
-	Branches    state.Table[*meshv1.BranchRecord]
+	Store       *state.Store
 	Proxy       *grpc.ClientConn
 	ProxySocket string
 	// LostAfter is how long VMs run without a Confirm.

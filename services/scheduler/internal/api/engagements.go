@@ -142,6 +142,7 @@ func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEnga
 func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngagementRequest) (*firebreakv1.GetEngagementResponse, error) {
 	e, err := s.engagement(ctx, req.GetName())
 	s.noteMissingSecrets(ctx, e)
+	hideInsides(ctx, e)
 	return &firebreakv1.GetEngagementResponse{Engagement: e}, err
 }
 
@@ -150,5 +151,6 @@ func (s *Server) ListEngagements(ctx context.Context, req *firebreakv1.ListEngag
 	list, next, err := page(ctx, s.Store.Engagements, state.Key{caller.Tenant}, req, func(e *firebreakv1.Engagement) bool {
 		return caller.Sees(withState(e).GetName())
 	})
+	hideInsides(ctx, list...)
 	return &firebreakv1.ListEngagementsResponse{Engagements: list, NextPageToken: next}, err
 }

@@ -3,7 +3,6 @@ package api
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -19,8 +18,8 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
-// logPause is how long a log that is being followed waits before it looks for its VM again.
-const logPause = 200 * time.Millisecond
+// A log that is being followed waits before it looks for its VM again, for longer while there is none.
+const logPause, longestLogPause = 200 * time.Millisecond, 2 * time.Second
 
 type branchRequest interface {
 	GetEngagement() string
@@ -33,23 +32,39 @@ func (s *Server) branch(ctx context.Context, req branchRequest) (*firebreakv1.En
 	return e, state.Key{e.GetTenant(), e.GetName(), cmp.Or(req.GetBranch(), fleet.MainBranch)}, err
 }
 
-func (s *Server) replicas(ctx context.Context, req branchRequest) ([]*firebreakv1.Replica, error) {
+func isAgent(ctx context.Context) bool {
+	return auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT
+}
+
+// hideInsides takes from an agent's copy of an engagement what its replicas run, which may hold their
+// passwords and their data.
+func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
+	if !isAgent(ctx) {
+		return
+	}
+	for _, e := range engagements {
+		for _, r := range e.GetReplicas() {
+			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
+		}
+	}
+}
+
+func (s *Server) replicas(ctx context.Context, req branchRequest) (*firebreakv1.ListReplicasResponse, error) {
 	e, key, err := s.branch(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	replicas, err := s.Fleet.Replicas(ctx, e, key[2])
-	if auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT {
-		for _, r := range replicas {
+	list, err := s.Fleet.Replicas(ctx, e, key[2])
+	if isAgent(ctx) {
+		for _, r := range list.GetReplicas() {
 			r.LogTail = ""
 		}
 	}
-	return replicas, err
+	return list, err
 }
 
 func (s *Server) ListReplicas(ctx context.Context, req *firebreakv1.ListReplicasRequest) (*firebreakv1.ListReplicasResponse, error) {
-	replicas, err := s.replicas(ctx, req)
-	return &firebreakv1.ListReplicasResponse{Replicas: replicas}, err
+	return s.replicas(ctx, req)
 }
 
 // replicaVM returns nil for a replica that has none just now.
@@ -61,21 +76,7 @@ func (s *Server) replicaVM(ctx context.Context, req *firebreakv1.StreamReplicaLo
 	if engagement.Closed(e) {
 		return nil, errClosed(e)
 	}
-	replicas, err := s.Fleet.Replicas(ctx, e, key[2])
-	if err != nil {
-		return nil, err
-	}
-	i := slices.IndexFunc(replicas, func(r *firebreakv1.Replica) bool {
-		return r.GetName() == req.GetReplica() || slices.Contains(r.GetAliases(), req.GetReplica())
-	})
-	if i < 0 {
-		return nil, s.Store.Routes.NotFound(req.GetReplica())
-	}
-	if replicas[i].GetSandbox() == "" {
-		return nil, nil //nolint:nilnil // See above.
-	}
-	vm, err := s.Store.Sandboxes.Get(ctx, state.Key{e.GetTenant(), replicas[i].GetSandbox()})
-	return vm, state.IgnoreNotFound(err)
+	return s.Fleet.ReplicaVM(ctx, e, key[2], req.GetReplica())
 }
 
 func (s *Server) StreamReplicaLog(req *firebreakv1.StreamReplicaLogRequest, stream firebreakv1.ReplicaService_StreamReplicaLogServer) error {
@@ -95,17 +96,21 @@ func (s *Server) StreamReplicaLog(req *firebreakv1.StreamReplicaLogRequest, stre
 			return stream.Send(&firebreakv1.StreamReplicaLogResponse{Data: part.GetData()})
 		})
 	}
-	for {
+	for pause := logPause; ; pause = min(2*pause, longestLogPause) {
+		began := time.Now()
 		vm, err := s.replicaVM(ctx, req)
 		if err == nil && vm.GetVm() != "" {
 			if read.GetVm() != vm.GetVm() { // The start of a new VM's log is what has been sent of the last one's.
-				read.Vm, read.Offset, read.Own = vm.GetVm(), 0, sent
+				read.Vm, read.Offset, read.Own, pause = vm.GetVm(), 0, sent, logPause
 			}
 			if err = relay(vm.GetNode()); req.GetFollow() && status.Code(err) == codes.FailedPrecondition {
 				err = nil
 			}
 		}
-		if !req.GetFollow() || (err != nil && status.Code(err) != codes.Unavailable) || !wait.Sleep(ctx, logPause) {
+		if time.Since(began) > pause { // It was following a VM until now.
+			pause = logPause
+		}
+		if !req.GetFollow() || (err != nil && status.Code(err) != codes.Unavailable) || !wait.Sleep(ctx, pause) {
 			return cmp.Or(err, ctx.Err())
 		}
 	}
@@ -151,14 +156,15 @@ func (s *Server) ResetReplicas(ctx context.Context, req *firebreakv1.ResetReplic
 		return nil, err
 	}
 	order := fleet.ResetOrder{Snapshot: req.GetSnapshot(), Cold: req.GetCold(), Fresh: req.GetFresh(), Actor: auth.From(ctx).Token.GetId()}
+	order.RenewInitial = !isAgent(ctx) // An agent could write to one replica while another starts, and so choose what it holds.
 	if order.Request, err = fleet.NewRequest(key[0], key[1], req); err != nil {
 		return nil, err
 	}
 	if err := s.Fleet.Reset(ctx, key, order); err != nil {
 		return nil, err
 	}
-	replicas, err := s.replicas(ctx, req)
-	return &firebreakv1.ResetReplicasResponse{Replicas: replicas}, err
+	list, err := s.replicas(ctx, req)
+	return &firebreakv1.ResetReplicasResponse{Replicas: list.GetReplicas()}, err
 }
 
 func (s *Server) ListBranches(ctx context.Context, req *firebreakv1.ListBranchesRequest) (*firebreakv1.ListBranchesResponse, error) {

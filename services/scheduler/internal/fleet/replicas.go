@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -20,6 +21,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
@@ -42,13 +44,17 @@ type sums map[string][]byte
 func sumsOf(e *firebreakv1.Engagement) sums {
 	all := sums{}
 	for _, spec := range e.GetReplicas() {
-		spec = proto.CloneOf(spec)
-		spec.Ports, spec.Peers, spec.Aliases, spec.Address = nil, nil, nil, "" // Only the proxy needs these.
-		encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(spec)
-		sum := sha256.Sum256(encoded)
-		all[spec.GetName()] = sum[:]
+		all[spec.GetName()] = sumOf(spec)
 	}
 	return all
+}
+
+func sumOf(spec *firebreakv1.ReplicaSpec) []byte {
+	spec = proto.CloneOf(spec)
+	spec.Ports, spec.Peers, spec.Aliases, spec.Address = nil, nil, nil, "" // Only the proxy needs these.
+	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(spec)
+	sum := sha256.Sum256(encoded)
+	return sum[:]
 }
 
 // match reports whether a member is the replica of that name as it is declared now.
@@ -84,6 +90,8 @@ func (f *Fleet) tend(ctx context.Context, key state.Key) (made []string, err err
 	// First, to make room. Any that is left is no member, and so is the reconciler's to remove.
 	_ = f.removeAll(ctx, key[0], dropped, "its replica was changed or removed")
 
+	f.tending.Lock()
+	defer f.tending.Unlock()
 	f.placing.Lock()
 	defer f.placing.Unlock()
 	err = f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
@@ -91,6 +99,9 @@ func (f *Fleet) tend(ctx context.Context, key state.Key) (made []string, err err
 		return err
 	})
 	if err != nil {
+		if !rpc.InDoubt(err) {
+			_ = f.Store.Transact(ctx, func(tx *state.Tx) error { return f.noteUnplaced(tx, key, err) }) // Or else after the next try.
+		}
 		return nil, err
 	}
 	if len(made) > 0 {
@@ -173,6 +184,22 @@ func (f *Fleet) reserveMembers(tx *state.Tx, key state.Key) (made []string, err 
 	return made, nil
 }
 
+// noteUnplaced tells the members that have no VM why reserveMembers failed.
+func (f *Fleet) noteUnplaced(tx *state.Tx, key state.Key, failure error) error {
+	branch, err := f.Store.Branches.Read(tx, key)
+	reason := "the set cannot be placed: " + strings.ToValidUTF8(status.Convert(failure).Message(), "?")
+	changed := false
+	for _, m := range branch.GetMembers() {
+		if needsVM(m) && m.GetReason() != reason {
+			m.Reason, changed = reason, true
+		}
+	}
+	if changed {
+		f.Store.Branches.Write(tx, key, branch)
+	}
+	return err
+}
+
 func newReplica(branch state.Key, spec *firebreakv1.ReplicaSpec, t *firebreakv1.Template) *firebreakv1.Sandbox {
 	return &firebreakv1.Sandbox{
 		Id: ids.New("sb"), Tenant: branch[0], Engagement: branch[1], Branch: branch[2], Replica: spec.GetName(), Template: t.GetName(),
@@ -237,7 +264,7 @@ func (f *Fleet) planReplica(ctx context.Context, e *firebreakv1.Engagement, s *f
 	if !sumsOf(e).match(name, m) {
 		return nil, status.Errorf(codes.Aborted, "the replica %s has been changed or replaced meanwhile", name)
 	}
-	plan := &meshv1.ReplicaPlan{Gated: m.GetGated(), Cause: branch.GetRestore().GetCause()}
+	plan := &meshv1.ReplicaPlan{Gated: m.GetGated(), Cause: branch.GetRestore().GetCause(), KeepsIdentity: branch.GetRestore().GetOwnSet()}
 	plan.Spec = e.GetReplicas()[slices.IndexFunc(e.GetReplicas(), func(spec *firebreakv1.ReplicaSpec) bool { return spec.GetName() == name })]
 	if old := branch.GetMembers()[name]; old != m && old.GetSandbox() != "" {
 		predecessor, _ := f.Store.Sandboxes.Get(ctx, state.Key{s.GetTenant(), old.GetSandbox()})
@@ -246,25 +273,49 @@ func (f *Fleet) planReplica(ctx context.Context, e *firebreakv1.Engagement, s *f
 	return plan, nil
 }
 
-// Replicas describes those of one of an engagement's branches.
-func (f *Fleet) Replicas(ctx context.Context, e *firebreakv1.Engagement, name string) (replicas []*firebreakv1.Replica, err error) {
+// readBranch returns nil for main while it has no record.
+func (f *Fleet) readBranch(ctx context.Context, e *firebreakv1.Engagement, name string) (*meshv1.BranchRecord, error) {
 	branch, err := f.Store.Branches.Get(ctx, state.Key{e.GetTenant(), e.GetName(), name})
-	if err != nil && (name != MainBranch || !state.IsNotFound(err)) || engagement.Closed(e) {
+	if name == MainBranch {
+		err = state.IgnoreNotFound(err)
+	}
+	return branch, err
+}
+
+// ReplicaVM finds a replica by its name or an alias, and returns its VM, or nil if it has none just now.
+func (f *Fleet) ReplicaVM(ctx context.Context, e *firebreakv1.Engagement, branchName, name string) (*firebreakv1.Sandbox, error) {
+	branch, err := f.readBranch(ctx, e, branchName)
+	if err != nil {
 		return nil, err
 	}
-	declared := sumsOf(e)
-	// A client that sees them all ready may change them at once, and must still be able to reset.
-	last := ""
-	if declared.matchAll(branch.GetMembers()) && initialIsDue(branch) {
-		last = slices.MaxFunc(slices.Sorted(maps.Keys(declared)), func(a, b string) int {
-			return branch.GetMembers()[a].GetChangeTime().AsTime().Compare(branch.GetMembers()[b].GetChangeTime().AsTime())
-		})
+	i := slices.IndexFunc(e.GetReplicas(), func(spec *firebreakv1.ReplicaSpec) bool {
+		return spec.GetName() == name || slices.Contains(spec.GetAliases(), name)
+	})
+	if i < 0 {
+		return nil, f.Store.Routes.NotFound(name)
 	}
+	spec := e.GetReplicas()[i]
+	m := branch.GetMembers()[spec.GetName()]
+	if m.GetSandbox() == "" || !bytes.Equal(sumOf(spec), m.GetSpecSha256()) {
+		return nil, nil //nolint:nilnil // See above.
+	}
+	vm, err := f.Store.Sandboxes.Get(ctx, state.Key{e.GetTenant(), m.GetSandbox()})
+	return vm, state.IgnoreNotFound(err)
+}
+
+// Replicas describes those of one of an engagement's branches.
+func (f *Fleet) Replicas(ctx context.Context, e *firebreakv1.Engagement, name string) (*firebreakv1.ListReplicasResponse, error) {
+	list := &firebreakv1.ListReplicasResponse{}
+	branch, err := f.readBranch(ctx, e, name)
+	if err != nil || engagement.Closed(e) {
+		return list, err
+	}
+	declared := sumsOf(e)
 	for _, spec := range e.GetReplicas() {
 		r := &firebreakv1.Replica{
 			Name: spec.GetName(), Aliases: spec.GetAliases(), Engagement: e.GetName(), Branch: name, State: replicaPending, Address: spec.GetAddress(), Template: spec.GetTemplate(),
 		}
-		replicas = append(replicas, r)
+		list.Replicas = append(list.Replicas, r)
 		m := branch.GetMembers()[r.GetName()]
 		if !declared.match(r.GetName(), m) {
 			continue
@@ -291,9 +342,10 @@ func (f *Fleet) Replicas(ctx context.Context, e *firebreakv1.Engagement, name st
 			r.State, r.StateReason = replicaStarting, "it is being moved to another host; if that has failed, reset it"
 		case now != running || m.GetGated() || branch.GetRestore() != nil:
 			r.State, r.StateReason = replicaStarting, "its set is being reset"
-		case r.GetName() == last:
-			r.State, r.StateReason = replicaStarting, "the set's first snapshot is being taken"
 		}
 	}
-	return replicas, nil
+	if declared.matchAll(branch.GetMembers()) {
+		showInitial(list, branch)
+	}
+	return list, nil
 }

@@ -42,8 +42,10 @@ type ResetOrder struct {
 	// Snapshot is a set's id or name, or "" for the initial one. Fresh is for their templates instead.
 	Snapshot    string
 	Cold, Fresh bool
-	Actor       string
-	Request     Request
+	// RenewInitial has the initial snapshot taken again after a fresh start.
+	RenewInitial bool
+	Actor        string
+	Request      Request
 }
 
 // Reset replaces all of a branch's replicas as one.
@@ -91,6 +93,7 @@ func (f *Fleet) reserveReset(ctx context.Context, tx *state.Tx, key state.Key, i
 	branch.Restore = &meshv1.Restore{Id: id, Cause: "reset to its template", Actor: order.Actor, Request: order.Request.key}
 	var berths []*berth
 	if order.Fresh {
+		branch.Restore.RenewsInitial = order.RenewInitial
 		berths, err = f.berthsFromTemplates(tx, e, branch)
 	} else {
 		berths, err = f.berthsFromKept(ctx, tx, e, branch, order)
@@ -180,7 +183,7 @@ func (f *Fleet) berthsFromKept(ctx context.Context, tx *state.Tx, e *firebreakv1
 // berthsFromSet gives a branch's restore a copy of each declared replica. snapshots are those of the set's parts.
 func berthsFromSet(e *firebreakv1.Engagement, branch *meshv1.BranchRecord, set *meshv1.SetRecord, snapshots []*meshv1.SnapshotRecord, cold bool) (berths []*berth, err error) {
 	declared := sumsOf(e)
-	branch.Restore.Set = set.GetSnapshot().GetId()
+	branch.Restore.Set, branch.Restore.OwnSet = set.GetSnapshot().GetId(), set.GetSnapshot().GetBranch() == branch.GetBranch().GetName()
 	for _, spec := range e.GetReplicas() {
 		name := spec.GetName()
 		i := slices.IndexFunc(set.GetParts(), func(part *meshv1.SetPart) bool {
@@ -319,7 +322,7 @@ func (f *Fleet) swap(tx *state.Tx, branch *meshv1.BranchRecord) error {
 			f.Store.Routes.Erase(tx, routeKey(key, name))
 		}
 	}
-	if restore.GetSet() == "" {
+	if restore.GetRenewsInitial() {
 		forgetInitial(branch)
 	}
 	restore.Outgoing, branch.Members, restore.Incoming = sandboxesOf(branch.GetMembers()), restore.GetIncoming(), nil

@@ -14,8 +14,13 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
-// tendingRest keeps a burst of changes from costing a sweep each.
-const tendingRest = 20 * time.Millisecond
+const (
+	// tendingRest keeps a burst of changes from costing a sweep each.
+	tendingRest = 20 * time.Millisecond
+	// After a try at placing a branch's replicas, or at "initial", the next waits for this long, and
+	// then for twice as long each time.
+	placingPause, initialPause, longestPause = 250 * time.Millisecond, 5 * time.Second, 30 * time.Second
+)
 
 // A tender is the part of the leader that looks after replicas. Nobody calls to have them started, so
 // it does not wait for a sweep.
@@ -23,6 +28,29 @@ type tender struct {
 	reconciler
 	// declared has each engagement's replicas, by "tenant/name", since reading one can be slow.
 	declared map[string]declaration
+	// backoffs are for what the last sweep found still to be done, by the id of its repair.
+	backoffs map[string]backoff
+}
+
+// A backoff spaces the tries at something, for as long as its engagement is at one revision.
+type backoff struct {
+	revision int64
+	pause    time.Duration
+	until    time.Time
+}
+
+// next reports whether to try now. The pause counts from when a try was last seen to be under way.
+func (b backoff) next(now time.Time, revision int64, first time.Duration, underWay bool) (_ backoff, due bool) {
+	if b.revision != revision {
+		b = backoff{revision: revision}
+	}
+	if due = !underWay && !now.Before(b.until); due {
+		b.pause = min(max(2*b.pause, first), longestPause)
+	}
+	if due || underWay {
+		b.until = now.Add(b.pause)
+	}
+	return b, due
 }
 
 type declaration struct {
@@ -63,6 +91,13 @@ func (t *tender) sweep(ctx context.Context) error {
 			branches[main] = nil
 		}
 	}
+	backoffs := map[string]backoff{}
+	retry := func(id, what string, d declaration, first time.Duration, do func(context.Context) error) {
+		b, due := t.backoffs[id].next(time.Now(), d.revision, first, t.isBusy(id))
+		if backoffs[id] = b; due {
+			t.repair(ctx, id, what, 0, do)
+		}
+	}
 	for name, branch := range branches {
 		key := state.Key(strings.Split(name, "/"))
 		switch d, known := t.declared[key[0]+"/"+key[1]]; {
@@ -71,7 +106,7 @@ func (t *tender) sweep(ctx context.Context) error {
 			id := branch.GetRestore().GetId()
 			t.repair(ctx, id, "restoring", takeOverAfter, func(ctx context.Context) error { return t.settleRestore(ctx, key, id) })
 		case needsTending(d.replicas, branch):
-			t.repair(ctx, name, "tending", 0, func(ctx context.Context) error {
+			retry(name, "tending", d, placingPause, func(ctx context.Context) error {
 				made, err := t.tend(ctx, key)
 				for _, id := range made {
 					go t.settle(ctx, state.Key{key[0], id}, nil) //nolint:errcheck // It ends with the scheduler, and its branch is told of a failure.
@@ -79,9 +114,10 @@ func (t *tender) sweep(ctx context.Context) error {
 				return err
 			})
 		case initialIsDue(branch):
-			t.repair(ctx, name+"/"+initialName, "due", 0, func(ctx context.Context) error { return t.takeInitial(ctx, key) })
+			retry(name+"/"+initialName, "due", d, initialPause, func(ctx context.Context) error { return t.takeInitial(ctx, key) })
 		}
 	}
+	t.backoffs = backoffs
 	return nil
 }
 
