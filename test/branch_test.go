@@ -21,6 +21,9 @@ func (g guest) forkWithReplicas(count uint32) []guest {
 }
 
 func TestEachBranchHasItsOwnCopyOfTheTarget(t *testing.T) {
+	if testenv.Long() {
+		t.Run("AndAnUpdateChangesEach", updateChangesEveryBranch)
+	}
 	w := twoHosts(t)
 	before := w.clusterFootprint(t)
 	main := w.pairOnTwoHosts(t)
@@ -54,6 +57,9 @@ func TestEachBranchHasItsOwnCopyOfTheTarget(t *testing.T) {
 	equal(t, "a new sandbox in a branch", joined.rows("db", ""), "shared sandbox0 web0")
 	first.ok("reset")
 	equal(t, "a plain fork, after the reset", forked.rows("db", "again"), "again")
+	if ours := first.replica("db").sh("cat " + bootIDFile); ours == main.replica("db").sh("cat "+bootIDFile) {
+		t.Errorf("after a reset to main's snapshot it has main's boot id, %s", ours)
+	}
 	equal(t, "another branch", children[1].rows("db", ""), "shared sandbox1 web1")
 	contains(t, w.ok(t, "branch", "list", "-e", main.engagement, "--json"), fmt.Sprintf(`"name":%q,"engagement":%q,"parent":"main","sandboxes":3`, first.branch, main.engagement))
 
@@ -74,6 +80,26 @@ func TestEachBranchHasItsOwnCopyOfTheTarget(t *testing.T) {
 
 	w.ok(t, "engagement", "close", main.engagement)
 	w.nothingNewInCluster(t, before)
+}
+
+func updateChangesEveryBranch(t *testing.T) {
+	w := twoHosts(t)
+	const file = "replicas: [{name: kept, template: base}, {name: changed, template: base, env: {IS: %s}}, {name: %[1]s, template: base}]"
+	main := w.replicasFrom(t, file, "old")
+	parent := main.sandbox()
+	sets := []replicaSet{main, parent.forkWithReplicas(1)[0].replicas()}
+	for _, s := range sets {
+		s.replica("kept").sh("echo %s >/branch", s.branch)
+	}
+	parent.update(file, "new")
+	for _, s := range sets {
+		s.await()
+		equal(t, "the one that is kept", s.replica("kept").sh("cat /branch"), s.branch)
+		equal(t, "the one that changed", s.replica("changed").sh("echo $IS"), "new")
+		equal(t, "the one that was added", s.replica("new").sh("hostname"), "new")
+	}
+	eventually(t, func() error { return w.setsSettled(t, main.engagement) })
+	equal(t, "VMs", len(w.vmms()), 8)
 }
 
 func TestAForkWithReplicasNeedsThemReadyAndRoomForAll(t *testing.T) {

@@ -73,11 +73,23 @@ func TestReplicasStartInOrderAndFollowTheirFile(t *testing.T) {
 	equal(t, "the evidence", fmt.Sprint(steps), "[db.start db.seed db.seed db.ready migrate.start migrate.ready web.start web.ready]")
 
 	t.Run("AnAgentGetsInOnlyThroughTheNetwork", func(t *testing.T) {
+		insides := []string{"hello", "/seeded", "migrated", "/tmp/up"}
 		agent := w.as(t, w.token(t, "default", "agent", "-e", s.engagement), "")
 		_, err := agent.Exec(t.Context(), db.GetId(), shell("true"))
 		wantCode(t, err, codes.NotFound, "no sandbox")
 		_, err = agent.ReadFile(t.Context(), db.path("/seeded"), &strings.Builder{})
 		wantCode(t, err, codes.NotFound, "no sandbox")
+		shown, err := agent.Engagements.GetEngagement(t.Context(), &firebreakv1.GetEngagementRequest{Name: s.engagement})
+		check(t, err)
+		listed, err := agent.Engagements.ListEngagements(t.Context(), &firebreakv1.ListEngagementsRequest{})
+		check(t, err)
+		contains(t, w.ok(t, "engagement", "show", s.engagement, "--json"), insides...)
+		for _, text := range []string{shown.String(), listed.String()} {
+			contains(t, text, "web.replica.test", "8080")
+			if i := slices.IndexFunc(insides, func(inside string) bool { return strings.Contains(text, inside) }); i >= 0 {
+				t.Errorf("an agent saw %q", insides[i])
+			}
+		}
 		// Not even an admin may part one from its set.
 		wantCode(t, w.DeleteSandbox(t.Context(), db.GetId()), codes.NotFound, "no sandbox")
 		_, errs := w.tryFork(t, forkOf(db.GetId(), 1))

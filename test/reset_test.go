@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -14,9 +16,12 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
@@ -54,12 +59,17 @@ func (s replicaSet) follow(name string) func() string {
 	}
 }
 
+const bootIDFile = "/proc/sys/kernel/random/boot_id"
+
 const seededRows = `{name: %s, template: base, ports: [8080], command: %s, seed: [sh -c 'echo seed >>/disk']%s}`
 
 // rowReplica declares one for own and add. more is any more keys, each after a comma.
 func rowReplica(name, more string) string { return fmt.Sprintf(seededRows, name, rowServer, more) }
 
 func TestAResetPutsBackMemoryAndDisk(t *testing.T) {
+	if testenv.Long() {
+		t.Run("ButNotRandomnessOrTheTime", resetRenewsRandomnessAndTime)
+	}
 	w := shared(t)
 	s := w.replicasFrom(t, "replicas: [%s]", rowReplica("db.replica.test", ""))
 	const db = "db.replica.test"
@@ -68,9 +78,11 @@ func TestAResetPutsBackMemoryAndDisk(t *testing.T) {
 	id := s.ok("snapshot", "--name", "one")
 	s.add(db, "dropped")
 	old := s.replica(db)
+	bootID := old.sh("cat " + bootIDFile)
 
 	s.ok("reset", "one", "--request-id", "once")
 	equal(t, "after a reset", s.own(db), "kept | seed kept")
+	equal(t, "its boot id", s.replica(db).sh("cat "+bootIDFile), bootID)
 	_, err := w.Exec(t.Context(), old.GetId(), shell("true"))
 	wantCode(t, err, codes.NotFound, "no sandbox")
 	s.add(db, "later")
@@ -104,14 +116,24 @@ func TestAResetCanStartAfreshOrColdAndRefusesWhatDoesNotFit(t *testing.T) {
 	s.ok("reset", "one", "--cold")
 	s.await()
 	equal(t, "booted from its disk", s.own("db"), " | seed kept")
-	s.ok("reset", "--fresh")
+	// Only an admin's fresh start has "initial" taken again.
+	sets := s.ok("snapshots")
+	agent := w.as(t, w.token(t, "default", "agent", "-e", s.engagement), "")
+	_, err := agent.Replicas.ResetReplicas(t.Context(), &firebreakv1.ResetReplicasRequest{Engagement: s.engagement, Fresh: true})
+	check(t, err)
 	s.await()
 	equal(t, "started again", s.own("db"), " | seed")
+	equal(t, "the snapshots", s.ok("snapshots"), sets)
+	if testenv.Long() {
+		s.ok("reset", "--fresh")
+		s.await()
+		equal(t, "whether they are the same after an admin's", s.ok("snapshots") == sets, false)
+	}
 
 	// No part of a set is a snapshot that a sandbox could be made from.
 	db := s.replica("db")
 	parts := db.events("snapshot.create")
-	_, err := w.CreateSandbox(t.Context(), &firebreakv1.CreateSandboxRequest{Engagement: s.engagement, Snapshot: parts[len(parts)-1].GetSnapshot().GetId()})
+	_, err = w.CreateSandbox(t.Context(), &firebreakv1.CreateSandboxRequest{Engagement: s.engagement, Snapshot: parts[len(parts)-1].GetSnapshot().GetId()})
 	wantCode(t, err, codes.NotFound, "no snapshot")
 
 	other := replicaSet{t, w, w.engagement(t), "main"}
@@ -137,6 +159,85 @@ func TestAResetCanStartAfreshOrColdAndRefusesWhatDoesNotFit(t *testing.T) {
 	equal(t, "the initial snapshot after a change", s.replica("db").sh("echo $NEW; tr '\\0' '\\n' </proc/$(pgrep perl)/environ | grep NEW"), "x\nNEW=x")
 }
 
+func resetRenewsRandomnessAndTime(t *testing.T) {
+	s := shared(t).replicasFrom(t, "replicas: [{name: db, template: base}]")
+	// It draws when it finds that time has jumped, which is before any command could disturb it.
+	s.replica("db").sh(`perl -e '$was = time; until (-e "/armed" and time > $was + 3) { $was = time; select undef, undef, undef, 0.02 }
+		open R, "/dev/urandom"; sysread R, $r, 16; print unpack "H*", $r' >/drawn 2>&1 &`)
+	s.replica("db").sh("touch /armed")
+	s.ok("snapshot", "--name", "one")
+	time.Sleep(5 * time.Second) // For the snapshot's clock to fall behind.
+	var draws [2]string
+	for i := range draws {
+		s.ok("reset", "one")
+		db, from := s.replica("db"), time.Now().Unix()
+		if now, _ := strconv.ParseInt(db.sh("date +%%s"), 10, 64); now < from-2 || now > time.Now().Unix()+2 {
+			t.Fatalf("its clock is %d s out", now-from)
+		}
+		draws[i] = db.sh("until [ -s /drawn ]; do sleep 0.1; done; cat /drawn")
+	}
+	if len(draws[0]) != 32 || draws[0] == draws[1] {
+		t.Errorf("after two resets it drew %q", draws)
+	}
+}
+
+func replicasFreezeAtExpiry(t *testing.T) {
+	w := twoHosts(t)
+	declared := "replicas: [" + rowReplica("db", "") + "]"
+	s := w.replicasFrom(t, "%s", declared)
+	s.add("db", "kept")
+	s.replica("db").sh(restless)
+	for _, step := range []struct {
+		point string
+		args  []string
+	}{{"set.paused", s.args("snapshot", "--name", "one")}, {"reset.started", s.args("reset", "one")}} {
+		waiting := armIn(t, step.point, w.servicesIn(pki.Scheduler)...)
+		command := w.access.Command(t.Context(), step.args...)
+		result := inBackground(func() error { return w.Host.Do(command.Run) })
+		waiting.await()
+		_, err := w.UpdateEngagement(t.Context(), "test.yaml", strings.Replace(fileFrom(s.engagement, "%s", declared), "expires: 2h", "expires: 2s", 1))
+		check(t, err)
+		s.awaitState("db", firebreakv1.ReplicaState_REPLICA_STATE_FROZEN, "expired")
+		waiting.release()
+		check(t, result())
+		awaitFrozen(t, s.pid("db"), true)
+		contains(t, w.cli(t, s.args("wait")...).stderr, "will not be ready: its engagement has expired")
+		contains(t, w.cli(t, s.args("reset")...).stderr, "expired at")
+		contains(t, w.cli(t, s.args("exec", "db", "--", "true")...).stderr, "frozen")
+
+		s.replica("db").update("%s", declared)
+		s.await()
+		awaitFrozen(t, s.pid("db"), false)
+		equal(t, "once it is extended", s.own("db"), "kept | seed kept")
+		equal(t, "VMs", len(w.vmms()), 1)
+	}
+}
+
+func waitFailsWithoutInitial(t *testing.T) {
+	w := twoHosts(t)
+	scheduler, host := w.servicesIn(pki.Scheduler)[0], w.cluster.Service(pki.NodeAgent, "host1")
+	paused := armIn(t, "set.paused", scheduler)
+	s := w.declareReplicas(t, "replicas: [{name: db, template: base, node_labels: {name: host1}}]")
+	for try := range 3 { // A restart spoils each.
+		paused.await()
+		host.Stop()
+		w.revive(t, host)
+		s.replica("db").reachable()
+		if try < 2 {
+			armIn(t, "set.paused", scheduler)
+		}
+		check(t, os.Remove(paused.files[0]+fault.Reached))
+	}
+	for _, command := range []string{"wait", "list", "reset"} {
+		r := w.cli(t, s.args(command)...)
+		contains(t, r.stderr, "no initial snapshot", "ran again")
+		equal(t, "whether "+command+" succeeds", r.exit == 0, command == "list")
+	}
+	s.ok("reset", "--fresh")
+	s.await()
+	s.ok("reset")
+}
+
 // pairOnTwoHosts has web on host1 and db on host2.
 func (w *world) pairOnTwoHosts(t *testing.T) replicaSet {
 	t.Helper()
@@ -156,6 +257,10 @@ func inBackground(do func() error) func() error {
 const restless = `timeout 600 perl -e 'while (1) { $t = (times)[0]; 1 while (times)[0] < $t + 0.05; select undef, undef, undef, 0.3 }' >/dev/null 2>&1 &`
 
 func TestASetIsSavedAtOneMomentAndReplacedAsOne(t *testing.T) {
+	if testenv.Long() {
+		t.Run("EvenAtExpiry", replicasFreezeAtExpiry)
+		t.Run("WaitFailsWithoutAnInitialSnapshot", waitFailsWithoutInitial)
+	}
 	w := twoHosts(t)
 	before := w.clusterFootprint(t)
 	s := w.pairOnTwoHosts(t)
@@ -216,6 +321,10 @@ func TestASetIsSavedAtOneMomentAndReplacedAsOne(t *testing.T) {
 		check(t, ended(pid))
 	}
 	equal(t, "after the reset", s.own("db"), " | seed")
+	data, err := os.ReadFile(filepath.Join(host2.Config.Dir, "vms", s.describe("db").GetSandbox(), "record"))
+	record := &meshv1.VMRecord{}
+	check(t, errors.Join(err, proto.Unmarshal(data, record)))
+	equal(t, "whether the next nodeagent would freeze it", record.GetReplica().GetGated(), false)
 
 	// If one cannot be restored, none is.
 	s.add("web", "kept")

@@ -8,18 +8,21 @@ import (
 	"testing"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
-// setCrashPoints is crashPoints for replicas. Those that are not usual are tried only at full size.
-var setCrashPoints = []struct {
+type setCrashPoint struct {
 	name      string
 	in        pki.Role
 	operation string
 	usual     bool
-}{
+}
+
+// setCrashPoints is crashPoints for replicas. Those that are not usual are tried only at full size.
+var setCrashPoints = []setCrashPoint{
 	{"replicas.declared", pki.Scheduler, "start", false}, {"replicas.reserved", pki.Scheduler, "start", false},
 	{"replica.started", pki.NodeAgent, "start", false}, {"replica.seeded", pki.NodeAgent, "start", true},
 	{"set.reserved", pki.Scheduler, "snapshot", false}, {"set.paused", pki.Scheduler, "snapshot", false},
@@ -27,6 +30,12 @@ var setCrashPoints = []struct {
 	{"reset.reserved", pki.Scheduler, "reset", false}, {"create.saved", pki.NodeAgent, "reset", false}, {"reset.started", pki.Scheduler, "reset", false},
 	{"reset.swapped", pki.Scheduler, "reset", true}, {"reset.cleared", pki.Scheduler, "reset", false}, {"replica.admitted", pki.NodeAgent, "reset", false},
 	{"launch.reserved", pki.Scheduler, "fork", false}, {"reset.started", pki.Scheduler, "fork", false}, {"branch.erased", pki.Scheduler, "delete a branch", false},
+}
+
+// setBystanders have no points of their own. At full size each is killed at these of the others'.
+var setBystanders = map[pki.Role][]string{
+	pki.Proxy: {"start/replica.started", "snapshot/set.paused", "reset/reset.reserved", "fork/reset.started"},
+	pki.Etcd:  {"start/replica.seeded", "snapshot/set.saved", "reset/reset.swapped", "fork/launch.reserved"},
 }
 
 // A setCrash is one operation on a set.
@@ -127,35 +136,39 @@ func TestPromise20ASetOfReplicasIsWholeWhereverAServiceIsKilled(t *testing.T) {
 	w := twoHosts(t)
 	before := w.clusterFootprint(t)
 	for _, at := range setCrashPoints {
-		if !at.usual && !testenv.Long() {
-			continue
+		name := at.operation + "/" + at.name
+		for _, role := range []pki.Role{at.in, pki.Proxy, pki.Etcd} {
+			if own := role == at.in; own && at.usual || testenv.Long() && (own || slices.Contains(setBystanders[role], name)) {
+				t.Run(name+"/"+string(role), func(t *testing.T) { w.crashSet(t, at, w.servicesIn(role), before) })
+			}
 		}
-		t.Run(at.operation+"/"+at.name, func(t *testing.T) {
-			s := w.declareReplicas(t, "scope: {include: []}")
-			c := w.planSetCrash(t, s, at.operation)
-			victims := w.servicesIn(at.in)
-			waiting := armIn(t, at.name, victims...)
-			result := inBackground(c.do)
-			waiting.await()
-			for _, victim := range victims {
-				victim.Kill()
-			}
-			waiting.release()
-			w.revive(t, victims...)
-
-			// First with no help from the client, which may then try again.
-			eventually(t, func() error { return w.setsSettled(t, s.engagement) })
-			if result() != nil {
-				eventually(t, c.do)
-			}
-			c.verify()
-			witness := s.replica("db")
-			w.ok(t, "engagement", "close", s.engagement)
-			w.nothingNewInCluster(t, before)
-			if len(witness.events(c.event)) == 0 {
-				t.Errorf("the log lacks %s", c.event)
-			}
-			witness.verifyLog()
-		})
 	}
+}
+
+// crashSet kills services at a point. before is the cluster's footprint.
+func (w *world) crashSet(t *testing.T, at setCrashPoint, victims []*lab.Service, before []string) {
+	s := w.declareReplicas(t, "scope: {include: []}")
+	c := w.planSetCrash(t, s, at.operation)
+	waiting := armIn(t, at.name, w.servicesIn(at.in)...)
+	result := inBackground(c.do)
+	waiting.await()
+	for _, victim := range victims {
+		victim.Kill()
+	}
+	waiting.release()
+	w.revive(t, victims...)
+
+	// First with no help from the client, which may then try again.
+	eventually(t, func() error { return w.setsSettled(t, s.engagement) })
+	if result() != nil {
+		eventually(t, c.do)
+	}
+	c.verify()
+	witness := s.replica("db")
+	w.ok(t, "engagement", "close", s.engagement)
+	w.nothingNewInCluster(t, before)
+	if len(witness.events(c.event)) == 0 {
+		t.Errorf("the log lacks %s", c.event)
+	}
+	witness.verifyLog()
 }
