@@ -59,9 +59,10 @@ func (s replicaSet) follow(name string) func() string {
 	}
 }
 
+// bootIDFile is drawn when it is first read, so the seed reads it before any snapshot.
 const bootIDFile = "/proc/sys/kernel/random/boot_id"
 
-const seededRows = `{name: %s, template: base, ports: [8080], command: %s, seed: [sh -c 'echo seed >>/disk']%s}`
+const seededRows = `{name: %s, template: base, ports: [8080], command: %s, seed: [sh -c 'echo seed >>/disk; read id <` + bootIDFile + `']%s}`
 
 // rowReplica declares one for own and add. more is any more keys, each after a comma.
 func rowReplica(name, more string) string { return fmt.Sprintf(seededRows, name, rowServer, more) }
