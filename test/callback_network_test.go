@@ -56,7 +56,7 @@ func (o outsider) dial(port int) net.Conn {
 
 func (o outsider) get(url string) answer {
 	transport := &http.Transport{DialContext: o.connect, TLSClientConfig: &tls.Config{RootCAs: o.w.CA.Pool()}, DisableKeepAlives: true}
-	return answerFrom((&http.Client{Transport: transport, Timeout: patience}).Get(url)) //nolint:bodyclose // answerFrom does.
+	return answerFrom((&http.Client{Transport: transport, Timeout: patience}).Get(url))
 }
 
 func (o outsider) dig(name string, kind uint16) *dns.Msg {

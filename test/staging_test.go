@@ -105,7 +105,7 @@ func (s stage) ask(line, more string) (*http.Response, *bufio.ReadWriter) {
 	_, err = fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: any\r\nProxy-Authorization: Basic %s\r\n\r\n%s", line, base64.StdEncoding.EncodeToString([]byte(s.proxy.User.String())), more)
 	check(s.t, errors.Join(err, conn.SetDeadline(time.Now().Add(patience))))
 	both := bufio.NewReadWriter(bufio.NewReader(conn), bufio.NewWriter(conn))
-	response, err := http.ReadResponse(both.Reader, nil) //nolint:bodyclose // It ends with the connection.
+	response, err := http.ReadResponse(both.Reader, nil)
 	check(s.t, err)
 	return response, both
 }

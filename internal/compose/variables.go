@@ -62,9 +62,10 @@ func (e expander) expand(text string, depth int) (string, error) {
 func closingBrace(text string) int {
 	open := 0
 	for i, c := range []byte(text) {
-		if c == '{' {
+		switch c {
+		case '{':
 			open++
-		} else if c == '}' {
+		case '}':
 			if open--; open == 0 {
 				return i
 			}

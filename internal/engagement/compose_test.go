@@ -361,7 +361,7 @@ func TestPromise16AComposeKeyThatCannotBeHonouredIsNamedWithItsLine(t *testing.T
 		a + "extends: b":                     `c.yaml:4: extends cannot be honoured`,
 		a + "extra_hosts: ['b:192.0.2.1']":   `c.yaml:4: extra_hosts cannot be honoured`,
 		a + "network_mode: host":             `c.yaml:4: network_mode host cannot be honoured`,
-		a + "enviroment: [A=b]":              `c.yaml:4: unknown key "enviroment"`,
+		a + "environ: [A=b]":                 `c.yaml:4: unknown key "environ"`,
 		a + "healthcheck: {tset: a}":         `c.yaml:4: unknown key "healthcheck.tset"`,
 		a + "healthcheck: {test: [curl]}":    `c.yaml:4: healthcheck.test as a list`,
 		a + "healthcheck: {interval: 5}":     `c.yaml:4: healthcheck.interval must be a duration`,

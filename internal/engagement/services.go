@@ -50,11 +50,12 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
 			r.fail(fields["mutating"], "services.mutating cannot be auto for a real service in a production environment; use manual, with grants")
 		}
 		for i, other := range e.GetServices() {
-			if other.GetHost() == spec.GetHost() {
+			switch {
+			case other.GetHost() == spec.GetHost():
 				r.fail(item, "services: %s is listed twice", host)
-			} else if host.Name() != "" && host.Name() == hosts[i].Name() && (isVirtual || other.GetVirtual() != nil) {
+			case host.Name() != "" && host.Name() == hosts[i].Name() && (isVirtual || other.GetVirtual() != nil):
 				r.fail(item, "services: %s is listed twice, and a virtual service has its name to itself", host.Name())
-			} else if host.Ties(hosts[i]) {
+			case host.Ties(hosts[i]):
 				r.fail(item, "services: %s overlaps %s; list each endpoint once, and tell its paths apart with rules", host, hosts[i])
 			}
 		}

@@ -50,7 +50,7 @@ func (c *Client) BuildTemplate(ctx context.Context, header *firebreakv1.BuildTem
 			}
 		default: // The server has ended the call, so the next write fails.
 			cancel()
-			_ = <-sent
+			<-sent //nolint:errcheck // It failed because the call has ended.
 		}
 		if errors.Is(err, io.EOF) {
 			err = errors.New("the build ended without a template")

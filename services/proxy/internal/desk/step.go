@@ -143,7 +143,7 @@ func (s *step) wait(waiting []*waiter) (err error) {
 	for _, w := range s.joined {
 		others := s.hold.GetJoinedSandboxes()
 		if id := w.Who.GetSandbox(); id != s.hold.GetSandbox() && len(others) < maxJoined && !slices.Contains(others, id) {
-			s.hold.JoinedSandboxes = append(others, id)
+			s.hold.JoinedSandboxes = append(s.hold.JoinedSandboxes, id)
 		}
 	}
 	s.hold.Abandoned = s.hold.GetAbandoned() || abandoned
