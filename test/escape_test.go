@@ -173,7 +173,7 @@ func TestPromise11NoSecretIsInAReplicaOrTheListener(t *testing.T) {
 		services: [%s]
 		credentials:
 			- {name: key, host: %[1]s, secret: %s, header: X-Key}
-			- {name: misplaced, host: "http://%[3]s", secret: %[2]s, header: X-Key, always: true}`, service.name, key, guestnet.ListenerName)
+			- {name: misplaced, host: "http://%[3]s", secret: %[2]s, header: X-Other, always: true}`, service.name, key, guestnet.ListenerName)
 	g := set.replica("web.replica.test")
 	placeholder := g.placeholders()["KEY"]
 	// It keeps all that it sees, and hands that to the listener.
