@@ -23,7 +23,8 @@ replicas:
   - name: db.replica.test
     template: %s
     ready: {command: pg_isready}
-    seed: [psql -c 'create table orders as select n from generate_series(1, 10000) n']`
+    seed:
+      - psql -c 'create table orders as select n from generate_series(1, 10000) n'`
 )
 
 // reset is from the API call until nginx's and PostgreSQL's replicas have each run a command, after a table
