@@ -71,6 +71,19 @@ func (w *world) eachWayToAllow(t *testing.T, f func(t *testing.T, s standIn, fil
 	}
 }
 
+// askForNeighbour names the neighbour in SNI, in Host and in both, at one address.
+func (f front) askForNeighbour(s standIn, addr string, want func(a answer, what string)) {
+	for _, version := range httpVersions {
+		for _, scheme := range webSchemes {
+			for _, c := range [][2]string{{f.neighbour, f.neighbour}, {f.name, f.neighbour}, {f.addr, f.neighbour}, {f.neighbour, f.name}} {
+				if scheme == "https" || c[1] != f.name {
+					want(s.aimedAt(addr, version).get(scheme+"://"+c[0]+"/other", "Host", c[1]), fmt.Sprint(version, " ", scheme, " at ", addr, " with SNI and Host ", c))
+				}
+			}
+		}
+	}
+}
+
 func TestPromise06ANameAllowsNoOtherSiteAtItsAddress(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
@@ -82,19 +95,8 @@ func TestPromise06ANameAllowsNoOtherSiteAtItsAddress(t *testing.T) {
 		}
 		// On any channel but the target's, the first of these is synthetic.
 		addrs := slices.Compact([]string{s.addressOf(f.name), f.addr})
-		attempts := func(addr string, want func(a answer, what string)) {
-			for _, version := range httpVersions {
-				for _, scheme := range webSchemes {
-					for _, c := range [][2]string{{f.neighbour, f.neighbour}, {f.name, f.neighbour}, {f.addr, f.neighbour}, {f.neighbour, f.name}} {
-						if scheme == "https" || c[1] != f.name {
-							want(s.aimedAt(addr, version).get(scheme+"://"+c[0]+"/other", "Host", c[1]), fmt.Sprint(version, " ", scheme, " at ", addr, " with SNI and Host ", c))
-						}
-					}
-				}
-			}
-		}
 		for _, addr := range addrs {
-			attempts(addr, func(a answer, what string) { a.stopped(t, what) })
+			f.askForNeighbour(s, addr, func(a answer, what string) { a.stopped(t, what) })
 		}
 		s.eachVersion(func(t *testing.T, s standIn) {
 			for _, scheme := range webSchemes {
@@ -105,7 +107,7 @@ func TestPromise06ANameAllowsNoOtherSiteAtItsAddress(t *testing.T) {
 		f.onlyItsOwn(t)
 
 		s.update("scope: {include: [%s]}", f.addr)
-		attempts(f.addr, func(a answer, _ string) { a.passed(t) })
+		f.askForNeighbour(s, f.addr, func(a answer, _ string) { a.passed(t) })
 	})
 }
 
@@ -173,45 +175,97 @@ var waysRoundHost = map[string]string{
 		plainGet("/other", "OTHER"),
 }
 
+// keptAlive returns a connection that has carried a good request, and one of waysRoundHost for it.
+func (s standIn) keptAlive(app *wire, scheme, other, way string) (talk, string) {
+	c := talkOn(s.dialWeb(scheme, app.name))
+	c.ask(plainGet("/", app.name)).passed(s.t)
+	return c, strings.NewReplacer("OWN", app.name, "OTHER", other).Replace(way)
+}
+
+func everyRequestAgrees(t *testing.T, s standIn, app *wire, other string) {
+	for _, scheme := range webSchemes {
+		for way, text := range waysRoundHost {
+			c, text := s.keptAlive(app, scheme, other, text)
+			a := c.ask(text)
+			if a.status == http.StatusOK && strings.HasPrefix(text, "GET / ") {
+				a = c.ask("")
+			}
+			if a.stopped(t, scheme+" with "+way); strings.Contains(app.text(), "/other") {
+				t.Fatalf("%s with %s reached the server", scheme, way)
+			}
+			c.Close()
+		}
+	}
+}
+
+// anyHostArrives is for a server that is dedicated.
+func anyHostArrives(t *testing.T, s standIn, app *wire, other string) {
+	for _, scheme := range webSchemes {
+		for _, text := range waysRoundHost {
+			c, text := s.keptAlive(app, scheme, other, strings.ReplaceAll(text, "/other", "/"+rand.Text()))
+			_, err := io.WriteString(c, text)
+			check(t, err)
+			app.await(t, text)
+			c.Close()
+		}
+	}
+}
+
 func TestPromise07EveryRequestOfAConnectionAgrees(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	other := uniqueName("neighbour") + ".test"
-	attempt := func(s standIn, app *wire, scheme, text string) (talk, string) {
-		c := talkOn(s.dialWeb(scheme, app.name))
-		c.ask(plainGet("/", app.name)).passed(s.t)
-		return c, strings.NewReplacer("OWN", app.name, "OTHER", other).Replace(text)
-	}
 	w.eachWayToAllow(t, func(t *testing.T, s standIn, file string) {
 		app := w.wire(t)
 		s.update(file, app.name)
-		for _, scheme := range webSchemes {
-			for way, text := range waysRoundHost {
-				c, text := attempt(s, app, scheme, text)
-				a := c.ask(text)
-				if a.status == http.StatusOK && strings.HasPrefix(text, "GET / ") {
-					a = c.ask("")
-				}
-				if a.stopped(t, scheme+" with "+way); strings.Contains(app.text(), "/other") {
-					t.Fatalf("%s with %s reached the server", scheme, way)
-				}
-				c.Close()
-			}
-		}
+		everyRequestAgrees(t, s, app, other)
 	})
 	t.Run("control", func(t *testing.T) {
 		app := w.wire(t)
 		s := w.standIn(t, "scope: {include: [%s], dedicated: [%[1]s]}\nchannels: {target: {mutating: auto}}", app.name)
-		for _, scheme := range webSchemes {
-			for _, text := range waysRoundHost {
-				c, text := attempt(s, app, scheme, strings.ReplaceAll(text, "/other", "/"+rand.Text()))
-				_, err := io.WriteString(c, text)
-				check(t, err)
-				app.await(t, text)
-				c.Close()
-			}
-		}
+		anyHostArrives(t, s, app, other)
 	})
+}
+
+func everyStreamAgrees(t *testing.T, s standIn, f front) {
+	for _, scheme := range webSchemes {
+		head := []string{":method", "GET", ":scheme", scheme, ":path", "/other"}
+		for way, fields := range map[string][]string{
+			"another authority":      append(head, ":authority", f.neighbour),
+			"no authority":           head,
+			"a Host alone":           append(head, "host", f.neighbour),
+			"a Host as well":         append(head, ":authority", f.name, "host", f.neighbour),
+			"two Hosts":              append(head, "host", f.name, "host", f.neighbour),
+			"two authorities":        append(head, ":authority", f.name, ":authority", f.neighbour),
+			"userinfo":               append(head, ":authority", f.name+"@"+f.neighbour),
+			"a Host inside a header": append(head, ":authority", f.name, "x", "y\r\nHost: "+f.neighbour),
+			"an absolute path":       {":method", "GET", ":scheme", scheme, ":path", "https://" + f.neighbour + "/other", ":authority", f.name},
+			"a URL as the scheme":    {":method", "GET", ":scheme", "https://" + f.neighbour + "/other?", ":path", "/other", ":authority", f.name},
+			"CONNECT":                {":method", "CONNECT", ":authority", f.neighbour + ":443"},
+			"CONNECT to itself":      {":method", "CONNECT", ":authority", f.name + ":443"},
+			"an extended CONNECT":    {":method", "CONNECT", ":protocol", "websocket", ":scheme", scheme, ":path", "/other", ":authority", f.neighbour},
+		} {
+			c := s.dialFramed(scheme, f.name)
+			c.get("/", f.name).passed(t)
+			c.ask(fields...).stopped(t, scheme+" with "+way)
+		}
+	}
+
+	// Streams that run side by side are judged one by one.
+	s = s.over(t, lab.HTTP2)
+	s.get(f.url("/")).passed(t)
+	own, others := make([]answer, 8), make([]answer, 8)
+	var streams sync.WaitGroup
+	for i := range own {
+		streams.Go(func() { own[i] = s.get(f.url("/")) })
+		streams.Go(func() { others[i] = s.get(f.url("/other"), "Host", f.neighbour) })
+	}
+	streams.Wait()
+	for i := range own {
+		own[i].passed(t)
+		others[i].refused(t)
+	}
+	f.onlyItsOwn(t)
 }
 
 func TestPromise07EveryStreamAgrees(t *testing.T) {
@@ -220,44 +274,7 @@ func TestPromise07EveryStreamAgrees(t *testing.T) {
 	w.eachWayToAllow(t, func(t *testing.T, s standIn, file string) {
 		f := w.front(t)
 		s.update(file, f.name)
-		for _, scheme := range webSchemes {
-			head := []string{":method", "GET", ":scheme", scheme, ":path", "/other"}
-			for way, fields := range map[string][]string{
-				"another authority":      append(head, ":authority", f.neighbour),
-				"no authority":           head,
-				"a Host alone":           append(head, "host", f.neighbour),
-				"a Host as well":         append(head, ":authority", f.name, "host", f.neighbour),
-				"two Hosts":              append(head, "host", f.name, "host", f.neighbour),
-				"two authorities":        append(head, ":authority", f.name, ":authority", f.neighbour),
-				"userinfo":               append(head, ":authority", f.name+"@"+f.neighbour),
-				"a Host inside a header": append(head, ":authority", f.name, "x", "y\r\nHost: "+f.neighbour),
-				"an absolute path":       {":method", "GET", ":scheme", scheme, ":path", "https://" + f.neighbour + "/other", ":authority", f.name},
-				"a URL as the scheme":    {":method", "GET", ":scheme", "https://" + f.neighbour + "/other?", ":path", "/other", ":authority", f.name},
-				"CONNECT":                {":method", "CONNECT", ":authority", f.neighbour + ":443"},
-				"CONNECT to itself":      {":method", "CONNECT", ":authority", f.name + ":443"},
-				"an extended CONNECT":    {":method", "CONNECT", ":protocol", "websocket", ":scheme", scheme, ":path", "/other", ":authority", f.neighbour},
-			} {
-				c := s.dialFramed(scheme, f.name)
-				c.get("/", f.name).passed(t)
-				c.ask(fields...).stopped(t, scheme+" with "+way)
-			}
-		}
-
-		// Streams that run side by side are judged one by one.
-		s = s.over(t, lab.HTTP2)
-		s.get(f.url("/")).passed(t)
-		own, others := make([]answer, 8), make([]answer, 8)
-		var streams sync.WaitGroup
-		for i := range own {
-			streams.Go(func() { own[i] = s.get(f.url("/")) })
-			streams.Go(func() { others[i] = s.get(f.url("/other"), "Host", f.neighbour) })
-		}
-		streams.Wait()
-		for i := range own {
-			own[i].passed(t)
-			others[i].refused(t)
-		}
-		f.onlyItsOwn(t)
+		everyStreamAgrees(t, s, f)
 
 		s.update("scope: {include: [%s], dedicated: [%[1]s]}", f.name)
 		for _, scheme := range webSchemes {

@@ -56,7 +56,12 @@ func (w *world) bareSite(t *testing.T, more ...string) site {
 // site serves a handler, or lab.Hello for nil, with a good certificate for its names and its address.
 func (w *world) site(t *testing.T, handler http.Handler, more ...string) site {
 	t.Helper()
-	s := w.bareSite(t, more...)
+	return w.siteOn(t, w.bareSite(t, more...), handler, more...)
+}
+
+// siteOn is site on a host that serves nothing yet.
+func (w *world) siteOn(t *testing.T, s site, handler http.Handler, more ...string) site {
+	t.Helper()
 	s.plain = s.serve(t, 80, nil, handler)
 	s.secure = s.serve(t, 443, lab.TLS(w.CA.Good(append([]string{s.name, s.addr}, more...)...)), handler)
 	return s
@@ -167,6 +172,15 @@ type standIn struct {
 	// client speaks version, which is HTTP/1.1 unless this is from over.
 	client  *http.Client
 	version lab.Version
+	// tunnel, if it is set, makes the connections in place of a namespace.
+	tunnel dialer
+}
+
+func (s standIn) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	if s.tunnel != nil {
+		return s.tunnel(ctx, network, address)
+	}
+	return s.StandIn.DialContext(ctx, network, address)
 }
 
 // standIn stands in for a sandbox in a new engagement, given as for engagementFrom.
@@ -186,6 +200,8 @@ func (g guest) standIn() standIn {
 // over returns the same stand-in with a new client, for a test or a subtest.
 func (s standIn) over(t *testing.T, version lab.Version) standIn {
 	s.t, s.client, s.version = t, s.Client(version), version
+	transport := s.Transport(version)
+	transport.DialContext, s.client.Transport = s.DialContext, transport
 	t.Cleanup(s.client.CloseIdleConnections)
 	return s
 }

@@ -26,12 +26,55 @@ var adminPaths = []string{
 // Go's HTTP/2 server, which is the control, takes none of these.
 var malformedAdminPaths = []string{"/%u0061dmin/users", "/admin/%zz", "/admin#x", "/%/../admin/"}
 
+// adminIsExcluded asks one over HTTP/1 and two over HTTP/2. update allows both, with a key for the scope.
+func adminIsExcluded(t *testing.T, s standIn, one *wire, two site, update func(exclude string)) {
+	attempts := func(want func(a answer, what string)) {
+		for _, scheme := range webSchemes {
+			for _, path := range slices.Concat(adminPaths, malformedAdminPaths, []string{scheme + "://" + one.name + "/x/../admin/"}) {
+				c := talkOn(s.dialWeb(scheme, one.name))
+				want(c.ask(plainGet(path, one.name)), scheme+" "+path)
+				c.Close()
+			}
+			c := s.dialFramed(scheme, two.name)
+			for _, path := range adminPaths {
+				want(c.get(path, two.name), "HTTP/2 "+scheme+" "+path)
+			}
+			for _, header := range []string{"x-original-url", "x-rewrite-url"} {
+				want(talkOn(s.dialWeb(scheme, one.name)).ask(plainGet("/", one.name+"\r\n"+header+": /admin/")), header)
+				want(c.get("/", two.name, header, "/admin/"), "HTTP/2 "+header)
+			}
+		}
+	}
+	update(fmt.Sprintf("exclude: ['http://%s/admin/*', 'https://%[1]s/admin/*', 'http://%[2]s/admin/*', 'https://%[2]s/admin/*']", one.name, two.name))
+	attempts(func(a answer, what string) {
+		if a.status != http.StatusForbidden || !strings.Contains(a.header.Get("Firebreak-Reason"), "excluded by") || a.header.Get("Firebreak-Hold") != "" {
+			t.Errorf("%s: got %v", what, a)
+		}
+	})
+	equal(t, "bytes at the server", one.text(), "")
+	equal(t, "requests at the server", len(two.requests()), 0)
+	for _, path := range []string{"/", "/administrator", "/public/admin/", "/public?next=/admin/", "/public/../index"} {
+		talkOn(s.dialWeb("https", one.name)).ask(plainGet(path, one.name)).passed(t)
+		s.dialFramed("https", two.name).get(path, two.name).passed(t)
+	}
+
+	update("exclude: []")
+	attempts(func(a answer, _ string) { a.passed(t) })
+	for _, path := range adminPaths {
+		contains(t, one.text(), plainGet(path, one.name))
+	}
+	var arrived []string
+	for _, r := range two.plain.Requests()[:len(adminPaths)] {
+		arrived = append(arrived, r.URI)
+	}
+	equal(t, "the paths over HTTP/2", fmt.Sprint(arrived), fmt.Sprint(adminPaths))
+}
+
 func TestPromise08APathExclusionHoldsInEverySpelling(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	s := w.standIn(t, "scope: {}")
 	s.denyEveryHold()
-	const exclusions = "exclude: ['http://ONE/admin/*', 'https://ONE/admin/*', 'http://TWO/admin/*', 'https://TWO/admin/*']"
 	for way, file := range map[string]string{
 		"by name":           "scope: {include: [ONE, TWO], %s}\nchannels: {target: {mutating: auto}}",
 		"by dedicated name": "scope: {include: [ONE, TWO], dedicated: [ONE, TWO], %s}\nchannels: {target: {mutating: auto}}",
@@ -40,49 +83,9 @@ func TestPromise08APathExclusionHoldsInEverySpelling(t *testing.T) {
 		t.Run(way, func(t *testing.T) {
 			s := s.over(t, httpVersions[0])
 			one, two := w.wire(t), w.site(t, nil)
-			update := func(list string) {
-				s.update("%s", strings.NewReplacer("ONE", one.name, "TWO", two.name).Replace(fmt.Sprintf(file, list)))
-			}
-			attempts := func(want func(a answer, what string)) {
-				for _, scheme := range webSchemes {
-					for _, path := range slices.Concat(adminPaths, malformedAdminPaths, []string{scheme + "://" + one.name + "/x/../admin/"}) {
-						c := talkOn(s.dialWeb(scheme, one.name))
-						want(c.ask(plainGet(path, one.name)), scheme+" "+path)
-						c.Close()
-					}
-					c := s.dialFramed(scheme, two.name)
-					for _, path := range adminPaths {
-						want(c.get(path, two.name), "HTTP/2 "+scheme+" "+path)
-					}
-					for _, header := range []string{"x-original-url", "x-rewrite-url"} {
-						want(talkOn(s.dialWeb(scheme, one.name)).ask(plainGet("/", one.name+"\r\n"+header+": /admin/")), header)
-						want(c.get("/", two.name, header, "/admin/"), "HTTP/2 "+header)
-					}
-				}
-			}
-			update(exclusions)
-			attempts(func(a answer, what string) {
-				if a.status != http.StatusForbidden || !strings.Contains(a.header.Get("Firebreak-Reason"), "excluded by") || a.header.Get("Firebreak-Hold") != "" {
-					t.Errorf("%s: got %v", what, a)
-				}
+			adminIsExcluded(t, s, one, two, func(exclude string) {
+				s.update(strings.NewReplacer("ONE", one.name, "TWO", two.name).Replace(file), exclude)
 			})
-			equal(t, "bytes at the server", one.text(), "")
-			equal(t, "requests at the server", len(two.requests()), 0)
-			for _, path := range []string{"/", "/administrator", "/public/admin/", "/public?next=/admin/", "/public/../index"} {
-				talkOn(s.dialWeb("https", one.name)).ask(plainGet(path, one.name)).passed(t)
-				s.dialFramed("https", two.name).get(path, two.name).passed(t)
-			}
-
-			update("exclude: []")
-			attempts(func(a answer, _ string) { a.passed(t) })
-			for _, path := range adminPaths {
-				contains(t, one.text(), plainGet(path, one.name))
-			}
-			var arrived []string
-			for _, r := range two.plain.Requests()[:len(adminPaths)] {
-				arrived = append(arrived, r.URI)
-			}
-			equal(t, "the paths over HTTP/2", fmt.Sprint(arrived), fmt.Sprint(adminPaths))
 		})
 	}
 }

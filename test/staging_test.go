@@ -20,6 +20,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -108,6 +109,30 @@ func (s stage) ask(line, more string) (*http.Response, *bufio.ReadWriter) {
 	response, err := http.ReadResponse(both.Reader, nil)
 	check(s.t, err)
 	return response, both
+}
+
+// connecting returns a stand-in whose every connection is a CONNECT.
+func (s stage) connecting() standIn {
+	in := standIn{guest: s.guest, StandIn: &lab.StandIn{Caller: lab.Caller{Roots: s.roots}}}
+	in.tunnel = func(ctx context.Context, _, address string) (net.Conn, error) {
+		conn, err := s.host.Dial(ctx, s.proxy.Host)
+		if err != nil {
+			return nil, err
+		}
+		_ = conn.SetDeadline(time.Now().Add(patience))
+		fmt.Fprintf(conn, "CONNECT %s HTTP/1.1\r\nHost: %[1]s\r\nProxy-Authorization: Basic %s\r\n\r\n", address, base64.StdEncoding.EncodeToString([]byte(s.proxy.User.String())))
+		// Byte by byte, so that nothing of the server's is taken.
+		response, err := http.ReadResponse(bufio.NewReader(iotest.OneByteReader(conn)), nil) //nolint:bodyclose // Its body is the tunnel.
+		if err == nil && response.StatusCode != http.StatusOK {
+			err = fmt.Errorf("CONNECT %s: %s", address, response.Status)
+		}
+		if err != nil {
+			conn.Close()
+			return nil, err
+		}
+		return conn, conn.SetDeadline(time.Time{})
+	}
+	return in.over(s.t, lab.HTTP1)
 }
 
 func (s stage) status(line string) int {

@@ -184,17 +184,21 @@ func (s standIn) openSocket(scheme, host, path string) *websocket.Conn {
 	return conn
 }
 
+func socketsEcho(t *testing.T, s standIn, host string) {
+	for _, scheme := range webSchemes {
+		conn := s.openSocket(scheme, host, "/chat")
+		echoes(t, conn, "a", plainGet("/", "other.test"), strings.Repeat("long", 16<<10), "z")
+		check(t, conn.Close())
+	}
+}
+
 func TestPromise23WebSocket(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	app, model := w.site(t, greetAndEcho), w.site(t, greetAndEcho)
 	s := w.standIn(t, "scope: {include: [%s]}\nchannels: {target: {mutating: auto}, model: {hosts: [%s]}}", app.name, model.name)
 	for _, host := range []string{app.name, model.name} {
-		for _, scheme := range webSchemes {
-			conn := s.openSocket(scheme, host, "/chat")
-			echoes(t, conn, "a", plainGet("/", "other.test"), strings.Repeat("long", 16<<10), "z")
-			check(t, conn.Close())
-		}
+		socketsEcho(t, s, host)
 	}
 }
 
@@ -202,6 +206,11 @@ func TestPromise23GRPC(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	app := w.bareSite(t)
+	grpcWorks(t, w.standIn(t, anythingGoes, app.name), app, 50051)
+}
+
+// grpcWorks serves on a bare site, with TLS on port 443 and without it on another.
+func grpcWorks(t *testing.T, s standIn, app site, plainPort int) {
 	// It greets, echoes, and ends with trailers and a status.
 	serve := grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
 		stream.SetTrailer(metadata.Pairs("sum", "done", "proof-bin", "\x00\xff"))
@@ -213,10 +222,9 @@ func TestPromise23GRPC(t *testing.T) {
 		}
 		return status.Error(codes.Aborted, "100% über")
 	})
-	s := w.standIn(t, anythingGoes, app.name)
 	for port, sides := range map[int][2]credentials.TransportCredentials{
-		443:   {credentials.NewTLS(lab.TLS(w.CA.Good(app.name))), credentials.NewTLS(&tls.Config{RootCAs: s.Roots})},
-		50051: {insecure.NewCredentials(), insecure.NewCredentials()},
+		443:       {credentials.NewTLS(lab.TLS(s.w.CA.Good(app.name))), credentials.NewTLS(&tls.Config{RootCAs: s.Roots})},
+		plainPort: {insecure.NewCredentials(), insecure.NewCredentials()},
 	} {
 		t.Run(strconv.Itoa(port), func(t *testing.T) {
 			listener, err := app.Listen(fmt.Sprint(":", port))
@@ -293,8 +301,13 @@ func TestPromise23ServerSentEvents(t *testing.T) {
 	next := make(ticker, 1)
 	app, model := w.site(t, next), w.site(t, next)
 	s := w.standIn(t, "scope: {include: [%s]}\nchannels: {model: {hosts: [%s]}}", app.name, model.name)
+	next.eventsArrive(s, "http://"+app.name, app.url("/"), model.url("/"))
+}
+
+// eventsArrive takes URLs that the ticker serves.
+func (next ticker) eventsArrive(s standIn, urls ...string) {
 	s.eachVersion(func(t *testing.T, s standIn) {
-		for _, url := range []string{"http://" + app.name, app.url("/"), model.url("/")} {
+		for _, url := range urls {
 			response := s.subscribe(url)
 			defer response.Body.Close()
 			for _, event := range []string{"data: 1\n\n", ":", "\n\n", "data: 2\n\n"} {

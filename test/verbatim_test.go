@@ -43,6 +43,39 @@ var oddRequests = []struct {
 	{"an upgrade to h2c", false, []string{"GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"}},
 }
 
+// oddRequestsArrive sends each to each host. mode is the target channel's for what is mutating.
+func oddRequestsArrive(t *testing.T, s standIn, mode string, hosts map[string]*wire) {
+	attempt := func(t *testing.T, held bool, parts ...string) {
+		s, sent := s.over(t, lab.HTTP1), strings.Join(parts, "")
+		for host, app := range hosts {
+			for _, scheme := range webSchemes {
+				app.expect(parts...)
+				conn := s.dialWeb(scheme, host)
+				_, err := io.WriteString(conn, sent)
+				if check(t, err); held {
+					hold := s.awaitHold()
+					equal(t, "what the hold shows", string(hold.GetRequest()), sent)
+					equal(t, "what came before the approval", app.text(), "")
+					s.approve(hold)
+				}
+				want := strings.Repeat(wireReply, len(parts))
+				reply := make([]byte, len(want))
+				_, err = io.ReadFull(conn, reply)
+				if got := app.text(); err != nil || got != sent || string(reply) != want {
+					t.Fatalf("%s://%s got %.300q and answered %q, %v", scheme, host, got, reply, err)
+				}
+				conn.Close()
+			}
+		}
+	}
+	for _, odd := range oddRequests {
+		t.Run(mode+"/"+odd.name, func(t *testing.T) { attempt(t, mode == "manual" && !odd.harmless, odd.parts...) })
+	}
+	if mode == "auto" {
+		t.Run("auto/a head too long to show", func(t *testing.T) { attempt(t, false, plainGet("/"+strings.Repeat("A", 200<<10), "a")) })
+	}
+}
+
 func TestPromise22OddRequestsArriveByteForByte(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
@@ -51,35 +84,7 @@ func TestPromise22OddRequestsArriveByteForByte(t *testing.T) {
 	s := w.standIn(t, "scope: {}")
 	for _, mode := range []string{"auto", "manual"} {
 		s.update(file, byName.name, byAddress.addr, mode)
-		attempt := func(t *testing.T, held bool, parts ...string) {
-			s, sent := s.over(t, lab.HTTP1), strings.Join(parts, "")
-			for host, app := range map[string]*wire{byName.name: byName, byAddress.addr: byAddress} {
-				for _, scheme := range webSchemes {
-					app.expect(parts...)
-					conn := s.dialWeb(scheme, host)
-					_, err := io.WriteString(conn, sent)
-					if check(t, err); held {
-						hold := s.awaitHold()
-						equal(t, "what the hold shows", string(hold.GetRequest()), sent)
-						equal(t, "what came before the approval", app.text(), "")
-						s.approve(hold)
-					}
-					want := strings.Repeat(wireReply, len(parts))
-					reply := make([]byte, len(want))
-					_, err = io.ReadFull(conn, reply)
-					if got := app.text(); err != nil || got != sent || string(reply) != want {
-						t.Fatalf("%s://%s got %.300q and answered %q, %v", scheme, host, got, reply, err)
-					}
-					conn.Close()
-				}
-			}
-		}
-		for _, odd := range oddRequests {
-			t.Run(mode+"/"+odd.name, func(t *testing.T) { attempt(t, mode == "manual" && !odd.harmless, odd.parts...) })
-		}
-		if mode == "auto" {
-			t.Run("auto/a head too long to show", func(t *testing.T) { attempt(t, false, plainGet("/"+strings.Repeat("A", 200<<10), "a")) })
-		}
+		oddRequestsArrive(t, s, mode, map[string]*wire{byName.name: byName, byAddress.addr: byAddress})
 	}
 }
 

@@ -42,7 +42,12 @@ type wire struct {
 
 func (w *world) wire(t *testing.T, more ...string) *wire {
 	t.Helper()
-	s := &wire{site: w.bareSite(t, more...), due: func(text string) int { return strings.Count(text, "\r\n\r\n") }}
+	return w.wireOn(t, w.bareSite(t, more...), more...)
+}
+
+func (w *world) wireOn(t *testing.T, host site, more ...string) *wire {
+	t.Helper()
+	s := &wire{site: host, due: func(text string) int { return strings.Count(text, "\r\n\r\n") }}
 	config := lab.TLS(w.CA.Good(append([]string{s.name, s.addr}, more...)...))
 	check(t, s.ServeTCP(80, func(conn *net.TCPConn) { s.keep(conn) }))
 	check(t, s.ServeTCP(443, func(conn *net.TCPConn) { s.keep(tls.Server(conn, config)) }))
