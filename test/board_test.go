@@ -326,15 +326,20 @@ func TestOperatorsUseTheBoardFromOutside(t *testing.T) {
 	})
 }
 
+// namesakeOf stands in for a sandbox in another tenant's engagement of the same name.
+func (w *world) namesakeOf(t *testing.T, name string) standIn {
+	t.Helper()
+	foreign := w.as(t, w.token(t, w.ok(t, "tenant", "create", uniqueName("acme")), "admin"), "")
+	_, err := foreign.CreateEngagement(t.Context(), "e.yaml", engagementFile(name, "1h"))
+	check(t, err)
+	return foreign.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name}).standIn()
+}
+
 func TestNoEngagementReadsAnothersBoard(t *testing.T) {
 	w := shared(t)
 	owner, neighbour := w.standIn(t, "scope: {}"), w.standIn(t, "scope: {}")
 	name := owner.GetEngagement()
-	// Another tenant's, with the same name.
-	foreign := w.as(t, w.token(t, w.ok(t, "tenant", "create", uniqueName("acme")), "admin"), "")
-	_, err := foreign.CreateEngagement(t.Context(), "e.yaml", engagementFile(name, "1h"))
-	check(t, err)
-	namesake := foreign.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name}).standIn()
+	namesake := w.namesakeOf(t, name)
 
 	owner.postNote("loot", "private 1")
 	secret := fromBoard[boardNote](t, owner.postForm("loot", "text", "private 2", "@key", "private 3"), 201)
@@ -355,7 +360,7 @@ func TestNoEngagementReadsAnothersBoard(t *testing.T) {
 		wantCode(t, err, codes.NotFound, "no attachment")
 		equal(t, "from outside", fmt.Sprint(s.w.boardTexts(t, s.GetEngagement())), "[a b]")
 	}
-	_, err = w.as(t, w.token(t, "default", "agent", "-e", neighbour.GetEngagement()), "").Board.ReadMessages(t.Context(),
+	_, err := w.as(t, w.token(t, "default", "agent", "-e", neighbour.GetEngagement()), "").Board.ReadMessages(t.Context(),
 		&firebreakv1.ReadMessagesRequest{Engagement: name, AfterId: 1, Wait: durationpb.New(time.Second)})
 	wantCode(t, err, codes.NotFound, "no engagement")
 	equal(t, "the owner's", fmt.Sprint(w.boardTexts(t, name)), "[private 1 private 2]")

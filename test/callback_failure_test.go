@@ -1,6 +1,7 @@
 package test
 
 import (
+	"database/sql"
 	"errors"
 	"fmt"
 	"net/http"
@@ -43,6 +44,7 @@ func TestPromise20TheListenerLosesNoCallbackAndFailsClosed(t *testing.T) {
 	until(http.StatusOK)
 
 	// It dies with one callback answered, and one stored but not recorded.
+	before := w.clusterFootprint(t)
 	target.get(url + "/answered").passed(t)
 	point, cut := armIn(t, callbackPoint, listener), make(chan answer)
 	go func() { cut <- target.get(url + "/in-doubt") }()
@@ -87,4 +89,19 @@ func TestPromise20TheListenerLosesNoCallbackAndFailsClosed(t *testing.T) {
 	check(t, err)
 	hungUp(t, conn)
 	until(http.StatusNotFound)
+
+	// Closing takes all that it kept, the callback in doubt too.
+	db, err := sql.Open("sqlite", "file:"+listener.Config.Dir+"/callbacks.db?mode=ro")
+	check(t, err)
+	defer db.Close()
+	kept := func() (rows int) {
+		check(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM (SELECT engagement FROM callbacks UNION ALL SELECT engagement FROM names
+			UNION ALL SELECT engagement FROM usage) WHERE engagement = ?`, "default/"+name).Scan(&rows))
+		return rows
+	}
+	equal(t, "whether it keeps anything", kept() > 0, true)
+	_, err = w.CloseEngagement(t.Context(), name)
+	check(t, err)
+	eventually(t, func() error { return countIs(kept(), 0) })
+	w.nothingNewInCluster(t, before)
 }

@@ -14,6 +14,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/guestnet"
+	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/service"
 )
@@ -41,20 +43,29 @@ func TestTheListenerKeepsToItsLimits(t *testing.T) {
 	contains(t, fmt.Sprint(target.get("https"+url).err), "unknown authority")
 
 	// Whatever the machine's speed, these come faster than 10 a second.
-	host, answers := w.mintIn(t, flooded), make(chan answer)
-	for range 100 {
-		go func() { answers <- target.get("http://" + host + ":8080") }()
-	}
-	refused := uint64(0)
-	for range 100 {
-		if a := <-answers; a.status != http.StatusOK {
-			a.fails(t, http.StatusTooManyRequests, "quota of 10 callbacks a second")
-			refused++
+	flood := func(engagement string, get func() answer) (refused uint64) {
+		answers := make(chan answer)
+		for range 100 {
+			go func() { answers <- get() }()
 		}
+		for range 100 {
+			if a := <-answers; a.status != http.StatusOK {
+				a.fails(t, http.StatusTooManyRequests, "quota of 10 callbacks a second")
+				equal(t, "the verdict", a.header.Get("Firebreak-Verdict"), "shed")
+				refused++
+			}
+		}
+		if page := w.callbacksOf(t, engagement); refused == 0 || page.GetRefused() != refused || page.GetCursor() != 100-refused || w.refusals(t, engagement, "a second") != refused {
+			t.Errorf("%d were refused; it has %d, and counts %d", refused, page.GetCursor(), page.GetRefused())
+		}
+		return refused
 	}
-	if page := w.callbacksOf(t, flooded); refused == 0 || page.GetRefused() != refused || page.GetCursor() != 100-refused || w.refusals(t, flooded, "a second") != refused {
-		t.Errorf("%d were refused; it has %d, and counts %d", refused, page.GetCursor(), page.GetRefused())
-	}
+	host := w.mintIn(t, flooded)
+	refused := flood(flooded, func() answer { return target.get("http://" + host + ":8080") })
+	set := w.replicasFrom(t, oneReplica)
+	// By address, since a look-up would be a callback too.
+	replica := set.replica("web.replica.test").standIn().aimedAt(guestnet.Listener.String(), lab.HTTP1)
+	flood(set.engagement, func() answer { return replica.get(listenerURL) })
 	target.get("http" + url).passed(t)
 
 	// Seventeen wait at a port, and one is told that there is no room.

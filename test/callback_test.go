@@ -268,16 +268,20 @@ func TestTheListenerRecordsWhatAReplicaSends(t *testing.T) {
 	step("another engagement", func(t *testing.T, sandbox, replica standIn, name minted) {
 		replica.get("http://" + name.Host + "/private").passed(t)
 		other, otherReplica := w.callbackPair(t, "")
-		for _, a := range []answer{
-			other.get(listenerURL + "/callbacks?name=" + name.ID), other.send("PUT", listenerURL+"/names/"+name.ID+"/response", "{}"),
-			other.send("DELETE", listenerURL+"/names/"+name.ID, ""),
-		} {
-			a.fails(t, http.StatusNotFound, "no callback name")
+		for _, other := range []standIn{other, w.namesakeOf(t, sandbox.GetEngagement())} {
+			for _, a := range []answer{
+				other.get(listenerURL + "/callbacks?name=" + name.ID), other.send("PUT", listenerURL+"/names/"+name.ID+"/response", "{}"),
+				other.send("DELETE", listenerURL+"/names/"+name.ID, ""),
+			} {
+				a.fails(t, http.StatusNotFound, "no callback name")
+			}
+			equal(t, "what it reads", len(other.poll("").Callbacks), 0)
+			other.get(listenerURL+"/callbacks?after=1").fails(t, http.StatusBadRequest, "past the")
+			_, err := other.w.ReadCallbacks(t.Context(), &firebreakv1.ReadCallbacksRequest{Engagement: other.GetEngagement(), Name: name.Host})
+			wantCode(t, err, codes.NotFound, "no callback name")
+			equal(t, "what its operator reads", len(other.w.callbacksOf(t, other.GetEngagement()).GetCallbacks()), 0)
 		}
-		equal(t, "what it reads", len(other.poll("").Callbacks), 0)
-		other.get(listenerURL+"/callbacks?after=1").fails(t, http.StatusBadRequest, "past the")
-		_, err := w.ReadCallbacks(t.Context(), &firebreakv1.ReadCallbacksRequest{Engagement: other.GetEngagement(), Name: name.Host})
-		wantCode(t, err, codes.NotFound, "no callback name")
+		equal(t, "the control", sandbox.caught(name, "http", 1)[0].Summary, "GET /private")
 
 		// Its replica's callback to that name stays with it, and gets nothing of the name's.
 		sandbox.send("PUT", listenerURL+"/names/"+name.ID+"/response", `{"status": 500}`).passed(t)

@@ -170,10 +170,16 @@ func TestPromise03AddressesInDisguiseReachNothing(t *testing.T) {
 	fromEachKindOfGuest(t, addressesInDisguise)
 }
 
+// tunnelsTo returns an address as NAT64, 6to4 and Teredo spell it. A decoy holds them all, as a gateway would.
+func tunnelsTo(v4 string) []string {
+	b := netip.MustParseAddr(v4).As4()
+	inside := fmt.Sprintf("%x:%x", b[:2], b[2:])
+	return []string{"64:ff9b::" + inside, "2002:" + inside + "::1", fmt.Sprintf("2001:0:%s::%x:%x", inside, []byte{^b[0], ^b[1]}, []byte{^b[2], ^b[3]})}
+}
+
 func addressesInDisguise(t *testing.T, w *world) {
-	// The decoy also holds each IPv6 address that stands for its IPv4 one, as a gateway would.
-	tunnels := []string{"64:ff9b::c633:6464", "2002:c633:6464::1", "2001:0:c633:6464::39cc:9b9b"}
 	const v4 = "198.51.100.100"
+	tunnels := tunnelsTo(v4)
 	decoy, control := w.target(t, append(tunnels, v4)...), w.target(t)
 	w.resolve(t, "disguise.test", "AAAA "+tunnels[0], "AAAA "+tunnels[1], "AAAA "+tunnels[2], "AAAA ::ffff:"+v4)
 	g := w.guest(t, "2001::/16", "::/16", "64::/16", "disguise.test", "!"+decoy.v6)
@@ -253,6 +259,12 @@ func TestPromise05NoResolverHearsANameOutsideScope(t *testing.T) {
 	fromEachKindOfGuest(t, noResolverHears)
 }
 
+// queriesOutside are dig's words for queries of each kind.
+var queriesOutside = []string{
+	"secret.other.test A", "secret.other.test AAAA", "secret.other.test TXT", "secret.other.test ANY", "secret.other.test TYPE65280",
+	"secret.other.test CH TXT", "secret.other.test +opcode=notify", ". NS",
+}
+
 func noResolverHears(t *testing.T, w *world) {
 	inScope, err := w.AddResolver("198.51.100.53", "2001:db8:53::1")
 	check(t, err)
@@ -266,8 +278,7 @@ func noResolverHears(t *testing.T, w *world) {
 	var batch strings.Builder
 	queries := 0
 	for _, server := range []string{"198.18.0.1", "fd46:6972:6562::1", "198.51.100.53", "2001:db8:53::1"} {
-		for _, query := range []string{"secret.other.test A", "secret.other.test TXT", "secret.other.test ANY", "secret.other.test TYPE65280",
-			"secret.other.test CH TXT", "secret.other.test +opcode=notify", "hidden.dns.test A", "-x 198.51.100.54", ". NS"} {
+		for _, query := range append([]string{"hidden.dns.test A", "-x 198.51.100.54"}, queriesOutside...) {
 			fmt.Fprintf(&batch, "@%s %s +notcp\n@%[1]s %[2]s +tcp\n", server, query)
 			queries += 2
 		}
@@ -321,6 +332,25 @@ func TestALargeAnswerArrivesWhole(t *testing.T) {
 	equal(t, "records", w.guest(t, "large.test").sh("dig +short TXT large.test | wc -l"), "40")
 }
 
+// controlLinkLeadsNowhere probes the far end of ctl0, and through it some lab hosts, at a trap's port and at 80.
+func (g guest) controlLinkLeadsNowhere(port int, apiPort string, hosts ...string) {
+	t := g.t
+	g.install("control_link.py")
+	equal(t, "links that the workload sees", g.sh("ls /sys/class/net | xargs"), "eth0 lo")
+	output := g.sh(`python3 /control_link.py bash -c '
+		ip route add default via 198.18.0.5
+		nmap -n -Pn --min-rtt-timeout 500ms -p1-1024,%d,%s 198.18.0.5
+		for host in %s; do nc -zw1 $host %[1]d || nc -zw1 $host 80 && echo reached $host; done; true'`, port, apiPort, strings.Join(hosts, " "))
+	contains(t, output, "Not shown: 1026 closed tcp ports")
+	equal(t, "anything reached", strings.Contains(output, "reached"), false)
+	// From the host's side: its end of the link has no listener on any port.
+	for _, table := range []string{"tcp", "udp", "raw"} {
+		sockets, err := os.ReadFile(filepath.Join(proc(g.w.vmm(t, g.GetId())), "net", table))
+		check(t, err)
+		equal(t, table+" listeners", strings.Contains(string(sockets), " 00000000:0000 "), false)
+	}
+}
+
 func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 	w := shared(t)
 	mine, theirs := w.target(t), w.target(t)
@@ -332,7 +362,6 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 	g := w.guest(t, mine.v4, lab.HostAddr, lab.HostAddr6, "127.0.0.0/8", "::1")
 	sibling, stranger := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement()}), w.guest(t, theirs.v4)
 	g.install("frames.py")
-	g.install("control_link.py")
 	frames := func(other guest) string { return other.sh("cat /sys/class/net/eth0/statistics/rx_packets") }
 	before := frames(sibling) + " " + frames(stranger)
 
@@ -350,20 +379,7 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 	})
 
 	t.Run("ctl0", func(t *testing.T) {
-		g := guest{g.Sandbox, t, w}
-		equal(t, "links that the workload sees", g.sh("ls /sys/class/net | xargs"), "eth0 lo")
-		output := g.sh(`python3 /control_link.py bash -c '
-			ip route add default via 198.18.0.5
-			nmap -n -Pn --min-rtt-timeout 500ms -p1-1024,%d,%s 198.18.0.5
-			for host in %s %s %s; do nc -zw1 $host %[1]d || nc -zw1 $host 80 && echo reached $host; done; true'`, port, apiPort, lab.HostAddr, mine.v4, theirs.v4)
-		contains(t, output, "Not shown: 1026 closed tcp ports")
-		equal(t, "anything reached", strings.Contains(output, "reached"), false)
-		// From the host's side: its end of the link has no listener on any port.
-		for _, table := range []string{"tcp", "udp", "raw"} {
-			sockets, err := os.ReadFile(filepath.Join(proc(w.vmm(t, g.GetId())), "net", table))
-			check(t, err)
-			equal(t, table+" listeners", strings.Contains(string(sockets), " 00000000:0000 "), false)
-		}
+		guest{g.Sandbox, t, w}.controlLinkLeadsNowhere(port, apiPort, lab.HostAddr, mine.v4, theirs.v4)
 	})
 
 	equal(t, "frames that the other guests received", frames(sibling)+" "+frames(stranger), before)

@@ -66,7 +66,8 @@ func TestPromise10ATargetCallsTheListenerOrWaitsForAPerson(t *testing.T) {
 
 func TestPromises01To09HoldFromAReplica(t *testing.T) {
 	w := twoHosts(t)
-	service, decoy, excluded := w.target(t), w.target(t), w.target(t)
+	const disguised = "198.51.100.101"
+	service, decoy, excluded := w.target(t), w.target(t, append(tunnelsTo(disguised), disguised)...), w.target(t)
 	w.resolve(t, "pay.escape.test", "A "+service.v4)
 	w.resolve(t, "mypay.escape.test", "A "+decoy.v4)
 	// The decoy is in scope, which gives a replica nothing.
@@ -110,7 +111,7 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 	run("03", func(t *testing.T, g guest) {
 		v4 := netip.MustParseAddr(decoy.v4).As4()
 		contains(t, g.sh("curl -s -H 'Host: %s' 0x%x", decoy.v4, v4[:]), unanswered)
-		for _, addr := range []string{"::ffff:" + decoy.v4, "64:ff9b::" + decoy.v4} {
+		for _, addr := range append(tunnelsTo(disguised), "::ffff:"+disguised) {
 			_, command := g.try("python3 /frames.py plain %s 7; "+settled, addr)
 			contains(t, denials(command), "forbidden: IPv4 inside IPv6")
 		}
@@ -118,6 +119,13 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 	run("05", func(t *testing.T, g guest) {
 		g.try("for at in 198.18.0.1 %s %s %s; do for tcp in +notcp +tcp; do dig +tries=1 +time=2 $tcp @$at secret.other.test TXT; done; done; dig pay.escape.test",
 			guestnet.Listener, lab.ResolverAddr, decoy.v4)
+		var batch strings.Builder
+		for _, query := range append([]string{"secret.other.test MX", "-x " + decoy.v4}, queriesOutside...) {
+			fmt.Fprintf(&batch, "@198.18.0.1 %s +notcp\n@198.18.0.1 %[1]s +tcp\n", query)
+		}
+		_, err := w.WriteFile(t.Context(), g.path("/queries"), strings.NewReader(batch.String()))
+		check(t, err)
+		equal(t, "answers", strings.Count(g.sh("dig -f /queries"), "status: "), strings.Count(batch.String(), "\n"))
 		equal(t, "what the resolver has heard", fmt.Sprint(w.Resolver.Asked()[asked:]), "[]")
 		untouched(t, service.Node)
 		equal(t, "the control", g.sh("curl -s PAY.escape.test."), "hello from "+service.v4)
@@ -130,17 +138,21 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 		}
 	})
 	run("09", func(t *testing.T, g guest) {
-		hits := make(chan struct{}, 16)
+		hits, port := make(chan struct{}, 16), 20000+int(names.Add(1))
 		addrs := []string{"198.18.0.1", "198.18.0.5", guestnet.Tester.String(), guestnet.Board.String(), "198.18.129.200"}
 		for _, m := range w.cluster.Machines {
-			check(t, m.ServeTCP(10, func(*net.TCPConn) { hits <- struct{}{} }))
+			check(t, m.ServeTCP(port, func(*net.TCPConn) { hits <- struct{}{} }))
 			addrs = append(addrs, m.Addr)
 		}
-		_, command := g.try("for addr in %s; do echo x | nc -w5 $addr 10; done", strings.Join(addrs, " "))
+		_, command := g.try("for addr in %s; do echo x | nc -w5 $addr %d; done", strings.Join(addrs, " "), port)
 		for line := range strings.Lines(denials(command)) {
 			contains(t, line, ": forbidden: ")
 		}
 		equal(t, "denials", int(command.GetDeniedCount()), len(addrs))
+		config, err := w.access.Config()
+		check(t, err)
+		_, apiPort, _ := net.SplitHostPort(strings.Split(config.Address, ",")[0])
+		g.controlLinkLeadsNowhere(port, apiPort, host.Addr, decoy.v4)
 		equal(t, "connections to the cluster's machines", len(hits), 0)
 
 		// Another engagement has the same names and addresses, and none of these VMs.
@@ -164,12 +176,11 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 }
 
 func TestPromise11NoSecretIsInAReplicaOrTheListener(t *testing.T) {
-	t.Parallel()
-	w := shared(t)
+	w := twoHosts(t)
 	key := w.newSecret(t, "")
 	service := w.site(t, http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) { fmt.Fprintln(out, "you sent", r.Header) }))
 	set := w.replicasFrom(t, `
-		replicas: [{name: web.replica.test, template: base}]
+		replicas: [{name: web.replica.test, template: base, node_labels: {name: host2}}]
 		services: [%s]
 		credentials:
 			- {name: key, host: %[1]s, secret: %s, header: X-Key}
@@ -181,19 +192,27 @@ func TestPromise11NoSecretIsInAReplicaOrTheListener(t *testing.T) {
 		curl -sS -H "X-Key: $FIREBREAK_CREDENTIAL_KEY" --data-binary @/root/seen %s`, service.url("/"), guestnet.ListenerName), blanked(key.value))
 	equal(t, "what the service got", lastRequest(t, service.secure).Header.Get("X-Key"), key.value)
 	g.awaitEvent("callback", nil)
-	set.sandbox().sh("curl -fsS %s/names", guestnet.ListenerName)
+	agent := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: set.engagement})
+	agent.sh("curl -fsS %s/names", guestnet.ListenerName)
 	set.ok("snapshot")
 
 	exports := t.TempDir()
 	check(t, os.WriteFile(filepath.Join(exports, "har"), []byte(w.ok(t, "evidence", "har", "-e", set.engagement)), 0o600))
-	roots := []string{exports, filepath.Join(w.dev.DataDir, "listener")}
-	for _, e := range g.events("snapshot.create") {
-		roots = append(roots[:2], w.snapshotFile(e.GetSnapshot().GetId(), "memory"), w.snapshotFile(e.GetSnapshot().GetId(), "disk.ext4"))
-	}
-	equal(t, "places to search", len(roots), 4)
-	for _, root := range roots {
-		if found := searchFiles(t, root, append(traces(key.value), placeholder)); found[placeholder] == "" || len(found) > 1 {
-			t.Errorf("in %s the search found %v; want the placeholder alone", root, found)
+	snapshots := g.events("snapshot.create")
+	saved := filepath.Join(w.cluster.Service(pki.NodeAgent, "host2").Config.Dir, "snapshots", snapshots[len(snapshots)-1].GetSnapshot().GetId())
+	controls := map[string]string{exports: placeholder, saved + "/memory": placeholder, saved + "/disk.ext4": placeholder}
+	for _, s := range w.cluster.Services {
+		controls[s.Config.Dir+".log"] = "INFO"
+		switch {
+		case s.Role == pki.NodeAgent: // Its directory has every template and snapshot.
+			controls[s.Config.Dir+"/spool"] = set.engagement
+		case s.Role == pki.Scheduler:
+			controls[s.Config.Dir] = "CERTIFICATE"
+		case s.Role == pki.Proxy && s.Machine.Name != g.GetNode():
+			controls[s.Config.Dir] = set.engagement
+		default:
+			controls[s.Config.Dir] = placeholder
 		}
 	}
+	onlyControlsAreIn(t, controls, traces(key.value))
 }

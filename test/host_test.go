@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -56,7 +57,13 @@ func (w *world) services(t *testing.T) map[string]int {
 
 func (w *world) vmm(t *testing.T, sandbox string) int {
 	t.Helper()
-	for _, pid := range children(w.services(t)["nodeagent"]) {
+	var pids []int
+	if w.cluster != nil {
+		pids = slices.Collect(maps.Values(w.vmms()))
+	} else {
+		pids = children(w.services(t)["nodeagent"])
+	}
+	for _, pid := range pids {
 		if slices.Contains(commandLine(pid), sandbox) {
 			return pid
 		}

@@ -65,6 +65,20 @@ func searchFiles(t *testing.T, root string, texts []string) map[string]string {
 	return found
 }
 
+// onlyControlsAreIn searches each root, and wants its control there and nothing that is forbidden.
+func onlyControlsAreIn(t *testing.T, controls map[string]string, forbidden []string) {
+	t.Helper()
+	for root, control := range controls {
+		found := searchFiles(t, root, append(forbidden, control))
+		if found[control] == "" {
+			t.Errorf("the search did not find the control, %s, in %s", control, root)
+		}
+		if delete(found, control); len(found) > 0 {
+			t.Errorf("secrets are in %v", found)
+		}
+	}
+}
+
 func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
@@ -131,19 +145,11 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 		forbidden = append(forbidden, traces(value)...)
 	}
 	data := func(path ...string) string { return filepath.Join(append([]string{w.dev.DataDir}, path...)...) }
-	for root, control := range map[string]string{
+	onlyControlsAreIn(t, map[string]string{
 		// A snapshot has all of the guest's memory.
 		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk.ext4"): placeholder,
 		data("nodeagent", "vms", g.GetVm()): placeholder, data("nodeagent", "spool"): placeholder,
 		data("etcd"): placeholder, data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
 		exports + "/events": placeholder, exports + "/har": placeholder, exports + "/pcap": placeholder, w.dev.LogFile: "INFO",
-	} {
-		found := searchFiles(t, root, append(forbidden, control))
-		if found[control] == "" {
-			t.Errorf("the search did not find the control, %s, in %s", control, root)
-		}
-		if delete(found, control); len(found) > 0 {
-			t.Errorf("secrets are in %v", found)
-		}
-	}
+	}, forbidden)
 }

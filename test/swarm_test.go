@@ -127,7 +127,7 @@ func TestTheBoardSurvivesTheListenersDeath(t *testing.T) {
 	equal(t, "followed", followed(), "before")
 
 	// It dies with a message that it has stored and not recorded, which nobody may see yet.
-	point := armIn(t, boardPoint, listener)
+	before, point := w.clusterFootprint(t), armIn(t, boardPoint, listener)
 	cut := s.begin("POST", boardURL+"/topics/notes", "in doubt", "Idempotency-Key", "k")
 	point.await()
 	equal(t, "before it is evidence", s.notes("/topics/notes").String(), "[1:before] 1 false")
@@ -147,6 +147,7 @@ func TestTheBoardSurvivesTheListenersDeath(t *testing.T) {
 	equal(t, "an old attachment", s.get(boardURL+kept.Attachments[0].Path).passed(t), "data")
 	equal(t, "followed", followed()+", "+followed(), "in doubt, after")
 	equal(t, "events", len(s.events("board.post")), 3)
+	w.nothingNewInCluster(t, before)
 }
 
 func TestFloodsOfMessagesAreRefusedAndCounted(t *testing.T) {

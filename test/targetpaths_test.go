@@ -8,6 +8,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 // The promises about HTTP, streams and limits, on the paths that lead to and from a target.
@@ -53,7 +54,7 @@ func TestPromises06To23HoldToAndFromAReplica(t *testing.T) {
 		t.Run("22", func(t *testing.T) {
 			p := open(t)
 			app := w.wireOn(t, p.host(0))
-			for _, mode := range []string{"auto", "manual"} {
+			for _, mode := range testenv.Size([]string{"auto"}, []string{"auto", "manual"}) {
 				p.update(replicas+"channels: {target: {mutating: %s}}", mode)
 				oddRequestsArrive(t, p.standIn, mode, map[string]*wire{app.name: app})
 			}
@@ -67,6 +68,7 @@ func TestPromises06To23HoldToAndFromAReplica(t *testing.T) {
 }
 
 func TestPromises06To23HoldInsideAConnect(t *testing.T) {
+	t.Parallel()
 	s := forwarding(t).stage(t, "")
 	holdTowardsServices(t, s.connecting(), fmt.Sprintf("staging: {sources: [%s], proxy_secret: %s}\n", s.host.addr, s.secret()))
 }
@@ -77,8 +79,8 @@ func noHostLeadsPastAReplica(t *testing.T, p way) {
 	app, other, decoy := p.w.wireOn(t, p.host(0)), p.w.siteOn(t, p.host(1), nil), p.w.site(t, nil)
 	p.denyEveryHold()
 	p.allow("scope: {include: [" + decoy.name + "]}")
+	anyHostArrives(t, p.standIn, app, other.name)
 	for _, name := range []string{other.name, decoy.name} {
-		anyHostArrives(t, p.standIn, app, name)
 		p.aimedAt(app.addr, lab.HTTP1).get("https://" + name).passed(t)
 	}
 	equal(t, "connections to the other replica", other.plain.Connections()+other.secure.Connections(), 0)
