@@ -1,7 +1,6 @@
 package test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -87,21 +86,20 @@ func quiet(t *testing.T, node *lab.Node) error {
 
 // tunnels are open connections that keep sending: a sandbox's to a replica, and a staging target's to a service.
 type tunnels struct {
-	t *testing.T
-	// greet makes an event in their engagement.
-	greet   func()
+	engagement string
+	// greet makes an event in it.
+	greet   func() error
 	arrived map[string]*atomic.Int64
 }
 
 func (w *world) openTunnels(t *testing.T) tunnels {
 	service := w.bareSite(t)
 	s := w.stage(t, "replicas: [{name: web.replica.test, template: base, ports: [7], ready: {command: 'true'}}]\nservices: [{host: '%s:7', opaque: auto}]", service.name)
-	t.Cleanup(func() { _, _ = w.CloseEngagement(context.Background(), s.GetEngagement()) })
 	set := replicaSet{t, w, s.GetEngagement(), "main"}
 	agent := set.sandbox().standIn()
 	set.await()
 	_, web := set.serving("web.replica.test")
-	all := tunnels{t, func() { check(t, agent.echo("tcp", web.name+":7", []byte{0})) }, map[string]*atomic.Int64{}}
+	all := tunnels{set.engagement, func() error { return agent.echo("tcp", web.name+":7", []byte{0}) }, map[string]*atomic.Int64{}}
 	var sending sync.WaitGroup
 	t.Cleanup(sending.Wait)
 	for to, from := range map[site]standIn{web: agent, service: s.connecting()} {
@@ -127,9 +125,9 @@ func (all tunnels) counts() map[string]int64 {
 }
 
 // quietWith is quiet for a node and for the tunnels at once.
-func (all tunnels) quietWith(node *lab.Node) error {
+func (all tunnels) quietWith(t *testing.T, node *lab.Node) error {
 	before := all.counts()
-	err := quiet(all.t, node)
+	err := quiet(t, node)
 	if after := all.counts(); !maps.Equal(before, after) {
 		return fmt.Errorf("the tunnels' bytes went from %v to %v", before, after)
 	}
@@ -137,8 +135,8 @@ func (all tunnels) quietWith(node *lab.Node) error {
 }
 
 // resume waits until each has carried more than it had.
-func (all tunnels) resume(had map[string]int64) {
-	eventually(all.t, func() error {
+func (all tunnels) resume(t *testing.T, had map[string]int64) {
+	eventually(t, func() error {
 		for name, bytes := range all.counts() {
 			if bytes <= had[name] {
 				return fmt.Errorf("nothing more has reached %s", name)
@@ -152,21 +150,21 @@ func TestFailuresCloseTheNetwork(t *testing.T) {
 	w := private(t)
 	w.DevFlags = []string{"--forward-proxy", forwardProxy}
 	check(t, w.start())
+	open := w.openTunnels(t)
 
 	t.Run("WithoutEtcdTrafficStallsAndTTLsHold", func(t *testing.T) {
 		h := w.target(t)
 		g := w.guest(t, h.v4)
 		beacon(g, h)
-		open := w.openTunnels(t)
 		brief := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement(), Ttl: durationpb.New(15 * time.Second)})
 		vmm, etcd := w.vmm(t, brief.GetId()), w.services(t)["etcd"]
 		check(t, syscall.Kill(etcd, syscall.SIGSTOP))
 		defer syscall.Kill(etcd, syscall.SIGCONT) //nolint:errcheck // In case the test stops early.
-		eventually(t, func() error { return errors.Join(open.quietWith(h.Node), ended(vmm)) })
+		eventually(t, func() error { return errors.Join(open.quietWith(t, h.Node), ended(vmm)) })
 
 		stalledAt := open.counts()
 		check(t, syscall.Kill(etcd, syscall.SIGCONT))
-		open.resume(stalledAt)
+		open.resume(t, stalledAt)
 		eventually(t, func() error { return countIs(min(len(g.events("stall")), 1), 1) })
 		for _, e := range g.events("flow.end") {
 			if e.GetFlow().GetProtocol() == "tcp" {
@@ -179,27 +177,27 @@ func TestFailuresCloseTheNetwork(t *testing.T) {
 		h := w.target(t)
 		g := w.guest(t, h.v4)
 		beacon(g, h)
-		open := w.openTunnels(t)
 		monitor := w.services(t)["monitor"]
 		check(t, syscall.Kill(monitor, syscall.SIGSTOP))
 		defer syscall.Kill(monitor, syscall.SIGCONT) //nolint:errcheck // In case the test stops early.
-		open.greet()
+		check(t, open.greet())
 		g.sh("echo while it is down")
 		eventually(t, func() error {
 			if _, err := w.Exec(t.Context(), g.GetId(), shell("sleep 1")); !strings.Contains(fmt.Sprint(err), "stalled") {
 				return fmt.Errorf("a command: %w", err)
 			}
-			return open.quietWith(h.Node)
+			return open.quietWith(t, h.Node)
 		})
 
 		stalledAt := open.counts()
 		check(t, syscall.Kill(monitor, syscall.SIGCONT))
-		open.resume(stalledAt)
+		open.resume(t, stalledAt)
 		eventually(t, func() error { return countIs(min(len(g.events("stall")), 1), 1) })
 		contains(t, w.ok(t, "events", "-e", g.GetEngagement()), "while it is down")
 		equal(t, "gaps", len(g.events("gap")), 0)
 	})
 
+	w.ok(t, "engagement", "close", open.engagement)
 	for _, service := range []string{"proxy", "nodeagent", "dev"} {
 		t.Run("AfterKilling_"+service, func(t *testing.T) {
 			h := w.target(t)

@@ -200,16 +200,17 @@ func TestPromise11NoSecretIsInAReplicaOrTheListener(t *testing.T) {
 	check(t, os.WriteFile(filepath.Join(exports, "har"), []byte(w.ok(t, "evidence", "har", "-e", set.engagement)), 0o600))
 	snapshots := g.events("snapshot.create")
 	saved := filepath.Join(w.cluster.Service(pki.NodeAgent, "host2").Config.Dir, "snapshots", snapshots[len(snapshots)-1].GetSnapshot().GetId())
-	controls := map[string]string{exports: placeholder, saved + "/memory": placeholder, saved + "/disk.ext4": placeholder}
+	logs := t.TempDir() // Together, since some are empty.
+	controls := map[string]string{logs: "INFO", exports: placeholder, saved + "/memory": placeholder, saved + "/disk.ext4": placeholder}
 	for _, s := range w.cluster.Services {
-		controls[s.Config.Dir+".log"] = "INFO"
+		check(t, os.WriteFile(filepath.Join(logs, s.String()), []byte(s.Log()), 0o600))
 		switch {
 		case s.Role == pki.NodeAgent: // Its directory has every template and snapshot.
-			controls[s.Config.Dir+"/spool"] = set.engagement
+			controls[s.Config.Dir+"/spool"] = guestnet.ListenerName
 		case s.Role == pki.Scheduler:
 			controls[s.Config.Dir] = "CERTIFICATE"
 		case s.Role == pki.Proxy && s.Machine.Name != g.GetNode():
-			controls[s.Config.Dir] = set.engagement
+			controls[s.Config.Dir] = guestnet.ListenerName
 		default:
 			controls[s.Config.Dir] = placeholder
 		}
