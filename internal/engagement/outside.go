@@ -70,5 +70,5 @@ func (f fence) admitImage(image string) error {
 			}
 		}
 	}
-	return f.admit(filepath.Clean(rest))
+	return f.admit(rest)
 }

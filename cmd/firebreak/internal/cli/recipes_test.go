@@ -35,6 +35,7 @@ func TestAComposeFileTakesNothingFromOutsideItsDirectoryUnlessThatIsListed(t *te
 		"image: i, volumes: ['./conf:/x:ro']", "image: i, volumes: ['./conf/key:/x:ro']", "image: i, volumes: ['./spaced :/x:ro']",
 		"image: i, volumes: ['../../private:/x:ro']", "image: i, volumes: ['${HOME}/private:/x:ro']", "image: i, secrets: [s]",
 		"image: i, env_file: key", "image: i, env_file: [{path: key, required: false}]", "image: 'oci:app/conf:v1'", "image: 'archive:${HOME}/private/key'",
+		"image: 'archive:${HOME}/work/app/conf/../private/key'",
 	} {
 		if err := read("outside: app2", service); err == nil || !strings.HasPrefix(err.Error(), "app/c.yaml:") || !strings.Contains(err.Error(), "list it in compose.outside") {
 			t.Errorf("%s: got %v", service, err)
