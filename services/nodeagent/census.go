@@ -134,7 +134,8 @@ func (c *census) keep(ctx context.Context) {
 }
 
 func (c *census) register(ctx context.Context) error {
-	return c.member.register(ctx, c.sandboxes.Host.Snapshots.CheckRoom(0) != nil)
+	store := c.sandboxes.Host.Snapshots
+	return c.member.register(ctx, store.CheckRoom(0) != nil, store.CheckImageRoom(0) != nil)
 }
 
 func (c *census) claims(ctx context.Context) (map[string]*meshv1.Claim, error) {

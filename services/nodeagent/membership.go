@@ -69,13 +69,13 @@ func (m *membership) reporting(vm string) bool {
 }
 
 // register makes sure that etcd lists the host as up, and as it is.
-func (m *membership) register(ctx context.Context, diskFull bool) error {
+func (m *membership) register(ctx context.Context, diskFull, diskLow bool) error {
 	key := state.Key{m.name}
 	listed, err := m.store.Nodes.Get(ctx, key)
 	if err != nil && !state.IsNotFound(err) {
 		return err
 	}
-	m.node.DiskFull = diskFull
+	m.node.DiskFull, m.node.DiskLow = diskFull, diskLow
 	if m.session != nil && m.session.Ctx().Err() == nil && proto.Equal(listed, m.node) {
 		return nil
 	}

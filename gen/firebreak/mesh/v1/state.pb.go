@@ -234,7 +234,9 @@ type NodeRecord struct {
 	LargestMemoryMib uint64 `protobuf:"varint,9,opt,name=largest_memory_mib,json=largestMemoryMib,proto3" json:"largest_memory_mib,omitempty"`
 	DiskFull         bool   `protobuf:"varint,10,opt,name=disk_full,json=diskFull,proto3" json:"disk_full,omitempty"`
 	// How long it may be cut off before its sandboxes are lost.
-	LostAfter     *durationpb.Duration `protobuf:"bytes,11,opt,name=lost_after,json=lostAfter,proto3" json:"lost_after,omitempty"`
+	LostAfter *durationpb.Duration `protobuf:"bytes,11,opt,name=lost_after,json=lostAfter,proto3" json:"lost_after,omitempty"`
+	// It has no room to build or fetch an image.
+	DiskLow       bool `protobuf:"varint,12,opt,name=disk_low,json=diskLow,proto3" json:"disk_low,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -344,6 +346,13 @@ func (x *NodeRecord) GetLostAfter() *durationpb.Duration {
 		return x.LostAfter
 	}
 	return nil
+}
+
+func (x *NodeRecord) GetDiskLow() bool {
+	if x != nil {
+		return x.DiskLow
+	}
+	return false
 }
 
 // HostRecord exists from when a host joins.
@@ -2237,7 +2246,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\rRequestRecord\x12\x12\n" +
 	"\x04made\x18\x01 \x03(\tR\x04made\x12%\n" +
 	"\x0erequest_sha256\x18\x02 \x01(\fR\rrequestSha256\x12\x1a\n" +
-	"\bsnapshot\x18\x03 \x01(\tR\bsnapshot\"\xfd\x03\n" +
+	"\bsnapshot\x18\x03 \x01(\tR\bsnapshot\"\x98\x04\n" +
 	"\n" +
 	"NodeRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
@@ -2252,7 +2261,8 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\tdisk_full\x18\n" +
 	" \x01(\bR\bdiskFull\x128\n" +
 	"\n" +
-	"lost_after\x18\v \x01(\v2\x19.google.protobuf.DurationR\tlostAfter\x1a9\n" +
+	"lost_after\x18\v \x01(\v2\x19.google.protobuf.DurationR\tlostAfter\x12\x19\n" +
+	"\bdisk_low\x18\f \x01(\bR\adiskLow\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x89\x01\n" +

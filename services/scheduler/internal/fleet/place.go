@@ -144,7 +144,7 @@ func hostsOf(up []*meshv1.NodeRecord, known []*meshv1.HostRecord, claims []*mesh
 		name := node.GetName()
 		hosts = append(hosts, placement.Host{
 			Name: name, Emulated: node.GetIsolation() != firebreakv1.Isolation_ISOLATION_KVM, Cordoned: cordoned[name], DiskFull: node.GetDiskFull(),
-			Compatibility: node.GetCompatibility(), Labels: node.GetLabels(),
+			DiskLow: node.GetDiskLow(), Compatibility: node.GetCompatibility(), Labels: node.GetLabels(),
 			Sandboxes: used[name].sandboxes, MaxSandboxes: int(node.GetMaxSandboxes()),
 			MemoryMiB: used[name].memoryMiB, MaxMemoryMiB: node.GetMaxMemoryMib(), LargestMiB: node.GetLargestMemoryMib(),
 		})

@@ -14,8 +14,10 @@ import (
 type Host struct {
 	Name                         string
 	Emulated, Cordoned, DiskFull bool
-	Compatibility                string
-	Labels                       map[string]string
+	// DiskLow means that it can take no image that it lacks.
+	DiskLow       bool
+	Compatibility string
+	Labels        map[string]string
 
 	Sandboxes, MaxSandboxes int
 	// LargestMiB is the most that one sandbox may have.
@@ -87,7 +89,11 @@ func fill(fit []*Host, want Want, n int, given map[string]int) (names []string, 
 		}
 		return 1
 	}
+	lastResort := func(h *Host) bool { return h.DiskLow && !slices.Contains(want.Near, h.Name) }
 	better := func(a, b *Host) int {
+		if lastResort(a) != lastResort(b) {
+			return map[bool]int{true: 1, false: -1}[lastResort(a)]
+		}
 		if want.Spread {
 			return cmp.Or(cmp.Compare(given[a.Name], given[b.Name]), cmp.Compare(a.load(), b.load()), cmp.Compare(far(a), far(b)), cmp.Compare(a.Name, b.Name))
 		}

@@ -35,6 +35,16 @@ func TestPackAndSpread(t *testing.T) {
 	}
 }
 
+func TestAHostWithLittleDiskIsTheLastResortUnlessItHasTheData(t *testing.T) {
+	hosts := []Host{host("low", 0), host("roomy", 2)}
+	hosts[0].DiskLow = true
+	for order, want := range map[string]Want{"roomy roomy low": {Spread: true}, "low low low": {Near: []string{"low"}}} {
+		if names, err := Place(hosts, want, 3); strings.Join(names, " ") != order {
+			t.Errorf("%+v: got %q, %v; want %q", want, names, err, order)
+		}
+	}
+}
+
 func TestEachRefusalNamesItsCause(t *testing.T) {
 	for why, c := range map[string]struct {
 		code   codes.Code
