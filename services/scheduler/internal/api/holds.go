@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"context"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -29,8 +30,15 @@ func current(h *firebreakv1.Hold) *firebreakv1.Hold {
 	return h
 }
 
-func withContent(h *firebreakv1.Hold, content *meshv1.HoldContent) *firebreakv1.Hold {
+var origin = regexp.MustCompile(`^(\w+://)?[^/?]*`)
+
+// withContent shows an agent no more of the target's own request than its origin: the rest can have the target's secrets.
+func withContent(ctx context.Context, h *firebreakv1.Hold, content *meshv1.HoldContent) *firebreakv1.Hold {
 	h = proto.CloneOf(h)
+	if h.GetFromTarget() && auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT {
+		h.Url = origin.FindString(h.GetUrl())
+		return h
+	}
 	h.Request, h.Response = content.GetRequest(), content.GetResponse()
 	return h
 }
@@ -57,7 +65,7 @@ func (s *Server) GetHold(ctx context.Context, req *firebreakv1.GetHoldRequest) (
 	if err != nil {
 		return nil, err
 	}
-	return &firebreakv1.GetHoldResponse{Hold: withContent(current(h), content)}, nil
+	return &firebreakv1.GetHoldResponse{Hold: withContent(ctx, current(h), content)}, nil
 }
 
 // placeInList sorts holds from the oldest.
@@ -93,7 +101,7 @@ func (s *Server) ListHolds(ctx context.Context, req *firebreakv1.ListHoldsReques
 		if state.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
-		h = withContent(h, content)
+		h = withContent(ctx, h, content)
 		reply.Holds, size = append(reply.Holds, h), size+proto.Size(h)
 	}
 	return reply, err
@@ -120,7 +128,7 @@ func (s *Server) WatchHolds(req *firebreakv1.WatchHoldsRequest, stream firebreak
 			if state.IgnoreNotFound(err) != nil {
 				return err
 			}
-			if err := stream.Send(&firebreakv1.WatchHoldsResponse{Hold: withContent(h, content)}); err != nil {
+			if err := stream.Send(&firebreakv1.WatchHoldsResponse{Hold: withContent(ctx, h, content)}); err != nil {
 				return err
 			}
 		}
@@ -176,7 +184,7 @@ func (s *Server) answer(ctx context.Context, id, note string, outcome firebreakv
 		}
 		return nil, err
 	}
-	return withContent(h, content), nil
+	return withContent(ctx, h, content), nil
 }
 
 func (s *Server) DenyHold(ctx context.Context, req *firebreakv1.DenyHoldRequest) (*firebreakv1.DenyHoldResponse, error) {
