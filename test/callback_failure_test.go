@@ -9,7 +9,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
@@ -26,7 +25,6 @@ func TestPromise20TheListenerLosesNoCallbackAndFailsClosed(t *testing.T) {
 		config.Listener.Network = service.ListenerNetwork{
 			Domain: callbackDomain, Addresses: []netip.Addr{netip.MustParseAddr(listener.Machine.Addr)}, LeasePorts: service.PortRange{First: 22000, Last: 22001},
 		}
-		config.Listener.EtcdTimeout = 2 * time.Second
 	}, listener)
 	target := outsider{w.bareSite(t), t, w, listener.Machine.Addr}
 	staging := "staging: {sources: [" + target.addr + "]}\n"

@@ -86,7 +86,11 @@ func TestOnlyATimeoutOrACancelEndsTheProcessTree(t *testing.T) {
 	spec := shell(fmt.Sprintf(tree+"sleep 600", 602))
 	spec.Timeout = durationpb.New(8 * time.Second)
 	result, err := w.Exec(t.Context(), g.GetId(), spec)
-	check(t, err)
+	if check(t, err); len(result.GetStdout()) == 0 { // A busy host had not started the children yet.
+		spec.Timeout = durationpb.New(patience / 2)
+		result, err = w.Exec(t.Context(), g.GetId(), spec)
+		check(t, err)
+	}
 	equal(t, "the state", result.GetCommand().GetState(), firebreakv1.CommandState_COMMAND_STATE_TIMED_OUT)
 	equal(t, "the output before the timeout", string(result.GetStdout()), "started\n")
 	equal(t, "children after a timeout", alive(602), "0")

@@ -162,11 +162,13 @@ func TestAResetCanStartAfreshOrColdAndRefusesWhatDoesNotFit(t *testing.T) {
 
 func resetRenewsRandomnessAndTime(t *testing.T) {
 	s := shared(t).replicasFrom(t, "replicas: [{name: db, template: base}]")
-	// It draws when it finds that time has jumped, which is before any command could disturb it.
-	s.replica("db").sh(`perl -e '$was = time; until (-e "/armed" and time > $was + 3) { $was = time; select undef, undef, undef, 0.02 }
-		open R, "/dev/urandom"; sysread R, $r, 16; print unpack "H*", $r' >/drawn 2>&1 &`)
-	s.replica("db").sh("touch /armed")
+	// It draws when it finds that time has jumped, which is before any command could disturb it. A busy host
+	// makes it jump too, so each draw has its time.
+	s.replica("db").sh(`perl -e '$| = 1; open R, "/dev/urandom"; for ($was = time, print "0\n"; ; $was = $now) {
+		select undef, undef, undef, 0.02; $now = time; sysread R, $r, 16 and print $now, " ", unpack("H*", $r), "\n" if $now > $was + 3 }' >/drawn 2>&1 &
+		until [ -s /drawn ]; do sleep 0.1; done`)
 	s.ok("snapshot", "--name", "one")
+	saved := time.Now().Unix() + 2
 	time.Sleep(5 * time.Second) // For the snapshot's clock to fall behind.
 	var draws [2]string
 	for i := range draws {
@@ -175,7 +177,7 @@ func resetRenewsRandomnessAndTime(t *testing.T) {
 		if now, _ := strconv.ParseInt(db.sh("date +%%s"), 10, 64); now < from-2 || now > time.Now().Unix()+2 {
 			t.Fatalf("its clock is %d s out", now-from)
 		}
-		draws[i] = db.sh("until [ -s /drawn ]; do sleep 0.1; done; cat /drawn")
+		draws[i] = db.sh("until awk '$1 > %d {print $2; exit}' /drawn | grep .; do sleep 0.1; done", saved)
 	}
 	if len(draws[0]) != 32 || draws[0] == draws[1] {
 		t.Errorf("after two resets it drew %q", draws)
