@@ -186,14 +186,18 @@ func TestPromise20NothingLeaksAndNoEventIsLostWhereverAServiceIsKilled(t *testin
 		}
 		return all
 	}
-	others := map[string]pki.Role{
-		"create/create.restored": pki.Proxy, "create/create.saved": pki.Scheduler, "snapshot/snapshot.paused": pki.Etcd,
-		"fork/transfer.receiving": pki.Monitor, "delete/delete.marked": pki.NodeAgent,
+	// The usual size has each operation, and each victim.
+	usual := map[string]pki.Role{
+		"create/create.spawned": pki.NodeAgent, "create/create.attached": pki.Proxy, "create/launch.started": pki.Scheduler,
+		"create/evidence.packed": pki.Monitor, "snapshot/snapshot.paused": pki.Etcd, "snapshot/snapshot.written": pki.NodeAgent,
+		"fork/transfer.receiving": pki.NodeAgent, "delete/delete.marked": pki.NodeAgent, "delete a snapshot/drop.unlisted": pki.NodeAgent,
+		"close/close.marked": pki.Scheduler, "roll back/create.saved": pki.NodeAgent, "drain/snapshot.committed": pki.NodeAgent,
+		"build/build.booted": pki.NodeAgent,
 	}
 	for _, at := range crashPoints {
 		for _, victim := range []pki.Role{pki.Scheduler, pki.NodeAgent, pki.Proxy, pki.Monitor, pki.Etcd} {
 			name := at.operation + "/" + at.name
-			if victim != at.in && others[name] != victim && !testenv.Long() {
+			if usual[name] != victim && !testenv.Long() {
 				continue
 			}
 			t.Run(name+"/"+string(victim), func(t *testing.T) {

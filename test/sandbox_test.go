@@ -33,7 +33,7 @@ func TestTheBaseTemplateHasItsToolsAndSize(t *testing.T) {
 	g := w.guest(t)
 	contains(t, g.sh("set -e; nmap --version; ffuf -V; sqlmap --version </dev/null; curl --version; dig -v; nc -h; ping -V; git --version; python3 -V; pip --version"),
 		"Nmap version", "ffuf version", "#stable", "curl ", "DiG", "OpenBSD netcat", "iputils", "git version", "Python 3", "pip ")
-	contains(t, w.ok(t, "template", "list", "--json"), `{"id":"base","name":"base","image":"base","cpus":1,"memory_mib":512,"disk_mib":4096}`)
+	contains(t, w.ok(t, "template", "list", "--json"), `{"id":"base","name":"base","image":"base","cpus":1,"memory_mib":512,"disk_mib":4096,`)
 	equal(t, "its size", g.sh("nproc; free -m | awk '/Mem/{print int($2/100)}'; df -BG / | awk 'NR==2{print $2}'"), "1\n4\n4G")
 
 	isolation := firebreakv1.Isolation_ISOLATION_KVM
@@ -257,6 +257,9 @@ func TestAGuestThatBreaksItselfHarmsNoOther(t *testing.T) {
 			_, err := w.Exec(t.Context(), g.GetId(), shell("true"))
 			wantCode(t, err, codes.FailedPrecondition, "its VM stopped")
 		})
+	}
+	if !testenv.Long() { // The rest is a minute's wait.
+		return
 	}
 	t.Run("SilencesItsAgent", func(t *testing.T) {
 		g := victim(t)
