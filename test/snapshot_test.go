@@ -279,11 +279,16 @@ func TestAFullDiskRefusesAndDamagesNoSnapshot(t *testing.T) {
 		return regexp.MustCompile(`(?m)^(.*/(output|faults)/.*|\w+ holds .*)\n?`).ReplaceAllString(w.footprint(t), "")
 	}
 
-	// A build's upload stops at the reserve of 512 MiB.
-	fill(576 << 20)
+	// A build's upload stops where it would leave less than 4 GiB. Filling so large a disk would take that much memory.
+	resize := func(size int64) {
+		check(t, syscall.Mount("", w.dir, "", syscall.MS_REMOUNT, fmt.Sprint("size=", size)))
+	}
+	free, err := disk.Free(w.dir)
+	check(t, err)
+	resize(3<<30 - free + 4<<30 + 64<<20)
 	_, _, unbuilt := w.tryBuild(t, &firebreakv1.BuildTemplateHeader{}, tarOf(fileEntry("large", strings.Repeat("x", 200<<20))))
-	wantCode(t, unbuilt, codes.ResourceExhausted, "of disk free and needs 512")
-	empty()
+	wantCode(t, unbuilt, codes.ResourceExhausted, "of disk free and needs 4096")
+	resize(3 << 30)
 
 	// It fills up in the middle of a snapshot, after the check for room.
 	point := arm(t, "snapshot.paused", w.config(t, "nodeagent").Dir)
@@ -301,7 +306,7 @@ func TestAFullDiskRefusesAndDamagesNoSnapshot(t *testing.T) {
 
 	// Far below the reserve of 512 MiB, since the failed snapshot may still be giving space back.
 	fill(256 << 20)
-	_, err := w.Snapshot(t.Context(), g.GetId(), "bad")
+	_, err = w.Snapshot(t.Context(), g.GetId(), "bad")
 	wantCode(t, err, codes.ResourceExhausted, "disk")
 	_, err = w.Hibernate(t.Context(), g.GetId())
 	wantCode(t, err, codes.ResourceExhausted, "disk")
