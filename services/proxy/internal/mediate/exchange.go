@@ -16,9 +16,9 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
 

@@ -24,10 +24,10 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )

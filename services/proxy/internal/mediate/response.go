@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 )
 
 // relayResponse relays the answer to a request. framed means that the server's next bytes start another.

@@ -5,8 +5,8 @@ import (
 	"sync"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 	"github.com/firebreak-dev/firebreak/internal/spool"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 )
 
 // maxKept is how much of each body goes into the evidence, beside the hash of all of it.

@@ -12,7 +12,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/scope"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 )
 
 // A Peer is the two ends of a request.

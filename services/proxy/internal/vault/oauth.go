@@ -19,7 +19,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 )
 
 const (

@@ -22,8 +22,8 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/mint"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/scrub"
 	"github.com/firebreak-dev/firebreak/internal/state"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/scrub"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
@@ -175,7 +175,7 @@ func (v *Vault) learn(secrets map[string]*meshv1.SecretValues) {
 	stored := map[string]bool{}
 	for _, secret := range secrets {
 		for _, value := range secret.GetValues() {
-			for _, text := range sensitive(string(value)) {
+			for _, text := range scrub.Sensitive(string(value)) {
 				stored[text] = true
 			}
 		}

@@ -1,4 +1,4 @@
-package vault
+package scrub
 
 import (
 	"encoding/base64"
@@ -17,8 +17,8 @@ var (
 // pemLine is the length of a whole line of PEM.
 const pemLine = 64
 
-// sensitive returns what must be scrubbed for a value: the value, and what a server would take out of it.
-func sensitive(value string) (texts []string) {
+// Sensitive returns what must be scrubbed for a value: the value, and what a server would take out of it.
+func Sensitive(value string) (texts []string) {
 	// A certificate is public, and servers do echo it. Its key is not.
 	for block, rest := pem.Decode([]byte(value)); block != nil; block, rest = pem.Decode(rest) {
 		if strings.HasSuffix(block.Type, "PRIVATE KEY") {
