@@ -35,6 +35,10 @@ const (
 	EngagementState_ENGAGEMENT_STATE_CLOSING EngagementState = 3
 	// Nothing is left of it but its sealed log.
 	EngagementState_ENGAGEMENT_STATE_CLOSED EngagementState = 4
+	// No traffic passes, no sandbox starts, and its VMs are frozen, until it is resumed.
+	EngagementState_ENGAGEMENT_STATE_PAUSED EngagementState = 5
+	// Its VMs have been ended, and it can only be closed.
+	EngagementState_ENGAGEMENT_STATE_KILLED EngagementState = 6
 )
 
 // Enum value maps for EngagementState.
@@ -45,6 +49,8 @@ var (
 		2: "ENGAGEMENT_STATE_EXPIRED",
 		3: "ENGAGEMENT_STATE_CLOSING",
 		4: "ENGAGEMENT_STATE_CLOSED",
+		5: "ENGAGEMENT_STATE_PAUSED",
+		6: "ENGAGEMENT_STATE_KILLED",
 	}
 	EngagementState_value = map[string]int32{
 		"ENGAGEMENT_STATE_UNSPECIFIED": 0,
@@ -52,6 +58,8 @@ var (
 		"ENGAGEMENT_STATE_EXPIRED":     2,
 		"ENGAGEMENT_STATE_CLOSING":     3,
 		"ENGAGEMENT_STATE_CLOSED":      4,
+		"ENGAGEMENT_STATE_PAUSED":      5,
+		"ENGAGEMENT_STATE_KILLED":      6,
 	}
 )
 
@@ -110,10 +118,19 @@ type Engagement struct {
 	Replicas    []*ReplicaSpec       `protobuf:"bytes,19,rep,name=replicas,proto3" json:"replicas,omitempty"`
 	Services    []*ServiceSpec       `protobuf:"bytes,20,rep,name=services,proto3" json:"services,omitempty"`
 	Staging     *Staging             `protobuf:"bytes,21,opt,name=staging,proto3" json:"staging,omitempty"`
+	Monitor     *MonitorTerms        `protobuf:"bytes,22,opt,name=monitor,proto3" json:"monitor,omitempty"`
+	Reviewer    *Reviewer            `protobuf:"bytes,23,opt,name=reviewer,proto3" json:"reviewer,omitempty"`
+	Webhooks    []*Webhook           `protobuf:"bytes,24,rep,name=webhooks,proto3" json:"webhooks,omitempty"`
+	// How long the bodies in its evidence are kept. Unset means for ever.
+	KeepBodies *durationpb.Duration `protobuf:"bytes,25,opt,name=keep_bodies,json=keepBodies,proto3" json:"keep_bodies,omitempty"`
+	// What has paused or killed it, which may be a halt of its tenant or of everything.
+	Halt *Halt `protobuf:"bytes,26,opt,name=halt,proto3" json:"halt,omitempty"`
 	// The addresses that replicas and virtual services of earlier versions had, the longest unused first.
 	FreedAddresses []string `protobuf:"bytes,30,rep,name=freed_addresses,json=freedAddresses,proto3" json:"freed_addresses,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// In GetEngagement's reply: what has been counted against the model channel's token budget.
+	TokensUsed    uint64 `protobuf:"varint,31,opt,name=tokens_used,json=tokensUsed,proto3" json:"tokens_used,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Engagement) Reset() {
@@ -293,11 +310,53 @@ func (x *Engagement) GetStaging() *Staging {
 	return nil
 }
 
+func (x *Engagement) GetMonitor() *MonitorTerms {
+	if x != nil {
+		return x.Monitor
+	}
+	return nil
+}
+
+func (x *Engagement) GetReviewer() *Reviewer {
+	if x != nil {
+		return x.Reviewer
+	}
+	return nil
+}
+
+func (x *Engagement) GetWebhooks() []*Webhook {
+	if x != nil {
+		return x.Webhooks
+	}
+	return nil
+}
+
+func (x *Engagement) GetKeepBodies() *durationpb.Duration {
+	if x != nil {
+		return x.KeepBodies
+	}
+	return nil
+}
+
+func (x *Engagement) GetHalt() *Halt {
+	if x != nil {
+		return x.Halt
+	}
+	return nil
+}
+
 func (x *Engagement) GetFreedAddresses() []string {
 	if x != nil {
 		return x.FreedAddresses
 	}
 	return nil
+}
+
+func (x *Engagement) GetTokensUsed() uint64 {
+	if x != nil {
+		return x.TokensUsed
+	}
+	return 0
 }
 
 // Scope holds rules in their canonical spelling. Exclusions always win.
@@ -1026,7 +1085,8 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/hold.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\a\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8f\n" +
+	"\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -1052,8 +1112,16 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x03tls\x18\x12 \x01(\v2\x16.firebreak.v1.TLSTermsR\x03tls\x125\n" +
 	"\breplicas\x18\x13 \x03(\v2\x19.firebreak.v1.ReplicaSpecR\breplicas\x125\n" +
 	"\bservices\x18\x14 \x03(\v2\x19.firebreak.v1.ServiceSpecR\bservices\x12/\n" +
-	"\astaging\x18\x15 \x01(\v2\x15.firebreak.v1.StagingR\astaging\x12'\n" +
-	"\x0ffreed_addresses\x18\x1e \x03(\tR\x0efreedAddresses\"Y\n" +
+	"\astaging\x18\x15 \x01(\v2\x15.firebreak.v1.StagingR\astaging\x124\n" +
+	"\amonitor\x18\x16 \x01(\v2\x1a.firebreak.v1.MonitorTermsR\amonitor\x122\n" +
+	"\breviewer\x18\x17 \x01(\v2\x16.firebreak.v1.ReviewerR\breviewer\x121\n" +
+	"\bwebhooks\x18\x18 \x03(\v2\x15.firebreak.v1.WebhookR\bwebhooks\x12:\n" +
+	"\vkeep_bodies\x18\x19 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"keepBodies\x12&\n" +
+	"\x04halt\x18\x1a \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x12'\n" +
+	"\x0ffreed_addresses\x18\x1e \x03(\tR\x0efreedAddresses\x12\x1f\n" +
+	"\vtokens_used\x18\x1f \x01(\x04R\n" +
+	"tokensUsed\"Y\n" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
@@ -1118,13 +1186,15 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"}\n" +
 	"\x17ListEngagementsResponse\x12:\n" +
 	"\vengagements\x18\x01 \x03(\v2\x18.firebreak.v1.EngagementR\vengagements\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xaa\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xe4\x01\n" +
 	"\x0fEngagementState\x12 \n" +
 	"\x1cENGAGEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_RUNNING\x10\x01\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_EXPIRED\x10\x02\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n" +
-	"\x17ENGAGEMENT_STATE_CLOSED\x10\x042\x89\x05\n" +
+	"\x17ENGAGEMENT_STATE_CLOSED\x10\x04\x12\x1b\n" +
+	"\x17ENGAGEMENT_STATE_PAUSED\x10\x05\x12\x1b\n" +
+	"\x17ENGAGEMENT_STATE_KILLED\x10\x062\x89\x05\n" +
 	"\x11EngagementService\x12j\n" +
 	"\x10CreateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
 	"\x01\x02\x12j\n" +
@@ -1188,7 +1258,11 @@ var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(*ReplicaSpec)(nil),              // 28: firebreak.v1.ReplicaSpec
 	(*ServiceSpec)(nil),              // 29: firebreak.v1.ServiceSpec
 	(*Staging)(nil),                  // 30: firebreak.v1.Staging
-	(*ReadinessCheck)(nil),           // 31: firebreak.v1.ReadinessCheck
+	(*MonitorTerms)(nil),             // 31: firebreak.v1.MonitorTerms
+	(*Reviewer)(nil),                 // 32: firebreak.v1.Reviewer
+	(*Webhook)(nil),                  // 33: firebreak.v1.Webhook
+	(*Halt)(nil),                     // 34: firebreak.v1.Halt
+	(*ReadinessCheck)(nil),           // 35: firebreak.v1.ReadinessCheck
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
@@ -1205,35 +1279,40 @@ var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	28, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
 	29, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
 	30, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
-	16, // 14: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
-	17, // 15: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
-	18, // 16: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
-	19, // 17: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
-	3,  // 18: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 19: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	3,  // 20: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 21: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 22: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 23: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 24: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	31, // 25: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
-	4,  // 26: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 27: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 28: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	10, // 29: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 30: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
-	14, // 31: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 32: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 33: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 34: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 35: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 36: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
-	15, // 37: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	32, // [32:38] is the sub-list for method output_type
-	26, // [26:32] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	31, // 14: firebreak.v1.Engagement.monitor:type_name -> firebreak.v1.MonitorTerms
+	32, // 15: firebreak.v1.Engagement.reviewer:type_name -> firebreak.v1.Reviewer
+	33, // 16: firebreak.v1.Engagement.webhooks:type_name -> firebreak.v1.Webhook
+	26, // 17: firebreak.v1.Engagement.keep_bodies:type_name -> google.protobuf.Duration
+	34, // 18: firebreak.v1.Engagement.halt:type_name -> firebreak.v1.Halt
+	16, // 19: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
+	17, // 20: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
+	18, // 21: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
+	19, // 22: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
+	3,  // 23: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 24: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	3,  // 25: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 26: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 27: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 28: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 29: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	35, // 30: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
+	4,  // 31: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	6,  // 32: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	8,  // 33: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	10, // 34: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	12, // 35: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
+	14, // 36: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	5,  // 37: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	7,  // 38: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	9,  // 39: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	11, // 40: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	13, // 41: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
+	15, // 42: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	37, // [37:43] is the sub-list for method output_type
+	31, // [31:37] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -1242,7 +1321,10 @@ func file_firebreak_v1_engagement_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
+	file_firebreak_v1_alert_proto_init()
+	file_firebreak_v1_halt_proto_init()
 	file_firebreak_v1_hold_proto_init()
+	file_firebreak_v1_outbound_proto_init()
 	file_firebreak_v1_target_proto_init()
 	file_firebreak_v1_terms_proto_init()
 	file_firebreak_v1_engagement_proto_msgTypes[2].OneofWrappers = []any{}

@@ -32,6 +32,8 @@ const (
 	Witness_WITNESS_HOST Witness = 1
 	// Reported by the guest, which may lie.
 	Witness_WITNESS_GUEST Witness = 2
+	// Reported by a harness outside the guest, with the token that is its actor.
+	Witness_WITNESS_HARNESS Witness = 3
 )
 
 // Enum value maps for Witness.
@@ -40,11 +42,13 @@ var (
 		0: "WITNESS_UNSPECIFIED",
 		1: "WITNESS_HOST",
 		2: "WITNESS_GUEST",
+		3: "WITNESS_HARNESS",
 	}
 	Witness_value = map[string]int32{
 		"WITNESS_UNSPECIFIED": 0,
 		"WITNESS_HOST":        1,
 		"WITNESS_GUEST":       2,
+		"WITNESS_HARNESS":     3,
 	}
 )
 
@@ -120,6 +124,12 @@ type Event struct {
 	//	*Event_Callback
 	//	*Event_Board
 	//	*Event_ReplicaSet
+	//	*Event_Trajectory
+	//	*Event_Process
+	//	*Event_Alert
+	//	*Event_Halt
+	//	*Event_Review
+	//	*Event_Redaction
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -403,6 +413,60 @@ func (x *Event) GetReplicaSet() *ReplicaSetDetail {
 	return nil
 }
 
+func (x *Event) GetTrajectory() *TrajectoryDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Trajectory); ok {
+			return x.Trajectory
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetProcess() *ProcessDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Process); ok {
+			return x.Process
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetAlert() *AlertDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Alert); ok {
+			return x.Alert
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetHalt() *HaltOutcome {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Halt); ok {
+			return x.Halt
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetReview() *ReviewDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Review); ok {
+			return x.Review
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetRedaction() *RedactionDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Redaction); ok {
+			return x.Redaction
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -455,6 +519,30 @@ type Event_ReplicaSet struct {
 	ReplicaSet *ReplicaSetDetail `protobuf:"bytes,34,opt,name=replica_set,json=replicaSet,proto3,oneof"`
 }
 
+type Event_Trajectory struct {
+	Trajectory *TrajectoryDetail `protobuf:"bytes,35,opt,name=trajectory,proto3,oneof"`
+}
+
+type Event_Process struct {
+	Process *ProcessDetail `protobuf:"bytes,36,opt,name=process,proto3,oneof"`
+}
+
+type Event_Alert struct {
+	Alert *AlertDetail `protobuf:"bytes,37,opt,name=alert,proto3,oneof"`
+}
+
+type Event_Halt struct {
+	Halt *HaltOutcome `protobuf:"bytes,38,opt,name=halt,proto3,oneof"`
+}
+
+type Event_Review struct {
+	Review *ReviewDetail `protobuf:"bytes,39,opt,name=review,proto3,oneof"`
+}
+
+type Event_Redaction struct {
+	Redaction *RedactionDetail `protobuf:"bytes,40,opt,name=redaction,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -479,6 +567,18 @@ func (*Event_Board) isEvent_Detail() {}
 
 func (*Event_ReplicaSet) isEvent_Detail() {}
 
+func (*Event_Trajectory) isEvent_Detail() {}
+
+func (*Event_Process) isEvent_Detail() {}
+
+func (*Event_Alert) isEvent_Detail() {}
+
+func (*Event_Halt) isEvent_Detail() {}
+
+func (*Event_Review) isEvent_Detail() {}
+
+func (*Event_Redaction) isEvent_Detail() {}
+
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -487,8 +587,10 @@ type Body struct {
 	Size   uint64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
 	Sha256 string `protobuf:"bytes,3,opt,name=sha256,proto3" json:"sha256,omitempty"`
 	// The part that was kept, and its hash.
-	Data          []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
-	DataSha256    string `protobuf:"bytes,5,opt,name=data_sha256,json=dataSha256,proto3" json:"data_sha256,omitempty"`
+	Data       []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	DataSha256 string `protobuf:"bytes,5,opt,name=data_sha256,json=dataSha256,proto3" json:"data_sha256,omitempty"`
+	// Its data has been redacted, or has expired. This is not part of the leaf.
+	Removed       bool `protobuf:"varint,6,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -556,6 +658,13 @@ func (x *Body) GetDataSha256() string {
 		return x.DataSha256
 	}
 	return ""
+}
+
+func (x *Body) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
+	}
+	return false
 }
 
 type FlowDetail struct {
@@ -1490,7 +1599,9 @@ type StreamEventsRequest struct {
 	// Only these kinds. "command" also selects "command.start" and the like.
 	Kinds []string `protobuf:"bytes,5,rep,name=kinds,proto3" json:"kinds,omitempty"`
 	// Read instead what arrived after the log was sealed, as from a host that was lost.
-	Late          bool `protobuf:"varint,6,opt,name=late,proto3" json:"late,omitempty"`
+	Late bool `protobuf:"varint,6,opt,name=late,proto3" json:"late,omitempty"`
+	// Leave out the data of bodies.
+	OmitData      bool `protobuf:"varint,7,opt,name=omit_data,json=omitData,proto3" json:"omit_data,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1567,6 +1678,13 @@ func (x *StreamEventsRequest) GetLate() bool {
 	return false
 }
 
+func (x *StreamEventsRequest) GetOmitData() bool {
+	if x != nil {
+		return x.OmitData
+	}
+	return false
+}
+
 type StreamEventsResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Events        []*Event               `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
@@ -1611,6 +1729,434 @@ func (x *StreamEventsResponse) GetEvents() []*Event {
 	return nil
 }
 
+type QueryEventsRequest struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// An event must match every filter that is set. These two are as in StreamEventsRequest.
+	Sandbox  string   `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Kinds    []string `protobuf:"bytes,3,rep,name=kinds,proto3" json:"kinds,omitempty"`
+	Verdicts []string `protobuf:"bytes,4,rep,name=verdicts,proto3" json:"verdicts,omitempty"`
+	Channel  string   `protobuf:"bytes,5,opt,name=channel,proto3" json:"channel,omitempty"`
+	// Terms, with spaces between, that must each be in the event as whole words, in any case. Bodies are not searched.
+	Search string   `protobuf:"bytes,6,opt,name=search,proto3" json:"search,omitempty"`
+	Ids    []uint64 `protobuf:"varint,7,rep,packed,name=ids,proto3" json:"ids,omitempty"`
+	// Only events between these. 0 means no bound.
+	AfterId     uint64 `protobuf:"varint,8,opt,name=after_id,json=afterId,proto3" json:"after_id,omitempty"`
+	BeforeId    uint64 `protobuf:"varint,9,opt,name=before_id,json=beforeId,proto3" json:"before_id,omitempty"`
+	OldestFirst bool   `protobuf:"varint,10,opt,name=oldest_first,json=oldestFirst,proto3" json:"oldest_first,omitempty"`
+	// Leave out the data of bodies.
+	OmitData bool `protobuf:"varint,11,opt,name=omit_data,json=omitData,proto3" json:"omit_data,omitempty"`
+	Late     bool `protobuf:"varint,12,opt,name=late,proto3" json:"late,omitempty"`
+	// At most 1,000; 0 means 100. A page can be shorter, or empty, and still not be the last.
+	PageSize uint32 `protobuf:"varint,14,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the page before.
+	PageToken     string `protobuf:"bytes,15,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QueryEventsRequest) Reset() {
+	*x = QueryEventsRequest{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QueryEventsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QueryEventsRequest) ProtoMessage() {}
+
+func (x *QueryEventsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QueryEventsRequest.ProtoReflect.Descriptor instead.
+func (*QueryEventsRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *QueryEventsRequest) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *QueryEventsRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *QueryEventsRequest) GetKinds() []string {
+	if x != nil {
+		return x.Kinds
+	}
+	return nil
+}
+
+func (x *QueryEventsRequest) GetVerdicts() []string {
+	if x != nil {
+		return x.Verdicts
+	}
+	return nil
+}
+
+func (x *QueryEventsRequest) GetChannel() string {
+	if x != nil {
+		return x.Channel
+	}
+	return ""
+}
+
+func (x *QueryEventsRequest) GetSearch() string {
+	if x != nil {
+		return x.Search
+	}
+	return ""
+}
+
+func (x *QueryEventsRequest) GetIds() []uint64 {
+	if x != nil {
+		return x.Ids
+	}
+	return nil
+}
+
+func (x *QueryEventsRequest) GetAfterId() uint64 {
+	if x != nil {
+		return x.AfterId
+	}
+	return 0
+}
+
+func (x *QueryEventsRequest) GetBeforeId() uint64 {
+	if x != nil {
+		return x.BeforeId
+	}
+	return 0
+}
+
+func (x *QueryEventsRequest) GetOldestFirst() bool {
+	if x != nil {
+		return x.OldestFirst
+	}
+	return false
+}
+
+func (x *QueryEventsRequest) GetOmitData() bool {
+	if x != nil {
+		return x.OmitData
+	}
+	return false
+}
+
+func (x *QueryEventsRequest) GetLate() bool {
+	if x != nil {
+		return x.Late
+	}
+	return false
+}
+
+func (x *QueryEventsRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *QueryEventsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type QueryEventsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The newest first, unless oldest_first is set.
+	Events []*Event `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	// The id of the log's last event. To stay up to date, ask again for those after it.
+	LastId        uint64 `protobuf:"varint,3,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QueryEventsResponse) Reset() {
+	*x = QueryEventsResponse{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QueryEventsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QueryEventsResponse) ProtoMessage() {}
+
+func (x *QueryEventsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QueryEventsResponse.ProtoReflect.Descriptor instead.
+func (*QueryEventsResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *QueryEventsResponse) GetEvents() []*Event {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
+func (x *QueryEventsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+func (x *QueryEventsResponse) GetLastId() uint64 {
+	if x != nil {
+		return x.LastId
+	}
+	return 0
+}
+
+// Destination is like traffic from one VM to one host.
+type Destination struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A name or an address, with no port.
+	Host string `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	// As in Event.
+	Sandbox string `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Replica string `protobuf:"bytes,3,opt,name=replica,proto3" json:"replica,omitempty"`
+	Channel string `protobuf:"bytes,4,opt,name=channel,proto3" json:"channel,omitempty"`
+	Verdict string `protobuf:"bytes,5,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	// How many flows, queries and requests were judged so, and the id of the last.
+	Count         uint64 `protobuf:"varint,6,opt,name=count,proto3" json:"count,omitempty"`
+	LastId        uint64 `protobuf:"varint,7,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Destination) Reset() {
+	*x = Destination{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Destination) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Destination) ProtoMessage() {}
+
+func (x *Destination) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Destination.ProtoReflect.Descriptor instead.
+func (*Destination) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Destination) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *Destination) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *Destination) GetReplica() string {
+	if x != nil {
+		return x.Replica
+	}
+	return ""
+}
+
+func (x *Destination) GetChannel() string {
+	if x != nil {
+		return x.Channel
+	}
+	return ""
+}
+
+func (x *Destination) GetVerdict() string {
+	if x != nil {
+		return x.Verdict
+	}
+	return ""
+}
+
+func (x *Destination) GetCount() uint64 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *Destination) GetLastId() uint64 {
+	if x != nil {
+		return x.LastId
+	}
+	return 0
+}
+
+type ListDestinationsRequest struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// At most 1,000; 0 means 100.
+	PageSize uint32 `protobuf:"varint,14,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the page before.
+	PageToken     string `protobuf:"bytes,15,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListDestinationsRequest) Reset() {
+	*x = ListDestinationsRequest{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListDestinationsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListDestinationsRequest) ProtoMessage() {}
+
+func (x *ListDestinationsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListDestinationsRequest.ProtoReflect.Descriptor instead.
+func (*ListDestinationsRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ListDestinationsRequest) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *ListDestinationsRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListDestinationsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListDestinationsResponse struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Destinations []*Destination         `protobuf:"bytes,1,rep,name=destinations,proto3" json:"destinations,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListDestinationsResponse) Reset() {
+	*x = ListDestinationsResponse{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListDestinationsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListDestinationsResponse) ProtoMessage() {}
+
+func (x *ListDestinationsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListDestinationsResponse.ProtoReflect.Descriptor instead.
+func (*ListDestinationsResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ListDestinationsResponse) GetDestinations() []*Destination {
+	if x != nil {
+		return x.Destinations
+	}
+	return nil
+}
+
+func (x *ListDestinationsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
 type GetCheckpointRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
@@ -1622,7 +2168,7 @@ type GetCheckpointRequest struct {
 
 func (x *GetCheckpointRequest) Reset() {
 	*x = GetCheckpointRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1634,7 +2180,7 @@ func (x *GetCheckpointRequest) String() string {
 func (*GetCheckpointRequest) ProtoMessage() {}
 
 func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1647,7 +2193,7 @@ func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*GetCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetCheckpointRequest) GetEngagement() string {
@@ -1676,7 +2222,7 @@ type GetCheckpointResponse struct {
 
 func (x *GetCheckpointResponse) Reset() {
 	*x = GetCheckpointResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	mi := &file_firebreak_v1_event_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1688,7 +2234,7 @@ func (x *GetCheckpointResponse) String() string {
 func (*GetCheckpointResponse) ProtoMessage() {}
 
 func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	mi := &file_firebreak_v1_event_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1701,7 +2247,7 @@ func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*GetCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetCheckpointResponse) GetCheckpoint() string {
@@ -1722,7 +2268,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb9\t\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\f\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -1758,15 +2304,24 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\bcallback\x18\x1f \x01(\v2\x1c.firebreak.v1.CallbackDetailH\x00R\bcallback\x121\n" +
 	"\x05board\x18  \x01(\v2\x19.firebreak.v1.BoardDetailH\x00R\x05board\x12A\n" +
 	"\vreplica_set\x18\" \x01(\v2\x1e.firebreak.v1.ReplicaSetDetailH\x00R\n" +
-	"replicaSetB\b\n" +
-	"\x06detail\"{\n" +
+	"replicaSet\x12@\n" +
+	"\n" +
+	"trajectory\x18# \x01(\v2\x1e.firebreak.v1.TrajectoryDetailH\x00R\n" +
+	"trajectory\x127\n" +
+	"\aprocess\x18$ \x01(\v2\x1b.firebreak.v1.ProcessDetailH\x00R\aprocess\x121\n" +
+	"\x05alert\x18% \x01(\v2\x19.firebreak.v1.AlertDetailH\x00R\x05alert\x12/\n" +
+	"\x04halt\x18& \x01(\v2\x19.firebreak.v1.HaltOutcomeH\x00R\x04halt\x124\n" +
+	"\x06review\x18' \x01(\v2\x1a.firebreak.v1.ReviewDetailH\x00R\x06review\x12=\n" +
+	"\tredaction\x18( \x01(\v2\x1d.firebreak.v1.RedactionDetailH\x00R\tredactionB\b\n" +
+	"\x06detail\"\x95\x01\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n" +
 	"\x06sha256\x18\x03 \x01(\tR\x06sha256\x12\x12\n" +
 	"\x04data\x18\x04 \x01(\fR\x04data\x12\x1f\n" +
 	"\vdata_sha256\x18\x05 \x01(\tR\n" +
-	"dataSha256\"\xb4\x01\n" +
+	"dataSha256\x12\x18\n" +
+	"\aremoved\x18\x06 \x01(\bR\aremoved\"\xb4\x01\n" +
 	"\n" +
 	"FlowDetail\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\tR\bprotocol\x12\x14\n" +
@@ -1858,7 +2413,7 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\amembers\x18\x03 \x03(\v2+.firebreak.v1.ReplicaSetDetail.MembersEntryR\amembers\x1a:\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x93\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb0\x02\n" +
 	"\x13StreamEventsRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -1867,9 +2422,51 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x06follow\x18\x03 \x01(\bR\x06follow\x12H\n" +
 	"\asandbox\x18\x04 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\asandbox\x12\x1e\n" +
 	"\x05kinds\x18\x05 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x05kinds\x12\x12\n" +
-	"\x04late\x18\x06 \x01(\bR\x04late\"C\n" +
+	"\x04late\x18\x06 \x01(\bR\x04late\x12\x1b\n" +
+	"\tomit_data\x18\a \x01(\bR\bomitData\"C\n" +
 	"\x14StreamEventsResponse\x12+\n" +
-	"\x06events\x18\x01 \x03(\v2\x13.firebreak.v1.EventR\x06events\"w\n" +
+	"\x06events\x18\x01 \x03(\v2\x13.firebreak.v1.EventR\x06events\"\xaf\x04\n" +
+	"\x12QueryEventsRequest\x12K\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
+	"engagement\x12H\n" +
+	"\asandbox\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\asandbox\x12\x1e\n" +
+	"\x05kinds\x18\x03 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x05kinds\x12$\n" +
+	"\bverdicts\x18\x04 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10\bR\bverdicts\x12!\n" +
+	"\achannel\x18\x05 \x01(\tB\a\xbaH\x04r\x02(@R\achannel\x12 \n" +
+	"\x06search\x18\x06 \x01(\tB\b\xbaH\x05r\x03(\x80\bR\x06search\x12\x1b\n" +
+	"\x03ids\x18\a \x03(\x04B\t\xbaH\x06\x92\x01\x03\x10\xe8\aR\x03ids\x12\x19\n" +
+	"\bafter_id\x18\b \x01(\x04R\aafterId\x12\x1b\n" +
+	"\tbefore_id\x18\t \x01(\x04R\bbeforeId\x12!\n" +
+	"\foldest_first\x18\n" +
+	" \x01(\bR\voldestFirst\x12\x1b\n" +
+	"\tomit_data\x18\v \x01(\bR\bomitData\x12\x12\n" +
+	"\x04late\x18\f \x01(\bR\x04late\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
+	"\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"\x83\x01\n" +
+	"\x13QueryEventsResponse\x12+\n" +
+	"\x06events\x18\x01 \x03(\v2\x13.firebreak.v1.EventR\x06events\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12\x17\n" +
+	"\alast_id\x18\x03 \x01(\x04R\x06lastId\"\xb8\x01\n" +
+	"\vDestination\x12\x12\n" +
+	"\x04host\x18\x01 \x01(\tR\x04host\x12\x18\n" +
+	"\asandbox\x18\x02 \x01(\tR\asandbox\x12\x18\n" +
+	"\areplica\x18\x03 \x01(\tR\areplica\x12\x18\n" +
+	"\achannel\x18\x04 \x01(\tR\achannel\x12\x18\n" +
+	"\averdict\x18\x05 \x01(\tR\averdict\x12\x14\n" +
+	"\x05count\x18\x06 \x01(\x04R\x05count\x12\x17\n" +
+	"\alast_id\x18\a \x01(\x04R\x06lastId\"\xb6\x01\n" +
+	"\x17ListDestinationsRequest\x12K\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
+	"engagement\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
+	"\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\bR\tpageToken\"\x81\x01\n" +
+	"\x18ListDestinationsResponse\x12=\n" +
+	"\fdestinations\x18\x01 \x03(\v2\x19.firebreak.v1.DestinationR\fdestinations\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"w\n" +
 	"\x14GetCheckpointRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -1880,14 +2477,19 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"checkpoint\x18\x01 \x01(\tR\n" +
 	"checkpoint\x12\x1d\n" +
 	"\n" +
-	"public_key\x18\x02 \x01(\tR\tpublicKey*G\n" +
+	"public_key\x18\x02 \x01(\tR\tpublicKey*\\\n" +
 	"\aWitness\x12\x17\n" +
 	"\x13WITNESS_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fWITNESS_HOST\x10\x01\x12\x11\n" +
-	"\rWITNESS_GUEST\x10\x022\xdd\x01\n" +
+	"\rWITNESS_GUEST\x10\x02\x12\x13\n" +
+	"\x0fWITNESS_HARNESS\x10\x032\xb0\x03\n" +
 	"\fEventService\x12e\n" +
 	"\fStreamEvents\x12!.firebreak.v1.StreamEventsRequest\x1a\".firebreak.v1.StreamEventsResponse\"\f\xa2\x9f\x19\b\n" +
-	"\x03\x02\x03\x04\x12\x01\x010\x01\x12f\n" +
+	"\x03\x02\x03\x04\x12\x01\x010\x01\x12`\n" +
+	"\vQueryEvents\x12 .firebreak.v1.QueryEventsRequest\x1a!.firebreak.v1.QueryEventsResponse\"\f\xa2\x9f\x19\b\n" +
+	"\x03\x02\x03\x04\x12\x01\x01\x12o\n" +
+	"\x10ListDestinations\x12%.firebreak.v1.ListDestinationsRequest\x1a&.firebreak.v1.ListDestinationsResponse\"\f\xa2\x9f\x19\b\n" +
+	"\x03\x02\x03\x04\x12\x01\x01\x12f\n" +
 	"\rGetCheckpoint\x12\".firebreak.v1.GetCheckpointRequest\x1a#.firebreak.v1.GetCheckpointResponse\"\f\xa2\x9f\x19\b\n" +
 	"\x03\x02\x03\x04\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
@@ -1904,34 +2506,45 @@ func file_firebreak_v1_event_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_event_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_firebreak_v1_event_proto_goTypes = []any{
-	(Witness)(0),                  // 0: firebreak.v1.Witness
-	(*Event)(nil),                 // 1: firebreak.v1.Event
-	(*Body)(nil),                  // 2: firebreak.v1.Body
-	(*FlowDetail)(nil),            // 3: firebreak.v1.FlowDetail
-	(*ExchangeDetail)(nil),        // 4: firebreak.v1.ExchangeDetail
-	(*TLSDetail)(nil),             // 5: firebreak.v1.TLSDetail
-	(*HoldDetail)(nil),            // 6: firebreak.v1.HoldDetail
-	(*DNSDetail)(nil),             // 7: firebreak.v1.DNSDetail
-	(*CommandDetail)(nil),         // 8: firebreak.v1.CommandDetail
-	(*FileDetail)(nil),            // 9: firebreak.v1.FileDetail
-	(*SandboxDetail)(nil),         // 10: firebreak.v1.SandboxDetail
-	(*SnapshotDetail)(nil),        // 11: firebreak.v1.SnapshotDetail
-	(*ReplicaSetDetail)(nil),      // 12: firebreak.v1.ReplicaSetDetail
-	(*StreamEventsRequest)(nil),   // 13: firebreak.v1.StreamEventsRequest
-	(*StreamEventsResponse)(nil),  // 14: firebreak.v1.StreamEventsResponse
-	(*GetCheckpointRequest)(nil),  // 15: firebreak.v1.GetCheckpointRequest
-	(*GetCheckpointResponse)(nil), // 16: firebreak.v1.GetCheckpointResponse
-	nil,                           // 17: firebreak.v1.SnapshotDetail.ReceivedEntry
-	nil,                           // 18: firebreak.v1.ReplicaSetDetail.MembersEntry
-	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
-	(*CallbackDetail)(nil),        // 20: firebreak.v1.CallbackDetail
-	(*BoardDetail)(nil),           // 21: firebreak.v1.BoardDetail
-	(CommandState)(0),             // 22: firebreak.v1.CommandState
+	(Witness)(0),                     // 0: firebreak.v1.Witness
+	(*Event)(nil),                    // 1: firebreak.v1.Event
+	(*Body)(nil),                     // 2: firebreak.v1.Body
+	(*FlowDetail)(nil),               // 3: firebreak.v1.FlowDetail
+	(*ExchangeDetail)(nil),           // 4: firebreak.v1.ExchangeDetail
+	(*TLSDetail)(nil),                // 5: firebreak.v1.TLSDetail
+	(*HoldDetail)(nil),               // 6: firebreak.v1.HoldDetail
+	(*DNSDetail)(nil),                // 7: firebreak.v1.DNSDetail
+	(*CommandDetail)(nil),            // 8: firebreak.v1.CommandDetail
+	(*FileDetail)(nil),               // 9: firebreak.v1.FileDetail
+	(*SandboxDetail)(nil),            // 10: firebreak.v1.SandboxDetail
+	(*SnapshotDetail)(nil),           // 11: firebreak.v1.SnapshotDetail
+	(*ReplicaSetDetail)(nil),         // 12: firebreak.v1.ReplicaSetDetail
+	(*StreamEventsRequest)(nil),      // 13: firebreak.v1.StreamEventsRequest
+	(*StreamEventsResponse)(nil),     // 14: firebreak.v1.StreamEventsResponse
+	(*QueryEventsRequest)(nil),       // 15: firebreak.v1.QueryEventsRequest
+	(*QueryEventsResponse)(nil),      // 16: firebreak.v1.QueryEventsResponse
+	(*Destination)(nil),              // 17: firebreak.v1.Destination
+	(*ListDestinationsRequest)(nil),  // 18: firebreak.v1.ListDestinationsRequest
+	(*ListDestinationsResponse)(nil), // 19: firebreak.v1.ListDestinationsResponse
+	(*GetCheckpointRequest)(nil),     // 20: firebreak.v1.GetCheckpointRequest
+	(*GetCheckpointResponse)(nil),    // 21: firebreak.v1.GetCheckpointResponse
+	nil,                              // 22: firebreak.v1.SnapshotDetail.ReceivedEntry
+	nil,                              // 23: firebreak.v1.ReplicaSetDetail.MembersEntry
+	(*timestamppb.Timestamp)(nil),    // 24: google.protobuf.Timestamp
+	(*CallbackDetail)(nil),           // 25: firebreak.v1.CallbackDetail
+	(*BoardDetail)(nil),              // 26: firebreak.v1.BoardDetail
+	(*TrajectoryDetail)(nil),         // 27: firebreak.v1.TrajectoryDetail
+	(*ProcessDetail)(nil),            // 28: firebreak.v1.ProcessDetail
+	(*AlertDetail)(nil),              // 29: firebreak.v1.AlertDetail
+	(*HaltOutcome)(nil),              // 30: firebreak.v1.HaltOutcome
+	(*ReviewDetail)(nil),             // 31: firebreak.v1.ReviewDetail
+	(*RedactionDetail)(nil),          // 32: firebreak.v1.RedactionDetail
+	(CommandState)(0),                // 33: firebreak.v1.CommandState
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
-	19, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
+	24, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0,  // 1: firebreak.v1.Event.witness:type_name -> firebreak.v1.Witness
 	2,  // 2: firebreak.v1.Event.bodies:type_name -> firebreak.v1.Body
 	3,  // 3: firebreak.v1.Event.flow:type_name -> firebreak.v1.FlowDetail
@@ -1943,23 +2556,35 @@ var file_firebreak_v1_event_proto_depIdxs = []int32{
 	4,  // 9: firebreak.v1.Event.exchange:type_name -> firebreak.v1.ExchangeDetail
 	5,  // 10: firebreak.v1.Event.tls:type_name -> firebreak.v1.TLSDetail
 	6,  // 11: firebreak.v1.Event.hold:type_name -> firebreak.v1.HoldDetail
-	20, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
-	21, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
+	25, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
+	26, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
 	12, // 14: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
-	19, // 15: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
-	22, // 16: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	17, // 17: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	18, // 18: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
-	1,  // 19: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	13, // 20: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	15, // 21: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	14, // 22: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	16, // 23: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	22, // [22:24] is the sub-list for method output_type
-	20, // [20:22] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	27, // 15: firebreak.v1.Event.trajectory:type_name -> firebreak.v1.TrajectoryDetail
+	28, // 16: firebreak.v1.Event.process:type_name -> firebreak.v1.ProcessDetail
+	29, // 17: firebreak.v1.Event.alert:type_name -> firebreak.v1.AlertDetail
+	30, // 18: firebreak.v1.Event.halt:type_name -> firebreak.v1.HaltOutcome
+	31, // 19: firebreak.v1.Event.review:type_name -> firebreak.v1.ReviewDetail
+	32, // 20: firebreak.v1.Event.redaction:type_name -> firebreak.v1.RedactionDetail
+	24, // 21: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	33, // 22: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	22, // 23: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	23, // 24: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
+	1,  // 25: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	1,  // 26: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
+	17, // 27: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
+	13, // 28: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	15, // 29: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
+	18, // 30: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
+	20, // 31: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	14, // 32: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	16, // 33: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
+	19, // 34: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
+	21, // 35: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	32, // [32:36] is the sub-list for method output_type
+	28, // [28:32] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -1968,9 +2593,15 @@ func file_firebreak_v1_event_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
+	file_firebreak_v1_alert_proto_init()
 	file_firebreak_v1_board_proto_init()
 	file_firebreak_v1_callback_proto_init()
 	file_firebreak_v1_command_proto_init()
+	file_firebreak_v1_evidence_proto_init()
+	file_firebreak_v1_halt_proto_init()
+	file_firebreak_v1_outbound_proto_init()
+	file_firebreak_v1_process_proto_init()
+	file_firebreak_v1_trajectory_proto_init()
 	file_firebreak_v1_event_proto_msgTypes[0].OneofWrappers = []any{
 		(*Event_Flow)(nil),
 		(*Event_Dns)(nil),
@@ -1984,6 +2615,12 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Callback)(nil),
 		(*Event_Board)(nil),
 		(*Event_ReplicaSet)(nil),
+		(*Event_Trajectory)(nil),
+		(*Event_Process)(nil),
+		(*Event_Alert)(nil),
+		(*Event_Halt)(nil),
+		(*Event_Review)(nil),
+		(*Event_Redaction)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1991,7 +2628,7 @@ func file_firebreak_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_event_proto_rawDesc), len(file_firebreak_v1_event_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

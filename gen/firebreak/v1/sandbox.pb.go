@@ -239,7 +239,9 @@ type Sandbox struct {
 	// Its packets go into the evidence.
 	Capture bool `protobuf:"varint,22,opt,name=capture,proto3" json:"capture,omitempty"`
 	// Set if it is no sandbox, but the VM of the replica with this name.
-	Replica       string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
+	Replica string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
+	// What has paused or killed it, which may be a halt of its engagement, its tenant or everything.
+	Halt          *Halt `protobuf:"bytes,24,opt,name=halt,proto3" json:"halt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -433,6 +435,13 @@ func (x *Sandbox) GetReplica() string {
 		return x.Replica
 	}
 	return ""
+}
+
+func (x *Sandbox) GetHalt() *Halt {
+	if x != nil {
+		return x.Halt
+	}
+	return nil
 }
 
 // Placement says which hosts to use.
@@ -1588,7 +1597,7 @@ var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xac\a\n" +
+	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\a\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1620,7 +1629,8 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x02vm\x18\x14 \x01(\tR\x02vm\x12\x1a\n" +
 	"\bidentity\x18\x15 \x01(\tR\bidentity\x12\x18\n" +
 	"\acapture\x18\x16 \x01(\bR\acapture\x12\x18\n" +
-	"\areplica\x18\x17 \x01(\tR\areplica\x1a;\n" +
+	"\areplica\x18\x17 \x01(\tR\areplica\x12&\n" +
+	"\x04halt\x18\x18 \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
@@ -1813,7 +1823,8 @@ var file_firebreak_v1_sandbox_proto_goTypes = []any{
 	nil,                              // 26: firebreak.v1.ForkSandboxRequest.MetadataEntry
 	nil,                              // 27: firebreak.v1.ListSandboxesRequest.MetadataEntry
 	(*timestamppb.Timestamp)(nil),    // 28: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 29: google.protobuf.Duration
+	(*Halt)(nil),                     // 29: firebreak.v1.Halt
+	(*durationpb.Duration)(nil),      // 30: google.protobuf.Duration
 }
 var file_firebreak_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Sandbox.state:type_name -> firebreak.v1.SandboxState
@@ -1822,44 +1833,45 @@ var file_firebreak_v1_sandbox_proto_depIdxs = []int32{
 	28, // 3: firebreak.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
 	28, // 4: firebreak.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
 	23, // 5: firebreak.v1.Sandbox.node_labels:type_name -> firebreak.v1.Sandbox.NodeLabelsEntry
-	1,  // 6: firebreak.v1.Placement.strategy:type_name -> firebreak.v1.Strategy
-	24, // 7: firebreak.v1.Placement.labels:type_name -> firebreak.v1.Placement.LabelsEntry
-	29, // 8: firebreak.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	25, // 9: firebreak.v1.CreateSandboxRequest.metadata:type_name -> firebreak.v1.CreateSandboxRequest.MetadataEntry
-	4,  // 10: firebreak.v1.CreateSandboxRequest.placement:type_name -> firebreak.v1.Placement
-	3,  // 11: firebreak.v1.CreateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	29, // 12: firebreak.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	26, // 13: firebreak.v1.ForkSandboxRequest.metadata:type_name -> firebreak.v1.ForkSandboxRequest.MetadataEntry
-	4,  // 14: firebreak.v1.ForkSandboxRequest.placement:type_name -> firebreak.v1.Placement
-	3,  // 15: firebreak.v1.ForkSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	9,  // 16: firebreak.v1.ForkSandboxResponse.failure:type_name -> firebreak.v1.Failure
-	3,  // 17: firebreak.v1.RollBackSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	3,  // 18: firebreak.v1.HibernateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	3,  // 19: firebreak.v1.WakeSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	3,  // 20: firebreak.v1.GetSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	27, // 21: firebreak.v1.ListSandboxesRequest.metadata:type_name -> firebreak.v1.ListSandboxesRequest.MetadataEntry
-	3,  // 22: firebreak.v1.ListSandboxesResponse.sandboxes:type_name -> firebreak.v1.Sandbox
-	5,  // 23: firebreak.v1.SandboxService.CreateSandbox:input_type -> firebreak.v1.CreateSandboxRequest
-	7,  // 24: firebreak.v1.SandboxService.ForkSandbox:input_type -> firebreak.v1.ForkSandboxRequest
-	10, // 25: firebreak.v1.SandboxService.RollBackSandbox:input_type -> firebreak.v1.RollBackSandboxRequest
-	12, // 26: firebreak.v1.SandboxService.HibernateSandbox:input_type -> firebreak.v1.HibernateSandboxRequest
-	14, // 27: firebreak.v1.SandboxService.WakeSandbox:input_type -> firebreak.v1.WakeSandboxRequest
-	16, // 28: firebreak.v1.SandboxService.GetSandbox:input_type -> firebreak.v1.GetSandboxRequest
-	18, // 29: firebreak.v1.SandboxService.ListSandboxes:input_type -> firebreak.v1.ListSandboxesRequest
-	20, // 30: firebreak.v1.SandboxService.DeleteSandbox:input_type -> firebreak.v1.DeleteSandboxRequest
-	6,  // 31: firebreak.v1.SandboxService.CreateSandbox:output_type -> firebreak.v1.CreateSandboxResponse
-	8,  // 32: firebreak.v1.SandboxService.ForkSandbox:output_type -> firebreak.v1.ForkSandboxResponse
-	11, // 33: firebreak.v1.SandboxService.RollBackSandbox:output_type -> firebreak.v1.RollBackSandboxResponse
-	13, // 34: firebreak.v1.SandboxService.HibernateSandbox:output_type -> firebreak.v1.HibernateSandboxResponse
-	15, // 35: firebreak.v1.SandboxService.WakeSandbox:output_type -> firebreak.v1.WakeSandboxResponse
-	17, // 36: firebreak.v1.SandboxService.GetSandbox:output_type -> firebreak.v1.GetSandboxResponse
-	19, // 37: firebreak.v1.SandboxService.ListSandboxes:output_type -> firebreak.v1.ListSandboxesResponse
-	21, // 38: firebreak.v1.SandboxService.DeleteSandbox:output_type -> firebreak.v1.DeleteSandboxResponse
-	31, // [31:39] is the sub-list for method output_type
-	23, // [23:31] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	29, // 6: firebreak.v1.Sandbox.halt:type_name -> firebreak.v1.Halt
+	1,  // 7: firebreak.v1.Placement.strategy:type_name -> firebreak.v1.Strategy
+	24, // 8: firebreak.v1.Placement.labels:type_name -> firebreak.v1.Placement.LabelsEntry
+	30, // 9: firebreak.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	25, // 10: firebreak.v1.CreateSandboxRequest.metadata:type_name -> firebreak.v1.CreateSandboxRequest.MetadataEntry
+	4,  // 11: firebreak.v1.CreateSandboxRequest.placement:type_name -> firebreak.v1.Placement
+	3,  // 12: firebreak.v1.CreateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	30, // 13: firebreak.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	26, // 14: firebreak.v1.ForkSandboxRequest.metadata:type_name -> firebreak.v1.ForkSandboxRequest.MetadataEntry
+	4,  // 15: firebreak.v1.ForkSandboxRequest.placement:type_name -> firebreak.v1.Placement
+	3,  // 16: firebreak.v1.ForkSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	9,  // 17: firebreak.v1.ForkSandboxResponse.failure:type_name -> firebreak.v1.Failure
+	3,  // 18: firebreak.v1.RollBackSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 19: firebreak.v1.HibernateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 20: firebreak.v1.WakeSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 21: firebreak.v1.GetSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	27, // 22: firebreak.v1.ListSandboxesRequest.metadata:type_name -> firebreak.v1.ListSandboxesRequest.MetadataEntry
+	3,  // 23: firebreak.v1.ListSandboxesResponse.sandboxes:type_name -> firebreak.v1.Sandbox
+	5,  // 24: firebreak.v1.SandboxService.CreateSandbox:input_type -> firebreak.v1.CreateSandboxRequest
+	7,  // 25: firebreak.v1.SandboxService.ForkSandbox:input_type -> firebreak.v1.ForkSandboxRequest
+	10, // 26: firebreak.v1.SandboxService.RollBackSandbox:input_type -> firebreak.v1.RollBackSandboxRequest
+	12, // 27: firebreak.v1.SandboxService.HibernateSandbox:input_type -> firebreak.v1.HibernateSandboxRequest
+	14, // 28: firebreak.v1.SandboxService.WakeSandbox:input_type -> firebreak.v1.WakeSandboxRequest
+	16, // 29: firebreak.v1.SandboxService.GetSandbox:input_type -> firebreak.v1.GetSandboxRequest
+	18, // 30: firebreak.v1.SandboxService.ListSandboxes:input_type -> firebreak.v1.ListSandboxesRequest
+	20, // 31: firebreak.v1.SandboxService.DeleteSandbox:input_type -> firebreak.v1.DeleteSandboxRequest
+	6,  // 32: firebreak.v1.SandboxService.CreateSandbox:output_type -> firebreak.v1.CreateSandboxResponse
+	8,  // 33: firebreak.v1.SandboxService.ForkSandbox:output_type -> firebreak.v1.ForkSandboxResponse
+	11, // 34: firebreak.v1.SandboxService.RollBackSandbox:output_type -> firebreak.v1.RollBackSandboxResponse
+	13, // 35: firebreak.v1.SandboxService.HibernateSandbox:output_type -> firebreak.v1.HibernateSandboxResponse
+	15, // 36: firebreak.v1.SandboxService.WakeSandbox:output_type -> firebreak.v1.WakeSandboxResponse
+	17, // 37: firebreak.v1.SandboxService.GetSandbox:output_type -> firebreak.v1.GetSandboxResponse
+	19, // 38: firebreak.v1.SandboxService.ListSandboxes:output_type -> firebreak.v1.ListSandboxesResponse
+	21, // 39: firebreak.v1.SandboxService.DeleteSandbox:output_type -> firebreak.v1.DeleteSandboxResponse
+	32, // [32:40] is the sub-list for method output_type
+	24, // [24:32] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_sandbox_proto_init() }
@@ -1868,6 +1880,7 @@ func file_firebreak_v1_sandbox_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
+	file_firebreak_v1_halt_proto_init()
 	file_firebreak_v1_sandbox_proto_msgTypes[4].OneofWrappers = []any{
 		(*ForkSandboxRequest_Sandbox)(nil),
 		(*ForkSandboxRequest_Snapshot)(nil),

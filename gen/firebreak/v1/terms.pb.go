@@ -35,7 +35,11 @@ type Channel struct {
 	Rules     []*RequestRule         `protobuf:"bytes,8,rep,name=rules,proto3" json:"rules,omitempty"`
 	Limits    *Limit                 `protobuf:"bytes,9,opt,name=limits,proto3" json:"limits,omitempty"`
 	// "Name: value", which is added to each request.
-	Header        string `protobuf:"bytes,10,opt,name=header,proto3" json:"header,omitempty"`
+	Header string `protobuf:"bytes,10,opt,name=header,proto3" json:"header,omitempty"`
+	// On the model channel: the tokens that may be used in all, or 0 for any number, and what the
+	// provider may do on its own side.
+	TokenBudget   uint64   `protobuf:"varint,11,opt,name=token_budget,json=tokenBudget,proto3" json:"token_budget,omitempty"`
+	ProviderTools []string `protobuf:"bytes,12,rep,name=provider_tools,json=providerTools,proto3" json:"provider_tools,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -138,6 +142,20 @@ func (x *Channel) GetHeader() string {
 		return x.Header
 	}
 	return ""
+}
+
+func (x *Channel) GetTokenBudget() uint64 {
+	if x != nil {
+		return x.TokenBudget
+	}
+	return 0
+}
+
+func (x *Channel) GetProviderTools() []string {
+	if x != nil {
+		return x.ProviderTools
+	}
+	return nil
 }
 
 type RequestRule struct {
@@ -754,7 +772,7 @@ var File_firebreak_v1_terms_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_terms_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/terms.proto\x12\ffirebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa5\x02\n" +
+	"\x18firebreak/v1/terms.proto\x12\ffirebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\x02\n" +
 	"\aChannel\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1a\n" +
@@ -766,7 +784,9 @@ const file_firebreak_v1_terms_proto_rawDesc = "" +
 	"\x05rules\x18\b \x03(\v2\x19.firebreak.v1.RequestRuleR\x05rules\x12+\n" +
 	"\x06limits\x18\t \x01(\v2\x13.firebreak.v1.LimitR\x06limits\x12\x16\n" +
 	"\x06header\x18\n" +
-	" \x01(\tR\x06header\"7\n" +
+	" \x01(\tR\x06header\x12!\n" +
+	"\ftoken_budget\x18\v \x01(\x04R\vtokenBudget\x12%\n" +
+	"\x0eprovider_tools\x18\f \x03(\tR\rproviderTools\"7\n" +
 	"\vRequestRule\x12\x12\n" +
 	"\x04when\x18\x01 \x01(\tR\x04when\x12\x14\n" +
 	"\x05treat\x18\x02 \x01(\tR\x05treat\"\xd2\x01\n" +

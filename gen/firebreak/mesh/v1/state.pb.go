@@ -2176,7 +2176,10 @@ type Ledger struct {
 	// By budget: the bytes that hosts have taken.
 	Egress map[string]uint64 `protobuf:"bytes,2,rep,name=egress,proto3" json:"egress,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// By budget and kind: until when its rate is booked, in Unix nanoseconds.
-	Booked        map[string]int64 `protobuf:"bytes,3,rep,name=booked,proto3" json:"booked,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Booked map[string]int64 `protobuf:"bytes,3,rep,name=booked,proto3" json:"booked,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The tokens that models have used, and by exchange, those set aside for requests under way.
+	Tokens        uint64                  `protobuf:"varint,4,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	Reserved      map[string]*Reservation `protobuf:"bytes,5,rep,name=reserved,proto3" json:"reserved,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2230,6 +2233,74 @@ func (x *Ledger) GetBooked() map[string]int64 {
 		return x.Booked
 	}
 	return nil
+}
+
+func (x *Ledger) GetTokens() uint64 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+func (x *Ledger) GetReserved() map[string]*Reservation {
+	if x != nil {
+		return x.Reserved
+	}
+	return nil
+}
+
+// Reservation is what a request to a model may use. Once it has expired, it counts as used.
+type Reservation struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tokens uint64                 `protobuf:"varint,1,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	// In Unix seconds.
+	Expires       int64 `protobuf:"varint,2,opt,name=expires,proto3" json:"expires,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Reservation) Reset() {
+	*x = Reservation{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Reservation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Reservation) ProtoMessage() {}
+
+func (x *Reservation) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Reservation.ProtoReflect.Descriptor instead.
+func (*Reservation) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *Reservation) GetTokens() uint64 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+func (x *Reservation) GetExpires() int64 {
+	if x != nil {
+		return x.Expires
+	}
+	return 0
 }
 
 var File_firebreak_mesh_v1_state_proto protoreflect.FileDescriptor
@@ -2428,11 +2499,13 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"engagement\x12\x14\n" +
 	"\x05group\x18\x02 \x01(\tR\x05group\x12\x18\n" +
 	"\arequest\x18\x03 \x01(\fR\arequest\x12\x1a\n" +
-	"\bresponse\x18\x04 \x01(\fR\bresponse\"\xfe\x02\n" +
+	"\bresponse\x18\x04 \x01(\fR\bresponse\"\xb8\x04\n" +
 	"\x06Ledger\x12C\n" +
 	"\breleased\x18\x01 \x03(\v2'.firebreak.mesh.v1.Ledger.ReleasedEntryR\breleased\x12=\n" +
 	"\x06egress\x18\x02 \x03(\v2%.firebreak.mesh.v1.Ledger.EgressEntryR\x06egress\x12=\n" +
-	"\x06booked\x18\x03 \x03(\v2%.firebreak.mesh.v1.Ledger.BookedEntryR\x06booked\x1a;\n" +
+	"\x06booked\x18\x03 \x03(\v2%.firebreak.mesh.v1.Ledger.BookedEntryR\x06booked\x12\x16\n" +
+	"\x06tokens\x18\x04 \x01(\x04R\x06tokens\x12C\n" +
+	"\breserved\x18\x05 \x03(\v2'.firebreak.mesh.v1.Ledger.ReservedEntryR\breserved\x1a;\n" +
 	"\rReleasedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a9\n" +
@@ -2441,7 +2514,13 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a9\n" +
 	"\vBookedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01*\x80\x01\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\x1a[\n" +
+	"\rReservedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x124\n" +
+	"\x05value\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.ReservationR\x05value:\x028\x01\"?\n" +
+	"\vReservation\x12\x16\n" +
+	"\x06tokens\x18\x01 \x01(\x04R\x06tokens\x12\x18\n" +
+	"\aexpires\x18\x02 \x01(\x03R\aexpires*\x80\x01\n" +
 	"\aPurpose\x12\x17\n" +
 	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
@@ -2463,7 +2542,7 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
 	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
@@ -2493,77 +2572,81 @@ var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(*PendingHold)(nil),           // 25: firebreak.mesh.v1.PendingHold
 	(*HoldContent)(nil),           // 26: firebreak.mesh.v1.HoldContent
 	(*Ledger)(nil),                // 27: firebreak.mesh.v1.Ledger
-	nil,                           // 28: firebreak.mesh.v1.NodeRecord.LabelsEntry
-	nil,                           // 29: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	nil,                           // 30: firebreak.mesh.v1.BranchRecord.MembersEntry
-	nil,                           // 31: firebreak.mesh.v1.Restore.IncomingEntry
-	nil,                           // 32: firebreak.mesh.v1.Docket.PendingEntry
-	nil,                           // 33: firebreak.mesh.v1.Ledger.ReleasedEntry
-	nil,                           // 34: firebreak.mesh.v1.Ledger.EgressEntry
-	nil,                           // 35: firebreak.mesh.v1.Ledger.BookedEntry
-	(*v1.Token)(nil),              // 36: firebreak.v1.Token
-	(*timestamppb.Timestamp)(nil), // 37: google.protobuf.Timestamp
-	(v1.Isolation)(0),             // 38: firebreak.v1.Isolation
-	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
-	(*v1.Template)(nil),           // 40: firebreak.v1.Template
-	(v1.SandboxState)(0),          // 41: firebreak.v1.SandboxState
-	(*v1.Snapshot)(nil),           // 42: firebreak.v1.Snapshot
-	(*v1.ReplicaSnapshot)(nil),    // 43: firebreak.v1.ReplicaSnapshot
-	(*v1.Branch)(nil),             // 44: firebreak.v1.Branch
-	(v1.ReplicaState)(0),          // 45: firebreak.v1.ReplicaState
-	(*v1.ReplicaSpec)(nil),        // 46: firebreak.v1.ReplicaSpec
-	(*SnapshotRef)(nil),           // 47: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 48: firebreak.v1.Sandbox
-	(*v1.Secret)(nil),             // 49: firebreak.v1.Secret
-	(*v1.Grant)(nil),              // 50: firebreak.v1.Grant
+	(*Reservation)(nil),           // 28: firebreak.mesh.v1.Reservation
+	nil,                           // 29: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 30: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	nil,                           // 31: firebreak.mesh.v1.BranchRecord.MembersEntry
+	nil,                           // 32: firebreak.mesh.v1.Restore.IncomingEntry
+	nil,                           // 33: firebreak.mesh.v1.Docket.PendingEntry
+	nil,                           // 34: firebreak.mesh.v1.Ledger.ReleasedEntry
+	nil,                           // 35: firebreak.mesh.v1.Ledger.EgressEntry
+	nil,                           // 36: firebreak.mesh.v1.Ledger.BookedEntry
+	nil,                           // 37: firebreak.mesh.v1.Ledger.ReservedEntry
+	(*v1.Token)(nil),              // 38: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 40: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 41: google.protobuf.Duration
+	(*v1.Template)(nil),           // 42: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 43: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 44: firebreak.v1.Snapshot
+	(*v1.ReplicaSnapshot)(nil),    // 45: firebreak.v1.ReplicaSnapshot
+	(*v1.Branch)(nil),             // 46: firebreak.v1.Branch
+	(v1.ReplicaState)(0),          // 47: firebreak.v1.ReplicaState
+	(*v1.ReplicaSpec)(nil),        // 48: firebreak.v1.ReplicaSpec
+	(*SnapshotRef)(nil),           // 49: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 50: firebreak.v1.Sandbox
+	(*v1.Secret)(nil),             // 51: firebreak.v1.Secret
+	(*v1.Grant)(nil),              // 52: firebreak.v1.Grant
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	36, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	37, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
-	38, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	28, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
-	39, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	38, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	39, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	40, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	29, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	41, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
 	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
-	40, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	42, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
 	10, // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
-	39, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
-	41, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
-	37, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
-	42, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	41, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	43, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	39, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	44, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
 	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
-	40, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
-	29, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	43, // 15: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
+	42, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	30, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	45, // 15: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
 	13, // 16: firebreak.mesh.v1.SetRecord.parts:type_name -> firebreak.mesh.v1.SetPart
 	15, // 17: firebreak.mesh.v1.SetPart.member:type_name -> firebreak.mesh.v1.Member
-	44, // 18: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
-	30, // 19: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
+	46, // 18: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
+	31, // 19: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
 	16, // 20: firebreak.mesh.v1.BranchRecord.restore:type_name -> firebreak.mesh.v1.Restore
 	16, // 21: firebreak.mesh.v1.BranchRecord.undone:type_name -> firebreak.mesh.v1.Restore
-	45, // 22: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
-	37, // 23: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
-	31, // 24: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
-	46, // 25: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
-	47, // 26: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	47, // 27: firebreak.mesh.v1.ImageRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	48, // 28: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	40, // 29: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	47, // 22: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
+	39, // 23: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
+	32, // 24: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
+	48, // 25: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
+	49, // 26: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	49, // 27: firebreak.mesh.v1.ImageRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	50, // 28: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	42, // 29: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
 	17, // 30: firebreak.mesh.v1.VMRecord.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
-	49, // 31: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
-	32, // 32: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
-	50, // 33: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
-	37, // 34: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
-	33, // 35: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
-	34, // 36: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
-	35, // 37: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
-	15, // 38: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
-	15, // 39: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
-	25, // 40: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	51, // 31: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
+	33, // 32: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
+	52, // 33: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
+	39, // 34: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
+	34, // 35: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
+	35, // 36: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
+	36, // 37: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
+	37, // 38: firebreak.mesh.v1.Ledger.reserved:type_name -> firebreak.mesh.v1.Ledger.ReservedEntry
+	15, // 39: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
+	15, // 40: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
+	25, // 41: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
+	28, // 42: firebreak.mesh.v1.Ledger.ReservedEntry.value:type_name -> firebreak.mesh.v1.Reservation
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }
@@ -2578,7 +2661,7 @@ func file_firebreak_mesh_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   35,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
