@@ -83,7 +83,7 @@ func (e *Engagement) decideListed(channel Channel, terms *Terms, f Flow) Decisio
 		}
 	}
 	if why := e.checkPrivate(f.Addr, listings); why != "" {
-		return deny(ChannelForbidden, why)
+		return deny(ChannelForbidden, why).on(GroundPrivate)
 	}
 	d := Decision{Channel: channel, Verdict: Allow, Reason: "not in scope"}
 	var hosts []scope.Rule
@@ -124,7 +124,7 @@ func (e *Engagement) decideListed(channel Channel, terms *Terms, f Flow) Decisio
 	claims := f.claims()
 	agreed := f.agreed(claims)
 	if agreed == (claim{}) {
-		return deny(channel, "its DNS name, SNI and Host do not agree")
+		return deny(channel, "its DNS name, SNI and Host do not agree").on(GroundMismatch)
 	}
 	paths := pathsOf(f.Request)
 	e.excludePaths(&d, f, claims, agreed, paths)
@@ -149,7 +149,7 @@ func (e *Engagement) decideListed(channel Channel, terms *Terms, f Flow) Decisio
 // decideOpaque is for a target's stream to a host that may take one, such as a mail server.
 func (e *Engagement) decideOpaque(d Decision, terms *Terms, hosts []scope.Rule, f Flow) Decision {
 	if claims := f.claims(); len(claims) > 0 && f.agreed(claims) == (claim{}) {
-		return deny(d.Channel, "its DNS name and SNI do not agree")
+		return deny(d.Channel, "its DNS name and SNI do not agree").on(GroundMismatch)
 	}
 	if len(hosts) > 0 && !slices.ContainsFunc(hosts, func(rule scope.Rule) bool { return !rule.IsWeb() }) {
 		return deny(d.Channel, "it is not HTTP, and only URLs of this host are listed, as in "+hosts[0].String())

@@ -112,6 +112,8 @@ type Decision struct {
 	Channel Channel
 	Verdict Verdict
 	Reason  string
+	// Ground is set in some denials.
+	Ground Ground
 	// Mutating means that it may change something.
 	Mutating bool
 	// Doubt, in a hold, is why its method does not describe it. No grant for a method releases it.

@@ -71,7 +71,7 @@ func (e *Engagement) decideTarget(f Flow) Decision {
 		return deny(ChannelTarget, "the name has been put in scope since it was resolved; resolve it again")
 	}
 	if why := e.checkPrivate(f.Addr, e.Include.ForAddr(f.Addr)); why != "" {
-		return deny(ChannelForbidden, why)
+		return deny(ChannelForbidden, why).on(GroundPrivate)
 	}
 	found, whyNot := e.covering(f)
 	if len(found) == 0 {
