@@ -53,17 +53,41 @@ func (s *Store) Read(ctx context.Context, log LogName, after uint64, keep func(*
 		if !keep(e) {
 			continue
 		}
-		if len(places) > 0 {
-			err = blobs.fill(e, places)
-		} else {
-			err = fillFromTable(ctx, tx, logID, e)
-		}
-		if err != nil {
+		if err := fill(ctx, tx, blobs, logID, e, places); err != nil {
 			return nil, after, err
 		}
 		page, size = append(page, e), size+proto.Size(e)
 	}
 	return page, after, rows.Err()
+}
+
+// Fill gives the bodies of an event that Scan returned their data.
+func (s *Store) Fill(ctx context.Context, log LogName, e *firebreakv1.Event) error {
+	if len(e.GetBodies()) == 0 {
+		return nil
+	}
+	tx, err := s.db.Reader.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
+	if err != nil {
+		return err
+	}
+	defer tx.Rollback() //nolint:errcheck // It changed nothing.
+	var logID int64
+	var places []byte
+	err = tx.QueryRowContext(ctx, "SELECT log, places FROM events JOIN logs ON logs.id = log WHERE tenant = ? AND engagement = ? AND events.id = ?",
+		log.Tenant, log.Engagement, e.GetId()).Scan(&logID, &places)
+	if err != nil {
+		return err
+	}
+	blobs := &blobReader{store: s, log: log}
+	defer blobs.close()
+	return fill(ctx, tx, blobs, logID, e, places)
+}
+
+func fill(ctx context.Context, tx *sql.Tx, blobs *blobReader, log int64, e *firebreakv1.Event, places []byte) error {
+	if len(places) > 0 {
+		return blobs.fill(e, places)
+	}
+	return fillFromTable(ctx, tx, log, e)
 }
 
 // fillFromTable is for an event that was stored in format 1.

@@ -12,7 +12,7 @@ import (
 )
 
 // migrations each make the next format, from an empty database on.
-var migrations = []string{schema, "ALTER TABLE events ADD COLUMN places BLOB;"}
+var migrations = []string{schema, "ALTER TABLE events ADD COLUMN places BLOB;", progressSchema}
 
 // A leaf is an event without the data of its bodies, which it names by hash. Hashes are the nodes
 // of the tree that this leaf completed, its own first.
@@ -51,6 +51,8 @@ type Store struct {
 	db     *database.DB
 	signer note.Signer
 	blobs  string
+	turns  turns
+	news   news
 }
 
 // A LogName identifies one engagement's log.

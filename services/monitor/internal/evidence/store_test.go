@@ -98,11 +98,11 @@ func TestALaterFormatIsRefused(t *testing.T) {
 	s, err := open(t, path)
 	must(t, err)
 	err = s.db.Transact(t.Context(), func(tx *sql.Tx) error {
-		_, err := tx.ExecContext(t.Context(), "PRAGMA user_version = 3")
+		_, err := tx.ExecContext(t.Context(), "PRAGMA user_version = 99")
 		return err
 	})
 	must(t, err)
-	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 3") {
+	if _, err := open(t, path); err == nil || !strings.Contains(err.Error(), "format 99") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -9,8 +9,12 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
 
-// flushTimeout keeps a host that is down from making the log unreadable.
-const flushTimeout = 5 * time.Second
+const (
+	// flushTimeout keeps a host that is down from making the log unreadable.
+	flushTimeout = 5 * time.Second
+	// glanceTimeout is the same for a query, which a person waits for.
+	glanceTimeout = time.Second
+)
 
 // flush waits for an engagement's spools to drain. Doing so when the log is read, rather than after
 // each command, lets a reader see all that has finished at no cost to commands.
@@ -47,4 +51,33 @@ func (s *Server) GetCheckpoint(ctx context.Context, req *firebreakv1.GetCheckpoi
 		return nil, err
 	}
 	return s.Monitor.GetCheckpoint(ctx, req)
+}
+
+// glanceAtLog is openLog for one page. Only a first page waits for the spools, since clients poll for the others.
+func (s *Server) glanceAtLog(ctx context.Context, engagement string, first bool) (context.Context, error) {
+	if _, err := s.engagement(ctx, engagement); err != nil {
+		return nil, err
+	}
+	if first {
+		brief, cancel := context.WithTimeout(ctx, glanceTimeout)
+		defer cancel()
+		_ = s.flush(brief, engagement)
+	}
+	return auth.From(ctx).Onward(ctx), nil
+}
+
+func (s *Server) QueryEvents(ctx context.Context, req *firebreakv1.QueryEventsRequest) (*firebreakv1.QueryEventsResponse, error) {
+	ctx, err := s.glanceAtLog(ctx, req.GetEngagement(), req.GetPageToken() == "" && req.GetAfterId()+req.GetBeforeId() == 0 && len(req.GetIds()) == 0)
+	if err != nil {
+		return nil, err
+	}
+	return s.Monitor.QueryEvents(ctx, req)
+}
+
+func (s *Server) ListDestinations(ctx context.Context, req *firebreakv1.ListDestinationsRequest) (*firebreakv1.ListDestinationsResponse, error) {
+	ctx, err := s.glanceAtLog(ctx, req.GetEngagement(), req.GetPageToken() == "")
+	if err != nil {
+		return nil, err
+	}
+	return s.Monitor.ListDestinations(ctx, req)
 }
