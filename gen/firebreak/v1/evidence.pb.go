@@ -22,9 +22,17 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// RedactionDetail says which bodies have been removed.
+// RedactionDetail is in an event of the kind "redaction". It says which bodies may be absent.
 type RedactionDetail struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Spans []*RedactedSpan        `protobuf:"bytes,1,rep,name=spans,proto3" json:"spans,omitempty"`
+	// Its spans are in the late log.
+	Late bool `protobuf:"varint,2,opt,name=late,proto3" json:"late,omitempty"`
+	// They were older than the engagement's keep_bodies.
+	Expired bool `protobuf:"varint,3,opt,name=expired,proto3" json:"expired,omitempty"`
+	// How many bodies it removed, and the size of their data.
+	Bodies        uint64 `protobuf:"varint,4,opt,name=bodies,proto3" json:"bodies,omitempty"`
+	Bytes         uint64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -59,6 +67,314 @@ func (*RedactionDetail) Descriptor() ([]byte, []int) {
 	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *RedactionDetail) GetSpans() []*RedactedSpan {
+	if x != nil {
+		return x.Spans
+	}
+	return nil
+}
+
+func (x *RedactionDetail) GetLate() bool {
+	if x != nil {
+		return x.Late
+	}
+	return false
+}
+
+func (x *RedactionDetail) GetExpired() bool {
+	if x != nil {
+		return x.Expired
+	}
+	return false
+}
+
+func (x *RedactionDetail) GetBodies() uint64 {
+	if x != nil {
+		return x.Bodies
+	}
+	return 0
+}
+
+func (x *RedactionDetail) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+// RedactedSpan is some bodies of the events from first to last. None that holds the engagement is among them.
+type RedactedSpan struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	First uint64                 `protobuf:"varint,1,opt,name=first,proto3" json:"first,omitempty"`
+	Last  uint64                 `protobuf:"varint,2,opt,name=last,proto3" json:"last,omitempty"`
+	// The names of the bodies. Empty means all.
+	Bodies        []string `protobuf:"bytes,3,rep,name=bodies,proto3" json:"bodies,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RedactedSpan) Reset() {
+	*x = RedactedSpan{}
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RedactedSpan) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RedactedSpan) ProtoMessage() {}
+
+func (x *RedactedSpan) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RedactedSpan.ProtoReflect.Descriptor instead.
+func (*RedactedSpan) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *RedactedSpan) GetFirst() uint64 {
+	if x != nil {
+		return x.First
+	}
+	return 0
+}
+
+func (x *RedactedSpan) GetLast() uint64 {
+	if x != nil {
+		return x.Last
+	}
+	return 0
+}
+
+func (x *RedactedSpan) GetBodies() []string {
+	if x != nil {
+		return x.Bodies
+	}
+	return nil
+}
+
+// EventSpan is the events from first to last.
+type EventSpan struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	First         uint64                 `protobuf:"varint,1,opt,name=first,proto3" json:"first,omitempty"`
+	Last          uint64                 `protobuf:"varint,2,opt,name=last,proto3" json:"last,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EventSpan) Reset() {
+	*x = EventSpan{}
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EventSpan) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EventSpan) ProtoMessage() {}
+
+func (x *EventSpan) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EventSpan.ProtoReflect.Descriptor instead.
+func (*EventSpan) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *EventSpan) GetFirst() uint64 {
+	if x != nil {
+		return x.First
+	}
+	return 0
+}
+
+func (x *EventSpan) GetLast() uint64 {
+	if x != nil {
+		return x.Last
+	}
+	return 0
+}
+
+type RedactEvidenceRequest struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// A body must match each of these three that is set. With no events, the late log is searched too.
+	Events []*EventSpan `protobuf:"bytes,2,rep,name=events,proto3" json:"events,omitempty"`
+	Bodies []string     `protobuf:"bytes,3,rep,name=bodies,proto3" json:"bodies,omitempty"`
+	// It is not recorded.
+	Containing []byte `protobuf:"bytes,4,opt,name=containing,proto3" json:"containing,omitempty"`
+	// The events are in the late log.
+	Late   bool   `protobuf:"varint,5,opt,name=late,proto3" json:"late,omitempty"`
+	Reason string `protobuf:"bytes,6,opt,name=reason,proto3" json:"reason,omitempty"`
+	// Only say what would be removed.
+	DryRun        bool `protobuf:"varint,7,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RedactEvidenceRequest) Reset() {
+	*x = RedactEvidenceRequest{}
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RedactEvidenceRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RedactEvidenceRequest) ProtoMessage() {}
+
+func (x *RedactEvidenceRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RedactEvidenceRequest.ProtoReflect.Descriptor instead.
+func (*RedactEvidenceRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *RedactEvidenceRequest) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *RedactEvidenceRequest) GetEvents() []*EventSpan {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
+func (x *RedactEvidenceRequest) GetBodies() []string {
+	if x != nil {
+		return x.Bodies
+	}
+	return nil
+}
+
+func (x *RedactEvidenceRequest) GetContaining() []byte {
+	if x != nil {
+		return x.Containing
+	}
+	return nil
+}
+
+func (x *RedactEvidenceRequest) GetLate() bool {
+	if x != nil {
+		return x.Late
+	}
+	return false
+}
+
+func (x *RedactEvidenceRequest) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *RedactEvidenceRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+type RedactEvidenceResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many bodies were removed, and the size of their data.
+	Bodies uint64 `protobuf:"varint,1,opt,name=bodies,proto3" json:"bodies,omitempty"`
+	Bytes  uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// What is still in the log, though the caller may have meant it too.
+	Notices       []string `protobuf:"bytes,3,rep,name=notices,proto3" json:"notices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RedactEvidenceResponse) Reset() {
+	*x = RedactEvidenceResponse{}
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RedactEvidenceResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RedactEvidenceResponse) ProtoMessage() {}
+
+func (x *RedactEvidenceResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RedactEvidenceResponse.ProtoReflect.Descriptor instead.
+func (*RedactEvidenceResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *RedactEvidenceResponse) GetBodies() uint64 {
+	if x != nil {
+		return x.Bodies
+	}
+	return 0
+}
+
+func (x *RedactEvidenceResponse) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *RedactEvidenceResponse) GetNotices() []string {
+	if x != nil {
+		return x.Notices
+	}
+	return nil
+}
+
 type ExportEvidenceRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Engagement    string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
@@ -68,7 +384,7 @@ type ExportEvidenceRequest struct {
 
 func (x *ExportEvidenceRequest) Reset() {
 	*x = ExportEvidenceRequest{}
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[1]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -80,7 +396,7 @@ func (x *ExportEvidenceRequest) String() string {
 func (*ExportEvidenceRequest) ProtoMessage() {}
 
 func (x *ExportEvidenceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[1]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -93,7 +409,7 @@ func (x *ExportEvidenceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportEvidenceRequest.ProtoReflect.Descriptor instead.
 func (*ExportEvidenceRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ExportEvidenceRequest) GetEngagement() string {
@@ -112,7 +428,7 @@ type ExportEvidenceResponse struct {
 
 func (x *ExportEvidenceResponse) Reset() {
 	*x = ExportEvidenceResponse{}
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[2]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -124,7 +440,7 @@ func (x *ExportEvidenceResponse) String() string {
 func (*ExportEvidenceResponse) ProtoMessage() {}
 
 func (x *ExportEvidenceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[2]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -137,7 +453,7 @@ func (x *ExportEvidenceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportEvidenceResponse.ProtoReflect.Descriptor instead.
 func (*ExportEvidenceResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ExportEvidenceResponse) GetData() []byte {
@@ -155,7 +471,7 @@ type GetEvidenceKeyRequest struct {
 
 func (x *GetEvidenceKeyRequest) Reset() {
 	*x = GetEvidenceKeyRequest{}
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[3]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -167,7 +483,7 @@ func (x *GetEvidenceKeyRequest) String() string {
 func (*GetEvidenceKeyRequest) ProtoMessage() {}
 
 func (x *GetEvidenceKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[3]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -180,7 +496,7 @@ func (x *GetEvidenceKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEvidenceKeyRequest.ProtoReflect.Descriptor instead.
 func (*GetEvidenceKeyRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{7}
 }
 
 type GetEvidenceKeyResponse struct {
@@ -193,7 +509,7 @@ type GetEvidenceKeyResponse struct {
 
 func (x *GetEvidenceKeyResponse) Reset() {
 	*x = GetEvidenceKeyResponse{}
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[4]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -205,7 +521,7 @@ func (x *GetEvidenceKeyResponse) String() string {
 func (*GetEvidenceKeyResponse) ProtoMessage() {}
 
 func (x *GetEvidenceKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_evidence_proto_msgTypes[4]
+	mi := &file_firebreak_v1_evidence_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -218,7 +534,7 @@ func (x *GetEvidenceKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEvidenceKeyResponse.ProtoReflect.Descriptor instead.
 func (*GetEvidenceKeyResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_evidence_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetEvidenceKeyResponse) GetPublicKey() string {
@@ -232,8 +548,39 @@ var File_firebreak_v1_evidence_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_evidence_proto_rawDesc = "" +
 	"\n" +
-	"\x1bfirebreak/v1/evidence.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\x11\n" +
-	"\x0fRedactionDetail\"d\n" +
+	"\x1bfirebreak/v1/evidence.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\x9f\x01\n" +
+	"\x0fRedactionDetail\x120\n" +
+	"\x05spans\x18\x01 \x03(\v2\x1a.firebreak.v1.RedactedSpanR\x05spans\x12\x12\n" +
+	"\x04late\x18\x02 \x01(\bR\x04late\x12\x18\n" +
+	"\aexpired\x18\x03 \x01(\bR\aexpired\x12\x16\n" +
+	"\x06bodies\x18\x04 \x01(\x04R\x06bodies\x12\x14\n" +
+	"\x05bytes\x18\x05 \x01(\x04R\x05bytes\"P\n" +
+	"\fRedactedSpan\x12\x14\n" +
+	"\x05first\x18\x01 \x01(\x04R\x05first\x12\x12\n" +
+	"\x04last\x18\x02 \x01(\x04R\x04last\x12\x16\n" +
+	"\x06bodies\x18\x03 \x03(\tR\x06bodies\"\x84\x01\n" +
+	"\tEventSpan\x12\x1d\n" +
+	"\x05first\x18\x01 \x01(\x04B\a\xbaH\x042\x02(\x01R\x05first\x12\x12\n" +
+	"\x04last\x18\x02 \x01(\x04R\x04last:D\xbaHA\x1a?\n" +
+	"\x05order\x12\x1dlast must not be before first\x1a\x17this.first <= this.last\"\xb8\x03\n" +
+	"\x15RedactEvidenceRequest\x12K\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
+	"engagement\x12:\n" +
+	"\x06events\x18\x02 \x03(\v2\x17.firebreak.v1.EventSpanB\t\xbaH\x06\x92\x01\x03\x10\xe8\aR\x06events\x12)\n" +
+	"\x06bodies\x18\x03 \x03(\tB\x11\xbaH\x0e\x92\x01\v\x10\x10\"\ar\x05\x10\x01(\x80\x04R\x06bodies\x12)\n" +
+	"\n" +
+	"containing\x18\x04 \x01(\fB\t\xbaH\x06z\x04\x18\x80\x80\x04R\n" +
+	"containing\x12\x12\n" +
+	"\x04late\x18\x05 \x01(\bR\x04late\x12\"\n" +
+	"\x06reason\x18\x06 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\x06reason\x12\x17\n" +
+	"\adry_run\x18\a \x01(\bR\x06dryRun:o\xbaHl\x1aj\n" +
+	"\x06choice\x12,give events, or text that the bodies contain\x1a2size(this.events) > 0 || size(this.containing) > 0\"`\n" +
+	"\x16RedactEvidenceResponse\x12\x16\n" +
+	"\x06bodies\x18\x01 \x01(\x04R\x06bodies\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x18\n" +
+	"\anotices\x18\x03 \x03(\tR\anotices\"d\n" +
 	"\x15ExportEvidenceRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -243,12 +590,15 @@ const file_firebreak_v1_evidence_proto_rawDesc = "" +
 	"\x15GetEvidenceKeyRequest\"7\n" +
 	"\x16GetEvidenceKeyResponse\x12\x1d\n" +
 	"\n" +
-	"public_key\x18\x01 \x01(\tR\tpublicKey2\xe9\x01\n" +
+	"public_key\x18\x01 \x01(\tR\tpublicKey2\xd2\x02\n" +
 	"\x0fEvidenceService\x12k\n" +
 	"\x0eExportEvidence\x12#.firebreak.v1.ExportEvidenceRequest\x1a$.firebreak.v1.ExportEvidenceResponse\"\f\xa2\x9f\x19\b\n" +
 	"\x03\x02\x03\x04\x12\x01\x010\x01\x12i\n" +
 	"\x0eGetEvidenceKey\x12#.firebreak.v1.GetEvidenceKeyRequest\x1a$.firebreak.v1.GetEvidenceKeyResponse\"\f\xa2\x9f\x19\b\n" +
-	"\x03\x02\x03\x04\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x03\x02\x03\x04\x12\x01\x01\x12g\n" +
+	"\x0eRedactEvidence\x12#.firebreak.v1.RedactEvidenceRequest\x1a$.firebreak.v1.RedactEvidenceResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x01\x02\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_evidence_proto_rawDescOnce sync.Once
@@ -262,24 +612,32 @@ func file_firebreak_v1_evidence_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_evidence_proto_rawDescData
 }
 
-var file_firebreak_v1_evidence_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_firebreak_v1_evidence_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_firebreak_v1_evidence_proto_goTypes = []any{
 	(*RedactionDetail)(nil),        // 0: firebreak.v1.RedactionDetail
-	(*ExportEvidenceRequest)(nil),  // 1: firebreak.v1.ExportEvidenceRequest
-	(*ExportEvidenceResponse)(nil), // 2: firebreak.v1.ExportEvidenceResponse
-	(*GetEvidenceKeyRequest)(nil),  // 3: firebreak.v1.GetEvidenceKeyRequest
-	(*GetEvidenceKeyResponse)(nil), // 4: firebreak.v1.GetEvidenceKeyResponse
+	(*RedactedSpan)(nil),           // 1: firebreak.v1.RedactedSpan
+	(*EventSpan)(nil),              // 2: firebreak.v1.EventSpan
+	(*RedactEvidenceRequest)(nil),  // 3: firebreak.v1.RedactEvidenceRequest
+	(*RedactEvidenceResponse)(nil), // 4: firebreak.v1.RedactEvidenceResponse
+	(*ExportEvidenceRequest)(nil),  // 5: firebreak.v1.ExportEvidenceRequest
+	(*ExportEvidenceResponse)(nil), // 6: firebreak.v1.ExportEvidenceResponse
+	(*GetEvidenceKeyRequest)(nil),  // 7: firebreak.v1.GetEvidenceKeyRequest
+	(*GetEvidenceKeyResponse)(nil), // 8: firebreak.v1.GetEvidenceKeyResponse
 }
 var file_firebreak_v1_evidence_proto_depIdxs = []int32{
-	1, // 0: firebreak.v1.EvidenceService.ExportEvidence:input_type -> firebreak.v1.ExportEvidenceRequest
-	3, // 1: firebreak.v1.EvidenceService.GetEvidenceKey:input_type -> firebreak.v1.GetEvidenceKeyRequest
-	2, // 2: firebreak.v1.EvidenceService.ExportEvidence:output_type -> firebreak.v1.ExportEvidenceResponse
-	4, // 3: firebreak.v1.EvidenceService.GetEvidenceKey:output_type -> firebreak.v1.GetEvidenceKeyResponse
-	2, // [2:4] is the sub-list for method output_type
-	0, // [0:2] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	1, // 0: firebreak.v1.RedactionDetail.spans:type_name -> firebreak.v1.RedactedSpan
+	2, // 1: firebreak.v1.RedactEvidenceRequest.events:type_name -> firebreak.v1.EventSpan
+	5, // 2: firebreak.v1.EvidenceService.ExportEvidence:input_type -> firebreak.v1.ExportEvidenceRequest
+	7, // 3: firebreak.v1.EvidenceService.GetEvidenceKey:input_type -> firebreak.v1.GetEvidenceKeyRequest
+	3, // 4: firebreak.v1.EvidenceService.RedactEvidence:input_type -> firebreak.v1.RedactEvidenceRequest
+	6, // 5: firebreak.v1.EvidenceService.ExportEvidence:output_type -> firebreak.v1.ExportEvidenceResponse
+	8, // 6: firebreak.v1.EvidenceService.GetEvidenceKey:output_type -> firebreak.v1.GetEvidenceKeyResponse
+	4, // 7: firebreak.v1.EvidenceService.RedactEvidence:output_type -> firebreak.v1.RedactEvidenceResponse
+	5, // [5:8] is the sub-list for method output_type
+	2, // [2:5] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_evidence_proto_init() }
@@ -294,7 +652,7 @@ func file_firebreak_v1_evidence_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_evidence_proto_rawDesc), len(file_firebreak_v1_evidence_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	EvidenceService_ExportEvidence_FullMethodName = "/firebreak.v1.EvidenceService/ExportEvidence"
 	EvidenceService_GetEvidenceKey_FullMethodName = "/firebreak.v1.EvidenceService/GetEvidenceKey"
+	EvidenceService_RedactEvidence_FullMethodName = "/firebreak.v1.EvidenceService/RedactEvidence"
 )
 
 // EvidenceServiceClient is the client API for EvidenceService service.
@@ -33,6 +34,9 @@ type EvidenceServiceClient interface {
 	ExportEvidence(ctx context.Context, in *ExportEvidenceRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportEvidenceResponse], error)
 	// GetEvidenceKey returns the key that verifies bundles and checkpoints.
 	GetEvidenceKey(ctx context.Context, in *GetEvidenceKeyRequest, opts ...grpc.CallOption) (*GetEvidenceKeyResponse, error)
+	// RedactEvidence records that some bodies are removed, and then removes their data for good. The log
+	// keeps their hashes, and still verifies. It is safe to repeat.
+	RedactEvidence(ctx context.Context, in *RedactEvidenceRequest, opts ...grpc.CallOption) (*RedactEvidenceResponse, error)
 }
 
 type evidenceServiceClient struct {
@@ -72,6 +76,16 @@ func (c *evidenceServiceClient) GetEvidenceKey(ctx context.Context, in *GetEvide
 	return out, nil
 }
 
+func (c *evidenceServiceClient) RedactEvidence(ctx context.Context, in *RedactEvidenceRequest, opts ...grpc.CallOption) (*RedactEvidenceResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RedactEvidenceResponse)
+	err := c.cc.Invoke(ctx, EvidenceService_RedactEvidence_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // EvidenceServiceServer is the server API for EvidenceService service.
 // All implementations must embed UnimplementedEvidenceServiceServer
 // for forward compatibility.
@@ -82,6 +96,9 @@ type EvidenceServiceServer interface {
 	ExportEvidence(*ExportEvidenceRequest, grpc.ServerStreamingServer[ExportEvidenceResponse]) error
 	// GetEvidenceKey returns the key that verifies bundles and checkpoints.
 	GetEvidenceKey(context.Context, *GetEvidenceKeyRequest) (*GetEvidenceKeyResponse, error)
+	// RedactEvidence records that some bodies are removed, and then removes their data for good. The log
+	// keeps their hashes, and still verifies. It is safe to repeat.
+	RedactEvidence(context.Context, *RedactEvidenceRequest) (*RedactEvidenceResponse, error)
 	mustEmbedUnimplementedEvidenceServiceServer()
 }
 
@@ -97,6 +114,9 @@ func (UnimplementedEvidenceServiceServer) ExportEvidence(*ExportEvidenceRequest,
 }
 func (UnimplementedEvidenceServiceServer) GetEvidenceKey(context.Context, *GetEvidenceKeyRequest) (*GetEvidenceKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetEvidenceKey not implemented")
+}
+func (UnimplementedEvidenceServiceServer) RedactEvidence(context.Context, *RedactEvidenceRequest) (*RedactEvidenceResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RedactEvidence not implemented")
 }
 func (UnimplementedEvidenceServiceServer) mustEmbedUnimplementedEvidenceServiceServer() {}
 func (UnimplementedEvidenceServiceServer) testEmbeddedByValue()                         {}
@@ -148,6 +168,24 @@ func _EvidenceService_GetEvidenceKey_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _EvidenceService_RedactEvidence_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RedactEvidenceRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EvidenceServiceServer).RedactEvidence(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EvidenceService_RedactEvidence_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EvidenceServiceServer).RedactEvidence(ctx, req.(*RedactEvidenceRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // EvidenceService_ServiceDesc is the grpc.ServiceDesc for EvidenceService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -158,6 +196,10 @@ var EvidenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetEvidenceKey",
 			Handler:    _EvidenceService_GetEvidenceKey_Handler,
+		},
+		{
+			MethodName: "RedactEvidence",
+			Handler:    _EvidenceService_RedactEvidence_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{
