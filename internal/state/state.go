@@ -68,6 +68,10 @@ type Store struct {
 	Branches Table[*meshv1.BranchRecord] // tenant, engagement, name
 	Sets     Table[*meshv1.SetRecord]    // tenant, engagement, id
 
+	Halts Table[*meshv1.HaltRecord] // tenant, engagement, sandbox, id; "*" stands for all
+	// HaltChanges has one entry, which is written with each change to Halts.
+	HaltChanges Table[*emptypb.Empty]
+
 	Listeners Table[*meshv1.ListenerRecord] // instance
 	Proxies   Table[*meshv1.ProxyRecord]    // node
 
@@ -118,6 +122,8 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Routes:        newTable[*meshv1.Route](client, "routes", "replica"),
 		Branches:      newTable[*meshv1.BranchRecord](client, "branches", "branch"),
 		Sets:          newTable[*meshv1.SetRecord](client, "sets", "snapshot"),
+		Halts:         newTable[*meshv1.HaltRecord](client, "halts", "halt"),
+		HaltChanges:   newTable[*emptypb.Empty](client, "halt-changes", "halt"),
 		Listeners:     newTable[*meshv1.ListenerRecord](client, "listeners", "listener"),
 		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
 		Images:        newTable[*meshv1.ImageRecord](client, "images", "image"),
@@ -146,6 +152,10 @@ func WithHolder(nodes []string, node string) []string {
 func (s *Store) checkFormat(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
+	// An etcd that is out of space refuses any transaction that could write.
+	if reply, err := s.Client.Get(ctx, formatKey); err != nil || (len(reply.Kvs) == 1 && string(reply.Kvs[0].Value) == format) {
+		return err
+	}
 	reply, err := s.Client.Txn(ctx).If(absent(formatKey)).Then(clientv3.OpPut(formatKey, format)).Else(clientv3.OpGet(formatKey)).Commit()
 	if err != nil || reply.Succeeded {
 		return err

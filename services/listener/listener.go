@@ -14,6 +14,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -48,12 +49,18 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer mesh.Close()
+	guard, err := halt.NewGuard(ctx, mesh.Store, mesh.Spool)
+	if err != nil {
+		return err
+	}
 	s := &server{
-		engagements: standing.NewRegistry(mesh.Store, mesh.Spool, config.EtcdTimeout),
+		engagements: standing.NewRegistry(mesh.Store, mesh.Spool, guard.Mirror, config.EtcdTimeout),
 		handlers:    map[meshv1.Destination]http.Handler{}, flushed: make(chan struct{}, 1),
 	}
 	defer s.engagements.Close()
+	defer guard.Start(ctx, s.engagements)()
 	api := rpc.NewTunnelServer(env.Credentials)
+	meshv1.RegisterGuardServiceServer(api, guard)
 	meshv1.RegisterListenerServiceServer(api, s)
 	meshv1.RegisterTunnelServiceServer(api, s)
 

@@ -19,6 +19,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -72,11 +73,15 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer schedulers.Close()
+	guard, err := halt.NewGuard(ctx, mesh.Store, mesh.Spool)
+	if err != nil {
+		return err
+	}
 	s := &server{
 		spool: mesh.Spool,
 		engagements: &standing.Registry{
 			Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout,
-			Roots: env.Roots, Resolver: resolver,
+			Roots: env.Roots, Resolver: resolver, Halts: guard.Mirror,
 		},
 		upstream: gateway.Upstream{Resolver: resolver, Pinger: pinger},
 		vms:      map[string][]*attached{},
@@ -101,6 +106,7 @@ func Main(ctx context.Context, env service.Env) error {
 		return errors.Join(err, listener.Close())
 	}
 	defer stopForward()
+	defer guard.Start(ctx, s)()
 	attachments, err := handoff.Listen(handoff.SocketFile)
 	if err != nil {
 		return errors.Join(err, listener.Close())
@@ -122,6 +128,7 @@ func Main(ctx context.Context, env service.Env) error {
 
 	api := rpc.NewTunnelServer(env.Credentials)
 	meshv1.RegisterProxyServiceServer(api, s)
+	meshv1.RegisterGuardServiceServer(api, guard)
 	meshv1.RegisterTunnelServiceServer(api, s)
 	env.Ready(address)
 	return rpc.Serve(ctx, api, listener)

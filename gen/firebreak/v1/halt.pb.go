@@ -710,6 +710,119 @@ func (x *ListHaltsResponse) GetHalts() []*Halt {
 	return nil
 }
 
+type ExportSnapshotRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportSnapshotRequest) Reset() {
+	*x = ExportSnapshotRequest{}
+	mi := &file_firebreak_v1_halt_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportSnapshotRequest) ProtoMessage() {}
+
+func (x *ExportSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_halt_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*ExportSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_halt_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ExportSnapshotRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type ExportSnapshotResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "memory", "disk" or "image", and the size of all of it.
+	File          string `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`
+	Size          uint64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	Offset        uint64 `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	Data          []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportSnapshotResponse) Reset() {
+	*x = ExportSnapshotResponse{}
+	mi := &file_firebreak_v1_halt_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportSnapshotResponse) ProtoMessage() {}
+
+func (x *ExportSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_halt_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*ExportSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_halt_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ExportSnapshotResponse) GetFile() string {
+	if x != nil {
+		return x.File
+	}
+	return ""
+}
+
+func (x *ExportSnapshotResponse) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *ExportSnapshotResponse) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *ExportSnapshotResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 var File_firebreak_v1_halt_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_halt_proto_rawDesc = "" +
@@ -763,7 +876,14 @@ const file_firebreak_v1_halt_proto_rawDesc = "" +
 	"\aoutcome\x18\x01 \x01(\v2\x19.firebreak.v1.HaltOutcomeR\aoutcome\"\x12\n" +
 	"\x10ListHaltsRequest\"=\n" +
 	"\x11ListHaltsResponse\x12(\n" +
-	"\x05halts\x18\x01 \x03(\v2\x12.firebreak.v1.HaltR\x05halts2\xca\x02\n" +
+	"\x05halts\x18\x01 \x03(\v2\x12.firebreak.v1.HaltR\x05halts\"T\n" +
+	"\x15ExportSnapshotRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"l\n" +
+	"\x16ExportSnapshotResponse\x12\x12\n" +
+	"\x04file\x18\x01 \x01(\tR\x04file\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n" +
+	"\x06offset\x18\x03 \x01(\x04R\x06offset\x12\x12\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data2\xb6\x03\n" +
 	"\vHaltService\x12J\n" +
 	"\x05Pause\x12\x1a.firebreak.v1.PauseRequest\x1a\x1b.firebreak.v1.PauseResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x03\x12M\n" +
@@ -772,7 +892,9 @@ const file_firebreak_v1_halt_proto_rawDesc = "" +
 	"\x04Kill\x12\x19.firebreak.v1.KillRequest\x1a\x1a.firebreak.v1.KillResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x03\x12W\n" +
 	"\tListHalts\x12\x1e.firebreak.v1.ListHaltsRequest\x1a\x1f.firebreak.v1.ListHaltsResponse\"\t\xa2\x9f\x19\x05\n" +
-	"\x03\x02\x03\x04BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x03\x02\x03\x04\x12j\n" +
+	"\x0eExportSnapshot\x12#.firebreak.v1.ExportSnapshotRequest\x1a$.firebreak.v1.ExportSnapshotResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x03\x12\x01\x010\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_halt_proto_rawDescOnce sync.Once
@@ -786,24 +908,26 @@ func file_firebreak_v1_halt_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_halt_proto_rawDescData
 }
 
-var file_firebreak_v1_halt_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_firebreak_v1_halt_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_firebreak_v1_halt_proto_goTypes = []any{
-	(*HaltTarget)(nil),            // 0: firebreak.v1.HaltTarget
-	(*Halt)(nil),                  // 1: firebreak.v1.Halt
-	(*HaltOutcome)(nil),           // 2: firebreak.v1.HaltOutcome
-	(*PauseRequest)(nil),          // 3: firebreak.v1.PauseRequest
-	(*PauseResponse)(nil),         // 4: firebreak.v1.PauseResponse
-	(*ResumeRequest)(nil),         // 5: firebreak.v1.ResumeRequest
-	(*ResumeResponse)(nil),        // 6: firebreak.v1.ResumeResponse
-	(*KillRequest)(nil),           // 7: firebreak.v1.KillRequest
-	(*KillResponse)(nil),          // 8: firebreak.v1.KillResponse
-	(*ListHaltsRequest)(nil),      // 9: firebreak.v1.ListHaltsRequest
-	(*ListHaltsResponse)(nil),     // 10: firebreak.v1.ListHaltsResponse
-	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
+	(*HaltTarget)(nil),             // 0: firebreak.v1.HaltTarget
+	(*Halt)(nil),                   // 1: firebreak.v1.Halt
+	(*HaltOutcome)(nil),            // 2: firebreak.v1.HaltOutcome
+	(*PauseRequest)(nil),           // 3: firebreak.v1.PauseRequest
+	(*PauseResponse)(nil),          // 4: firebreak.v1.PauseResponse
+	(*ResumeRequest)(nil),          // 5: firebreak.v1.ResumeRequest
+	(*ResumeResponse)(nil),         // 6: firebreak.v1.ResumeResponse
+	(*KillRequest)(nil),            // 7: firebreak.v1.KillRequest
+	(*KillResponse)(nil),           // 8: firebreak.v1.KillResponse
+	(*ListHaltsRequest)(nil),       // 9: firebreak.v1.ListHaltsRequest
+	(*ListHaltsResponse)(nil),      // 10: firebreak.v1.ListHaltsResponse
+	(*ExportSnapshotRequest)(nil),  // 11: firebreak.v1.ExportSnapshotRequest
+	(*ExportSnapshotResponse)(nil), // 12: firebreak.v1.ExportSnapshotResponse
+	(*timestamppb.Timestamp)(nil),  // 13: google.protobuf.Timestamp
 }
 var file_firebreak_v1_halt_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Halt.target:type_name -> firebreak.v1.HaltTarget
-	11, // 1: firebreak.v1.Halt.time:type_name -> google.protobuf.Timestamp
+	13, // 1: firebreak.v1.Halt.time:type_name -> google.protobuf.Timestamp
 	1,  // 2: firebreak.v1.HaltOutcome.halt:type_name -> firebreak.v1.Halt
 	0,  // 3: firebreak.v1.PauseRequest.target:type_name -> firebreak.v1.HaltTarget
 	2,  // 4: firebreak.v1.PauseResponse.outcome:type_name -> firebreak.v1.HaltOutcome
@@ -816,12 +940,14 @@ var file_firebreak_v1_halt_proto_depIdxs = []int32{
 	5,  // 11: firebreak.v1.HaltService.Resume:input_type -> firebreak.v1.ResumeRequest
 	7,  // 12: firebreak.v1.HaltService.Kill:input_type -> firebreak.v1.KillRequest
 	9,  // 13: firebreak.v1.HaltService.ListHalts:input_type -> firebreak.v1.ListHaltsRequest
-	4,  // 14: firebreak.v1.HaltService.Pause:output_type -> firebreak.v1.PauseResponse
-	6,  // 15: firebreak.v1.HaltService.Resume:output_type -> firebreak.v1.ResumeResponse
-	8,  // 16: firebreak.v1.HaltService.Kill:output_type -> firebreak.v1.KillResponse
-	10, // 17: firebreak.v1.HaltService.ListHalts:output_type -> firebreak.v1.ListHaltsResponse
-	14, // [14:18] is the sub-list for method output_type
-	10, // [10:14] is the sub-list for method input_type
+	11, // 14: firebreak.v1.HaltService.ExportSnapshot:input_type -> firebreak.v1.ExportSnapshotRequest
+	4,  // 15: firebreak.v1.HaltService.Pause:output_type -> firebreak.v1.PauseResponse
+	6,  // 16: firebreak.v1.HaltService.Resume:output_type -> firebreak.v1.ResumeResponse
+	8,  // 17: firebreak.v1.HaltService.Kill:output_type -> firebreak.v1.KillResponse
+	10, // 18: firebreak.v1.HaltService.ListHalts:output_type -> firebreak.v1.ListHaltsResponse
+	12, // 19: firebreak.v1.HaltService.ExportSnapshot:output_type -> firebreak.v1.ExportSnapshotResponse
+	15, // [15:20] is the sub-list for method output_type
+	10, // [10:15] is the sub-list for method input_type
 	10, // [10:10] is the sub-list for extension type_name
 	10, // [10:10] is the sub-list for extension extendee
 	0,  // [0:10] is the sub-list for field type_name
@@ -845,7 +971,7 @@ func file_firebreak_v1_halt_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_halt_proto_rawDesc), len(file_firebreak_v1_halt_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	HaltService_Pause_FullMethodName     = "/firebreak.v1.HaltService/Pause"
-	HaltService_Resume_FullMethodName    = "/firebreak.v1.HaltService/Resume"
-	HaltService_Kill_FullMethodName      = "/firebreak.v1.HaltService/Kill"
-	HaltService_ListHalts_FullMethodName = "/firebreak.v1.HaltService/ListHalts"
+	HaltService_Pause_FullMethodName          = "/firebreak.v1.HaltService/Pause"
+	HaltService_Resume_FullMethodName         = "/firebreak.v1.HaltService/Resume"
+	HaltService_Kill_FullMethodName           = "/firebreak.v1.HaltService/Kill"
+	HaltService_ListHalts_FullMethodName      = "/firebreak.v1.HaltService/ListHalts"
+	HaltService_ExportSnapshot_FullMethodName = "/firebreak.v1.HaltService/ExportSnapshot"
 )
 
 // HaltServiceClient is the client API for HaltService service.
@@ -33,12 +34,15 @@ const (
 type HaltServiceClient interface {
 	// Pause cuts traffic and freezes VMs, until Resume.
 	Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error)
-	// Resume lifts the pause of exactly this target. One above or below it stays.
+	// Resume lifts the pause of exactly this target. One above or below it stays. After a kill of a tenant or
+	// of everything it lets new engagements be opened, and those that were killed stay so.
 	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
 	// Kill cuts traffic and ends VMs. It cannot be resumed.
 	Kill(ctx context.Context, in *KillRequest, opts ...grpc.CallOption) (*KillResponse, error)
 	// ListHalts returns those in force that bear on the caller's tenant.
 	ListHalts(ctx context.Context, in *ListHaltsRequest, opts ...grpc.CallOption) (*ListHaltsResponse, error)
+	// ExportSnapshot sends the files of a forensic snapshot, one after another, without their holes.
+	ExportSnapshot(ctx context.Context, in *ExportSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportSnapshotResponse], error)
 }
 
 type haltServiceClient struct {
@@ -89,6 +93,25 @@ func (c *haltServiceClient) ListHalts(ctx context.Context, in *ListHaltsRequest,
 	return out, nil
 }
 
+func (c *haltServiceClient) ExportSnapshot(ctx context.Context, in *ExportSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportSnapshotResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &HaltService_ServiceDesc.Streams[0], HaltService_ExportSnapshot_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ExportSnapshotRequest, ExportSnapshotResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type HaltService_ExportSnapshotClient = grpc.ServerStreamingClient[ExportSnapshotResponse]
+
 // HaltServiceServer is the server API for HaltService service.
 // All implementations must embed UnimplementedHaltServiceServer
 // for forward compatibility.
@@ -97,12 +120,15 @@ func (c *haltServiceClient) ListHalts(ctx context.Context, in *ListHaltsRequest,
 type HaltServiceServer interface {
 	// Pause cuts traffic and freezes VMs, until Resume.
 	Pause(context.Context, *PauseRequest) (*PauseResponse, error)
-	// Resume lifts the pause of exactly this target. One above or below it stays.
+	// Resume lifts the pause of exactly this target. One above or below it stays. After a kill of a tenant or
+	// of everything it lets new engagements be opened, and those that were killed stay so.
 	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
 	// Kill cuts traffic and ends VMs. It cannot be resumed.
 	Kill(context.Context, *KillRequest) (*KillResponse, error)
 	// ListHalts returns those in force that bear on the caller's tenant.
 	ListHalts(context.Context, *ListHaltsRequest) (*ListHaltsResponse, error)
+	// ExportSnapshot sends the files of a forensic snapshot, one after another, without their holes.
+	ExportSnapshot(*ExportSnapshotRequest, grpc.ServerStreamingServer[ExportSnapshotResponse]) error
 	mustEmbedUnimplementedHaltServiceServer()
 }
 
@@ -124,6 +150,9 @@ func (UnimplementedHaltServiceServer) Kill(context.Context, *KillRequest) (*Kill
 }
 func (UnimplementedHaltServiceServer) ListHalts(context.Context, *ListHaltsRequest) (*ListHaltsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListHalts not implemented")
+}
+func (UnimplementedHaltServiceServer) ExportSnapshot(*ExportSnapshotRequest, grpc.ServerStreamingServer[ExportSnapshotResponse]) error {
+	return status.Error(codes.Unimplemented, "method ExportSnapshot not implemented")
 }
 func (UnimplementedHaltServiceServer) mustEmbedUnimplementedHaltServiceServer() {}
 func (UnimplementedHaltServiceServer) testEmbeddedByValue()                     {}
@@ -218,6 +247,17 @@ func _HaltService_ListHalts_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _HaltService_ExportSnapshot_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ExportSnapshotRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(HaltServiceServer).ExportSnapshot(m, &grpc.GenericServerStream[ExportSnapshotRequest, ExportSnapshotResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type HaltService_ExportSnapshotServer = grpc.ServerStreamingServer[ExportSnapshotResponse]
+
 // HaltService_ServiceDesc is the grpc.ServiceDesc for HaltService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -242,6 +282,12 @@ var HaltService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _HaltService_ListHalts_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "ExportSnapshot",
+			Handler:       _HaltService_ExportSnapshot_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "firebreak/v1/halt.proto",
 }

@@ -40,23 +40,27 @@ const (
 	// Its host was cut off for too long. It is never started elsewhere. When the host is back its VM
 	// is destroyed, and a persistent one boots again from its disk.
 	SandboxState_SANDBOX_STATE_LOST SandboxState = 8
-	// Its engagement has expired. It can be snapshotted, and its files can be copied out.
+	// It is paused, or its engagement has expired. Unless it is paused, it can be snapshotted, and its files
+	// can be copied out.
 	SandboxState_SANDBOX_STATE_FROZEN SandboxState = 9
+	// A halt has ended it. The record stays until it is deleted.
+	SandboxState_SANDBOX_STATE_KILLED SandboxState = 10
 )
 
 // Enum value maps for SandboxState.
 var (
 	SandboxState_name = map[int32]string{
-		0: "SANDBOX_STATE_UNSPECIFIED",
-		1: "SANDBOX_STATE_CREATING",
-		2: "SANDBOX_STATE_RUNNING",
-		3: "SANDBOX_STATE_FAILED",
-		4: "SANDBOX_STATE_DELETING",
-		5: "SANDBOX_STATE_HIBERNATING",
-		6: "SANDBOX_STATE_HIBERNATED",
-		7: "SANDBOX_STATE_RESTORING",
-		8: "SANDBOX_STATE_LOST",
-		9: "SANDBOX_STATE_FROZEN",
+		0:  "SANDBOX_STATE_UNSPECIFIED",
+		1:  "SANDBOX_STATE_CREATING",
+		2:  "SANDBOX_STATE_RUNNING",
+		3:  "SANDBOX_STATE_FAILED",
+		4:  "SANDBOX_STATE_DELETING",
+		5:  "SANDBOX_STATE_HIBERNATING",
+		6:  "SANDBOX_STATE_HIBERNATED",
+		7:  "SANDBOX_STATE_RESTORING",
+		8:  "SANDBOX_STATE_LOST",
+		9:  "SANDBOX_STATE_FROZEN",
+		10: "SANDBOX_STATE_KILLED",
 	}
 	SandboxState_value = map[string]int32{
 		"SANDBOX_STATE_UNSPECIFIED": 0,
@@ -69,6 +73,7 @@ var (
 		"SANDBOX_STATE_RESTORING":   7,
 		"SANDBOX_STATE_LOST":        8,
 		"SANDBOX_STATE_FROZEN":      9,
+		"SANDBOX_STATE_KILLED":      10,
 	}
 )
 
@@ -1738,7 +1743,7 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"S\n" +
 	"\x14DeleteSandboxRequest\x12;\n" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"\x17\n" +
-	"\x15DeleteSandboxResponse*\xa6\x02\n" +
+	"\x15DeleteSandboxResponse*\xc0\x02\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_CREATING\x10\x01\x12\x19\n" +
@@ -1749,7 +1754,9 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x18SANDBOX_STATE_HIBERNATED\x10\x06\x12\x1b\n" +
 	"\x17SANDBOX_STATE_RESTORING\x10\a\x12\x16\n" +
 	"\x12SANDBOX_STATE_LOST\x10\b\x12\x18\n" +
-	"\x14SANDBOX_STATE_FROZEN\x10\t*L\n" +
+	"\x14SANDBOX_STATE_FROZEN\x10\t\x12\x18\n" +
+	"\x14SANDBOX_STATE_KILLED\x10\n" +
+	"*L\n" +
 	"\bStrategy\x12\x18\n" +
 	"\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSTRATEGY_PACK\x10\x01\x12\x13\n" +

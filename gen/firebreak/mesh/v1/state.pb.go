@@ -38,6 +38,8 @@ const (
 	Purpose_PURPOSE_MOVE Purpose = 4
 	// Until its set is deleted.
 	Purpose_PURPOSE_SET Purpose = 5
+	// Until an admin deletes it, even after its engagement has closed. Its host writes its record.
+	Purpose_PURPOSE_FORENSIC Purpose = 6
 )
 
 // Enum value maps for Purpose.
@@ -49,6 +51,7 @@ var (
 		3: "PURPOSE_HIBERNATE",
 		4: "PURPOSE_MOVE",
 		5: "PURPOSE_SET",
+		6: "PURPOSE_FORENSIC",
 	}
 	Purpose_value = map[string]int32{
 		"PURPOSE_UNSPECIFIED": 0,
@@ -57,6 +60,7 @@ var (
 		"PURPOSE_HIBERNATE":   3,
 		"PURPOSE_MOVE":        4,
 		"PURPOSE_SET":         5,
+		"PURPOSE_FORENSIC":    6,
 	}
 )
 
@@ -2520,14 +2524,15 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.ReservationR\x05value:\x028\x01\"?\n" +
 	"\vReservation\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x04R\x06tokens\x12\x18\n" +
-	"\aexpires\x18\x02 \x01(\x03R\aexpires*\x80\x01\n" +
+	"\aexpires\x18\x02 \x01(\x03R\aexpires*\x96\x01\n" +
 	"\aPurpose\x12\x17\n" +
 	"\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPURPOSE_KEEP\x10\x01\x12\x10\n" +
 	"\fPURPOSE_FORK\x10\x02\x12\x15\n" +
 	"\x11PURPOSE_HIBERNATE\x10\x03\x12\x10\n" +
 	"\fPURPOSE_MOVE\x10\x04\x12\x0f\n" +
-	"\vPURPOSE_SET\x10\x05BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\vPURPOSE_SET\x10\x05\x12\x14\n" +
+	"\x10PURPOSE_FORENSIC\x10\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_state_proto_rawDescOnce sync.Once

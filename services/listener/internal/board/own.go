@@ -84,7 +84,7 @@ func (v visit) ownHolds() ([]*firebreakv1.Hold, error) {
 
 func (v visit) holdJSON(h *firebreakv1.Hold) object {
 	now := h.GetState()
-	if docket.Overdue(h, time.Now()) {
+	if docket.Overdue(h, v.HoldClock(h)) {
 		now = docket.TimedOut
 	}
 	shown := object{

@@ -14,6 +14,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -31,6 +32,7 @@ func (k Key) stored() state.Key { return state.Key{k.Tenant, k.Engagement} }
 type Registry struct {
 	store   *state.Store
 	spool   *spool.Spool
+	halts   *halt.Mirror
 	timeout time.Duration
 
 	ctx      context.Context //nolint:containedctx // The registry's lifetime.
@@ -42,8 +44,8 @@ type Registry struct {
 }
 
 // NewRegistry trusts each record for timeout after etcd last confirmed it.
-func NewRegistry(store *state.Store, events *spool.Spool, timeout time.Duration) *Registry {
-	r := &Registry{store: store, spool: events, timeout: timeout, live: map[Key]*Engagement{}}
+func NewRegistry(store *state.Store, events *spool.Spool, halts *halt.Mirror, timeout time.Duration) *Registry {
+	r := &Registry{store: store, spool: events, halts: halts, timeout: timeout, live: map[Key]*Engagement{}}
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	return r
 }
@@ -71,7 +73,7 @@ type Engagement struct {
 	confirmed  atomic.Pointer[time.Time]
 
 	mu      sync.Mutex
-	begun   map[*context.CancelCauseFunc]bool
+	begun   map[*context.CancelCauseFunc]string // To its guest.
 	ended   wait.Signal
 	counted map[likeness]*firebreakv1.Event
 	locals  sync.Map
@@ -123,7 +125,7 @@ func (r *Registry) watch(key Key) (*Engagement, error) {
 		if err != nil {
 			return nil, err
 		}
-		e = &Engagement{Key: key, Log: log, registry: r, begun: map[*context.CancelCauseFunc]bool{}}
+		e = &Engagement{Key: key, Log: log, registry: r, begun: map[*context.CancelCauseFunc]string{}}
 		r.live[key] = e
 		r.watchers.Go(func() { e.follow(r.ctx) })
 	}
@@ -185,7 +187,7 @@ func (e *Engagement) refresh(ctx context.Context) error {
 
 	asked, table := time.Now(), e.registry.store.Engagements
 	revision, err := table.Revision(ctx, e.stored())
-	if err != nil {
+	if err != nil || e.registry.halts.Sync(ctx) != nil {
 		return errUnconfirmed
 	}
 	if revision != e.revision || revision == 0 {
@@ -225,7 +227,7 @@ func (e *Engagement) Stopped() error {
 	case engagement.State(record, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING:
 		return status.Errorf(codes.FailedPrecondition, "the engagement %q has expired", e.Engagement)
 	}
-	return nil
+	return e.registry.halts.View().Refusal(e.scope(""))
 }
 
 // Local returns the engagement's one value of a type, which create makes. It is for what may be

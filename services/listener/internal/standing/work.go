@@ -17,9 +17,13 @@ var ErrBusy = status.Errorf(codes.ResourceExhausted, "the engagement has %d conn
 // Begin admits a connection, or a call that writes, if the engagement is running and not stalled.
 // The context ends when it stops running. Its log is not sealed before end is called.
 func (e *Engagement) Begin(ctx context.Context) (_ context.Context, end func(), err error) {
+	return e.begin(ctx, "")
+}
+
+func (e *Engagement) begin(ctx context.Context, guest string) (_ context.Context, end func(), err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.Stopped(); err != nil {
+	if err := e.stoppedFor(guest); err != nil {
 		return nil, nil, err
 	}
 	if err := e.Stalled(); err != nil {
@@ -29,7 +33,7 @@ func (e *Engagement) Begin(ctx context.Context) (_ context.Context, end func(), 
 		return nil, nil, ErrBusy
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	e.begun[&cancel] = true
+	e.begun[&cancel] = guest
 	return ctx, func() {
 		cancel(nil)
 		e.mu.Lock()
@@ -73,7 +77,7 @@ func (e *Engagement) BeginFor(ctx context.Context, guest string) (context.Contex
 	if !s.add(guest, 1) {
 		return nil, nil, errShare
 	}
-	ctx, end, err := e.Begin(ctx)
+	ctx, end, err := e.begin(ctx, guest)
 	if err != nil {
 		s.add(guest, -1)
 		return nil, nil, err
@@ -96,14 +100,17 @@ func (r *Registry) Do(ctx context.Context, key Key, f func(context.Context, *Eng
 	return f(ctx, e)
 }
 
-func (e *Engagement) enforce() {
+// enforce cuts what may not go on, and returns how much of that has not ended yet.
+func (e *Engagement) enforce() (ending int) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.Stopped(); err != nil {
-		for cancel := range e.begun {
+	for cancel, guest := range e.begun {
+		if err := e.stoppedFor(guest); err != nil {
 			(*cancel)(err)
+			ending++
 		}
 	}
+	return ending
 }
 
 // Flush returns once the engagement's latest record holds, and the monitor has all its events.

@@ -13,6 +13,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/docket"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -25,6 +26,7 @@ const writeTimeout = 5 * time.Second
 type Desk struct {
 	store  *state.Store
 	key    state.Key
+	halts  *halt.Mirror
 	record func(*firebreakv1.Event)
 
 	terms atomic.Pointer[terms]
@@ -51,8 +53,8 @@ type terms struct {
 }
 
 // New returns the desk of a tenant's engagement. Refresh it before its first use.
-func New(store *state.Store, key state.Key, record func(*firebreakv1.Event)) *Desk {
-	d := &Desk{store: store, key: key, record: record, queues: map[string]*queue{}, spent: map[string]uint64{}}
+func New(store *state.Store, key state.Key, halts *halt.Mirror, record func(*firebreakv1.Event)) *Desk {
+	d := &Desk{store: store, key: key, halts: halts, record: record, queues: map[string]*queue{}, spent: map[string]uint64{}}
 	d.terms.Store(&terms{})
 	return d
 }
@@ -76,6 +78,9 @@ func (d *Desk) Refresh(ctx context.Context, e *firebreakv1.Engagement) error {
 	d.changed.Notify()
 	return nil
 }
+
+// clock is the time as a hold counts it, which a pause stops.
+func (d *Desk) clock(h *firebreakv1.Hold) time.Time { return d.halts.View().HoldClock(h, time.Now()) }
 
 // transact gives f the docket as it is now.
 func (d *Desk) transact(f func(*state.Tx, *docket.Docket) error) error {

@@ -10,6 +10,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/docket"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -105,7 +106,9 @@ func (d *Desk) serve(q *queue) {
 		if err != nil {
 			s = d.giveUp(q, waiters)
 		} else if pause = 0; s.hold != nil && len(s.answers) == 0 {
-			pause = time.Until(s.hold.GetExpireTime().AsTime())
+			if pause = s.hold.GetExpireTime().AsTime().Sub(d.clock(s.hold)); d.halts.View().On(halt.Of(s.hold)) != nil {
+				pause = max(pause, retryDelay)
+			}
 		}
 		d.apply(q, s)
 		select {
@@ -121,7 +124,7 @@ func (d *Desk) serve(q *queue) {
 func (d *Desk) giveUp(q *queue, waiters []*waiter) *step {
 	s := &step{place: q.place, answers: map[*waiter]Answer{}}
 	for _, w := range waiters {
-		if w.left.Load() || time.Since(w.since) > d.holdTimeout() {
+		if w.left.Load() || time.Since(w.since)-d.halts.View().Idle(halt.Of(w.Who), w.since, time.Now()) > d.holdTimeout() {
 			s.answers[w] = Answer{Reason: "no answer could be read in time", Hold: w.joined}
 		}
 	}

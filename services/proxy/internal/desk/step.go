@@ -45,7 +45,7 @@ func (s *step) run() error {
 			return err
 		}
 		switch s.hold = h; {
-		case docket.Overdue(h, time.Now()):
+		case docket.Overdue(h, s.desk.clock(h)):
 			s.end(docket.TimedOut, "nobody answered in time")
 		case h.GetState() == docket.Pending && s.shown != nil && s.shown.left.Load():
 			s.end(docket.Withdrawn, "its sandbox has ended, or the engagement has changed")
@@ -128,7 +128,7 @@ func (s *step) wait(waiting []*waiter) (err error) {
 			s.end(docket.Withdrawn, "it was opened while etcd did not answer")
 			return nil
 		}
-		if docket.Overdue(s.hold, time.Now()) {
+		if docket.Overdue(s.hold, s.desk.clock(s.hold)) {
 			s.end(docket.TimedOut, "nobody answered in time")
 			s.place = place{}
 			return nil
@@ -173,10 +173,14 @@ func (s *step) open(w *waiter) {
 }
 
 // makeRoom ends a hold whose time is over, or else refuses those that want its place.
-func (s *step) makeRoom(waiting []*waiter, why string) (err error) {
+func (s *step) makeRoom(waiting []*waiter, why string) error {
 	for _, other := range s.docket.GetPending() {
 		if time.Now().After(other.GetExpireTime().AsTime()) {
-			if s.hold, err = s.docket.Hold(other.GetId()); err == nil {
+			h, err := s.docket.Hold(other.GetId())
+			if err == nil && !docket.Overdue(h, s.desk.clock(h)) {
+				continue
+			}
+			if s.hold = h; err == nil {
 				s.end(docket.TimedOut, "nobody answered in time")
 			}
 			s.place = place{}

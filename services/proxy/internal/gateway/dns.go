@@ -203,7 +203,7 @@ func (g *Gateway) withLookup(a attempt, work func()) {
 func (g *Gateway) resolveUDP(p packet.IP) {
 	p = p.Clone()
 	g.withLookup(attemptOf(p), func() {
-		if reply := g.answer(g.ctx, p.Payload[header.UDPMinimumSize:], true); reply != nil {
+		if reply := g.answer(g.untilHalted(), p.Payload[header.UDPMinimumSize:], true); reply != nil {
 			g.link.send(p.ReplyUDP(reply))
 		}
 	})
@@ -230,6 +230,7 @@ func (g *Gateway) resolveTCP(p packet.IP) {
 			return
 		}
 		defer guest.Close()
+		defer context.AfterFunc(f.ctx, guest.Abort)()
 		for guest.SetDeadline(time.Now().Add(dnsIdleTimeout)) == nil {
 			query, err := readMessage(guest)
 			if err != nil || !g.flowing(f) {
@@ -273,7 +274,7 @@ func (g *Gateway) rebindThenRoute(p packet.IP, stale []scope.Name) {
 				current := g.engagement.Policy()
 				if _, d := judgeName(current, string(name)+"."); d.Allowed() && d.Channel == policy.ChannelTarget && current.PlaceNamed(name).Kind == policy.Outside {
 					g.recordQuery("dns", name, &firebreakv1.DNSDetail{Type: dns.Type(kind).String()}, d, current.Version)
-					g.lookUp(g.ctx, name, kind)
+					g.lookUp(g.untilHalted(), name, kind)
 				}
 				g.bindings.dropIfStale(name, p.Dst, time.Now())
 				return nil, nil //nolint:nilnil // Only the waiting is shared.

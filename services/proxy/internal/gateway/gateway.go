@@ -50,6 +50,7 @@ type Gateway struct {
 	quic      quicEndpoints
 	backlog   backlog
 	inbound   inbound
+	spell     spell
 	lookups   chan struct{} // A semaphore.
 	rebinding singleflight.Group
 	// lateReplies is nil unless the link is captured.
@@ -68,7 +69,7 @@ type Gateway struct {
 // Start serves the guest behind a packet socket, and takes over its files. The socket is the guest's
 // identity: nothing that the guest says changes whose traffic it is.
 func Start(files handoff.Files, who *meshv1.Attachment, e mediate.Engagement, up Upstream) (*Gateway, error) {
-	g := &Gateway{upstream: up, engagement: e.As(OriginOf(who)), lookups: make(chan struct{}, maxLookups)}
+	g := &Gateway{upstream: up, engagement: withHalts(e, who).As(OriginOf(who)), lookups: make(chan struct{}, maxLookups)}
 	err := g.bindings.load(files.Bindings)
 	if err == nil {
 		g.link, err = newLink(files.Socket)
@@ -102,6 +103,7 @@ func (g *Gateway) begin(who *meshv1.Attachment, overruns func() uint64) {
 		g.recordShed(attempt{protocol: "tcp", addr: f.Addr, port: f.Port, via: f.Via}, why)
 	}
 	g.workers.Go(g.rejudge)
+	g.workers.Go(g.followHalts)
 }
 
 // Close cuts every flow, and records what is left to record.
@@ -234,11 +236,16 @@ func (g *Gateway) admit(p packet.IP, open func(*flow)) {
 		return
 	}
 
-	// Under the table's lock, so that a new policy either judges this flow here or finds it listed.
+	// Under the table's lock, so that a new policy or a halt either judges this flow here or finds it listed.
 	g.flows.mu.Lock()
 	if open != nil && g.flows.byKey[keyOf(p)] != nil {
 		g.flows.mu.Unlock()
 		return // A copy that waited for a look-up got here first.
+	}
+	if err := g.halted(); err != nil {
+		g.flows.mu.Unlock()
+		g.recordStall(err)
+		return
 	}
 	current := g.engagement.Policy()
 	decision := a.judge(current, protocolOf(p))

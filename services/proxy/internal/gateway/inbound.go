@@ -61,6 +61,13 @@ func ServeTunnel(stream meshv1.TunnelService_OpenTunnelServer, find func(sandbox
 		if err != nil {
 			return nil, err
 		}
+		spell := g.untilHalted()
+		if err := g.halted(); err != nil {
+			return nil, status.Error(codes.Unavailable, err.Error())
+		}
+		ctx, cancel := context.WithCancel(ctx)
+		unwatch := context.AfterFunc(spell, cancel)
+		context.AfterFunc(ctx, func() { unwatch() })
 		serve, err := g.acceptTunnel(ctx, h)
 		if err != nil {
 			return nil, err
@@ -70,7 +77,7 @@ func ServeTunnel(stream meshv1.TunnelService_OpenTunnelServer, find func(sandbox
 		return func(c *tunnel.Conn) {
 			defer end()
 			defer g.inbound.count.Add(-1)
-			defer context.AfterFunc(g.ctx, c.Abort)()
+			defer context.AfterFunc(spell, c.Abort)()
 			serve(c)
 		}, nil
 	}, func(notice *meshv1.Serving) { note(notice) })

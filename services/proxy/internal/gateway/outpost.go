@@ -22,7 +22,7 @@ type Outpost struct {
 
 // NewOutpost returns one that must be closed.
 func NewOutpost(who *meshv1.Attachment, e mediate.Engagement, up Upstream) *Outpost {
-	g := &Gateway{upstream: up, engagement: e.As(policy.Origin{Staging: true})}
+	g := &Gateway{upstream: up, engagement: withHalts(e, who).As(policy.Origin{Staging: true})}
 	g.begin(who, func() uint64 { return 0 })
 	return &Outpost{g: g}
 }
@@ -33,11 +33,12 @@ func (o *Outpost) Admit(name scope.Name, addr netip.Addr, port uint16) (serve fu
 	o.closing.RLock()
 	defer o.closing.RUnlock()
 	g, a := o.g, attempt{protocol: "tcp", addr: addr, port: port, via: name}
+	g.flows.mu.Lock()
 	if err := errors.Join(g.ctx.Err(), g.engagement.Stalled()); err != nil {
+		g.flows.mu.Unlock()
 		g.recordStall(err)
 		return nil, err
 	}
-	g.flows.mu.Lock()
 	current := g.engagement.Policy()
 	a, _ = g.named(a)
 	d := a.judge(current, policy.TCP)

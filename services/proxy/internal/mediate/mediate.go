@@ -21,6 +21,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
@@ -51,6 +52,7 @@ type Engagement struct {
 	Desk  *desk.Desk
 	Vault *vault.Vault
 	Meter *meter.Meter
+	Halts *halt.Mirror
 	// Roots are the CAs by which servers are verified.
 	Roots *x509.CertPool
 }
@@ -132,6 +134,7 @@ type Session struct {
 
 	mu      sync.Mutex
 	passing map[*passage]struct{}
+	wires   map[*wire]struct{}
 }
 
 // ErrCut ends what a new policy no longer allows.
@@ -141,6 +144,7 @@ var ErrCut = errors.New("policy no longer allows it")
 // resets its connections to servers.
 func (b *Sandbox) Open(ctx context.Context, f policy.Flow, channel policy.Channel, place policy.Place, sent, received *atomic.Uint64) *Session {
 	s := &Session{Sent: sent, Received: received, sandbox: b, channel: channel, place: place, endpoint: f, flow: f, lifetime: ctx, passing: map[*passage]struct{}{}}
+	s.wires = map[*wire]struct{}{}
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	return s
 }

@@ -92,7 +92,7 @@ func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, e
 		s.mu.Lock()
 		s.passing[p] = struct{}{}
 		s.mu.Unlock()
-		if s.sandbox.Policy() == current {
+		if s.sandbox.Policy() == current && s.sandbox.Stalled() == nil {
 			return nil
 		}
 		s.forget(p)

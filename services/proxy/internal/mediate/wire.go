@@ -27,17 +27,25 @@ type wire struct {
 	unwatch func() bool
 	// stopped means that a cap has refused one of its writes.
 	stopped atomic.Bool
+	// severed means that a pause has reset it, though its session goes on.
+	severed atomic.Bool
 }
 
 // Wire takes over a connection to the session's endpoint.
 func (s *Session) Wire(remote Conn) Conn {
 	w := &wire{Conn: remote, session: s}
 	w.unwatch = context.AfterFunc(s.ctx, w.Abort)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.wires[w] = struct{}{}
 	return w
 }
 
 func (w *wire) Read(p []byte) (int, error) {
 	n, err := w.Conn.Read(p)
+	if w.severed.Load() {
+		return 0, ErrCut
+	}
 	if s := w.session; !s.sandbox.Flowing(s.ctx) {
 		return 0, context.Cause(s.ctx)
 	}
@@ -79,6 +87,9 @@ func (w *wire) Write(p []byte) (written int, err error) {
 
 func (w *wire) Close() error {
 	w.unwatch()
+	w.session.mu.Lock()
+	delete(w.session.wires, w)
+	w.session.mu.Unlock()
 	return w.Conn.Close()
 }
 

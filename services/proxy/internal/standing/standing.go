@@ -18,6 +18,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -34,6 +35,7 @@ type Registry struct {
 	Store *state.Store
 	Spool *spool.Spool
 	Site  *Site
+	Halts *halt.Mirror
 	// Keys, Roots and Resolver are for the engagements' vaults.
 	Keys     meshv1.KeyServiceClient
 	Roots    *x509.CertPool
@@ -92,6 +94,16 @@ func (r *Registry) Refresh(ctx context.Context, tenant, name string) error {
 	return e.Refresh(ctx)
 }
 
+// InUse lists the engagements that have been acquired.
+func (r *Registry) InUse() (scopes []halt.Scope) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for key := range r.live {
+		scopes = append(scopes, halt.Scope{Tenant: key[0], Engagement: key[1]})
+	}
+	return scopes
+}
+
 func (r *Registry) share(key [2]string) (*Engagement, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -105,8 +117,8 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 		e = &Engagement{Log: log, registry: r, key: key, stop: stop}
 		e.policy.Store(&policy.Engagement{})
 		e.Shared = mediate.Engagement{
-			Standing: e, Roots: r.Roots, Desk: desk.New(r.Store, key[:], e.Append), Meter: meter.New(r.Store, key[:]),
-			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Policy: e.Policy, Append: e.Append}),
+			Standing: e, Roots: r.Roots, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append), Meter: meter.New(r.Store, key[:]),
+			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Policy: e.Policy, Append: e.Append, Halts: r.Halts}),
 		}
 		if r.live == nil {
 			r.live = map[[2]string]*Engagement{}
@@ -169,7 +181,7 @@ func (e *Engagement) watch(ctx context.Context) {
 	}
 }
 
-// Refresh confirms the policy with etcd, and adopts a new one.
+// Refresh confirms the policy and the halts with etcd, and adopts a new one.
 func (e *Engagement) Refresh(ctx context.Context) error {
 	e.refreshing.Lock()
 	defer e.refreshing.Unlock()
@@ -179,6 +191,9 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 	asked := time.Now()
 	revision, err := e.registry.Store.Engagements.Revision(ctx, e.key[:])
 	if err != nil {
+		return err
+	}
+	if err := e.registry.Halts.Sync(ctx); err != nil {
 		return err
 	}
 	site, err := e.registry.Site.current(ctx)

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/scrub"
@@ -115,6 +116,9 @@ func (c *client) renew(ctx context.Context) error {
 	if c.fresh() {
 		return nil
 	}
+	key := c.vault.config.Key
+	ctx, cancel := c.vault.config.Halts.Until(ctx, halt.Scope{Tenant: key[0], Engagement: key[1]})
+	defer cancel()
 	token, err := c.fetch(ctx)
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -20,6 +20,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/mint"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scrub"
@@ -45,6 +46,7 @@ type Config struct {
 	Resolver *upstream.Resolver
 	Policy   func() *policy.Engagement
 	Append   func(*firebreakv1.Event)
+	Halts    *halt.Mirror
 }
 
 // A Vault is for one engagement on one host.
