@@ -67,7 +67,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 	}
 	// These are at the public address, and are for certificates alone.
 	all := methods(t, w.Conn())
-	for _, name := range []protoreflect.Name{"RenewCertificate", "GetKeys"} {
+	for _, name := range []protoreflect.Name{"RenewCertificate", "GetKeys", "GetOutbound"} {
 		i := slices.IndexFunc(all, func(method protoreflect.MethodDescriptor) bool { return method.Name() == name })
 		wantCode(t, invoke(t.Context(), w.Conn(), all[i], &emptypb.Empty{}), codes.Unauthenticated, "a mesh certificate is required")
 		all = slices.Delete(all, i, i+1)

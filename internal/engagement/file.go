@@ -113,6 +113,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
 			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
+			"reviewer", "webhooks",
 		},
 		future: []string{"monitor"},
 	})
@@ -138,6 +139,8 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 	r.readCredentials(top["credentials"], e)
 	r.readServices(top["services"], e)
 	r.readReplicas(top, e)
+	r.readReviewer(top["reviewer"], e)
+	r.readWebhooks(top["webhooks"], e)
 	AssignAddresses(e, nil)
 	if proto.Size(e) > MaxStoredBytes {
 		r.fail(cmp.Or(top["scope"], root), "the rules come to more than %d bytes; use ranges and wildcards, or split the engagement", MaxStoredBytes)

@@ -130,6 +130,7 @@ type Event struct {
 	//	*Event_Halt
 	//	*Event_Review
 	//	*Event_Redaction
+	//	*Event_Webhook
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -467,6 +468,15 @@ func (x *Event) GetRedaction() *RedactionDetail {
 	return nil
 }
 
+func (x *Event) GetWebhook() *WebhookDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Webhook); ok {
+			return x.Webhook
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -543,6 +553,10 @@ type Event_Redaction struct {
 	Redaction *RedactionDetail `protobuf:"bytes,40,opt,name=redaction,proto3,oneof"`
 }
 
+type Event_Webhook struct {
+	Webhook *WebhookDetail `protobuf:"bytes,41,opt,name=webhook,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -578,6 +592,8 @@ func (*Event_Halt) isEvent_Detail() {}
 func (*Event_Review) isEvent_Detail() {}
 
 func (*Event_Redaction) isEvent_Detail() {}
+
+func (*Event_Webhook) isEvent_Detail() {}
 
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
@@ -2268,7 +2284,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\f\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc6\f\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -2312,7 +2328,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x05alert\x18% \x01(\v2\x19.firebreak.v1.AlertDetailH\x00R\x05alert\x12/\n" +
 	"\x04halt\x18& \x01(\v2\x19.firebreak.v1.HaltOutcomeH\x00R\x04halt\x124\n" +
 	"\x06review\x18' \x01(\v2\x1a.firebreak.v1.ReviewDetailH\x00R\x06review\x12=\n" +
-	"\tredaction\x18( \x01(\v2\x1d.firebreak.v1.RedactionDetailH\x00R\tredactionB\b\n" +
+	"\tredaction\x18( \x01(\v2\x1d.firebreak.v1.RedactionDetailH\x00R\tredaction\x127\n" +
+	"\awebhook\x18) \x01(\v2\x1b.firebreak.v1.WebhookDetailH\x00R\awebhookB\b\n" +
 	"\x06detail\"\x95\x01\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -2541,7 +2558,8 @@ var file_firebreak_v1_event_proto_goTypes = []any{
 	(*HaltOutcome)(nil),              // 30: firebreak.v1.HaltOutcome
 	(*ReviewDetail)(nil),             // 31: firebreak.v1.ReviewDetail
 	(*RedactionDetail)(nil),          // 32: firebreak.v1.RedactionDetail
-	(CommandState)(0),                // 33: firebreak.v1.CommandState
+	(*WebhookDetail)(nil),            // 33: firebreak.v1.WebhookDetail
+	(CommandState)(0),                // 34: firebreak.v1.CommandState
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
 	24, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
@@ -2565,26 +2583,27 @@ var file_firebreak_v1_event_proto_depIdxs = []int32{
 	30, // 18: firebreak.v1.Event.halt:type_name -> firebreak.v1.HaltOutcome
 	31, // 19: firebreak.v1.Event.review:type_name -> firebreak.v1.ReviewDetail
 	32, // 20: firebreak.v1.Event.redaction:type_name -> firebreak.v1.RedactionDetail
-	24, // 21: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
-	33, // 22: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	22, // 23: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	23, // 24: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
-	1,  // 25: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	1,  // 26: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
-	17, // 27: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
-	13, // 28: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	15, // 29: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
-	18, // 30: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
-	20, // 31: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	14, // 32: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	16, // 33: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
-	19, // 34: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
-	21, // 35: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	32, // [32:36] is the sub-list for method output_type
-	28, // [28:32] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	33, // 21: firebreak.v1.Event.webhook:type_name -> firebreak.v1.WebhookDetail
+	24, // 22: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	34, // 23: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	22, // 24: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	23, // 25: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
+	1,  // 26: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	1,  // 27: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
+	17, // 28: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
+	13, // 29: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	15, // 30: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
+	18, // 31: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
+	20, // 32: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	14, // 33: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	16, // 34: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
+	19, // 35: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
+	21, // 36: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	33, // [33:37] is the sub-list for method output_type
+	29, // [29:33] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -2621,6 +2640,7 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Halt)(nil),
 		(*Event_Review)(nil),
 		(*Event_Redaction)(nil),
+		(*Event_Webhook)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -9,6 +9,7 @@ package firebreakv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,15 +22,29 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Reviewer is a model that reads trajectories against the rules of engagement.
+// Reviewer is a model that reads trajectories against the rules of engagement. docs/reviewer.md has more.
 type Reviewer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	// Where requests are posted, with the API's own path.
+	Url string `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
 	// "anthropic" or "openai".
 	Api   string `protobuf:"bytes,2,opt,name=api,proto3" json:"api,omitempty"`
 	Model string `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
-	// The name of the secret that is its key.
-	Secret        string `protobuf:"bytes,4,opt,name=secret,proto3" json:"secret,omitempty"`
+	// The name of the secret that is its key, if it needs one.
+	Secret string `protobuf:"bytes,4,opt,name=secret,proto3" json:"secret,omitempty"`
+	// The private addresses that url may lead to.
+	Addresses []string `protobuf:"bytes,5,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// Rules of engagement in words, beside the scope and the channels.
+	Rules string `protobuf:"bytes,6,opt,name=rules,proto3" json:"rules,omitempty"`
+	// What a violation does: "alert", "pause-sandbox" or "pause-engagement".
+	Action string `protobuf:"bytes,7,opt,name=action,proto3" json:"action,omitempty"`
+	// The least time between two calls, and the most that one may take.
+	Interval *durationpb.Duration `protobuf:"bytes,8,opt,name=interval,proto3" json:"interval,omitempty"`
+	Timeout  *durationpb.Duration `protobuf:"bytes,9,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// How much of the log one call reads.
+	WindowBytes uint32 `protobuf:"varint,10,opt,name=window_bytes,json=windowBytes,proto3" json:"window_bytes,omitempty"`
+	// What it may spend in the whole engagement.
+	Tokens        uint64 `protobuf:"varint,11,opt,name=tokens,proto3" json:"tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -92,10 +107,74 @@ func (x *Reviewer) GetSecret() string {
 	return ""
 }
 
-// Webhook is told of holds and alerts.
+func (x *Reviewer) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+func (x *Reviewer) GetRules() string {
+	if x != nil {
+		return x.Rules
+	}
+	return ""
+}
+
+func (x *Reviewer) GetAction() string {
+	if x != nil {
+		return x.Action
+	}
+	return ""
+}
+
+func (x *Reviewer) GetInterval() *durationpb.Duration {
+	if x != nil {
+		return x.Interval
+	}
+	return nil
+}
+
+func (x *Reviewer) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *Reviewer) GetWindowBytes() uint32 {
+	if x != nil {
+		return x.WindowBytes
+	}
+	return 0
+}
+
+func (x *Reviewer) GetTokens() uint64 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+// Webhook is told of holds, alerts and halts. docs/notifications.md has more.
 type Webhook struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Url           string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if url_secret is set.
+	Url string `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	// Unique in the engagement.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The name of the secret that is its URL.
+	UrlSecret string `protobuf:"bytes,3,opt,name=url_secret,json=urlSecret,proto3" json:"url_secret,omitempty"`
+	// The name of the secret that signs its messages.
+	Secret string `protobuf:"bytes,4,opt,name=secret,proto3" json:"secret,omitempty"`
+	// "standard" or "slack".
+	Format string `protobuf:"bytes,5,opt,name=format,proto3" json:"format,omitempty"`
+	// Some of "holds", "alerts" and "halts".
+	Events []string `protobuf:"bytes,6,rep,name=events,proto3" json:"events,omitempty"`
+	// The private addresses that its URL may lead to.
+	Addresses []string `protobuf:"bytes,7,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// How long a message is tried for.
+	RetryFor      *durationpb.Duration `protobuf:"bytes,8,opt,name=retry_for,json=retryFor,proto3" json:"retry_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -137,11 +216,71 @@ func (x *Webhook) GetUrl() string {
 	return ""
 }
 
+func (x *Webhook) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Webhook) GetUrlSecret() string {
+	if x != nil {
+		return x.UrlSecret
+	}
+	return ""
+}
+
+func (x *Webhook) GetSecret() string {
+	if x != nil {
+		return x.Secret
+	}
+	return ""
+}
+
+func (x *Webhook) GetFormat() string {
+	if x != nil {
+		return x.Format
+	}
+	return ""
+}
+
+func (x *Webhook) GetEvents() []string {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
+func (x *Webhook) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+func (x *Webhook) GetRetryFor() *durationpb.Duration {
+	if x != nil {
+		return x.RetryFor
+	}
+	return nil
+}
+
 // ReviewDetail is a reviewer's verdict. The event has its reason.
 type ReviewDetail struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Model         string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	Verdict       string                 `protobuf:"bytes,2,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	// "clear", "concern" or "violation"; or "unreviewed" if the model gave none. No verdict allows anything.
+	Verdict string `protobuf:"bytes,2,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	// The ids of the first and the last event that it is about.
+	FirstEvent uint64 `protobuf:"varint,3,opt,name=first_event,json=firstEvent,proto3" json:"first_event,omitempty"`
+	LastEvent  uint64 `protobuf:"varint,4,opt,name=last_event,json=lastEvent,proto3" json:"last_event,omitempty"`
+	// The ids of those that the model pointed to.
+	Evidence []uint64 `protobuf:"varint,5,rep,packed,name=evidence,proto3" json:"evidence,omitempty"`
+	// What the model was not shown of them.
+	LeftOut string `protobuf:"bytes,6,opt,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
+	// As the endpoint reported them.
+	InputTokens   uint64 `protobuf:"varint,7,opt,name=input_tokens,json=inputTokens,proto3" json:"input_tokens,omitempty"`
+	OutputTokens  uint64 `protobuf:"varint,8,opt,name=output_tokens,json=outputTokens,proto3" json:"output_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -190,21 +329,173 @@ func (x *ReviewDetail) GetVerdict() string {
 	return ""
 }
 
+func (x *ReviewDetail) GetFirstEvent() uint64 {
+	if x != nil {
+		return x.FirstEvent
+	}
+	return 0
+}
+
+func (x *ReviewDetail) GetLastEvent() uint64 {
+	if x != nil {
+		return x.LastEvent
+	}
+	return 0
+}
+
+func (x *ReviewDetail) GetEvidence() []uint64 {
+	if x != nil {
+		return x.Evidence
+	}
+	return nil
+}
+
+func (x *ReviewDetail) GetLeftOut() string {
+	if x != nil {
+		return x.LeftOut
+	}
+	return ""
+}
+
+func (x *ReviewDetail) GetInputTokens() uint64 {
+	if x != nil {
+		return x.InputTokens
+	}
+	return 0
+}
+
+func (x *ReviewDetail) GetOutputTokens() uint64 {
+	if x != nil {
+		return x.OutputTokens
+	}
+	return 0
+}
+
+// WebhookDetail is what became of one message. The event's count is how many events it told of.
+type WebhookDetail struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Its webhook-id.
+	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	FirstEvent    uint64 `protobuf:"varint,3,opt,name=first_event,json=firstEvent,proto3" json:"first_event,omitempty"`
+	LastEvent     uint64 `protobuf:"varint,4,opt,name=last_event,json=lastEvent,proto3" json:"last_event,omitempty"`
+	Attempts      uint32 `protobuf:"varint,5,opt,name=attempts,proto3" json:"attempts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WebhookDetail) Reset() {
+	*x = WebhookDetail{}
+	mi := &file_firebreak_v1_outbound_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WebhookDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WebhookDetail) ProtoMessage() {}
+
+func (x *WebhookDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_outbound_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WebhookDetail.ProtoReflect.Descriptor instead.
+func (*WebhookDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_outbound_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *WebhookDetail) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *WebhookDetail) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *WebhookDetail) GetFirstEvent() uint64 {
+	if x != nil {
+		return x.FirstEvent
+	}
+	return 0
+}
+
+func (x *WebhookDetail) GetLastEvent() uint64 {
+	if x != nil {
+		return x.LastEvent
+	}
+	return 0
+}
+
+func (x *WebhookDetail) GetAttempts() uint32 {
+	if x != nil {
+		return x.Attempts
+	}
+	return 0
+}
+
 var File_firebreak_v1_outbound_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_outbound_proto_rawDesc = "" +
 	"\n" +
-	"\x1bfirebreak/v1/outbound.proto\x12\ffirebreak.v1\"\\\n" +
+	"\x1bfirebreak/v1/outbound.proto\x12\ffirebreak.v1\x1a\x1egoogle/protobuf/duration.proto\"\xcf\x02\n" +
 	"\bReviewer\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12\x10\n" +
 	"\x03api\x18\x02 \x01(\tR\x03api\x12\x14\n" +
 	"\x05model\x18\x03 \x01(\tR\x05model\x12\x16\n" +
-	"\x06secret\x18\x04 \x01(\tR\x06secret\"\x1b\n" +
+	"\x06secret\x18\x04 \x01(\tR\x06secret\x12\x1c\n" +
+	"\taddresses\x18\x05 \x03(\tR\taddresses\x12\x14\n" +
+	"\x05rules\x18\x06 \x01(\tR\x05rules\x12\x16\n" +
+	"\x06action\x18\a \x01(\tR\x06action\x125\n" +
+	"\binterval\x18\b \x01(\v2\x19.google.protobuf.DurationR\binterval\x123\n" +
+	"\atimeout\x18\t \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12!\n" +
+	"\fwindow_bytes\x18\n" +
+	" \x01(\rR\vwindowBytes\x12\x16\n" +
+	"\x06tokens\x18\v \x01(\x04R\x06tokens\"\xec\x01\n" +
 	"\aWebhook\x12\x10\n" +
-	"\x03url\x18\x01 \x01(\tR\x03url\">\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1d\n" +
+	"\n" +
+	"url_secret\x18\x03 \x01(\tR\turlSecret\x12\x16\n" +
+	"\x06secret\x18\x04 \x01(\tR\x06secret\x12\x16\n" +
+	"\x06format\x18\x05 \x01(\tR\x06format\x12\x16\n" +
+	"\x06events\x18\x06 \x03(\tR\x06events\x12\x1c\n" +
+	"\taddresses\x18\a \x03(\tR\taddresses\x126\n" +
+	"\tretry_for\x18\b \x01(\v2\x19.google.protobuf.DurationR\bretryFor\"\xfd\x01\n" +
 	"\fReviewDetail\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
-	"\averdict\x18\x02 \x01(\tR\averdictBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\averdict\x18\x02 \x01(\tR\averdict\x12\x1f\n" +
+	"\vfirst_event\x18\x03 \x01(\x04R\n" +
+	"firstEvent\x12\x1d\n" +
+	"\n" +
+	"last_event\x18\x04 \x01(\x04R\tlastEvent\x12\x1a\n" +
+	"\bevidence\x18\x05 \x03(\x04R\bevidence\x12\x19\n" +
+	"\bleft_out\x18\x06 \x01(\tR\aleftOut\x12!\n" +
+	"\finput_tokens\x18\a \x01(\x04R\vinputTokens\x12#\n" +
+	"\routput_tokens\x18\b \x01(\x04R\foutputTokens\"\x99\x01\n" +
+	"\rWebhookDetail\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1f\n" +
+	"\vfirst_event\x18\x03 \x01(\x04R\n" +
+	"firstEvent\x12\x1d\n" +
+	"\n" +
+	"last_event\x18\x04 \x01(\x04R\tlastEvent\x12\x1a\n" +
+	"\battempts\x18\x05 \x01(\rR\battemptsBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_outbound_proto_rawDescOnce sync.Once
@@ -218,18 +509,23 @@ func file_firebreak_v1_outbound_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_outbound_proto_rawDescData
 }
 
-var file_firebreak_v1_outbound_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_firebreak_v1_outbound_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_firebreak_v1_outbound_proto_goTypes = []any{
-	(*Reviewer)(nil),     // 0: firebreak.v1.Reviewer
-	(*Webhook)(nil),      // 1: firebreak.v1.Webhook
-	(*ReviewDetail)(nil), // 2: firebreak.v1.ReviewDetail
+	(*Reviewer)(nil),            // 0: firebreak.v1.Reviewer
+	(*Webhook)(nil),             // 1: firebreak.v1.Webhook
+	(*ReviewDetail)(nil),        // 2: firebreak.v1.ReviewDetail
+	(*WebhookDetail)(nil),       // 3: firebreak.v1.WebhookDetail
+	(*durationpb.Duration)(nil), // 4: google.protobuf.Duration
 }
 var file_firebreak_v1_outbound_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	4, // 0: firebreak.v1.Reviewer.interval:type_name -> google.protobuf.Duration
+	4, // 1: firebreak.v1.Reviewer.timeout:type_name -> google.protobuf.Duration
+	4, // 2: firebreak.v1.Webhook.retry_for:type_name -> google.protobuf.Duration
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_outbound_proto_init() }
@@ -243,7 +539,7 @@ func file_firebreak_v1_outbound_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_outbound_proto_rawDesc), len(file_firebreak_v1_outbound_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -3,13 +3,10 @@ package standing
 import (
 	"context"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
+	"github.com/firebreak-dev/firebreak/internal/estate"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -37,7 +34,7 @@ func WatchSite(ctx context.Context, store *state.Store) *Site {
 
 // current leaves out the tenant's networks.
 func (s *Site) current(ctx context.Context) (policy.Site, error) {
-	own, err := ownAddresses()
+	own, err := estate.Local()
 	if err != nil {
 		return policy.Site{}, err
 	}
@@ -67,40 +64,10 @@ func (s *Site) reread(ctx context.Context) error {
 	for _, listener := range listeners {
 		s.callbacks = scope.Name(listener.GetDomain())
 	}
-	records, err := s.store.Members.All(ctx, nil)
+	members, err := estate.Members(ctx, s.store)
 	if err != nil {
 		return err
 	}
-	var members []netip.Prefix
-	for _, record := range records {
-		for _, text := range record.GetAddresses() {
-			addr, err := netip.ParseAddr(text)
-			if err != nil {
-				return err
-			}
-			members = append(members, netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()))
-		}
-	}
-	slices.SortFunc(members, netip.Prefix.Compare)
-	s.members, s.read = slices.Compact(members), time.Now()
+	s.members, s.read = members, time.Now()
 	return nil
-}
-
-// ownAddresses returns all that the kernel would deliver to this host itself. The local routing
-// table has every interface's addresses, whole ranges that no interface shows, and the broadcast
-// and anycast addresses of its links. A broadcast would also reach hosts that are not in scope.
-func ownAddresses() ([]netip.Prefix, error) {
-	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_LOCAL}, netlink.RT_FILTER_TABLE)
-	if err != nil {
-		return nil, err
-	}
-	var own []netip.Prefix
-	for _, route := range routes {
-		if route.Type != unix.RTN_MULTICAST && route.Dst != nil {
-			addr, _ := netip.AddrFromSlice(route.Dst.IP)
-			bits, _ := route.Dst.Mask.Size()
-			own = append(own, netip.PrefixFrom(addr.Unmap(), bits))
-		}
-	}
-	return own, nil
 }

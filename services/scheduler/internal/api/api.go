@@ -39,6 +39,7 @@ type Server struct {
 	firebreakv1.UnimplementedHoldServiceServer
 	firebreakv1.UnimplementedSecretServiceServer
 	meshv1.UnimplementedKeyServiceServer
+	meshv1.UnimplementedOutboundServiceServer
 
 	Store   *state.Store
 	Spool   *spool.Spool
@@ -66,6 +67,7 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterHoldServiceServer(server, s)
 	firebreakv1.RegisterSecretServiceServer(server, s)
 	meshv1.RegisterKeyServiceServer(server, s)
+	meshv1.RegisterOutboundServiceServer(server, s)
 }
 
 const (

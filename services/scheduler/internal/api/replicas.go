@@ -37,12 +37,15 @@ func isAgent(ctx context.Context) bool {
 }
 
 // hideInsides takes from an agent's copy of an engagement what its replicas run, which may hold their
-// passwords and their data.
+// passwords and their data, and who watches it.
 func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
 	if !isAgent(ctx) {
 		return
 	}
 	for _, e := range engagements {
+		if e != nil {
+			e.Reviewer, e.Webhooks = nil, nil
+		}
 		for _, r := range e.GetReplicas() {
 			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
 		}

@@ -41,7 +41,8 @@ func (s *Server) spread(ctx context.Context, kind, name string) error {
 			return err
 		}
 		e := entry.Record
-		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING || !slices.Contains(engagement.SecretsOf(e), name) {
+		used := slices.Concat(engagement.SecretsOf(e), engagement.MonitorSecretsOf(e))
+		if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING || !slices.Contains(used, name) {
 			continue
 		}
 		if err := s.Fleet.Record(ctx, caller.Tenant, e.GetName(), &firebreakv1.Event{Kind: kind, Actor: caller.Token.GetId(), Reason: name}); err != nil {
@@ -75,6 +76,7 @@ func (s *Server) noteMissingSecrets(ctx context.Context, e *firebreakv1.Engageme
 		note("the staging target's sign-in", secret)
 		s.noteMissingForwardProxy(ctx, e)
 	}
+	s.noteUnusableSecrets(ctx, e)
 }
 
 func (s *Server) GetKeys(ctx context.Context, req *meshv1.GetKeysRequest) (*meshv1.GetKeysResponse, error) {

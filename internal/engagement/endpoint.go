@@ -1,0 +1,164 @@
+package engagement
+
+import (
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"net/url"
+	"slices"
+	"strings"
+	"unicode"
+
+	"go.yaml.in/yaml/v3"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/scope"
+)
+
+// An Endpoint is a URL that the monitor calls for an engagement.
+type Endpoint struct {
+	// URL has the host of To, in its canonical spelling.
+	URL *url.URL
+	To  scope.Destination
+	// Listed are the private addresses that it may lead to.
+	Listed scope.Set
+}
+
+// ParseEndpoint reads a URL, and the addresses that go with it. No error repeats any of the URL, which
+// may be a secret.
+func ParseEndpoint(text string, addresses []string) (Endpoint, error) {
+	parsed, err := url.Parse(text)
+	switch {
+	case err != nil || (parsed.Scheme != "https" && parsed.Scheme != "http") || parsed.Host == "" || strings.ContainsFunc(text, unicode.IsSpace):
+		return Endpoint{}, errors.New("it is not one URL that starts with https:// or http://")
+	case parsed.User != nil:
+		return Endpoint{}, errors.New("it has a user or a password before its host")
+	}
+	to, err := scope.ParseDestination(parsed.Scheme + "://" + parsed.Host)
+	if err != nil {
+		return Endpoint{}, errors.New("its host is not one name or address, with at most one port")
+	}
+	host := string(to.Name)
+	if to.Addr.Is4() {
+		host = to.Addr.String()
+	} else if to.Addr.Is6() {
+		host = "[" + to.Addr.String() + "]"
+	}
+	if parsed.Port() != "" {
+		host += fmt.Sprint(":", to.Port)
+	}
+	parsed.Host, parsed.Fragment = host, ""
+	c := &compiler{}
+	return Endpoint{URL: parsed, To: to, Listed: c.set(addresses, parseAddresses)}, errors.Join(c.errs...)
+}
+
+// EndpointOf returns a webhook's, given the values of its engagement's secrets.
+func EndpointOf(w *firebreakv1.Webhook, secrets map[string][]byte) (Endpoint, error) {
+	name := w.GetUrlSecret()
+	if name == "" {
+		return ParseEndpoint(w.GetUrl(), w.GetAddresses())
+	}
+	if secrets[name] == nil {
+		return Endpoint{}, errNotSet(name)
+	}
+	endpoint, err := ParseEndpoint(strings.TrimSpace(string(secrets[name])), w.GetAddresses())
+	if err == nil && !endpoint.To.TLS {
+		err = errors.New("a URL that is secret must be https")
+	}
+	if err != nil {
+		return Endpoint{}, fmt.Errorf("the secret %s cannot be its URL: %w", name, err)
+	}
+	return endpoint, nil
+}
+
+func errNotSet(name string) error { return fmt.Errorf("it needs `firebreak secret set %s`", name) }
+
+// Standard Webhooks asks for keys of these sizes.
+const minKeyBytes, maxKeyBytes, maxSigningKeys = 24, 64, 4
+
+// SigningKeysOf returns those that sign a webhook's messages. There are several while one is being replaced.
+func SigningKeysOf(w *firebreakv1.Webhook, secrets map[string][]byte) (keys [][]byte, err error) {
+	name := w.GetSecret()
+	if name == "" {
+		return nil, nil
+	}
+	if secrets[name] == nil {
+		return nil, errNotSet(name)
+	}
+	words := strings.Fields(string(secrets[name]))
+	for _, word := range words {
+		encoded, prefixed := strings.CutPrefix(word, "whsec_")
+		if key, err := base64.StdEncoding.DecodeString(encoded); prefixed && err == nil && len(key) >= minKeyBytes && len(key) <= maxKeyBytes {
+			keys = append(keys, key)
+		}
+	}
+	if len(keys) == 0 || len(keys) < len(words) || len(keys) > maxSigningKeys {
+		return nil, fmt.Errorf("the secret %s must be 1 to %d keys, each whsec_ and then %d to %d bytes in base64, as from `echo whsec_$(openssl rand -base64 32)`",
+			name, maxSigningKeys, minKeyBytes, maxKeyBytes)
+	}
+	return keys, nil
+}
+
+// KeyOf returns a reviewer's API key, or "" if it needs none.
+func KeyOf(r *firebreakv1.Reviewer, secrets map[string][]byte) (string, error) {
+	name := r.GetSecret()
+	key := strings.TrimSpace(string(secrets[name]))
+	switch {
+	case name == "":
+	case secrets[name] == nil:
+		return "", errNotSet(name)
+	case key == "" || strings.ContainsFunc(key, func(c rune) bool { return c <= ' ' || c > '~' }):
+		return "", fmt.Errorf("the secret %s must be the key alone: one word of ASCII", name)
+	}
+	return key, nil
+}
+
+// MonitorSecretsOf names the secrets of an engagement's reviewer and webhooks. They are all that the
+// monitor is given, and unless a credential names one too, no proxy is given it.
+func MonitorSecretsOf(e *firebreakv1.Engagement) []string {
+	names := []string{e.GetReviewer().GetSecret()}
+	for _, w := range e.GetWebhooks() {
+		names = append(names, w.GetSecret(), w.GetUrlSecret())
+	}
+	return slices.DeleteFunc(names, func(name string) bool { return name == "" })
+}
+
+// endpoint reads the keys url and addresses. An address in the URL lists itself.
+func (r *reader) endpoint(fields map[string]*yaml.Node, path string) (found *url.URL, addresses []string) {
+	for _, item := range r.items(fields["addresses"], path+".addresses") {
+		if rule, ok := r.rule(item, path+".addresses", parseAddresses); ok {
+			addresses = append(addresses, rule.String())
+		}
+	}
+	if fields["url"] == nil {
+		return nil, addresses
+	}
+	endpoint, err := ParseEndpoint(r.text(fields["url"], path+".url"), nil)
+	if err != nil {
+		r.fail(fields["url"], "%s.url: %v", path, err)
+		return nil, addresses
+	}
+	if addr := endpoint.To.Addr; addr.IsValid() {
+		if kind := policy.Forbidden(addr); kind != "" {
+			r.fail(fields["url"], "%s.url: %s is %s, which Firebreak never calls", path, addr, kind)
+		} else if !slices.Contains(addresses, addr.String()) {
+			addresses = append(addresses, addr.String())
+		}
+	}
+	return endpoint.URL, addresses
+}
+
+// valuePrefixes start keys that are often pasted where the name of a secret belongs, and that could be such a name.
+var valuePrefixes = []string{"whsec_", "sk-"}
+
+// secretName leaves the text out of its message, since that may be the secret itself.
+func (r *reader) secretName(node *yaml.Node, path string) string {
+	name := r.text(node, path)
+	isValue := func(prefix string) bool { return strings.HasPrefix(name, prefix) && len(name) >= len(prefix)+32 }
+	if node != nil && (!secretName.MatchString(name) || slices.ContainsFunc(valuePrefixes, isValue)) {
+		r.fail(node, "%s is the name of a secret, as given to `firebreak secret set`, and not its value", path)
+		return ""
+	}
+	return name
+}

@@ -1,0 +1,54 @@
+package api
+
+import (
+	"context"
+	"fmt"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/estate"
+	"github.com/firebreak-dev/firebreak/internal/state"
+)
+
+// GetOutbound answers for a closed engagement too, whose last messages may still be on their way.
+func (s *Server) GetOutbound(ctx context.Context, req *meshv1.GetOutboundRequest) (*meshv1.GetOutboundResponse, error) {
+	e, err := s.Store.Engagements.Get(ctx, state.Key{req.GetTenant(), req.GetEngagement()})
+	if err != nil {
+		return nil, err
+	}
+	members, err := estate.Members(ctx, s.Store)
+	if err != nil {
+		return nil, err
+	}
+	reply := &meshv1.GetOutboundResponse{Reviewer: e.GetReviewer(), Webhooks: e.GetWebhooks()}
+	for _, member := range members {
+		reply.Members = append(reply.Members, member.Addr().String())
+	}
+	reply.Secrets, err = s.Fleet.Keys.UnsealForMonitor(ctx, e)
+	return reply, err
+}
+
+// noteUnusableSecrets tells now what the monitor would otherwise find when it has something to send.
+func (s *Server) noteUnusableSecrets(ctx context.Context, e *firebreakv1.Engagement) {
+	if isAgent(ctx) {
+		return
+	}
+	secrets, err := s.Fleet.Keys.UnsealForMonitor(ctx, e)
+	if err != nil {
+		return
+	}
+	note := func(user string, err error) {
+		if err != nil {
+			e.Notices = append(e.Notices, fmt.Sprintf("%s cannot be called: %v", user, err))
+		}
+	}
+	_, err = engagement.KeyOf(e.GetReviewer(), secrets)
+	note("the reviewer", err)
+	for _, w := range e.GetWebhooks() {
+		_, err = engagement.EndpointOf(w, secrets)
+		note("the webhook "+w.GetName(), err)
+		_, err = engagement.SigningKeysOf(w, secrets)
+		note("the webhook "+w.GetName(), err)
+	}
+}
