@@ -101,13 +101,22 @@ func (w *world) listeners(t *testing.T, pid int) []string {
 	return addresses
 }
 
+// meshListeners leaves out the console's.
+func (w *world) meshListeners(t *testing.T, role string) []string {
+	t.Helper()
+	console := w.config(t, role).Console.Listen
+	return slices.DeleteFunc(w.listeners(t, w.services(t)[role]), func(address string) bool { return address == console })
+}
+
 func TestDevListensOnLoopbackOnly(t *testing.T) {
 	w := shared(t)
-	for role, pid := range w.services(t) {
-		if addresses := w.listeners(t, pid); len(addresses) != 1 || !strings.HasPrefix(addresses[0], "127.0.0.1:") {
+	for role := range w.services(t) {
+		if addresses := w.meshListeners(t, role); len(addresses) != 1 || !strings.HasPrefix(addresses[0], "127.0.0.1:") {
 			t.Errorf("the %s listens on %v", role, addresses)
 		}
 	}
+	contains(t, w.config(t, "monitor").Console.Listen, "127.0.0.1:")
+	contains(t, w.cli(t, "dev", "--console", "192.0.2.2:7480").stderr, "loopback only")
 	equal(t, "dev's own listeners", len(w.listeners(t, w.dev.PID())), 0)
 	contains(t, w.cli(t, "dev", "--listen", "192.0.2.2:7443").stderr, "loopback only")
 	contains(t, w.cli(t, "dev").stderr, "another `firebreak dev` is using")
@@ -115,7 +124,7 @@ func TestDevListensOnLoopbackOnly(t *testing.T) {
 
 func (w *world) dial(t *testing.T, role string, transport credentials.TransportCredentials) *grpc.ClientConn {
 	t.Helper()
-	conn, err := grpc.NewClient("passthrough:///"+w.listeners(t, w.services(t)[role])[0],
+	conn, err := grpc.NewClient("passthrough:///"+w.meshListeners(t, role)[0],
 		grpc.WithContextDialer(w.Host.Dial), grpc.WithTransportCredentials(transport))
 	check(t, err)
 	t.Cleanup(func() { conn.Close() })
@@ -181,6 +190,7 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 		"BoardService": {"scheduler"}, "RoutesService": {"scheduler"},
 		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy", "listener"},
 		"ListenerService": {"scheduler"}, "CallbackService": {"scheduler"}, "TunnelService": {"proxy"},
+		"CreateConsoleLink": {"scheduler"},
 	}
 	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor"} {
 		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "listener", "monitor", "etcd"} {
@@ -190,7 +200,8 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 			equal(t, "health", health.GetStatus(), grpc_health_v1.HealthCheckResponse_SERVING)
 			for _, method := range methods(t, conn) {
 				err := invoke(t.Context(), conn, method, &emptypb.Empty{})
-				if refused := status.Code(err) == codes.PermissionDenied; refused == slices.Contains(callers[string(method.Parent().Name())], caller) {
+				admitted := slices.Contains(slices.Concat(callers[string(method.Parent().Name())], callers[string(method.Name())]), caller)
+				if refused := status.Code(err) == codes.PermissionDenied; refused == admitted {
 					t.Errorf("the %s calling %s on the %s: %v", caller, method.Name(), server, err)
 				}
 			}

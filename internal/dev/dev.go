@@ -30,7 +30,9 @@ import (
 type Options struct {
 	DataDir string
 	// Listen is the API's address, on loopback. Empty means the last one if it is free, or else any.
-	Listen     string
+	Listen string
+	// Console is the same for the web console.
+	Console    string
 	Driver     string
 	ResolvConf string
 	// Forward is the forward proxy's address, if there is to be one.
@@ -52,14 +54,15 @@ type supervisor struct {
 	ca        *pki.Authority
 	token     []byte
 	addresses map[pki.Role]string
+	console   string
 }
 
 // Run needs root, and gives it up before it calls ready. It returns when ctx ends, or when any
 // service does: a mesh with a part missing is not left running.
 func Run(ctx context.Context, options Options, ready func(address string)) error {
-	if options.Listen != "" {
-		if address, err := netip.ParseAddrPort(options.Listen); err != nil || !address.Addr().IsLoopback() {
-			return fmt.Errorf("--listen %s: dev listens on loopback only; use an address such as 127.0.0.1:7443", options.Listen)
+	for flag, given := range map[string]string{"listen": options.Listen, "console": options.Console} {
+		if address, err := netip.ParseAddrPort(given); given != "" && (err != nil || !address.Addr().IsLoopback()) {
+			return fmt.Errorf("--%s %s: dev listens on loopback only; use an address such as 127.0.0.1:7443", flag, given)
 		}
 	}
 	s, err := newSupervisor(ctx, options)
@@ -70,12 +73,18 @@ func Run(ctx context.Context, options Options, ready func(address string)) error
 	defer s.dir.services.Close()
 
 	// The proxy starts first, and must know where the scheduler will be.
-	reserved, err := s.reserveAPI(ctx)
+	reserved, err := s.reserve(ctx, options.Listen, "address")
 	if err != nil {
 		return err
 	}
 	defer reserved.Close()
 	s.addresses[pki.Scheduler] = reserved.Addr().String()
+	console, err := s.reserve(ctx, options.Console, "console")
+	if err != nil {
+		return err
+	}
+	defer console.Close()
+	s.console = console.Addr().String()
 
 	ended := make(chan *child, len(roles))
 	for _, role := range roles {
@@ -85,6 +94,9 @@ func Run(ctx context.Context, options Options, ready func(address string)) error
 		}
 		if role == pki.Scheduler {
 			reserved.Close()
+		}
+		if role == pki.Monitor {
+			console.Close()
 		}
 		c, err := startChild(ctx, role, configFile, s.dir.services)
 		if c != nil {
@@ -171,7 +183,9 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 		if err := errors.Join(disk.WriteFile(filepath.Join(config.Dir, tokenFile), s.token), seal.Ensure(config.Dir)); err != nil {
 			return "", err
 		}
-	case pki.Etcd, pki.Monitor, pki.Listener:
+	case pki.Monitor:
+		config.Schedulers, config.Console.Listen = []string{s.addresses[pki.Scheduler]}, s.console
+	case pki.Etcd, pki.Listener:
 	}
 	if err := s.ca.Issue(config.Dir, pki.Identity{Role: role, Instance: instance}, hosts...); err != nil {
 		return "", err
@@ -184,13 +198,13 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	return path, os.WriteFile(path, text, 0o600)
 }
 
-// reserveAPI keeps the last run's address if it can, so that running clients find the new one.
-func (s *supervisor) reserveAPI(ctx context.Context) (net.Listener, error) {
+// reserve keeps the last run's address, which is in a file, if it can, so that running clients find the new one.
+func (s *supervisor) reserve(ctx context.Context, given, file string) (net.Listener, error) {
 	listen := new(net.ListenConfig).Listen
-	if s.options.Listen != "" {
-		return listen(ctx, "tcp", s.options.Listen)
+	if given != "" {
+		return listen(ctx, "tcp", given)
 	}
-	if last, err := os.ReadFile(s.dir.private("address")); err == nil {
+	if last, err := os.ReadFile(s.dir.private(file)); err == nil {
 		if listener, err := listen(ctx, "tcp", string(last)); err == nil {
 			return listener, nil
 		}
@@ -206,6 +220,7 @@ func (s *supervisor) publish() error {
 	}
 	return errors.Join(
 		os.WriteFile(s.dir.private("address"), []byte(address), 0o600),
+		os.WriteFile(s.dir.private("console"), []byte(s.console), 0o600),
 		s.dir.publish(pki.CAFile, s.ca.PEM()),
 		s.dir.publish(firebreak.ConfigFile, client),
 	)

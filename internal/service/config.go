@@ -33,6 +33,7 @@ type Config struct {
 	Proxy      ProxyConfig      `yaml:"proxy,omitempty"`
 	Listener   ListenerConfig   `yaml:"listener,omitempty"`
 	EtcdMember EtcdMemberConfig `yaml:"etcd_member,omitempty"`
+	Console    ConsoleConfig    `yaml:"console,omitempty"`
 }
 
 // EtcdMemberConfig is for an etcd of several members.
@@ -166,7 +167,7 @@ func LoadConfig(path string) (Config, error) {
 	case !config.Listener.Board.areSound():
 		err = errors.New("each quota in listener.board must be from 1 to a billion, and topics at most 10000")
 	default:
-		if err = config.Listener.settleCallbacks(); err == nil {
+		if err = errors.Join(config.Listener.settleCallbacks(), config.Console.Check()); err == nil {
 			return config, nil
 		}
 	}

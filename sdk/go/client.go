@@ -118,6 +118,7 @@ type Client struct {
 	Files       firebreakv1.FileServiceClient
 	Evidence    firebreakv1.EventServiceClient
 	Listener    firebreakv1.CallbackServiceClient
+	Console     firebreakv1.ConsoleServiceClient
 
 	conn *grpc.ClientConn
 }
@@ -157,6 +158,7 @@ func Connect(config Config) (*Client, error) {
 		Replicas: firebreakv1.NewReplicaServiceClient(conn),
 		Holds:    firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
 		Listener: firebreakv1.NewCallbackServiceClient(conn),
+		Console:  firebreakv1.NewConsoleServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
 	}, nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/console"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/timeline"
 )
@@ -53,6 +54,11 @@ func Main(ctx context.Context, env service.Env) error {
 	api := rpc.NewMeshServer(env.Credentials)
 	meshv1.RegisterIngestServiceServer(api, s)
 	firebreakv1.RegisterEventServiceServer(api, s)
+	stopConsole, err := console.Start(ctx, env, api)
+	if err != nil {
+		return err
+	}
+	defer stopConsole()
 	env.Ready(listener.Addr().String())
 	return rpc.Serve(ctx, api, listener)
 }

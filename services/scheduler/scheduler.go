@@ -72,6 +72,7 @@ func Main(ctx context.Context, env service.Env) error {
 
 	server := rpc.NewPublicServer(env.Credentials, auth.Authorizer(mesh.Store))
 	handlers.Register(server)
+	firebreakv1.RegisterConsoleServiceServer(server, api.Console{Server: handlers, Monitor: firebreakv1.NewConsoleServiceClient(mesh.Monitor)})
 	env.Ready(listener.Addr().String())
 	return rpc.Serve(ctx, server, listener)
 }

@@ -1,0 +1,49 @@
+// The table of events that the timeline, the callbacks and an alert's evidence share.
+
+import { h } from "./dom.js";
+import { fineClock, stamp } from "./format.js";
+import { pill, problem } from "./parts.js";
+import { summary } from "./summary.js";
+
+function markOf(e) {
+  if (e.kind === "alert") return pill("alert", "bad");
+  if (e.verdict === "allow") return h("span.allowed", "allow");
+  return pill(e.verdict);
+}
+
+const emphasis = (e) => (e.kind === "alert" || e.kind === "gap" ? "bad" : e.kind.startsWith("halt.") && "warn");
+
+// Events never change, so neither do their cells.
+const cells = new WeakMap();
+
+function cellsOf(e) {
+  if (!cells.has(e)) {
+    const { subject, outcome } = summary(e);
+    cells.set(e, [
+      h("time.mono", { title: stamp(e.time) }, fineClock(e.time)),
+      h("span.source.mono", e.replica || e.sandbox),
+      h("span.kind", e.kind),
+      h("span", markOf(e)),
+      h("span.what", e.witness === "WITNESS_GUEST" && h("span.tag", { title: "Reported by the guest, which may lie" }, "guest"),
+        subject && h("bdi.mono", subject), h("bdi.outcome", outcome)),
+    ]);
+  }
+  return cells.get(e);
+}
+
+export const eventHeading = () => h(".event.heading", { "aria-hidden": true }, h("span", "Time (UTC)"), h("span.source", "Source"), ["Kind", "Verdict", "Detail"].map((name) => h("span", name)));
+
+export const eventRow = (e, chosen, onchoose) =>
+  h("button.event", { key: e.id, type: "button", class: emphasis(e), "data-id": e.id, "aria-current": e.id === chosen, onclick: () => onchoose(e.id) }, cellsOf(e));
+
+export const olderButton = (feed, label = "Show older") => h(".older", { key: "older" }, problem(feed.error),
+  feed.hasOlder && h("button", { type: "button", "aria-disabled": feed.busy, onclick: () => feed.readOlder() }, feed.busy ? "Loading…" : label));
+
+export function followButton(feed) {
+  const onclick = () => {
+    feed.follow(!feed.following);
+    if (feed.following) document.querySelector(".view .follows")?.scrollTo(0, 0);
+  };
+  return h("button.follow", { type: "button", class: feed.behind && "primary", "aria-pressed": feed.following, onclick },
+    feed.following ? [h("span.dot.good"), "Following"] : feed.behind ? "Show new events" : "Follow");
+}

@@ -1,0 +1,88 @@
+// What an agent was told, thought and called, beside what its sandbox was seen to do.
+
+import { h, redraw } from "../dom.js";
+import { feeds } from "../feed.js";
+import { clock, joined, number } from "../format.js";
+import { inspector } from "../inspector.js";
+import { choice, empty, loading, prose } from "../parts.js";
+import { amend } from "../route.js";
+import { eventRow, followButton, olderButton } from "../rows.js";
+import { sandboxOptions } from "../store.js";
+import { bytesOf, clip, utf8 } from "../text.js";
+
+const actions = ["command.start", "process", "http", "hold", "alert", "halt.pause", "halt.resume", "halt.kill"];
+const names = new Map([["system", "System"], ["prompt", "Prompt"], ["reasoning", "Reasoning"], ["text", "Reply"], ["tool_call", "Tool call"], ["tool_result", "Result"]]);
+const batchSize = 20;
+const maxSteps = 200;
+const shortText = 1200;
+
+function stepsOf(e) {
+  const body = e.bodies.find(({ name }) => name === "steps");
+  if (body?.removed) return { note: "Its steps have been redacted, or have expired.", steps: [] };
+  try {
+    const { steps = [] } = body ? JSON.parse(utf8(bytesOf(body.data))) : {};
+    return { note: steps.length > maxSteps && `Only the last ${maxSteps} of its ${number(steps.length)} steps are shown.`, steps: steps.slice(-maxSteps) };
+  } catch {
+    return { note: "Its steps cannot be read.", steps: [] };
+  }
+}
+
+export function trajectories(scope) {
+  const feedFor = feeds(scope, 200);
+  const inspect = inspector(scope);
+  let feed = null;
+  // By event, for those in the feed.
+  const turns = new WeakMap();
+
+  const readSteps = scope.poll(1000, async () => {
+    const wanted = (feed?.events ?? []).filter((e) => e.trajectory && !turns.has(e)).slice(0, batchSize);
+    if (wanted.length === 0) return;
+    const whole = await scope.list("QueryEvents", "events", { engagement: scope.engagement, ids: wanted.map((e) => e.id) });
+    for (const e of wanted) turns.set(e, stepsOf(whole.find(({ id }) => id === e.id) ?? e));
+    readSteps();
+  });
+
+  function step(one) {
+    const text = one.text ?? "";
+    const unfold = () => {
+      one.whole = true;
+      redraw();
+    };
+    return h(".step", { "data-kind": names.has(one.kind) && one.kind },
+      h("span.role", names.get(one.kind) ?? clip(one.kind ?? "", 16)),
+      h(".said", one.tool && h("strong.mono", clip(one.tool, 100)), h("pre", prose(one.whole ? text : clip(text, shortText))),
+        text.length > shortText && !one.whole && h("button.link", { type: "button", onclick: unfold }, `Show all ${number(text.length)} characters`),
+        one.truncated && h("small.muted", "It was longer than is kept.")));
+  }
+
+  function turn(e) {
+    const { model, source, inputTokens, outputTokens, incomplete } = e.trajectory;
+    const read = turns.get(e);
+    return h("article.turn", { key: e.id },
+      h("header", h("time.mono", clock(e.time)), h("strong", h("bdi", clip(model, 80) || "Agent")), h("span.mono", e.sandbox),
+        e.witness === "WITNESS_GUEST" && h("span.tag", { title: "Reported by the guest, which may lie" }, "guest"),
+        h("span.end", joined([{ model: "model channel", otlp: "OTLP", api: "API" }[source], inputTokens > 0 && `${number(inputTokens)} tokens in, ${number(outputTokens)} out`], " · "))),
+      read ? read.steps.map(step) : h("p.none", "Loading…"),
+      [incomplete && `Incomplete: ${incomplete}`, read?.note].filter(Boolean).map((note) => h("p.caution", note)));
+  }
+
+  function draw({ sandbox = "", alone = "", event }) {
+    const before = feed?.events;
+    feed = feedFor({ sandbox, kinds: alone ? ["trajectory"] : ["trajectory", ...actions] });
+    if (!before?.length && feed.events.length > 0) readSteps();
+    const choose = (id) => amend({ event: id });
+    // The column is reversed, so that it starts at its end and stays there as it grows.
+    const onscroll = ({ target }) => (target.scrollTop < -8 ? feed.follow(false) : feed.behind || feed.follow(true));
+    return h(".split",
+      h(".column",
+        h(".toolbar", choice("Sandbox", sandbox, sandboxOptions(sandbox), (value) => amend({ sandbox: value })),
+          choice("What", alone, [["", "With commands and requests"], ["1", "The trajectory alone"]], (value) => amend({ alone: value })),
+          h("span.muted.end", "Reasoning is the agent's own word. Requests are seen from outside."), followButton(feed)),
+        h(".scroll.follows.from-end", { onscroll, tabindex: 0 },
+          !feed.loaded ? loading() : feed.events.length === 0
+            ? empty("trajectory", "No trajectory yet", "Prompts, reasoning and tool calls appear here, from the model channel, OTLP spans or the API.")
+            : h(".conversation.events", olderButton(feed), feed.events.toReversed().map((e) => (e.trajectory ? turn(e) : eventRow(e, event, choose)))))),
+      inspect(event, () => choose("")));
+  }
+  return { draw, keys: { Escape: () => amend({ event: "" }) } };
+}
