@@ -60,6 +60,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,
 		"CreateCallbackName": drive, "SetCallbackResponse": drive, "DeleteCallbackName": drive, "ListCallbackNames": read, "ReadCallbacks": read, "StreamCallbacks": read,
 		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
+		"CreateConsoleLink": "admin operator auditor", "GetConsoleUser": "admin operator auditor",
 	}
 	tokens := map[string]string{"agent": w.token(t, "default", "agent", "-e", w.engagement(t))}
 	for _, role := range []string{"platform", "admin", "operator", "auditor"} {
