@@ -13,6 +13,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/install"
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -39,6 +40,8 @@ type rig struct {
 	rounds      int
 	// profiles is where those of the proxy's measures go, if anywhere.
 	profiles string
+	// timelineFigures are kept from the one long run that two measures share.
+	timelineFigures *[2]figure
 }
 
 const (
@@ -74,6 +77,10 @@ var measures = map[string]struct {
 	"download-tls":       {"Mbit/s", throughput(download, "https")},
 	"body-memory":        {"MiB", onCourse(bodyMemory)},
 
+	"ingest":          {"1/s", (*rig).ingest},
+	"timeline":        {"ms", (*rig).timeline},
+	"timeline-memory": {"MiB", (*rig).timelineMemory},
+
 	"messages":         {"1/s", against((*rig).onBoard, (*rig).postRate)},
 	"messages-memory":  {"MiB", against((*rig).onBoard, (*rig).postMemory)},
 	"callbacks":        {"1/s", against((*rig).onCallbacks, (*rig).postRate)},
@@ -83,17 +90,19 @@ var measures = map[string]struct {
 func main() {
 	log.SetFlags(0)
 	prefix := flag.String("prefix", ".", "the installation to measure")
-	only := flag.String("only", "", "one measure")
+	only := flag.String("only", "", "one measure, or several with commas between")
 	driver := flag.String("driver", "auto", "the driver")
 	rounds := flag.Int("rounds", 31, "samples of each; the slow ones take a quarter as many")
 	profiles := flag.String("profiles", "", "a directory for profiles of the proxy and the monitor, in the proxy's measures")
 	flag.Parse()
 	names := slices.Sorted(maps.Keys(measures))
 	if *only != "" {
-		if measures[*only].take == nil {
-			log.Fatalf("unknown measure %q; there are %v", *only, names)
+		for name := range strings.SplitSeq(*only, ",") {
+			if measures[name].take == nil {
+				log.Fatalf("unknown measure %q; there are %v", name, names)
+			}
 		}
-		names = []string{*only}
+		names = strings.Split(*only, ",")
 	}
 	if err := run(install.Prefix(*prefix), *driver, *rounds, names, *profiles); err != nil {
 		log.Fatal(err)

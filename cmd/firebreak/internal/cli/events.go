@@ -2,45 +2,14 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/spf13/cobra"
-
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
-
-func (a *app) events() *cobra.Command {
-	req := &firebreakv1.StreamEventsRequest{}
-	cmd := a.call("events -e NAME", "Show an engagement's evidence", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		for e, err := range client.Events(ctx, req) {
-			if req.GetFollow() && ctx.Err() != nil {
-				return nil // Ctrl-C is how following ends.
-			}
-			if err == nil {
-				err = a.result(e, eventLine(e))
-			}
-			if err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	flags := cmd.Flags()
-	flags.StringVarP(&req.Engagement, "engagement", "e", "", "whose evidence")
-	flags.BoolVarP(&req.Follow, "follow", "f", false, "wait for new events")
-	flags.StringVar(&req.Sandbox, "sandbox", "", "only this sandbox's")
-	flags.StringSliceVar(&req.Kinds, "kind", nil, "only these kinds, such as http, hold, flow, dns or command")
-	flags.Uint64Var(&req.AfterId, "after", 0, "start after the event with this id")
-	flags.BoolVar(&req.Late, "late", false, "instead, what arrived after the engagement was closed")
-	required(cmd, "engagement")
-	return cmd
-}
 
 func eventLine(e *firebreakv1.Event) string {
 	var parts []string
@@ -80,6 +49,8 @@ func eventLine(e *firebreakv1.Event) string {
 		parts = callbackParts(e, detail.Callback)
 	case *firebreakv1.Event_Hold:
 		parts = holdParts(e, detail.Hold)
+	case *firebreakv1.Event_Alert:
+		parts = []string{detail.Alert.GetDetector(), detail.Alert.GetAction(), labelled("on events", strings.Trim(fmt.Sprint(detail.Alert.GetEvidence()), "[]"))}
 	default:
 		if e.GetKind() == "capture" {
 			parts = bodyParts(e)
