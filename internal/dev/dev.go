@@ -158,7 +158,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 		Dir: filepath.Join(s.dir.path, string(role)), Listen: anyPort, UID: s.dir.firstUID + slices.Index(roles, role),
 		Monitor: s.addresses[pki.Monitor],
 	}
-	if role != pki.Etcd && role != pki.Monitor {
+	if role != pki.Etcd {
 		config.Etcd = []string{s.addresses[pki.Etcd]}
 	}
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {

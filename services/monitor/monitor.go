@@ -4,6 +4,7 @@ package monitor
 
 import (
 	"context"
+	"errors"
 	"sync"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -14,6 +15,7 @@ import (
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/console"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/timeline"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/watch"
 )
 
 type server struct {
@@ -22,11 +24,15 @@ type server struct {
 
 	store     *evidence.Store
 	index     *timeline.Index
+	logs      *watch.Logs
 	publicKey string
 }
 
 // Main runs the monitor.
 func Main(ctx context.Context, env service.Env) error {
+	if len(env.Config.Etcd) == 0 {
+		return errors.New("etcd is required in its configuration: without it the monitor could halt nothing")
+	}
 	signer, publicKey, err := loadKey("signing.key")
 	if err != nil {
 		return err
@@ -49,7 +55,11 @@ func Main(ctx context.Context, env service.Env) error {
 	defer duties.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
+	brake := newBrake()
+	s.logs = watch.New(s.store, s.index, brake.pull)
 	duties.Go(func() { s.index.Run(ctx) })
+	duties.Go(func() { s.logs.Run(ctx) })
+	duties.Go(func() { brake.keep(ctx, env, s.record) })
 
 	api := rpc.NewMeshServer(env.Credentials)
 	meshv1.RegisterIngestServiceServer(api, s)
@@ -69,8 +79,12 @@ func (s *server) Ingest(ctx context.Context, req *meshv1.IngestRequest) (*meshv1
 		return nil, err
 	}
 	defer fault.Point("evidence.stored")
-	return &meshv1.IngestResponse{}, s.store.Append(ctx, evidence.Batch{
+	return &meshv1.IngestResponse{}, s.logs.Append(ctx, evidence.Batch{
 		Log:      evidence.LogName{Tenant: req.GetTenant(), Engagement: req.GetEngagement()},
 		Producer: producer.String(), Stream: req.GetStream(), FirstSequence: req.GetFirstSequence(), Events: req.GetEvents(),
 	})
+}
+
+func (s *server) record(ctx context.Context, tenant, engagement string, e *firebreakv1.Event) error {
+	return s.logs.Record(ctx, evidence.LogName{Tenant: tenant, Engagement: engagement}, e)
 }

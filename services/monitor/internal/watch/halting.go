@@ -24,7 +24,7 @@ const (
 	retryDelay      = time.Second
 )
 
-// A Pull puts a halt in force, and is safe to repeat. NotFound and FailedPrecondition mean that there is nothing left to halt.
+// A Pull puts a halt in force, and is safe to repeat.
 type Pull func(ctx context.Context, halt *firebreakv1.Halt, snapshot bool) error
 
 type duty struct {
@@ -95,7 +95,7 @@ func (l *Logs) pause(ctx context.Context, log evidence.LogName, id uint64) error
 		halt.Target.Target = &firebreakv1.HaltTarget_Sandbox{Sandbox: alert.GetSandbox()}
 	}
 	fault.Point("alert.stored")
-	if err := l.pull(ctx, halt, terms.GetMonitor().GetSnapshot()); err != nil && status.Code(err) != codes.NotFound && status.Code(err) != codes.FailedPrecondition {
+	if err := l.pull(ctx, halt, terms.GetMonitor().GetSnapshot()); err != nil {
 		return err
 	}
 	return l.store.Discharge(ctx, log, id)

@@ -143,7 +143,7 @@ func TestAnAlertIsStoredWithItsCauseAndItsPauseOutlivesTheMonitor(t *testing.T) 
 
 	m = start(t, dir)
 	m.answers <- nil
-	m.answers <- status.Error(codes.NotFound, "it has ended")
+	m.answers <- nil
 	eventually(t, "both are discharged", func() bool { return !m.owes() })
 	if len(m.pulls) != 2 {
 		t.Errorf("%d pauses after the restart", len(m.pulls))
