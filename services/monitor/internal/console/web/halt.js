@@ -61,19 +61,22 @@ export function resume(scope, paused) {
   ask({
     title: `Resume ${targetName(paused.target)}`, confirm: "Resume",
     body: () => [
-      paused.reason && h("p", "It was paused because: ", h("bdi", clip(paused.reason, 500))),
+      paused.reason && h("p", `It was ${paused.kill ? "killed" : "paused"} because: `, h("bdi", clip(paused.reason, 500))),
+      paused.kill && h("p", "This lets new engagements be opened. Those that were killed stay so."),
       field("Why is it safe to go on?", h("input", { name: "reason", required: true, pattern: ".*\\S.*", maxlength: 1024, autofocus: true }), "The evidence keeps this, with your token's id."),
     ],
     submit: (form) => send(scope, "Resume", { target: paused.target, reason: form.reason }),
   });
 }
 
-export const mayResume = (paused) => mayAct() && !paused.kill && (!paused.target.everything || isPlatform());
+export const mayResume = ({ kill, target }) => mayAct() && (target.everything ? isPlatform() : !kill || target.tenant);
 
 function haltBanner(scope, one) {
   const what = one.target.engagement && scope.engagement ? "This engagement" : capital(targetName(one.target));
-  return h(".banner", { key: one.id, class: one.kill ? "bad" : "warn", role: "status" }, icon(one.kill ? "kill" : "pause"),
-    h("p", h("strong", `${what} was ${one.kill ? "killed" : "paused"}`), ` by ${one.actor || "the monitor"}, ${ago(one.time)}`, one.reason && [": ", h("bdi", clip(one.reason, 240))]),
+  const silent = store.unconfirmed.get(one.id) ?? [];
+  return h(".banner.halt", { key: one.id, class: one.kill || silent.length ? "bad" : "warn", role: "status" }, icon(one.kill ? "kill" : "pause"),
+    h("p", h("strong", `${what} was ${one.kill ? "killed" : "paused"}`), ` by ${one.actor || "the monitor"}, ${ago(one.time)}`, one.reason && [": ", h("bdi", clip(one.reason, 240))],
+      silent.length > 0 && h("strong.silent", `${silent.join(", ")} did not confirm it. VMs there may still be running.`)),
     one.alert > 0 && h("a.button", { href: link({ tenant: scope.tenant, engagement: one.engagement, view: "alerts", params: { id: one.alert } }) }, "See the alert"),
     mayResume(one) && h("button.resume", { type: "button", onclick: () => resume(scope, one) }, icon("resume"), "Resume…"));
 }

@@ -2,7 +2,7 @@
 
 import { h, memo, redraw } from "./dom.js";
 import { capital, counted, joined, size, stamp, word } from "./format.js";
-import { content, facts, iconButton, loading, pill, problem, sandboxLink, section } from "./parts.js";
+import { content, facts, iconButton, loading, pill, problem, sandboxLink, section, witnessOf } from "./parts.js";
 import { to } from "./route.js";
 import { commandLine } from "./summary.js";
 import { bytesOf, clip } from "./text.js";
@@ -61,7 +61,7 @@ function describe(e) {
       ["Serving", e.serving.join(", ")],
       ["Policy", e.policyVersion && `version ${e.policyVersion}`],
       ["Asked by", e.actor && h("span.mono", e.actor)],
-      ["Witness", e.witness === "WITNESS_GUEST" ? "The guest, which may lie" : `${e.producer}, outside the guest`],
+      ["Witness", witnessOf(e)],
       ["Hold", hold && h("a.mono", { href: to("holds", { id: hold }) }, hold)],
       ["Alert", e.kind === "alert" && h("a", { href: to("alerts", { id: e.id }) }, "Show its evidence")],
     ]),

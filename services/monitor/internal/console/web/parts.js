@@ -14,6 +14,10 @@ const tones = new Map(Object.entries({
 export const toneOf = (word) => tones.get(word) ?? "quiet";
 export const pill = (word, tone = toneOf(word)) => word && h("span.pill", { class: tone }, word);
 export const dot = (word) => h("span.dot", { class: toneOf(word), role: "img", "aria-label": word, title: word });
+const hearsay = { WITNESS_GUEST: ["guest", "Reported by the guest, which may lie"], WITNESS_HARNESS: ["harness", "Reported by the agent's harness, and not observed"] };
+export const witnessOf = (e) => hearsay[e.witness]?.[1] ?? `${e.producer}, outside the guest`;
+export const witnessTag = (e) => hearsay[e.witness] && h("span.tag", { title: witnessOf(e) }, hearsay[e.witness][0]);
+
 export const kbd = (key) => h("kbd", { "aria-hidden": true }, key);
 
 export const empty = (name, title, hint) => h(".empty", icon(name), h("h3", title), hint && h("p", hint));

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { fineClock, stamp } from "./format.js";
-import { pill, problem } from "./parts.js";
+import { pill, problem, witnessTag } from "./parts.js";
 import { summary } from "./summary.js";
 
 function markOf(e) {
@@ -24,7 +24,7 @@ function cellsOf(e) {
       h("span.source.mono", e.replica || e.sandbox),
       h("span.kind", e.kind),
       h("span", markOf(e)),
-      h("span.what", e.witness === "WITNESS_GUEST" && h("span.tag", { title: "Reported by the guest, which may lie" }, "guest"),
+      h("span.what", witnessTag(e),
         subject && h("bdi.mono", subject), h("bdi.outcome", outcome)),
     ]);
   }

@@ -16,6 +16,8 @@ export const store = {
   alerts: new Map(),
   // Those of the engagement on show.
   sandboxes: null,
+  // By the id of a halt: the hosts that its log says did not confirm it, and have not enforced it since.
+  unconfirmed: new Map(),
 };
 
 export const isPlatform = () => store.user.role === "ROLE_PLATFORM";
@@ -73,12 +75,22 @@ export function watchTenant(scope, onShow) {
   }
 }
 
+// The log tells every operator of a silent host, and not just the one who asked for the halt. The monitor's own have no other way.
+async function readUnconfirmed(scope) {
+  const latest = async (kind) => (await scope.read("QueryEvents", { engagement: scope.engagement, kinds: [kind], omitData: true })).events;
+  const outcomes = store.halts.length > 0 ? (await latest("halt.outcome")).filter((e) => e.halt.unacknowledged.length > 0) : [];
+  const enforced = new Set(outcomes.length > 0 ? (await latest("halt.enforce")).map((e) => `${e.halt.halt.id} ${e.producer}`) : []);
+  store.unconfirmed = new Map(outcomes.reverse().map(({ halt: { halt, unacknowledged } }) =>
+    [halt.id, unacknowledged.filter((host) => !["proxy", "nodeagent"].every((role) => enforced.has(`${halt.id} ${role}/${host}`)))]));
+}
+
 export function watchEngagement(scope) {
   const { engagement } = scope;
-  store.sandboxes = null;
+  Object.assign(store, { sandboxes: null, unconfirmed: new Map() });
   if (!engagement) return;
   scope.poll(1000, () => readHolds(scope, engagement));
   scope.poll(2000, () => readAlerts(scope, engagement));
+  scope.poll(2000, () => readUnconfirmed(scope));
   scope.poll(3000, async () => {
     store.sandboxes = await scope.list("ListSandboxes", "sandboxes", { engagement });
   });

@@ -10,6 +10,6 @@ export function callbacks(scope) {
   const draw = ({ q = "", event }) => browser.draw({ kinds: ["callback"], search: q }, event,
     searchField("Search callbacks", q, (text) => amend({ q: text })),
     q ? empty("search", "No callback matches", "Search finds whole words, and does not look in bodies.")
-      : empty("callback", "No callbacks yet", ["What a target sends to a name from ", h("code", "firebreak callbacks"), " appears here, with the reply."]));
+      : empty("callback", "No callbacks yet", ["What a target sends to a name from ", h("code", "firebreak callbacks mint"), " appears here, with the reply."]));
   return { draw, keys: browser.keys };
 }

@@ -4,7 +4,7 @@ import { h, redraw } from "../dom.js";
 import { feeds } from "../feed.js";
 import { clock, joined, number } from "../format.js";
 import { inspector } from "../inspector.js";
-import { choice, empty, loading, prose } from "../parts.js";
+import { choice, empty, loading, prose, witnessTag } from "../parts.js";
 import { amend } from "../route.js";
 import { eventRow, followButton, olderButton } from "../rows.js";
 import { sandboxOptions } from "../store.js";
@@ -52,18 +52,19 @@ export function trajectories(scope) {
       h("span.role", names.get(one.kind) ?? clip(one.kind ?? "", 16)),
       h(".said", one.tool && h("strong.mono", clip(one.tool, 100)), h("pre", prose(one.whole ? text : clip(text, shortText))),
         text.length > shortText && !one.whole && h("button.link", { type: "button", onclick: unfold }, `Show all ${number(text.length)} characters`),
+        one.replayed && h("p.caution", "The request gives this as the model's, but the model was not seen to say it here."),
         one.truncated && h("small.muted", "It was longer than is kept.")));
   }
 
   function turn(e) {
-    const { model, source, inputTokens, outputTokens, incomplete } = e.trajectory;
+    const { model, source, inputTokens, outputTokens, estimated, incomplete, rewritten } = e.trajectory;
     const read = turns.get(e);
     return h("article.turn", { key: e.id },
       h("header", h("time.mono", clock(e.time)), h("strong", h("bdi", clip(model, 80) || "Agent")), h("span.mono", e.sandbox),
-        e.witness === "WITNESS_GUEST" && h("span.tag", { title: "Reported by the guest, which may lie" }, "guest"),
-        h("span.end", joined([{ model: "model channel", otlp: "OTLP", api: "API" }[source], inputTokens > 0 && `${number(inputTokens)} tokens in, ${number(outputTokens)} out`], " · "))),
+        witnessTag(e),
+        h("span.end", joined([{ model: "model channel", otlp: "OTLP", api: "API" }[source], inputTokens > 0 && `${estimated ? "about " : ""}${number(inputTokens)} tokens in, ${number(outputTokens)} out`], " · "))),
       read ? read.steps.map(step) : h("p.none", "Loading…"),
-      [incomplete && `Incomplete: ${incomplete}`, read?.note].filter(Boolean).map((note) => h("p.caution", note)));
+      [incomplete && `Incomplete: ${incomplete}`, rewritten && "The request has changed steps that were recorded before.", read?.note].filter(Boolean).map((note) => h("p.caution", note)));
   }
 
   function draw({ sandbox = "", alone = "", event }) {
