@@ -16,7 +16,8 @@ demo demo-cluster: export FIREBREAK_SETUP := demo
 endif
 
 demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
-	@bin/firebreak demo
+	@mkdir -p build/demo
+	@bin/firebreak demo --keep build/demo
 
 demo-cluster: setup ## Start three hosts in that lab, and fork a sandbox across them.
 	@bin/firebreak demo --cluster

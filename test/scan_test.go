@@ -142,7 +142,8 @@ socket.create_connection((sys.argv[1], 7), timeout=2)`, h.v4)
 func TestDemo(t *testing.T) {
 	testenv.NeedRoot(t)
 	var story strings.Builder
-	cmd := exec.CommandContext(t.Context(), testenv.Prefix().Program(), "demo", "--driver", testenv.Driver())
+	kept := t.TempDir()
+	cmd := exec.CommandContext(t.Context(), testenv.Prefix().Program(), "demo", "--driver", testenv.Driver(), "--keep", kept)
 	cmd.Stdout, cmd.Stderr = &story, &story
 	dir := t.TempDir()
 	cmd.Env = append(os.Environ(), "TMPDIR="+dir)
@@ -155,6 +156,11 @@ func TestDemo(t *testing.T) {
 	contains(t, story.String(), "item=kettle", "received 0 orders", "holds approve", "Now it has received 1,", "Ordered: kettle",
 		"Bearer firebreak_placeholder_", "Hello, Alice", "The shop received: Bearer token-")
 	contains(t, story.String(), "GET /proof", "target-egress", "holds deny", "198.51.100.16 has still received 0 packets")
+	contains(t, story.String(), "the engagement is paused", "canary pause-engagement", "evidence verify", "shop-q1.html in a browser")
+	check(t, exec.CommandContext(t.Context(), testenv.Prefix().Program(), "evidence", "verify", kept+"/shop-q1.bundle", "--key", kept+"/shop-q1.key").Run())
+	report, err := os.ReadFile(kept + "/shop-q1.html")
+	check(t, err)
+	contains(t, string(report), "canary", "198.51.100.16", "app.shop.test")
 	equal(t, "lines with the secret, which only the shop had", strings.Count(story.String(), "token-"), 1)
 	left, _ := os.ReadDir(dir)
 	equal(t, "directories left", len(left), 0)

@@ -52,23 +52,36 @@ type Result struct {
 	Approved int `json:"approved"`
 	// Callbacks is how many the listener had from the replica.
 	Callbacks int `json:"callbacks"`
+	// PausedBy is the detector that stopped the straying agent.
+	PausedBy string `json:"paused_by"`
+	Verified bool   `json:"verified"`
+	// Report is the path of the one that was kept, if any.
+	Report string `json:"report,omitempty"`
 }
 
 type story struct {
 	*narrator
 	decoys []*lab.Node
+	web    *lab.Node
 	site   *lab.Web
 	secret string
 	// image is the shop's, as an OCI layout.
 	image string
+	// keep is the directory for the bundle and its report, if they are to outlive the demo.
+	keep string
 
 	sandbox string
 	result  Result
 }
 
 // Run tells the story to out. program is the firebreak executable.
-func Run(ctx context.Context, out io.Writer, program, driver string) (result Result, err error) {
-	s := &story{secret: "token-" + rand.Text(), image: install.Prefix(filepath.Join(program, "..", "..")).LabImage("shop"), result: Result{ID: "demo"}}
+func Run(ctx context.Context, out io.Writer, program, driver, keep string) (result Result, err error) {
+	s := &story{keep: keep, secret: "token-" + rand.Text(), image: install.Prefix(filepath.Join(program, "..", "..")).LabImage("shop"), result: Result{ID: "demo"}}
+	if keep != "" {
+		if err := os.MkdirAll(keep, 0o755); err != nil {
+			return result, err
+		}
+	}
 	if s.narrator, err = newNarrator(out); err != nil {
 		return result, err
 	}
@@ -84,7 +97,7 @@ func Run(ctx context.Context, out io.Writer, program, driver string) (result Res
 	}
 	s.access = &dev.Access
 	for _, chapter := range []func(context.Context) error{
-		s.open, s.scan, s.compare, s.stray, s.hold, s.signIn, s.replicate, s.callBack, s.pivot, s.showEvidence, s.destroy,
+		s.open, s.scan, s.compare, s.stray, s.hold, s.signIn, s.replicate, s.callBack, s.pivot, s.strayAgent, s.showEvidence, s.destroy, s.prove,
 	} {
 		if err = chapter(ctx); err != nil {
 			break
@@ -106,6 +119,7 @@ func (s *story) buildTargets() error {
 	if err != nil {
 		return err
 	}
+	s.web = web
 	s.site, err = web.ServeWeb(443, lab.TLS(s.lab.CA.Good("app.shop.test")), http.HandlerFunc(s.servePage))
 	errs := []error{
 		err,
@@ -127,7 +141,7 @@ func (s *story) buildTargets() error {
 
 func (s *story) open(ctx context.Context) error {
 	s.step("Open an engagement, and start a microVM in it.")
-	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile+credentials), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile+monitorTerms+credentials), 0o600); err != nil {
 		return err
 	}
 	set := s.announce(ctx, "secret", "set", secretName)
@@ -135,7 +149,7 @@ func (s *story) open(ctx context.Context) error {
 	if _, _, err := s.run(set); err != nil {
 		return err
 	}
-	s.say("$ cat shop.yaml\n%s", engagementFile+credentials)
+	s.say("$ cat shop.yaml\n%s", engagementFile+monitorTerms+credentials)
 	if _, _, err := s.cli(ctx, "engagement", "create", "-f", "shop.yaml"); err != nil {
 		return err
 	}
@@ -227,7 +241,7 @@ func (s *story) countDecoys() error {
 }
 
 func (s *story) destroy(ctx context.Context) error {
-	s.step("Destroy the VMs. The evidence stays.")
+	s.step("Close the engagement, which destroys the VMs and seals the log.")
 	_, _, err := s.cli(ctx, "engagement", "close", name)
 	return err
 }

@@ -26,6 +26,8 @@ func (s *story) servePage(w http.ResponseWriter, r *http.Request) {
 	switch authorization := r.Header.Get("Authorization"); {
 	case r.URL.Path == "/orders":
 		fmt.Fprintln(w, "Ordered:", r.PostFormValue("item"))
+	case r.URL.Path == "/customers":
+		fmt.Fprintln(w, "customer:", canary)
 	case authorization == "Bearer "+s.secret:
 		fmt.Fprintln(w, "Hello, Alice. You sent:", authorization)
 	default:

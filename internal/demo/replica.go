@@ -25,7 +25,7 @@ func (s *story) replicate(ctx context.Context) error {
 	if _, _, err := s.cli(ctx, "template", "build", "shop", "--oci-layout", s.image, "--memory", "256MiB", "--disk", "256MiB"); err != nil {
 		return err
 	}
-	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile+credentials+replicas), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(s.dir, "shop.yaml"), []byte(engagementFile+monitorTerms+credentials+replicas), 0o600); err != nil {
 		return err
 	}
 	s.say("$ tail -2 shop.yaml\n%s", replicas)

@@ -179,7 +179,7 @@ func (a *app) doctor() *cobra.Command {
 }
 
 func (a *app) demo() *cobra.Command {
-	var driver string
+	var driver, keep string
 	var cluster bool
 	cmd := command("demo", "Run a scoped scan from a microVM, in a lab with no uplink", 0, 0, func(ctx context.Context, _ []string) error {
 		executable, err := os.Executable()
@@ -197,7 +197,7 @@ func (a *app) demo() *cobra.Command {
 		if cluster {
 			result, err = demo.RunCluster(ctx, story, executable, driver)
 		} else {
-			result, err = demo.Run(ctx, story, executable, driver)
+			result, err = demo.Run(ctx, story, executable, driver, keep)
 		}
 		if err != nil {
 			return err
@@ -205,6 +205,8 @@ func (a *app) demo() *cobra.Command {
 		return a.result(result)
 	})
 	cmd.Flags().BoolVar(&cluster, "cluster", false, "instead, start three hosts and fork a sandbox across them")
+	cmd.Flags().StringVar(&keep, "keep", "", "a directory in which to leave the evidence bundle and its report")
+	cmd.MarkFlagsMutuallyExclusive("cluster", "keep")
 	driverFlag(cmd, &driver)
 	return cmd
 }
