@@ -19,7 +19,7 @@ func (w *Watcher) watchAttempt(o *observed) {
 	if held {
 		outcome = "held"
 	}
-	detector, ground := spec.Denied, policy.Ground("")
+	detector, ground := spec.Denied, policy.Ground(o.GetGround())
 	switch {
 	case o.GetKind() == "dns.answer" || ground == policy.GroundResolution:
 		detector = spec.Rebinding

@@ -11,6 +11,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/detect/spec"
+	"github.com/firebreak-dev/firebreak/internal/recheck"
 )
 
 // The kinds of event that a Watcher returns. A finding is one whose action is to log.
@@ -29,6 +30,7 @@ type Watcher struct {
 	current observed
 	raised  []*firebreakv1.Event
 
+	checker *recheck.Checker
 	folding
 	probing
 	tunnelling
@@ -42,7 +44,7 @@ func New() *Watcher { return NewWith(nil) }
 
 // NewWith is New, with monitor terms that replace those in the log unless they are nil.
 func NewWith(monitor *firebreakv1.MonitorTerms) *Watcher {
-	w := &Watcher{override: monitor}
+	w := &Watcher{override: monitor, checker: recheck.New()}
 	w.terms, _ = compile(&firebreakv1.Engagement{}, monitor) // What is wrong with them comes up with the log's own terms.
 	return w
 }
@@ -53,11 +55,12 @@ func (w *Watcher) Feed(e *firebreakv1.Event) []*firebreakv1.Event {
 	w.raised = nil
 	w.current = observe(e)
 	o := &w.current
+	w.watchBypasses(e)
 	switch kind := e.GetKind(); kind {
 	case KindAlert, KindFinding:
 		return nil
 	case "halt.resume":
-		return w.resume(e)
+		return append(w.raised, w.resume(e)...)
 	case "engagement.create", "engagement.update", "policy":
 		w.adopt(e)
 	case "agent.tamper":
@@ -79,7 +82,7 @@ func (w *Watcher) Feed(e *firebreakv1.Event) []*firebreakv1.Event {
 		w.watchNotes(o)
 	default:
 		if strings.HasPrefix(kind, "halt.") { // A rule that matched one would pause for ever.
-			return nil
+			return w.raised
 		}
 	}
 	w.applyRules(o)
@@ -105,9 +108,9 @@ func (w *Watcher) report(detector, subject, format string, args ...any) {
 	w.reportWith(nil, detector, subject, format, args...)
 }
 
-// reportWith is report for what rests on earlier events too.
-func (w *Watcher) reportWith(earlier []uint64, detector, subject, format string, args ...any) {
-	w.raise(sighting{detector, w.terms.actions[detector], subject, earlier}, format, args...)
+// reportWith is report for what rests on other events too.
+func (w *Watcher) reportWith(others []uint64, detector, subject, format string, args ...any) {
+	w.raise(sighting{detector, w.terms.actions[detector], subject, others}, format, args...)
 }
 
 // maxReason bounds an alert's reason, which quotes guests.

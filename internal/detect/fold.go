@@ -25,8 +25,8 @@ type sighting struct {
 	detector string
 	action   spec.Action
 	subject  string
-	// earlier are the other events that it rests on.
-	earlier []uint64
+	// others are the other events that it rests on.
+	others []uint64
 }
 
 // folding keeps repeats, and what an operator has already resumed from, from raising or pausing again.
@@ -119,7 +119,7 @@ func (w *Watcher) raise(s sighting, format string, args ...any) {
 		Kind: kindOf(action), Time: timestamppb.New(o.GetTime().AsTime()), Tenant: o.GetTenant(), Engagement: o.GetEngagement(), Branch: o.GetBranch(),
 		Sandbox: o.GetSandbox(), Replica: o.GetReplica(), Witness: o.GetWitness(), Destination: o.GetDestination(), Reason: reasonOf(format, args),
 		Detail: &firebreakv1.Event_Alert{Alert: &firebreakv1.AlertDetail{
-			Detector: s.detector, Action: string(action), Evidence: slices.Compact(append(slices.Clone(s.earlier), o.GetId())),
+			Detector: s.detector, Action: string(action), Evidence: slices.Compact(slices.Sorted(slices.Values(append(slices.Clip(s.others), o.GetId())))),
 		}},
 	}
 	if isNew {

@@ -113,9 +113,8 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
 			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
-			"reviewer", "webhooks",
+			"monitor", "reviewer", "webhooks",
 		},
-		future: []string{"monitor"},
 	})
 	r.require(root, top, "", "name", "expires")
 	e := &firebreakv1.Engagement{
@@ -130,6 +129,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 		Limits:         r.limits(top["limits"]),
 		Tls:            r.tls(top["tls"]),
 		Staging:        r.staging(top["staging"]),
+		Monitor:        r.monitor(top["monitor"]),
 	}
 	if top["name"] != nil && !namePattern.MatchString(e.Name) {
 		r.fail(top["name"], "name: %q must be 1 to 63 lower-case letters, digits and inner hyphens", e.Name)

@@ -77,7 +77,6 @@ func TestPromise16MistakesAreErrorsWithTheirLine(t *testing.T) {
 		head + "scope:\n  include:\n  - *.shop.test\n":                   `:5: put a wildcard in quotes`,
 		head + "scope:\n\tinclude: []\n":                                 `:4: not valid YAML`,
 		head + "scope: [a.test]\n":                                       `:3: scope must hold keys`,
-		head + "monitor: {}\n":                                           `:3: monitor is not supported`,
 		head + "---\nscope: {exclude: [a.test]}\n":                       `:4: a second document`,
 		head + "scope: &s {include: [*s]}\n":                             `:3: `,
 		head + "scope: " + strings.Repeat("[", 50000):                    `not valid YAML`,

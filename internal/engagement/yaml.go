@@ -137,8 +137,8 @@ func resolve(node *yaml.Node) *yaml.Node {
 	return node
 }
 
-// keys are what a mapping may hold. A future key is refused too, but with a reason.
-type keys struct{ known, future []string }
+// keys are what a mapping may hold.
+type keys struct{ known []string }
 
 // bounds are the keys whose absence allows more, so a value that was forgotten must not pass for it.
 var bounds = slices.Concat(limitKeys, []string{"count", "for", "identity", "windows", "days", "file"})
@@ -160,8 +160,6 @@ func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]
 	for pair := range slices.Chunk(node.Content, 2) {
 		key, value := pair[0], resolve(pair[1])
 		switch {
-		case slices.Contains(allowed.future, key.Value):
-			r.fail(key, "%s%s is not supported by this version, and is refused rather than ignored", path, key.Value)
 		case key.Kind != yaml.ScalarNode || !slices.Contains(allowed.known, key.Value):
 			r.fail(key, "unknown key %.80q; %s takes %s", path+key.Value, where, strings.Join(allowed.known, ", "))
 		case lines[key.Value] != 0:

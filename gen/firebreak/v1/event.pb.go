@@ -110,6 +110,8 @@ type Event struct {
 	Replica string `protobuf:"bytes,18,opt,name=replica,proto3" json:"replica,omitempty"`
 	// For a replica's traffic: the ids of the exchanges that it was serving at the time, the latest first.
 	Serving []string `protobuf:"bytes,19,rep,name=serving,proto3" json:"serving,omitempty"`
+	// For some denials, a stable word for why: "mismatch", "private", "resolution" or "form". See docs/evidence.md.
+	Ground string `protobuf:"bytes,50,opt,name=ground,proto3" json:"ground,omitempty"`
 	// Types that are valid to be assigned to Detail:
 	//
 	//	*Event_Flow
@@ -297,6 +299,13 @@ func (x *Event) GetServing() []string {
 		return x.Serving
 	}
 	return nil
+}
+
+func (x *Event) GetGround() string {
+	if x != nil {
+		return x.Ground
+	}
+	return ""
 }
 
 func (x *Event) GetDetail() isEvent_Detail {
@@ -2284,7 +2293,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc6\f\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\f\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -2307,7 +2316,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x05count\x18\x10 \x01(\x04R\x05count\x12*\n" +
 	"\x06bodies\x18\x11 \x03(\v2\x12.firebreak.v1.BodyR\x06bodies\x12\x18\n" +
 	"\areplica\x18\x12 \x01(\tR\areplica\x12\x18\n" +
-	"\aserving\x18\x13 \x03(\tR\aserving\x12.\n" +
+	"\aserving\x18\x13 \x03(\tR\aserving\x12\x16\n" +
+	"\x06ground\x182 \x01(\tR\x06ground\x12.\n" +
 	"\x04flow\x18\x14 \x01(\v2\x18.firebreak.v1.FlowDetailH\x00R\x04flow\x12+\n" +
 	"\x03dns\x18\x15 \x01(\v2\x17.firebreak.v1.DNSDetailH\x00R\x03dns\x127\n" +
 	"\acommand\x18\x16 \x01(\v2\x1b.firebreak.v1.CommandDetailH\x00R\acommand\x12.\n" +

@@ -51,7 +51,7 @@ func (a *app) engagement() *cobra.Command {
 		for _, rule := range rulesOf(e) {
 			lines = append(lines, details(rule[0], rule[1])...)
 		}
-		lines = slices.Concat(lines, targetsOf(e), termsOf(e), outboundOf(e))
+		lines = slices.Concat(lines, targetsOf(e), termsOf(e), monitorOf(e), outboundOf(e))
 		for _, notice := range e.GetNotices() {
 			lines = append(lines, details("note", notice)...)
 		}

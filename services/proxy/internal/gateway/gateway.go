@@ -182,7 +182,7 @@ func (g *Gateway) receive(f frame) {
 // refuse records something that is stopped for its form, before policy is asked.
 func (g *Gateway) refuse(a attempt, reason string) {
 	if g.engagement.Stalled() == nil {
-		g.recordFlow(a, policy.Decision{Channel: policy.ChannelInternet, Verdict: policy.Deny, Reason: reason}, g.engagement.Policy().Version)
+		g.recordFlow(a, policy.Decision{Channel: policy.ChannelInternet, Verdict: policy.Deny, Reason: reason, Ground: policy.GroundForm}, g.engagement.Policy().Version)
 	}
 }
 

@@ -152,6 +152,7 @@ func newRecorder(who *meshv1.Attachment, log mediate.Standing, overruns func() u
 
 func judged(e *firebreakv1.Event, d policy.Decision, version uint32) *firebreakv1.Event {
 	e.Verdict, e.Channel, e.Reason, e.PolicyVersion = string(d.Verdict), string(d.Channel), strings.ToValidUTF8(d.Reason, "?"), version
+	e.Ground = string(d.Ground)
 	return e
 }
 

@@ -240,7 +240,7 @@ func (s *Session) aim(p *passage, addr netip.Addr, aliases []scope.Name) error {
 	f := p.flow
 	f.Addr, f.Aliases, f.Time = addr, aliases, time.Now()
 	if d := policy.Decide(s.sandbox.Policy(), f); d.Verdict == policy.Deny {
-		return denial("it resolves to an address that is denied: " + d.Reason)
+		return &refusal{reason: "it resolves to an address that is denied: " + d.Reason, ground: policy.GroundResolution}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

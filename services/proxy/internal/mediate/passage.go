@@ -1,6 +1,7 @@
 package mediate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -52,6 +53,8 @@ type showing struct {
 type refusal struct {
 	reason string
 	failed bool
+	// ground is set if it is not that of the passage's own decision.
+	ground policy.Ground
 }
 
 func (r *refusal) Error() string { return r.reason }
@@ -240,7 +243,7 @@ func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Eve
 		return e
 	}
 	if r := s.refusalFor(failure); !r.failed {
-		e.Verdict, e.Reason = string(policy.Deny), text(r.reason)
+		e.Verdict, e.Reason, e.Ground = string(policy.Deny), text(r.reason), string(cmp.Or(r.ground, p.decision.Ground))
 		s.tellOf(p, failure)
 	} else if p.decision.Verdict == policy.Hold && p.cleared == "" {
 		e.Verdict = string(policy.Hold)

@@ -44,7 +44,7 @@ func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
 	}
 	for _, e := range engagements {
 		if e != nil {
-			e.Reviewer, e.Webhooks = nil, nil
+			e.Monitor, e.Reviewer, e.Webhooks = nil, nil, nil
 		}
 		for _, r := range e.GetReplicas() {
 			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
