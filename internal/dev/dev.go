@@ -134,7 +134,7 @@ func Run(ctx context.Context, options Options, ready func(address string)) error
 }
 
 func newSupervisor(ctx context.Context, options Options) (s *supervisor, err error) {
-	// The proxy reads it from its own directory.
+	// The proxy and the monitor read it from their own directories.
 	if options.ResolvConf, err = filepath.Abs(options.ResolvConf); err != nil {
 		return nil, err
 	}
@@ -185,6 +185,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 		}
 	case pki.Monitor:
 		config.Schedulers, config.Console.Listen = []string{s.addresses[pki.Scheduler]}, s.console
+		config.Outbound = service.OutboundConfig{ResolvConf: s.options.ResolvConf, AnyPrivateNetwork: true}
 	case pki.Etcd, pki.Listener:
 	}
 	if err := s.ca.Issue(config.Dir, pki.Identity{Role: role, Instance: instance}, hosts...); err != nil {

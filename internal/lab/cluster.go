@@ -159,7 +159,9 @@ func (c *Cluster) startControlPlane(ctx context.Context, controls []*Machine) er
 		configure func(*service.Config)
 	}{
 		{pki.Etcd, etcdPort, controls, func(config *service.Config) { config.EtcdMember.Peers = peers }},
-		{pki.Monitor, monitorPort, []*Machine{last}, func(*service.Config) {}},
+		{pki.Monitor, monitorPort, []*Machine{last}, func(config *service.Config) {
+			config.Outbound = service.OutboundConfig{ResolvConf: c.resolvConf, CAFile: c.caFile}
+		}},
 		{pki.Scheduler, schedulerPort, schedulers, func(config *service.Config) {
 			config.Scheduler = service.SchedulerConfig{BootstrapTokenFile: token.BootstrapFile, AllowEmulation: true}
 		}},

@@ -19,8 +19,8 @@ type Config struct {
 
 	Etcd    []string `yaml:"etcd,omitempty"`
 	Monitor string   `yaml:"monitor,omitempty"`
-	// Schedulers renew the service's certificate. With none, it is not renewed. A proxy needs them
-	// for its engagements' keys too.
+	// Schedulers renew the service's certificate. With none, it is not renewed. A proxy and the
+	// monitor need them for their engagements' keys too.
 	Schedulers []string `yaml:"schedulers,omitempty"`
 
 	// SpoolMiB is each engagement's quota for evidence that the monitor has not taken yet.
@@ -34,6 +34,14 @@ type Config struct {
 	Listener   ListenerConfig   `yaml:"listener,omitempty"`
 	EtcdMember EtcdMemberConfig `yaml:"etcd_member,omitempty"`
 	Console    ConsoleConfig    `yaml:"console,omitempty"`
+	Outbound   OutboundConfig   `yaml:"outbound,omitempty"`
+}
+
+// OutboundConfig is for the monitor's calls to webhooks and reviewers. Its keys are as for the proxy.
+type OutboundConfig struct {
+	ResolvConf        string `yaml:"resolv_conf,omitempty"`
+	CAFile            string `yaml:"ca_file,omitempty"`
+	AnyPrivateNetwork bool   `yaml:"any_private_network,omitempty"`
 }
 
 // EtcdMemberConfig is for an etcd of several members.
@@ -144,6 +152,7 @@ func LoadConfig(path string) (Config, error) {
 		Scheduler: SchedulerConfig{CertificateLifetime: 30 * 24 * time.Hour, CloseAfter: 24 * time.Hour},
 		NodeAgent: NodeAgentConfig{LostAfter: time.Minute},
 		Proxy:     ProxyConfig{ResolvConf: hostResolvConf, EtcdTimeout: 5 * time.Second},
+		Outbound:  OutboundConfig{ResolvConf: hostResolvConf},
 		Listener:  ListenerConfig{Callbacks: DefaultCallbackQuotas, EtcdTimeout: 5 * time.Second},
 	}
 	config.Listener.Board = BoardQuotas{MessagesPerSecond: 1000, Messages: 500_000, MiB: 512, Topics: 1000}

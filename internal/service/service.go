@@ -27,7 +27,7 @@ import (
 type Env struct {
 	Config      Config
 	Credentials *pki.Credentials
-	// Roots, for the proxy, are the CAs by which it verifies servers.
+	// Roots, for the proxy and the monitor, are the CAs by which it verifies servers.
 	Roots *x509.CertPool
 	// Ready announces that the service takes calls at an address.
 	Ready func(address string)
@@ -40,9 +40,13 @@ type Main func(ctx context.Context, env Env) error
 // gives up root.
 func Run(ctx context.Context, role pki.Role, config Config, ready func(string), main Main, keep ...int) error {
 	var roots *x509.CertPool
-	if role == pki.Proxy { // While it can still see its host's files.
+	callsOut, caFile, resolvConf := role == pki.Proxy, config.Proxy.CAFile, config.Proxy.ResolvConf
+	if role == pki.Monitor {
+		callsOut, caFile, resolvConf = true, config.Outbound.CAFile, config.Outbound.ResolvConf
+	}
+	if callsOut { // While it can still see its host's files.
 		var err error
-		if roots, err = loadRoots(config.Proxy.CAFile); err != nil {
+		if roots, err = loadRoots(caFile); err != nil {
 			return err
 		}
 	}
@@ -72,8 +76,8 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 	if config.UID != 0 && role == pki.NodeAgent {
 		return errors.New("the nodeagent must stay root; remove uid from its configuration")
 	}
-	if config.UID != 0 || role == pki.Proxy {
-		if err := copyResolverFiles(config.Proxy.ResolvConf); err != nil {
+	if config.UID != 0 || callsOut {
+		if err := copyResolverFiles(resolvConf); err != nil {
 			return err
 		}
 	}
