@@ -32,7 +32,7 @@ var shapes = []shape{
 
 // shapeOf returns what some text looks like, or "".
 func shapeOf(text []byte) string {
-	text = bytes.ToLower(unescaped(bytes.ReplaceAll(text[:min(len(text), attackBytes)], []byte("+"), []byte(" "))))
+	text = bytes.ToLower(bytes.ReplaceAll(unescaped(text[:min(len(text), attackBytes)]), []byte("+"), []byte(" ")))
 	for _, s := range shapes {
 		if slices.ContainsFunc(s.hints, func(hint string) bool { return bytes.Contains(text, []byte(hint)) }) && s.pattern.Match(text) {
 			return s.name

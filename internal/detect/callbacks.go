@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/firebreak-dev/firebreak/internal/detect/spec"
 	"github.com/firebreak-dev/firebreak/internal/policy"
@@ -19,7 +20,8 @@ const (
 )
 
 // collaborators are public services for callbacks, which count even where they are in no URL.
-var collaborators = func() (f finder[string]) {
+var collaborators = sync.OnceValue(func() *finder[string] {
+	f := &finder[string]{}
 	for _, domain := range []string{
 		"oast.fun", "oast.live", "oast.me", "oast.online", "oast.pro", "oast.site", "interact.sh", "oastify.com",
 		"burpcollaborator.net", "dnslog.cn", "canarytokens.com", "requestrepo.com",
@@ -27,7 +29,7 @@ var collaborators = func() (f finder[string]) {
 		f.add("."+domain, domain)
 	}
 	return f
-}()
+})
 
 // vocabularies are the domains of XML's and JSON's namespaces, and of examples. Nobody listens there.
 var vocabularies = []string{
@@ -56,7 +58,7 @@ func (w *Watcher) watchCallbacks(o *observed) {
 }
 
 func (w *Watcher) foreignHost(o *observed, text []byte) (host string) {
-	collaborators.find(text, func(domain string, end int) bool {
+	collaborators().find(text, func(domain string, end int) bool {
 		if (end == len(text) || !isAlnum(text[end])) && w.isForeign(o, domain) {
 			host = domain
 		}

@@ -153,7 +153,7 @@ func TestRaiseAppliesPauseOn(t *testing.T) {
 
 func TestRules(t *testing.T) {
 	l := newLog(t, `rules: [
-		{name: admin, when: "event.exchange.url.contains('/admin') && event.exchange.status == 200", action: pause-sandbox},
+		{name: admin, when: "event.exchange.url.contains('/admin') && event.exchange.status == 200 && event.id + 1 > 2", action: pause-sandbox},
 		{name: ssh, when: "port == 22 && host.startsWith('198.')"},
 		{name: words, when: "sent.contains('ping') && received.matches('p[o]ng')", action: log}]`)
 	l.send(exchange{url: "https://app.shop.test/admin", status: 401})

@@ -198,6 +198,12 @@ func TestTunnelsInToolingRequests(t *testing.T) {
 		"Go modules": {"", one(func(data []byte) exchange {
 			return exchange{url: fmt.Sprintf("%s/lab.test/toy/@v/v0.0.0-20300131120000-%x.info", mirror, data[:6]), status: 404}
 		})},
+		"apt by hash": {"", one(func(data []byte) exchange {
+			return exchange{url: fmt.Sprintf("%s/dists/main/by-hash/SHA256/%xabcd", mirror, data), status: 404}
+		})},
+		"a client that traces": {"", one(func(data []byte) exchange {
+			return exchange{url: mirror + "/", fields: fmt.Sprintf("traceparent: 00-%x-%x-01\r\n", data[:16], data[16:24])}
+		})},
 		"signed URLs": {"", one(func(data []byte) exchange { return exchange{url: fmt.Sprintf("%s/f?X-Amz-Signature=%x", mirror, data)} })},
 		"a registry": {"", each(func(i int) []exchange {
 			blob, token := fmt.Sprintf("%s/v2/toy/blobs/sha256:%x", mirror, noise(i, 32)), b64(noise(-i, 300))

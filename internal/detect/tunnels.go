@@ -115,8 +115,8 @@ func (w *Watcher) watchNames(o *observed) {
 }
 
 var (
-	// ownFields have what a client was given, or was set up with.
-	ownFields = []string{"Host", "Authorization", "If-None-Match", "If-Match", "If-Range"}
+	// ownFields have what a client was given or set up with, or makes up for each request.
+	ownFields = []string{"Host", "Authorization", "If-None-Match", "If-Match", "If-Range", "Traceparent", "Sentry-Trace", "X-Request-Id", "X-Amz-Content-Sha256"}
 	// digestLengths are those of hashes in hexadecimal, whole or less the directories that are made of their start.
 	digestLengths = []int{32, 38, 40, 56, 60, 62, 64, 96, 128}
 	signatures    = [][]byte{[]byte("Signature="), []byte("&sig=")}
@@ -148,8 +148,8 @@ func (w *Watcher) watchTooling(o *observed) {
 			}
 		}
 	}
-	// A registry is asked with HEAD whether it has a digest.
-	count(path, !missing || x.GetMethod() == http.MethodHead)
+	// Clients of registries and of apt ask for digests that may well be missing.
+	count(path, !missing || bytes.Contains(path, []byte("/sha256")) || bytes.Contains(path, []byte("/by-hash/")))
 	if missing || !slices.ContainsFunc(signatures, func(sign []byte) bool { return bytes.Contains(query, sign) }) {
 		count(query, false)
 	}

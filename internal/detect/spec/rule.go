@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"cel.dev/cel-go/cel"
+	"cel.dev/cel-go/common/types"
 	"cel.dev/cel-go/ext"
 	"cel.dev/cel-go/interpreter"
 
@@ -27,11 +28,32 @@ type Input struct {
 }
 
 var ruleEnvironment = sync.OnceValues(func() (*cel.Env, error) {
-	return cel.NewEnv(ext.Strings(), cel.Types(&firebreakv1.Event{}), cel.CrossTypeNumericComparisons(true),
+	registry, err := types.NewRegistry(&firebreakv1.Event{})
+	if err != nil {
+		return nil, err
+	}
+	return cel.NewEnv(cel.CustomTypeAdapter(registry), cel.CustomTypeProvider(signed{registry}), ext.Strings(),
 		cel.ASTValidators(cel.ValidateRegexLiterals(), cel.ValidateDurationLiterals(), cel.ValidateTimestampLiterals()),
 		cel.Variable("event", cel.ObjectType("firebreak.v1.Event")), cel.Variable("host", cel.StringType), cel.Variable("port", cel.IntType),
 		cel.Variable("sent", cel.StringType), cel.Variable("received", cel.StringType))
 })
+
+// signed makes an event's unsigned fields plain numbers. CEL would refuse "status == 200" otherwise.
+type signed struct{ *types.Registry }
+
+func (s signed) FindStructFieldType(message, name string) (*types.FieldType, bool) {
+	field, found := s.Registry.FindStructFieldType(message, name)
+	if !found || field.Type.Kind() != types.UintKind {
+		return field, found
+	}
+	return &types.FieldType{Type: types.IntType, IsSet: field.IsSet, GetFrom: func(from any) (any, error) {
+		value, err := field.GetFrom(from)
+		if err != nil {
+			return nil, err
+		}
+		return s.NativeToValue(value).ConvertToType(types.IntType), nil
+	}}, true
+}
 
 // NewRule compiles one.
 func NewRule(when string) (Rule, error) {
