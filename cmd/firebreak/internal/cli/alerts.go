@@ -13,7 +13,7 @@ import (
 )
 
 func (a *app) alerts() *cobra.Command {
-	return group("alerts", "See what the detectors have found", a.listAlerts(), a.showAlert())
+	return group("alerts", "See what the detectors have found", a.listAlerts(), a.showAlert(), a.replay())
 }
 
 func (a *app) listAlerts() *cobra.Command {
