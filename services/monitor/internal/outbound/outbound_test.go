@@ -1,0 +1,144 @@
+package outbound
+
+import (
+	"bufio"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
+)
+
+// No test here opens a socket. Pipes stand in for endpoints that misbehave.
+
+func TestTheGuardJudgesWhatASocketIsAboutToReach(t *testing.T) {
+	endpoint, err := engagement.ParseEndpoint("https://hooks.test", []string{"10.1.0.0/16"})
+	testenv.Check(t, err)
+	site := policy.Site{Own: []netip.Prefix{netip.MustParsePrefix("192.0.2.11/32")}, Networks: policy.AllPrivateNetworks()}
+	for address, allowed := range map[string]bool{
+		"203.0.113.5:443": true, "[2001:db8::5]:443": true, "10.1.2.3:443": true,
+		"10.2.0.1:443": false, "169.254.169.254:80": false, "192.0.2.11:2379": false, "[fe80::1%eth0]:443": false, "hooks.test:443": false,
+	} {
+		if err := guard(site, endpoint.Listed)("tcp", address, nil); (err == nil) != allowed {
+			t.Errorf("%s: %v", address, err)
+		}
+	}
+}
+
+const secretPart = "t0ps3cret"
+
+// exchange posts to a pipe, whose far end reads the request, writes text, and then hangs up or stays silent.
+func exchange(t *testing.T, text string, hangUp bool) (reply Reply, dials int32, err error) {
+	endpoint, err := engagement.ParseEndpoint("http://"+secretPart+".test/"+secretPart, nil)
+	testenv.Check(t, err)
+	var count atomic.Int32
+	req := Request{Endpoint: endpoint, Body: []byte("{}"), Timeout: time.Minute, MaxReply: 100}
+	reply, err = post(t.Context(), req, x509.NewCertPool(), func(context.Context) (net.Conn, error) {
+		count.Add(1)
+		near, far := net.Pipe()
+		go func() {
+			defer far.Close()
+			r, err := http.ReadRequest(bufio.NewReader(far))
+			if err != nil || r.RequestURI != "/"+secretPart { // Through a proxy it would be the whole URL.
+				t.Errorf("got %v, %v", r, err)
+				return
+			}
+			_, _ = io.Copy(io.Discard, r.Body)
+			if _, _ = io.WriteString(far, text); !hangUp {
+				_, _ = io.Copy(io.Discard, far)
+			}
+		}()
+		return near, nil
+	})
+	return reply, count.Load(), err
+}
+
+func TestAPostIsBoundedAndItsErrorsRepeatNothing(t *testing.T) {
+	t.Setenv("HTTP_PROXY", "http://proxy.test:3128")
+	const head = "HTTP/1.1 200 OK\r\n"
+	for _, c := range []struct {
+		text   string
+		hangUp bool
+		want   string
+	}{
+		{head + "Content-Length: 2\r\n\r\nok", false, "it answered 200 ok 0s"},
+		{"HTTP/1.1 307 Go\r\nLocation: http://other.test/\r\nContent-Length: 0\r\n\r\n", false, "no redirect is followed"},
+		{"HTTP/1.1 429 Slow\r\nRetry-After: 30\r\n\r\n", true, "429  30s"},
+		{"HTTP/1.1 503 Slow\r\nRetry-After: Fri, 01 Jan 2100 00:00:00 GMT\r\n\r\n", true, "503  10m0s"},
+		{"", false, "did not answer within 1m0s"},
+		{head + "Content-Length: 50\r\n\r\nhalf", false, "did not answer within 1m0s"},
+		{"HTTP/1.1 101 Up\r\nConnection: upgrade\r\nUpgrade: x\r\n\r\n", false, "did not answer within 1m0s"},
+		{head + "Content-Length: 50\r\n\r\nhalf", true, "closed the connection"},
+		{head + "\r\n" + strings.Repeat("x", 101), false, "longer than 100 bytes"},
+		{head + "X: " + strings.Repeat("x", 2*maxHeaderBytes) + "\r\n\r\n", true, "is not TLS"},
+		{"no such page " + secretPart + "\r\n\r\n", true, "is not TLS"},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			reply, dials, err := exchange(t, c.text, c.hangUp)
+			got := fmt.Sprint(reply, " ", string(reply.Body), " ", reply.RetryAfter)
+			if failure, ok := errors.AsType[*Failure](err); ok && failure.Sent {
+				got = failure.Reason
+			}
+			if !strings.Contains(got, c.want) || strings.Contains(got, secretPart) || dials != 1 {
+				t.Errorf("%.60q: got %q and %v after %d dials; want %q", c.text, got, err, dials, c.want)
+			}
+		})
+	}
+}
+
+// fakeScheduler can be down.
+type fakeScheduler struct {
+	reply atomic.Pointer[meshv1.GetOutboundResponse]
+}
+
+func (s *fakeScheduler) GetOutbound(ctx context.Context, _ *meshv1.GetOutboundRequest, _ ...grpc.CallOption) (*meshv1.GetOutboundResponse, error) {
+	if reply := s.reply.Load(); reply != nil {
+		return reply, nil
+	}
+	<-ctx.Done()
+	return nil, status.Error(codes.Unavailable, "down")
+}
+
+func TestTermsOutlastTheSchedulersOnlyWhileTheyAreKept(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		scheduler, log := &fakeScheduler{}, evidence.LogName{Tenant: "t", Engagement: "e"}
+		c := &Client{Schedulers: []meshv1.OutboundServiceClient{&fakeScheduler{}, scheduler}}
+		want := func(want string) {
+			t.Helper()
+			terms, err := c.Terms(t.Context(), log)
+			if got := fmt.Sprint(terms.GetMembers(), terms.Stale, err != nil); got != want {
+				t.Errorf("got %s, want %s", got, want)
+			}
+		}
+		ctx, stop := context.WithCancel(t.Context())
+		go c.Keep(ctx, log)
+		scheduler.reply.Store(&meshv1.GetOutboundResponse{Members: []string{"first"}})
+		time.Sleep(2 * keepRetry)
+		scheduler.reply.Store(nil)
+		want("[first] true false")
+		scheduler.reply.Store(&meshv1.GetOutboundResponse{Members: []string{"second"}})
+		want("[second] false false")
+		scheduler.reply.Store(nil)
+		stop()
+		synctest.Wait()
+		want("[] false true")
+	})
+}
