@@ -17,6 +17,7 @@ import (
 	"golang.org/x/mod/sumdb/tlog"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/recheck"
 )
 
@@ -64,7 +65,7 @@ func SpanCovers(span *firebreakv1.RedactedSpan, e *firebreakv1.Event, body *fire
 
 // IsRedaction reports whether an event is one. Only the monitor can make it.
 func IsRedaction(e *firebreakv1.Event) bool {
-	return e.GetKind() == RedactionKind && strings.HasPrefix(e.GetProducer(), "monitor/")
+	return e.GetKind() == RedactionKind && e.GetProducer() == string(pki.Monitor)
 }
 
 func covers(redaction *firebreakv1.Event, r Record, body *firebreakv1.Body) bool {

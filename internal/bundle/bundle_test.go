@@ -74,7 +74,7 @@ func TestASignedRecordCoversOnlyWhatItMay(t *testing.T) {
 		"the proof of scope": {func(e, _ *firebreakv1.Event) { e.Kind, e.GetBodies()[0].Name = "policy", "engagement" }, false},
 	} {
 		target := &firebreakv1.Event{Kind: "command.end", Bodies: []*firebreakv1.Body{{Name: "stdout", Data: []byte("gone"), Removed: true}}}
-		redaction := &firebreakv1.Event{Kind: bundle.RedactionKind, Producer: "monitor/a", Detail: &firebreakv1.Event_Redaction{Redaction: &firebreakv1.RedactionDetail{
+		redaction := &firebreakv1.Event{Kind: bundle.RedactionKind, Producer: "monitor", Detail: &firebreakv1.Event_Redaction{Redaction: &firebreakv1.RedactionDetail{
 			Spans: []*firebreakv1.RedactedSpan{{First: 1, Last: 3, Bodies: []string{"stdout", "engagement"}}},
 		}}}
 		c.change(target, redaction)

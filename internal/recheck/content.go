@@ -82,8 +82,7 @@ func (t *trial) explain(endpoint policy.Flow, what content, refusal policy.Decis
 	if refusal.Verdict == policy.Hold {
 		refusal.Reason = "it needed an approval, and names none: " + refusal.Reason
 	}
-	byName := t.addr.IsValid() && !t.always.From.IsTarget() && t.always.Include.HasNames()
-	if byName && !all && (refusal.Verdict == policy.Deny || refusal.Doubt != "") {
+	if !all && (refusal.Verdict == policy.Deny || refusal.Doubt != "") && t.anotherNameMayPass(endpoint, what) {
 		return Unknown, lostName
 	}
 	for f := range readings(endpoint, content{forms: []policy.Flow{{}}}, known) {
@@ -92,6 +91,23 @@ func (t *trial) explain(endpoint policy.Flow, what content, refusal policy.Decis
 		}
 	}
 	return Bypass, refusal.Reason
+}
+
+// anotherNameMayPass reports whether content could pass by a name of its address that the log has lost.
+func (t *trial) anotherNameMayPass(endpoint policy.Flow, what content) bool {
+	if !t.addr.IsValid() || t.always.From.IsTarget() || !t.always.Include.HasNames() {
+		return false
+	}
+	// Any name will do for these. Other requests need the one that they ask for.
+	if x := t.e.GetExchange(); what.forms[0].Request == nil || x.GetHold() != "" || x.GetGrant() != "" || t.always.Dedicated.HasNames() || what.altered != "" {
+		return true
+	}
+	for f := range readings(endpoint, what, []scope.Name{what.claim}) {
+		if policy.Decide(t.always, f).Allowed() {
+			return true
+		}
+	}
+	return false
 }
 
 // readings yields each flow that may have been judged, the likeliest first.

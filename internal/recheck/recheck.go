@@ -78,12 +78,13 @@ type Checker struct {
 	// waiters is the length of all in waiting.
 	waiters int
 
-	// begun means that it has had an event, holed that some may be missing, and sealed that no more can come.
-	begun, holed, sealed bool
-	results              []Result
+	// last is the id of the last event. holed means that some may be missing, and sealed that no more can come.
+	last          uint64
+	holed, sealed bool
+	results       []Result
 }
 
-// New returns one for a log. It can start anywhere, but knows less unless that is the first event.
+// New returns one for a log. It can tell less once the ids that it is fed have skipped any.
 func New() *Checker {
 	return &Checker{
 		versions: map[uint32]*version{}, halts: map[string][]halt{}, waiting: map[string][]*release{},
@@ -96,7 +97,7 @@ func New() *Checker {
 // what can now be said: about this event, or about earlier ones that were waiting for their approval to
 // reach the log. There is none for what the proxy answered by itself, unless that is a Bypass.
 func (c *Checker) Feed(e *firebreakv1.Event) []Result {
-	c.holed, c.begun, c.results = c.holed || (!c.begun && e.GetId() > 1), true, nil
+	c.holed, c.last, c.results = c.holed || e.GetId() > c.last+1, e.GetId(), nil
 	if e.GetWitness() == firebreakv1.Witness_WITNESS_GUEST {
 		return nil
 	}
