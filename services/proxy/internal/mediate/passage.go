@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
@@ -238,6 +240,7 @@ func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Eve
 		Kind: kind, Sandbox: s.sandbox.Who.GetSandbox(), Branch: s.sandbox.Who.GetBranch(), Destination: s.destination(), Count: 1,
 		Verdict: string(policy.Allow), Channel: string(s.channel), Reason: text(p.decision.Reason), PolicyVersion: p.version,
 		Replica: s.sandbox.Who.GetReplica(), Serving: p.serving,
+		Time: timestamppb.Now(), // The spool would stamp it only once it had room.
 	}
 	if failure == nil {
 		return e
