@@ -113,7 +113,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
 			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
-			"monitor", "reviewer", "webhooks",
+			"monitor", "reviewer", "webhooks", "keep_bodies",
 		},
 	})
 	r.require(root, top, "", "name", "expires")
@@ -133,6 +133,9 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 	}
 	if top["name"] != nil && !namePattern.MatchString(e.Name) {
 		r.fail(top["name"], "name: %q must be 1 to 63 lower-case letters, digits and inner hyphens", e.Name)
+	}
+	if keep := r.duration(top["keep_bodies"], "keep_bodies", maxKeepBodies); keep > 0 {
+		e.KeepBodies = durationpb.New(keep)
 	}
 	r.readScope(top["scope"], e)
 	r.readChannels(top["channels"], e)

@@ -14,6 +14,8 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
+const maxKeepBodies = 36500 * 24 * time.Hour
+
 var daysPattern = regexp.MustCompile(`^(\d{1,5})d(.*)$`)
 
 // ParseDuration reads a Go duration that may start with days, as in "2d12h".

@@ -59,11 +59,14 @@ func Main(ctx context.Context, env service.Env) error {
 	s.logs = watch.New(s.store, s.index, brake.pull)
 	duties.Go(func() { s.index.Run(ctx) })
 	duties.Go(func() { s.logs.Run(ctx) })
+	archivist := newArchivist(s.store, s.logs, publicKey)
+	duties.Go(func() { archivist.run(ctx) })
 	duties.Go(func() { brake.keep(ctx, env, s.record) })
 
 	api := rpc.NewMeshServer(env.Credentials)
 	meshv1.RegisterIngestServiceServer(api, s)
 	firebreakv1.RegisterEventServiceServer(api, s)
+	firebreakv1.RegisterEvidenceServiceServer(api, archivist)
 	stopConsole, err := console.Start(ctx, env, api)
 	if err != nil {
 		return err

@@ -1,8 +1,10 @@
 package evidence
 
 import (
+	"bytes"
+	"context"
 	"crypto/sha256"
-	"encoding/binary"
+	"database/sql"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -10,11 +12,12 @@ import (
 	"path/filepath"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/disk"
 )
 
-// The data of bodies is kept apart from the log, in a directory of blobs that never change. One blob
-// has all that one batch brought, each piece once, and is named by the batch's first event. So a blob
+// The data of bodies is kept apart from the log, in a directory of blobs that only a redaction changes. One
+// blob has all that one batch brought, each piece once, and is named by the batch's first event. So a blob
 // costs the same syncs however many requests it has.
 
 // maxBodyBytes is above any that a producer can send.
@@ -27,23 +30,22 @@ type pack struct {
 	places map[[sha256.Size]byte]int
 }
 
-// add takes the data out of an event's bodies, and returns where it will be: the blob, and then each
-// body's offset and length, as varints.
+// add takes the data out of an event's bodies, and returns its layout.
 func (p *pack) add(e *firebreakv1.Event) (places []byte) {
 	if len(e.GetBodies()) == 0 {
 		return nil
 	}
-	places = binary.AppendUvarint(nil, uint64(p.first))
+	at := layout{uint64(p.first), make([]place, 0, len(e.GetBodies()))}
 	for _, body := range e.GetBodies() {
 		sum := sha256.Sum256(body.GetData())
 		offset, known := p.places[sum]
 		if !known {
 			offset, p.places[sum], p.data = len(p.data), len(p.data), append(p.data, body.GetData()...)
 		}
-		places = binary.AppendUvarint(binary.AppendUvarint(places, uint64(offset)), uint64(len(body.GetData())))
-		body.DataSha256, body.Data = hex.EncodeToString(sum[:]), nil
+		at.places = append(at.places, place{offset: uint64(offset), length: uint64(len(body.GetData()))})
+		body.DataSha256, body.Data, body.Removed = hex.EncodeToString(sum[:]), nil, false
 	}
-	return places
+	return at.encode()
 }
 
 func (s *Store) blobPath(log LogName, first int64) string {
@@ -84,35 +86,58 @@ type blobReader struct {
 
 func (r *blobReader) close() { r.file.Close() }
 
-// fill gives an event's bodies their data again.
-func (r *blobReader) fill(e *firebreakv1.Event, places []byte) (err error) {
-	next := func() uint64 {
-		n, size := binary.Uvarint(places)
-		if places = places[max(size, 0):]; size <= 0 {
-			err = errors.New("its places are damaged")
-		}
-		return n
+// fill gives an event's bodies their data again, or marks them as removed.
+func (r *blobReader) fill(e *firebreakv1.Event, places []byte) error {
+	contents, err := r.contents(e, places)
+	for i, content := range contents {
+		e.Bodies[i].Data, e.Bodies[i].Removed = content.Data, content.Removed.ID != 0
 	}
-	first := next()
-	for _, body := range e.GetBodies() {
-		offset, length := next(), next()
-		if err != nil || length == 0 {
+	return err
+}
+
+// contents returns one for each of an event's bodies.
+func (r *blobReader) contents(e *firebreakv1.Event, places []byte) ([]bundle.Content, error) {
+	contents, err := r.read(e, places)
+	// A redaction may have come since places was read. The caller may hold the last of the other connections.
+	for err != nil {
+		var now []byte
+		failed := r.store.db.Transact(context.Background(), func(tx *sql.Tx) error {
+			return tx.QueryRowContext(context.Background(), "SELECT places FROM events WHERE "+inLog+" AND id = ?", r.log.Tenant, r.log.Engagement, e.GetId()).Scan(&now)
+		})
+		if failed != nil || bytes.Equal(now, places) {
+			return nil, fmt.Errorf("reading a body of event %d: %w", e.GetId(), err)
+		}
+		places = now
+		contents, err = r.read(e, places)
+	}
+	return contents, nil
+}
+
+func (r *blobReader) read(e *firebreakv1.Event, places []byte) ([]bundle.Content, error) {
+	at, err := layoutOf(e, places)
+	if err != nil {
+		return nil, err
+	}
+	contents := make([]bundle.Content, len(at.places))
+	for i, p := range at.places {
+		if contents[i].Removed = p.removed; p.length == 0 {
 			continue
 		}
-		if r.file == nil || r.first != first {
+		if r.file == nil || r.first != at.blob {
 			r.close()
-			if r.file, err = os.Open(r.store.blobPath(r.log, int64(first))); err != nil {
-				break
+			if r.file, err = os.Open(r.store.blobPath(r.log, int64(at.blob))); err != nil {
+				return nil, err
 			}
-			r.first = first
+			r.first = at.blob
 		}
-		body.Data = make([]byte, min(length, maxBodyBytes))
-		if _, err = r.file.ReadAt(body.Data, int64(offset)); err == nil && fmt.Sprintf("%x", sha256.Sum256(body.GetData())) != body.GetDataSha256() {
-			err = errors.New("it does not match its hash")
+		data := make([]byte, min(p.length, maxBodyBytes))
+		if _, err := r.file.ReadAt(data, int64(p.offset)); err != nil {
+			return nil, err
 		}
+		if sum := sha256.Sum256(data); hex.EncodeToString(sum[:]) != e.GetBodies()[i].GetDataSha256() {
+			return nil, errors.New("it does not match its hash")
+		}
+		contents[i].Data = data
 	}
-	if err != nil {
-		return fmt.Errorf("reading a body of event %d: %w", e.GetId(), err)
-	}
-	return nil
+	return contents, nil
 }

@@ -35,6 +35,7 @@ type Server struct {
 	firebreakv1.UnimplementedCommandServiceServer
 	firebreakv1.UnimplementedFileServiceServer
 	firebreakv1.UnimplementedEventServiceServer
+	firebreakv1.UnimplementedEvidenceServiceServer
 	firebreakv1.UnimplementedCallbackServiceServer
 	firebreakv1.UnimplementedHoldServiceServer
 	firebreakv1.UnimplementedSecretServiceServer
@@ -45,6 +46,7 @@ type Server struct {
 	Spool   *spool.Spool
 	Fleet   *fleet.Fleet
 	Monitor firebreakv1.EventServiceClient
+	Archive firebreakv1.EvidenceServiceClient
 	// Authority signs the certificates of hosts that join and services that renew. It may be nil.
 	Authority *pki.Authority
 }
@@ -63,6 +65,7 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterCommandServiceServer(server, s)
 	firebreakv1.RegisterFileServiceServer(server, s)
 	firebreakv1.RegisterEventServiceServer(server, s)
+	firebreakv1.RegisterEvidenceServiceServer(server, s)
 	firebreakv1.RegisterCallbackServiceServer(server, s)
 	firebreakv1.RegisterHoldServiceServer(server, s)
 	firebreakv1.RegisterSecretServiceServer(server, s)

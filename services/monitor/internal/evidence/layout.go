@@ -1,0 +1,71 @@
+package evidence
+
+import (
+	"encoding/binary"
+	"errors"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
+)
+
+// A layout is where an event's bodies are. It is stored as varints: the blob, and then each body's offset
+// and length. One that was removed has no length, and for its offset removedMark and its redaction.
+type layout struct {
+	blob   uint64
+	places []place
+}
+
+type place struct {
+	offset, length uint64
+	removed        bundle.Ref
+}
+
+const (
+	removedMark = 1 << 63
+	lateMark    = 1 << 62
+)
+
+var errLayout = errors.New("its places are damaged")
+
+func (l layout) encode() []byte {
+	out := binary.AppendUvarint(make([]byte, 0, 8+8*len(l.places)), l.blob)
+	for _, p := range l.places {
+		if p.removed.ID != 0 {
+			if p.offset, p.length = removedMark|p.removed.ID, 0; p.removed.Late {
+				p.offset |= lateMark
+			}
+		}
+		out = binary.AppendUvarint(binary.AppendUvarint(out, p.offset), p.length)
+	}
+	return out
+}
+
+func decodeLayout(stored []byte) (l layout, err error) {
+	next := func() uint64 {
+		n, size := binary.Uvarint(stored)
+		if stored = stored[max(size, 0):]; size <= 0 {
+			err = errLayout
+		}
+		return n
+	}
+	for l.blob = next(); err == nil && len(stored) > 0; {
+		p := place{offset: next(), length: next()}
+		if p.offset&removedMark != 0 {
+			p = place{removed: bundle.Ref{Late: p.offset&lateMark != 0, ID: p.offset &^ (removedMark | lateMark)}}
+		}
+		l.places = append(l.places, p)
+	}
+	return l, err
+}
+
+// layoutOf returns one with a place for each of an event's bodies.
+func layoutOf(e *firebreakv1.Event, stored []byte) (layout, error) {
+	if len(e.GetBodies()) == 0 {
+		return layout{}, nil
+	}
+	l, err := decodeLayout(stored)
+	if err == nil && len(l.places) != len(e.GetBodies()) {
+		err = errLayout
+	}
+	return l, err
+}

@@ -1,0 +1,335 @@
+package evidence
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
+	"github.com/firebreak-dev/firebreak/internal/recheck"
+)
+
+const (
+	// maxSpans bounds one record. A bundle may have to repeat it.
+	maxSpans = 256
+	// maxCompared bounds the removed bodies of which copies are looked for, and maxNamed the events in a notice.
+	maxCompared = 1 << 14
+	maxNamed    = 20
+	// exportPatience is how long exports can put expiry off, which would otherwise end them.
+	exportPatience = time.Hour
+
+	expiredCursor = "expired"
+)
+
+// A removal gathers the bodies that are chosen in one log into records, and has each carried out.
+type removal struct {
+	*Archive
+	log LogName
+	// actor, reason, late and expired are for the records. names is as in a span.
+	actor, reason string
+	late, expired bool
+	names         []string
+	dryRun        bool
+
+	detail *firebreakv1.RedactionDetail
+	// open means that the last span can be extended: it would cover nothing between that is to stay.
+	open          bool
+	bodies, bytes uint64
+}
+
+// present returns those of a row's bodies that still have data.
+func (r row) present() (bodies []*firebreakv1.Body, sizes map[*firebreakv1.Body]uint64, err error) {
+	at, err := layoutOf(r.event, r.places)
+	if err != nil {
+		return nil, nil, fmt.Errorf("event %d: %w", r.event.GetId(), err)
+	}
+	sizes = map[*firebreakv1.Body]uint64{}
+	for i, p := range at.places {
+		if body := r.event.GetBodies()[i]; p.length > 0 {
+			bodies, sizes[body] = append(bodies, body), p.length
+		}
+	}
+	return bodies, sizes, nil
+}
+
+// take is shown each row in order. It removes the bodies that have the name of one that is chosen.
+func (m *removal) take(ctx context.Context, r row, chosen func(*firebreakv1.Body) bool) error {
+	present, sizes, err := r.present()
+	if err != nil {
+		return err
+	}
+	present = slices.DeleteFunc(present, func(body *firebreakv1.Body) bool { return recheck.Needs(r.event, body) })
+	var names []string
+	for _, body := range present {
+		if chosen(body) {
+			names = append(names, body.GetName())
+		}
+	}
+	goes := func(body *firebreakv1.Body) bool { return slices.Contains(names, body.GetName()) }
+	fits := func(list []string) bool {
+		return !slices.ContainsFunc(present, func(b *firebreakv1.Body) bool {
+			return goes(b) != (len(list) == 0 || slices.Contains(list, b.GetName()))
+		})
+	}
+	spans := m.detail.GetSpans()
+	if m.open = m.open && fits(spans[len(spans)-1].GetBodies()); len(names) == 0 {
+		return nil
+	}
+	if !m.open {
+		if len(spans) == maxSpans {
+			if err := m.flush(ctx); err != nil {
+				return err
+			}
+		}
+		span := &firebreakv1.RedactedSpan{First: r.event.GetId(), Bodies: names}
+		if fits(m.names) {
+			span.Bodies = m.names
+		}
+		m.detail = cmp.Or(m.detail, &firebreakv1.RedactionDetail{Late: m.late, Expired: m.expired})
+		m.detail.Spans, m.open = append(m.detail.Spans, span), true
+	}
+	m.detail.Spans[len(m.detail.Spans)-1].Last = r.event.GetId()
+	for _, body := range present {
+		if goes(body) {
+			m.detail.Bodies++
+			m.detail.Bytes += sizes[body]
+		}
+	}
+	return nil
+}
+
+func (m *removal) flush(ctx context.Context) error {
+	detail := m.detail
+	if m.detail, m.open = nil, false; detail == nil {
+		return nil
+	}
+	if m.bodies, m.bytes = m.bodies+detail.GetBodies(), m.bytes+detail.GetBytes(); m.dryRun {
+		return nil
+	}
+	return m.remove(ctx, m.log, &firebreakv1.Event{Kind: bundle.RedactionKind, Actor: m.actor, Reason: m.reason, Detail: &firebreakv1.Event_Redaction{Redaction: detail}})
+}
+
+// begin takes an engagement's turn, and finishes whatever removal was interrupted.
+func (a *Archive) begin(ctx context.Context, log LogName) (done func(), err error) {
+	if err := a.upgrade(ctx); err != nil {
+		return nil, err
+	}
+	if done, err = a.removing.take(ctx, log); err != nil {
+		return nil, err
+	}
+	if err := a.carryOut(ctx, log); err != nil {
+		done()
+		return nil, err
+	}
+	return done, nil
+}
+
+// A redaction is one request, and what it finds that it cannot remove.
+type redaction struct {
+	*firebreakv1.RedactEvidenceRequest
+	// removed has the hashes of what goes.
+	removed                map[string]bool
+	needed, leaves, copies mention
+}
+
+// A mention is some events, of which a notice names the first.
+type mention struct {
+	named []string
+	count int
+}
+
+func (m *mention) add(ref bundle.Ref) {
+	if m.count++; len(m.named) < maxNamed {
+		m.named = append(m.named, ref.String())
+	}
+}
+
+func (m *mention) notice(format string) []string {
+	if m.count == 0 {
+		return nil
+	}
+	list := strings.Join(m.named, ", ")
+	if m.count > len(m.named) {
+		list += fmt.Sprintf(" and %d more", m.count-len(m.named))
+	}
+	return []string{fmt.Sprintf(format, list)}
+}
+
+// Redact removes the bodies that a request chooses, for the token actor.
+func (a *Archive) Redact(ctx context.Context, log LogName, actor string, req *firebreakv1.RedactEvidenceRequest) (*firebreakv1.RedactEvidenceResponse, error) {
+	done, err := a.begin(ctx, log)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	x, reply := &redaction{RedactEvidenceRequest: req, removed: map[string]bool{}}, &firebreakv1.RedactEvidenceResponse{}
+	for _, late := range []bool{false, true} {
+		spans, err := x.spansIn(ctx, a.store, log, late)
+		if err != nil {
+			return nil, err
+		}
+		m := &removal{Archive: a, log: log, actor: actor, reason: req.GetReason(), late: late, names: req.GetBodies(), dryRun: req.GetDryRun()}
+		for _, span := range spans {
+			if err := x.search(ctx, m, span); err != nil {
+				return nil, err
+			}
+		}
+		if err := m.flush(ctx); err != nil {
+			return nil, err
+		}
+		reply.Bodies, reply.Bytes = reply.GetBodies()+m.bodies, reply.GetBytes()+m.bytes
+	}
+	if err := x.findCopies(ctx, a.store, log); err != nil {
+		return nil, err
+	}
+	needed := x.needed.notice("the engagement itself cannot be redacted, since the proof of scope needs it: %s")
+	if reply.GetBodies() == 0 && needed != nil {
+		return nil, status.Error(codes.FailedPrecondition, needed[0])
+	}
+	reply.Notices = slices.Concat(needed, x.leaves.notice("the text is also outside the bodies, where nothing can be redacted: %s"),
+		x.copies.notice("the same data is still in other bodies: %s"))
+	return reply, nil
+}
+
+// spansIn returns those to search in one of the two logs, in order and apart.
+func (x *redaction) spansIn(ctx context.Context, s *Store, log LogName, late bool) (spans []Span, err error) {
+	head, err := s.Head(ctx, log.part(late))
+	switch {
+	case err != nil:
+		return nil, err
+	case len(x.GetEvents()) == 0:
+		return []Span{{1, head.Size}}, nil
+	case late != x.GetLate():
+		return nil, nil
+	}
+	next := uint64(1)
+	for _, span := range slices.SortedFunc(slices.Values(x.GetEvents()), func(a, b *firebreakv1.EventSpan) int { return cmp.Compare(a.GetFirst(), b.GetFirst()) }) {
+		if span.GetLast() > head.Size {
+			return nil, status.Errorf(codes.NotFound, "there is no %s; that log has %d", bundle.Ref{Late: late, ID: span.GetLast()}, head.Size)
+		}
+		spans, next = append(spans, Span{max(next, span.GetFirst()), span.GetLast()}), max(next, span.GetLast()+1)
+	}
+	return spans, nil
+}
+
+func (x *redaction) named(body *firebreakv1.Body) bool {
+	return len(x.GetBodies()) == 0 || slices.Contains(x.GetBodies(), body.GetName())
+}
+
+func (x *redaction) search(ctx context.Context, m *removal, span Span) error {
+	m.open = false
+	blobs := &blobReader{store: m.store, log: m.log.part(m.late)}
+	defer blobs.close()
+	for r, err := range m.store.rows(ctx, blobs.log, span) {
+		ref, text := bundle.Ref{Late: m.late, ID: r.event.GetId()}, x.GetContaining()
+		if err == nil && len(text) > 0 {
+			if err = blobs.fill(r.event, r.places); bytes.Contains(r.leaf, text) {
+				x.leaves.add(ref)
+			}
+		}
+		if err != nil {
+			return err
+		}
+		matches := func(body *firebreakv1.Body) bool { return x.named(body) && bytes.Contains(body.GetData(), text) }
+		if slices.ContainsFunc(r.event.GetBodies(), func(body *firebreakv1.Body) bool { return recheck.Needs(r.event, body) && matches(body) }) {
+			x.needed.add(ref)
+		}
+		err = m.take(ctx, r, func(body *firebreakv1.Body) bool {
+			chosen := matches(body)
+			if chosen && len(x.removed) < maxCompared {
+				x.removed[body.GetDataSha256()] = true
+			}
+			return chosen
+		})
+		if err != nil {
+			return err
+		}
+		for _, body := range r.event.GetBodies() {
+			body.Data = nil // Or a page's would all be in memory.
+		}
+	}
+	return nil
+}
+
+// findCopies notes the events that keep the same data, such as the start of a request whose end was chosen.
+func (x *redaction) findCopies(ctx context.Context, s *Store, log LogName) error {
+	if len(x.removed) == 0 || (len(x.GetEvents()) == 0 && len(x.GetBodies()) == 0) {
+		return nil
+	}
+	for _, late := range []bool{false, true} {
+		for r, err := range s.rows(ctx, log.part(late), Span{1, math.MaxUint64}) {
+			if err != nil {
+				return err
+			}
+			id := r.event.GetId()
+			within := func(span *firebreakv1.EventSpan) bool {
+				return late == x.GetLate() && span.GetFirst() <= id && id <= span.GetLast()
+			}
+			stays := func(body *firebreakv1.Body) bool {
+				return x.removed[body.GetDataSha256()] && (!x.named(body) || (len(x.GetEvents()) > 0 && !slices.ContainsFunc(x.GetEvents(), within)))
+			}
+			if present, _, _ := r.present(); slices.ContainsFunc(present, stays) {
+				x.copies.add(bundle.Ref{Late: late, ID: id})
+			}
+		}
+	}
+	return nil
+}
+
+// Expire removes the bodies of an engagement's events, from the oldest up to the first that is younger than keep.
+func (a *Archive) Expire(ctx context.Context, log LogName, keep time.Duration, now time.Time) error {
+	done, err := a.begin(ctx, log)
+	if err != nil {
+		return err
+	}
+	defer done()
+	a.mu.Lock()
+	wait := a.exports[log] != nil && time.Since(a.exports[log].since) < exportPatience
+	if a.mu.Unlock(); wait {
+		return nil
+	}
+	for _, late := range []bool{false, true} {
+		m := &removal{Archive: a, log: log, reason: fmt.Sprintf("keep_bodies is %s", keep), late: late, expired: true}
+		if err := m.expire(ctx, now.Add(-keep)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *removal) expire(ctx context.Context, before time.Time) error {
+	part := m.log.part(m.late)
+	head, err := m.store.Head(ctx, part)
+	if err != nil {
+		return err
+	}
+	after, err := m.store.Cursor(ctx, part, expiredCursor)
+	if err != nil {
+		return err
+	}
+	last := after
+	for r, err := range m.store.rows(ctx, part, Span{after + 1, head.Size}) {
+		if err == nil && len(r.event.GetBodies()) > 0 && r.event.GetTime().AsTime().After(before) {
+			break
+		}
+		if err == nil {
+			err = m.take(ctx, r, func(*firebreakv1.Body) bool { return true })
+		}
+		if last = r.event.GetId(); err != nil {
+			return err
+		}
+	}
+	if err := m.flush(ctx); err != nil || last == after {
+		return err
+	}
+	return m.store.SetCursor(ctx, part, expiredCursor, last)
+}
