@@ -47,6 +47,8 @@ func eventLine(e *firebreakv1.Event) string {
 		parts = tlsParts(e, detail.Tls)
 	case *firebreakv1.Event_Callback:
 		parts = callbackParts(e, detail.Callback)
+	case *firebreakv1.Event_Redaction:
+		parts = redactionParts(e, detail.Redaction)
 	case *firebreakv1.Event_Hold:
 		parts = holdParts(e, detail.Hold)
 	case *firebreakv1.Event_Alert:
@@ -113,7 +115,9 @@ func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
 
 func bodyParts(e *firebreakv1.Event) (parts []string) {
 	for _, body := range e.GetBodies() {
-		if !strings.HasSuffix(body.GetName(), "_head") {
+		if body.GetRemoved() {
+			parts = append(parts, fmt.Sprintf("[%s: %s, removed]", body.GetName(), counted(body.GetSize(), "byte")))
+		} else if !strings.HasSuffix(body.GetName(), "_head") {
 			parts = append(parts, fmt.Sprintf("[%s: %s]", body.GetName(), counted(body.GetSize(), "byte")))
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"iter"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -31,7 +32,8 @@ func (a *app) evidence() *cobra.Command {
 		}
 		return nil
 	}
-	return group("evidence", "Export an engagement's evidence for other tools", archive, capture)
+	return group("evidence", "Export, verify and redact an engagement's evidence",
+		a.exportBundle(), a.verifyBundle(), a.reportBundle(), a.showBundle(), a.evidenceKey(), a.redact(), archive, capture)
 }
 
 func (a *app) export(use, short, records string, write exporter) *cobra.Command {
@@ -44,11 +46,19 @@ func (a *app) export(use, short, records string, write exporter) *cobra.Command 
 				return err
 			}
 		}
-		var n uint64
+		var n, removed uint64
 		err := writeOutput(path, func(w io.Writer) (err error) {
 			buffered := bufio.NewWriter(w)
 			n, err = write(buffered, func(kind string, after uint64) iter.Seq2[*firebreakv1.Event, error] {
-				return client.Events(ctx, &firebreakv1.StreamEventsRequest{Engagement: engagement, Sandbox: sandbox, Kinds: []string{kind}, AfterId: after})
+				events := client.Events(ctx, &firebreakv1.StreamEventsRequest{Engagement: engagement, Sandbox: sandbox, Kinds: []string{kind}, AfterId: after})
+				return func(yield func(*firebreakv1.Event, error) bool) {
+					events(func(e *firebreakv1.Event, err error) bool {
+						if after == 0 && e.GetKind() == kind && slices.ContainsFunc(e.GetBodies(), (*firebreakv1.Body).GetRemoved) {
+							removed++
+						}
+						return yield(e, err)
+					})
+				}
 			})
 			if err != nil {
 				return err
@@ -58,10 +68,13 @@ func (a *app) export(use, short, records string, write exporter) *cobra.Command 
 		if err == nil && gaps > 0 && !a.json {
 			a.tell("%s may be missing: the log has %s; see `firebreak events --kind gap`", records, counted(gaps, "gap"))
 		}
+		if err == nil && removed > 0 && !a.json {
+			a.tell("the data of %s has been redacted, or has expired; see `firebreak events --kind redaction`", counted(removed, "event"))
+		}
 		if err != nil || path == "" || path == "-" {
 			return err
 		}
-		return a.result(object{{"id", path}, {records, n}, {"gaps", gaps}})
+		return a.result(object{{"id", path}, {records, n}, {"gaps", gaps}, {"removed", removed}})
 	})
 	cmd.Flags().StringVarP(&engagement, "engagement", "e", "", "whose evidence")
 	cmd.Flags().StringVar(&sandbox, "sandbox", "", "only this sandbox's")
@@ -92,7 +105,7 @@ func writeOutput(path string, write func(io.Writer) error) error {
 		return fmt.Errorf("writing %s: %w", path, errors.Unwrap(err))
 	}
 	defer os.RemoveAll(file.Name())
-	if err := errors.Join(write(file), file.Close()); err != nil {
+	if err := errors.Join(write(file), file.Sync(), file.Close()); err != nil {
 		return err
 	}
 	return os.Rename(file.Name(), path)

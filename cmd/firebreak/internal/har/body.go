@@ -19,6 +19,7 @@ type payload struct {
 	// SHA256 is that of the whole body as it passed, still compressed.
 	SHA256    string `json:"_sha256,omitempty"`
 	Truncated bool   `json:"_truncated,omitempty"`
+	Removed   bool   `json:"_removed,omitempty"`
 }
 
 type postData struct {
@@ -36,7 +37,9 @@ type content struct {
 
 func payloadOf(h head, body *firebreakv1.Body) payload {
 	p := payload{MimeType: h.get("Content-Type"), SHA256: body.GetSha256()}
-	if kept := uint64(len(body.GetData())); kept < body.GetSize() {
+	if p.Removed = body.GetRemoved(); p.Removed {
+		p.remark("the body has been redacted, or has expired")
+	} else if kept := uint64(len(body.GetData())); kept < body.GetSize() {
 		p.Truncated = true
 		p.remark("the evidence has the first %d of %d bytes", kept, body.GetSize())
 	}

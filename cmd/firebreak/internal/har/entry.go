@@ -29,6 +29,7 @@ type message struct {
 	HeadersSize int64  `json:"headersSize"`
 	BodySize    int64  `json:"bodySize"`
 	Trailers    []pair `json:"_trailers,omitempty"`
+	Comment     string `json:"comment,omitempty"`
 }
 
 type request struct {
@@ -105,6 +106,9 @@ func messageOf(version string, h head, body *firebreakv1.Body) message {
 	m := message{Version: version, Cookies: []pair{}, Headers: h.fields, HeadersSize: h.size, BodySize: int64(body.GetSize())}
 	if !strings.HasPrefix(version, "HTTP/1") {
 		m.HeadersSize = -1 // The head in the evidence is not what was on the wire.
+	}
+	if h.removed {
+		m.Comment = "the headers have been redacted, or have expired"
 	}
 	return m
 }

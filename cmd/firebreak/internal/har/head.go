@@ -35,9 +35,10 @@ func latin1(text string) string {
 
 // A head is read without judging it, since attack traffic belongs in the archive too.
 type head struct {
-	line   string
-	fields []pair
-	size   int64
+	line    string
+	fields  []pair
+	size    int64
+	removed bool
 }
 
 func readHead(body *firebreakv1.Body) head {
@@ -45,7 +46,7 @@ func readHead(body *firebreakv1.Body) head {
 		return head{fields: []pair{}, size: -1}
 	}
 	line, rest, _ := strings.Cut(strings.TrimLeft(string(body.GetData()), "\r\n"), "\n")
-	return head{strings.TrimSpace(line), readFields(rest), int64(body.GetSize())}
+	return head{strings.TrimSpace(line), readFields(rest), int64(body.GetSize()), body.GetRemoved()}
 }
 
 func readFields(text string) []pair {

@@ -38,13 +38,17 @@ var (
 
 // Write streams the file, and returns how many packets it has.
 func Write(w io.Writer, events func(kind string, after uint64) iter.Seq2[*firebreakv1.Event, error]) (uint64, error) {
-	f := &file{interfaces: map[string]uint32{}}
+	f, removed := &file{interfaces: map[string]uint32{}}, false
 	for e, err := range events("capture", 0) {
 		if err != nil {
 			return 0, err
 		}
 		for _, body := range e.GetBodies() {
 			if body.GetName() != "packets" {
+				continue
+			}
+			if body.GetRemoved() {
+				removed = true
 				continue
 			}
 			blocks, err := f.adopt(e.GetSandbox(), body.GetData())
@@ -56,7 +60,9 @@ func Write(w io.Writer, events func(kind string, after uint64) iter.Seq2[*firebr
 			}
 		}
 	}
-	if f.packets == 0 {
+	if f.packets == 0 && removed {
+		return 0, errors.New("all the packets that were captured have been redacted, or have expired")
+	} else if f.packets == 0 {
 		return 0, errors.New("no packets were captured; only a sandbox that is created or forked with --capture has any")
 	}
 	return f.packets, nil

@@ -1,0 +1,204 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/mod/sumdb/note"
+
+	"github.com/firebreak-dev/firebreak/internal/bundle"
+	"github.com/firebreak-dev/firebreak/internal/report"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+func (a *app) evidenceKey() *cobra.Command {
+	return a.call("key", "Print the public key that verifies bundles", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		key, err := client.EvidenceKey(ctx)
+		if err != nil {
+			return err
+		}
+		return a.result(object{{"id", key}, {"key", key}}, key)
+	})
+}
+
+func (a *app) exportBundle() *cobra.Command {
+	var engagement, path string
+	cmd := a.call("export -e NAME -o FILE", "Write the whole log as one bundle, which anyone can verify", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		var r *bundle.Reader
+		err := writeOutput(path, func(w io.Writer) (err error) {
+			// It is verified on its way, so that no file that would fail is left.
+			from, to := io.Pipe()
+			defer from.Close()
+			go func() { to.CloseWithError(client.ExportEvidence(ctx, engagement, to)) }()
+			if r, err = bundle.Open(io.TeeReader(from, w), ""); err != nil {
+				return err
+			}
+			return r.Verify()
+		})
+		if _, bad := errors.AsType[*bundle.Fault](err); bad {
+			return fmt.Errorf("the monitor's own copy of the log does not verify: %w", err)
+		}
+		if err != nil || path == "" || path == "-" {
+			return err
+		}
+		return a.result(bundleObject(path, r), fmt.Sprintf("wrote %s: %s", path, bundleLine(r)))
+	})
+	cmd.Flags().StringVarP(&engagement, "engagement", "e", "", "whose evidence")
+	cmd.Flags().StringVarP(&path, "output", "o", "", `the file to write, or "-" for standard output`)
+	required(cmd, "engagement")
+	required(cmd, "output")
+	return cmd
+}
+
+func bundleObject(id string, r *bundle.Reader) object {
+	return object{
+		{"id", id}, {"tenant", r.Tenant}, {"engagement", r.Engagement}, {"exported", r.Exported}, {"sealed", r.Sealed},
+		{"events", r.Log.Size}, {"root", r.Log.Root}, {"late_events", r.Late.Size}, {"removed_bodies", r.Removed}, {"key", r.Key},
+	}
+}
+
+func bundleLine(r *bundle.Reader) string {
+	parts := []string{fmt.Sprintf("%s of %s/%s", counted(uint64(r.Log.Size), "event"), r.Tenant, r.Engagement)}
+	if r.Sealed {
+		parts = append(parts, "sealed")
+	} else {
+		parts = append(parts, "not sealed, so more may follow "+r.Exported.Format(time.RFC3339))
+	}
+	if r.Late.Size > 0 {
+		parts = append(parts, counted(uint64(r.Late.Size), "late event"))
+	}
+	if r.Removed > 0 {
+		parts = append(parts, bodies(r.Removed)+" removed under signed redactions")
+	}
+	return strings.Join(parts, "; ")
+}
+
+func bodies(n uint64) string { return strings.Replace(counted(n, "body"), "bodys", "bodies", 1) }
+
+// readKey takes what `evidence key` prints, with or without --json.
+func readKey(path string) (string, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, 4096))
+	if err != nil {
+		return "", err
+	}
+	var printed struct{ Key string }
+	_ = json.Unmarshal(text, &printed)
+	key := cmp.Or(printed.Key, strings.TrimSpace(string(text)))
+	if _, err := note.NewVerifier(key); err != nil {
+		return "", fmt.Errorf("%s does not hold a public key, as `firebreak evidence key` prints one", path)
+	}
+	return key, nil
+}
+
+// withBundle is a command that reads one, offline. Its run must read every record before it believes any.
+func (a *app) withBundle(use, short string, run func(path string, r *bundle.Reader, keyGiven bool) error) *cobra.Command {
+	var keyFile string
+	var cmd *cobra.Command
+	cmd = command(use, short, 1, 1, func(ctx context.Context, args []string) (err error) {
+		path, key, file := args[0], "", os.Stdin
+		// An empty name, as from a variable that is not set, must not turn the check off.
+		if cmd.Flag("key").Changed {
+			if key, err = readKey(keyFile); err != nil {
+				return err
+			}
+		}
+		if path != "-" {
+			if file, err = os.Open(path); err != nil {
+				return err
+			}
+			defer file.Close()
+		}
+		defer context.AfterFunc(ctx, func() { file.Close() })()
+		r, err := bundle.Open(file, key)
+		if err == nil {
+			if key == "" {
+				a.tell("warning: with no --key, the bundle's own key is used, which shows only that it agrees with itself; anyone could have made it")
+			}
+			err = run(path, r, key != "")
+		}
+		fault, bad := errors.AsType[*bundle.Fault](err)
+		if !bad {
+			return err
+		}
+		if a.json {
+			_ = a.result(object{{"id", path}, {"verified", false}, {"record", fault.Record.ID}, {"late", fault.Record.Late}, {"line", fault.Line}, {"reason", fault.Reason}})
+		}
+		return fmt.Errorf("%s does not verify: %w", path, err)
+	})
+	cmd.Flags().StringVar(&keyFile, "key", "", "a file with the public key, as \"firebreak evidence key\" prints it")
+	return cmd
+}
+
+func (a *app) verifyBundle() *cobra.Command {
+	return a.withBundle("verify FILE [--key KEYFILE]", "Check a bundle offline, and name its first bad record", func(path string, r *bundle.Reader, keyGiven bool) error {
+		if err := r.Verify(); err != nil {
+			return err
+		}
+		return a.result(append(bundleObject(path, r), member{"verified", true}, member{"key_given", keyGiven}),
+			fmt.Sprintf("verified %s: %s", path, bundleLine(r)), "root "+r.Log.Root.String(), "key  "+r.Key)
+	})
+}
+
+func (a *app) showBundle() *cobra.Command {
+	return a.withBundle("show FILE [--key KEYFILE]", "Print a bundle's events, each once it has been checked", func(_ string, r *bundle.Reader, _ bool) error {
+		for record, err := range r.Records() {
+			if err != nil {
+				return err
+			}
+			line := eventLine(record.Event)
+			if record.Late {
+				line = "late " + line
+			}
+			var value object
+			if a.json {
+				value = append(describe(record.Event), member{"late", record.Late})
+			}
+			if err := a.result(value, line); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (a *app) reportBundle() *cobra.Command {
+	var output string
+	cmd := a.withBundle("report FILE [--key KEYFILE] [-o FILE]", "Verify a bundle, and write its report as one HTML file", func(path string, r *bundle.Reader, keyGiven bool) error {
+		if output == "" && path != "-" {
+			output = strings.TrimSuffix(path, filepath.Ext(path)) + ".html"
+		}
+		in, _ := os.Stat(path)
+		if out, err := os.Stat(output); err == nil && in != nil && os.SameFile(in, out) {
+			return fmt.Errorf("the report would replace the bundle %s; give another name with -o", path)
+		}
+		built, err := report.Build(r, keyGiven)
+		if err != nil {
+			return err
+		}
+		if err := writeOutput(output, built.Write); err != nil || output == "" || output == "-" {
+			return err
+		}
+		verdict, t := built.Verdict(), built.Totals
+		return a.result(append(bundleObject(output, r), object{
+			{"key_given", keyGiven}, {"verdict", verdict.Word}, {"in_scope", t.InScope}, {"approved", t.Approved}, {"other_channel", t.OtherChannel},
+			{"approved_out_of_scope", t.ApprovedOutside}, {"unchecked", t.Unknown}, {"not_allowed", t.Bypass}, {"denied", built.Stopped.Count()},
+			{"alerts", built.Alerts.Count()}, {"gaps", built.Lost},
+		}...), fmt.Sprintf("wrote %s: %s", output, bundleLine(r)), verdict.Headline+".")
+	})
+	cmd.Flags().StringVarP(&output, "output", "o", "", `the file to write, or "-" for standard output (default: the bundle's name, ending in .html)`)
+	return cmd
+}
