@@ -92,6 +92,12 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	s.Close()
 	call("evidence har", "-e", name, "-o", file+".har")
 	call("evidence pcap", "-e", name, "-o", file+".pcapng")
+	call("evidence key")
+	call("evidence redact", "-e", name, "--containing", "/second", "--reason", "a test")
+	bundle := call("evidence export", "-e", name, "-o", file+".bundle")
+	for _, verb := range []string{"verify", "report", "show"} {
+		call("evidence "+verb, bundle)
+	}
 	snapshot := call("sandbox snapshot", id, "--name", "first")
 	call("snapshot show", snapshot)
 	call("sandbox rollback", id, "first")

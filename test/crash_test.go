@@ -51,6 +51,9 @@ func TestEveryNamedPointIsTested(t *testing.T) {
 	for _, point := range crashPoints {
 		tested[point.name] = true
 	}
+	for _, point := range redactionPoints {
+		tested[point] = true
+	}
 	for _, point := range setCrashPoints {
 		tested[point.name] = true
 	}
