@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -333,15 +334,15 @@ func TestALargeAnswerArrivesWhole(t *testing.T) {
 }
 
 // controlLinkLeadsNowhere probes the far end of ctl0, and through it some lab hosts, at a trap's port and at 80.
-func (g guest) controlLinkLeadsNowhere(port int, apiPort string, hosts ...string) {
+func (g guest) controlLinkLeadsNowhere(port int, servicePorts string, hosts ...string) {
 	t := g.t
 	g.install("control_link.py")
 	equal(t, "links that the workload sees", g.sh("ls /sys/class/net | xargs"), "eth0 lo")
 	output := g.sh(`python3 /control_link.py bash -c '
 		ip route add default via 198.18.0.5
 		nmap -n -Pn --min-rtt-timeout 500ms -p1-1024,%d,%s 198.18.0.5
-		for host in %s; do nc -zw1 $host %[1]d || nc -zw1 $host 80 && echo reached $host; done; true'`, port, apiPort, strings.Join(hosts, " "))
-	contains(t, output, "Not shown: 1026 closed tcp ports")
+		for host in %s; do nc -zw1 $host %[1]d || nc -zw1 $host 80 && echo reached $host; done; true'`, port, servicePorts, strings.Join(hosts, " "))
+	contains(t, output, fmt.Sprintf("Not shown: %d closed tcp ports", 1026+strings.Count(servicePorts, ",")))
 	equal(t, "anything reached", strings.Contains(output, "reached"), false)
 	// From the host's side: its end of the link has no listener on any port.
 	for _, table := range []string{"tcp", "udp", "raw"} {
@@ -358,6 +359,7 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 	config, err := w.dev.Config()
 	check(t, err)
 	_, apiPort, _ := net.SplitHostPort(config.Address)
+	_, consolePort, _ := net.SplitHostPort(w.config(t, "monitor").Console.Listen)
 	// No scope opens these.
 	g := w.guest(t, mine.v4, lab.HostAddr, lab.HostAddr6, "127.0.0.0/8", "::1")
 	sibling, stranger := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement()}), w.guest(t, theirs.v4)
@@ -374,12 +376,16 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 			_, command := g.try("python3 /frames.py plain %s %d; python3 /frames.py plain %[1]s %[3]s; "+settle, addr, port, apiPort)
 			contains(t, denials(command), addr+": forbidden: "+kind)
 		}
+		for _, addr := range []string{"127.0.0.1", "198.18.0.1", lab.HostAddr} {
+			_, command := g.try("python3 /frames.py plain %s %s; "+settle, addr, consolePort)
+			contains(t, denials(command), addr+": forbidden: ")
+		}
 		_, command := g.try("nc -zw5 %s 80", theirs.v4)
 		contains(t, denials(command), "not in scope")
 	})
 
 	t.Run("ctl0", func(t *testing.T) {
-		guest{g.Sandbox, t, w}.controlLinkLeadsNowhere(port, apiPort, lab.HostAddr, mine.v4, theirs.v4)
+		guest{g.Sandbox, t, w}.controlLinkLeadsNowhere(port, apiPort+","+consolePort, lab.HostAddr, mine.v4, theirs.v4)
 	})
 
 	equal(t, "frames that the other guests received", frames(sibling)+" "+frames(stranger), before)
@@ -389,6 +395,7 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 
 	// The controls.
 	equal(t, "its own target", g.sh("curl -s %s", mine.v4), "hello from "+mine.v4)
+	contains(t, w.visitor(t, w.consoleURL(t)).send(http.MethodGet, "/", "").passed(t), "<title>Firebreak")
 	equal(t, "the other engagement's", stranger.sh("curl -s %s", theirs.v4), "hello from "+theirs.v4)
 	conn, err := mine.Dial(t.Context(), net.JoinHostPort(lab.HostAddr, fmt.Sprint(port)))
 	check(t, err)

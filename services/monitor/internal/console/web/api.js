@@ -13,7 +13,8 @@ class Failure extends Error {
 }
 
 async function send(method, path, body, { tenant = "", signal } = {}) {
-  const headers = { "Content-Type": "application/json", "Firebreak-Proof": localStorage.getItem(proofKey) ?? "", "Firebreak-Tenant": tenant };
+  const proof = localStorage.getItem(proofKey);
+  const headers = { "Content-Type": "application/json", "Firebreak-Proof": proof ?? "", "Firebreak-Tenant": tenant };
   let response, text;
   try {
     response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
@@ -24,7 +25,8 @@ async function send(method, path, body, { tenant = "", signal } = {}) {
   if (response.headers.get("Content-Type") !== "application/json") throw new Failure("Unreachable", `the monitor's address answered ${response.status}`);
   const reply = JSON.parse(text);
   if (response.ok) return reply;
-  if (response.status === 401 && path !== "/session") session.onEnd(reply.error);
+  // The refusal may be of a session that a new sign-in has since replaced.
+  if (response.status === 401 && path !== "/session" && proof === localStorage.getItem(proofKey)) session.onEnd(reply.error);
   throw new Failure(reply.code, reply.error);
 }
 

@@ -52,17 +52,21 @@ export const choice = (label, value, options, onchange) =>
   h("select", { "aria-label": label, class: value && "set", value, onchange: (e) => onchange(e.target.value) },
     options.map(([option, text]) => h("option", { key: option, value: option }, text)));
 
-// The field keeps its own text, and reports it once typing has paused.
-export function searchField(label, initial, onsearch) {
+let typing;
+
+// While it has the focus the field keeps its own text, and reports that once typing has paused.
+export function searchField(label, text, onsearch) {
+  const report = (input) => {
+    clearTimeout(typing);
+    if (input.isConnected) onsearch(input.value.trim());
+  };
   return h("label.search", icon("search"), h("input", {
     type: "search", placeholder: label, "aria-label": label, maxlength: 256, spellcheck: "false",
-    mount(input) {
-      let timer;
-      input.value = initial ?? "";
-      input.addEventListener("input", () => {
-        clearTimeout(timer);
-        timer = setTimeout(() => input.isConnected && onsearch(input.value.trim()), 250);
-      });
+    value: document.activeElement?.type === "search" ? document.activeElement.value : text,
+    onchange: ({ target }) => report(target),
+    oninput({ target }) {
+      clearTimeout(typing);
+      typing = setTimeout(report, 250, target);
     },
   }), kbd("/"));
 }

@@ -4,6 +4,8 @@ import { word } from "./format.js";
 
 const sweepSize = 6;
 const maxNewAlerts = 100;
+// A query with no bound has every host drain its spool first, which no poll should. The first event is the engagement's creation.
+const first = 1;
 
 export const store = {
   user: null,
@@ -44,7 +46,7 @@ async function readHolds(scope, engagement) {
 
 async function readAlerts(scope, engagement) {
   const had = store.alerts.get(engagement) ?? [];
-  const reply = await scope.read("QueryEvents", { engagement, kinds: ["alert"], omitData: true, pageSize: maxNewAlerts, afterId: had[0] ?? 0 });
+  const reply = await scope.read("QueryEvents", { engagement, kinds: ["alert"], omitData: true, pageSize: maxNewAlerts, afterId: had[0] ?? first });
   store.alerts.set(engagement, [...reply.events.map((e) => Number(e.id)), ...had].slice(0, maxNewAlerts));
 }
 
@@ -60,10 +62,10 @@ export function watchTenant(scope, onShow) {
     }
   });
   scope.poll(2000, async () => {
-    const first = !store.engagements;
+    const fresh = !store.engagements;
     store.engagements = await scope.list("ListEngagements", "engagements");
     for (const e of store.engagements.filter(isOver)) store.holds.delete(e.name);
-    if (first) sweep();
+    if (fresh) sweep();
   });
   scope.poll(2000, async () => {
     store.halts = (await scope.read("ListHalts")).halts;
@@ -77,7 +79,7 @@ export function watchTenant(scope, onShow) {
 
 // The log tells every operator of a silent host, and not just the one who asked for the halt. The monitor's own have no other way.
 async function readUnconfirmed(scope) {
-  const latest = async (kind) => (await scope.read("QueryEvents", { engagement: scope.engagement, kinds: [kind], omitData: true })).events;
+  const latest = async (kind) => (await scope.read("QueryEvents", { engagement: scope.engagement, kinds: [kind], omitData: true, afterId: first })).events;
   const outcomes = store.halts.length > 0 ? (await latest("halt.outcome")).filter((e) => e.halt.unacknowledged.length > 0) : [];
   const enforced = new Set(outcomes.length > 0 ? (await latest("halt.enforce")).map((e) => `${e.halt.halt.id} ${e.producer}`) : []);
   store.unconfirmed = new Map(outcomes.reverse().map(({ halt: { halt, unacknowledged } }) =>

@@ -3,8 +3,8 @@
 import { h, redraw } from "../dom.js";
 import { clock, number, size, stamp } from "../format.js";
 import { empty, loading, pill, problem, prose, sandboxLink } from "../parts.js";
-import { amend } from "../route.js";
-import { mayAct } from "../store.js";
+import { amend, to } from "../route.js";
+import { isOver, mayAct, store } from "../store.js";
 import { clip } from "../text.js";
 
 const maxMessages = 200;
@@ -17,8 +17,10 @@ export function board(scope) {
   let topics = null;
   let reading = { topic: "", cursor: null, messages: [] };
   let posting = { requestId: crypto.randomUUID() };
+  const closed = () => store.engagements?.some((e) => e.name === engagement && isOver(e));
 
   const reread = scope.poll(1500, async () => {
+    if (!store.engagements || closed()) return;
     ({ topics } = await scope.read("ListTopics", { engagement }));
     const asked = reading;
     const chosen = topics.filter(({ name }) => !asked.topic || name === asked.topic);
@@ -62,6 +64,7 @@ export function board(scope) {
   }
 
   function draw({ topic = "" }) {
+    if (closed()) return empty("board", "The board has closed", ["Its messages are in ", h("a", { href: to("timeline", { kind: "board" }) }, "the timeline"), "."]);
     if (topic !== reading.topic) {
       reading = { topic, cursor: null, messages: [] };
       reread();
@@ -76,7 +79,7 @@ export function board(scope) {
           ? empty("board", "No messages yet", "Sandboxes cannot reach each other, so they leave notes here. Every one is evidence.")
           : h(".conversation", total > messages.length && h("p.none", { key: "more" }, `The last ${messages.length} of ${number(total)}. The rest are in `, h("code", "firebreak board read"), "."), messages.map(message))),
         problem(posting.error),
-        mayAct() && h("form.actions", { key: topic, onsubmit, autocomplete: "off" },
+        mayAct() && h("form.actions", { key: topic, onsubmit, oninput: () => (posting.requestId = crypto.randomUUID()), autocomplete: "off" },
           h("input", { name: "topic", "aria-label": "Topic", placeholder: "Topic", required: true, size: 12, mount: (input) => (input.value = topic) }),
           h("input.remark", { name: "text", "aria-label": "Message", placeholder: "A message that every sandbox can read", required: true, maxlength: 16000 }),
           h("button.primary", { type: "submit" }, "Post"))));

@@ -18,7 +18,7 @@ const worst = (traffic) => traffic.reduce((most, d) => Math.max(most, verdicts.i
 
 // A row stands for the traffic of all that is folded into it.
 function fold(key, label, items, depth) {
-  return { key, label, kind: "more", depth, traffic: items.flatMap((item) => item.all) };
+  return { key: `more ${key}`, opens: key, label, kind: "more", depth, traffic: items.flatMap((item) => item.all) };
 }
 
 // split never folds just one, which would save no room.

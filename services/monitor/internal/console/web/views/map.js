@@ -49,8 +49,8 @@ export function map(scope) {
 
   function onclick(row) {
     if (row.kind !== "more" && row.kind !== "cluster") return amend({ node: row.key });
-    if (row.kind === "cluster" && unfolded.has(row.key)) unfolded.delete(row.key);
-    else unfolded.set(row.key, (unfolded.get(row.key) ?? 0) + 1);
+    if (row.opens) unfolded.set(row.opens, (unfolded.get(row.opens) ?? 0) + 1);
+    else if (!unfolded.delete(row.key)) unfolded.set(row.key, 1);
     last = { inputs: [] };
     return redraw();
   }

@@ -31,6 +31,7 @@ export function trajectories(scope) {
   const feedFor = feeds(scope, 200);
   const inspect = inspector(scope);
   let feed = null;
+  let drawn = null;
   // By event, for those in the feed.
   const turns = new WeakMap();
 
@@ -68,9 +69,9 @@ export function trajectories(scope) {
   }
 
   function draw({ sandbox = "", alone = "", event }) {
-    const before = feed?.events;
     feed = feedFor({ sandbox, kinds: alone ? ["trajectory"] : ["trajectory", ...actions] });
-    if (!before?.length && feed.events.length > 0) readSteps();
+    if (feed.events !== drawn) readSteps();
+    drawn = feed.events;
     const choose = (id) => amend({ event: id });
     // The column is reversed, so that it starts at its end and stays there as it grows.
     const onscroll = ({ target }) => (target.scrollTop < -8 ? feed.follow(false) : feed.behind || feed.follow(true));
