@@ -59,6 +59,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"ListReplicas": read, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drive, "ListReplicaSnapshots": read,
 		"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,
 		"CreateCallbackName": drive, "SetCallbackResponse": drive, "DeleteCallbackName": drive, "ListCallbackNames": read, "ReadCallbacks": read, "StreamCallbacks": read,
+		"Pause": answer, "Resume": answer, "Kill": answer, "ExportSnapshot": answer, "ListHalts": "admin operator auditor",
 		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 		"CreateConsoleLink": "admin operator auditor", "GetConsoleUser": "admin operator auditor",
 	}

@@ -7,15 +7,19 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
-// State returns e's state, which depends on the time until it is closed.
+// State returns e's state, which depends on the time and on its halt until it is closed. A stored one has no halt.
 func State(e *firebreakv1.Engagement, now time.Time) firebreakv1.EngagementState {
 	switch {
 	case Closed(e):
 		return e.GetState()
-	case now.Before(e.GetExpireTime().AsTime()):
-		return firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
+	case e.GetHalt().GetKill():
+		return firebreakv1.EngagementState_ENGAGEMENT_STATE_KILLED
+	case !now.Before(e.GetExpireTime().AsTime()):
+		return firebreakv1.EngagementState_ENGAGEMENT_STATE_EXPIRED
+	case e.GetHalt() != nil:
+		return firebreakv1.EngagementState_ENGAGEMENT_STATE_PAUSED
 	}
-	return firebreakv1.EngagementState_ENGAGEMENT_STATE_EXPIRED
+	return firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
 }
 
 // Closed reports whether e is closed, or being closed. Such a one has expired too.

@@ -28,6 +28,9 @@ func (s *Store) Transact(ctx context.Context, f func(*Tx) error) error {
 	}
 }
 
+// Context is that of the call to Transact.
+func (tx *Tx) Context() context.Context { return tx.ctx }
+
 // Read returns a record. The transaction depends on it, or on there being none.
 func (t Table[T]) Read(tx *Tx, key Key) (T, error) {
 	record, revision, err := t.get(tx.ctx, key)

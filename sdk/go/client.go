@@ -112,6 +112,7 @@ type Client struct {
 	Snapshots   firebreakv1.SnapshotServiceClient
 	Replicas    firebreakv1.ReplicaServiceClient
 	Holds       firebreakv1.HoldServiceClient
+	Halts       firebreakv1.HaltServiceClient
 	Secrets     firebreakv1.SecretServiceClient
 	Cluster     firebreakv1.ClusterServiceClient
 	Commands    firebreakv1.CommandServiceClient
@@ -155,8 +156,8 @@ func Connect(config Config) (*Client, error) {
 		Templates: firebreakv1.NewTemplateServiceClient(conn), Sandboxes: firebreakv1.NewSandboxServiceClient(conn),
 		Snapshots: firebreakv1.NewSnapshotServiceClient(conn), Cluster: firebreakv1.NewClusterServiceClient(conn),
 		Commands: firebreakv1.NewCommandServiceClient(conn), Files: firebreakv1.NewFileServiceClient(conn),
-		Replicas: firebreakv1.NewReplicaServiceClient(conn),
-		Holds:    firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
+		Replicas: firebreakv1.NewReplicaServiceClient(conn), Halts: firebreakv1.NewHaltServiceClient(conn),
+		Holds: firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
 		Listener: firebreakv1.NewCallbackServiceClient(conn),
 		Console:  firebreakv1.NewConsoleServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,

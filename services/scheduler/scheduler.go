@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/seal"
@@ -48,6 +49,12 @@ func Main(ctx context.Context, env service.Env) error {
 		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(), Listener: mesh.Listener,
 	}
 	defer hosts.Hosts.Close()
+	halts, err := halt.New(mesh.Store, env.Credentials, hosts.RecordHalt)
+	if err != nil {
+		return err
+	}
+	defer halts.Close()
+	hosts.Halts = halts.Mirror
 	handlers := &api.Server{Store: mesh.Store, Spool: mesh.Spool, Fleet: hosts, Monitor: firebreakv1.NewEventServiceClient(mesh.Monitor)}
 	if handlers.Authority, err = pki.LoadAuthority(pki.AuthorityFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -72,6 +79,7 @@ func Main(ctx context.Context, env service.Env) error {
 
 	server := rpc.NewPublicServer(env.Credentials, auth.Authorizer(mesh.Store))
 	handlers.Register(server)
+	firebreakv1.RegisterHaltServiceServer(server, api.Halts{Server: handlers, Switch: halts})
 	firebreakv1.RegisterConsoleServiceServer(server, api.Console{Server: handlers, Monitor: firebreakv1.NewConsoleServiceClient(mesh.Monitor)})
 	env.Ready(listener.Addr().String())
 	return rpc.Serve(ctx, server, listener)

@@ -711,8 +711,10 @@ func (x *ListHaltsResponse) GetHalts() []*Halt {
 }
 
 type ExportSnapshotRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Send too the read-only image that is under its disk.
+	Image         bool `protobuf:"varint,2,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -752,6 +754,13 @@ func (x *ExportSnapshotRequest) GetId() string {
 		return x.Id
 	}
 	return ""
+}
+
+func (x *ExportSnapshotRequest) GetImage() bool {
+	if x != nil {
+		return x.Image
+	}
+	return false
 }
 
 type ExportSnapshotResponse struct {
@@ -876,9 +885,10 @@ const file_firebreak_v1_halt_proto_rawDesc = "" +
 	"\aoutcome\x18\x01 \x01(\v2\x19.firebreak.v1.HaltOutcomeR\aoutcome\"\x12\n" +
 	"\x10ListHaltsRequest\"=\n" +
 	"\x11ListHaltsResponse\x12(\n" +
-	"\x05halts\x18\x01 \x03(\v2\x12.firebreak.v1.HaltR\x05halts\"T\n" +
+	"\x05halts\x18\x01 \x03(\v2\x12.firebreak.v1.HaltR\x05halts\"j\n" +
 	"\x15ExportSnapshotRequest\x12;\n" +
-	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"l\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12\x14\n" +
+	"\x05image\x18\x02 \x01(\bR\x05image\"l\n" +
 	"\x16ExportSnapshotResponse\x12\x12\n" +
 	"\x04file\x18\x01 \x01(\tR\x04file\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n" +

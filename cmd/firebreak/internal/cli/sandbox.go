@@ -27,7 +27,7 @@ func (a *app) sandbox() *cobra.Command {
 		if s.GetCapture() {
 			capture = "on"
 		}
-		return a.result(s, details("id", s.GetId(), "state", word(s.GetState()), "reason", s.GetStateReason(),
+		return a.result(s, details("id", s.GetId(), "state", word(s.GetState()), "reason", s.GetStateReason(), "halt", haltLine(s.GetHalt()),
 			"engagement", s.GetEngagement(), "branch", s.GetBranch(), "template", s.GetTemplate(), "parent", s.GetParent(), "snapshot", s.GetSnapshot(),
 			"node", s.GetNode(), "driver", s.GetDriver(), "isolation", word(s.GetIsolation()), "identity", s.GetIdentity(), "capture", capture,
 			"created", when(s.GetCreateTime()), "expires", when(s.GetExpireTime()), "metadata", pairsText(s.GetMetadata()))...)

@@ -69,7 +69,7 @@ func (a *app) snapshots() *cobra.Command {
 	filter := &firebreakv1.ListSnapshotsRequest{}
 	all := a.call("list", "List snapshots", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		return list(a, client.ListSnapshots(ctx, filter), "ID NAME ENGAGEMENT SANDBOX STATE SIZE CREATED", func(s *firebreakv1.Snapshot) []string {
-			return []string{s.GetId(), cmp.Or(s.GetName(), "-"), s.GetEngagement(), s.GetSandbox(), word(s.GetState()), mebibytes(s.GetSize()), when(s.GetCreateTime())}
+			return []string{s.GetId(), cmp.Or(s.GetName(), s.GetHalt(), "-"), s.GetEngagement(), s.GetSandbox(), word(s.GetState()), mebibytes(s.GetSize()), when(s.GetCreateTime())}
 		})
 	})
 	all.Flags().StringVar(&filter.Sandbox, "sandbox", "", "only those taken of this sandbox")
@@ -81,7 +81,7 @@ func (a *app) snapshots() *cobra.Command {
 		s := reply.GetSnapshot()
 		return a.result(s, details("id", s.GetId(), "name", s.GetName(), "state", word(s.GetState()), "engagement", s.GetEngagement(),
 			"sandbox", s.GetSandbox(), "template", s.GetTemplate(), "size", mebibytes(s.GetSize()), "nodes", strings.Join(s.GetNodes(), " "),
-			"compatibility", s.GetCompatibility(), "created", when(s.GetCreateTime()))...)
+			"compatibility", s.GetCompatibility(), "forensic for", s.GetHalt(), "created", when(s.GetCreateTime()))...)
 	})
 	remove := a.call("delete ID|NAME...", "Delete snapshots; the sandboxes made from them go on", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		return a.deleteEach(args, func(id string) error {
@@ -89,7 +89,7 @@ func (a *app) snapshots() *cobra.Command {
 			return err
 		})
 	})
-	cmd := group("snapshot", "Manage the snapshots that `sandbox snapshot` took", all, show, remove)
+	cmd := group("snapshot", "Manage the snapshots that `sandbox snapshot` or a halt took", all, show, remove, a.exportSnapshot())
 	cmd.PersistentFlags().StringVarP(&filter.Engagement, "engagement", "e", "", "only this engagement's; needed to find one by its name")
 	return cmd
 }

@@ -11,6 +11,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
@@ -25,7 +26,8 @@ func (s *Server) engagement(ctx context.Context, name string) (*firebreakv1.Enga
 	if err != nil {
 		return nil, err
 	}
-	return withState(e), nil
+	view, err := s.Fleet.Halts.Confirmed(ctx)
+	return withHalt(ctx, view, e), err
 }
 
 // listFilter accepts the one engagement that a list names, or else all that the caller may see.
@@ -96,6 +98,9 @@ func (s *Server) checkTemplates(ctx context.Context, reading *engagement.Reading
 
 func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEngagementRequest) (*firebreakv1.CreateEngagementResponse, error) {
 	e, err := s.change(ctx, "engagement.create", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
+		if err := s.Fleet.Halts.Check(ctx, halt.Scope{Tenant: e.GetTenant()}); err != nil {
+			return status.Errorf(status.Code(err), "no engagement can be opened until that is resumed: %s", status.Convert(err).Message())
+		}
 		return s.Store.Engagements.Create(context.WithoutCancel(ctx), key, e)
 	})
 	return &firebreakv1.CreateEngagementResponse{Engagement: e}, err
@@ -104,9 +109,16 @@ func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEn
 func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
 	var former []*firebreakv1.ReplicaSpec
 	e, err := s.change(ctx, "engagement.update", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
-		_, err := s.Store.Engagements.Update(context.WithoutCancel(ctx), key, func(stored *firebreakv1.Engagement) error {
+		view, err := s.Fleet.Halts.Confirmed(ctx)
+		if err != nil {
+			return err
+		}
+		_, err = s.Store.Engagements.Update(context.WithoutCancel(ctx), key, func(stored *firebreakv1.Engagement) error {
 			if engagement.Closed(stored) {
 				return errClosed(stored)
+			}
+			if scope := scopeOfEngagement(stored); view.On(scope).GetKill() {
+				return view.Refusal(scope)
 			}
 			e.PolicyVersion, e.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime()
 			engagement.AssignAddresses(e, stored)
@@ -126,7 +138,7 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 	if err := s.Fleet.FreeTemplates(ctx, e.GetTenant(), former); err != nil {
 		e.Notices = append(e.Notices, "the templates that its replicas had before may be left over; see `firebreak template list`")
 	}
-	return &firebreakv1.UpdateEngagementResponse{Engagement: e}, nil
+	return &firebreakv1.UpdateEngagementResponse{Engagement: withHalt(ctx, s.Fleet.Halts.View(), e)}, nil
 }
 
 func errClosed(e *firebreakv1.Engagement) error {
@@ -148,8 +160,12 @@ func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngageme
 
 func (s *Server) ListEngagements(ctx context.Context, req *firebreakv1.ListEngagementsRequest) (*firebreakv1.ListEngagementsResponse, error) {
 	caller := auth.From(ctx)
+	view, err := s.Fleet.Halts.Confirmed(ctx)
+	if err != nil {
+		return nil, err
+	}
 	list, next, err := page(ctx, s.Store.Engagements, state.Key{caller.Tenant}, req, func(e *firebreakv1.Engagement) bool {
-		return caller.Sees(withState(e).GetName())
+		return caller.Sees(withHalt(ctx, view, e).GetName())
 	})
 	hideInsides(ctx, list...)
 	return &firebreakv1.ListEngagementsResponse{Engagements: list, NextPageToken: next}, err

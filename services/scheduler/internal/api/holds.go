@@ -11,10 +11,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/docket"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
@@ -22,9 +24,13 @@ import (
 // holdPoll is how often a watch looks, though no change was signalled.
 const holdPoll = time.Second
 
-// current shows a hold whose time is over as that, even if its proxy has gone.
-func current(h *firebreakv1.Hold) *firebreakv1.Hold {
-	if docket.Overdue(h, time.Now()) {
+// current shows a hold whose time is over as that, even if its proxy has gone. A pause puts that time off.
+func current(halts *halt.View, h *firebreakv1.Hold) *firebreakv1.Hold {
+	now := time.Now()
+	if behind := now.Sub(halts.HoldClock(h, now)); behind > 0 && h.GetState() == docket.Pending {
+		h.ExpireTime = timestamppb.New(h.GetExpireTime().AsTime().Add(behind))
+	}
+	if docket.Overdue(h, now) {
 		h.State, h.DecideTime = docket.TimedOut, h.GetExpireTime()
 	}
 	return h
@@ -65,7 +71,8 @@ func (s *Server) GetHold(ctx context.Context, req *firebreakv1.GetHoldRequest) (
 	if err != nil {
 		return nil, err
 	}
-	return &firebreakv1.GetHoldResponse{Hold: withContent(ctx, current(h), content)}, nil
+	halts, err := s.Fleet.Halts.Confirmed(ctx)
+	return &firebreakv1.GetHoldResponse{Hold: withContent(ctx, current(halts, h), content)}, err
 }
 
 // placeInList sorts holds from the oldest.
@@ -75,9 +82,13 @@ func placeInList(h *firebreakv1.Hold) string {
 
 // holds returns an engagement's, without their content.
 func (s *Server) holds(ctx context.Context, engagement string) ([]*firebreakv1.Hold, error) {
+	halts, err := s.Fleet.Halts.Confirmed(ctx)
+	if err != nil {
+		return nil, err
+	}
 	all, err := s.Store.Holds.All(ctx, state.Key{auth.From(ctx).Tenant, engagement})
 	for _, h := range all {
-		current(h)
+		current(halts, h)
 	}
 	slices.SortFunc(all, func(a, b *firebreakv1.Hold) int { return strings.Compare(placeInList(a), placeInList(b)) })
 	return all, err
@@ -107,6 +118,13 @@ func (s *Server) ListHolds(ctx context.Context, req *firebreakv1.ListHoldsReques
 	return reply, err
 }
 
+// sameHold leaves out the time at which they expire, which moves all through a pause.
+func sameHold(a, b *firebreakv1.Hold) bool {
+	a = proto.CloneOf(a)
+	a.ExpireTime = b.GetExpireTime()
+	return proto.Equal(a, b)
+}
+
 func (s *Server) WatchHolds(req *firebreakv1.WatchHoldsRequest, stream firebreakv1.HoldService_WatchHoldsServer) error {
 	ctx := stream.Context()
 	if _, err := s.engagement(ctx, req.GetEngagement()); err != nil {
@@ -121,7 +139,7 @@ func (s *Server) WatchHolds(req *firebreakv1.WatchHoldsRequest, stream firebreak
 		}
 		seen := map[string]*firebreakv1.Hold{}
 		for _, h := range all {
-			if seen[h.GetId()] = h; proto.Equal(h, sent[h.GetId()]) || (sent == nil && h.GetState() != docket.Pending) {
+			if seen[h.GetId()] = h; sameHold(h, sent[h.GetId()]) || (sent == nil && h.GetState() != docket.Pending) {
 				continue
 			}
 			content, err := s.holdContent(ctx, h.GetId())
@@ -165,7 +183,14 @@ func (s *Server) answer(ctx context.Context, id, note string, outcome firebreakv
 		if err != nil {
 			return err
 		}
-		if now := current(h).GetState(); now != docket.Pending {
+		halts, err := s.Fleet.Halts.Confirmed(ctx)
+		if err == nil && outcome == docket.Approved {
+			err = halts.Refusal(halt.Of(h))
+		}
+		if err != nil {
+			return err
+		}
+		if now := current(halts, h).GetState(); now != docket.Pending {
 			word := strings.NewReplacer("hold_state_", "", "_", " ").Replace(strings.ToLower(now.String()))
 			return status.Errorf(codes.FailedPrecondition, "the hold %q is %s, and no longer waits for an answer", id, word)
 		}

@@ -9,8 +9,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
@@ -165,13 +167,27 @@ func (s *Server) WakeSandbox(ctx context.Context, req *firebreakv1.WakeSandboxRe
 	return &firebreakv1.WakeSandboxResponse{Sandbox: sandbox}, err
 }
 
-// showFrozen marks the sandboxes whose engagement has expired. Hosts freeze them by their own clocks,
-// so no record says so.
+// showFrozen marks the sandboxes that are halted, or whose engagement has expired. Hosts see to those by
+// themselves, so no sandbox's record says so.
 func (s *Server) showFrozen(ctx context.Context, sandboxes ...*firebreakv1.Sandbox) error {
+	view, err := s.Fleet.Halts.Confirmed(ctx)
+	if err != nil {
+		return err
+	}
 	expired := map[string]bool{}
 	for _, sandbox := range sandboxes {
-		name := sandbox.GetEngagement()
+		name, scope := sandbox.GetEngagement(), halt.OfSandbox(sandbox)
+		if sandbox.GetExpireTime() != nil {
+			sandbox.ExpireTime = timestamppb.New(view.SandboxExpiry(sandbox, time.Now()))
+		}
+		if sandbox.Halt = haltOn(ctx, view, scope); sandbox.GetHalt().GetKill() && sandbox.GetState() != firebreakv1.SandboxState_SANDBOX_STATE_DELETING {
+			sandbox.State, sandbox.StateReason = firebreakv1.SandboxState_SANDBOX_STATE_KILLED, view.Refusal(scope).Error()
+		}
 		if sandbox.GetState() != firebreakv1.SandboxState_SANDBOX_STATE_RUNNING {
+			continue
+		}
+		if sandbox.GetHalt() != nil {
+			sandbox.State, sandbox.StateReason = firebreakv1.SandboxState_SANDBOX_STATE_FROZEN, view.Refusal(scope).Error()
 			continue
 		}
 		if _, known := expired[name]; !known {
@@ -179,7 +195,7 @@ func (s *Server) showFrozen(ctx context.Context, sandboxes ...*firebreakv1.Sandb
 			if err != nil {
 				return err
 			}
-			expired[name] = e.GetState() != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
+			expired[name] = !time.Now().Before(e.GetExpireTime().AsTime())
 		}
 		if expired[name] {
 			sandbox.State, sandbox.StateReason = firebreakv1.SandboxState_SANDBOX_STATE_FROZEN, "its engagement has expired"
@@ -212,6 +228,9 @@ func (s *Server) ListSandboxes(ctx context.Context, req *firebreakv1.ListSandbox
 
 func (s *Server) DeleteSandbox(ctx context.Context, req *firebreakv1.DeleteSandboxRequest) (*firebreakv1.DeleteSandboxResponse, error) {
 	sandbox, err := s.sandbox(ctx, req.GetId())
+	if err == nil && isAgent(ctx) { // What is halted is kept for a person to look at.
+		err = s.Fleet.Halts.Check(ctx, halt.OfSandbox(sandbox))
+	}
 	if err != nil {
 		return nil, err
 	}

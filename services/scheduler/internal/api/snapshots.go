@@ -33,10 +33,15 @@ func (s *Server) snapshot(ctx context.Context, ref, engagement string) (*firebre
 	if state.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
-	if record.GetPurpose() != meshv1.Purpose_PURPOSE_KEEP || !caller.Sees(record.GetSnapshot().GetEngagement()) {
+	if !isListed(ctx, record) || !caller.Sees(record.GetSnapshot().GetEngagement()) {
 		return nil, s.Store.Snapshots.NotFound(ref)
 	}
 	return record.GetSnapshot(), nil
+}
+
+// isListed reports whether a snapshot is of a kind that the caller knows of.
+func isListed(ctx context.Context, record *meshv1.SnapshotRecord) bool {
+	return record.GetPurpose() == meshv1.Purpose_PURPOSE_KEEP || (record.GetPurpose() == meshv1.Purpose_PURPOSE_FORENSIC && !isAgent(ctx))
 }
 
 // snapshotIn also takes one in another engagement than the one named to be missing.
@@ -73,7 +78,7 @@ func (s *Server) ListSnapshots(ctx context.Context, req *firebreakv1.ListSnapsho
 	}
 	records, next, err := page(ctx, s.Store.Snapshots, state.Key{auth.From(ctx).Tenant}, req, func(record *meshv1.SnapshotRecord) bool {
 		about := record.GetSnapshot()
-		return record.GetPurpose() == meshv1.Purpose_PURPOSE_KEEP && listed(about.GetEngagement()) && (req.GetSandbox() == "" || req.GetSandbox() == about.GetSandbox())
+		return isListed(ctx, record) && listed(about.GetEngagement()) && (req.GetSandbox() == "" || req.GetSandbox() == about.GetSandbox())
 	})
 	reply := &firebreakv1.ListSnapshotsResponse{NextPageToken: next}
 	for _, record := range records {

@@ -171,6 +171,9 @@ func (f *Fleet) dropBranch(ctx context.Context, key state.Key, onlyIfEmpty bool,
 		if err == nil {
 			vms, err = f.inBranch(ctx, key)
 		}
+		if err == nil {
+			err = f.checkNotPaused(vms...)
+		}
 		if erased = err == nil && (!onlyIfEmpty || !slices.ContainsFunc(vms, keepsBranch)); erased {
 			f.Store.Branches.Erase(tx, key)
 			f.Store.Routes.EraseAll(tx, key)

@@ -17,6 +17,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
@@ -98,6 +99,9 @@ func (f *Fleet) runningEngagement(ctx context.Context, key state.Key) (*firebrea
 	e, err := f.Store.Engagements.Get(ctx, key)
 	if err == nil && engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING {
 		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q is not running, so no build can use its tooling channel", key[1])
+	}
+	if err == nil {
+		err = f.Halts.Check(ctx, halt.Scope{Tenant: key[0], Engagement: key[1]})
 	}
 	return e, err
 }

@@ -104,7 +104,7 @@ func (f *Fleet) clearUp(ctx context.Context, e *firebreakv1.Engagement, actor st
 	}
 	unfinished := removals.Wait()
 	for entry, err := range f.Store.Snapshots.List(ctx, state.Key{tenant}, "") {
-		if err == nil && entry.Record.GetSnapshot().GetEngagement() == name {
+		if err == nil && entry.Record.GetSnapshot().GetEngagement() == name && entry.Record.GetSnapshot().GetHalt() == "" {
 			err = state.IgnoreNotFound(f.DeleteSnapshot(ctx, state.Key{tenant, entry.Name}, actor))
 		}
 		if err != nil {

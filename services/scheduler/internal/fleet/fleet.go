@@ -20,6 +20,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -50,6 +51,7 @@ type Fleet struct {
 	Spool  *spool.Spool
 	Keys   *keys.Store
 	Hosts  *rpc.Pool
+	Halts  *halt.Mirror
 	Config service.SchedulerConfig
 	// Listener is the connection to the listener, if there is one.
 	Listener grpc.ClientConnInterface

@@ -160,6 +160,9 @@ func (f *Fleet) reserveSome(ctx context.Context, tx *state.Tx, order Order, snap
 		if about.GetEngagement() != like.GetEngagement() {
 			return errForeign(about, like.GetEngagement())
 		}
+		if err := f.checkSource(ctx, about); err != nil {
+			return err
+		}
 		want, t = wantFor(from, order.Cold), from.GetTemplate()
 		like.Parent, like.Snapshot = about.GetSandbox(), order.Snapshot
 		if order.KeepIdentity {

@@ -89,6 +89,9 @@ func (f *Fleet) RollBack(ctx context.Context, key state.Key, snapshot string, co
 		case about.GetSandbox() != s.GetId() && !slices.Contains(s.GetLineage(), about.GetSandbox()):
 			err = status.Errorf(codes.FailedPrecondition, "the snapshot %q is neither of %s nor of an ancestor; make a new sandbox from it instead", snapshot, s.GetId())
 		}
+		if err == nil {
+			err = f.checkSource(ctx, from.GetSnapshot())
+		}
 		want := wantFor(from, cold)
 		want.Only = s.GetNode()
 		return from, want, err

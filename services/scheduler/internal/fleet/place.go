@@ -12,16 +12,20 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
-// readOpen returns an engagement that has not been closed. The transaction depends on that, so
-// closing misses nothing.
+// readOpen returns an engagement that is neither closed nor halted. The transaction depends on the first, so
+// closing misses nothing. What a halt overtakes, the host refuses.
 func (f *Fleet) readOpen(tx *state.Tx, tenant, name string) (*firebreakv1.Engagement, error) {
 	e, err := f.Store.Engagements.Read(tx, state.Key{tenant, name})
 	if err == nil && engagement.Closed(e) {
 		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q is closed", name)
+	}
+	if err == nil {
+		err = f.Halts.Check(tx.Context(), halt.Scope{Tenant: tenant, Engagement: name})
 	}
 	return e, err
 }
@@ -73,7 +77,7 @@ type picker func(hosts []placement.Host, noEmulation string) ([]string, error)
 // choose returns the hosts that pick names, for VMs of a sandbox's engagement.
 func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, isFree func(*meshv1.Claim) bool, pick picker) ([]*meshv1.NodeRecord, error) {
 	e, err := f.readOpen(tx, s.GetTenant(), s.GetEngagement())
-	if err != nil {
+	if err = cmp.Or(err, f.Halts.View().Refusal(halt.OfSandbox(s))); err != nil {
 		return nil, err
 	}
 	if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING {

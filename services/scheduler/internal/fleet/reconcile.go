@@ -13,6 +13,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
@@ -165,6 +166,14 @@ func (r *reconciler) sweepHosts(ctx context.Context) error {
 }
 
 func (r *reconciler) sweepSandboxes(ctx context.Context) error {
+	up, err := r.Store.Nodes.Names(ctx, nil)
+	if err != nil {
+		return err
+	}
+	halts, err := r.Halts.Confirmed(ctx)
+	if err != nil {
+		return err
+	}
 	var branched []*firebreakv1.Sandbox
 	for entry, err := range r.Store.Sandboxes.List(ctx, nil, "") {
 		if err != nil {
@@ -174,7 +183,11 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 		if s.GetReplica() != "" || s.GetBranch() != MainBranch {
 			branched = append(branched, s)
 		}
-		if reason := overdue(s, time.Now()); reason != "" {
+		// A host that is up keeps its TTLs, and may know of a pause that etcd has not taken yet.
+		if s.GetState() == running && up[s.GetNode()] {
+			continue
+		}
+		if reason := overdue(s, time.Now().Add(-halts.Idle(halt.OfSandbox(s), s.GetCreateTime().AsTime(), time.Now()))); reason != "" {
 			r.repair(ctx, s.GetId(), "overdue", 0, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
 		} else if s.GetState() == creating || s.GetState() == restoring {
 			r.repair(ctx, s.GetId(), starting, takeOverAfter, func(ctx context.Context) error {
@@ -235,13 +248,14 @@ func (r *reconciler) sweepEngagements(ctx context.Context) error {
 			return nil
 		}
 	}
-	next := time.Now().Add(engagementsRefresh)
+	next, gone := time.Now().Add(engagementsRefresh), map[halt.Scope]bool{}
 	for entry, err := range r.Store.Engagements.List(ctx, nil, "") {
 		if err != nil {
 			return err
 		}
 		e := entry.Record
 		if e.GetState() == closed {
+			gone[halt.Scope{Tenant: e.GetTenant(), Engagement: e.GetName()}] = true
 			continue
 		}
 		due, after := r.closeTime(e), time.Duration(0)
@@ -258,6 +272,7 @@ func (r *reconciler) sweepEngagements(ctx context.Context) error {
 			})
 		}
 	}
+	_ = r.forgetHalts(ctx, gone) // Or else the next time.
 	r.nextClose = next
 	return nil
 }

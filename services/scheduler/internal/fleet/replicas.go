@@ -20,6 +20,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -329,14 +330,19 @@ func (f *Fleet) Replicas(ctx context.Context, e *firebreakv1.Engagement, name st
 			return nil, err
 		}
 		r.Node, r.Isolation = s.GetNode(), s.GetIsolation()
+		halted := f.Halts.View().Refusal(halt.OfSandbox(s))
 		switch now := s.GetState(); {
+		case halted != nil && f.checkNotPaused(s) == nil:
+			r.State, r.StateReason = replicaFailed, halted.Error()
+		case halted != nil && now == running:
+			r.State, r.StateReason = firebreakv1.ReplicaState_REPLICA_STATE_FROZEN, halted.Error()
 		case now == lost:
 			r.State, r.StateReason = firebreakv1.ReplicaState_REPLICA_STATE_LOST, s.GetStateReason()
 		case now == failed:
 			r.State, r.StateReason = replicaFailed, s.GetStateReason()
 		case now == creating:
 			r.State, r.StateReason = replicaStarting, "its VM is starting"
-		case engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING:
+		case engagement.State(e, time.Now()) == firebreakv1.EngagementState_ENGAGEMENT_STATE_EXPIRED:
 			r.State, r.StateReason = firebreakv1.ReplicaState_REPLICA_STATE_FROZEN, "its engagement has expired"
 		case now == hibernating || now == hibernated || now == restoring:
 			r.State, r.StateReason = replicaStarting, "it is being moved to another host; if that has failed, reset it"

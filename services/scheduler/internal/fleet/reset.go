@@ -110,7 +110,7 @@ func (f *Fleet) reserveReset(ctx context.Context, tx *state.Tx, key state.Key, i
 		}
 		old, err := f.Store.Sandboxes.Get(ctx, state.Key{key[0], m.GetSandbox()})
 		if err == nil {
-			err = f.canRemove(ctx, old)
+			err = cmp.Or(f.checkNotPaused(old), f.canRemove(ctx, old))
 		}
 		if state.IgnoreNotFound(err) != nil {
 			return concerning(name, err)

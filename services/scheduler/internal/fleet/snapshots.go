@@ -14,6 +14,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -40,7 +41,7 @@ func nameKey(about *firebreakv1.Snapshot) state.Key {
 func (f *Fleet) describeSnapshot(tx *state.Tx, key state.Key, id string, purpose meshv1.Purpose, actor string) (*firebreakv1.Sandbox, *meshv1.SnapshotRecord, error) {
 	s, err := f.Store.Sandboxes.Read(tx, key)
 	if err == nil {
-		err = NotRunning(s)
+		err = cmp.Or(f.Halts.Check(tx.Context(), halt.OfSandbox(s)), NotRunning(s))
 	}
 	if err == nil {
 		_, err = f.readOpen(tx, s.GetTenant(), s.GetEngagement())
@@ -229,7 +230,7 @@ func (f *Fleet) eraseSnapshot(tx *state.Tx, record *meshv1.SnapshotRecord) {
 // DeleteSnapshot removes a snapshot's record, and then its copies.
 func (f *Fleet) DeleteSnapshot(ctx context.Context, key state.Key, actor string) error {
 	return f.deleteSnapshot(ctx, key, func(record *meshv1.SnapshotRecord) (bool, error) {
-		if record.GetPurpose() != meshv1.Purpose_PURPOSE_KEEP {
+		if purpose := record.GetPurpose(); purpose != meshv1.Purpose_PURPOSE_KEEP && purpose != meshv1.Purpose_PURPOSE_FORENSIC {
 			return true, nil
 		}
 		about := record.GetSnapshot()

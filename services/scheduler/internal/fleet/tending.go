@@ -10,6 +10,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
@@ -101,7 +102,7 @@ func (t *tender) sweep(ctx context.Context) error {
 	for name, branch := range branches {
 		key := state.Key(strings.Split(name, "/"))
 		switch d, known := t.declared[key[0]+"/"+key[1]]; {
-		case !known || d.closed:
+		case !known || d.closed || t.Halts.View().On(halt.Scope{Tenant: key[0], Engagement: key[1]}) != nil:
 		case branch.GetRestore() != nil:
 			id := branch.GetRestore().GetId()
 			t.repair(ctx, id, "restoring", takeOverAfter, func(ctx context.Context) error { return t.settleRestore(ctx, key, id) })
