@@ -46,7 +46,7 @@ func (a *app) engagement() *cobra.Command {
 			return err
 		}
 		e := reply.GetEngagement()
-		lines := details("name", e.GetName(), "state", word(e.GetState()), "expires", when(e.GetExpireTime()),
+		lines := details("name", e.GetName(), "state", word(e.GetState()), "halt", haltLine(e.GetHalt()), "expires", when(e.GetExpireTime()),
 			"authorized by", e.GetAuthorizedBy(), "environment", e.GetEnvironment(), "policy version", fmt.Sprint(e.GetPolicyVersion()))
 		for _, rule := range rulesOf(e) {
 			lines = append(lines, details(rule[0], rule[1])...)

@@ -47,7 +47,7 @@ func (a *app) withHalting(parent *cobra.Command, kind haltable) *cobra.Command {
 					a.note(notice)
 				}
 			}
-			return a.result(outcome, outcome.GetSnapshots()...)
+			return a.result(append(object{{"id", outcome.GetHalt().GetId()}}, describe(outcome)...), outcome.GetSnapshots()...)
 		})
 		cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
 			if n == 1 && args[0] == "" { // An unset variable in a script must not mean the token's own tenant.
