@@ -62,6 +62,11 @@ func Main(ctx context.Context, env service.Env) error {
 	archivist := newArchivist(s.store, s.logs, publicKey)
 	duties.Go(func() { archivist.run(ctx) })
 	duties.Go(func() { brake.keep(ctx, env, s.record) })
+	stopOutbound, err := startOutbound(ctx, env, s.logs)
+	defer stopOutbound()
+	if err != nil {
+		return err
+	}
 
 	api := rpc.NewMeshServer(env.Credentials)
 	meshv1.RegisterIngestServiceServer(api, s)
