@@ -41,10 +41,11 @@ func NewGuard(ctx context.Context, store *state.Store, events *spool.Spool) (*Gu
 	if err != nil {
 		return nil, err
 	}
-	journal, err := openJournal(store, events)
+	journal, err := openJournal(mirror, events)
 	if err != nil {
 		return nil, err
 	}
+	mirror.adopting = journal.noteLifts
 	return &Guard{Mirror: mirror, journal: journal}, mirror.Sync(ctx)
 }
 
@@ -75,7 +76,6 @@ func (g *Guard) Start(ctx context.Context, subject Subject) (stop func()) {
 
 // obey waits for the halts inside a scope, each by itself so that none has another's time.
 func (g *Guard) obey(ctx context.Context, within Scope) error {
-	g.journal.noteLifts(ctx, g.Mirror)
 	defer g.journal.save()
 	records := g.View().InForce()
 	if len(records) == 0 {
@@ -88,7 +88,7 @@ func (g *Guard) obey(ctx context.Context, within Scope) error {
 			if Of(r).Covers(scope) && within.Covers(scope) && !g.journal.has(scope, r) {
 				waits.Go(func() {
 					if g.subject.Obey(ctx, scope) == nil {
-						g.journal.noteEnforced(g.Mirror, scope, r)
+						g.journal.noteEnforced(scope, r)
 					}
 				})
 			}

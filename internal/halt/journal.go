@@ -6,9 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
@@ -19,12 +17,14 @@ import (
 // A journal records halt.enforce and halt.lift. It keeps on disk which are open, so that each has its lift
 // even after a restart.
 type journal struct {
-	store  *state.Store
+	mirror *Mirror
 	events *spool.Spool
 
 	mu    sync.Mutex
 	open  map[entry]*meshv1.HaltRecord
 	dirty bool
+	// stored is what etcd last had, which the mirror may not show yet.
+	stored *View
 }
 
 type entry struct {
@@ -32,9 +32,9 @@ type entry struct {
 	id string
 }
 
-func openJournal(store *state.Store, events *spool.Spool) (*journal, error) {
+func openJournal(mirror *Mirror, events *spool.Spool) (*journal, error) {
 	file, err := readFile(journalFile)
-	j := &journal{store: store, events: events, open: map[entry]*meshv1.HaltRecord{}}
+	j := &journal{mirror: mirror, stored: NewView(), events: events, open: map[entry]*meshv1.HaltRecord{}}
 	for _, r := range file.GetRecords() {
 		j.open[entry{Of(r), r.GetHalt().GetId()}] = r
 	}
@@ -48,42 +48,45 @@ func (j *journal) has(scope Scope, r *meshv1.HaltRecord) bool {
 }
 
 // append never waits for room: a full spool counts the event in a gap.
-func (j *journal) append(kind string, r *meshv1.HaltRecord, at time.Time) error {
+func (j *journal) append(kind string, r *meshv1.HaltRecord) error {
 	log, err := j.events.Hold(r.GetTenant(), r.GetEngagement())
 	if err != nil {
 		return err
 	}
 	defer log.Release()
-	e := eventAbout(kind, r)
-	e.Time = timestamppb.New(at)
-	log.Append(e)
+	log.Append(eventAbout(kind, r))
 	return nil
 }
 
-func (j *journal) noteEnforced(m *Mirror, scope Scope, r *meshv1.HaltRecord) {
-	now := time.Now()
+func (j *journal) noteEnforced(scope Scope, r *meshv1.HaltRecord) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	key := entry{scope, r.GetHalt().GetId()}
-	if current := m.View().byName[nameOf(r)]; j.open[key] != nil || current == nil || current.GetLiftTime() != nil {
+	if j.open[key] != nil || j.stored.byName[nameOf(r)].GetLiftTime() != nil {
 		return
 	}
 	narrowed := &meshv1.HaltRecord{Halt: r.GetHalt(), Tenant: scope.Tenant, Engagement: scope.Engagement, Sandbox: scope.Sandbox}
-	if j.append("halt.enforce", narrowed, now) == nil {
+	if j.append("halt.enforce", narrowed) == nil {
 		j.open[key], j.dirty = narrowed, true
 	}
 }
 
-func (j *journal) noteLifts(ctx context.Context, m *Mirror) {
+// noteLifts comes before the service goes by what etcd has, so that nothing that a lift lets pass is ahead of
+// it in the log.
+func (j *journal) noteLifts(ctx context.Context, stored *View) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	view := m.View()
+	j.stored = stored
+	next := NewView(slices.Concat(stored.records, j.mirror.pending())...)
 	for key, r := range j.open {
-		if slices.ContainsFunc(view.Covering(key.Scope), func(other *meshv1.HaltRecord) bool { return other.GetHalt().GetId() == key.id }) {
+		isIt := func(other *meshv1.HaltRecord) bool { return other.GetHalt().GetId() == key.id }
+		if slices.ContainsFunc(next.Covering(key.Scope), isIt) {
 			continue
 		}
-		if at, lifted := view.liftSeen[key.id]; lifted && !j.sealed(ctx, key.Scope) && j.append("halt.lift", r, at) != nil {
-			continue
+		if !isKill(r) && slices.ContainsFunc(next.records, isIt) && !j.sealed(ctx, key.Scope) {
+			if err := j.append("halt.lift", r); err != nil {
+				slog.Error("cannot record the end of a pause", "tenant", key.Tenant, "engagement", key.Engagement, "error", err)
+			}
 		}
 		delete(j.open, key)
 		j.dirty = true
@@ -94,7 +97,7 @@ func (j *journal) noteLifts(ctx context.Context, m *Mirror) {
 func (j *journal) sealed(ctx context.Context, s Scope) bool {
 	ctx, cancel := context.WithTimeout(ctx, redialTimeout)
 	defer cancel()
-	e, _ := j.store.Engagements.Get(ctx, state.Key{s.Tenant, s.Engagement})
+	e, _ := j.mirror.store.Engagements.Get(ctx, state.Key{s.Tenant, s.Engagement})
 	return engagement.Closed(e)
 }
 

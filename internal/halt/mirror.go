@@ -1,7 +1,6 @@
 package halt
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"path/filepath"
@@ -31,6 +30,8 @@ var changesKey = state.Key{"all"}
 type Mirror struct {
 	store *state.Store
 	dir   string
+	// adopting, if set, is shown what etcd has before anything goes by that.
+	adopting func(context.Context, *View)
 
 	view    atomic.Pointer[View]
 	changed wait.Signal
@@ -76,13 +77,7 @@ func (m *Mirror) Changed() <-chan struct{} {
 
 // publish needs the lock.
 func (m *Mirror) publish() {
-	old, next := cmp.Or(m.View(), NewView()), NewView(slices.Concat(m.stored, m.unstored)...)
-	for _, r := range next.records {
-		if id := r.GetHalt().GetId(); r.GetLiftTime() != nil && !isKill(r) {
-			next.liftSeen[id] = cmp.Or(old.liftSeen[id], time.Now())
-		}
-	}
-	m.view.Store(next)
+	m.view.Store(NewView(slices.Concat(m.stored, m.unstored)...))
 	m.changed.Notify()
 }
 
@@ -119,6 +114,9 @@ func (m *Mirror) Sync(ctx context.Context) error {
 		return err
 	}
 	known := NewView(records...)
+	if m.adopting != nil {
+		m.adopting(ctx, known)
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !slices.EqualFunc(records, m.stored, func(a, b *meshv1.HaltRecord) bool { return proto.Equal(a, b) }) {

@@ -86,8 +86,6 @@ func (e Error) GRPCStatus() *status.Status { return status.New(codes.FailedPreco
 
 // A View is all halts at one moment. It never changes, and nor may what it returns. A nil View has none.
 type View struct {
-	// liftSeen has, by the id of each lifted pause, a moment before anything here went by that.
-	liftSeen map[string]time.Time
 	// records are the oldest first.
 	records         []*meshv1.HaltRecord
 	byName          map[string]*meshv1.HaltRecord
@@ -96,7 +94,7 @@ type View struct {
 
 // NewView takes the first of any records that are the same halt.
 func NewView(records ...*meshv1.HaltRecord) *View {
-	v := &View{liftSeen: map[string]time.Time{}, byName: map[string]*meshv1.HaltRecord{}, inForce: map[Scope][]*meshv1.HaltRecord{}, lifted: map[Scope][]*meshv1.HaltRecord{}}
+	v := &View{byName: map[string]*meshv1.HaltRecord{}, inForce: map[Scope][]*meshv1.HaltRecord{}, lifted: map[Scope][]*meshv1.HaltRecord{}}
 	for _, r := range records {
 		if name := nameOf(r); v.byName[name] == nil {
 			v.byName[name], v.records = r, append(v.records, r)
