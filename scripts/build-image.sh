@@ -44,6 +44,7 @@ if ! fresh initramfs "$key" || [ ! -f "$image/initramfs.cpio" ]; then
   rm -rf "$tree"
   mkdir -p "$tree/modules"
   install -m 755 "$repo/build/firebreak-guest" "$tree/init"
+  go -C "$repo" run -trimpath -buildvcs=false ./cmd/firebreak-guest/layout "$image/vmlinux" >"$tree/layout.json"
   # The agent loads modules in name order, so each comes after those it needs.
   n=10
   for module in virtio_mmio virtio_blk failover net_failover virtio_net libcrc32c erofs overlay inet_diag tcp_diag; do

@@ -23,14 +23,17 @@ const (
 
 // ProcessDetail is a program that started in a guest, by that guest's word.
 type ProcessDetail struct {
-	state      protoimpl.MessageState `protogen:"open.v1"`
-	Pid        uint32                 `protobuf:"varint,1,opt,name=pid,proto3" json:"pid,omitempty"`
-	ParentPid  uint32                 `protobuf:"varint,2,opt,name=parent_pid,json=parentPid,proto3" json:"parent_pid,omitempty"`
-	Uid        uint32                 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
-	Executable string                 `protobuf:"bytes,4,opt,name=executable,proto3" json:"executable,omitempty"`
-	Argv       []string               `protobuf:"bytes,5,rep,name=argv,proto3" json:"argv,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Pid       uint32                 `protobuf:"varint,1,opt,name=pid,proto3" json:"pid,omitempty"`
+	ParentPid uint32                 `protobuf:"varint,2,opt,name=parent_pid,json=parentPid,proto3" json:"parent_pid,omitempty"`
+	Uid       uint32                 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	// The path that was given to execve. Here and in argv, a byte that is not UTF-8 is written as \xNN.
+	Executable string   `protobuf:"bytes,4,opt,name=executable,proto3" json:"executable,omitempty"`
+	Argv       []string `protobuf:"bytes,5,rep,name=argv,proto3" json:"argv,omitempty"`
 	// The id of the command that it descends from, if that is known.
-	Command       string `protobuf:"bytes,6,opt,name=command,proto3" json:"command,omitempty"`
+	Command string `protobuf:"bytes,6,opt,name=command,proto3" json:"command,omitempty"`
+	// How many bytes are missing from the end of argv.
+	ArgvMissing   uint32 `protobuf:"varint,7,opt,name=argv_missing,json=argvMissing,proto3" json:"argv_missing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -107,11 +110,18 @@ func (x *ProcessDetail) GetCommand() string {
 	return ""
 }
 
+func (x *ProcessDetail) GetArgvMissing() uint32 {
+	if x != nil {
+		return x.ArgvMissing
+	}
+	return 0
+}
+
 var File_firebreak_v1_process_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_process_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/process.proto\x12\ffirebreak.v1\"\xa0\x01\n" +
+	"\x1afirebreak/v1/process.proto\x12\ffirebreak.v1\"\xc3\x01\n" +
 	"\rProcessDetail\x12\x10\n" +
 	"\x03pid\x18\x01 \x01(\rR\x03pid\x12\x1d\n" +
 	"\n" +
@@ -121,7 +131,8 @@ const file_firebreak_v1_process_proto_rawDesc = "" +
 	"executable\x18\x04 \x01(\tR\n" +
 	"executable\x12\x12\n" +
 	"\x04argv\x18\x05 \x03(\tR\x04argv\x12\x18\n" +
-	"\acommand\x18\x06 \x01(\tR\acommandBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\acommand\x18\x06 \x01(\tR\acommand\x12!\n" +
+	"\fargv_missing\x18\a \x01(\rR\vargvMissingBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_process_proto_rawDescOnce sync.Once

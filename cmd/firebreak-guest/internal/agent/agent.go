@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/trust"
 )
@@ -26,6 +27,7 @@ type server struct {
 	guestv1.UnimplementedGuestServiceServer
 	processes *processes
 	commands  commands
+	journal   *report.Journal
 	callers   *callers
 	hosts     *os.File
 	changes   *os.File
@@ -53,13 +55,20 @@ func Serve(guest boot.Guest, cgroup string) error {
 	}
 	store, _ := trust.Open("") // A full disk must not keep a guest from starting.
 	known := &callers{Listener: guest.Listener}
-	guestv1.RegisterGuestServiceServer(s, &server{processes: newProcesses(cgroup), callers: known, hosts: openHosts(), changes: guest.Changes, built: guest.Built, random: random, trust: store})
+	guestv1.RegisterGuestServiceServer(s, &server{
+		processes: newProcesses(cgroup, guest.Journal), journal: guest.Journal, callers: known, hosts: openHosts(),
+		changes: guest.Changes, built: guest.Built, random: random, trust: store,
+	})
 	return s.Serve(known)
 }
 
 func (s *server) Sync(context.Context, *guestv1.SyncRequest) (*guestv1.SyncResponse, error) {
 	unix.Sync()
 	return &guestv1.SyncResponse{}, nil
+}
+
+func (s *server) Watch(req *guestv1.WatchRequest, stream guestv1.GuestService_WatchServer) error {
+	return s.journal.Serve(stream.Context(), req.GetAfter(), stream.Send)
 }
 
 func toStatus(err error) error {

@@ -20,15 +20,20 @@ import (
 )
 
 func (s *server) Freeze(context.Context, *guestv1.FreezeRequest) (*guestv1.FreezeResponse, error) {
-	return &guestv1.FreezeResponse{}, toStatus(s.processes.freeze(true))
+	if err := s.processes.freeze(true); err != nil {
+		return nil, toStatus(err)
+	}
+	return &guestv1.FreezeResponse{LastProgram: s.journal.Mark()}, nil
 }
 
 func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*guestv1.PrepareResponse, error) {
 	now := unix.NsecToTimespec(req.GetUnixNanos())
 	errs := []error{unix.ClockSettime(unix.CLOCK_REALTIME, &now)}
 	if len(req.GetEntropy()) > 0 {
+		s.journal.Restart()
 		errs = append(errs, s.reseed(req.GetEntropy()))
 	}
+	s.journal.Unmark()
 	if req.GetHostname() != "" {
 		errs = append(errs, s.setHostname(req.GetHostname()))
 	}

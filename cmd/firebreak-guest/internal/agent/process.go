@@ -15,12 +15,15 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
 )
 
 // processes starts commands and, being init, reaps every process in the guest. Each command has a
 // cgroup, which its descendants do not leave by forking or by starting a session.
 type processes struct {
-	cgroup string
+	cgroup  string
+	journal *report.Journal
 
 	mu      sync.Mutex
 	waiting map[int]chan<- syscall.WaitStatus
@@ -29,8 +32,8 @@ type processes struct {
 	frozen    bool
 }
 
-func newProcesses(cgroup string) *processes {
-	p := &processes{cgroup: cgroup, waiting: map[int]chan<- syscall.WaitStatus{}, lingering: map[string]bool{}}
+func newProcesses(cgroup string, journal *report.Journal) *processes {
+	p := &processes{cgroup: cgroup, journal: journal, waiting: map[int]chan<- syscall.WaitStatus{}, lingering: map[string]bool{}}
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD)
 	go func() {
@@ -70,6 +73,11 @@ func (p *processes) start(id, program string, argv []string, attr *syscall.ProcA
 		return nil, err
 	}
 	defer unix.Close(cgroup)
+	var info unix.Stat_t
+	if err := unix.Fstat(cgroup, &info); err != nil {
+		return nil, err
+	}
+	p.journal.Name(info.Ino, id)
 	attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, cgroup
 
 	// Holding the lock keeps reap from collecting the child before it is listed.
@@ -114,6 +122,7 @@ func (p *processes) release(id string) {
 	for id := range p.lingering {
 		if err := unix.Rmdir(filepath.Join(p.cgroup, id)); !errors.Is(err, unix.EBUSY) {
 			delete(p.lingering, id)
+			p.journal.Forget(id)
 		}
 	}
 }

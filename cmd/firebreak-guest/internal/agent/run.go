@@ -45,6 +45,7 @@ func (s *server) Run(stream guestv1.GuestService_RunServer) error {
 	}
 
 	c := &command{id: first.GetStart().GetId()}
+	before := s.journal.Progress()
 	program, err := s.start(first.GetStart())
 	if err != nil {
 		s.processes.release(c.id)
@@ -59,6 +60,10 @@ func (s *server) Run(stream guestv1.GuestService_RunServer) error {
 		c.stdin = program.stdin
 		go func() {
 			exit := program.await(c)
+			if exit.GetSignal() == 0 { // A signal can end it halfway through its exec.
+				s.journal.Expect(before)
+			}
+			exit.LastProgram = s.journal.Flush()
 			s.processes.release(c.id)
 			c.end(exit)
 		}()

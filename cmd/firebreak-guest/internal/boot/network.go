@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 )
@@ -82,7 +83,7 @@ func writeResolvConf() {
 
 // listenOnControlLink moves the control link to a namespace that only the listener holds, so that
 // what the workload does to its own network leaves the agent reachable.
-func listenOnControlLink() (net.Listener, error) {
+func listenOnControlLink(journal *report.Journal) (net.Listener, error) {
 	ns, err := thread.NewNamespace()
 	if err != nil {
 		return nil, err
@@ -112,7 +113,10 @@ func listenOnControlLink() (net.Listener, error) {
 		config.SetMultipathTCP(false)
 		address := netip.AddrPortFrom(guestnet.ControlGuest.Addr(), guestnet.AgentPort)
 		listener, err = config.Listen(context.Background(), "tcp4", address.String())
-		return err
+		if err != nil {
+			return err
+		}
+		return journal.GuardLink(link.Attrs())
 	})
 	return listener, err
 }

@@ -191,7 +191,9 @@ func (*FreezeRequest) Descriptor() ([]byte, []int) {
 }
 
 type FreezeResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The number of the last program that has started, as in Watch.
+	LastProgram   uint64 `protobuf:"varint,1,opt,name=last_program,json=lastProgram,proto3" json:"last_program,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -224,6 +226,13 @@ func (x *FreezeResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use FreezeResponse.ProtoReflect.Descriptor instead.
 func (*FreezeResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *FreezeResponse) GetLastProgram() uint64 {
+	if x != nil {
+		return x.LastProgram
+	}
+	return 0
 }
 
 type Start struct {
@@ -462,9 +471,11 @@ func (*RunRequest_Stdin) isRunRequest_Item() {}
 func (*RunRequest_Attach) isRunRequest_Item() {}
 
 type Exit struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Code          int32                  `protobuf:"varint,1,opt,name=code,proto3" json:"code,omitempty"`
-	Signal        int32                  `protobuf:"varint,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Code   int32                  `protobuf:"varint,1,opt,name=code,proto3" json:"code,omitempty"`
+	Signal int32                  `protobuf:"varint,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	// As in FreezeResponse.
+	LastProgram   uint64 `protobuf:"varint,3,opt,name=last_program,json=lastProgram,proto3" json:"last_program,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -509,6 +520,13 @@ func (x *Exit) GetCode() int32 {
 func (x *Exit) GetSignal() int32 {
 	if x != nil {
 		return x.Signal
+	}
+	return 0
+}
+
+func (x *Exit) GetLastProgram() uint64 {
+	if x != nil {
+		return x.LastProgram
 	}
 	return 0
 }
@@ -1403,6 +1421,288 @@ func (x *ExportResponse) GetData() []byte {
 	return nil
 }
 
+type WatchRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The number of the last program that the caller has accounted for.
+	After         uint64 `protobuf:"varint,1,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchRequest) Reset() {
+	*x = WatchRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchRequest) ProtoMessage() {}
+
+func (x *WatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
+func (*WatchRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *WatchRequest) GetAfter() uint64 {
+	if x != nil {
+		return x.After
+	}
+	return 0
+}
+
+type WatchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It accounts for the programs after this one: first those that were lost, and then those that it has.
+	After         uint64     `protobuf:"varint,1,opt,name=after,proto3" json:"after,omitempty"`
+	Lost          uint64     `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
+	Programs      []*Program `protobuf:"bytes,3,rep,name=programs,proto3" json:"programs,omitempty"`
+	Signs         *Signs     `protobuf:"bytes,4,opt,name=signs,proto3" json:"signs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchResponse) Reset() {
+	*x = WatchResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchResponse) ProtoMessage() {}
+
+func (x *WatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
+func (*WatchResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *WatchResponse) GetAfter() uint64 {
+	if x != nil {
+		return x.After
+	}
+	return 0
+}
+
+func (x *WatchResponse) GetLost() uint64 {
+	if x != nil {
+		return x.Lost
+	}
+	return 0
+}
+
+func (x *WatchResponse) GetPrograms() []*Program {
+	if x != nil {
+		return x.Programs
+	}
+	return nil
+}
+
+func (x *WatchResponse) GetSigns() *Signs {
+	if x != nil {
+		return x.Signs
+	}
+	return nil
+}
+
+// Program is one successful exec. Package execs has its limits.
+type Program struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Pid        uint32                 `protobuf:"varint,1,opt,name=pid,proto3" json:"pid,omitempty"`
+	ParentPid  uint32                 `protobuf:"varint,2,opt,name=parent_pid,json=parentPid,proto3" json:"parent_pid,omitempty"`
+	Uid        uint32                 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	Executable []byte                 `protobuf:"bytes,4,opt,name=executable,proto3" json:"executable,omitempty"`
+	// The start of its arguments, each ended by a zero byte, and the size of them all.
+	Argv     []byte `protobuf:"bytes,5,opt,name=argv,proto3" json:"argv,omitempty"`
+	ArgvSize uint32 `protobuf:"varint,6,opt,name=argv_size,json=argvSize,proto3" json:"argv_size,omitempty"`
+	// The command whose cgroup it was in, if any.
+	Command string `protobuf:"bytes,7,opt,name=command,proto3" json:"command,omitempty"`
+	// How long ago it started.
+	AgeMicros     uint64 `protobuf:"varint,8,opt,name=age_micros,json=ageMicros,proto3" json:"age_micros,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Program) Reset() {
+	*x = Program{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Program) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Program) ProtoMessage() {}
+
+func (x *Program) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Program.ProtoReflect.Descriptor instead.
+func (*Program) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *Program) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Program) GetParentPid() uint32 {
+	if x != nil {
+		return x.ParentPid
+	}
+	return 0
+}
+
+func (x *Program) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Program) GetExecutable() []byte {
+	if x != nil {
+		return x.Executable
+	}
+	return nil
+}
+
+func (x *Program) GetArgv() []byte {
+	if x != nil {
+		return x.Argv
+	}
+	return nil
+}
+
+func (x *Program) GetArgvSize() uint32 {
+	if x != nil {
+		return x.ArgvSize
+	}
+	return 0
+}
+
+func (x *Program) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+func (x *Program) GetAgeMicros() uint64 {
+	if x != nil {
+		return x.AgeMicros
+	}
+	return 0
+}
+
+// Signs count how often this VM's agent has seen each thing that no ordinary program does.
+type Signs struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A process attached to the agent as a debugger.
+	Traced uint64 `protobuf:"varint,1,opt,name=traced,proto3" json:"traced,omitempty"`
+	// The control link, or its addresses, routes or neighbours, were changed.
+	LinkChanged uint64 `protobuf:"varint,2,opt,name=link_changed,json=linkChanged,proto3" json:"link_changed,omitempty"`
+	// The kernel's reports were stopped, or taken by another reader.
+	ReportingChanged uint64 `protobuf:"varint,3,opt,name=reporting_changed,json=reportingChanged,proto3" json:"reporting_changed,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *Signs) Reset() {
+	*x = Signs{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Signs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Signs) ProtoMessage() {}
+
+func (x *Signs) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Signs.ProtoReflect.Descriptor instead.
+func (*Signs) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *Signs) GetTraced() uint64 {
+	if x != nil {
+		return x.Traced
+	}
+	return 0
+}
+
+func (x *Signs) GetLinkChanged() uint64 {
+	if x != nil {
+		return x.LinkChanged
+	}
+	return 0
+}
+
+func (x *Signs) GetReportingChanged() uint64 {
+	if x != nil {
+		return x.ReportingChanged
+	}
+	return 0
+}
+
 var File_firebreak_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
@@ -1419,8 +1719,9 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\vstay_frozen\x18\a \x01(\bR\n" +
 	"stayFrozen\"\x11\n" +
 	"\x0fPrepareResponse\"\x0f\n" +
-	"\rFreezeRequest\"\x10\n" +
-	"\x0eFreezeResponse\"\xcb\x01\n" +
+	"\rFreezeRequest\"3\n" +
+	"\x0eFreezeResponse\x12!\n" +
+	"\flast_program\x18\x01 \x01(\x04R\vlastProgram\"\xcb\x01\n" +
 	"\x05Start\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\tR\x04argv\x124\n" +
@@ -1439,10 +1740,11 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x05start\x18\x01 \x01(\v2\x19.firebreak.guest.v1.StartH\x00R\x05start\x12\x16\n" +
 	"\x05stdin\x18\x02 \x01(\fH\x00R\x05stdin\x124\n" +
 	"\x06attach\x18\x03 \x01(\v2\x1a.firebreak.guest.v1.AttachH\x00R\x06attachB\x06\n" +
-	"\x04item\"2\n" +
+	"\x04item\"U\n" +
 	"\x04Exit\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x16\n" +
-	"\x06signal\x18\x02 \x01(\x05R\x06signal\"\x86\x02\n" +
+	"\x06signal\x18\x02 \x01(\x05R\x06signal\x12!\n" +
+	"\flast_program\x18\x03 \x01(\x04R\vlastProgram\"\x86\x02\n" +
 	"\vRunResponse\x12\x1a\n" +
 	"\astarted\x18\x01 \x01(\bH\x00R\astarted\x12\x18\n" +
 	"\x06stdout\x18\x02 \x01(\fH\x00R\x06stdout\x12\x18\n" +
@@ -1488,7 +1790,31 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\afailure\x18\x01 \x01(\tR\afailure\"\x0f\n" +
 	"\rExportRequest\"$\n" +
 	"\x0eExportResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\xd3\x05\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"$\n" +
+	"\fWatchRequest\x12\x14\n" +
+	"\x05after\x18\x01 \x01(\x04R\x05after\"\xa3\x01\n" +
+	"\rWatchResponse\x12\x14\n" +
+	"\x05after\x18\x01 \x01(\x04R\x05after\x12\x12\n" +
+	"\x04lost\x18\x02 \x01(\x04R\x04lost\x127\n" +
+	"\bprograms\x18\x03 \x03(\v2\x1b.firebreak.guest.v1.ProgramR\bprograms\x12/\n" +
+	"\x05signs\x18\x04 \x01(\v2\x19.firebreak.guest.v1.SignsR\x05signs\"\xd6\x01\n" +
+	"\aProgram\x12\x10\n" +
+	"\x03pid\x18\x01 \x01(\rR\x03pid\x12\x1d\n" +
+	"\n" +
+	"parent_pid\x18\x02 \x01(\rR\tparentPid\x12\x10\n" +
+	"\x03uid\x18\x03 \x01(\rR\x03uid\x12\x1e\n" +
+	"\n" +
+	"executable\x18\x04 \x01(\fR\n" +
+	"executable\x12\x12\n" +
+	"\x04argv\x18\x05 \x01(\fR\x04argv\x12\x1b\n" +
+	"\targv_size\x18\x06 \x01(\rR\bargvSize\x12\x18\n" +
+	"\acommand\x18\a \x01(\tR\acommand\x12\x1d\n" +
+	"\n" +
+	"age_micros\x18\b \x01(\x04R\tageMicros\"o\n" +
+	"\x05Signs\x12\x16\n" +
+	"\x06traced\x18\x01 \x01(\x04R\x06traced\x12!\n" +
+	"\flink_changed\x18\x02 \x01(\x04R\vlinkChanged\x12+\n" +
+	"\x11reporting_changed\x18\x03 \x01(\x04R\x10reportingChanged2\xa3\x06\n" +
 	"\fGuestService\x12R\n" +
 	"\aPrepare\x12\".firebreak.guest.v1.PrepareRequest\x1a#.firebreak.guest.v1.PrepareResponse\x12O\n" +
 	"\x06Freeze\x12!.firebreak.guest.v1.FreezeRequest\x1a\".firebreak.guest.v1.FreezeResponse\x12J\n" +
@@ -1498,7 +1824,8 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04Read\x12\x1f.firebreak.guest.v1.ReadRequest\x1a .firebreak.guest.v1.ReadResponse0\x01\x12I\n" +
 	"\x04Sync\x12\x1f.firebreak.guest.v1.SyncRequest\x1a .firebreak.guest.v1.SyncResponse\x12L\n" +
 	"\x05Probe\x12 .firebreak.guest.v1.ProbeRequest\x1a!.firebreak.guest.v1.ProbeResponse\x12Q\n" +
-	"\x06Export\x12!.firebreak.guest.v1.ExportRequest\x1a\".firebreak.guest.v1.ExportResponse0\x01BCZAgithub.com/firebreak-dev/firebreak/gen/firebreak/guest/v1;guestv1b\x06proto3"
+	"\x06Export\x12!.firebreak.guest.v1.ExportRequest\x1a\".firebreak.guest.v1.ExportResponse0\x01\x12N\n" +
+	"\x05Watch\x12 .firebreak.guest.v1.WatchRequest\x1a!.firebreak.guest.v1.WatchResponse0\x01BCZAgithub.com/firebreak-dev/firebreak/gen/firebreak/guest/v1;guestv1b\x06proto3"
 
 var (
 	file_firebreak_guest_v1_guest_proto_rawDescOnce sync.Once
@@ -1512,7 +1839,7 @@ func file_firebreak_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_firebreak_guest_v1_guest_proto_rawDescData
 }
 
-var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*PrepareRequest)(nil),  // 0: firebreak.guest.v1.PrepareRequest
 	(*PrepareResponse)(nil), // 1: firebreak.guest.v1.PrepareResponse
@@ -1537,38 +1864,46 @@ var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*ProbeResponse)(nil),   // 20: firebreak.guest.v1.ProbeResponse
 	(*ExportRequest)(nil),   // 21: firebreak.guest.v1.ExportRequest
 	(*ExportResponse)(nil),  // 22: firebreak.guest.v1.ExportResponse
-	nil,                     // 23: firebreak.guest.v1.Start.EnvEntry
+	(*WatchRequest)(nil),    // 23: firebreak.guest.v1.WatchRequest
+	(*WatchResponse)(nil),   // 24: firebreak.guest.v1.WatchResponse
+	(*Program)(nil),         // 25: firebreak.guest.v1.Program
+	(*Signs)(nil),           // 26: firebreak.guest.v1.Signs
+	nil,                     // 27: firebreak.guest.v1.Start.EnvEntry
 }
 var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
-	23, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
+	27, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
 	4,  // 1: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
 	5,  // 2: firebreak.guest.v1.RunRequest.attach:type_name -> firebreak.guest.v1.Attach
 	7,  // 3: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
 	11, // 4: firebreak.guest.v1.WriteRequest.header:type_name -> firebreak.guest.v1.WriteHeader
 	15, // 5: firebreak.guest.v1.ReadResponse.info:type_name -> firebreak.guest.v1.ReadInfo
-	0,  // 6: firebreak.guest.v1.GuestService.Prepare:input_type -> firebreak.guest.v1.PrepareRequest
-	2,  // 7: firebreak.guest.v1.GuestService.Freeze:input_type -> firebreak.guest.v1.FreezeRequest
-	6,  // 8: firebreak.guest.v1.GuestService.Run:input_type -> firebreak.guest.v1.RunRequest
-	9,  // 9: firebreak.guest.v1.GuestService.Kill:input_type -> firebreak.guest.v1.KillRequest
-	12, // 10: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
-	14, // 11: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
-	17, // 12: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
-	19, // 13: firebreak.guest.v1.GuestService.Probe:input_type -> firebreak.guest.v1.ProbeRequest
-	21, // 14: firebreak.guest.v1.GuestService.Export:input_type -> firebreak.guest.v1.ExportRequest
-	1,  // 15: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
-	3,  // 16: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
-	8,  // 17: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
-	10, // 18: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
-	13, // 19: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
-	16, // 20: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
-	18, // 21: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
-	20, // 22: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
-	22, // 23: firebreak.guest.v1.GuestService.Export:output_type -> firebreak.guest.v1.ExportResponse
-	15, // [15:24] is the sub-list for method output_type
-	6,  // [6:15] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	25, // 6: firebreak.guest.v1.WatchResponse.programs:type_name -> firebreak.guest.v1.Program
+	26, // 7: firebreak.guest.v1.WatchResponse.signs:type_name -> firebreak.guest.v1.Signs
+	0,  // 8: firebreak.guest.v1.GuestService.Prepare:input_type -> firebreak.guest.v1.PrepareRequest
+	2,  // 9: firebreak.guest.v1.GuestService.Freeze:input_type -> firebreak.guest.v1.FreezeRequest
+	6,  // 10: firebreak.guest.v1.GuestService.Run:input_type -> firebreak.guest.v1.RunRequest
+	9,  // 11: firebreak.guest.v1.GuestService.Kill:input_type -> firebreak.guest.v1.KillRequest
+	12, // 12: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
+	14, // 13: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
+	17, // 14: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
+	19, // 15: firebreak.guest.v1.GuestService.Probe:input_type -> firebreak.guest.v1.ProbeRequest
+	21, // 16: firebreak.guest.v1.GuestService.Export:input_type -> firebreak.guest.v1.ExportRequest
+	23, // 17: firebreak.guest.v1.GuestService.Watch:input_type -> firebreak.guest.v1.WatchRequest
+	1,  // 18: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
+	3,  // 19: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
+	8,  // 20: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
+	10, // 21: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
+	13, // 22: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
+	16, // 23: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
+	18, // 24: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
+	20, // 25: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
+	22, // 26: firebreak.guest.v1.GuestService.Export:output_type -> firebreak.guest.v1.ExportResponse
+	24, // 27: firebreak.guest.v1.GuestService.Watch:output_type -> firebreak.guest.v1.WatchResponse
+	18, // [18:28] is the sub-list for method output_type
+	8,  // [8:18] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_guest_v1_guest_proto_init() }
@@ -1605,7 +1940,7 @@ func file_firebreak_guest_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_guest_v1_guest_proto_rawDesc), len(file_firebreak_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -28,6 +28,7 @@ const (
 	GuestService_Sync_FullMethodName    = "/firebreak.guest.v1.GuestService/Sync"
 	GuestService_Probe_FullMethodName   = "/firebreak.guest.v1.GuestService/Probe"
 	GuestService_Export_FullMethodName  = "/firebreak.guest.v1.GuestService/Export"
+	GuestService_Watch_FullMethodName   = "/firebreak.guest.v1.GuestService/Watch"
 )
 
 // GuestServiceClient is the client API for GuestService service.
@@ -59,6 +60,10 @@ type GuestServiceClient interface {
 	// changed. As in overlayfs, the character device 0:0 is a removal, and a directory with the attribute
 	// trusted.overlay.opaque replaces the image's.
 	Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error)
+	// Watch reports each program that starts, numbered from 1 in each VM. A Prepare with entropy begins a
+	// new VM, which leaves what came before the last Freeze to the VM that it is a copy of. Watch answers
+	// at once, and then every few seconds even if nothing has happened.
+	Watch(ctx context.Context, in *WatchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchResponse], error)
 }
 
 type guestServiceClient struct {
@@ -183,6 +188,25 @@ func (c *guestServiceClient) Export(ctx context.Context, in *ExportRequest, opts
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type GuestService_ExportClient = grpc.ServerStreamingClient[ExportResponse]
 
+func (c *guestServiceClient) Watch(ctx context.Context, in *WatchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &GuestService_ServiceDesc.Streams[4], GuestService_Watch_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchRequest, WatchResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type GuestService_WatchClient = grpc.ServerStreamingClient[WatchResponse]
+
 // GuestServiceServer is the server API for GuestService service.
 // All implementations must embed UnimplementedGuestServiceServer
 // for forward compatibility.
@@ -212,6 +236,10 @@ type GuestServiceServer interface {
 	// changed. As in overlayfs, the character device 0:0 is a removal, and a directory with the attribute
 	// trusted.overlay.opaque replaces the image's.
 	Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error
+	// Watch reports each program that starts, numbered from 1 in each VM. A Prepare with entropy begins a
+	// new VM, which leaves what came before the last Freeze to the VM that it is a copy of. Watch answers
+	// at once, and then every few seconds even if nothing has happened.
+	Watch(*WatchRequest, grpc.ServerStreamingServer[WatchResponse]) error
 	mustEmbedUnimplementedGuestServiceServer()
 }
 
@@ -248,6 +276,9 @@ func (UnimplementedGuestServiceServer) Probe(context.Context, *ProbeRequest) (*P
 }
 func (UnimplementedGuestServiceServer) Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error {
 	return status.Error(codes.Unimplemented, "method Export not implemented")
+}
+func (UnimplementedGuestServiceServer) Watch(*WatchRequest, grpc.ServerStreamingServer[WatchResponse]) error {
+	return status.Error(codes.Unimplemented, "method Watch not implemented")
 }
 func (UnimplementedGuestServiceServer) mustEmbedUnimplementedGuestServiceServer() {}
 func (UnimplementedGuestServiceServer) testEmbeddedByValue()                      {}
@@ -396,6 +427,17 @@ func _GuestService_Export_Handler(srv interface{}, stream grpc.ServerStream) err
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type GuestService_ExportServer = grpc.ServerStreamingServer[ExportResponse]
 
+func _GuestService_Watch_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(GuestServiceServer).Watch(m, &grpc.GenericServerStream[WatchRequest, WatchResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type GuestService_WatchServer = grpc.ServerStreamingServer[WatchResponse]
+
 // GuestService_ServiceDesc is the grpc.ServiceDesc for GuestService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -444,6 +486,11 @@ var GuestService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Export",
 			Handler:       _GuestService_Export_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "Watch",
+			Handler:       _GuestService_Watch_Handler,
 			ServerStreams: true,
 		},
 	},
