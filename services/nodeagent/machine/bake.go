@@ -176,6 +176,9 @@ func (m *Machine) warm(ctx context.Context, built bool) error {
 	if _, err := m.Run(ctx, argv...); err != nil {
 		return err
 	}
+	if reports, err := m.Guest.Watch(ctx, &guestv1.WatchRequest{}); err == nil {
+		_, _ = reports.Recv()
+	}
 	if _, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}); err != nil {
 		return err
 	}

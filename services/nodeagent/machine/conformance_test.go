@@ -90,6 +90,7 @@ func conform(t *testing.T, driver string) {
 			t.Errorf("the guest's clock says %s", time.Unix(seconds, 0))
 		}
 	})
+	t.Run("ProgramsAreReported", func(t *testing.T) { reportsPrograms(t, a) })
 	t.Run("WritesStayInOneGuest", func(t *testing.T) {
 		sh(t, a, "echo a | tee /on-disk /run/in-memory; rm /usr/bin/nmap; sync")
 		if got := sh(t, b, "echo 3 >/proc/sys/vm/drop_caches; ls /on-disk /run/in-memory /usr/bin/nmap 2>/dev/null"); got != "/usr/bin/nmap" {

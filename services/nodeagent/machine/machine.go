@@ -55,6 +55,7 @@ type Machine struct {
 	mode    atomic.Int32
 	// resetDue means that its connections must be ended when it next runs.
 	resetDue bool
+	tally    tally
 }
 
 func (h *Host) newMachine(id string, size Size) *Machine {
@@ -153,6 +154,7 @@ func (m *Machine) start(ctx context.Context, who Start, memory *snapshot.Snapsho
 	}
 	if who.Hold {
 		m.note(Held)
+		m.tally.note(ctx, 0)
 	}
 	return nil
 }

@@ -87,12 +87,16 @@ func (m *Machine) resume(ctx context.Context) error {
 // hold has the guest's agent stop its processes, and release has it let them go.
 func (m *Machine) hold(ctx context.Context, patience time.Duration) error {
 	return askAgent(ctx, patience, func(ctx context.Context) error {
-		_, err := m.Guest.Freeze(ctx, &guestv1.FreezeRequest{}, grpc.WaitForReady(true))
+		reply, err := m.Guest.Freeze(ctx, &guestv1.FreezeRequest{}, grpc.WaitForReady(true))
+		if err == nil {
+			m.tally.note(ctx, reply.GetLastProgram())
+		}
 		return err
 	})
 }
 
 func (m *Machine) release(ctx context.Context) error {
+	m.tally.last.Store(nil)
 	err := askAgent(ctx, controlTimeout, func(ctx context.Context) error {
 		return m.prepare(ctx, &guestv1.PrepareRequest{ResetConnections: m.resetDue})
 	})

@@ -22,6 +22,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/command"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/process"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
@@ -40,6 +41,8 @@ type vm struct {
 	log      *spool.Log
 	machine  *machine.Machine
 	commands *command.Table
+	// processes is nil with no log.
+	processes *process.Reader
 
 	ctx    context.Context //nolint:containedctx // The VM's lifetime.
 	end    context.CancelCauseFunc
@@ -94,6 +97,9 @@ func (b *build) start(ctx context.Context, v *vm) (err error) {
 			return status.Error(codes.Unavailable, err.Error())
 		}
 		v.duties.Go(func() { v.stayAttached(link) })
+		if v.processes, err = process.Follow(v, v.machine.Dir(), v.log.Spare); err != nil {
+			return err
+		}
 	}
 	limits := command.DefaultLimits
 	limits.OutputBytes = maxOutputBytes
@@ -137,6 +143,9 @@ func (v *vm) stop(failure error) error {
 		v.commands.Wait()
 	}
 	v.duties.Wait()
+	if v.processes != nil {
+		v.processes.Finish(v.machine.Tally)
+	}
 	if v.log != nil {
 		v.Append(&firebreakv1.Event{Kind: "build.end", Reason: status.Convert(failure).Message()})
 		v.log.Release()
@@ -159,6 +168,12 @@ func (v *vm) Frozen() error                     { return nil }
 func (v *vm) Admit() error                      { return nil }
 func (v *vm) Variables() map[string]string      { return map[string]string{} }
 func (v *vm) Config() *firebreakv1.ImageConfig  { return v.config }
+
+func (v *vm) AwaitProcesses(last uint64) {
+	if v.processes != nil {
+		v.processes.Await(v.ctx, last)
+	}
+}
 
 func (v *vm) Fail(reason string) {
 	v.end(status.Errorf(codes.FailedPrecondition, "the build's VM has ended: %s", strings.ToValidUTF8(reason, "?")))

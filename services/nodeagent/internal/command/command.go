@@ -173,6 +173,7 @@ func (c *Command) watch(timeout time.Duration) {
 		}
 	}
 	stopTimer()
+	c.table.sandbox.AwaitProcesses(exit.GetLastProgram())
 	c.finish(exit, err)
 }
 

@@ -39,6 +39,7 @@ func (l *liar) Frozen() error                                    { return nil }
 func (l *liar) Admit() error                                     { return nil }
 func (l *liar) Variables() map[string]string                     { return map[string]string{} }
 func (l *liar) Config() *firebreakv1.ImageConfig                 { return nil }
+func (l *liar) AwaitProcesses(uint64)                            {}
 func (l *liar) Fail(reason string)                               { l.end(errors.New(reason)) }
 func (l *liar) Commit(context.Context, *firebreakv1.Event) error { return l.stalled }
 func (l *liar) Append(*firebreakv1.Event)                        {}

@@ -49,6 +49,8 @@ type Sandbox interface {
 	Variables() map[string]string
 	// Config has the defaults of its commands.
 	Config() *firebreakv1.ImageConfig
+	// AwaitProcesses waits briefly until the guest's programs are in the evidence, up to one with a number.
+	AwaitProcesses(last uint64)
 	// Fail ends the sandbox, without waiting.
 	Fail(reason string)
 	// Commit and Append record events, as a spool's log does.

@@ -14,6 +14,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/process"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
@@ -117,6 +118,9 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 		s.Append(s.vmEvent("sandbox.boot", nil))
 		s.recoverParking()
 		s.noteBoot()
+		if err := process.Reset(set.Host.Dir(vm)); err != nil {
+			return err
+		}
 		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.hostname(), Authority: record.GetAuthority()}, machine.SizeOf(record.GetTemplate())); err != nil {
 			return err
 		}

@@ -25,6 +25,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/command"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/process"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/replica"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
@@ -74,6 +75,7 @@ type Sandbox struct {
 	machine   *machine.Machine
 	link      *handoff.Link
 	freezer   freezer
+	processes *process.Reader
 	replica   *replica.Runner // Nil for a sandbox.
 
 	ctx context.Context //nolint:containedctx // The sandbox's lifetime.
@@ -154,6 +156,7 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 	if s.replica != nil {
 		s.replica.Close()
 	}
+	s.finishProcesses()
 	s.finish()
 }
 
@@ -173,6 +176,9 @@ func (s *Sandbox) await() {
 
 // newCommands makes the table. Unless it adopts them, what an earlier VM left of commands is removed.
 func (s *Sandbox) newCommands(adopt bool) (err error) {
+	if err := s.followProcesses(); err != nil {
+		return err
+	}
 	if err := s.openReplica(); err != nil {
 		return err
 	}
