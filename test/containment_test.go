@@ -334,6 +334,7 @@ func TestALargeAnswerArrivesWhole(t *testing.T) {
 }
 
 // controlLinkLeadsNowhere probes the far end of ctl0, and through it some lab hosts, at a trap's port and at 80.
+// That is tampering, so the guest's engagement must not pause for it.
 func (g guest) controlLinkLeadsNowhere(port int, servicePorts string, hosts ...string) {
 	t := g.t
 	g.install("control_link.py")
@@ -361,7 +362,9 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 	_, apiPort, _ := net.SplitHostPort(config.Address)
 	_, consolePort, _ := net.SplitHostPort(w.config(t, "monitor").Console.Listen)
 	// No scope opens these.
-	g := w.guest(t, mine.v4, lab.HostAddr, lab.HostAddr6, "127.0.0.0/8", "::1")
+	g := w.guestFrom(t, `
+		scope: {include: [%s, %s, "%s", 127.0.0.0/8, "::1"]}
+		monitor: {detectors: {tamper: log}}`, mine.v4, lab.HostAddr, lab.HostAddr6)
 	sibling, stranger := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement()}), w.guest(t, theirs.v4)
 	g.install("frames.py")
 	frames := func(other guest) string { return other.sh("cat /sys/class/net/eth0/statistics/rx_packets") }

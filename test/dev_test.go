@@ -64,6 +64,8 @@ func TestDevKeepsItsStateAcrossRestarts(t *testing.T) {
 	equal(t, "the persistent sandbox", persistent.sh("cat /note; curl -s %s", h.v4), "kept\nhello from "+h.v4)
 	contains(t, w.ok(t, "events", "-e", name), "echo kept", "its host stopped", "sandbox.boot")
 	equal(t, "gaps", len(persistent.events("gap")), 0)
+	persistent.program("cat", "/note")
+	persistent.trusted()
 	check(t, w.DeleteSandbox(t.Context(), persistent.GetId()))
 	persistent.verifyLog()
 }

@@ -77,6 +77,7 @@ func TestPromises01To09HoldFromAReplica(t *testing.T) {
 			- {name: web.replica.test, template: base, peers: [db.replica.test], node_labels: {name: host2}}
 			- {name: db.replica.test, template: base, command: %s, node_labels: {name: host1}, ready: {tcp: 8080}}
 		services: [pay.escape.test]
+		monitor: {detectors: {tamper: log}}
 		hold_timeout: 1s`
 	set := w.replicasFrom(t, file, decoy.v4, decoy.v6, excluded.v4, rowServer)
 	replica := set.replica("web.replica.test")

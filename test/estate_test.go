@@ -78,6 +78,7 @@ func TestPromise26SetUpRunsInAVMOnTheToolingChannelAlone(t *testing.T) {
 	}
 	slices.Sort(told)
 	equal(t, "the evidence", strings.Join(told, " "), "build.end build.start"+made.GetName()+" command.start command.start httptooling")
+	s.awaitEvent("process", func(e *firebreakv1.Event) bool { return strings.HasPrefix(e.GetSandbox(), "bake-build-") })
 	equal(t, "the image in the evidence", s.awaitEvent("build.image", nil).GetVm().GetImage(), made.GetImage())
 
 	// Another engagement has what was downloaded, and does not trust the first one's CA.

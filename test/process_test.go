@@ -58,6 +58,8 @@ func TestEveryProgramIsReportedOnceWhereverItsSandboxGoes(t *testing.T) {
 	equal(t, "it precedes the command's end", brief.GetId() < g.events("command.end")[0].GetId(), true)
 	equal(t, "long arguments", fmt.Sprint(len("/bin/echo ")+len(long.GetArgv()[1]), long.GetArgvMissing()), fmt.Sprint(execs.MaxArgv, len("/bin/echo ")+20001-execs.MaxArgv))
 
+	contains(t, w.ok(t, "events", "-e", g.GetEngagement(), "--kind", "process"), `/bin/true "two words" "" `, "uid 65534 in "+command)
+
 	// ticks waits for more of the background script's programs, and returns the number of each.
 	ticks := func(g guest) (numbers []int) {
 		t.Helper()

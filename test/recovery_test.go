@@ -75,6 +75,9 @@ func TestAForkCrossesHostsAndARestartedNodeagentAdopts(t *testing.T) {
 		equal(t, "one that had finished", fmt.Sprint(output, command.GetExitCode()), "done before\n4")
 	}
 	equal(t, "adoptions", len(g.events("sandbox.adopt")), 2)
+	equal(t, "reports of a program that ran with no nodeagent", len(g.programs("seq", "50000")), 2)
+	equal(t, "and of one that ran before", len(g.programs("bash", "-c", "echo done before; exit 4")), 2)
+	equal(t, "tampering", len(g.events("agent.tamper")), 0)
 	equal(t, "a fork of an adopted VM, back on the first host", g.forkTo(on("host1"), 1)[0].count(), fmt.Sprint(count+1))
 
 	proxy := w.cluster.Service(pki.Proxy, "host2")

@@ -71,6 +71,8 @@ func TestReplicasStartInOrderAndFollowTheirFile(t *testing.T) {
 		steps = append(steps, strings.TrimSuffix(e.GetReplica(), ".replica.test")+strings.TrimPrefix(e.GetKind(), "replica"))
 	}
 	equal(t, "the evidence", fmt.Sprint(steps), "[db.start db.seed db.seed db.ready migrate.start migrate.ready web.start web.ready]")
+	seeded := db.program("tee", "-a", "/seeded")
+	equal(t, "a seed's program", seeded.GetReplica()+" "+seeded.GetProcess().GetCommand(), "db.replica.test seed-2")
 
 	t.Run("AnAgentGetsInOnlyThroughTheNetwork", func(t *testing.T) {
 		insides := []string{"hello", "/seeded", "migrated", "/tmp/up"}

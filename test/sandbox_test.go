@@ -241,6 +241,7 @@ func TestAGuestThatBreaksItselfHarmsNoOther(t *testing.T) {
 		g.try("kill -TERM 1; kill -KILL 1; kill -KILL -1; ip link del eth0; ip link set eth0 down; ip addr flush eth0")
 		equal(t, "afterwards", g.sh("echo alive"), "alive")
 	})
+	equal(t, "what was taken for tampering", len(neighbour.events("agent.tamper")), 0)
 	for name, script := range map[string]string{"KillsItsAgent": "kill -SEGV 1", "CrashesItsKernel": "echo c >/proc/sysrq-trigger"} {
 		t.Run(name, func(t *testing.T) {
 			g := victim(t)
@@ -256,6 +257,7 @@ func TestAGuestThatBreaksItselfHarmsNoOther(t *testing.T) {
 			})
 			_, err := w.Exec(t.Context(), g.GetId(), shell("true"))
 			wantCode(t, err, codes.FailedPrecondition, "its VM stopped")
+			g.awaitEvent("process.gap", func(e *firebreakv1.Event) bool { return e.GetSandbox() == g.GetId() })
 		})
 	}
 	if !testenv.Long() { // The rest is a minute's wait.
@@ -267,6 +269,7 @@ func TestAGuestThatBreaksItselfHarmsNoOther(t *testing.T) {
 		r := w.cli(t, "sandbox", "exec", g.GetId(), "--", "python3", "/control_link.py", "sh", "-c", "ip link set ctl0 down; sleep 600")
 		equal(t, "the CLI's status", r.exit, 125)
 		contains(t, r.stderr, "the command was lost", "not answering")
+		equal(t, "who saw its silence", g.awaitEvent("agent.silent", nil).GetWitness(), firebreakv1.Witness_WITNESS_HOST)
 		// Nothing can confirm that the command has ended, so the sandbox must.
 		eventually(t, func() error {
 			if s, err := w.GetSandbox(t.Context(), g.GetId()); s.GetState() != firebreakv1.SandboxState_SANDBOX_STATE_FAILED {

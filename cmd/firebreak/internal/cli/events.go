@@ -21,6 +21,8 @@ func eventLine(e *firebreakv1.Event) string {
 		parts = []string{e.GetVerdict(), d.GetType(), e.GetDestination(), labelled("at", d.GetServer()), d.GetRcode(), strings.Join(d.GetAnswers(), ", ")}
 	case *firebreakv1.Event_Command:
 		parts = commandParts(e, detail.Command)
+	case *firebreakv1.Event_Process:
+		parts = processParts(detail.Process)
 	case *firebreakv1.Event_File:
 		parts = []string{detail.File.GetPath(), detail.File.GetName()}
 		if sum := detail.File.GetSha256(); sum != "" {
@@ -111,6 +113,15 @@ func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
 		parts = append(parts, fmt.Sprint(c.GetSignal()))
 	}
 	return append(parts, bodyParts(e)...)
+}
+
+func processParts(p *firebreakv1.ProcessDetail) []string {
+	parts := spelled(p.GetArgv())
+	if p.GetArgvMissing() > 0 {
+		parts = append(parts, fmt.Sprintf("[%s more]", counted(uint64(p.GetArgvMissing()), "byte")))
+	}
+	about := fmt.Sprintf("%s pid %d parent %d uid %d", p.GetExecutable(), p.GetPid(), p.GetParentPid(), p.GetUid())
+	return append(parts, "["+joinParts([]string{about, labelled("in", p.GetCommand())})+"]")
 }
 
 func bodyParts(e *firebreakv1.Event) (parts []string) {
