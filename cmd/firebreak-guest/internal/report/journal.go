@@ -236,7 +236,9 @@ func (j *Journal) Serve(ctx context.Context, after uint64, send func(*guestv1.Wa
 	}
 }
 
-func sum(s *guestv1.Signs) uint64 { return s.GetTraced() + s.GetLinkChanged() + s.GetReportingChanged() }
+func sum(s *guestv1.Signs) uint64 {
+	return s.GetTraced() + s.GetLinkChanged() + s.GetReportingChanged()
+}
 
 func (j *Journal) next(after uint64) (_ *guestv1.WatchResponse, life int) {
 	j.mu.Lock()
