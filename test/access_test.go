@@ -60,6 +60,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,
 		"CreateCallbackName": drive, "SetCallbackResponse": drive, "DeleteCallbackName": drive, "ListCallbackNames": read, "ReadCallbacks": read, "StreamCallbacks": read,
 		"Pause": answer, "Resume": answer, "Kill": answer, "ExportSnapshot": answer, "ListHalts": "admin operator auditor",
+		"QueryEvents": "admin operator auditor", "ListDestinations": "admin operator auditor",
 		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 		"CreateConsoleLink": "admin operator auditor", "GetConsoleUser": "admin operator auditor",
 	}
@@ -172,6 +173,8 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 		"RevokeGrant":      &firebreakv1.RevokeGrantRequest{Engagement: name, Id: "grant-1"},
 		"StreamEvents":     &firebreakv1.StreamEventsRequest{Engagement: name},
 		"GetCheckpoint":    &firebreakv1.GetCheckpointRequest{Engagement: name},
+		"QueryEvents":      &firebreakv1.QueryEventsRequest{Engagement: name},
+		"ListDestinations": &firebreakv1.ListDestinationsRequest{Engagement: name},
 		"CreateToken":      &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role_ROLE_AGENT, Engagement: name},
 		"UpdateEngagement": &firebreakv1.UpdateEngagementRequest{File: &firebreakv1.EngagementFile{Text: engagementFile(name, "1h")}},
 	}

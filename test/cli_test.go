@@ -98,6 +98,8 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	for _, verb := range []string{"verify", "report", "show"} {
 		call("evidence "+verb, bundle)
 	}
+	call("alerts show", "-e", name, call("alerts list", "-e", name))
+	call("alerts replay", bundle)
 	snapshot := call("sandbox snapshot", id, "--name", "first")
 	call("snapshot show", snapshot)
 	call("sandbox rollback", id, "first")

@@ -47,7 +47,7 @@ var crashPoints = []struct {
 }
 
 func TestEveryNamedPointIsTested(t *testing.T) {
-	tested, named := map[string]bool{boardPoint: true, callbackPoint: true}, map[string]bool{}
+	tested, named := map[string]bool{boardPoint: true, callbackPoint: true, alertPoint: true}, map[string]bool{}
 	for _, point := range crashPoints {
 		tested[point.name] = true
 	}

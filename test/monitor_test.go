@@ -66,6 +66,8 @@ func TestATimelineIsFilteredAndSearched(t *testing.T) {
 	}
 }
 
+const alertPoint = "alert.stored"
+
 // The monitor dies between storing an alert and acting on it, and comes back with no scheduler and no index.
 func TestPromise20AnAlertPausesThoughItsMonitorIsKilled(t *testing.T) {
 	w := twoHosts(t)
@@ -74,7 +76,7 @@ func TestPromise20AnAlertPausesThoughItsMonitorIsKilled(t *testing.T) {
 		scope: {include: [%s]}
 		monitor: {rules: [{name: stop, when: 'event.exchange.url.endsWith("/stop")', action: pause-engagement}]}`, app.name)
 	monitor, schedulers := w.servicesIn(pki.Monitor)[0], w.servicesIn(pki.Scheduler)
-	stored := armIn(t, "alert.stored", monitor)
+	stored := armIn(t, alertPoint, monitor)
 	s.get(app.url("/stop")).passed(t)
 	stored.await()
 	s.get(app.url("/still")).passed(t)
