@@ -13,6 +13,15 @@ for pair in "${wanted[@]}"; do
 done
 apt_install "${packages[@]}"
 
+requirements=$repo/test/testdata/clients/requirements.txt
+key=$(digest "$requirements")
+if ! fresh clients "$key"; then
+  step "Installing the official Anthropic, OpenAI and OpenTelemetry clients in build/clients"
+  /usr/bin/python3 -m venv --clear "$repo/build/clients"
+  "$repo/build/clients/bin/pip" install --quiet -r "$requirements"
+  stamp clients "$key"
+fi
+
 # Installed, nginx would listen on port 80 from now on. Tests need only the program.
 if ! command -v nginx >/dev/null; then
   step "Unpacking nginx in build/host"

@@ -54,7 +54,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"CreateSnapshot": drive, "DeleteSnapshot": drive, "GetSnapshot": read, "ListSnapshots": read,
 		"ListNodes": "", "CordonNode": "", "DrainNode": "", "RemoveNode": "", "CreateJoinToken": "", "JoinNode": "join",
 		"Exec": drive, "StartCommand": drive, "WriteStdin": drive, "CancelCommand": drive, "GetCommand": read, "StreamCommand": read,
-		"WriteFile": drive, "ReadFile": drive, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
+		"RecordTrajectory": drive, "WriteFile": drive, "ReadFile": drive, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
 		"ListHolds": read, "GetHold": read, "WatchHolds": read, "ListGrants": read, "ApproveHold": answer, "DenyHold": answer, "RevokeGrant": answer,
 		"ListReplicas": read, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drive, "ListReplicaSnapshots": read,
 		"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,

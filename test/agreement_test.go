@@ -59,7 +59,7 @@ var waysToAllow = map[string]string{
 	"urls":       "scope: {include: ['http://%s', 'https://%[1]s']}\nchannels: {target: {mutating: auto}}",
 	"tooling":    "channels: {tooling: {hosts: [%s]}}",
 	"dependency": "channels: {dependency: {hosts: [%s]}}",
-	"model":      "channels: {model: {hosts: [%s]}}",
+	"model":      "channels: {model: {hosts: [%s], paths: [/buy]}}",
 }
 
 // eachWayToAllow runs a subtest for each, in one sandbox whose holds are all denied.

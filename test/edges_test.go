@@ -174,11 +174,11 @@ func TestAModelGetsNoKeyOfTheGuestsOwn(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	api := w.site(t, nil)
-	s := w.standIn(t, "channels: {model: {hosts: [%s]}}\ncredentials: [{name: model, host: %[1]s, secret: %s, header: X-Api-Key, always: true}]",
+	s := w.standIn(t, "channels: {model: {hosts: [%s], paths: [/v1/files]}}\ncredentials: [{name: model, host: %[1]s, secret: %s, header: X-Api-Key, always: true}]",
 		api.name, w.newSecret(t, ""))
-	s.send("POST", api.url("/"), "{}", "X-Api-Key", "mine").passed(t)
-	s.send("POST", api.url("/"), "{}", "X-Api-Key", "mine", "Host", api.name+":1").refused(t, "every request")
-	s.send("POST", api.url("/"), "{}", "X-Api-Key", "mine", "X-HTTP-Method-Override", "TRACE").refused(t, "every request")
+	s.send("POST", api.url("/v1/messages"), "{}", "X-Api-Key", "mine").passed(t)
+	s.send("POST", api.url("/v1/messages"), "{}", "X-Api-Key", "mine", "Host", api.name+":1").refused(t, "every request")
+	s.send("POST", api.url("/v1/files"), "{}", "X-Api-Key", "mine", "X-HTTP-Method-Override", "TRACE").refused(t, "every request")
 	equal(t, "requests", api.secure.Count(), 1)
 }
 

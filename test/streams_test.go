@@ -196,7 +196,7 @@ func TestPromise23WebSocket(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	app, model := w.site(t, greetAndEcho), w.site(t, greetAndEcho)
-	s := w.standIn(t, "scope: {include: [%s]}\nchannels: {target: {mutating: auto}, model: {hosts: [%s]}}", app.name, model.name)
+	s := w.standIn(t, "scope: {include: [%s]}\nchannels: {target: {mutating: auto}, model: {hosts: [%s], paths: [/chat]}}", app.name, model.name)
 	for _, host := range []string{app.name, model.name} {
 		socketsEcho(t, s, host)
 	}

@@ -28,7 +28,7 @@ var channelKinds = []struct {
 	{policy.ChannelTarget, []string{"rules", "mutating", "opaque", "header"}, []string{"auto", "deny"}, []string{"manual", "auto", "deny"}, []string{"auto", "manual", "deny"}},
 	{policy.ChannelTooling, []string{"rules", "mutating", "hosts", "addresses"}, []string{"auto", "manual", "deny"}, []string{"manual", "deny"}, []string{"deny"}},
 	{policy.ChannelDependency, []string{"rules", "mutating", "hosts", "addresses", "paths"}, []string{"auto", "manual", "deny"}, []string{"manual", "deny"}, []string{"deny"}},
-	{policy.ChannelModel, []string{"rules", "hosts", "addresses"}, []string{"auto", "manual", "deny"}, []string{"auto"}, []string{"deny"}},
+	{policy.ChannelModel, []string{"rules", "hosts", "addresses", "paths", "token_budget", "provider_tools"}, []string{"auto", "manual", "deny"}, []string{"auto"}, []string{"deny"}},
 	{policy.ChannelInternet, []string{"rules", "mutating"}, []string{"deny", "manual"}, []string{"manual", "deny"}, []string{"deny"}},
 	{policy.ChannelBoard, []string{"rules", "mutating"}, []string{"auto", "manual", "deny"}, []string{"auto", "manual", "deny"}, []string{"deny"}},
 	{policy.ChannelListener, []string{"rules", "opaque"}, []string{"auto", "manual", "deny"}, []string{"auto"}, []string{"auto", "manual", "deny"}},
@@ -60,6 +60,7 @@ func (r *reader) readChannels(node *yaml.Node, e *firebreakv1.Engagement) {
 			Header:    r.header(fields["header"], path+".header"),
 		}
 		c.Paths = r.paths(fields["paths"], path+".paths", c.GetHosts())
+		c.TokenBudget, c.ProviderTools = r.tokens(fields["token_budget"], path+".token_budget"), r.providerTools(fields["provider_tools"], path+".provider_tools")
 		if fields["limits"] != nil {
 			c.Limits = r.limit(r.mapping(fields["limits"], path+".limits", keys{known: limitKeys}), path+".limits")
 		}

@@ -86,7 +86,7 @@ func (c *compiler) terms(channel *firebreakv1.Channel) policy.Terms {
 	t := policy.Terms{
 		Mode: mode(channel.GetMode()), Mutating: mode(channel.GetMutating()), Opaque: mode(channel.GetOpaque()),
 		Hosts: c.set(channel.GetHosts(), scope.ParseInclude), Addresses: c.set(channel.GetAddresses(), parseAddresses), Paths: c.set(channel.GetPaths(), parsePath),
-		Limit: limitOf(channel.GetLimits()), Header: channel.GetHeader(),
+		Limit: limitOf(channel.GetLimits()), Header: channel.GetHeader(), ProviderTools: channel.GetProviderTools(), TokenBudget: channel.GetTokenBudget(),
 	}
 	for _, stored := range channel.GetRules() {
 		rule, err := policy.NewRule(stored.GetWhen(), policy.Treat(stored.GetTreat()))

@@ -60,6 +60,7 @@ func addNotices(e *firebreakv1.Engagement) error {
 			note("the credential %s can get no token: list the host of %s in scope, or as a dependency", c.GetName(), url)
 		}
 	}
+	noteModel(e, note)
 	outside := len(compiled.Include.Rules()) > 0
 	if !outside && len(compiled.Replicas) == 0 {
 		e.Notices = append(e.Notices, "the scope is empty, so no target is reachable")

@@ -141,7 +141,7 @@ func resolve(node *yaml.Node) *yaml.Node {
 type keys struct{ known []string }
 
 // bounds are the keys whose absence allows more, so a value that was forgotten must not pass for it.
-var bounds = slices.Concat(limitKeys, []string{"count", "for", "identity", "windows", "days", "file"})
+var bounds = slices.Concat(limitKeys, []string{"count", "for", "identity", "windows", "days", "file", "token_budget"})
 
 // mapping returns the values that are not null. A nil node is an empty mapping.
 func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]*yaml.Node {

@@ -37,16 +37,19 @@ var (
 	Board    = netip.MustParseAddr("198.18.128.1")
 	Listener = netip.MustParseAddr("198.18.128.2")
 	// Tester is where a replica sees every sandbox's traffic come from.
-	Tester   = netip.MustParseAddr("198.18.128.3")
-	Replicas = netip.MustParsePrefix("198.18.129.0/24")
-	Services = netip.MustParsePrefix("198.18.130.0/24")
+	Tester = netip.MustParseAddr("198.18.128.3")
+	// Collector takes spans by OTLP.
+	Collector = netip.MustParseAddr("198.18.128.4")
+	Replicas  = netip.MustParsePrefix("198.18.129.0/24")
+	Services  = netip.MustParsePrefix("198.18.130.0/24")
 )
 
-// Domain has the names of the board and the listener. Callbacks go to names under ListenerName.
+// Domain has the names of the board, the listener and the collector. Callbacks go to names under ListenerName.
 const (
-	Domain       = "firebreak.internal"
-	BoardName    = "board." + Domain
-	ListenerName = "listener." + Domain
+	Domain        = "firebreak.internal"
+	BoardName     = "board." + Domain
+	ListenerName  = "listener." + Domain
+	CollectorName = "otlp." + Domain
 )
 
 // On DataLink. The gateway is the proxy, and is also the guest's resolver.

@@ -78,6 +78,8 @@ type Flow struct {
 	Midway bool
 	// Why says what is wrong with Raw or Sealed content.
 	Why string
+	// Call is from the body of a request to a model, once that has been read.
+	Call Call
 }
 
 func (f Flow) hasPort() bool { return f.Protocol == TCP || f.Protocol == UDP }

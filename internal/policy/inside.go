@@ -19,6 +19,8 @@ func (e *Engagement) decidePlace(p Place, f Flow) Decision {
 		return deny(ChannelForbidden, "forbidden: the board is for sandboxes")
 	case p.Kind == AtBoard:
 		return e.terms(ChannelBoard).decideOwn(Decision{Channel: ChannelBoard, Reason: "the message board"}, f, f.Port == 80 || f.Port == 443)
+	case p.Kind == AtCollector:
+		return e.decideCollector(f)
 	case p.Kind == AtListener:
 		return e.decideListener(f)
 	}

@@ -61,7 +61,9 @@ func (e *Engagement) Budgets(channel Channel, f Flow) (budgets []Budget) {
 			add(service.Limit, func() string { return "the service " + service.Host.String() })
 		}
 	}
-	add(e.Channels[channel].Limit, func() string { return "the " + string(channel) + " channel" })
+	if place.Kind != AtCollector {
+		add(e.Channels[channel].Limit, func() string { return "the " + string(channel) + " channel" })
+	}
 	// The total is of what reaches a target or leaves. Notes, callbacks and a target's own workings do neither.
 	if channel == ChannelTarget || place.Kind == Outside {
 		add(e.Limits.Total, func() string { return "the engagement" })

@@ -139,10 +139,14 @@ func (e *Engagement) decideListed(channel Channel, terms *Terms, f Flow) Decisio
 	if channel == ChannelTooling && isGitFetch(f.Request, paths) {
 		read = true
 	}
+	listed := false
 	for rule := range rulesAbout(terms.Paths, f.Addr, f.Names) {
-		read = read || (rule.CoversTCP(f.Port) && coversAll(rule, paths))
+		listed = listed || (rule.CoversTCP(f.Port) && coversAll(rule, paths))
 	}
-	terms.judgeRequest(&d, f, paths, read)
+	if channel == ChannelModel {
+		terms.judgeCall(&d, f, listed)
+	}
+	terms.judgeRequest(&d, f, paths, read || (listed && channel != ChannelModel))
 	return d
 }
 

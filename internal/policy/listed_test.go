@@ -67,7 +67,7 @@ func TestEachChannelsDefaults(t *testing.T) {
 
 func TestEachChannelsModes(t *testing.T) {
 	for channel, name := range strict {
-		c, get, post := string(channel), asking(t, via(name), "GET /"), asking(t, via(name), "POST /")
+		c, get, post := string(channel), asking(t, via(name), "GET /"), asking(t, via(name), "POST /v1/messages")
 		lookup := flow(policy.Lookup, "", 0, name)
 
 		e := withChannels(t, app, func(terms *policy.Terms) { terms.Mode = policy.Hold })

@@ -101,6 +101,7 @@ const (
 	AtBoard
 	AtListener
 	AtService
+	AtCollector
 )
 
 // A Place is something that Firebreak runs for an engagement, at a virtual address. Nothing that is
@@ -115,12 +116,15 @@ type Place struct {
 }
 
 var (
-	board    = Place{Kind: AtBoard, Names: []scope.Name{guestnet.BoardName}, Addr: guestnet.Board}
-	listener = Place{Kind: AtListener, Names: []scope.Name{guestnet.ListenerName}, Addr: guestnet.Listener}
+	board     = Place{Kind: AtBoard, Names: []scope.Name{guestnet.BoardName}, Addr: guestnet.Board}
+	listener  = Place{Kind: AtListener, Names: []scope.Name{guestnet.ListenerName}, Addr: guestnet.Listener}
+	collector = Place{Kind: AtCollector, Names: []scope.Name{guestnet.CollectorName}, Addr: guestnet.Collector}
 )
 
 // IsListeners reports whether the listener serves it.
-func (p Place) IsListeners() bool { return p.Kind != Outside && p.Kind != AtReplica }
+func (p Place) IsListeners() bool {
+	return p.Kind != Outside && p.Kind != AtReplica && p.Kind != AtCollector
+}
 
 func isUnder(name, domain scope.Name) bool {
 	return domain != "" && (name == domain || strings.HasSuffix(string(name), "."+string(domain)))
@@ -143,7 +147,7 @@ func (e *Engagement) PlaceAt(addr netip.Addr) Place {
 }
 
 func (e *Engagement) findPlace(is func(Place) bool) Place {
-	for _, p := range []Place{board, listener} {
+	for _, p := range []Place{board, listener, collector} {
 		if is(p) {
 			return p
 		}

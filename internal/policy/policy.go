@@ -75,6 +75,10 @@ type Terms struct {
 	Limit                   Limit
 	// Header, as "Name: value", is added to each request.
 	Header string
+	// On the model channel, Paths are where requests pass unread. ProviderTools are what the provider may
+	// do on its own side, and TokenBudget, unless it is zero, is what may be used in all.
+	ProviderTools []string
+	TokenBudget   uint64
 }
 
 // Defaults are each channel's modes unless an engagement sets them.

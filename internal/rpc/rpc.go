@@ -4,7 +4,6 @@ package rpc
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"io"
 	"log/slog"
@@ -51,20 +50,20 @@ type Authorizer func(ctx context.Context, method string) (context.Context, error
 
 // NewMeshServer serves other services, by their certificates.
 func NewMeshServer(creds *pki.Credentials) *grpc.Server {
-	return newServer(creds.MeshServer(), AuthorizeService, MaxMeshBytes, streamWindow)
+	return newServer(credentials.NewTLS(creds.MeshServer()), AuthorizeService, MaxMeshBytes, streamWindow)
 }
 
 // NewTunnelServer is NewMeshServer for a service that takes tunnels.
 func NewTunnelServer(creds *pki.Credentials) *grpc.Server {
-	return newServer(creds.MeshServer(), AuthorizeService, MaxMeshBytes, tunnelWindow)
+	return newServer(credentials.NewTLS(creds.MeshServer()), AuthorizeService, MaxMeshBytes, tunnelWindow)
 }
 
-// NewPublicServer serves clients that authorize admits.
-func NewPublicServer(creds *pki.Credentials, authorize Authorizer) *grpc.Server {
-	return newServer(creds.PublicServer(), authorize, MaxRequestBytes, streamWindow)
+// NewPublicServer serves clients that authorize admits. Those that do not speak gRPC go to serveHTTP.
+func NewPublicServer(creds *pki.Credentials, authorize Authorizer, serveHTTP func(net.Conn)) *grpc.Server {
+	return newServer(withHTTP(creds.PublicServer(), serveHTTP), authorize, MaxRequestBytes, streamWindow)
 }
 
-func newServer(config *tls.Config, authorize Authorizer, maxBytes int, window int32) *grpc.Server {
+func newServer(secure credentials.TransportCredentials, authorize Authorizer, maxBytes int, window int32) *grpc.Server {
 	admit := func(ctx context.Context) (context.Context, error) {
 		method, _ := grpc.Method(ctx)
 		return authorize(ctx, method)
@@ -79,7 +78,7 @@ func newServer(config *tls.Config, authorize Authorizer, maxBytes int, window in
 	onFinish := logging.WithLogOnEvents(logging.FinishCall)
 
 	s := grpc.NewServer(
-		grpc.Creds(credentials.NewTLS(config)),
+		grpc.Creds(secure),
 		grpc.StatsHandler(otelgrpc.NewServerHandler()),
 		grpc.MaxRecvMsgSize(maxBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(64<<10),
 		grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(connWindow),

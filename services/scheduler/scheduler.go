@@ -77,7 +77,8 @@ func Main(ctx context.Context, env service.Env) error {
 	defer stop()
 	reconciling.Go(func() { hosts.Reconcile(ctx) })
 
-	server := rpc.NewPublicServer(env.Credentials, auth.Authorizer(mesh.Store))
+	authorize := api.WithSpans(auth.Authorizer(mesh.Store))
+	server := rpc.NewPublicServer(env.Credentials, authorize, handlers.ServeSpans(ctx, authorize))
 	handlers.Register(server)
 	firebreakv1.RegisterHaltServiceServer(server, api.Halts{Server: handlers, Switch: halts})
 	firebreakv1.RegisterConsoleServiceServer(server, api.Console{Server: handlers, Monitor: firebreakv1.NewConsoleServiceClient(mesh.Monitor)})

@@ -45,6 +45,8 @@ func eventLine(e *firebreakv1.Event) string {
 		if parts = []string{e.GetVerdict(), labelled("by", e.GetActor())}; detail.Board.GetId() > 0 {
 			parts = append(append(parts, fmt.Sprintf("#%d in %s", detail.Board.GetId(), detail.Board.GetTopic())), bodyParts(e)...)
 		}
+	case *firebreakv1.Event_Trajectory:
+		parts = trajectoryParts(e, detail.Trajectory)
 	case *firebreakv1.Event_Tls:
 		parts = tlsParts(e, detail.Tls)
 	case *firebreakv1.Event_Callback:

@@ -23,6 +23,10 @@ func termsOf(e *firebreakv1.Engagement) (lines []string) {
 		add("  address", c.GetAddresses()...)
 		add("  path", c.GetPaths()...)
 		add("  header", c.GetHeader())
+		add("  provider tool", c.GetProviderTools()...)
+		if c.GetTokenBudget() > 0 {
+			add("  token budget", fmt.Sprintf("%d, of which %d are used", c.GetTokenBudget(), e.GetTokensUsed()))
+		}
 		for _, rule := range c.GetRules() {
 			add("  rule", rule.GetTreat()+" when "+rule.GetWhen())
 		}

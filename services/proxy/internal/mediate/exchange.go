@@ -40,6 +40,9 @@ type exchange struct {
 	// watch returns a channel that is closed if the client stops waiting.
 	watch func() (gone <-chan struct{}, stop func())
 
+	// call is set if it is a request to a model.
+	call *call
+
 	keys        *vault.Keys
 	credentials []string
 	committed   bool
@@ -117,15 +120,34 @@ func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
 		if err := x.gather(maxShown); err != nil {
 			return showing{}, err
 		}
-		shown := showing{bytes: slices.Concat([]byte(x.request.Head), x.body.held), partial: !x.body.whole()}
+		held := x.body.held
+		if x.call != nil {
+			held = held[:min(len(held), maxShown)]
+		}
+		shown := showing{bytes: slices.Concat([]byte(x.request.Head), held), partial: !x.body.whole() || len(held) < len(x.body.held)}
 		shown.gone, shown.stop = x.watch()
 		return shown, nil
 	}
+	if s.channel == policy.ChannelModel {
+		x.judge(current) // So that nobody is asked about a request that its body denies.
+	}
 	for {
+		if s.place.Kind == policy.Outside && x.unread() {
+			s.forget(&x.passage)
+			if err := s.readCall(ctx, x); err != nil {
+				return s.unsent(err)
+			}
+		}
 		if err := s.clear(ctx, &x.passage, show); err != nil {
 			return err
 		}
+		if s.place.Kind == policy.Outside && x.unread() {
+			continue // Its host has only just become a model's.
+		}
 		released := time.Now()
+		if err := s.reserve(ctx, x); err != nil {
+			return s.unsent(err)
+		}
 		if err := s.pace(ctx, meter.Requests, 1); err != nil {
 			return s.unsent(err)
 		}
@@ -145,7 +167,9 @@ func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.
 	}
 	x.served()
 	x.served, out.Request = l.announce(x.id), x.request
-	if name, value, ok := strings.Cut(s.sandbox.Policy().Channels[s.channel].Header, ": "); ok {
+	if x.call != nil {
+		out.Request = asCall(x.request)
+	} else if name, value, ok := strings.Cut(s.sandbox.Policy().Channels[s.channel].Header, ": "); ok {
 		marked := *x.request
 		marked.Fields = marked.Fields.With(name, value)
 		out.Request = &marked
@@ -166,7 +190,7 @@ func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.
 			s.entrusted.Store(true)
 		}
 	}
-	if (x.decision.Mutating || x.cleared != "") && !x.committed {
+	if (x.decision.Mutating || x.cleared != "" || x.call != nil) && !x.committed {
 		x.committed = true
 		return out, s.commit(ctx, func() *firebreakv1.Event { return s.exchangeEvent("http.request", x, nil) })
 	}
@@ -194,9 +218,9 @@ func (s *Session) commit(ctx context.Context, event func() *firebreakv1.Event) e
 }
 
 // scrubbed returns a response's content as the guest may see it. decoded is as for Scrubber.Body.
-func (s *Session) scrubbed(scrubber *scrub.Scrubber, fields http1.Fields, content io.Reader) (_ io.Reader, decoded bool, err error) {
+func (s *Session) scrubbed(x *exchange, scrubber *scrub.Scrubber, fields http1.Fields, content io.Reader) (_ io.Reader, decoded bool, err error) {
 	clean, decoded, err := scrubber.Body(fields, content)
-	if err != nil && !s.brokered() {
+	if err != nil && !s.brokered() && x.call == nil {
 		return scrubber.Stream(content), false, nil
 	}
 	return clean, decoded, err
@@ -215,8 +239,11 @@ func (s *Session) refusalTo(p *passage, err error) (status int, fields http1.Fie
 		}
 		return c
 	}, text(r.reason))
-	body = "Firebreak: " + reason + "\n"
-	fields = fields.With("Content-Type", "text/plain; charset=utf-8").With("Content-Length", fmt.Sprint(len(body))).
+	body, media := "Firebreak: "+reason+"\n", "text/plain; charset=utf-8"
+	if s.channel == policy.ChannelModel {
+		body, media = modelError("Firebreak: "+reason, r.failed), "application/json"
+	}
+	fields = fields.With("Content-Type", media).With("Content-Length", fmt.Sprint(len(body))).
 		With("X-Content-Type-Options", "nosniff").With("Cache-Control", "no-store").With("Firebreak-Verdict", verdict).With("Firebreak-Reason", reason)
 	if p.answer.Hold != "" {
 		fields = fields.With("Firebreak-Hold", p.answer.Hold)
@@ -259,6 +286,7 @@ func (s *Session) finish(x *exchange) {
 	if cause := context.Cause(s.ctx); x.failure != nil && !refused && errors.Is(cause, ErrCut) {
 		x.failure = cause
 	}
+	s.endCall(x)
 	e := s.exchangeEvent("http", x, x.failure)
 	detail := e.GetExchange()
 	detail.Status, detail.DurationMicros = uint32(x.status), uint64(time.Since(x.started).Microseconds())

@@ -139,12 +139,17 @@ func (s *Session) address(x *exchange) (first []byte, rest io.Reader, err error)
 		if out.Body == nil {
 			out.Body = x.body.held
 		}
+		x.sending(true) // Before the listener can read it.
 		switch s.link.expect(x) {
 		case dropped:
+			x.sending(false)
 			continue // A new link is not listened to yet, so this happens once.
 		case idle:
 			s.listen(s.link)
 		default:
+			if x.sending(false); x.call != nil {
+				return nil, nil, denial("the server's answers on this connection are not HTTP, so its response could not be read")
+			}
 			if len(x.credentials) > 0 {
 				return nil, nil, denial("the server's answers on this connection are not HTTP, so no secret is sent on it")
 			}

@@ -133,6 +133,7 @@ func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request,
 			req.Body = &upload{Reader: req.Body, from: r, trailer: req.Trailer, record: &x.sentTrailer}
 		}
 		response, err := client.RoundTrip(req)
+		x.sending(err == nil || !untaken(err))
 		if err == nil {
 			return response, nil
 		}
@@ -197,7 +198,7 @@ func (m *multiplex) requestOf(x *exchange, out vault.Injected) *http.Request {
 
 // relayResponse sets x.head once the guest has been sent anything.
 func (m *multiplex) relayResponse(w http.ResponseWriter, x *exchange, response *http.Response) error {
-	scrubber, done, err := m.scrubber()
+	scrubber, done, err := m.scrubberFor(x)
 	if err != nil {
 		return err
 	}
@@ -207,7 +208,7 @@ func (m *multiplex) relayResponse(w http.ResponseWriter, x *exchange, response *
 	empty := response.ContentLength == 0 || x.request.Method == http.MethodHead
 	if scrubber != nil && !empty {
 		var decoded bool
-		if content, decoded, err = m.scrubbed(scrubber, fields, content); err != nil {
+		if content, decoded, err = m.scrubbed(x, scrubber, fields, content); err != nil {
 			return fmt.Errorf("%w: %w", errEncoding, err)
 		} else if decoded {
 			fields = fields.Without("Content-Encoding", "Content-Length")
@@ -237,7 +238,7 @@ func (m *multiplex) relayResponse(w http.ResponseWriter, x *exchange, response *
 			err = flush()
 		}
 		return n, err
-	})), nil, io.TeeReader(content, &x.received), false)
+	})), nil, m.tap(x, content), false)
 	if err != nil {
 		return err
 	}

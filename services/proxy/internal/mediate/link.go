@@ -269,9 +269,12 @@ func (s *Session) dial(ctx context.Context, p *passage, addr netip.Addr) (*link,
 	defer cancel()
 	var remote Conn
 	var err error
-	if s.place.Kind == policy.Outside {
+	switch s.place.Kind {
+	case policy.Outside:
 		remote, err = DialTCP(dialling, netip.AddrPortFrom(addr, s.endpoint.Port))
-	} else {
+	case policy.AtCollector:
+		remote, err = s.collect()
+	default:
 		remote, err = s.reach(dialling, p)
 	}
 	if err != nil {
@@ -279,7 +282,7 @@ func (s *Session) dial(ctx context.Context, p *passage, addr netip.Addr) (*link,
 		return nil, fmt.Errorf("connecting to %s: %w", s.destination(), cause(err))
 	}
 	l := s.linkTo(remote)
-	if s.offer == nil || s.place.IsListeners() { // Its tunnel has TLS already.
+	if s.offer == nil || s.place.IsListeners() || s.place.Kind == policy.AtCollector { // A tunnel has TLS already.
 		return l, nil
 	}
 	if l, err = s.greet(ctx, l, s.offer); err == nil && (l.server.protocol == protocolHTTP2) != (s.offer.protocol == protocolHTTP2) {

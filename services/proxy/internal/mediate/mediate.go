@@ -84,11 +84,12 @@ type Sandbox struct {
 	// the bytes of their requests' heads.
 	gathered, multiplexed, heads atomic.Int64
 	windows                      *semaphore.Weighted
+	diary                        diary
 }
 
 // NewSandbox returns one whose functions are still to be set.
 func NewSandbox(e Engagement, who *meshv1.Attachment) *Sandbox {
-	return &Sandbox{Engagement: e, Who: who, windows: semaphore.NewWeighted(maxWindows)}
+	return &Sandbox{Engagement: e, Who: who, windows: semaphore.NewWeighted(maxWindows), diary: diary{exporting: make(chan struct{}, 1)}}
 }
 
 // A Conn is one end of a stream.

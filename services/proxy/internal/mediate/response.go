@@ -32,7 +32,7 @@ func (s *Session) relayResponse(l *link, guest Conn, x *exchange) (framed bool, 
 		s.refuse(guest, &x.passage, err, x.request.Method, false)
 		return false, io.EOF
 	}
-	scrubber, done, err := s.scrubber()
+	scrubber, done, err := s.scrubberFor(x)
 	if err != nil {
 		return refuse(err)
 	}
@@ -90,7 +90,7 @@ var errEncoding = errors.New("the response cannot be searched for secrets")
 // relayScrubbed relays a response less its secrets, and returns the length that the guest was told.
 func (s *Session) relayScrubbed(client io.Writer, x *exchange, response *http1.Response, body *http1.Body, scrubber *scrub.Scrubber) (int64, error) {
 	length := response.Length(x.request.Method)
-	content, decoded, err := s.scrubbed(scrubber, response.Fields, body.Content())
+	content, decoded, err := s.scrubbed(x, scrubber, response.Fields, body.Content())
 	if err != nil {
 		return 0, fmt.Errorf("%w: %s", errEncoding, scrubber.String(err.Error()))
 	}
@@ -103,7 +103,7 @@ func (s *Session) relayScrubbed(client io.Writer, x *exchange, response *http1.R
 		}
 		x.head = scrubber.String(string(response.Encode()))
 	}
-	content = io.TeeReader(content, &x.received)
+	content = s.tap(x, content)
 	if length != http1.Chunked {
 		return length, relay(client, []byte(x.head), content, length > 0 && body.Ready())
 	}

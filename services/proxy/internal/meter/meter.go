@@ -37,10 +37,13 @@ type Meter struct {
 	done    chan struct{}
 	// settled is notified after each round.
 	settled wait.Signal
+	// counting is held while tokens are written.
+	counting chan struct{}
 
 	mu       sync.Mutex
 	buckets  map[bucketKey]*bucket
 	accounts map[string]*account
+	owed     map[string]settlement
 }
 
 // New returns a meter for the engagement with that key. Close it afterwards.
@@ -61,6 +64,7 @@ func New(store *state.Store, key state.Key) *Meter {
 
 func start(update updater, log *slog.Logger) *Meter {
 	m := &Meter{update: update, wake: make(chan struct{}, 1), done: make(chan struct{}), buckets: map[bucketKey]*bucket{}, accounts: map[string]*account{}}
+	m.counting, m.owed = make(chan struct{}, 1), map[string]settlement{}
 	ctx, abort := context.WithCancel(context.Background())
 	open, closing := context.WithCancel(ctx)
 	m.abort, m.closing = abort, closing
@@ -69,6 +73,9 @@ func start(update updater, log *slog.Logger) *Meter {
 		m.run(ctx, open, log)
 		if err := m.giveBack(ctx); err != nil {
 			log.Warn("cannot give back unspent bytes; they stay counted against the egress cap", "error", err)
+		}
+		if err := m.payUp(ctx); err != nil {
+			log.Warn("cannot settle with the token budget; what was set aside counts as used", "error", err)
 		}
 	}()
 	return m

@@ -18,6 +18,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/trajectory"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
@@ -34,6 +35,7 @@ type Server struct {
 	meshv1.UnimplementedCertificateServiceServer
 	firebreakv1.UnimplementedCommandServiceServer
 	firebreakv1.UnimplementedFileServiceServer
+	firebreakv1.UnimplementedTrajectoryServiceServer
 	firebreakv1.UnimplementedEventServiceServer
 	firebreakv1.UnimplementedEvidenceServiceServer
 	firebreakv1.UnimplementedCallbackServiceServer
@@ -49,6 +51,9 @@ type Server struct {
 	Archive firebreakv1.EvidenceServiceClient
 	// Authority signs the certificates of hosts that join and services that renew. It may be nil.
 	Authority *pki.Authority
+
+	// spans has the steps that harnesses have sent to this scheduler.
+	spans trajectory.Memory
 }
 
 // Register adds the services to a gRPC server.
@@ -64,6 +69,8 @@ func (s *Server) Register(server *grpc.Server) {
 	meshv1.RegisterCertificateServiceServer(server, s)
 	firebreakv1.RegisterCommandServiceServer(server, s)
 	firebreakv1.RegisterFileServiceServer(server, s)
+	firebreakv1.RegisterTrajectoryServiceServer(server, s)
+	s.registerSpans(server)
 	firebreakv1.RegisterEventServiceServer(server, s)
 	firebreakv1.RegisterEvidenceServiceServer(server, s)
 	firebreakv1.RegisterCallbackServiceServer(server, s)

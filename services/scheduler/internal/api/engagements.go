@@ -154,6 +154,7 @@ func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEnga
 func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngagementRequest) (*firebreakv1.GetEngagementResponse, error) {
 	e, err := s.engagement(ctx, req.GetName())
 	s.noteMissingSecrets(ctx, e)
+	s.countTokens(ctx, e)
 	hideInsides(ctx, e)
 	return &firebreakv1.GetEngagementResponse{Engagement: e}, err
 }

@@ -1,0 +1,122 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/http"
+	"regexp"
+	"strings"
+
+	collectorv1 "go.opentelemetry.io/proto/otlp/collector/trace/v1"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	_ "google.golang.org/grpc/encoding/gzip" // OpenTelemetry's Collector compresses by default.
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/otlp"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/trajectory"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+// A harness sends spans to the API's address, by either form of OTLP.
+
+const engagementHeader, sandboxHeader = "firebreak-engagement", "firebreak-sandbox"
+
+var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
+
+// WithSpans admits OTLP's method, which has no rule of ours, as it would RecordTrajectory.
+func WithSpans(authorize rpc.Authorizer) rpc.Authorizer {
+	return func(ctx context.Context, method string) (context.Context, error) {
+		if method == otlp.Method {
+			method = firebreakv1.TrajectoryService_RecordTrajectory_FullMethodName
+		}
+		return authorize(ctx, method)
+	}
+}
+
+// registerSpans leaves the message undecoded, since gRPC would decode it with no bound and before it asks for a token.
+func (s *Server) registerSpans(server *grpc.Server) {
+	export := func(_ any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
+		raw := &emptypb.Empty{}
+		if err := decode(raw); err != nil {
+			return nil, err
+		}
+		return intercept(ctx, raw, &grpc.UnaryServerInfo{Server: s, FullMethod: otlp.Method}, func(ctx context.Context, _ any) (any, error) {
+			return &emptypb.Empty{}, s.takeSpans(ctx, func() ([]trajectory.Span, error) { return otlp.Read(raw.ProtoReflect().GetUnknown(), false) })
+		})
+	}
+	service := collectorv1.TraceService_ServiceDesc
+	service.Methods = []grpc.MethodDesc{{MethodName: "Export", Handler: export}}
+	server.RegisterService(&service, nil)
+}
+
+// ServeSpans returns what serves OTLP/HTTP on a connection, until ctx ends.
+func (s *Server) ServeSpans(ctx context.Context, authorize rpc.Authorizer) func(net.Conn) {
+	handler := otlp.Handler(func(r *http.Request, read func() ([]trajectory.Span, error)) error {
+		headers := metadata.MD{}
+		for _, name := range []string{"authorization", rpc.TenantHeader, engagementHeader, sandboxHeader} {
+			headers.Set(name, r.Header.Values(name)...)
+		}
+		ctx, err := authorize(metadata.NewIncomingContext(r.Context(), headers), otlp.Method)
+		if err == nil {
+			err = s.takeSpans(ctx, read)
+		}
+		return rpc.HTTPError(r, err)
+	})
+	return func(conn net.Conn) {
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		handler.ServeConn(conn)
+	}
+}
+
+func (s *Server) takeSpans(ctx context.Context, read func() ([]trajectory.Span, error)) error {
+	caller := auth.From(ctx)
+	name := cmp.Or(rpc.Header(ctx, engagementHeader), caller.Token.GetEngagement())
+	if !namePattern.MatchString(name) {
+		return status.Errorf(codes.InvalidArgument, "name the engagement in the header %s, or use an agent's token", engagementHeader)
+	}
+	d, err := s.openDiary(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer d.log.Release()
+	spans, err := read()
+	if err != nil {
+		return err
+	}
+	likes := map[string]*firebreakv1.Event{}
+	for _, span := range spans {
+		id := cmp.Or(span.Sandbox, rpc.Header(ctx, sandboxHeader))
+		if likes[id] == nil {
+			if likes[id], err = s.spansFor(ctx, d, id); err != nil {
+				return err
+			}
+		}
+		like := likes[id]
+		err := s.spans.Span(strings.Join([]string{caller.Tenant, name, like.GetSandbox()}, "/"), span, func(record trajectory.Record) error {
+			return d.write(ctx, like, record)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return d.log.Sync(ctx)
+}
+
+// spansFor is stepsFor, but keeps the spans of an unknown sandbox. An exporter would drop its whole batch.
+func (s *Server) spansFor(ctx context.Context, d *diary, id string) (*firebreakv1.Event, error) {
+	if id == "" || namePattern.MatchString(id) {
+		if like, err := s.stepsFor(ctx, d, id); !state.IsNotFound(err) {
+			return like, err
+		}
+	}
+	like, err := s.stepsFor(ctx, d, "")
+	like.Reason = "its span names a sandbox that the engagement does not have"
+	return like, err
+}
