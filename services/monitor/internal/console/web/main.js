@@ -38,7 +38,7 @@ function arrive() {
   const tab = place.engagement ? tabs.find(({ name }) => name === place.view) ?? tabs[0] : null;
   enter(0, tenant, new Scope(tenant), (scope) => watchTenant(scope, () => here().engagement));
   enter(1, place.engagement, new Scope(tenant, place.engagement), watchEngagement);
-  enter(2, tab?.name, new Scope(tenant, place.engagement), (scope) => (view = { scope, tab, ...(tab?.open ?? engagements)(scope) }));
+  enter(2, tab?.name ?? "", new Scope(tenant, place.engagement), (scope) => (view = { scope, tab, ...(tab?.open ?? engagements)(scope) }));
   redraw();
 }
 
