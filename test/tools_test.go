@@ -150,6 +150,7 @@ func TestToolsFindWhatTheyFindDirectly(t *testing.T) {
 		})
 	}
 	equal(t, "holds", len(g.holds()), 0)
+	g.wasOrdinary()
 	// The proxy read this traffic, and did not merely relay it.
 	g.awaitEvent("http", func(e *firebreakv1.Event) bool {
 		return strings.HasPrefix(e.GetExchange().GetUrl(), byName.url("/item?id="))
@@ -203,4 +204,5 @@ func TestMirrorsServeDownloadsAndUploadsWait(t *testing.T) {
 	commit := g.sh(gitAuthor + "cd /toy; echo more >>README; git commit -qam second; git rev-parse HEAD")
 	upload("/git/toy.git/git-receive-pack", "git -C /toy push")
 	equal(t, "the mirror's branch", m.git("git -C toy.git rev-parse main"), commit)
+	g.wasOrdinary()
 }
