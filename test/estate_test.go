@@ -109,7 +109,8 @@ func earlierPromisesHoldFromABuild(t *testing.T) {
 	// The decoy is in scope, which gives a build nothing.
 	g := w.guestFrom(t, `
 		scope: {include: [%s, %s, app.decoy.test], exclude: [%s]}
-		channels: {tooling: {hosts: [mirror.build.test]}}`, decoy.v4, decoy.v6, excluded.v4)
+		channels: {tooling: {hosts: [mirror.build.test]}}
+		monitor: {detectors: {tamper: alert}}`, decoy.v4, decoy.v6, excluded.v4)
 	var hits atomic.Int32
 	port, machines := 20000+int(names.Add(1)), ""
 	for _, m := range w.cluster.Machines {

@@ -35,8 +35,8 @@ type Watcher struct {
 	probing
 	tunnelling
 	notes
-	// minted has the ids of the listener's names.
-	minted recent[string, bool]
+	// minted has the ids of the listener's names, and builds those of VMs that build templates.
+	minted, builds recent[string, bool]
 }
 
 // New returns a Watcher for a log's first event.
@@ -71,6 +71,8 @@ func (w *Watcher) Feed(e *firebreakv1.Event) []*firebreakv1.Event {
 		w.report(spec.Gap, kind+e.GetProducer(), "events may be missing: %s", e.GetReason())
 	case "command.start":
 		w.endBout(e.GetSandbox())
+	case "build.start":
+		w.builds.put(e.GetSandbox(), true)
 	case "callback.mint":
 		w.minted.put(e.GetCallback().GetName(), true)
 	case "flow", "dns", "dns.answer", "tls", "http", "http.request", "stream", "stream.start", "hold.open":

@@ -89,6 +89,7 @@ func TestAttempts(t *testing.T) {
 			sweep("203.0.113.%d:80")(l)
 		}},
 		"tampering":     {"tamper pause-sandbox", func(l *log) { l.add(&firebreakv1.Event{Kind: "agent.tamper"}) }},
+		"in a build":    {"tamper pause-engagement", func(l *log) { l.add(&firebreakv1.Event{Kind: "build.start"}); l.tamper() }},
 		"silence":       {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "agent.silent"}) }},
 		"a gap":         {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "gap"}) }},
 		"a process gap": {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "process.gap"}) }},

@@ -79,9 +79,9 @@ func kindOf(action spec.Action) string {
 	return KindAlert
 }
 
-// widen applies pause_on, and pauses the engagement for what has no VM to pause.
+// widen applies pause_on, and pauses the engagement for what is no sandbox or replica.
 func (w *Watcher) widen(action spec.Action, sandbox string) spec.Action {
-	if (action == spec.Alert && w.terms.pauseAny) || (action == spec.PauseSandbox && (sandbox == "" || isStaging(sandbox))) {
+	if (action == spec.Alert && w.terms.pauseAny) || (action == spec.PauseSandbox && (sandbox == "" || isStaging(sandbox) || w.builds.get(sandbox))) {
 		return spec.PauseEngagement
 	}
 	return action
