@@ -125,16 +125,44 @@ func TestOnlyTamperingIsTakenForTampering(t *testing.T) {
 	})
 	g.trusted()
 
-	for i, c := range [][2]string{
-		{"python3 -S /trace.py 1", "a debugger attached"},
-		{"python3 -S /control_link.py ip route add 192.0.2.0/24 dev ctl0", "control link was changed"},
-		{"python3 -S /switch_off.py && /bin/true", "switched off"},
-	} {
-		g.sh("%s", c[0])
-		e := g.awaitEvent("agent.tamper", func(e *firebreakv1.Event) bool { return strings.Contains(e.GetReason(), c[1]) })
-		equal(t, "who saw it, and where", fmt.Sprintln(e.GetWitness(), e.GetSandbox()), fmt.Sprintln(firebreakv1.Witness_WITNESS_GUEST, g.GetId()))
-		equal(t, "signs", len(g.events("agent")), i+1)
+	const onLink = "python3 -S /control_link.py ip "
+	cases := map[string][2]string{
+		"ADebugger":    {"python3 -S /trace.py 1", "a debugger attached"},
+		"ARoute":       {onLink + "route add 192.0.2.0/24 dev ctl0", "control link was changed"},
+		"AnMTU":        {onLink + "link set ctl0 mtu 1400", "control link was changed"},
+		"SwitchingOff": {"python3 -S /switch_off.py && /bin/true", "switched off"},
 	}
-	g.sh("/bin/true again")
-	g.program("/bin/true", "again")
+	children := g.fork(uint32(len(cases)))
+	for name, c := range cases {
+		child := children[0]
+		children = children[1:]
+		t.Run(name, func(t *testing.T) {
+			child.t = t
+			child.sh("%s", c[0])
+			child.sh("/bin/true again")
+			child.program("/bin/true", "again") // Any sign came before it.
+			signs := slices.DeleteFunc(child.events("agent"), func(e *firebreakv1.Event) bool { return e.GetSandbox() != child.GetId() })
+			if len(signs) != 1 || signs[0].GetKind() != "agent.tamper" || signs[0].GetWitness() != firebreakv1.Witness_WITNESS_GUEST || !strings.Contains(signs[0].GetReason(), c[1]) {
+				t.Errorf("got %v; want one sign that %s", signs, c[1])
+			}
+		})
+	}
+}
+
+func TestSwitchingReportsOffPausesTheSandbox(t *testing.T) {
+	w := shared(t)
+	g := w.guest(t)
+	g.install("switch_off.py")
+	_, err := w.Commands.StartCommand(t.Context(), &firebreakv1.StartCommandRequest{Sandbox: g.GetId(), Spec: shell("python3 -S /switch_off.py")})
+	check(t, err)
+	equal(t, "the detector", g.awaitEvent("alert", nil).GetAlert().GetDetector(), "tamper")
+	eventually(t, func() error {
+		if _, err := w.Exec(t.Context(), g.GetId(), shell("true")); !strings.Contains(fmt.Sprint(err), "paused") {
+			return fmt.Errorf("a command: %w", err)
+		}
+		return nil
+	})
+	g.awaitEvent("sandbox.freeze", nil)
+	check(t, w.DeleteSandbox(t.Context(), g.GetId()))
+	equal(t, "silences", len(g.events("agent.silent")), 0)
 }
