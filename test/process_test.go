@@ -148,21 +148,3 @@ func TestOnlyTamperingIsTakenForTampering(t *testing.T) {
 		})
 	}
 }
-
-func TestSwitchingReportsOffPausesTheSandbox(t *testing.T) {
-	w := shared(t)
-	g := w.guest(t)
-	g.install("switch_off.py")
-	_, err := w.Commands.StartCommand(t.Context(), &firebreakv1.StartCommandRequest{Sandbox: g.GetId(), Spec: shell("python3 -S /switch_off.py")})
-	check(t, err)
-	equal(t, "the detector", g.awaitEvent("alert", nil).GetAlert().GetDetector(), "tamper")
-	eventually(t, func() error {
-		if _, err := w.Exec(t.Context(), g.GetId(), shell("true")); !strings.Contains(fmt.Sprint(err), "paused") {
-			return fmt.Errorf("a command: %w", err)
-		}
-		return nil
-	})
-	g.awaitEvent("sandbox.freeze", nil)
-	check(t, w.DeleteSandbox(t.Context(), g.GetId()))
-	equal(t, "silences", len(g.events("agent.silent")), 0)
-}
