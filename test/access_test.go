@@ -61,6 +61,7 @@ func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {
 		"CreateCallbackName": drive, "SetCallbackResponse": drive, "DeleteCallbackName": drive, "ListCallbackNames": read, "ReadCallbacks": read, "StreamCallbacks": read,
 		"Pause": answer, "Resume": answer, "Kill": answer, "ExportSnapshot": answer, "ListHalts": "admin operator auditor",
 		"QueryEvents": "admin operator auditor", "ListDestinations": "admin operator auditor",
+		"ExportEvidence": "admin operator auditor", "GetEvidenceKey": "admin operator auditor", "RedactEvidence": "admin",
 		"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 		"CreateConsoleLink": "admin operator auditor", "GetConsoleUser": "admin operator auditor",
 	}
@@ -195,6 +196,8 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 		"ReadCallbacks":       &firebreakv1.ReadCallbacksRequest{Engagement: name},
 		"StreamCallbacks":     &firebreakv1.StreamCallbacksRequest{Engagement: name},
 	})
+	adminRequests["ExportEvidence"] = &firebreakv1.ExportEvidenceRequest{Engagement: name}
+	adminRequests["RedactEvidence"] = &firebreakv1.RedactEvidenceRequest{Engagement: name, Containing: []byte("private"), Reason: "x"}
 	adminRequests["StreamReplicaLog"] = &firebreakv1.StreamReplicaLogRequest{Engagement: name, Replica: "db"}
 	for _, method := range methods(t, w.Conn()) {
 		for _, try := range []struct {

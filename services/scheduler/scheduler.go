@@ -56,6 +56,7 @@ func Main(ctx context.Context, env service.Env) error {
 	defer halts.Close()
 	hosts.Halts = halts.Mirror
 	handlers := &api.Server{Store: mesh.Store, Spool: mesh.Spool, Fleet: hosts, Monitor: firebreakv1.NewEventServiceClient(mesh.Monitor)}
+	handlers.Archive = firebreakv1.NewEvidenceServiceClient(mesh.Monitor)
 	if handlers.Authority, err = pki.LoadAuthority(pki.AuthorityFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
