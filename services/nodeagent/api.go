@@ -1,6 +1,7 @@
 package nodeagent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -171,8 +172,12 @@ func (a *api) StreamCommand(req *firebreakv1.StreamCommandRequest, stream firebr
 }
 
 func (a *api) WriteStdin(ctx context.Context, req *firebreakv1.WriteStdinRequest) (*firebreakv1.WriteStdinResponse, error) {
-	c, err := a.command(ctx, req)
+	s, err := a.sandbox(ctx, req.GetSandbox())
 	if err != nil {
+		return nil, err
+	}
+	c, err := s.Commands.Get(req.GetId())
+	if err = cmp.Or(err, s.Halted()); err != nil {
 		return nil, err
 	}
 	return &firebreakv1.WriteStdinResponse{}, c.WriteStdin(ctx, req.GetData(), req.GetClose())

@@ -191,7 +191,11 @@ func (c *census) count(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := c.sandboxes.Halts.Sync(ctx); err != nil {
+		return err
+	}
 	c.sandboxes.Confirm(began)
+	_ = c.sandboxes.FileForensics(ctx) // They are kept until that succeeds.
 	return errors.Join(append(errs, c.member.sendReports(ctx))...)
 }
 
@@ -281,9 +285,16 @@ func (c *census) countSnapshots(ctx context.Context) error {
 	}
 	snapshots := c.sandboxes.Host.Snapshots
 	recorded := map[string]map[string]bool{"": {}} // By tenant. A template is only ever held.
-	for id, tenant := range snapshots.Kept() {
+	kept := snapshots.Kept()
+	unfiled, err := sandbox.Unfiled()
+	if err != nil {
+		return err
+	}
+	for _, id := range unfiled {
+		delete(kept, id)
+	}
+	for id, tenant := range kept {
 		if recorded[tenant] == nil {
-			var err error
 			if recorded[tenant], err = c.store.Snapshots.Names(ctx, state.Key{tenant}); err != nil {
 				return err
 			}

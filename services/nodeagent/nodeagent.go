@@ -16,6 +16,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/install"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -61,6 +62,10 @@ func Main(ctx context.Context, env service.Env) (err error) {
 		return err
 	}
 	defer mesh.Close()
+	guard, err := halt.NewGuard(ctx, mesh.Store, mesh.Spool)
+	if err != nil {
+		return err
+	}
 	proxy, err := rpc.Dial(env.Credentials, pki.Proxy, config.Proxy)
 	if err != nil {
 		return err
@@ -74,7 +79,7 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	built := newImages(mesh.Store, host, others)
 	shared := &templates{store: mesh.Store, host: host, peers: others, images: built}
 	sandboxes := sandbox.NewSet(sandbox.Options{
-		Node: node.GetName(), Host: host, Spool: mesh.Spool, Store: mesh.Store, Proxy: proxy, ProxySocket: config.ProxySocket,
+		Node: node.GetName(), Host: host, Spool: mesh.Spool, Store: mesh.Store, Halts: guard.Mirror, Proxy: proxy, ProxySocket: config.ProxySocket,
 		LostAfter: config.LostAfter, AssumeEmulationAllowed: config.AssumeEmulationAllowed, Template: shared.get, Report: member.report,
 	})
 	letGo := sandboxes.Leave
@@ -88,6 +93,9 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	}
 
 	server, handlers := rpc.NewMeshServer(env.Credentials), &api{sandboxes: sandboxes, peers: others, census: count}
+	defer guard.Start(ctx, sandboxes)()
+	meshv1.RegisterGuardServiceServer(server, guard)
+	firebreakv1.RegisterHaltServiceServer(server, exporter{store: host.Snapshots})
 	meshv1.RegisterNodeServiceServer(server, handlers)
 	meshv1.RegisterImageServiceServer(server, &build.Server{Sandboxes: sandboxes, Images: built})
 	meshv1.RegisterPeerServiceServer(server, snapshot.Server{Store: host.Snapshots})

@@ -25,6 +25,8 @@ type SnapshotOptions struct {
 	// Durable means that the snapshot outlives a crash of the host, and that the guest syncs first,
 	// so that its disk can be booted alone. Of a machine that is not Running, that disk lacks nothing.
 	Durable bool
+	// Still is for a Frozen machine, of which nothing may run. Its disk then lacks what is only in its memory.
+	Still bool
 	// Commands lists those that are running. It is called while the guest stands still.
 	Commands func() []*meshv1.CommandRecord
 	// Resumed is called when it no longer does, before the slower part of the work.
@@ -56,7 +58,7 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 	}
 
 	was := m.Mode()
-	saved, began, err := m.stopAndSave(ctx, draft, options.Durable)
+	saved, began, err := m.stopAndSave(ctx, draft, options)
 	if err == nil {
 		defer saved.Close()
 		manifest.Commands = options.Commands()
@@ -74,14 +76,17 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 }
 
 // stopAndSave leaves the machine in any mode. began is when its processes were stopped.
-func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, durable bool) (_ vmm.Saved, began time.Time, err error) {
+func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, options SnapshotOptions) (_ vmm.Saved, began time.Time, err error) {
 	was := m.Mode()
-	if was != Running {
+	if options.Still && was != Frozen {
+		return vmm.Saved{}, time.Now(), errors.New("it is no longer frozen")
+	}
+	if was != Running && !options.Still {
 		if err = m.resume(ctx); err == nil {
 			err = m.hold(ctx, controlTimeout)
 		}
 	}
-	if durable && err == nil {
+	if options.Durable && !options.Still && err == nil {
 		unsynced := askAgent(ctx, syncTimeout, func(ctx context.Context) error {
 			_, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}, grpc.WaitForReady(true))
 			return err

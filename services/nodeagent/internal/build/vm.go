@@ -17,6 +17,7 @@ import (
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -55,7 +56,9 @@ func (b *build) boot(ctx context.Context) (*vm, error) {
 		return nil, status.Error(codes.FailedPrecondition, "the build was placed on KVM, and its host now only emulates; see `firebreak doctor`")
 	}
 	v := &vm{id: machine.NewBuildID(), config: b.order.GetTemplate().GetConfig()}
+	ctx, unwatch := b.Sandboxes.Halts.Until(ctx, halt.Scope{Tenant: b.tenant, Engagement: b.order.GetHeader().GetEngagement(), Sandbox: v.id})
 	v.ctx, v.end = context.WithCancelCause(ctx)
+	context.AfterFunc(v.ctx, unwatch)
 	if err := b.start(v.ctx, v); err != nil {
 		return nil, v.stop(err)
 	}

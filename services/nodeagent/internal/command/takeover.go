@@ -88,8 +88,9 @@ func (t *Table) Inherit(records []*meshv1.CommandRecord) error {
 	return nil
 }
 
-// Adopt takes over the commands that an earlier nodeagent left in the table's directory.
-func (t *Table) Adopt() error {
+// Adopt takes over the commands that an earlier nodeagent left in the table's directory. idleSince says how
+// much of the time since a moment does not count against their timeouts.
+func (t *Table) Adopt(idleSince func(time.Time) time.Duration) error {
 	entries, err := os.ReadDir(t.dir)
 	if err != nil {
 		return err
@@ -105,7 +106,7 @@ func (t *Table) Adopt() error {
 		if err := errors.Join(readErr, statErr, proto.Unmarshal(encoded, record)); err != nil {
 			return fmt.Errorf("reading %s: %w", entry.Name(), err)
 		}
-		record.Timeout = durationpb.New(record.GetTimeout().AsDuration() - time.Since(info.ModTime()))
+		record.Timeout = durationpb.New(record.GetTimeout().AsDuration() - time.Since(info.ModTime()) + idleSince(info.ModTime()))
 		records = append(records, record)
 	}
 	slices.SortFunc(records, func(a, b *meshv1.CommandRecord) int {

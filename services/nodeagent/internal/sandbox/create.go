@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"regexp"
 	"time"
@@ -58,9 +59,11 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 			kind = "sandbox.wake"
 		}
 	}
-	if err := s.checkIsolation(); err != nil {
+	if err := cmp.Or(s.checkIsolation(), s.Halted()); err != nil {
 		return err
 	}
+	started, stop := s.failIfHalted()
+	defer stop()
 	if err := s.Commit(s.ctx, s.vmEvent(kind, start)); err != nil {
 		return err
 	}
@@ -126,6 +129,9 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	}
 	if ttl := start.GetTtl(); ttl != nil {
 		s.record.Sandbox.ExpireTime = timestamppb.New(time.Now().Add(ttl.AsDuration()))
+	}
+	if err := started(); err != nil {
+		return err
 	}
 	// From here on it outlives this process.
 	if err := s.saveRecord(); err != nil {

@@ -129,6 +129,9 @@ func (s *Sandbox) WriteFile(ctx context.Context, actor string, header *firebreak
 
 // ReadFile sends a file or directory out of the guest.
 func (s *Sandbox) ReadFile(ctx context.Context, actor string, req *firebreakv1.ReadFileRequest, send func(*firebreakv1.ReadFileResponse) error) error {
+	if err := s.Halted(); err != nil { // Its kernel and its agent would have to run.
+		return err
+	}
 	detail := &firebreakv1.FileDetail{Path: req.GetPath(), User: req.GetUser()}
 	// A guest could send for ever, but no file of its own is larger than its disk, image and memory.
 	limit := uint64(s.record.GetTemplate().GetDiskMib()+s.record.GetTemplate().GetMemoryMib())<<20 + s.machine.ImageBytes()

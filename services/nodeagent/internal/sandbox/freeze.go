@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -16,6 +17,8 @@ import (
 type freezer struct {
 	changed  wait.Signal
 	entering sync.Mutex // From choosing a mode until it is set.
+	// still means that it is frozen, and that no choice of another mode is under way.
+	still atomic.Bool
 
 	mu sync.Mutex
 	// readers are copying files out, for which even a frozen VM's agent runs.
@@ -56,7 +59,7 @@ const frozenReadLimit = 10 * time.Minute
 
 // Frozen returns why the sandbox takes no commands for now, or nil.
 func (s *Sandbox) Frozen() error {
-	why, _ := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
+	why, _ := s.whyFrozen()
 	s.freezer.mu.Lock()
 	defer s.freezer.mu.Unlock()
 	switch {
@@ -70,12 +73,21 @@ func (s *Sandbox) Frozen() error {
 	return nil
 }
 
+// whyFrozen is the set's, with halts.
+func (s *Sandbox) whyFrozen() (why string, until time.Time) {
+	why, until = s.set.whyFrozen(s.record.GetSandbox(), time.Now())
+	if err := s.Halted(); err != nil {
+		why = err.Error()
+	}
+	return why, until
+}
+
 // obeyFreezes needs neither etcd nor a scheduler, so a host that is cut off does it by itself.
 func (s *Sandbox) obeyFreezes() {
 	recorded := ""
 	for s.ctx.Err() == nil {
-		changed, standing := s.freezer.changed.Next(), s.set.standing.changed.Next()
-		why, until := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
+		changed, standing, halts := s.freezer.changed.Next(), s.set.standing.changed.Next(), s.set.Halts.Changed()
+		why, until := s.whyFrozen()
 		if err := s.obey(); err != nil {
 			s.Fail("its VM could not be frozen or thawed: " + status.Convert(err).Message())
 			return
@@ -92,6 +104,7 @@ func (s *Sandbox) obeyFreezes() {
 		case <-s.ctx.Done():
 		case <-changed:
 		case <-standing:
+		case <-halts:
 		case <-time.After(min(time.Until(until), 5*time.Second)): // Timers miss steps of the clock.
 		}
 	}
@@ -112,7 +125,7 @@ func (s *Sandbox) wantedMode() machine.Mode {
 	switch {
 	case !frozen:
 		return machine.Running
-	case s.freezer.readers > 0 && s.freezer.parked == "" && !s.freezer.withSet():
+	case s.freezer.readers > 0 && s.freezer.parked == "" && !s.freezer.withSet() && s.Halted() == nil:
 		return machine.Held
 	}
 	return machine.Frozen
@@ -122,10 +135,15 @@ func (s *Sandbox) wantedMode() machine.Mode {
 func (s *Sandbox) enterMode(may func(machine.Mode) bool) error {
 	s.freezer.entering.Lock()
 	defer s.freezer.entering.Unlock()
-	if mode := s.wantedMode(); may(mode) {
-		return s.machine.SetMode(s.ctx, mode)
+	wasStill := s.freezer.still.Swap(false)
+	mode := s.wantedMode()
+	if !may(mode) || (wasStill && mode == machine.Frozen) {
+		s.freezer.still.Store(wasStill)
+		return nil
 	}
-	return nil
+	err := s.machine.SetMode(s.ctx, mode)
+	s.freezer.still.Store(err == nil && mode == machine.Frozen)
+	return err
 }
 
 func onlyRunning(mode machine.Mode) bool { return mode == machine.Running }

@@ -14,6 +14,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/process"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
@@ -115,6 +116,9 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 		if err := s.checkIsolation(); err != nil {
 			return errors.Join(err, set.Host.End(vm))
 		}
+		if err := s.awaitResume(); err != nil {
+			return err
+		}
 		s.Append(s.vmEvent("sandbox.boot", nil))
 		s.recoverParking()
 		s.noteBoot()
@@ -149,10 +153,12 @@ func (set *Set) Record(vm string) *meshv1.VMRecord {
 // Contain is for a nodeagent that cannot start, as when its host is cut off. Of the VMs that an earlier
 // one left, it ends those past their TTL and freezes the rest, for Recover to record and to thaw.
 func Contain(ctx context.Context, host *machine.Host) error {
+	halts, unknown := halt.Remembered()
 	vms, err := host.Stored()
 	for _, vm := range vms {
 		record, _ := readRecord(host, vm)
-		if expiry := record.GetSandbox().GetExpireTime(); expiry != nil && expiry.AsTime().Before(time.Now()) {
+		who, now := record.GetSandbox(), time.Now()
+		if who.GetExpireTime() != nil && unknown == nil && halts.SandboxExpiry(who, now).Before(now) {
 			err = errors.Join(err, host.End(vm))
 		} else if m, absent := host.Adopt(ctx, vm); absent == nil {
 			m.Leave()

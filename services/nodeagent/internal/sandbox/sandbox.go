@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -54,6 +55,7 @@ const (
 	expired             // Its TTL passed.
 	failed              // It ended by itself.
 	stopped             // Its host stopped it. A persistent one boots again.
+	killed              // A halt ended it.
 )
 
 func (e ending) Error() string { return "the sandbox has ended: " + e.reason }
@@ -77,6 +79,8 @@ type Sandbox struct {
 	freezer   freezer
 	processes *process.Reader
 	replica   *replica.Runner // Nil for a sandbox.
+	// dormant means that it has no VM, and boots once it is resumed.
+	dormant atomic.Bool
 
 	ctx context.Context //nolint:containedctx // The sandbox's lifetime.
 	end context.CancelCauseFunc
@@ -129,6 +133,7 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 	defer s.log.Release()
 
 	var duties sync.WaitGroup
+	duties.Go(s.followHalts)
 	if s.startErr = start(s); s.startErr == nil {
 		close(s.ready)
 		duties.Go(s.stayAttached)
@@ -160,17 +165,25 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 	s.finish()
 }
 
+// await returns once the sandbox has ended. A pause stops its TTL.
 func (s *Sandbox) await() {
-	var expiry <-chan time.Time
-	if at := s.record.GetSandbox().GetExpireTime(); at != nil {
-		expiry = time.After(time.Until(at.AsTime()))
-	}
-	select {
-	case <-s.ctx.Done():
-	case <-expiry:
-		s.end(ending{how: expired, reason: "its TTL passed"})
-	case <-s.machine.Process().Done():
-		s.Fail("its VM stopped " + s.machine.Process().LastWords())
+	for who := s.record.GetSandbox(); s.ctx.Err() == nil; {
+		changed, view := s.set.Halts.Changed(), s.set.Halts.View()
+		var expiry <-chan time.Time
+		if now := time.Now(); who.GetExpireTime() != nil {
+			if left := view.SandboxExpiry(who, now).Sub(now); left <= 0 {
+				s.end(ending{how: expired, reason: "its TTL passed"})
+			} else if view.On(s.scope()) == nil {
+				expiry = time.After(left)
+			}
+		}
+		select {
+		case <-s.ctx.Done():
+		case <-changed:
+		case <-expiry:
+		case <-s.machine.Process().Done():
+			s.Fail("its VM stopped " + s.machine.Process().LastWords())
+		}
 	}
 }
 
@@ -191,7 +204,7 @@ func (s *Sandbox) newCommands(adopt bool) (err error) {
 	if s.Commands, err = command.NewTable(s, meshv1.NewProxyServiceClient(s.set.Proxy), dir, command.DefaultLimits); err != nil || !adopt {
 		return err
 	}
-	return s.Commands.Adopt()
+	return s.Commands.Adopt(s.idleSince)
 }
 
 // saveRecord syncs only for a persistent sandbox, since no other outlives a crash of its host.
@@ -256,7 +269,7 @@ func (s *Sandbox) finish() {
 		slog.Error("clearing up a sandbox", "sandbox", s.ID(), "error", err)
 	}
 	// A start that failed is its caller's to report.
-	if (s.startErr == nil || noRecord == nil) && (end.how == failed || end.how == expired || (end.how == stopped && !keep)) {
+	if (s.startErr == nil || noRecord == nil) && (end.how == failed || end.how == killed || end.how == expired || (end.how == stopped && !keep)) {
 		s.set.report(s.record.GetSandbox(), s.vm, end, keep)
 	}
 }

@@ -16,6 +16,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/command"
@@ -29,6 +30,7 @@ type Options struct {
 	Host        *machine.Host
 	Spool       *spool.Spool
 	Store       *state.Store
+	Halts       *halt.Mirror
 	Proxy       *grpc.ClientConn
 	ProxySocket string
 	// LostAfter is how long VMs run without a Confirm.
@@ -44,19 +46,23 @@ type Options struct {
 // A Set is the sandboxes on a host.
 type Set struct {
 	Options
-	standing standing
-	taking   singleflight.Group
+	standing  standing
+	taking    singleflight.Group
+	forensics forensics
 
 	mu       sync.Mutex
 	byVM     map[string]*Sandbox
 	stopping bool
+	// killed has when each engagement last lost a VM to a kill.
+	killed map[Engagement]time.Time
 	// removing is held while the directory of a VM that is not listed is removed.
 	removing sync.RWMutex
 }
 
 // NewSet returns one with no sandboxes yet. See Recover.
 func NewSet(options Options) *Set {
-	set := &Set{Options: options, byVM: map[string]*Sandbox{}}
+	set := &Set{Options: options, byVM: map[string]*Sandbox{}, killed: map[Engagement]time.Time{}}
+	set.forensics.workers, set.forensics.tries = make(chan struct{}, forensicWorkers), map[string]try{}
 	set.standing.confirmed, set.standing.terms = time.Now(), map[Engagement]Terms{}
 	return set
 }
@@ -72,6 +78,9 @@ func (set *Set) Get(ctx context.Context, tenant, id, vm string) (*Sandbox, error
 	}
 	if s == nil || s.ID() != id || s.record.GetSandbox().GetTenant() != tenant {
 		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox %q is not running", id)
+	}
+	if err := s.Halted(); err != nil && !s.started() {
+		return nil, err
 	}
 	return s, s.awaitStart(ctx)
 }
@@ -159,7 +168,7 @@ func (set *Set) VMs() (map[string]bool, error) {
 
 func (set *Set) report(who *firebreakv1.Sandbox, vm string, end ending, kept bool) {
 	set.Report(&meshv1.ExitRecord{
-		Tenant: who.GetTenant(), Sandbox: who.GetId(), Vm: vm, Reason: strings.ToValidUTF8(end.reason, "?"), Failed: end.how == failed, Kept: kept,
+		Tenant: who.GetTenant(), Sandbox: who.GetId(), Vm: vm, Reason: strings.ToValidUTF8(end.reason, "?"), Failed: end.how == failed || end.how == killed, Kept: kept,
 	})
 }
 

@@ -58,6 +58,9 @@ func (s *Sandbox) snapshot(record *meshv1.SnapshotRecord) (taken *snapshot.Snaps
 	}
 	release := sync.OnceFunc(s.Commands.HoldLaunches())
 	defer release()
+	if err := s.Halted(); err != nil { // This kind lets the guest run, to sync its disk.
+		return nil, 0, err
+	}
 	if purpose := record.GetPurpose(); purpose == meshv1.Purpose_PURPOSE_HIBERNATE || purpose == meshv1.Purpose_PURPOSE_MOVE {
 		defer func() {
 			if err != nil {
