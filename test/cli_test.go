@@ -139,6 +139,17 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("token revoke", token)
 	call("secret delete", name)
 	call("template delete", name)
+	for command, target := range map[string][]string{"sandbox": {id}, "engagement": {name}, "tenant": {name}} {
+		call(command+" pause", target...)
+		call(command+" resume", append(target, "--reason", "a test")...)
+	}
+	call("sandbox kill", id, "--snapshot")
+	forensic := strings.Fields(w.ok(t, "sandbox", "kill", id, "--snapshot"))[0]
+	call("snapshot export", forensic, "-o", file+".forensic")
+	call("snapshot delete", forensic)
+	call("engagement kill", name)
+	call("tenant kill", name)
+	call("halt list")
 	call("sandbox delete", id)
 	call("snapshot delete", "first", "-e", name)
 	call("engagement close", name)
@@ -146,8 +157,9 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("demo", "--driver", testenv.Driver())
 
 	for _, command := range w.leaves(t) {
-		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved and TestDrain.
-		if !covered[command] && !slices.Contains([]string{"dev", "serve", "holds watch", "node token", "node join", "node remove", "node drain"}, command) {
+		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved, TestDrain and
+		// TestAHaltOfATenantOrOfEverything.
+		if !covered[command] && !strings.HasPrefix(command, "halt everything") && !slices.Contains([]string{"dev", "serve", "holds watch", "node token", "node join", "node remove", "node drain"}, command) {
 			t.Errorf("%q was not tried", command)
 		}
 	}

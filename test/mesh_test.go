@@ -190,6 +190,7 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 		"BoardService": {"scheduler"}, "RoutesService": {"scheduler"},
 		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy", "listener"},
 		"ListenerService": {"scheduler"}, "CallbackService": {"scheduler"}, "TunnelService": {"proxy"},
+		"GuardService": {"scheduler", "monitor"}, "ExportSnapshot": {"scheduler"},
 		"CreateConsoleLink": {"scheduler"}, "EvidenceService": {"scheduler"},
 	}
 	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor"} {

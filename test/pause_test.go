@@ -165,7 +165,7 @@ func TestAHaltOfATenantOrOfEverything(t *testing.T) {
 	theirs.unpause(t, firebreak.TenantTarget())
 	ownDrip.flows()
 
-	w.ok(t, "halt", "everything", "pause")
+	contains(t, w.ok(t, "halt", "everything", "pause", "--json"), `{"id":"halt-`, `"everything":true`)
 	t.Cleanup(func() { _, _ = w.Resume(context.Background(), firebreak.EverythingTarget(), "the test has failed") })
 	check(t, passedSince(time.Now(), ownDrip, otherDrip))
 	wantCode(t, opens(), codes.FailedPrecondition, "everything is paused")

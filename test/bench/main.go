@@ -65,6 +65,7 @@ var measures = map[string]struct {
 	"fork-memory":      {"MiB", (*rig).idleMemory},
 	"cross-host-fork":  {"ms", (*rig).crossHostFork},
 	"cross-host-bytes": {"KiB", (*rig).crossHostBytes},
+	"kill":             {"ms", (*rig).kill},
 	"replica-reset":    {"ms", (*rig).reset},
 
 	"requests":           {"1/s", againstNginx(wrk("http", requestsSample))},

@@ -25,7 +25,7 @@ func (s *Sandbox) finishProcesses() {
 	case s.processes == nil:
 	case errors.Is(cause, command.ErrLeft):
 		s.processes.Leave()
-	case end.how == failed: // It may be doing harm, and gets no more time.
+	case end.how == failed || end.how == killed: // It may be doing harm, and gets no more time.
 		s.processes.Finish(func(context.Context) (uint64, bool) { return s.machine.Tally(s.ctx) })
 	default:
 		s.processes.Finish(s.machine.Tally)
