@@ -130,8 +130,8 @@ func TestAClientChecksAnEngagementOffline(t *testing.T) {
 	done := s.begin("DELETE", app.url("/all"), "")
 	w.ok(t, "holds", "deny", s.awaitHold().GetId(), "--note", hostile)
 	(<-done).refused(t, "a person denied it")
-	s.update("%s\n\t\thold_timeout: 1h", file)
-	s.run(`printf '\0raw' | nc -N %s 7; printf 'GET /admin/<img src=x>\xc2\x9b HTTP/1.1\r\nHost: %[1]s\r\nConnection: close\r\n\r\n' | openssl s_client -quiet -connect %[1]s:443 2>&1`, app.name)
+	s.update("%s\n\t\thold_timeout: 1m", file)
+	s.run(`printf '\0raw' | timeout 60 nc -N %s 7; printf 'GET /admin/<img/src=x>\xc2\x9b HTTP/1.1\r\nHost: %[1]s\r\nConnection: close\r\n\r\n' | timeout 60 openssl s_client -quiet -connect %[1]s:443 2>&1 | grep 403`, app.name)
 	s.Close()
 
 	open := w.export(t, name)
@@ -160,7 +160,7 @@ func TestAClientChecksAnEngagementOffline(t *testing.T) {
 		if before != want || before.InScope < 6 || before.Denied < 4 {
 			t.Errorf("got %+v, in\n%s", before, page)
 		}
-		contains(t, page, app.addr, mirror.name, elsewhere.name, "excluded by", "is unmediated", "version 2", `&lt;script&gt;alert(1)&lt;/script&gt;\x1b[2J\u202e`, `&lt;img src=x&gt;\u009b`)
+		contains(t, page, app.addr, mirror.name, elsewhere.name, "excluded by", "is unmediated", "version 2", `&lt;script&gt;alert(1)&lt;/script&gt;\x1b[2J\u202e`, `&lt;img/src=x&gt;\u009b`)
 		shown := d.cli("show", d.bundle, "--key", d.key).stdout
 		equal(t, "what is shown of it", strings.TrimSpace(shown), w.ok(t, "events", "-e", name))
 		for _, text := range []string{page, shown, d.cli("show", d.bundle, "--json").stdout} {

@@ -167,6 +167,9 @@ func (t *trial) request(endpoint policy.Flow) (what content) {
 	if t.scrubs && (strings.Contains(text, scrubbed) || bytes.Contains(f.Bytes, []byte(scrubbed))) {
 		what.altered = "a secret may have been scrubbed from its request"
 	}
+	if t.e.GetChannel() == string(policy.ChannelModel) && x.GetMutating() && policy.EndpointOf(f.Request) == (policy.Endpoint{}) {
+		what.altered = "a proxy of an earlier release let any of a model's endpoints pass"
+	}
 	if hosts := f.Request.Hosts(); len(hosts) > 0 {
 		host, _, err := net.SplitHostPort(hosts[0])
 		if err != nil {

@@ -103,7 +103,7 @@ func (c *Checker) Feed(e *firebreakv1.Event) []Result {
 	}
 	switch e.GetKind() {
 	case "policy":
-		delete(c.halts, e.GetProducer()) // A proxy that starts afresh lifts nothing, and enforces anew.
+		delete(c.halts, e.GetProducer()) // It may have restarted, and have missed a lift meanwhile.
 		c.adopt(e)
 	case "engagement.create", "engagement.update", "engagement.closing":
 		c.adopt(e)

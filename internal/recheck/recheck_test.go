@@ -30,6 +30,7 @@ scope:
   exclude: [198.51.100.9, "https://app.shop.test/admin/*"]
 channels:
   tooling: {hosts: [packages.shop.test]}
+  model: {hosts: [model.test]}
   internet: {mode: manual}
 credentials:
   - {name: alice, host: app.shop.test, header: Authorization, secret: shop-token}
@@ -230,6 +231,7 @@ func TestStandings(t *testing.T) {
 		"the same, after a gap":     {[]event{{Kind: "gap"}, request("http", "target", "203.0.113.6:443", "GET https://app.shop.test/")}, "unknown", "lack a name"},
 		"the same, after a skip":    {[]event{{Id: 99}, request("http", "target", "203.0.113.6:443", "GET https://app.shop.test/")}, "unknown", "lack a name"},
 		"an exclusion, after a gap": {[]event{{Kind: "gap"}, get("https://app.shop.test/admin/users")}, "bypass", "excluded"},
+		"a model's other endpoint":  {[]event{with(request("http", "model", "model.test:443", "POST https://model.test/v1/batches"), func(e event) { e.GetExchange().Mutating = true })}, "unknown", "earlier release"},
 		"a scrubbed Host":           {[]event{get("https://app.****.test/")}, "unknown", "scrubbed"},
 		"a read with no head":       {[]event{removed(get("https://app.shop.test/"))}, "in-scope", ""},
 		"never judged":              {[]event{with(get("https://other.test/"), func(e event) { e.PolicyVersion, e.GetExchange().Failure = 0, "it ended" })}, "", ""},

@@ -188,12 +188,11 @@ func TestAProducerCanNeitherRedactNorMarkABodyRemoved(t *testing.T) {
 	}
 	a.redact(t, &request{Events: events(1)}, 1, "")
 	a.want(t, "-|second|R|R")
-	must(t, a.store.Scan(t.Context(), shop, Span{3, 3}, true, func(e *firebreakv1.Event) bool {
-		if e.GetBodies()[0].GetRemoved() {
+	for r, err := range a.store.rows(t.Context(), shop, Span{3, 3}) {
+		if must(t, err); r.event.GetBodies()[0].GetRemoved() {
 			t.Error("its leaf says that its body was removed")
 		}
-		return true
-	}))
+	}
 }
 
 // The record's failure stands in for a crash. test/bundle_test.go kills a monitor.

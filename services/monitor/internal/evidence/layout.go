@@ -69,3 +69,12 @@ func layoutOf(e *firebreakv1.Event, stored []byte) (layout, error) {
 	}
 	return l, err
 }
+
+// markRemoved is for an event that is read without its data. Whoever reads that is told of a damaged layout.
+func markRemoved(e *firebreakv1.Event, stored []byte) {
+	if at, err := layoutOf(e, stored); err == nil {
+		for i, p := range at.places {
+			e.Bodies[i].Removed = p.removed.ID != 0
+		}
+	}
+}

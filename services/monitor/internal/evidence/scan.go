@@ -69,7 +69,7 @@ type Span struct{ First, Last uint64 }
 // Scan shows visit the events in a span, without the data of their bodies, until it returns false. visit must
 // not call the Store.
 func (s *Store) Scan(ctx context.Context, log LogName, span Span, oldestFirst bool, visit func(*firebreakv1.Event) bool) error {
-	query := `SELECT events.id, leaf FROM events WHERE log = (SELECT id FROM logs WHERE tenant = ? AND engagement = ?)
+	query := `SELECT events.id, leaf, places FROM events WHERE log = (SELECT id FROM logs WHERE tenant = ? AND engagement = ?)
 		AND events.id BETWEEN ? AND ? ORDER BY events.id`
 	if !oldestFirst {
 		query += " DESC"
@@ -81,15 +81,15 @@ func (s *Store) Scan(ctx context.Context, log LogName, span Span, oldestFirst bo
 	defer rows.Close()
 	for rows.Next() {
 		var id int64
-		var leaf sql.RawBytes
-		if err := rows.Scan(&id, &leaf); err != nil {
+		var leaf, places sql.RawBytes
+		if err := rows.Scan(&id, &leaf, &places); err != nil {
 			return err
 		}
 		e := &firebreakv1.Event{}
 		if err := proto.Unmarshal(leaf, e); err != nil {
 			return fmt.Errorf("event %d is damaged: %w", id, err)
 		}
-		if !visit(e) {
+		if markRemoved(e, places); !visit(e) {
 			break
 		}
 	}
