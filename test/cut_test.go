@@ -314,3 +314,31 @@ func TestPromise15KillWorksWhileEtcdRefusesWrites(t *testing.T) {
 	paused.flows()
 	check(t, passedSince(outcome.GetHalt().GetTime().AsTime(), drips...))
 }
+
+func TestAHostThatNoCallReachesLearnsOfAHaltFromEtcd(t *testing.T) {
+	w := threeHosts(t)
+	h := w.target(t)
+	s := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t, h.v4), Placement: on("host2")}).standIn()
+	d, conn := s.drip(t, h), answered(t, s.dial(h.v4+":7"))
+	var rules []string
+	for _, role := range []pki.Role{pki.Proxy, pki.NodeAgent} {
+		addr, port, _ := net.SplitHostPort(w.cluster.Service(role, "host2").Config.Listen)
+		rules = append(rules, fmt.Sprintf("ip daddr %s tcp dport %s reject with tcp reset", addr, port))
+	}
+	check(t, w.Router.Firewall(rules...))
+	defer func() {
+		check(t, w.cluster.Heal())
+		s.reachable()
+	}()
+
+	outcome, err := w.Pause(t.Context(), s.engagementTarget(), "", false)
+	check(t, err)
+	equal(t, "who has not acknowledged", fmt.Sprint(outcome.GetUnacknowledged()), "[host2]")
+	hungUp(t, conn)
+	check(t, passedSince(time.Now(), d))
+	contains(t, s.awaitEvent("sandbox.freeze", nil).GetReason(), "is paused")
+	equal(t, "who the log says has not", fmt.Sprint(s.awaitEvent("halt.outcome", nil).GetHalt().GetUnacknowledged()), "[host2]")
+	contains(t, w.cli(t, "engagement", "resume", s.GetEngagement(), "--reason", "a reason").stderr, "the proxy of host2 has not acknowledged")
+	d.flows()
+	s.awaitEvent("sandbox.thaw", nil)
+}
