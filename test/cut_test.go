@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -107,6 +108,17 @@ func TestPromise14PauseKillExpiryAndANarrowerScopeCutOpenConnections(t *testing.
 	t.Log("a pause")
 	var halt *firebreakv1.Halt
 	cuts(func() time.Time {
+		// A scanner's connection, whose handshake with the proxy never ends.
+		check(t, guests[0].Node(w.Lab).Firewall("tcp sport 9 tcp flags syn,ack / syn,ack drop"))
+		scanning, stop := context.WithCancel(t.Context())
+		var scan sync.WaitGroup
+		scan.Go(func() { _, _ = guests[0].DialContext(scanning, "tcp", h.v4+":9") })
+		defer func() {
+			stop()
+			scan.Wait()
+			guests[0].run("nft flush ruleset")
+		}()
+		eventually(t, func() error { return countIs(int(open.Load()), 9) })
 		halt = w.pause(t, guests[0].engagementTarget())
 		return time.Now()
 	})

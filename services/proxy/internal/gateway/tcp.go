@@ -221,13 +221,29 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 	case <-time.After(dialTimeout):
 		return guestConn{}, errHalfOpen
 	}
-	var queue waiter.Queue
-	endpoint, failed := request.CreateEndpoint(&queue)
-	request.Complete(false)
-	if failed != nil {
-		return guestConn{}, errHalfOpen
+	// The stack waits a minute or more for a guest that is frozen, and a flow that is cut must not.
+	shaken := make(chan guestConn)
+	g.workers.Go(func() {
+		defer close(shaken)
+		var queue waiter.Queue
+		endpoint, failed := request.CreateEndpoint(&queue)
+		if request.Complete(false); failed != nil {
+			return
+		}
+		select {
+		case shaken <- guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}:
+		case <-f.ctx.Done():
+			endpoint.Abort()
+		}
+	})
+	var guest guestConn
+	select {
+	case guest = <-shaken:
+	case <-f.ctx.Done():
 	}
-	guest := guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}
+	if guest.endpoint == nil {
+		return guest, errHalfOpen
+	}
 	if connections > roomyConnections {
 		guest.shrink()
 	}
