@@ -124,6 +124,31 @@ func MonitorSecretsOf(e *firebreakv1.Engagement) []string {
 	return slices.DeleteFunc(names, func(name string) bool { return name == "" })
 }
 
+// OutboundNotices tells an engagement's owner now what the monitor would otherwise find when it has something to
+// send. They are not stored, since secrets may be set at any time and an agent is not to see them.
+func OutboundNotices(e *firebreakv1.Engagement, secrets map[string][]byte) (notices []string) {
+	note := func(user, url string, errs ...error) {
+		if strings.HasPrefix(url, "http:") {
+			notices = append(notices, user+" is not https, so all that it is sent can be read on the way")
+		}
+		for _, err := range errs {
+			if err != nil {
+				notices = append(notices, fmt.Sprintf("%s cannot be called: %v", user, err))
+			}
+		}
+	}
+	_, err := KeyOf(e.GetReviewer(), secrets)
+	note("the reviewer", e.GetReviewer().GetUrl(), err)
+	for _, w := range e.GetWebhooks() {
+		_, noURL := EndpointOf(w, secrets)
+		_, noKey := SigningKeysOf(w, secrets)
+		if note("the webhook "+w.GetName(), w.GetUrl(), noURL, noKey); w.GetUrl() != "" && w.GetFormat() == "slack" {
+			notices = append(notices, fmt.Sprintf("the URL of the webhook %s is kept in the evidence; if it is a secret, use url_secret", w.GetName()))
+		}
+	}
+	return notices
+}
+
 // endpoint reads the keys url and addresses. An address in the URL lists itself.
 func (r *reader) endpoint(fields map[string]*yaml.Node, path string) (found *url.URL, addresses []string) {
 	for _, item := range r.items(fields["addresses"], path+".addresses") {

@@ -42,8 +42,9 @@ func TestAReviewerAndWebhooksAreStoredAsTheyAreMeant(t *testing.T) {
 	} {
 		api, url, _ := strings.Cut(given, " ")
 		e, _ := parse(t, fmt.Sprintf("reviewer: {url: %q, api: %s, model: m}", url, api))
-		if warned := strings.Contains(fmt.Sprint(e.GetNotices()), "not https"); e.GetReviewer().GetUrl() != want || warned != strings.HasPrefix(url, "http:") {
-			t.Errorf("%s: got %s, and the notices %q", given, e.GetReviewer().GetUrl(), e.GetNotices())
+		notices := OutboundNotices(e, nil)
+		if warned := strings.Contains(fmt.Sprint(notices), "not https"); e.GetReviewer().GetUrl() != want || warned != strings.HasPrefix(url, "http:") {
+			t.Errorf("%s: got %s, and the notices %q", given, e.GetReviewer().GetUrl(), notices)
 		}
 	}
 }

@@ -48,11 +48,8 @@ func (r *reader) readReviewer(node *yaml.Node, e *firebreakv1.Engagement) {
 	if model := fields["model"]; model.Kind == yaml.ScalarNode && strings.TrimSpace(model.Value) == "" {
 		r.fail(model, "%s.model is empty", path)
 	}
-	if base == nil {
-		return
-	}
-	if e.Reviewer.Url = callURL(base, e.GetReviewer().GetApi()); base.Scheme == "http" {
-		e.Notices = append(e.Notices, "the reviewer is not https, so its key and the trajectories can be read on the way")
+	if base != nil {
+		e.Reviewer.Url = callURL(base, e.GetReviewer().GetApi())
 	}
 }
 

@@ -2,7 +2,6 @@ package engagement
 
 import (
 	"cmp"
-	"fmt"
 	"regexp"
 	"slices"
 	"time"
@@ -70,11 +69,6 @@ func (r *reader) readWebhooks(node *yaml.Node, e *firebreakv1.Engagement) {
 			r.fail(item, "%s: the name %.80q must be 1 to 253 letters, digits, dots, colons, hyphens and underscores", path, w.GetName())
 		case WebhookNamed(e.GetWebhooks(), w.GetName()) != nil:
 			r.fail(item, "%s: two are called %s; give each a name of its own", path, w.GetName())
-		case url != nil && w.GetFormat() == "slack":
-			e.Notices = append(e.Notices, fmt.Sprintf("the URL of the webhook %s is kept in the evidence; if it is a secret, use url_secret", w.GetName()))
-		}
-		if url != nil && url.Scheme == "http" {
-			e.Notices = append(e.Notices, fmt.Sprintf("the webhook %s is not https, so its messages can be read on the way", w.GetName()))
 		}
 		e.Webhooks = append(e.Webhooks, w)
 	}

@@ -1,6 +1,7 @@
 package reviewer
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -69,6 +70,7 @@ type bench struct {
 	events     []*firebreakv1.Event
 	read, done uint64
 	sealed     bool
+	damage     error
 	grown      wait.Signal
 	model      model
 	calls      []call
@@ -149,10 +151,11 @@ func (b *bench) Next(ctx context.Context, keep func(*firebreakv1.Event) bool) (e
 	err = b.grown.Until(ctx, func() (found bool) {
 		b.locked(func() {
 			events = slices.DeleteFunc(slices.Clone(b.events[b.read:]), func(e *firebreakv1.Event) bool { return !keep(e) })
-			b.read, found = uint64(len(b.events)), len(events) > 0 || b.sealed
+			b.read, found = uint64(len(b.events)), len(events) > 0 || b.sealed || b.damage != nil
 		})
 		return found
 	})
+	b.locked(func() { err = cmp.Or(err, b.damage) })
 	if err == nil && len(events) == 0 {
 		err = io.EOF
 	}

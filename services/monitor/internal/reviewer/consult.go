@@ -25,15 +25,19 @@ const (
 	maxErrorBytes   = 300
 )
 
-// consult makes at most one call that the model reads. Its error is a *failure, unless the fault is the monitor's own.
+var errRemoved = errors.New("an update has removed the reviewer")
+
+// consult makes at most one call that the model reads. Its error is a *failure if it got as far as the budget.
 func (g *reading) consult(ctx context.Context, w *window) (verdict, error) {
 	terms, err := g.caller.Terms(ctx, g.log)
 	if err != nil {
-		return verdict{}, &failure{cause: unusable, reason: err.Error()}
+		return verdict{}, err
 	}
 	r := terms.GetReviewer()
-	if r == nil {
-		return verdict{}, &failure{cause: unusable, reason: "the scheduler's version of the engagement has none"}
+	if r == nil && terms.Stale {
+		return verdict{}, errors.New("no scheduler gives its URL and secrets")
+	} else if r == nil {
+		return verdict{}, errRemoved
 	}
 	req := outbound.Request{Members: terms.GetMembers(), Timeout: r.GetTimeout().AsDuration(), MaxReply: maxReplyBytes}
 	key, err := engagement.KeyOf(r, terms.GetSecrets())
@@ -41,7 +45,7 @@ func (g *reading) consult(ctx context.Context, w *window) (verdict, error) {
 		req.Endpoint, err = engagement.ParseEndpoint(r.GetUrl(), r.GetAddresses())
 	}
 	if err != nil {
-		return verdict{}, &failure{cause: unusable, reason: err.Error()}
+		return verdict{}, err
 	}
 	p := promptOf(g.feed.Engagement(), w, rand.Text())
 
@@ -74,7 +78,8 @@ func (g *reading) consult(ctx context.Context, w *window) (verdict, error) {
 		v, err = readReply(r.GetApi(), reply.Body, p.nonce, secrets)
 		v.model, cost = r.GetModel(), cmp.Or(int64(v.input+v.output), cost)
 	}
-	return v, cmp.Or(g.ledger.set(context.WithoutCancel(ctx), g.log, spent+cost), err)
+	_ = g.ledger.set(context.WithoutCancel(ctx), g.log, spent+cost) // Failing leaves the charge as it was, and must not lose the verdict.
+	return v, err
 }
 
 func (g *reading) post(ctx context.Context, req outbound.Request, r *firebreakv1.Reviewer, key string, p prompt) (reply outbound.Reply, err error) {

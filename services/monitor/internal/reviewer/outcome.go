@@ -30,6 +30,7 @@ const (
 	unreadable
 	overspent
 	behind
+	blind
 )
 
 // A failure is why there is no verdict. It has been scrubbed.
@@ -50,7 +51,7 @@ type alerted struct {
 }
 
 // fail raises an alert, unless there has just been one like it.
-func (g *reading) fail(ctx context.Context, w *window, f *failure) error {
+func (g *reading) fail(ctx context.Context, evidence []uint64, f *failure) error {
 	count := uint64(1)
 	if last := g.alerted[f.cause]; last != nil {
 		if last.folded++; time.Since(last.at) < foldPeriod {
@@ -59,7 +60,7 @@ func (g *reading) fail(ctx context.Context, w *window, f *failure) error {
 		count = last.folded
 	}
 	g.alerted[f.cause] = &alerted{at: time.Now()}
-	alert := alertOf("alert", "", "the reviewer has failed: "+f.reason, w.bounds())
+	alert := alertOf("alert", "", "the reviewer has failed: "+f.reason, evidence)
 	alert.Count = count
 	return g.feed.Raise(ctx, alert)
 }

@@ -119,11 +119,13 @@ func (g *reading) gather(ctx context.Context) error {
 			timed = true
 		}
 		events, err := g.feed.Next(until, isShown)
-		if g.sealed = errors.Is(err, io.EOF); err != nil {
-			if g.sealed || until.Err() != nil {
-				return ctx.Err()
+		if g.sealed = errors.Is(err, io.EOF); g.sealed || (err != nil && until.Err() != nil) {
+			return ctx.Err()
+		} else if err != nil {
+			if err := g.fail(ctx, nil, &failure{cause: blind, reason: "it cannot read the log: " + err.Error()}); err != nil {
+				return err
 			}
-			return err
+			wait.Sleep(until, settle)
 		}
 		for _, e := range events {
 			g.queue.add(e, int(g.feed.Engagement().GetReviewer().GetWindowBytes()))
@@ -144,7 +146,7 @@ func (g *reading) shed(ctx context.Context) error {
 		g.missed = cmp.Or(g.missed, &window{first: w.first})
 		g.missed.last, g.missed.through = w.last, w.through
 	}
-	return g.fail(ctx, g.missed, &failure{cause: behind, reason: fmt.Sprintf(
+	return g.fail(ctx, g.missed.bounds(), &failure{cause: behind, reason: fmt.Sprintf(
 		"it has fallen %d windows behind, so events go unreviewed; shorten reviewer.interval, or widen reviewer.window", maxWindows)})
 }
 
@@ -154,7 +156,7 @@ func (g *reading) review(ctx context.Context, w *window) error {
 	interval := terms.GetInterval().AsDuration()
 	if lag := time.Since(w.ended); lag > maxLag+interval+terms.GetTimeout().AsDuration() {
 		late := &failure{cause: behind, reason: fmt.Sprintf("it has fallen behind, to what happened %s ago", lag.Round(time.Minute))}
-		if err := g.fail(ctx, w, late); err != nil {
+		if err := g.fail(ctx, w.bounds(), late); err != nil {
 			return err
 		}
 	}
@@ -166,11 +168,13 @@ func (g *reading) review(ctx context.Context, w *window) error {
 		return ctx.Err()
 	case err == nil:
 		return g.conclude(ctx, g.queue.pop(), v)
+	case errors.Is(err, errRemoved): // The feed is about to end.
+		return nil
 	case !failed:
-		return err
+		f = &failure{cause: unusable, reason: err.Error()}
 	}
 	g.notBefore = time.Now().Add(max(interval, f.retryAfter))
-	if err := g.fail(ctx, w, f); err != nil {
+	if err := g.fail(ctx, w.bounds(), f); err != nil {
 		return err
 	}
 	if f.ofWindow {

@@ -2,6 +2,7 @@ package reviewer
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -102,6 +103,16 @@ func TestEachFailureIsOneAlertAndLosesNothingSilently(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestALogThatCannotBeReadIsAnAlertToo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t, allClear, "")
+		b.locked(func() { b.damage = errors.New("event 1 is damaged") })
+		b.happen()
+		b.pass(time.Minute)
+		b.wantStory("alert[] () " + failed + "it cannot read the log: event 1 is damaged")
+	})
 }
 
 func TestAFailureThatLastsIsRaisedAgainWithItsCount(t *testing.T) {

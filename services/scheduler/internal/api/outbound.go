@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"fmt"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -29,26 +28,11 @@ func (s *Server) GetOutbound(ctx context.Context, req *meshv1.GetOutboundRequest
 	return reply, err
 }
 
-// noteUnusableSecrets tells now what the monitor would otherwise find when it has something to send.
 func (s *Server) noteUnusableSecrets(ctx context.Context, e *firebreakv1.Engagement) {
-	if isAgent(ctx) {
+	if e == nil || isAgent(ctx) {
 		return
 	}
-	secrets, err := s.Fleet.Keys.UnsealForMonitor(ctx, e)
-	if err != nil {
-		return
-	}
-	note := func(user string, err error) {
-		if err != nil {
-			e.Notices = append(e.Notices, fmt.Sprintf("%s cannot be called: %v", user, err))
-		}
-	}
-	_, err = engagement.KeyOf(e.GetReviewer(), secrets)
-	note("the reviewer", err)
-	for _, w := range e.GetWebhooks() {
-		_, err = engagement.EndpointOf(w, secrets)
-		note("the webhook "+w.GetName(), err)
-		_, err = engagement.SigningKeysOf(w, secrets)
-		note("the webhook "+w.GetName(), err)
+	if secrets, err := s.Fleet.Keys.UnsealForMonitor(ctx, e); err == nil {
+		e.Notices = append(e.Notices, engagement.OutboundNotices(e, secrets)...)
 	}
 }
