@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/detect/spec"
 )
 
 const paused = "canary pause-engagement"
@@ -169,6 +170,27 @@ func TestRules(t *testing.T) {
 		l.add(&firebreakv1.Event{Kind: kind})
 	}
 	l.want("")
+}
+
+func TestARuleCanReadEveryDetail(t *testing.T) {
+	details := (&firebreakv1.Event{}).ProtoReflect().Descriptor().Oneofs().ByName("detail").Fields()
+	for i := range details.Len() {
+		detail := details.Get(i)
+		for j := range detail.Message().Fields().Len() {
+			when := fmt.Sprintf("event.%s.%s == event.%[1]s.%[2]s", detail.Name(), detail.Message().Fields().Get(j).Name())
+			rule, err := spec.NewRule(when)
+			if err != nil {
+				t.Fatalf("%s: %v", when, err)
+			}
+			set := &firebreakv1.Event{}
+			set.ProtoReflect().Mutable(detail)
+			for _, e := range []*firebreakv1.Event{{}, set} {
+				if matches, err := rule.Matches(&spec.Input{Event: e}); !matches || err != nil {
+					t.Errorf("%s: got %v, %v", when, matches, err)
+				}
+			}
+		}
+	}
 }
 
 func TestARuleThatFailsIsAnAlert(t *testing.T) {

@@ -9,6 +9,8 @@ import (
 	"cel.dev/cel-go/common/types"
 	"cel.dev/cel-go/ext"
 	"cel.dev/cel-go/interpreter"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -29,6 +31,13 @@ type Input struct {
 
 var ruleEnvironment = sync.OnceValues(func() (*cel.Env, error) {
 	registry, err := types.NewRegistry(&firebreakv1.Event{})
+	// The details of events are in other files, which the registry does not follow by itself.
+	protoregistry.GlobalFiles.RangeFilesByPackage("firebreak.v1", func(file protoreflect.FileDescriptor) bool {
+		if err == nil {
+			err = registry.RegisterDescriptor(file)
+		}
+		return err == nil
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package cli
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"iter"
@@ -33,7 +34,7 @@ func (a *app) replay() *cobra.Command {
 		}
 		return a.runDetectors(ctx, detect.NewWith(terms), exportedEvents(args[0], file))
 	})
-	cmd.Flags().StringVarP(&termsPath, "file", "f", "", "an engagement file, or what its key `monitor` holds, to use in place of the log's own terms")
+	cmd.Flags().StringVarP(&termsPath, "file", "f", "", "an engagement file, or its monitor terms alone, to use in place of the log's own")
 	return cmd
 }
 
@@ -100,6 +101,9 @@ func (a *app) runDetectors(ctx context.Context, detectors *detect.Watcher, event
 			}
 		}
 	}
+	if read == 0 {
+		return errors.New("the file has no events")
+	}
 	if read < last {
 		a.tell("the file lacks %s, so the detectors may have missed some things and mistaken others", counted(last-read, "event"))
 	}
@@ -107,7 +111,7 @@ func (a *app) runDetectors(ctx context.Context, detectors *detect.Watcher, event
 		a.tell("the bodies of %s are absent, and were not searched", counted(bare, "event"))
 	}
 	if !a.json {
-		a.tell("%s gave %d alerts and findings", counted(read, "event"), raised)
+		a.tell("read %s; alerts and findings: %d", counted(read, "event"), raised)
 	}
 	return nil
 }

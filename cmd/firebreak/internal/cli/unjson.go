@@ -24,16 +24,18 @@ const maxEventLine = 64 << 20
 // printedEvents reads back what `events --json` wrote. PowerShell redirects it as UTF-16.
 func printedEvents(name string, r io.Reader) iter.Seq2[*firebreakv1.Event, error] {
 	return func(yield func(*firebreakv1.Event, error) bool) {
-		lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
-		lines.Buffer(nil, maxEventLine)
-		n := 1
-		for ; lines.Scan(); n++ {
-			if len(bytes.TrimSpace(lines.Bytes())) == 0 {
+		in := bufio.NewReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
+		for n, more := 1, true; more; n++ {
+			line, err := readLine(in)
+			if more = !errors.Is(err, io.EOF); more && err != nil {
+				yield(nil, fmt.Errorf("%s:%d: %w", name, n, err))
+				return
+			}
+			if len(bytes.TrimSpace(line)) == 0 {
 				continue
 			}
 			e := &firebreakv1.Event{}
-			err := readFields(lines.Bytes(), e.ProtoReflect())
-			if err == nil && (e.GetId() == 0 || e.GetKind() == "") {
+			if err = readFields(line, e.ProtoReflect()); err == nil && (e.GetId() == 0 || e.GetKind() == "") {
 				err = errors.New("it has no id or no kind")
 			}
 			if err != nil {
@@ -44,12 +46,18 @@ func printedEvents(name string, r io.Reader) iter.Seq2[*firebreakv1.Event, error
 				return
 			}
 		}
-		if errors.Is(lines.Err(), bufio.ErrTooLong) {
-			yield(nil, fmt.Errorf("%s:%d: the line is longer than %d MiB", name, n, maxEventLine>>20))
-		} else if err := lines.Err(); err != nil {
-			yield(nil, fmt.Errorf("%s:%d: %w", name, n, err))
+	}
+}
+
+// readLine does without a Scanner, which would search a long line again after each read.
+func readLine(in *bufio.Reader) (line []byte, err error) {
+	for len(line) <= maxEventLine {
+		piece, err := in.ReadSlice('\n')
+		if line = append(line, piece...); !errors.Is(err, bufio.ErrBufferFull) {
+			return line, err
 		}
 	}
+	return nil, fmt.Errorf("the line is longer than %d MiB", maxEventLine>>20)
 }
 
 // readFields undoes fieldsOf. It skips the fields of later versions.
