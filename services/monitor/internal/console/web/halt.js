@@ -75,7 +75,7 @@ function haltBanner(scope, one) {
   const what = one.target.engagement && scope.engagement ? "This engagement" : capital(targetName(one.target));
   const silent = store.unconfirmed.get(one.id) ?? [];
   return h(".banner.halt", { key: one.id, class: one.kill || silent.length ? "bad" : "warn", role: "status" }, icon(one.kill ? "kill" : "pause"),
-    h("p", h("strong", `${what} was ${one.kill ? "killed" : "paused"}`), ` by ${one.actor || "the monitor"}, ${ago(one.time)}`, one.reason && [": ", h("bdi", clip(one.reason, 240))],
+    h("p", h("strong", `${what} was ${one.kill ? "killed" : "paused"}`), ` by ${one.actor || "the monitor"}, ${ago(one.time)}`, one.reason && [" · ", h("bdi", clip(one.reason, 240))],
       silent.length > 0 && h("strong.silent", `${silent.join(", ")} did not confirm it. VMs there may still be running.`)),
     one.alert > 0 && h("a.button", { href: link({ tenant: scope.tenant, engagement: one.engagement, view: "alerts", params: { id: one.alert } }) }, "See the alert"),
     mayResume(one) && h("button.resume", { type: "button", onclick: () => resume(scope, one) }, icon("resume"), "Resume…"));

@@ -30,6 +30,7 @@ const label = (name) => capital(name.replace(/([a-z])([A-Z])|_/g, "$1 $2").toLow
 function detailFacts(detail, prefix = "") {
   return Object.entries(detail).flatMap(([name, value]) => {
     if (value?.constructor === Object) return detailFacts(value, `${prefix}${name} `);
+    if (name === "durationMicros") return [["Duration", value > 0 && h("span.mono", `${(value / 1000).toFixed(1)} ms`)]];
     if (Array.isArray(value)) value = name === "argv" ? commandLine(value) : value.map((item) => (typeof item === "object" ? JSON.stringify(item) : item)).join(", ");
     if (/^[A-Z]+_STATE_[A-Z_]+$/.test(value) && name === "state") value = word(value);
     const meant = name === "exitCode" ? word(detail.state) === "exited" : value && value !== "0" && value !== "unspecified";
@@ -42,7 +43,7 @@ function bodySection(b) {
   const note = joined([size(b.size), !b.removed && bytes.length < b.size && `the first ${size(bytes.length)}`], ", ");
   return section(label(b.name), note,
     b.removed ? h("p.muted", "Its data has been redacted, or has expired.") : bytes && content(bytes),
-    h("p.hash.mono", `sha256 ${b.sha256}`));
+    h("p.hash.mono", { title: b.sha256 }, `sha256 ${b.sha256}`));
 }
 
 function describe(e) {

@@ -5,13 +5,15 @@ import { fineClock, stamp } from "./format.js";
 import { pill, problem, witnessTag } from "./parts.js";
 import { summary } from "./summary.js";
 
+const pauses = (e) => e.alert?.action.startsWith("pause");
+
 function markOf(e) {
-  if (e.kind === "alert") return pill("alert", "bad");
+  if (pauses(e)) return pill("pause", "bad");
   if (e.verdict === "allow") return h("span.allowed", "allow");
   return pill(e.verdict);
 }
 
-const emphasis = (e) => (e.kind === "alert" || e.kind === "gap" ? "bad" : e.kind.startsWith("halt.") && "warn");
+const emphasis = (e) => (pauses(e) || e.kind === "halt.kill" ? "bad" : ["alert", "gap", "halt.pause"].includes(e.kind) && "warn");
 
 // Events never change, so neither do their cells.
 const cells = new WeakMap();

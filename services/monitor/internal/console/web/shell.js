@@ -46,7 +46,7 @@ function sidebar({ scope, tab }, signOut) {
     h("a.place", { href: link({ tenant }), "aria-current": !scope.engagement && "page" }, icon("grid"), h("span", "All engagements")),
     listed.length > 0 && h("h2", "Open"),
     h(".scroll", listed.map((e) => h("a.place", { key: e.name, href: link({ tenant, engagement: e.name, view: tab?.name }), "aria-current": e.name === scope.engagement && "page" },
-      dot(word(e.state)), h("span", e.name), alertBadge(e.name), holdBadge(e.name)))),
+      dot(word(e.state)), h("span", e.name), holdBadge(e.name), alertBadge(e.name)))),
     h("footer",
       h(".user", { title: store.user.id }, h("strong", capital(word(store.user.role))), h("span.muted", tenant)),
       iconButton("keys", "Keys", showKeys), iconButton("theme", "Dark or light", switchTheme), iconButton("leave", "Sign out", signOut)));

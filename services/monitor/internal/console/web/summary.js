@@ -32,8 +32,11 @@ const details = {
   board: (b) => [b.topic && `#${b.topic}`, labelled("by", b.role)],
   replicaSet: (s, e) => [s.name || s.snapshot || e.branch, Object.keys(s.members).join(", ")],
   trajectory: (t) => [t.model || t.source, joined([nonzero(t.inputTokens) && `${number(t.inputTokens)} tokens in, ${number(t.outputTokens)} out`, t.incomplete], " · ")],
+  review: (r) => [r.verdict, r.model],
+  webhook: (w) => [w.name, nonzero(w.attempts) && counted(w.attempts, "attempt")],
+  redaction: (r) => [counted(r.bodies, "body", "bodies"), size(r.bytes)],
   alert: (a) => [a.detector, ""],
-  halt: (o, e) => [o.halt && targetName(o.halt.target), joined([labelled("by", e.actor), labelled("not confirmed by", o.unacknowledged.join(", "))], " · ")],
+  halt: (o, e) => [o.halt && targetName(o.halt.target), joined([labelled("by", e.actor), /enforce|lift/.test(e.kind) && labelled("by", e.producer), labelled("not confirmed by", o.unacknowledged.join(", "))], " · ")],
 };
 
 export function summary(e) {

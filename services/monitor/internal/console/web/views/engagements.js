@@ -2,15 +2,17 @@
 
 import { h } from "../dom.js";
 import { counted, left, stamp, word } from "../format.js";
+import { icon } from "../icons.js";
 import { empty, loading, pill, searchField } from "../parts.js";
 import { amend, link } from "../route.js";
 import { holdCount, isOver, newAlertCount, store } from "../store.js";
 
 const maxRows = 500;
 
-const badge = (count, tone, noun) => count > 0 && h("span.badge", { class: tone, role: "img", title: counted(count, noun), "aria-label": counted(count, noun) }, count > 99 ? "99+" : count);
-export const holdBadge = (name) => badge(holdCount(name), "warn", "waiting hold");
-export const alertBadge = (name) => badge(newAlertCount(name), "bad", "new alert");
+const badge = (count, name, tone, noun) => count > 0 && h("span.badge", { class: tone, role: "img", title: counted(count, noun), "aria-label": counted(count, noun) },
+  icon(name), count > 99 ? "99+" : count);
+export const holdBadge = (name) => badge(holdCount(name), "hold", "warn", "waiting hold");
+export const alertBadge = (name) => badge(newAlertCount(name), "alert", "bad", "new alert");
 
 const order = ["paused", "running", "expired", "killed", "closing", "closed"];
 const tile = (label, count, tone) => h(".tile", { class: count > 0 && tone }, h("span", label), h("strong", count));

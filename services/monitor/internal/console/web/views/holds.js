@@ -5,7 +5,7 @@
 
 import { ask } from "../dialog.js";
 import { h, memo, redraw } from "../dom.js";
-import { ago, capital, counted, joined, left, number, stamp, word } from "../format.js";
+import { capital, counted, joined, left, number, span, stamp, word } from "../format.js";
 import { icon } from "../icons.js";
 import { content, empty, exactBytes, exactly, facts, field, kbd, loading, pill, problem, sandboxLink, section, step } from "../parts.js";
 import { amend, here } from "../route.js";
@@ -17,6 +17,7 @@ import { grantList } from "./grants.js";
 const settleTime = 500;
 
 const isPending = (hold) => word(hold.state) === "pending";
+const isHalted = (hold) => store.halts.some(({ engagement, target }) => (target.sandbox ? target.sandbox === hold.sandbox : !engagement || engagement === hold.engagement));
 const durations = [["900s", "15 minutes"], ["3600s", "1 hour"], ["28800s", "8 hours"], ["", "Until the engagement ends"]];
 
 export function holds(scope) {
@@ -81,7 +82,7 @@ export function holds(scope) {
 
   const row = (hold) => h("button.item", { key: hold.id, type: "button", "data-id": hold.id, "aria-current": hold.id === shown.id, onclick: () => amend({ id: hold.id }) },
     h("span.title", h("span.method", exactly(clip(hold.method, 16))), h("span.mono", exactly(clip(hold.url.replace(/^https:\/\//, ""), 200)))),
-    h("span.meta", h("span", joined([hold.channel, hold.replica || hold.sandbox, hold.count > 1 && `×${number(hold.count)}`], " · ")), h("span", left(hold.expireTime))));
+    h("span.meta", h("span", joined([hold.channel, hold.replica || hold.sandbox, hold.count > 1 && `×${number(hold.count)}`], " · ")), h("span", isHalted(hold) ? "paused" : `${left(hold.expireTime)} left`)));
 
   function actions(one) {
     const button = (label, key, tone, onclick) => h("button", { type: "button", class: tone, "aria-keyshortcuts": key, "aria-disabled": !answerable(one), onclick }, label, kbd(key));
@@ -100,7 +101,7 @@ export function holds(scope) {
 
   const request = memo((data) => {
     const bytes = bytesOf(data);
-    return { note: `${counted(bytes.length, "byte")}, exactly as they would be sent`, block: exactBytes(bytes) };
+    return { note: `${counted(bytes.length, "byte")}, exactly as they were written`, block: exactBytes(bytes) };
   });
   const response = memo((data) => data && content(bytesOf(data)));
 
@@ -122,7 +123,7 @@ export function holds(scope) {
           ["Channel", joined([hold.channel, hold.fromTarget && "(the target's own traffic)"])],
           ["Like requests", hold.count > 1 && `${number(hold.count)}, of which this is the first`],
           ["Client", hold.abandoned && isPending(hold) && "Has stopped waiting. An approval still sends the request."],
-          ["Waiting", isPending(hold) && `Since ${ago(hold.createTime)}. Denied in ${left(hold.expireTime)} unless answered.`],
+          ["Waiting", isPending(hold) && `${span(Date.now() - new Date(hold.createTime))} so far. ${isHalted(hold) ? "It is paused: its clock has stopped, and it cannot be approved." : `Denied in ${left(hold.expireTime)} unless answered.`}`],
           ["Decided", hold.decideTime && joined([stamp(hold.decideTime), hold.decidedBy && `by ${hold.decidedBy}`])],
           ["Note", hold.note && h("bdi", hold.note)], ["Grant", hold.grant], ["Failure", hold.failure && h("bdi", hold.failure)],
           ["Hold", h("span.mono", hold.id)],
