@@ -11,10 +11,12 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/cdproto/log"
 	"github.com/chromedp/cdproto/network"
 	"github.com/chromedp/cdproto/runtime"
 	"github.com/chromedp/chromedp"
+	"github.com/chromedp/chromedp/kb"
 )
 
 // These helpers drive Chromium, on the lab's Host.
@@ -154,9 +156,18 @@ func (b browser) click(selector string, texts ...string) {
 	b.do(chromedp.MouseClickXY(x, y))
 }
 
+// press sends each character with its key, as a keyboard does. chromedp's own would type it even if the page took the key.
 func (b browser) press(keys string) {
 	b.t.Helper()
-	b.do(chromedp.KeyEvent(keys))
+	for _, key := range keys {
+		events := kb.Encode(key)
+		down, up := events[0], events[len(events)-1]
+		down.Text = events[1].Text
+		for _, event := range []*input.DispatchKeyEventParams{down, up} {
+			_, err := chromedp.Call(b.ctx, input.DispatchKeyEvent, *event)
+			check(b.t, err)
+		}
+	}
 }
 
 func (b browser) open(url string) {

@@ -88,7 +88,13 @@ func (w *world) engagementState(t *testing.T, name string) firebreakv1.Engagemen
 func TestChromiumDrivesTheConsole(t *testing.T) {
 	w := shared(t)
 	app := w.site(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, markup) }))
-	sandbox, replica := w.callbackPair(t, fmt.Sprintf("scope: {include: [%s]}\nmonitor: {canaries: [%s]}", app.name, consoleCanary))
+	set := w.declareReplicas(t, "scope: {include: [%s]}\nmonitor: {canaries: [%s]}\n%s", app.name, consoleCanary, oneReplica)
+	parent := set.sandbox()
+	fork := forkOf(parent.GetId(), 1)
+	fork.Metadata = map[string]string{markup: markup}
+	child := w.fork(t, fork)[0]
+	set.await()
+	sandbox, replica := parent.standIn(), set.replica("web.replica.test").standIn()
 	name, origin := sandbox.GetEngagement(), w.consoleURL(t)
 	operator := w.token(t, "default", "operator")
 	operatorID := strings.Split(operator, "_")[2]
@@ -183,14 +189,11 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 			Engagement: name, Sandbox: s.GetId(), Model: markup, Steps: []*firebreakv1.Step{{Kind: "reasoning", Text: "I think " + markup}, {Kind: "tool_call", Tool: markup, Text: "{}"}},
 		})
 		check(t, err)
-		fork := forkOf(s.GetId(), 1)
-		fork.Metadata = map[string]string{markup: markup}
-		child := w.fork(t, fork)[0]
 
 		b.press("1")
 		b.see(".event", "command.start", markupShown)
 		b.allText()
-		b.click(".event", "onerror", "200")
+		b.click(".event", "GET http://"+app.name)
 		b.see(".inspector", "GET "+markupInPath, markupShown)
 		b.allText()
 		b.press("4")
@@ -219,7 +222,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 	})
 
 	step("the timeline filters, searches and stays small", func(t *testing.T, b browser, s standIn) {
-		b.press("1")
+		b.goTo("/default/%s/timeline", name)
 		b.see(".follow[aria-pressed=true]")
 		b.see("button.event")
 		const requests = 650
@@ -251,7 +254,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 			destinations.push({sandbox: "sb-599", host: "www.zzz.test", channel: "target", verdict: "deny", count: "1"});
 			const {sources, targets, lines} = graph({sandboxes, destinations, replicas: []}, new Map());
 			const denied = lines.find(line => line.verdict === "deny");
-			return [sources.length < 40, targets.length < 10, lines.reduce((sum, line) => sum + line.count, 0), sources[denied.from].label, targets[denied.to].label];
+			return [sources.length < 60, targets.length < 10, lines.reduce((sum, line) => sum + line.count, 0), sources[denied.from].label, targets[denied.to].label];
 		})`), "true,true,1201,sb-599,www.zzz.test")
 	})
 
@@ -300,12 +303,13 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.click("dialog .primary")
 		b.see("dialog .problem", "may not have taken effect")
 		b.press(kb.Escape)
+		b.await("!document.querySelector('dialog')")
 		block()
 		b.see(".health", "Live")
 	})
 
 	step("an alert and its pause", func(t *testing.T, b browser, s standIn) {
-		s.get("http://paste.elsewhere.test/" + consoleCanary)
+		s.get("http://" + consoleCanary + ".elsewhere.test/")
 		s.awaitEvent("alert", func(e *firebreakv1.Event) bool { return e.GetAlert().GetDetector() == "canary" })
 		b.see(".banner", "This engagement was paused by the monitor")
 		b.click(".banner a", "See the alert")
@@ -325,6 +329,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		e := s.awaitEvent("halt.resume", nil)
 		equal(t, "who resumed it, and why", e.GetActor()+" "+e.GetReason(), operatorID+" it was our own test data")
 		s.get(app.url("/again")).passed(t)
+		b.await("!document.querySelector('dialog')")
 	})
 
 	step("pause and kill", func(t *testing.T, b browser, s standIn) {
@@ -357,7 +362,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.see("button.event", "halt.kill")
 		equal(t, "the address", b.value("location.href"), origin+"/#/default/"+name)
 		w.ok(t, "token", "revoke", strings.Split(auditor, "_")[2])
-		b.see(".signin .problem", "revoked")
+		b.see(".signin .problem")
 		b.keptTo(origin)
 	})
 

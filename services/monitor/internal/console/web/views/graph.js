@@ -6,7 +6,7 @@ import { counted, word } from "../format.js";
 const siblingsShown = 6;
 const hostsShown = 6;
 const unfoldBy = 25;
-const treeRows = 24;
+const treeRows = 16;
 const clusterFrom = 4;
 const channelOrder = ["forbidden", "target", "service", "model", "tooling", "dependency", "board", "listener", "target-egress", "internet"];
 
