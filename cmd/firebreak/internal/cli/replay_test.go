@@ -35,6 +35,9 @@ func TestEachExportReadsBackAsItsEvents(t *testing.T) {
 		{Id: 2, Kind: "snapshot.transfer", Detail: &firebreakv1.Event_Snapshot{Snapshot: &firebreakv1.SnapshotDetail{Received: map[string]uint64{"h": 7}}}},
 		{Id: 3, Kind: "command.end", Detail: &firebreakv1.Event_Command{Command: &firebreakv1.CommandDetail{ExitCode: -1, State: firebreakv1.CommandState_COMMAND_STATE_TIMED_OUT}}},
 	}
+	for _, body := range events[0].GetBodies() {
+		body.DataSha256 = body.GetSha256()
+	}
 	var printed bytes.Buffer
 	for _, e := range events {
 		if err := writeJSON(&printed, describe(e)); err != nil {
