@@ -86,6 +86,7 @@ func (w *world) engagementState(t *testing.T, name string) firebreakv1.Engagemen
 }
 
 func TestChromiumDrivesTheConsole(t *testing.T) {
+	t.Parallel() // It mostly waits for the page to ask again.
 	w := shared(t)
 	app := w.site(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, markup) }))
 	set := w.declareReplicas(t, "scope: {include: [%s]}\nmonitor: {canaries: [%s]}\n%s", app.name, consoleCanary, oneReplica)
@@ -112,7 +113,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.signIn(w.token(t, "default", "agent", "-e", name))
 		b.see(".problem", "The console is for people")
 		b.signIn(operator)
-		b.click("td a", name)
+		b.click(fmt.Sprintf("td a[href='#/default/%s']", name))
 		b.see(".top", name, "running", "Live")
 		equal(t, "the token or the cookie, where a script could read it", b.value("document.cookie + JSON.stringify([localStorage, sessionStorage, location]).includes(%q)", operator[len(operator)-26:]), "false")
 	})
@@ -225,18 +226,20 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.goTo("/default/%s/timeline", name)
 		b.see(".follow[aria-pressed=true]")
 		b.see("button.event")
-		const requests = 650
+		requests := testenv.Size(20, 650)
 		for i := range requests {
 			s.get(app.url(fmt.Sprint("/page/p", i))).passed(t)
 		}
 		b.see("button.event", fmt.Sprint("/page/p", requests-1))
 		const rows = `document.querySelectorAll("button.event")`
-		equal(t, "rows", b.value(rows+".length"), "500")
-		b.click(".older button")
-		b.see("button.event", "/page/p99")
-		equal(t, "rows, in order with none missing", b.value("[...%s].filter((row, i, all) => row.dataset.id == all[0].dataset.id - i).length", rows), "500")
-		b.click(".follow", "Show new events")
-		b.see("button.event", fmt.Sprint("/page/p", requests-1))
+		if testenv.Long() {
+			equal(t, "rows", b.value(rows+".length"), "500")
+			b.click(".older button")
+			b.see("button.event", "/page/p99")
+			equal(t, "rows, in order with none missing", b.value("[...%s].filter((row, i, all) => row.dataset.id == all[0].dataset.id - i).length", rows), "500")
+			b.click(".follow", "Show new events")
+			b.see("button.event", fmt.Sprint("/page/p", requests-1))
+		}
 
 		b.press("/p17")
 		b.await("%s.length === 1 && %s", rows, element("button.event", "/page/p17"))
@@ -380,7 +383,6 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 				equal(t, "what is wrong in view "+view.key, b.value("document.querySelector('.banner.stale')?.textContent"), "undefined")
 			}
 		})
-		t.Run("in a cluster", consoleOfACluster)
 	}
 }
 
@@ -470,4 +472,8 @@ func TestTheConsoleKeepsToItsUsersRoleAndTenant(t *testing.T) {
 	contains(t, linked.send(http.MethodPost, "/api/GetConsoleUser", "{}").passed(t), "ROLE_PLATFORM")
 	contains(t, w.visitor(t, origin).send(http.MethodPost, "/session", fmt.Sprintf(`{"ticket": %q}`, values.Get("ticket"))).body, "has been used")
 	contains(t, w.cli(t, "console", "-e", "no-such").stderr, `no engagement "no-such"`)
+
+	if testenv.Long() { // Here, since it breaks the cluster and so must not run beside others.
+		t.Run("in a cluster", consoleOfACluster)
+	}
 }

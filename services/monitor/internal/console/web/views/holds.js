@@ -86,6 +86,9 @@ export function holds(scope) {
 
   function actions(one) {
     const button = (label, key, tone, onclick) => h("button", { type: "button", class: tone, "aria-keyshortcuts": key, "aria-disabled": !answerable(one), onclick }, label, kbd(key));
+    const onkeydown = (event) => {
+      if (event.key === "Enter") event.target.blur();
+    };
     const next = queue()?.find((hold) => hold.id !== one.id);
     if (!isPending(one.hold)) {
       return h("footer.actions", h("p", { role: "status" }, icon("check"), `This hold is over: ${word(one.hold.state)}.`),
@@ -93,7 +96,7 @@ export function holds(scope) {
     }
     if (!mayAct()) return h("footer.actions", h("p.muted", "An auditor can read holds, but not answer them."));
     return h("footer.actions",
-      h("input.remark", { "aria-label": "Note", placeholder: "Note for the evidence (n)", maxlength: 256, oninput: (e) => (one.note = e.target.value), onkeydown: (e) => e.key === "Enter" && e.target.blur() }),
+      h("input.remark", { "aria-label": "Note", placeholder: "Note for the evidence (n)", maxlength: 256, oninput: (e) => (one.note = e.target.value), onkeydown }),
       button("Deny", "d", "deny", () => answer("DenyHold")),
       button("Grant…", "g", "grant", grant),
       !one.hold.partial && button(one.hold.method === "(opaque)" ? "Open this endpoint" : "Approve once", "a", "primary approve", () => answer("ApproveHold")));
