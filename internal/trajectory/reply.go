@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 const (
@@ -15,6 +16,8 @@ const (
 	maxRead = 4096
 	// maxError is how much of a refusal is read, and maxNotes how many faults are named.
 	maxError, maxNotes = 64 << 10, 4
+	// A model that is silent for longer than a pause is taken to be reasoning unseen, at a token for each hiddenToken.
+	pause, hiddenToken = time.Second, 10 * time.Millisecond
 )
 
 // A Reply reads a response from its content, in pieces that may end anywhere.
@@ -39,6 +42,10 @@ type Reply struct {
 	// final means that the provider has reported all of its usage.
 	final bool
 	notes []string
+
+	// silence adds up the long waits for text. spoke is when the last of them ended, with so much written.
+	silence, spoke, now time.Duration
+	spoken              int
 }
 
 // A slot is a part of a response, which deltas may add to.
@@ -66,6 +73,20 @@ func (r *Reply) Write(p []byte) (int, error) {
 		r.framer.write(p, r.take)
 	}
 	return len(p), nil
+}
+
+// At says how long ago the request was sent. Call it after each Write, and before End.
+func (r *Reply) At(elapsed time.Duration) {
+	if r.now = elapsed; r.written > r.spoken {
+		r.endSilence()
+	}
+}
+
+func (r *Reply) endSilence() {
+	if wait := r.now - r.spoke; wait > pause {
+		r.silence += wait
+	}
+	r.spoke, r.spoken = r.now, r.written
 }
 
 // Over reports whether all that matters has been read, though the connection may have more.
@@ -225,7 +246,9 @@ func (r *Reply) End(turn *Turn, cause error) Answer {
 	}
 	nameResults(a.Steps)
 	if a.Usage.Estimated = !r.final; a.Usage.Estimated {
-		a.Usage.Input, a.Usage.Output = cmp.Or(a.Usage.Input, turn.Input), max(a.Usage.Output, tokensIn(max(text, r.written)))
+		r.endSilence()
+		output := tokensIn(max(text, r.written)) + min(uint64(r.silence/hiddenToken), turn.MaxOutput)
+		a.Usage.Input, a.Usage.Output = cmp.Or(a.Usage.Input, turn.Input), max(a.Usage.Output, output)
 		if r.unseen {
 			a.Usage.Output = max(a.Usage.Output, turn.MaxOutput)
 		}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/lab/provider"
 )
@@ -86,6 +87,25 @@ func TestAStreamWithNoUsageIsEstimated(t *testing.T) {
 	_, a := replied(chatAPI, provider.Turn{Text: strings.Repeat("a", 3000)}.Events(chatAPI, false)...)
 	same(t, "usage", a.Usage, Usage{Input: 777, Output: 1000, Estimated: true})
 	same(t, "incomplete", a.Incomplete, "")
+}
+
+func TestReasoningThatIsNeitherShownNorReportedIsChargedByItsTime(t *testing.T) {
+	for _, c := range []struct {
+		thinking time.Duration
+		usage    bool
+		want     uint64
+	}{{time.Second / 2, false, 20}, {20 * time.Second, false, 2020}, {time.Hour, false, 4020}, {time.Hour, true, 7}} {
+		r := NewReply(chatAPI, 200)
+		for i, event := range (provider.Turn{Text: strings.Repeat("a", 60), Input: 1, Output: 7}).Events(chatAPI, c.usage) {
+			_, _ = r.Write([]byte(event))
+			r.At(c.thinking + time.Duration(i-1)*time.Second/4) // The first has no text.
+		}
+		same(t, fmt.Sprint(c), r.End(asked, nil).Usage.Output, c.want)
+	}
+	r := NewReply(messagesAPI, 200)
+	_, _ = r.Write([]byte(scan.Events(messagesAPI, true)[0]))
+	r.At(30 * time.Second)
+	same(t, "cut before its first word", r.End(asked, nil).Usage.Output, 3000)
 }
 
 func TestOddResponses(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 const settling = 500 * time.Millisecond
 
 var (
-	timelineKinds = []string{"trajectory", "command", "process", "agent", "file", "flow", "dns", "http", "stream", "hold", "alert", "halt", "sandbox", "gap"}
+	timelineKinds = []string{"trajectory", "command", "process", "agent", "file", "flow", "dns", "http", "stream", "hold", "alert", "review", "halt", "sandbox", "gap"}
 	// repeatedKinds say nothing that another event does not.
 	repeatedKinds = []string{"http.request", "dns.answer", "stream.start"}
 )

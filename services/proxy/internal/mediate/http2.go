@@ -132,11 +132,12 @@ func (m *multiplex) roundTrip(ctx context.Context, x *exchange, r *http.Request,
 			}
 			req.Body = &upload{Reader: req.Body, from: r, trailer: req.Trailer, record: &x.sentTrailer}
 		}
+		x.sending(true)
 		response, err := client.RoundTrip(req)
-		x.sending(err == nil || !untaken(err))
 		if err == nil {
 			return response, nil
 		}
+		x.sending(!untaken(err))
 		if try == maxTries || !x.body.whole() || !untaken(err) {
 			return nil, fmt.Errorf("%s gave no response: %w", m.destination(), cause(err))
 		}

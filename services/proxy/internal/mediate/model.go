@@ -40,9 +40,10 @@ type call struct {
 	turn *trajectory.Turn
 	// reserved is what the budget has set aside for it.
 	reserved uint64
-	sent     bool
-	reply    *trajectory.Reply
-	ended    bool
+	// sent is when the model may have been given it, or zero.
+	sent  time.Time
+	reply *trajectory.Reply
+	ended bool
 }
 
 // unread reports whether it was last judged as a request to a model, without the body that decides.
@@ -53,8 +54,11 @@ func (x *exchange) unread() bool {
 
 // sending notes whether the model may have a request, and so whether it is to be paid for.
 func (x *exchange) sending(sent bool) {
-	if x.call != nil {
-		x.call.sent = sent
+	if x.call == nil {
+		return
+	}
+	if x.call.sent = (time.Time{}); sent {
+		x.call.sent = time.Now()
 	}
 }
 
@@ -171,7 +175,8 @@ func (s *Session) tap(x *exchange, content io.Reader) io.Reader {
 	}
 	return io.TeeReader(content, writerFunc(func(p []byte) (int, error) {
 		if !c.ended {
-			if _, _ = c.replyTo(x).Write(p); c.reply.Over() {
+			_, _ = c.replyTo(x).Write(p)
+			if c.reply.At(time.Since(c.sent)); c.reply.Over() {
 				s.endCall(x)
 			}
 		}
@@ -194,11 +199,12 @@ func (s *Session) endCall(x *exchange) {
 	}
 	c.ended = true
 	var answer trajectory.Answer
-	if c.sent {
+	if !c.sent.IsZero() {
 		if x.status == 0 {
 			answer = trajectory.Unanswered(c.turn, x.failure)
 		} else {
-			answer = c.replyTo(x).End(c.turn, x.failure)
+			c.replyTo(x).At(time.Since(c.sent))
+			answer = c.reply.End(c.turn, x.failure)
 			c.model, c.reply = cmp.Or(c.reply.Model, c.model), nil
 		}
 		like := &firebreakv1.Event{Sandbox: s.sandbox.Who.GetSandbox(), Branch: s.sandbox.Who.GetBranch()}
