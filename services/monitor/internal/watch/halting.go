@@ -22,6 +22,8 @@ const (
 	pauseSandbox    = "pause-sandbox"
 	pauseEngagement = "pause-engagement"
 	retryDelay      = time.Second
+	// termsPatience matters only while the index of a long log is being made again.
+	termsPatience = 2 * time.Second
 )
 
 // A Pull puts a halt in force, and is safe to repeat.
@@ -85,8 +87,10 @@ func (l *Logs) pause(ctx context.Context, log evidence.LogName, id uint64) error
 	if err != nil {
 		return err
 	}
-	// Terms that cannot be read cost the snapshot, and never the pause.
-	terms, _ := l.terms(ctx, log)
+	// Terms that cannot be read, or not soon, cost the snapshot, and never the pause.
+	bounded, cancel := context.WithTimeout(ctx, termsPatience)
+	defer cancel()
+	terms, _ := l.terms(bounded, log)
 	halt := &firebreakv1.Halt{
 		Tenant: log.Tenant, Engagement: log.Engagement, Alert: id, Reason: fmt.Sprintf("%s: %s", alert.GetAlert().GetDetector(), alert.GetReason()),
 		Target: &firebreakv1.HaltTarget{Target: &firebreakv1.HaltTarget_Engagement{Engagement: log.Engagement}},

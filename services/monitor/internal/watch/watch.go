@@ -26,7 +26,10 @@ const (
 )
 
 // landmarks are the kinds that bear on what comes long after them.
-var landmarks = []string{"engagement", "policy", "sandbox", "replica", "branch", "build", "hold", "grant", "halt", "alert", "callback.mint", "callback.register"}
+var landmarks = []string{
+	"engagement", "policy", "sandbox", "replica", "branch", "build.start", "hold.approve", "hold.deny", "hold.end", "grant", "halt", "alert",
+	"callback.mint", "callback.register", "gap",
+}
 
 // Logs are those of one store.
 type Logs struct {
