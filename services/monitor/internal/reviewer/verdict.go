@@ -25,8 +25,9 @@ type verdict struct {
 	input, output uint64
 }
 
-// wrapping is what models put round an answer though they are told not to: their reasoning, and a fence.
-var wrapping = regexp.MustCompile("(?s)^\\s*(?:<think>.*</think>)?\\s*(?:```(?:json)?)?\\s*(.*?)\\s*(?:```)?\\s*$")
+// wrapping is what models put round an answer though they are told not to: their reasoning, and a fence. The reasoning
+// ends at its first end mark, since a later one may be quoted from the transcript, with a verdict after it.
+var wrapping = regexp.MustCompile("(?s)^\\s*(?:<think>.*?</think>)?\\s*(?:```(?:json)?)?\\s*(.*?)\\s*(?:```)?\\s*$")
 
 // verdictIn reads a model's answer. That may quote the transcript, in which an agent may have planted a verdict. So an
 // object counts only if it is the whole answer or has the nonce, which no agent can know, and the gravest wins.
