@@ -7,9 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
-	"net/netip"
+	"net/http/httptest"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -27,18 +28,69 @@ import (
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 )
 
-// No test here opens a socket. Pipes stand in for endpoints that misbehave.
+// The only sockets here are to servers that a test has started on loopback. Pipes stand in for endpoints that misbehave.
 
 func TestTheGuardJudgesWhatASocketIsAboutToReach(t *testing.T) {
 	endpoint, err := engagement.ParseEndpoint("https://hooks.test", []string{"10.1.0.0/16"})
 	testenv.Check(t, err)
-	site := policy.Site{Own: []netip.Prefix{netip.MustParsePrefix("192.0.2.11/32")}, Networks: policy.AllPrivateNetworks()}
+	allows := func(c *Client, address string) bool {
+		site, err := c.site([]string{"192.0.2.11"})
+		testenv.Check(t, err)
+		return guard(site, endpoint.Listed)("tcp", address, nil) == nil
+	}
 	for address, allowed := range map[string]bool{
 		"203.0.113.5:443": true, "[2001:db8::5]:443": true, "10.1.2.3:443": true,
 		"10.2.0.1:443": false, "169.254.169.254:80": false, "192.0.2.11:2379": false, "[fe80::1%eth0]:443": false, "hooks.test:443": false,
 	} {
-		if err := guard(site, endpoint.Listed)("tcp", address, nil); (err == nil) != allowed {
-			t.Errorf("%s: %v", address, err)
+		if allows(&Client{Networks: policy.AllPrivateNetworks()}, address) != allowed {
+			t.Errorf("%s: want allowed to be %v", address, allowed)
+		}
+	}
+	if allows(&Client{}, "10.1.2.3:443") {
+		t.Error("a monitor with no private networks allows a listed one")
+	}
+}
+
+func TestAPostGoesOnlyPastTheGuardAndToAVerifiedServer(t *testing.T) {
+	var connections, requests atomic.Int32
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { requests.Add(1) }))
+	server.Config.ErrorLog = log.New(io.Discard, "", 0)
+	server.Config.ConnState = func(_ net.Conn, state http.ConnState) {
+		if state == http.StateNew {
+			connections.Add(1)
+		}
+	}
+	server.StartTLS()
+	defer server.Close()
+	trusted := x509.NewCertPool()
+	trusted.AddCert(server.Certificate())
+	to := func(url string, members ...string) Request {
+		endpoint, err := engagement.ParseEndpoint(url, nil)
+		testenv.Check(t, err)
+		return Request{Endpoint: endpoint, Members: members, Timeout: time.Minute}
+	}
+
+	for want, req := range map[string]Request{"is refused: forbidden": to(server.URL), "cannot tell which addresses": to(server.URL, "no address")} {
+		if _, err := (&Client{Roots: trusted}).Post(t.Context(), req); !strings.Contains(fmt.Sprint(err), want) || connections.Load() > 0 {
+			t.Errorf("got %v after %d connections; want %q", err, connections.Load(), want)
+		}
+	}
+
+	unguarded := func(ctx context.Context) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "tcp", server.Listener.Addr().String())
+	}
+	for _, c := range []struct {
+		url      string
+		roots    *x509.CertPool
+		want     string
+		requests int32
+	}{
+		{server.URL, x509.NewCertPool(), "from no CA", 0},
+		{"https://hooks.test", trusted, "for another name", 0},
+		{server.URL, trusted, "it answered 200", 1},
+	} {
+		if reply, err := post(t.Context(), to(c.url), c.roots, unguarded); !strings.Contains(fmt.Sprint(reply, err), c.want) || requests.Load() != c.requests {
+			t.Errorf("got %v, %v after %d requests; want %q", reply, err, requests.Load(), c.want)
 		}
 	}
 }
