@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -17,6 +18,8 @@ import (
 	"github.com/chromedp/cdproto/runtime"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
+
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 // These helpers drive Chromium, on the lab's Host.
@@ -179,6 +182,20 @@ func (b browser) open(url string) {
 func (b browser) goTo(format string, args ...any) {
 	b.t.Helper()
 	b.value("location.hash = %q", fmt.Sprintf(format, args...))
+}
+
+// photograph saves the page in build/screenshots, if someone has made that directory to look at them.
+func (b browser) photograph(name string) {
+	b.t.Helper()
+	dir := filepath.Join(string(testenv.Prefix()), "build", "screenshots")
+	if _, err := os.Stat(dir); err != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	defer cancel()
+	picture, err := chromedp.Run(ctx, chromedp.CaptureScreenshot())
+	check(b.t, err)
+	check(b.t, os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o644))
 }
 
 // keptTo fails unless the tab has asked for nothing but an origin's since the last call, and has had no complaint.

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/cookiejar"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 
@@ -104,6 +105,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		if !t.Run(title, func(t *testing.T) { run(t, tab.in(t), sandbox.over(t, sandbox.version)) }) {
 			t.FailNow()
 		}
+		tab.photograph(title)
 	}
 
 	step("sign-in", func(t *testing.T, b browser, _ standIn) {
@@ -202,9 +204,11 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.see(".nodes", app.name)
 		b.click(".node.fork", child.GetId())
 		b.see(".inspector", "Fork of"+s.GetId(), markupShown)
+		b.photograph("map")
 		b.allText()
 		b.press("5")
 		b.see(".turn", "Reasoning", "I think "+markupShown, "Tool call"+markupShown)
+		b.photograph("trajectories")
 		b.allText()
 		b.press("6")
 		b.see(".message", s.GetId(), markupShown)
@@ -212,6 +216,7 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.click("input[name=topic]")
 		b.press("orders\tleave billing alone" + kb.Enter)
 		b.see(".message", "operator", "#orders", "leave billing alone")
+		b.photograph("board")
 		b.click(".tabs a", "Callbacks")
 		b.click(".event", "POST /proof")
 		b.see(".inspector", markupShown)
@@ -247,6 +252,32 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 		b.goTo("/default/%s/timeline?verdict=deny&kind=http", name)
 		b.see("button.event", "/second")
 		b.await("[...%s].every(row => row.textContent.includes('httpdeny'))", rows)
+	})
+
+	step("neither a flood nor a fault puts a pause out of reach", func(t *testing.T, b browser, s standIn) {
+		equal(t, "the post", s.send(http.MethodPost, "http://board.firebreak.internal/topics/flood", "\u3164"+strings.Repeat("a\x1b", 1000)).status, http.StatusCreated)
+		b.goTo("/default/%s/board?topic=flood", name)
+		b.see(".message", `\u3164a\x1b`)
+		equal(t, "the escapes that are marked, and spelt", b.value(`[document.querySelectorAll(".message .escape").length, document.querySelector(".message").textContent.split("x1b").length - 1]`), "32,1000")
+
+		steps := slices.Repeat([]*firebreakv1.Step{{Kind: "text", Text: "I think on"}}, 200)
+		for range 6 {
+			check(t, w.RecordTrajectory(t.Context(), &firebreakv1.RecordTrajectoryRequest{Engagement: name, Sandbox: s.GetId(), Steps: steps}))
+		}
+		b.goTo("/default/%s/trajectories?alone=1", name)
+		b.see(".turn .link", "Show its 200 steps")
+		equal(t, "the steps on the page", b.value(`document.querySelectorAll(".step").length`), "1000")
+
+		b.value(`import("/shell.js").then(({tabs}) => tabs.push({name: "broken", icon: "alert", open: () => ({draw() { throw new Error("made up"); }})}))`)
+		b.goTo("/default/%s/broken", name)
+		b.see(".view", "This view has failed", "made up")
+		b.press("P")
+		b.await("document.activeElement.name === 'reason'")
+		b.press(kb.Escape)
+		b.await("!document.querySelector('dialog')")
+		b.press("1")
+		b.see("button.event")
+		b.value(`import("/shell.js").then(({tabs}) => tabs.pop())`)
 	})
 
 	step("the map folds hundreds", func(t *testing.T, b browser, _ standIn) {

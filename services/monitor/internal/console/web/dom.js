@@ -14,10 +14,13 @@ class Part {
 const none = {};
 const textPart = (text) => new Part("#text", none, text);
 
-// marked takes the pieces that text.js makes.
-export const marked = (pieces) => pieces.flatMap((piece, i) => {
-  if (i % 2) return new Part("span", { class: "escape" }, [textPart(piece)]);
-  return piece ? textPart(piece) : [];
+// Each mark is an element, and a guest's text with enough of them would freeze the page and its kill switch.
+const maxMarks = 32;
+
+// marked takes the pieces that text.js makes. Escapes past the first `most` are spelt, but not marked.
+export const marked = (pieces, most = maxMarks) => [...pieces.slice(0, 2 * most), pieces.slice(2 * most).join("")].flatMap((piece, i) => {
+  if (!piece) return [];
+  return i % 2 ? new Part("span", { class: "escape" }, [textPart(piece)]) : textPart(piece);
 });
 
 // What is absent keeps its place, so that its siblings keep their elements.
@@ -112,4 +115,11 @@ export function memo(describe) {
     if (!last || last.argument !== argument) last = { argument, result: describe(argument) };
     return last.result;
   };
+}
+
+// memoEach is memo for each of many objects, for as long as it lives or until it is forgotten.
+export function memoEach(describe) {
+  const results = new WeakMap();
+  const described = (item) => results.get(item) ?? results.set(item, describe(item)).get(item);
+  return Object.assign(described, { forget: (item) => results.delete(item) });
 }

@@ -86,7 +86,7 @@ listen(() => {
     "?": showKeys,
     P: () => halt("Pause", scope),
     K: () => halt("Kill", scope),
-    ...view.keys,
+    ...(!view.failed && view.keys), // They would act on what is not on the screen.
   };
 });
 

@@ -38,7 +38,7 @@ export const prose = (text) => marked(spellProse(text));
 
 // Each line has a number in the margin, so that one that wraps cannot pass for two.
 export const exactBytes = (bytes) =>
-  h("pre.bytes", (bytes.match(/[^\n]*\n|[^\n]+/g) ?? []).map((line) => h("span.line", marked(spellBytes(line)))));
+  h("pre.bytes", (bytes.match(/[^\n]*\n|[^\n]+/g) ?? []).map((line) => h("span.line", marked(spellBytes(line), Infinity))));
 
 export function content(bytes) {
   const text = utf8(bytes);

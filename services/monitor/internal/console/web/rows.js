@@ -1,6 +1,6 @@
 // The table of events that the timeline, the callbacks and an alert's evidence share.
 
-import { h } from "./dom.js";
+import { h, memoEach } from "./dom.js";
 import { fineClock, stamp } from "./format.js";
 import { pill, problem, witnessTag } from "./parts.js";
 import { summary } from "./summary.js";
@@ -16,22 +16,17 @@ function markOf(e) {
 const emphasis = (e) => (pauses(e) || e.kind === "halt.kill" ? "bad" : ["alert", "gap", "halt.pause"].includes(e.kind) && "warn");
 
 // Events never change, so neither do their cells.
-const cells = new WeakMap();
-
-function cellsOf(e) {
-  if (!cells.has(e)) {
-    const { subject, outcome } = summary(e);
-    cells.set(e, [
-      h("time.mono", { title: stamp(e.time) }, fineClock(e.time)),
-      h("span.source.mono", e.replica || e.sandbox),
-      h("span.kind", e.kind),
-      h("span", markOf(e)),
-      h("span.what", witnessTag(e),
-        subject && h("bdi.mono", subject), h("bdi.outcome", outcome)),
-    ]);
-  }
-  return cells.get(e);
-}
+const cellsOf = memoEach((e) => {
+  const { subject, outcome } = summary(e);
+  return [
+    h("time.mono", { title: stamp(e.time) }, fineClock(e.time)),
+    h("span.source.mono", e.replica || e.sandbox),
+    h("span.kind", e.kind),
+    h("span", markOf(e)),
+    h("span.what", witnessTag(e),
+      subject && h("bdi.mono", subject), h("bdi.outcome", outcome)),
+  ];
+});
 
 export const eventHeading = () => h(".event.heading", { "aria-hidden": true }, h("span", "Time (UTC)"), h("span.source", "Source"), ["Kind", "Verdict", "Detail"].map((name) => h("span", name)));
 

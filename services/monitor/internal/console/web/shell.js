@@ -67,6 +67,17 @@ function header(scope, state) {
 const staleBanner = ({ state, cause, since }) => state !== "live" && h(".banner.stale", { key: "stale", class: state === "lost" ? "bad" : "warn", role: "alert" }, icon("alert"),
   h("p", h("strong", state === "lost" ? "Connection lost" : "Not up to date"), ": ", h("bdi", cause), `. What you see may be as old as ${clock(since)} UTC. Trying again.`));
 
+// A view that fails must not stop the page, which would go on saying Live with no way to halt.
+function drawView(view, params) {
+  try {
+    view.failed = false;
+    return view.draw(params);
+  } catch (error) {
+    view.failed = true;
+    return empty("alert", "This view has failed", `${error}. The other views, Pause and Kill still work.`);
+  }
+}
+
 export function shell(view, params, signOut) {
   const { scope, tab } = view;
   const missing = scope.engagement && store.engagements && !store.engagements.more && !engagementNamed(scope.engagement);
@@ -82,6 +93,6 @@ export function shell(view, params, signOut) {
         h("a", { href: link({ ...scope, view: one.name }), "aria-current": one === tab && "page" }, icon(one.icon), capital(one.name), one.badge?.(scope.engagement)))),
       h(".banners", staleBanner(status), haltBanners(scope)),
       h(".view", { key: link({ ...scope, view: tab?.name }), "data-view": tab?.name ?? "engagements" },
-        missing ? empty("search", "No such engagement", `The tenant ${scope.tenant} has none named ${scope.engagement}.`) : view.draw(params))),
+        missing ? empty("search", "No such engagement", `The tenant ${scope.tenant} has none named ${scope.engagement}.`) : drawView(view, params))),
     dialog());
 }

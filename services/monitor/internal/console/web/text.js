@@ -1,8 +1,8 @@
 // How text from guests and targets is spelt, so that what is shown is what is there.
 
 // Controls, what reorders or hides in text, and halves of pairs.
-const unsafe = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]+)/u;
-const unsafeInProse = /((?:(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}])+)/u;
+const unsafe = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}\p{DI}]+)/u;
+const unsafeInProse = /((?:(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}\p{DI}])+)/u;
 const inexact = /((?:[^\x20-\x5b\x5d-\x7e]| $)+)/;
 
 const named = { "\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\" };

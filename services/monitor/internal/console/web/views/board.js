@@ -1,6 +1,6 @@
 // The message board.
 
-import { h, redraw } from "../dom.js";
+import { h, memoEach, redraw } from "../dom.js";
 import { clock, number, size, stamp } from "../format.js";
 import { empty, loading, pill, problem, prose, sandboxLink } from "../parts.js";
 import { amend, to } from "../route.js";
@@ -50,9 +50,10 @@ export function board(scope) {
     redraw();
   }
 
-  function message(m) {
+  const message = memoEach((m) => {
     const unfold = () => {
       m.whole = true;
+      message.forget(m);
       redraw();
     };
     return h("article.message", { key: m.id },
@@ -61,7 +62,7 @@ export function board(scope) {
       h("pre", prose(m.whole ? m.text : clip(m.text, shortText))),
       m.text.length > shortText && !m.whole && h("button.link", { type: "button", onclick: unfold }, "Show all of it"),
       m.attachments.map((file) => h("p.attachment", { title: `firebreak board attachment -e ${engagement} ${m.id} NAME` }, h("bdi.mono", file.name), h("span.muted", size(file.size)))));
-  }
+  });
 
   function draw({ topic = "" }) {
     if (closed()) return empty("board", "The board has closed", ["Its messages are in ", h("a", { href: to("timeline", { kind: "board" }) }, "the timeline"), "."]);

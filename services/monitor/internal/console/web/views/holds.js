@@ -96,7 +96,7 @@ export function holds(scope) {
     }
     if (!mayAct()) return h("footer.actions", h("p.muted", "An auditor can read holds, but not answer them."));
     return h("footer.actions",
-      h("input.remark", { "aria-label": "Note", placeholder: "Note for the evidence (n)", maxlength: 256, oninput: (e) => (one.note = e.target.value), onkeydown }),
+      h("input.remark", { "aria-label": "Note", placeholder: "Note (n). If you deny, the agent is told it.", maxlength: 256, oninput: (e) => (one.note = e.target.value), onkeydown }),
       button("Deny", "d", "deny", () => answer("DenyHold")),
       button("Grant…", "g", "grant", grant),
       !one.hold.partial && button(one.hold.method === "(opaque)" ? "Open this endpoint" : "Approve once", "a", "primary approve", () => answer("ApproveHold")));

@@ -1,8 +1,8 @@
 // What an agent was told, thought and called, beside what its sandbox was seen to do.
 
-import { h, redraw } from "../dom.js";
+import { h, memoEach, redraw } from "../dom.js";
 import { feeds } from "../feed.js";
-import { clock, joined, number } from "../format.js";
+import { clock, counted, joined, number } from "../format.js";
 import { inspector } from "../inspector.js";
 import { choice, empty, loading, prose, witnessTag } from "../parts.js";
 import { amend } from "../route.js";
@@ -14,6 +14,8 @@ const actions = ["command.start", "process", "http", "hold", "alert", "halt.paus
 const names = new Map([["system", "System"], ["prompt", "Prompt"], ["reasoning", "Reasoning"], ["text", "Reply"], ["tool_call", "Tool call"], ["tool_result", "Result"]]);
 const batchSize = 20;
 const maxSteps = 200;
+// Turns before those with so many steps in all are folded, or an agent could freeze the page by talking.
+const maxPageSteps = 1000;
 const shortText = 1200;
 
 function stepsOf(e) {
@@ -43,10 +45,11 @@ export function trajectories(scope) {
     readSteps();
   });
 
-  function step(one) {
+  const step = memoEach((one) => {
     const text = one.text ?? "";
     const unfold = () => {
       one.whole = true;
+      step.forget(one);
       redraw();
     };
     return h(".step", { "data-kind": names.has(one.kind) && one.kind },
@@ -55,16 +58,25 @@ export function trajectories(scope) {
         text.length > shortText && !one.whole && h("button.link", { type: "button", onclick: unfold }, `Show all ${number(text.length)} characters`),
         one.replayed && h("p.caution", "The request gives this as the model's, but the model was not seen to say it here."),
         one.truncated && h("small.muted", "It was longer than is kept.")));
+  });
+
+  function steps(read, folded) {
+    const unfold = () => {
+      read.unfolded = true;
+      redraw();
+    };
+    if (!folded || read.unfolded) return read.steps.map(step);
+    return h("p.none", h("button.link", { type: "button", onclick: unfold }, `Show its ${counted(read.steps.length, "step")}`));
   }
 
-  function turn(e) {
+  function turn(e, folded) {
     const { model, source, inputTokens, outputTokens, estimated, incomplete, rewritten } = e.trajectory;
     const read = turns.get(e);
     return h("article.turn", { key: e.id },
       h("header", h("time.mono", clock(e.time)), h("strong", h("bdi", clip(model, 80) || "Agent")), h("span.mono", e.sandbox),
         witnessTag(e),
         h("span.end", joined([{ model: "model channel", otlp: "OTLP", api: "API" }[source], inputTokens > 0 && `${estimated ? "about " : ""}${number(inputTokens)} tokens in, ${number(outputTokens)} out`], " · "))),
-      read ? read.steps.map(step) : h("p.none", "Loading…"),
+      read ? steps(read, folded) : h("p.none", "Loading…"),
       [incomplete && `Incomplete: ${incomplete}`, rewritten && "The request has changed steps that were recorded before.", read?.note].filter(Boolean).map((note) => h("p.caution", note)));
   }
 
@@ -73,6 +85,8 @@ export function trajectories(scope) {
     if (feed.events !== drawn) readSteps();
     drawn = feed.events;
     const choose = (id) => amend({ event: id });
+    let room = maxPageSteps;
+    const entry = (e) => (e.trajectory ? turn(e, (room -= turns.get(e)?.steps.length ?? 0) < 0) : eventRow(e, event, choose));
     // The column is reversed, so that it starts at its end and stays there as it grows.
     const onscroll = ({ target }) => (target.scrollTop < -8 ? feed.follow(false) : feed.behind || feed.follow(true));
     return h(".split",
@@ -83,7 +97,7 @@ export function trajectories(scope) {
         h(".scroll.follows.from-end", { onscroll, tabindex: 0 },
           !feed.loaded ? loading() : feed.events.length === 0
             ? empty("trajectory", "No trajectory yet", "Prompts, reasoning and tool calls appear here, from the model channel, OTLP spans or the API.")
-            : h(".conversation.events", olderButton(feed), feed.events.toReversed().map((e) => (e.trajectory ? turn(e) : eventRow(e, event, choose)))))),
+            : h(".conversation.events", olderButton(feed), feed.events.map(entry).reverse()))),
       inspect(event, () => choose("")));
   }
   return { draw, keys: { Escape: () => amend({ event: "" }) } };
