@@ -51,7 +51,7 @@ func TestPromise26NoWebhookOrReviewerReachesOurOwnMachines(t *testing.T) {
 	g.awaitReason("webhook.deliver", "moving")
 	equal(t, "requests at the control", webs[0].Count(), 1)
 	for _, reason := range []string{"control: " + ours, "host: " + ours, "redirect: it answered 307", "impostor: its certificate is from no CA"} {
-		g.awaitReason("webhook.retry", reason)
+		g.awaitReason("webhook", reason) // A first attempt that outlasts retry_for is dropped, and not retried.
 	}
 
 	check(t, w.Resolver.Set(moving, "A "+host.Addr))

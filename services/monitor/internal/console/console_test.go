@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"io/fs"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"path"
@@ -14,6 +15,9 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -21,30 +25,35 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/token"
 )
 
-// A willing scheduler is a fake that agrees to everything, so that whatever is refused was refused here.
+// A willing scheduler is a fake that agrees to everything unless it has a refusal, so that whatever else is refused was refused here.
 type willing struct {
 	grpc.ClientConnInterface
-	calls int
+	refusal error
+	calls   int
+	// last is the metadata of the last call.
+	last metadata.MD
 }
 
-func (s *willing) Invoke(context.Context, string, any, any, ...grpc.CallOption) error {
+func (s *willing) Invoke(ctx context.Context, _ string, _, _ any, _ ...grpc.CallOption) error {
 	s.calls++
-	return nil
+	s.last, _ = metadata.FromOutgoingContext(ctx)
+	return s.refusal
 }
 
 // A page has signed in.
 type page struct {
 	*console
 	scheduler *willing
+	token     token.Token
 	cookie    *http.Cookie
 	proof     string
 }
 
 func openPage(t *testing.T, config service.ConsoleConfig) *page {
 	t.Helper()
-	p := &page{scheduler: &willing{}, cookie: &http.Cookie{}}
+	p := &page{scheduler: &willing{}, token: token.New("a"), cookie: &http.Cookie{}}
 	p.console = newConsole(siteOf(config, config.Listen), p.scheduler, time.Hour)
-	reply := p.send(http.MethodPost, "/session", `{"token": "`+token.New("a").Reveal()+`"}`, nil)
+	reply := p.send(http.MethodPost, "/session", `{"token": "`+p.token.Reveal()+`"}`, nil)
 	var session struct{ Proof string }
 	err := json.Unmarshal(reply.Body.Bytes(), &session)
 	if err == nil {
@@ -134,6 +143,36 @@ func TestASessionIsHiddenFromScriptsAndEndsAtSignOut(t *testing.T) {
 		if got := p.send(http.MethodPost, "/api/ListHalts", "{}", nil); got.Code != http.StatusUnauthorized {
 			t.Errorf("after signing out: %d", got.Code)
 		}
+	}
+}
+
+func TestOnlyATokenThatTheSchedulerTakesSignsInOrStaysSignedIn(t *testing.T) {
+	for code, want := range map[codes.Code]int{
+		codes.Unauthenticated: http.StatusUnauthorized, codes.PermissionDenied: http.StatusForbidden, codes.Unavailable: http.StatusServiceUnavailable,
+	} {
+		p := openPage(t, onLoopback)
+		p.scheduler.refusal = status.Error(code, "no")
+		p.tickets.add("ticket", token.New("b"))
+		for _, form := range []string{`{"token": "` + token.New("b").Reveal() + `"}`, `{"ticket": "ticket"}`} {
+			if got := p.send(http.MethodPost, "/session", form, nil); got.Code != want || got.Header().Get("Set-Cookie") != "" || len(p.sessions.all) != 1 {
+				t.Errorf("%s: got %d %v, and %d sessions", code, got.Code, got.Header(), len(p.sessions.all))
+			}
+		}
+		if p.tickets.has("ticket") {
+			t.Errorf("%s: a ticket works twice", code)
+		}
+		p.send(http.MethodPost, "/api/ListHalts", "{}", nil)
+		if ended := len(p.sessions.all) == 0; ended != (code == codes.Unauthenticated) {
+			t.Errorf("%s: whether the session ended: %v", code, ended)
+		}
+	}
+}
+
+func TestPromise17AnAnswerInTheConsoleHasOnlyItsSessionsToken(t *testing.T) {
+	p := openPage(t, onLoopback)
+	p.send(http.MethodPost, "/api/ApproveHold", "{}", map[string]string{"Authorization": "Bearer " + token.New("b").Reveal(), rpc.TenantHeader: "c"})
+	if want := metadata.Pairs("authorization", "Bearer "+p.token.Reveal(), rpc.TenantHeader, "c"); !maps.EqualFunc(p.scheduler.last, want, slices.Equal) {
+		t.Errorf("the scheduler was sent %v, want %v", p.scheduler.last, want)
 	}
 }
 
