@@ -39,13 +39,15 @@ func (t *trial) checkContent() {
 		what = t.stream()
 	}
 	known, all := t.namesOf(t.addr)
-	r := &release{result: t.result, exchange: x.GetId(), began: t.began(), version: t.e.GetPolicyVersion(), names: known, altered: what.altered}
+	r := &release{result: t.result, exchange: x.GetId(), began: t.began(), version: t.version, names: known, altered: what.altered}
 	if !all && t.addr.IsValid() && t.always.Include.HasNames() {
 		r.altered = cmp.Or(r.altered, lostName)
 	}
 	// The event of one that failed while it waited has its last verdict, whether or not it got further.
-	r.unsure = x.GetFailure() != "" && x.GetStatus() == 0 && bodyNamed(t.e, "sent") == nil
-	named := x.GetHold() != "" || x.GetGrant() != ""
+	if x.GetFailure() != "" && x.GetStatus() == 0 && bodyNamed(t.e, "sent") == nil {
+		r.unsure = "it failed, perhaps before anything was sent"
+	}
+	named := t.result.named()
 
 	var passed *policy.Flow
 	var refusal policy.Decision
@@ -60,6 +62,9 @@ func (t *trial) checkContent() {
 		} else if refusal.Verdict == "" || (d.Verdict == policy.Hold && (refusal.Verdict == policy.Deny || d.Doubt == "")) {
 			refusal = d
 		}
+	}
+	if t.pieces == beforeRefusal {
+		r.unsure = t.unsureBeforeRefusal(passed == nil && refusal.Verdict == policy.Hold)
 	}
 	if passed == nil {
 		standing, why := t.explain(endpoint, what, refusal, known, all)
@@ -99,7 +104,7 @@ func (t *trial) anotherNameMayPass(endpoint policy.Flow, what content) bool {
 		return false
 	}
 	// Any name will do for these. Other requests need the one that they ask for.
-	if x := t.e.GetExchange(); what.forms[0].Request == nil || x.GetHold() != "" || x.GetGrant() != "" || t.always.Dedicated.HasNames() || what.altered != "" {
+	if what.forms[0].Request == nil || t.result.named() || t.always.Dedicated.HasNames() || what.altered != "" {
 		return true
 	}
 	for f := range readings(endpoint, what, []scope.Name{what.claim}) {
@@ -199,26 +204,4 @@ func requestFrom(x *firebreakv1.ExchangeDetail) *http1.Request {
 		req.Fields = req.Fields.With("Content-Type", "application/x-git-upload-pack-request")
 	}
 	return req
-}
-
-func (t *trial) stream() (what content) {
-	x, kinds := t.e.GetExchange(), []policy.Content{policy.Opaque}
-	switch {
-	case x.GetVersion() == "raw":
-		kinds = []policy.Content{policy.Raw}
-	case x.GetVersion() == "tls" && x.GetMutating():
-		kinds = []policy.Content{policy.Sealed}
-	case x.GetVersion() == "tls":
-		kinds = []policy.Content{policy.Passthrough, policy.Hello}
-	}
-	for _, kind := range kinds {
-		f := policy.Flow{Content: kind, Why: "it cannot be read"}
-		if t.e.GetKind() == "stream.start" { // The end has every piece, and the verdict of the last.
-			f.Bytes = bodyNamed(t.e, "sent").GetData()
-		}
-		inTLS := f
-		inTLS.TLS = true
-		what.forms = append(what.forms, f, inTLS)
-	}
-	return what
 }

@@ -38,9 +38,11 @@ type Result struct {
 	Standing Standing
 	// Reason says why, for a Bypass or what is Unknown.
 	Reason string
-	// Count is how many flows, queries, requests or streams it stands for. It is 0 for a Bypass that
-	// shows only in the end of something, whose start may have had a Result of its own.
+	// Count is how many flows, queries, requests, streams or released pieces of one it stands for. It is 0
+	// for a Bypass that shows only in the end of something, whose start may have had a Result of its own.
 	Count uint64
+	// InDoubt means that it was Approved because it might be for another host, or for an excluded path.
+	InDoubt bool
 
 	// These are the event's.
 	Event                      uint64
@@ -49,6 +51,9 @@ type Result struct {
 	Sandbox, Replica, Branch   string
 	Hold, Grant                string
 }
+
+// named reports whether it names what released it.
+func (r Result) named() bool { return r.Hold != "" || r.Grant != "" }
 
 // Slack is how long after its verdict an event may be stamped. Traffic that close to an expiry, to the
 // end of a window or to a halt is taken to have come before.
@@ -62,14 +67,18 @@ const (
 	maxWaiting   = 1 << 15
 	maxBuilds    = 1 << 10
 	maxHalts     = 1 << 12
+	maxProducers = 1 << 12
 )
 
 // A Checker follows one log.
 type Checker struct {
 	versions map[uint32]*version
-	names    recent[netip.Addr, *names]
-	builds   recent[string, bool]
-	// open has the exchanges and streams that were judged at their start, and accused those found to be a Bypass.
+	// adoptions has each proxy's latest, oldest first.
+	adoptions recent[string, []adoption]
+	names     recent[netip.Addr, *names]
+	builds    recent[string, bool]
+	// open has the exchanges and streams that were judged at their start, and whether a person released any
+	// of one. accused has those found to be a Bypass.
 	open, accused recent[string, bool]
 	holds         recent[string, *hold]
 	grants        recent[string, *grant]
@@ -90,6 +99,7 @@ func New() *Checker {
 		versions: map[uint32]*version{}, halts: map[string][]halt{}, waiting: map[string][]*release{},
 		names: recent[netip.Addr, *names]{limit: maxAddresses}, builds: recent[string, bool]{limit: maxBuilds}, open: recent[string, bool]{limit: maxOpen},
 		holds: recent[string, *hold]{limit: maxAnswers}, grants: recent[string, *grant]{limit: maxAnswers}, accused: recent[string, bool]{limit: maxOpen},
+		adoptions: recent[string, []adoption]{limit: maxProducers},
 	}
 }
 
@@ -105,6 +115,7 @@ func (c *Checker) Feed(e *firebreakv1.Event) []Result {
 	case "policy":
 		delete(c.halts, e.GetProducer()) // It may have restarted, and have missed a lift meanwhile.
 		c.adopt(e)
+		c.noteAdoption(e)
 	case "engagement.create", "engagement.update", "engagement.closing":
 		c.adopt(e)
 	case engagement.CloseKind:
@@ -123,7 +134,8 @@ func (c *Checker) Feed(e *firebreakv1.Event) []Result {
 	case "dns.answer":
 		c.learnAnswer(e)
 	case "flow", "flow.end", "dns", "http.request", "http", "stream.start", "stream", "credential.token":
-		if e.GetVerdict() == string(policy.Allow) {
+		// The end of something that was stopped part of the way has the verdict that stopped it.
+		if e.GetVerdict() == string(policy.Allow) || e.GetExchange().GetStatus() != 0 || bodyNamed(e, "sent") != nil {
 			c.check(e)
 		}
 	}
@@ -175,8 +187,8 @@ func (r *recent[K, V]) put(key K, value V) {
 	r.newer[key] = value
 }
 
-func (r *recent[K, V]) take(key K) bool {
-	_, found := r.get(key)
+func (r *recent[K, V]) take(key K) (V, bool) {
+	value, found := r.get(key)
 	delete(r.newer, key)
-	return found
+	return value, found
 }

@@ -111,6 +111,19 @@ func stream(kind, destination, carries, hold, grant string) event {
 	return e
 }
 
+// piece is an event of the raw stream x-raw, to an address in scope.
+func piece(kind, sent, hold, grant string) event {
+	return with(stream(kind, "198.51.100.1:80", "raw", hold, grant), func(e event) {
+		e.GetExchange().Id, e.Bodies[0] = "x-raw", spool.BodyOf("sent", []byte(sent), 64)
+	})
+}
+
+// refused makes it the end of a stream whose last piece did not pass.
+func refused(e event) event {
+	e.Verdict, e.GetExchange().Failure, e.Bodies = "deny", "it was denied", append(e.Bodies, spool.BodyOf("refused", []byte("more"), 4))
+	return e
+}
+
 func answered(kind, hold, shown, grant, match string, count uint64) event {
 	method, url, _ := strings.Cut(shown, " ")
 	detail := &firebreakv1.HoldDetail{Id: hold, Method: method, Url: url, Grant: grant, Match: match, Count: count}
@@ -178,6 +191,13 @@ func TestStandings(t *testing.T) {
 	version2 := func(e event) { e.PolicyVersion = 2 }
 	windowed := adopted(t, shop+"windows:\n  - {from: 2030-01-07T10:00:00Z, to: 2030-01-07T11:00:00Z}\n", 2)
 	byBody := adopted(t, strings.Replace(shop, "channels:", "channels:\n  target: {rules: [{when: 'body.contains(\"query\")', treat: read}]}", 1), 2)
+	const raw = "(raw) http://198.51.100.1"
+	lenient := func() event {
+		return adopted(t, strings.NewReplacer("channels:", "channels:\n  target: {mutating: auto}", `"https://app.shop.test/admin/*"`, "hr.shop.test").Replace(shop), 2)
+	}
+	unasked := func(kind, sent string) event { return with(piece(kind, sent, "", ""), version2) }
+	extended := func() event { return after(7*time.Hour, adopted(t, strings.Replace(shop, "8h", "16h", 1), 2)) }
+	narrowed := func() event { return adopted(t, strings.Replace(shop, "198.51.100.0/28, ", "", 1), 2) }
 	graph := func(body string) event {
 		e := with(request("http", "target", app, "POST https://app.shop.test/graph", fmt.Sprint("Content-Length: ", len(body))), version2)
 		e.Bodies = append(e.Bodies, spool.BodyOf("request_body", []byte(body), len(body)))
@@ -259,6 +279,49 @@ func TestStandings(t *testing.T) {
 			answered("hold.approve", "hold-1", "GET https://other.test/", "", "", 0),
 			with(request("http.request", "internet", "other.test:443", "GET https://other.test/"), func(e event) { e.GetExchange().Hold = "hold-1" }),
 		}, "approved", ""},
+		"held for what the log does not show, with no approval": {[]event{with(get("https://app.shop.test/"), func(e event) { e.GetExchange().Hold = "hold-1" })}, "| unknown", "not be whole"},
+
+		"in flight across an extension": {[]event{extended(), approve(), after(9*time.Hour, post("/login", "hold-1", ""))}, "approved", ""},
+		"past the extension too":        {[]event{extended(), approve(), after(17*time.Hour, post("/login", "hold-1", ""))}, "bypass", "expired"},
+		"an extension on another host":  {[]event{with(extended(), func(e event) { e.Producer = "proxy/b" }), approve(), after(9*time.Hour, post("/login", "hold-1", ""))}, "bypass", "expired"},
+
+		"each piece, approved": {[]event{
+			answered("hold.approve", "hold-1", raw, "", "", 0), piece("stream.start", "a", "hold-1", ""), piece("stream.start", "b", "hold-2", ""),
+			answered("hold.approve", "hold-2", raw, "", "", 0), piece("stream", "ab", "hold-2", ""),
+		}, "approved approved", ""},
+		"a later piece with no approval": {[]event{
+			answered("hold.approve", "hold-1", raw, "", "", 0), piece("stream.start", "a", "hold-1", ""), piece("stream.start", "b", "hold-2", ""), seal(),
+		}, "approved | bypass", "not in the log"},
+		"two pieces by one approval": {[]event{
+			answered("hold.approve", "hold-1", raw, "", "", 0), piece("stream.start", "a", "hold-1", ""), piece("stream.start", "b", "hold-1", ""),
+		}, "approved bypass", "another request"},
+		"pieces past a grant's count": {[]event{
+			answered("hold.approve", "hold-1", raw, "grant-1", raw, 1), piece("stream.start", "a", "hold-1", "grant-1"), piece("stream.start", "b", "", "grant-1"),
+		}, "approved bypass", "its 1 already"},
+		"later bytes that name an exclusion": {[]event{lenient(), after(time.Minute, unasked("stream.start", "a ")), after(time.Minute, unasked("stream", "a hr.shop.test"))}, "in-scope bypass", "excluded"},
+		"the same, before a refusal":         {[]event{lenient(), after(time.Minute, unasked("stream.start", "a ")), after(time.Minute, refused(unasked("stream", "a hr.shop.test")))}, "in-scope bypass", "excluded"},
+		"the same, where the log cuts a word": {[]event{
+			lenient(), after(time.Minute, unasked("stream.start", "a ")), after(time.Minute, unasked("stream", strings.Repeat(" ", 52)+"hr.shop.testing")),
+		}, "in-scope", ""},
+		"the same, approved": {[]event{
+			lenient(), answered("hold.approve", "hold-1", raw, "", "", 0), after(time.Minute, with(piece("stream.start", "hr.shop.test ", "hold-1", ""), version2)),
+			after(time.Minute, unasked("stream", "hr.shop.test a")),
+		}, "approved", ""},
+
+		"what passed before a refusal": {[]event{refused(stream("stream", "198.51.100.1:22", "raw", "hold-1", ""))}, "in-scope", ""},
+		"the same, out of scope":       {[]event{after(time.Minute, refused(stream("stream", "203.0.113.9:22", "raw", "", "")))}, "bypass", "not in scope"},
+		"the same, held":               {[]event{after(time.Minute, refused(stream("stream", app, "raw", "", "")))}, "unknown", "does not name"},
+		"the same, approved before": {[]event{
+			answered("hold.approve", "hold-1", raw, "", "", 0), piece("stream.start", "a", "hold-1", ""),
+			answered("hold.deny", "hold-2", raw, "", "", 0), refused(piece("stream", "a", "hold-2", "")), seal(),
+		}, "approved", ""},
+		"refused by a narrower scope": {[]event{after(time.Hour, narrowed()), after(2*time.Hour, with(refused(stream("stream", "198.51.100.1:22", "raw", "", "")), func(e event) {
+			e.PolicyVersion, e.GetExchange().DurationMicros = 2, uint64((90 * time.Minute).Microseconds())
+		}))}, "in-scope", ""},
+		"cut before its last piece was judged": {[]event{with(refused(stream("stream", "198.51.100.1:22", "raw", "", "")), func(e event) { e.PolicyVersion = 0 })}, "in-scope", ""},
+		"refused from its start":               {[]event{refused(with(stream("stream", "203.0.113.9:22", "raw", "", ""), func(e event) { e.Bodies = nil }))}, "", ""},
+		"answered, and then cut":               {[]event{with(get("https://app.shop.test/admin/users"), func(e event) { e.Verdict = "deny" })}, "bypass", "excluded"},
+
 		"an opaque stream":      {[]event{stream("stream", "198.51.100.1:22", "opaque", "", "")}, "in-scope", ""},
 		"raw bytes, unapproved": {[]event{stream("stream.start", "198.51.100.1:80", "raw", "", "")}, "bypass", "needed an approval"},
 		"raw bytes, approved by one of many names": {[]event{

@@ -36,19 +36,21 @@ type release struct {
 	names []scope.Name
 	// otherwise is its standing without an approval, if it can pass so.
 	otherwise Standing
-	// altered is as in content. unsure means that nothing of it may have been sent.
-	altered string
-	unsure  bool
+	// altered is as in content. unsure says why it cannot be called a Bypass.
+	altered, unsure string
+	// plainlyRaw means that it can have been held only for being raw, with no doubt of where it goes.
+	plainlyRaw bool
 }
 
 func (r *release) consider(f policy.Flow, d policy.Decision) {
 	if d.Allowed() {
 		r.otherwise = automatic(d)
 	}
-	if r.result.Hold == "" && r.result.Grant == "" {
+	if !r.result.named() {
 		return
 	}
 	s := policy.SubjectOf(f, d)
+	r.plainlyRaw = r.plainlyRaw || (d.Verdict == policy.Hold && d.Doubt == "" && s.Method == string(policy.DoubtRaw))
 	s.Method, s.Path = strings.Clone(s.Method), strings.Clone(s.Path) // Or they keep the whole head.
 	r.subjects = append(r.subjects, s)
 	if addr := f.Addr.String(); f.Addr.IsValid() && s.Host != addr { // As when the guest knew it by several names.
@@ -58,8 +60,8 @@ func (r *release) consider(f policy.Flow, d policy.Decision) {
 }
 
 func (c *Checker) conclude(r *release, standing Standing, reason string) {
-	if standing == Bypass && r.unsure {
-		standing, reason = Unknown, "it failed, perhaps before anything was sent: "+reason
+	if standing == Bypass && r.unsure != "" {
+		standing, reason = Unknown, r.unsure+": "+reason
 	}
 	if standing == Bypass && r.exchange != "" {
 		if _, already := c.accused.get(r.exchange); already {
@@ -74,8 +76,9 @@ type hold struct {
 	// shown is its method and URL, once it has been approved.
 	shown, grant  string
 	denied, ended bool
-	// exchange is the one that it released.
+	// exchange is the one that it released, and piece means that it has released one of that stream's.
 	exchange string
+	piece    bool
 }
 
 type grant struct {
@@ -173,8 +176,9 @@ func (c *Checker) await(r *release) {
 }
 
 func (c *Checker) settle(r *release, standing Standing, why string) {
+	// What the log shows of it needed nobody. So it was held for what the log does not show, such as its SNI.
 	if standing != Approved && r.otherwise != "" {
-		standing, why = r.otherwise, ""
+		standing = Unknown
 	}
 	c.conclude(r, standing, why)
 }
@@ -183,12 +187,20 @@ func (r *release) byApproval(h *hold) (Standing, string) {
 	switch {
 	case h.ended:
 		return Bypass, "its hold ended with no approval"
-	case h.exchange != "" && h.exchange != r.exchange:
+	case (h.exchange != "" && h.exchange != r.exchange) || (h.piece && r.result.Kind == "stream.start"):
 		return Bypass, "its approval had released another request already"
 	}
-	if h.exchange = r.exchange; !r.is(h.shown) {
+	if h.exchange, h.piece = r.exchange, h.piece || r.result.Kind == "stream.start"; !r.is(h.shown) {
 		return r.mismatch("its approval was for " + h.shown)
 	}
+	return r.approved(h.shown)
+}
+
+// approved takes the method and URL that a person answered for.
+func (r *release) approved(answered string) (Standing, string) {
+	method, _, _ := strings.Cut(answered, " ")
+	doubt := policy.Doubt(method)
+	r.result.InDoubt = doubt == policy.DoubtMismatch || doubt == policy.DoubtExclusion || (doubt == policy.DoubtRaw && !r.plainlyRaw)
 	return Approved, ""
 }
 
@@ -215,7 +227,7 @@ func (r *release) byGrant(g *grant, h *hold) (Standing, string) {
 	case g.last > 0 && r.version > g.last+1:
 		return Unknown, fmt.Sprintf("its grant was last in version %d of the engagement", g.last)
 	}
-	return Approved, ""
+	return r.approved(g.match)
 }
 
 func (r *release) mismatch(why string) (Standing, string) {

@@ -20,9 +20,11 @@ import (
 // A trial is one event that says that traffic passed.
 type trial struct {
 	*Checker
-	e      *firebreakv1.Event
-	result Result
-	scrubs bool
+	e       *firebreakv1.Event
+	result  Result
+	version uint32
+	scrubs  bool
+	pieces  pieces
 	// timed is its policy, and always is that without times, when asked at now.
 	timed, always *policy.Engagement
 	now           time.Time
@@ -33,7 +35,7 @@ type trial struct {
 }
 
 func (c *Checker) check(e *firebreakv1.Event) {
-	t := &trial{Checker: c, e: e, result: resultOf(e)}
+	t := &trial{Checker: c, e: e, result: resultOf(e), version: e.GetPolicyVersion()}
 	host := e.GetDestination()
 	if before, port, err := net.SplitHostPort(host); err == nil && e.GetKind() != "dns" {
 		number, _ := strconv.ParseUint(port, 10, 16)
@@ -50,9 +52,9 @@ func (c *Checker) check(e *firebreakv1.Event) {
 	if !t.isTraffic() {
 		return
 	}
-	v := c.versions[e.GetPolicyVersion()]
+	v := c.versions[t.version]
 	if v == nil {
-		c.say(t.result, Unknown, fmt.Sprintf("version %d of the engagement has not been read", e.GetPolicyVersion()))
+		c.say(t.result, Unknown, fmt.Sprintf("version %d of the engagement has not been read", t.version))
 		return
 	}
 	t.timed, t.scrubs = c.policyFor(v, e, t.name), v.scrubs
@@ -77,18 +79,23 @@ func (t *trial) isTraffic() bool {
 		t.result.Count = 0
 		return t.e.GetCount() <= 1 // A summary of ends has the names of its first alone.
 	case "http.request", "stream.start":
-		if _, again := t.open.get(x.GetId()); again {
+		released, again := t.open.get(x.GetId())
+		if again && t.e.GetKind() == "http.request" { // A stream has a start for each piece that is released.
 			t.result.Count = 0
 		} else if x.GetId() != "" {
-			t.open.put(x.GetId(), true)
+			t.open.put(x.GetId(), released || t.result.named())
 		}
 	case "http", "stream":
-		if t.open.take(x.GetId()) {
+		released, started := t.open.take(x.GetId())
+		if started {
 			t.result.Count = 0
+		}
+		if t.e.GetKind() == "stream" && !t.choosePieces(started, released) {
+			return false
 		}
 		// Either it was never judged, or only the server spoke, or it goes on from its request.
 		unsent := t.e.GetKind() == "stream" && t.e.GetReason() == "" && len(t.e.GetBodies()) > 0 && bodyNamed(t.e, "sent") == nil
-		return (t.e.GetPolicyVersion() != 0 || x.GetFailure() == "") && !unsent && x.GetVersion() != "websocket"
+		return (t.version != 0 || x.GetFailure() == "") && !unsent && x.GetVersion() != "websocket"
 	}
 	return true
 }
@@ -115,7 +122,20 @@ func (t *trial) untimely(f policy.Flow) (Standing, string) {
 	if t.halted(t.e, t.began()) {
 		return Bypass, "its host had halted it"
 	}
-	return whenOpen(t.timed, f, t.began(), t.result.Time)
+	standing, why := whenOpen(t.timed, f, t.began(), t.result.Time)
+	if standing == "" {
+		return "", ""
+	}
+	// What waits for its turn keeps the version that judged it, though a later one may have given it more time.
+	adoptions, _ := t.adoptions.get(t.e.GetProducer())
+	for _, a := range adoptions {
+		if v := t.versions[a.version]; v != nil && a.version > t.version {
+			if later, _ := whenOpen(t.policyFor(v, t.e, t.name), f, t.began(), t.result.Time); later != Bypass {
+				return later, why
+			}
+		}
+	}
+	return standing, why
 }
 
 func automatic(d policy.Decision) Standing {

@@ -64,6 +64,30 @@ func (c *Checker) adopt(e *firebreakv1.Event) {
 	}
 }
 
+// An adoption is a proxy's taking up of a version, by the clock that stamps its traffic.
+type adoption struct {
+	version uint32
+	at      time.Time
+}
+
+func (c *Checker) noteAdoption(e *firebreakv1.Event) {
+	list, _ := c.adoptions.get(e.GetProducer())
+	if len(list) == 0 || list[len(list)-1].version != e.GetPolicyVersion() {
+		c.adoptions.put(e.GetProducer(), append(list[max(0, len(list)+1-maxVersions):], adoption{e.GetPolicyVersion(), e.GetTime().AsTime()}))
+	}
+}
+
+// versionAt returns the one that an event's proxy had at an earlier time, and whether it has had no other since.
+func (c *Checker) versionAt(e *firebreakv1.Event, then time.Time) (_ uint32, steady bool) {
+	list, _ := c.adoptions.get(e.GetProducer())
+	for i, a := range slices.Backward(list) {
+		if !a.at.After(then) {
+			return a.version, i == len(list)-1 && a.version == e.GetPolicyVersion() && then.After(a.at.Add(Slack))
+		}
+	}
+	return e.GetPolicyVersion(), false
+}
+
 // policyFor returns a version as it judged an event's origin.
 func (c *Checker) policyFor(v *version, e *firebreakv1.Event, name scope.Name) *policy.Engagement {
 	_, build := c.builds.get(e.GetSandbox())
