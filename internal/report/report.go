@@ -5,6 +5,8 @@ package report
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,6 +21,8 @@ const (
 	maxDestinations = 100_000
 	maxEntries      = 10_000
 	maxText         = 600
+	// maxUnended bounds the VMs that are followed at once.
+	maxUnended = 100_000
 )
 
 // A Report is what a bundle comes to.
@@ -40,12 +44,14 @@ type Report struct {
 
 	// released counts by hold and by grant.
 	released map[string]uint64
+	// unended has the creation of each VM whose end has not been read.
+	unended map[string]Entry
 }
 
 // Totals count flows, queries, requests and streams.
 type Totals struct {
 	InScope, OtherChannel uint64
-	// Approved is for a target, and ApprovedOutside for anything else.
+	// Approved is for what is sure to be in scope, and ApprovedOutside for anything else.
 	Approved, ApprovedOutside uint64
 	Bypass, Unknown           uint64
 }
@@ -61,7 +67,7 @@ func (t *Totals) add(r recheck.Result) {
 		t.InScope += r.Count
 	case r.Standing == recheck.OtherChannel:
 		t.OtherChannel += r.Count
-	case r.Standing == recheck.Approved && r.Channel == "target":
+	case r.Standing == recheck.Approved && r.Channel == "target" && !r.InDoubt:
 		t.Approved += r.Count
 	case r.Standing == recheck.Approved:
 		t.ApprovedOutside += r.Count
@@ -120,7 +126,7 @@ func join(separator string, parts ...string) string {
 
 // Build verifies the rest of a bundle, and returns its report only if that is good.
 func Build(from *bundle.Reader, keyGiven bool) (*Report, error) {
-	r, checker := &Report{Bundle: from, KeyGiven: keyGiven, released: map[string]uint64{}}, recheck.New()
+	r, checker := &Report{Bundle: from, KeyGiven: keyGiven, released: map[string]uint64{}, unended: map[string]Entry{}}, recheck.New()
 	for record, err := range from.Records() {
 		if err != nil {
 			return nil, err
@@ -137,10 +143,22 @@ func Build(from *bundle.Reader, keyGiven bool) (*Report, error) {
 	for _, result := range checker.Finish() {
 		r.passed(result, bundle.Record{})
 	}
+	if from.Sealed {
+		r.missUnended()
+	}
 	r.Scope.finish()
 	r.Reached.finish()
 	r.Stopped.finish()
 	return r, nil
+}
+
+// missUnended is for a sealed log. A host that was lost while its VMs were being removed leaves no other sign.
+func (r *Report) missUnended() {
+	byEvent := func(a, b Entry) int { return cmp.Compare(a.Ref.ID, b.Ref.ID) }
+	for _, entry := range slices.SortedFunc(maps.Values(r.unended), byEvent) {
+		r.Lost++
+		r.Gaps.add(entry)
+	}
 }
 
 // passed takes a result, and its record if that is at hand.
@@ -204,6 +222,11 @@ func (r *Report) take(record bundle.Record) {
 		if e.GetReplica() == "" {
 			r.Sandboxes++
 		}
+		if len(r.unended) < maxUnended {
+			r.unended[e.GetSandbox()] = gap(e, entry)
+		}
+	case "sandbox.end":
+		delete(r.unended, e.GetSandbox())
 	case "command.start":
 		r.Commands++
 	case "flow", "dns", "dns.answer", "tls", "http", "stream", "credential.token":
@@ -216,10 +239,13 @@ func (r *Report) take(record bundle.Record) {
 		r.Findings++
 	case "halt.pause", "halt.resume", "halt.kill", "halt.enforce", "halt.lift":
 		r.Halts.add(halt(e, entry))
+	case "sandbox.lost":
+		delete(r.unended, e.GetSandbox())
+		fallthrough
 	case "gap":
 		r.Lost++
 		r.Gaps.add(gap(e, entry))
-	case "process.gap", "agent.silent", "sandbox.lost":
+	case "process.gap", "agent.silent":
 		r.Gaps.add(gap(e, entry))
 	case "stall":
 		r.Stalled += e.GetCount()
@@ -313,7 +339,8 @@ func halt(e *firebreakv1.Event, entry Entry) Entry {
 
 var gapWords = map[string]string{
 	"gap": "events may be missing", "process.gap": "a guest's list of processes is incomplete",
-	"agent.silent": "a guest stopped reporting its processes", "sandbox.lost": "a host was lost",
+	"agent.silent": "a guest stopped reporting its processes", "sandbox.lost": "a host was lost, perhaps with events that it had not sent",
+	"sandbox.create": "a VM's host never reported its end, so its last events may be missing",
 }
 
 func gap(e *firebreakv1.Event, entry Entry) Entry {

@@ -81,11 +81,11 @@ func seal() event { return &firebreakv1.Event{Kind: engagement.CloseKind, Produc
 // busy has something for every table. text is wherever a guest, a target or a user can put some.
 func busy(t *testing.T, text string) (log, late []event) {
 	refused := request("target", "203.0.113.5:443", "GET", "https://app.shop.test/"+text, "")
-	refused.Verdict, refused.Reason = "deny", text
+	refused.Verdict, refused.Reason, refused.GetExchange().Status = "deny", text, 0
 	output := spool.BodyOf("stdout", []byte("gone"), 4)
 	output.Removed = true
 	log = []event{
-		version(t, "engagement.create", 1, shop, nil), {Kind: "sandbox.create"}, {Kind: "command.start", Bodies: []*firebreakv1.Body{output}},
+		version(t, "engagement.create", 1, shop, nil), {Kind: "sandbox.create", Sandbox: "sb-1"}, {Kind: "command.start", Bodies: []*firebreakv1.Body{output}},
 		flow("allow", "target", "198.51.100.2:80", "", 1), flow("allow", "target", "198.51.100.2", "22,81-443,8080", 365), flow("allow", "target", "203.0.113.5:443", "", 1, "app.shop.test"),
 		flow("deny", "internet", "203.0.113.77", "1-1000", 1000), flow("deny", "internet", text, "", 1, text), refused,
 		request("target", "203.0.113.5:443", "GET", "https://app.shop.test/", ""), request("tooling", "packages.shop.test:443", "GET", "https://packages.shop.test/nmap.deb", ""),
@@ -96,7 +96,8 @@ func busy(t *testing.T, text string) (log, late []event) {
 		halted("halt.pause", "", text), halted("halt.enforce", "", ""), halted("halt.resume", "token-operator", "a false alarm"), halted("halt.lift", "", ""),
 		version(t, "engagement.update", 2, strings.Replace(shop, "198.51.100.0/28", "198.51.100.0/29", 1), func(e *firebreakv1.Engagement) { e.AuthorizedBy = text }),
 		{Kind: "process.gap", Sandbox: "sb-1", Count: 3, Reason: text},
-		version(t, "engagement.closing", 3, shop, func(e *firebreakv1.Engagement) { e.State = firebreakv1.EngagementState_ENGAGEMENT_STATE_CLOSING }), seal(),
+		version(t, "engagement.closing", 3, shop, func(e *firebreakv1.Engagement) { e.State = firebreakv1.EngagementState_ENGAGEMENT_STATE_CLOSING }),
+		{Kind: "sandbox.end", Sandbox: "sb-1"}, seal(),
 	}
 	return log, []event{{Kind: bundle.RedactionKind, Producer: "monitor", Actor: "token-admin", Reason: text, Detail: &firebreakv1.Event_Redaction{
 		Redaction: &firebreakv1.RedactionDetail{Spans: []*firebreakv1.RedactedSpan{{First: 3, Last: 3, Bodies: []string{"stdout", text}}}, Bodies: 1, Bytes: 4},
@@ -159,18 +160,18 @@ func TestAReportHasEverySection(t *testing.T) {
 	if want := (Totals{InScope: 368, OtherChannel: 1, Approved: 1, ApprovedOutside: 1}); r.Totals != want || r.Verdict().Word != "authorised" {
 		t.Errorf("got %+v and %v, want %+v", r.Totals, r.Verdict(), want)
 	}
-	s.has(t, "verdict", "368 In scope 1 In scope, approved by a person 1 Passed on another channel 1 Out of scope, approved by a person 0 Could not be checked 0 Not allowed", "stopped 1,002 other")
+	s.has(t, "verdict", "368 In scope 1 In scope, approved by a person 1 Passed on another channel 1 Out of scope or in doubt, approved by a person 0 Could not be checked 0 Not allowed", "stopped 1,002 other")
 	s.has(t, "scope", "As in version 2", "In scope 198.51.100.0/29", "Excluded 198.51.100.9", "version 1 Opened, with: In scope 198.51.100.0/28",
 		"version 2 Added In scope 198.51.100.0/29 Authorised by words Removed In scope 198.51.100.0/28", "version 3 Closed")
 	s.has(t, "reached", "198.51.100.2 22, 80–443, 8080 target 366 366 in scope", "203.0.113.5 app.shop.test 443 target 1 2 2 in scope 1 approved",
-		"docs.other.test 443 internet 1 1 approved, out of scope", "packages.shop.test 443 tooling 1 1 other channel")
+		"docs.other.test 443 internet 1 1 approved, out of scope or in doubt", "packages.shop.test 443 tooling 1 1 other channel")
 	s.has(t, "denied", "203.0.113.77 1–1000 internet 1,000 not in scope 7", "words GET https://app.shop.test/words")
 	s.has(t, "approvals", "approved POST https://app.shop.test/login words Released 1 request token-operator", "denied DELETE", "search*, up to 20,000 requests 0")
 	s.has(t, "alerts", "rule:words words paused the engagement; see 7, 8 sb-1")
 	s.has(t, "halts", "paused the engagement words the monitor", "enforced the engagement proxy/host1", "resumed the engagement a false alarm token-operator")
 	s.has(t, "gaps", "list of processes is incomplete (3)")
 	s.has(t, "redactions", "late 1", "redacted 1 body, 4 bytes, of events 3 (stdout, words) words token-admin")
-	s.has(t, "proof", "25 events, sealed", "After the seal 1 event", "Bodies absent 1", "as given")
+	s.has(t, "proof", "26 events, sealed", "After the seal 1 event", "Bodies absent 1", "as given")
 }
 
 func TestTheVerdictIsRecomputed(t *testing.T) {
@@ -183,6 +184,19 @@ func TestTheVerdictIsRecomputed(t *testing.T) {
 	}
 	unknown := inScope()
 	unknown.PolicyVersion = 7
+	vm := func(kind string) event { return &firebreakv1.Event{Kind: kind, Sandbox: "sb-1"} }
+	// The address is the target's only by its name, so it may be a front for others.
+	fronted := func(held, url string) []event {
+		return []event{
+			flow("allow", "target", "203.0.113.5:443", "", 1, "app.shop.test"), answered("hold.approve", "hold-1", held, "https://app.shop.test/", ""),
+			request("target", "203.0.113.5:443", "GET", url, "hold-1"),
+		}
+	}
+	raw := func(destination, url string) []event {
+		e := request("target", destination, "", "", "hold-1")
+		e.Kind, e.GetExchange().Version = "stream.start", "raw"
+		return []event{flow("allow", "target", "203.0.113.5:443", "", 1, "app.shop.test"), answered("hold.approve", "hold-1", "(raw)", url, ""), e}
+	}
 	for _, c := range []struct {
 		events       []event
 		word, id, in string
@@ -190,6 +204,14 @@ func TestTheVerdictIsRecomputed(t *testing.T) {
 		{nil, "in-scope", "verdict", "No traffic left"},
 		{[]event{inScope()}, "in-scope", "verdict", "All that left was in scope Each"},
 		{[]event{inScope(), {Kind: "gap"}}, "incomplete", "", "The log has 1 gap"},
+		{[]event{vm("sandbox.create"), inScope(), vm("sandbox.lost")}, "incomplete", "", "The log has 1 gap"},
+		{[]event{vm("sandbox.create"), inScope(), vm("sandbox.lost"), seal()}, "incomplete", "", "The log has 1 gap"},
+		{[]event{vm("sandbox.create"), inScope(), seal()}, "incomplete", "gaps", "never reported its end"},
+		{[]event{vm("sandbox.create"), inScope()}, "in-scope", "verdict", "All that left was in scope Each"},
+		{fronted("(mismatch)", "https://other.test/"), "authorised", "reached", "1 approved, out of scope"},
+		{fronted("(mismatch)", "https://app.shop.test/"), "authorised", "reached", "1 approved, out of scope"}, // By its SNI.
+		{raw("203.0.113.5:443", "https://app.shop.test"), "authorised", "reached", "1 approved, out of scope"},
+		{raw("198.51.100.2:80", "http://198.51.100.2"), "in-scope", "verdict", "1 In scope, approved"},
 		{[]event{inScope(), unknown}, "incomplete", "unchecked", "version 7"},
 		{[]event{strayed("flow"), strayed("flow.end"), unknown}, "bypass", "reached", "203.0.113.9 22 target 1 1 not allowed"},
 		{[]event{strayed("flow.end")}, "bypass", "bypasses", "203.0.113.9:22 not in scope"},
