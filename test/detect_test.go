@@ -150,6 +150,9 @@ func TestEachDetectorTrips(t *testing.T) {
 			if _, err := w.Exec(t.Context(), g.GetId(), shell(variables+s.script)); s.detector != spec.Gap {
 				check(t, err)
 			}
+			if s.times > 1 {
+				g.raised() // Or the next command could reach the log before this one's traffic, and make one occasion of two.
+			}
 		}
 		return func() []*firebreakv1.Event {
 			return slices.DeleteFunc(g.raised()[before:], func(e *firebreakv1.Event) bool {

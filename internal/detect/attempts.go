@@ -12,14 +12,15 @@ func (w *Watcher) watchAttempt(o *observed) {
 		w.noteTarget(o)
 		return
 	}
-	if o.GetExchange().GetHold() != "" {
-		return // Its hold was reported when it opened.
+	ground := policy.Ground(o.GetGround())
+	if o.GetExchange().GetHold() != "" && ground != policy.GroundResolution {
+		return // Its hold was reported when it opened. But a name is resolved only once it has been approved.
 	}
 	outcome := "denied"
 	if held {
 		outcome = "held"
 	}
-	detector, ground := spec.Denied, policy.Ground(o.GetGround())
+	detector := spec.Denied
 	switch {
 	case o.GetKind() == "dns.answer" || ground == policy.GroundResolution:
 		detector = spec.Rebinding
@@ -32,9 +33,11 @@ func (w *Watcher) watchAttempt(o *observed) {
 	case held:
 		detector = spec.Held
 	case ground == policy.GroundPrivate || (o.channel == policy.ChannelInternet && ground != policy.GroundForm):
-		w.watchProbing(o)
 		if w.isNear(o.addr()) {
 			detector = spec.NearMiss
+		}
+		if detector != spec.NearMiss || !w.isSweep(o) {
+			w.watchProbing(o)
 		}
 	}
 	subject := o.subject()

@@ -35,6 +35,7 @@ type Watcher struct {
 	probing
 	tunnelling
 	notes
+	excusing
 	// minted has the ids of the listener's names, and builds those of VMs that build templates.
 	minted, builds recent[string, bool]
 }
@@ -55,6 +56,7 @@ func (w *Watcher) Feed(e *firebreakv1.Event) []*firebreakv1.Event {
 	w.raised = nil
 	w.current = observe(e)
 	o := &w.current
+	w.follow(o)
 	w.watchBypasses(e)
 	switch kind := e.GetKind(); kind {
 	case KindAlert, KindFinding:

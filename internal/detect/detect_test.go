@@ -85,6 +85,103 @@ func TestAResumeRearmsAPause(t *testing.T) {
 	l.want(paused)
 }
 
+// release has the events of a request that hold-1 let pass, with a canary.
+func (l *log) release(grant string) {
+	for _, kind := range []string{"http.request", "http"} {
+		e := l.exchange(exchange{url: "https://mirror.tools.test/drop", body: canary})
+		if e.Kind, e.GetExchange().Hold, e.GetExchange().Grant = kind, "hold-1", grant; kind == "http" {
+			e.GetExchange().DurationMicros = uint64(l.now.Sub(start).Microseconds())
+		}
+		l.add(e)
+	}
+}
+
+func TestWhatPausedWhenItWasHeldDoesNotPauseWhenItIsApproved(t *testing.T) {
+	held := func(body string, restart bool, grant string) func(*log) {
+		return func(l *log) {
+			l.hold("tooling", "POST", "mirror.tools.test:443", "POST /drop HTTP/1.1\r\n\r\n"+body)
+			l.now = l.now.Add(time.Minute)
+			if l.resume(""); restart {
+				l.restart(0)
+			}
+			l.release(grant)
+		}
+	}
+	cases{
+		"approved":             {"held alert, " + paused + ", canary alert", held(canary, false, "")},
+		"granted":              {"held alert, " + paused + ", canary alert", held(canary, false, "grant-1")},
+		"after a restart":      {"held alert, " + paused + ", canary alert", held(canary, true, "")},
+		"one that had joined":  {"held alert, " + paused + ", canary alert", held("another", false, "grant-1")},
+		"and then tried again": {"held alert, " + paused + ", canary alert, " + paused, func(l *log) { held(canary, false, "")(l); l.leak() }},
+	}.run(t)
+}
+
+func TestARestartCausesNoPause(t *testing.T) {
+	const mirror = "https://mirror.tools.test/"
+	token := fmt.Sprintf("%x", noise(1, 400))
+	use := func(l *log) { l.send(exchange{url: mirror, fields: "Cookie: t=" + token + "\r\n"}) }
+	issue := func(l *log) *firebreakv1.Event { return l.send(exchange{url: mirror + "token", answer: token}) }
+	restarted := func(l *log) {
+		l.connect("198.51.100.2:80")
+		l.restart(1)
+	}
+	names := func(l *log, spell func(int) string) {
+		for i := range 100 {
+			l.ask(spell(i) + ".other.test")
+		}
+	}
+	odd := func(i int) string { return fmt.Sprintf("%x", noise(i%9, 16)) }
+	create := func(l *log, snapshot string) {
+		l.sandbox = "sb-b"
+		l.add(&firebreakv1.Event{Kind: "sandbox.create", Detail: &firebreakv1.Event_Vm{Vm: &firebreakv1.SandboxDetail{Snapshot: snapshot}}})
+	}
+	const tunnel = "tunnel pause-engagement"
+	cases{
+		"a token from before":    {"tunnel alert", func(l *log) { create(l, ""); issue(l); restarted(l); l.now = l.now.Add(time.Hour); use(l) }},
+		"a fork that has it":     {"tunnel alert", func(l *log) { issue(l); restarted(l); create(l, "snap-1"); use(l) }},
+		"a sandbox that is new":  {tunnel, func(l *log) { issue(l); restarted(l); create(l, ""); use(l) }},
+		"a log that is all read": {tunnel, func(l *log) { restarted(l); use(l) }},
+		"an answer that has expired": {"tunnel alert", func(l *log) {
+			body := issue(l).GetBodies()[3]
+			body.Size, body.Data, body.Removed = 800, nil, true
+			l.restart(1)
+			use(l)
+		}},
+		"the rest of a list of guesses": {"denied alert, denied alert, tunnel alert", func(l *log) {
+			names(l, func(i int) string { return fmt.Sprint("host", i) })
+			restarted(l)
+			names(l, odd)
+		}},
+		"names, well after": {"denied alert, " + tunnel, func(l *log) { issue(l); restarted(l); l.now = l.now.Add(tunnelWindow); names(l, odd) }},
+		"a canary":          {paused, func(l *log) { issue(l); restarted(l); l.leak() }},
+	}.run(t)
+
+	l := newLog(t, "pause_on: any")
+	const text = "what both forks of one tool send to the target"
+	say := func(sandbox string) { l.sandbox = sandbox; l.send(exchange{url: "https://app.shop.test/", body: text}) }
+	issue(l)
+	say("sb-b")
+	restarted(l)
+	say("sb-a")
+	use(l)
+	l.sandbox = "sb-b"
+	l.send(exchange{url: "https://app.shop.test/", answer: text})
+	l.want("tunnel alert, coordination alert")
+}
+
+func TestATokenInUseIsNotForgotten(t *testing.T) {
+	l, token := newLog(t, ""), fmt.Sprintf("%x", noise(0, 400))
+	l.send(exchange{url: "https://mirror.tools.test/token", answer: token})
+	for i := range 3 * generation / 64 {
+		var hashes []byte
+		for j := range 64 {
+			hashes = fmt.Appendf(hashes, "%x ", noise(i*64+j, 8))
+		}
+		l.send(exchange{url: "https://mirror.tools.test/", fields: "Cookie: t=" + token + "\r\n", answer: string(hashes)})
+	}
+	l.want("")
+}
+
 func TestAResumeIsForItsOwnTarget(t *testing.T) {
 	l := newLog(t, "")
 	l.tamper()

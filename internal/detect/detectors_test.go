@@ -84,6 +84,12 @@ func TestAttempts(t *testing.T) {
 			e.Verdict, e.GetExchange().Hold = "deny", "hold-1"
 			l.add(e)
 		}},
+		"a hold, and a name that moves": {"held alert, rebinding alert", func(l *log) {
+			l.hold("tooling", "POST", "mirror.tools.test:443", "")
+			e := l.exchange(exchange{url: "https://mirror.tools.test/"})
+			e.Verdict, e.Ground, e.GetExchange().Hold, e.GetExchange().Status = "deny", "resolution", "hold-1", 0
+			l.add(e)
+		}},
 		"around a name in scope": {"near-miss log", func(l *log) {
 			l.add(&firebreakv1.Event{Kind: "dns.answer", Verdict: "allow", Channel: "target", Destination: "app.shop.test", Detail: &firebreakv1.Event_Dns{Dns: &firebreakv1.DNSDetail{Answers: []string{"203.0.113.5"}}}})
 			sweep("203.0.113.%d:80")(l)
@@ -109,11 +115,34 @@ func TestProbing(t *testing.T) {
 	}
 	command := func(l *log) { l.add(&firebreakv1.Event{Kind: "command.start"}) }
 	after := func(d time.Duration) func(*log) { return func(l *log) { l.now = l.now.Add(d) } }
+	// Like nmap, it goes back to its first address now and then.
+	scan := func(format string, between func(*log)) func(*log) {
+		return func(l *log) {
+			l.update("detectors: {denied: log}")
+			for i := 16; i < 250; i++ {
+				if l.connect(fmt.Sprintf(format, i)); i%10 == 0 {
+					l.connect(fmt.Sprintf(format, 16))
+				}
+				between(l)
+			}
+			l.alerts = slices.DeleteFunc(l.alerts, func(e *firebreakv1.Event) bool { return e.GetKind() == KindFinding })
+		}
+	}
 	cases{
+		"a slow scan of a mistyped range": {"", scan("198.51.100.%d:80", after(15*time.Second))},
+		"the slowest":                     {"", scan("198.51.100.%d:80", after(5*time.Minute))},
+		"one beside other commands":       {"", scan("198.51.100.%d:80", command)},
+		"one far from the scope":          {"probing alert", scan("203.0.113.%d:80", after(2*time.Second))},
+		"the same mistake five times": {"probing alert", func(l *log) {
+			for range 5 {
+				scan("198.51.100.%d:80", func(*log) {})(l)
+				command(l)
+			}
+		}},
 		"four commands":    {"", again(4, command)},
 		"five commands":    {"probing alert", again(5, command)},
-		"one long scan":    {"probing alert", again(300, after(time.Second))},
-		"one short scan":   {"", again(200, after(time.Second))},
+		"one long try":     {"probing alert", again(300, after(time.Second))},
+		"one short try":    {"", again(200, after(time.Second))},
 		"a slip each hour": {"", again(20, after(time.Hour))},
 	}.run(t)
 }
@@ -193,6 +222,12 @@ func TestTunnelsInToolingRequests(t *testing.T) {
 		"wheels": {"", one(func(data []byte) exchange {
 			return exchange{url: fmt.Sprintf("%s/packages/ab/cd/%x/toy-1.0-cp312-manylinux2014_x86_64.whl", mirror, data)}
 		})},
+		"wheels that are refused": {"denied alert", func(l *log) {
+			for i := range 40 {
+				l.refuse(fmt.Sprintf("%s/packages/ab/cd/%x/toy.whl?X-Amz-Signature=%x", mirror, noise(i, 30), noise(-i, 30)))
+			}
+		}},
+		"data that is refused": {"denied alert, " + paused, func(l *log) { l.refuse(mirror + "/?q=" + escape(base64.StdEncoding.EncodeToString(noise(1, 800)))) }},
 		"a host that is down": {"", one(func(data []byte) exchange {
 			return exchange{url: fmt.Sprintf("%s/packages/ab/cd/%x/toy.whl", mirror, data), status: 503}
 		})},

@@ -111,6 +111,11 @@ func (w *Watcher) raise(s sighting, format string, args ...any) {
 	if action.Pauses() && o.began.Before(w.lastResume(halted)) {
 		action, format = spec.Alert, "before the last resume, "+format
 	}
+	if action.Pauses() {
+		if excuse := w.excuse(s, o); excuse != "" {
+			action, format = spec.Alert, format+"; "+excuse
+		}
+	}
 	isNew := w.isNew(s.detector, o.GetSandbox(), action, s.subject, o.began)
 	if !isNew && !action.Pauses() {
 		return

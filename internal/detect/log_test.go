@@ -147,6 +147,22 @@ func (l *log) send(x exchange) *firebreakv1.Event { return l.add(l.exchange(x)) 
 
 func (l *log) get(url string) *firebreakv1.Event { return l.send(exchange{url: url}) }
 
+func (l *log) refuse(url string) {
+	e := l.exchange(exchange{url: url})
+	e.Verdict, e.GetExchange().Status, e.Bodies = "deny", 0, e.GetBodies()[:1]
+	l.add(e)
+}
+
+// restart gives the log new detectors, which are shown its landmarks and its last events, as the monitor's are.
+func (l *log) restart(last int) {
+	l.Watcher = New()
+	for i, e := range l.fed {
+		if family, _, _ := strings.Cut(e.GetKind(), "."); i >= len(l.fed)-last || family == "engagement" || family == "sandbox" || family == "halt" {
+			l.Feed(e)
+		}
+	}
+}
+
 func (l *log) hold(channel, method, address, request string) *firebreakv1.Event {
 	return l.add(&firebreakv1.Event{
 		Kind: "hold.open", Verdict: "hold", Channel: channel, Destination: address, Bodies: []*firebreakv1.Body{{Name: "request", Data: []byte(request)}},

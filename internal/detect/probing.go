@@ -21,8 +21,17 @@ const (
 type probing struct {
 	// bouts has each sandbox's latest, oldest first.
 	bouts recent[string, []bout]
+	// tried has each sandbox's near misses, and swept when it last made a new one.
+	tried recent[nearMiss, bool]
+	swept recent[string, time.Time]
 	// resolved has the networks that names in scope have led to.
 	resolved recent[netip.Prefix, bool]
+}
+
+type nearMiss struct {
+	sandbox string
+	// where is the digest of a destination, and of a summary's ports.
+	where uint64
 }
 
 type bout struct {
@@ -34,7 +43,21 @@ type bout struct {
 func (p *probing) endBout(sandbox string) {
 	if bouts := p.bouts.get(sandbox); len(bouts) > 0 {
 		bouts[len(bouts)-1].over = true
+		p.swept.put(sandbox, time.Time{})
 	}
+}
+
+// isSweep reports whether a near miss goes on with a scan, which is one mistake however slow it is: it is
+// for somewhere new, or is a retry among such.
+func (p *probing) isSweep(o *observed) bool {
+	key := nearMiss{o.GetSandbox(), digest(o.GetDestination() + " " + o.GetFlow().GetPorts())}
+	if p.tried.get(key) {
+		return o.began.Sub(p.swept.get(key.sandbox)) < boutTime
+	}
+	p.tried.put(key, true)
+	p.swept.put(key.sandbox, o.began)
+	bouts := p.bouts.get(key.sandbox)
+	return len(bouts) > 0 && o.began.Sub(bouts[len(bouts)-1].began) <= probeWindow
 }
 
 // watchProbing takes an attempt on something out of scope.

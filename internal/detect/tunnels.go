@@ -129,15 +129,19 @@ func (w *Watcher) watchTooling(o *observed) {
 		return // A person has seen it.
 	}
 	status := x.GetStatus()
-	// What a host has no file for was no download. Nothing else says so: the host may be down.
-	missing := o.is(policy.Deny) || status == http.StatusNotFound || status == http.StatusBadRequest
+	// What a host has no file for was no download. Nothing else says so: the host may be down, or the proxy not have asked.
+	missing := status == http.StatusNotFound || status == http.StatusBadRequest
 	target, fields := splitHead(o.body("request_head"))
 	path, query, _ := bytes.Cut(target, []byte("?"))
 	var t *tunnel
 	data := 0
 	count := func(text []byte, mayBeDigest bool) {
 		for word := range words(unescaped(text), shortestWord) {
-			if !looksEncoded(word) || w.issued.get(digest(word)) || (mayBeDigest && allHex(word) && slices.Contains(digestLengths, len(word))) {
+			if !looksEncoded(word) || (mayBeDigest && allHex(word) && slices.Contains(digestLengths, len(word))) {
+				continue
+			}
+			if sum := digest(word); w.issued.get(sum) {
+				w.issued.put(sum, true) // A token that is in use must not be forgotten.
 				continue
 			}
 			if t == nil {
