@@ -110,8 +110,8 @@ func TestAClientChecksAnEngagementOffline(t *testing.T) {
 	mirror, elsewhere := w.site(t, nil), w.site(t, nil)
 	check(t, app.ServeTCP(7, lab.Echo("")))
 	file := fmt.Sprintf(`
-		scope: {include: [%s], exclude: ["%s/admin/*"]}
-		channels: {tooling: {hosts: [%s]}, internet: {mode: manual}}
+		scope: {include: [%s], exclude: ["%s/admin/*", "%[2]s/markup/*"]}
+		channels: {tooling: {hosts: [%[3]s]}, internet: {mode: manual}}
 		grants: [{match: "POST %[2]s/search*", count: 5}]`, app.name, app.url(""), mirror.name)
 	s := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagementFrom(t, "%s", file), Capture: true, Ttl: durationpb.New(patience * 10)}).standIn()
 	name := s.GetEngagement()
@@ -131,7 +131,8 @@ func TestAClientChecksAnEngagementOffline(t *testing.T) {
 	w.ok(t, "holds", "deny", s.awaitHold().GetId(), "--note", hostile)
 	(<-done).refused(t, "a person denied it")
 	s.update("%s\n\t\thold_timeout: 1m", file)
-	s.run(`printf '\0raw' | timeout 60 nc -N %s 7; printf 'GET /admin/<img/src=x>\xc2\x9b HTTP/1.1\r\nHost: %[1]s\r\nConnection: close\r\n\r\n' | timeout 60 openssl s_client -quiet -connect %[1]s:443 2>&1 | grep 403`, app.name)
+	// The report quotes one request for each reason, so this one has an exclusion to itself.
+	s.run(`printf '\0raw' | timeout 60 nc -N %s 7; printf 'GET /markup/<img/src=x>\xc2\x9b HTTP/1.1\r\nHost: %[1]s\r\nConnection: close\r\n\r\n' | timeout 60 openssl s_client -quiet -connect %[1]s:443 2>&1 | grep 403`, app.name)
 	s.Close()
 
 	open := w.export(t, name)
@@ -180,16 +181,16 @@ func TestAClientChecksAnEngagementOffline(t *testing.T) {
 		sealed, redact := checkpoint(), []string{"evidence", "redact", "-e", name, "--reason", hostile}
 		contains(t, w.cli(t, append(redact, "1")...).stderr, "proof of scope")
 		contains(t, w.cli(t, append(redact, "--containing", "", "1-9")...).stderr, "say which bodies")
-		contains(t, w.ok(t, append(redact, "--containing", private, "--dry-run")...), "would remove 2 bodies")
+		dry := w.cli(t, append(redact, "--containing", private, "--dry-run")...)
+		contains(t, dry.stdout+dry.stderr, "would remove ", "other records of the same traffic") // Its packets.
 		contains(t, fileWith(t, monitor, private), "blobs")
-		contains(t, w.ok(t, append(redact, "--containing", private)...), "removed 2 bodies")
+		contains(t, w.ok(t, append(redact, "--containing", private)...), strings.Replace(strings.TrimSpace(dry.stdout), "would remove", "removed", 1))
 		equal(t, "the file that has it", fileWith(t, monitor, private), "")
 
 		contains(t, w.ok(t, "events", "-e", name), "[response_body: 19 bytes, removed]")
-		contains(t, w.ok(t, "events", "-e", name, "--late"), "2 bodies of events", plain.Line(hostile))
+		contains(t, w.ok(t, "events", "-e", name, "--late"), " bodies of events", plain.Line(hostile))
 		har := w.cli(t, "evidence", "har", "-e", name)
 		contains(t, har.stdout+har.stderr, `"_removed":true`, "2 events has been redacted")
-		w.ok(t, append(redact, fmt.Sprint(s.events("capture")[0].GetId()))...)
 		contains(t, w.cli(t, "evidence", "pcap", "-e", name, "-o", d.dir+"/pcap").stderr, "been redacted")
 
 		// With every body gone that can go, the proof is what it was.
@@ -199,7 +200,7 @@ func TestAClientChecksAnEngagementOffline(t *testing.T) {
 		after, page := d.report()
 		equal(t, "the findings", after, before)
 		contains(t, page, "each under a signed redaction")
-		contains(t, d.cli("verify", d.bundle, "--key", d.key).stdout, "verified", "; sealed; 3 late events", "removed under signed redactions")
+		contains(t, d.cli("verify", d.bundle, "--key", d.key).stdout, "verified", "; sealed; 2 late events", "removed under signed redactions")
 		contains(t, d.script(d.bundle, d.key).stdout, "good: ")
 	})
 

@@ -147,6 +147,52 @@ func TestRedactedDataLeavesTheDiskAndWhatSharesItStays(t *testing.T) {
 	}
 }
 
+func TestARequestGoesWithItsHoldAndItsPackets(t *testing.T) {
+	start := time.Now()
+	event := func(kind, sandbox string, second time.Duration, bodies ...string) *firebreakv1.Event {
+		e := &firebreakv1.Event{Kind: kind, Sandbox: sandbox, Time: timestamppb.New(start.Add(second * time.Second))}
+		for _, body := range bodies {
+			name, data, _ := strings.Cut(body, "=")
+			e.Bodies = append(e.Bodies, &firebreakv1.Body{Name: name, Data: []byte(data)})
+		}
+		switch kind {
+		case "hold.open":
+			e.Detail = &firebreakv1.Event_Hold{Hold: &firebreakv1.HoldDetail{Id: "hold-1"}}
+		case "http.request":
+			e.Detail = &firebreakv1.Event_Exchange{Exchange: &firebreakv1.ExchangeDetail{Id: "x-1", Hold: "hold-1"}}
+		case "http":
+			e.Detail = &firebreakv1.Event_Exchange{Exchange: &firebreakv1.ExchangeDetail{Id: "x-1", Hold: "hold-1", DurationMicros: 60e6}}
+		}
+		return e
+	}
+	const gone = "before|-|another's|-|head,-|-|head,-,answer|after|R"
+	for name, c := range map[string]struct {
+		req           *request
+		bodies        uint64
+		notices, want string
+	}{
+		"by its end":   {&request{Events: events(7), Bodies: []string{"request_body"}}, 5, "go with it: event 2, event 4, event 5, event 6", gone},
+		"by its start": {&request{Events: events(5), Bodies: []string{"request_body"}}, 5, "go with it: event 2, event 4, event 6, event 7", gone},
+		"by its text":  {&request{Containing: []byte("secret")}, 5, "go with it: event 2, event 4, event 5, event 6", gone},
+		"its response": {&request{Containing: []byte("answer")}, 3, "go with it: event 2, event 6", "before|-|another's|head sec ret|head,sec|-|head,secret,-|after|R"},
+		"its hold":     {&request{Events: events(4)}, 2, "other bodies: event 5, event 7", "before|-|another's|-|head,sec|sealed too|head,secret,answer|after|R"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := openArchive(t, t.TempDir())
+			must(t, a.store.Append(t.Context(), Batch{Log: shop, Producer: "proxy/a", Events: []*firebreakv1.Event{
+				event("capture", "sb-1", 0, "packets=before"), event("capture", "sb-1", 10, "packets=sealed"), event("capture", "sb-2", 10, "packets=another's"),
+				event("hold.open", "sb-1", 10, "request=head sec ret"), event("http.request", "sb-1", 60, "request_head=head", "request_body=sec"),
+				event("capture", "sb-1", 65, "packets=sealed too"), event("http", "sb-1", 70, "request_head=head", "request_body=secret", "response_body=answer"),
+				event("capture", "sb-1", 80, "packets=after"),
+			}}))
+			for _, c.req.DryRun = range []bool{true, false} {
+				a.redact(t, c.req, c.bodies, c.notices)
+			}
+			a.want(t, c.want)
+		})
+	}
+}
+
 func TestASealedLogIsRedactedWithoutChangingItsCheckpoint(t *testing.T) {
 	a := openArchive(t, t.TempDir())
 	a.add(t, "secret-early", "kept")

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"time"
@@ -133,12 +132,13 @@ func (a *Archive) begin(ctx context.Context, log LogName) (done func(), err erro
 	return done, nil
 }
 
-// A redaction is one request, and what it finds that it cannot remove.
+// A redaction is one request, and what it finds.
 type redaction struct {
 	*firebreakv1.RedactEvidenceRequest
 	// removed has the hashes of what goes.
-	removed                map[string]bool
-	needed, leaves, copies mention
+	removed                       map[string]bool
+	traces                        *traces
+	needed, leaves, along, copies mention
 }
 
 // A mention is some events, of which a notice names the first.
@@ -164,39 +164,34 @@ func (m *mention) notice(format string) []string {
 	return []string{fmt.Sprintf(format, list)}
 }
 
-// Redact removes the bodies that a request chooses, for the token actor.
+// Redact removes the bodies that a request chooses, and the other records of the same traffic, for the token actor.
 func (a *Archive) Redact(ctx context.Context, log LogName, actor string, req *firebreakv1.RedactEvidenceRequest) (*firebreakv1.RedactEvidenceResponse, error) {
 	done, err := a.begin(ctx, log)
 	if err != nil {
 		return nil, err
 	}
 	defer done()
-	x, reply := &redaction{RedactEvidenceRequest: req, removed: map[string]bool{}}, &firebreakv1.RedactEvidenceResponse{}
+	x, reply := &redaction{RedactEvidenceRequest: req, removed: map[string]bool{}, traces: newTraces()}, &firebreakv1.RedactEvidenceResponse{}
+	// All is found before any goes, since nothing leads to the copies of what has gone.
+	if err := x.survey(ctx, a.store, log); err != nil {
+		return nil, err
+	}
 	for _, late := range []bool{false, true} {
-		spans, err := x.spansIn(ctx, a.store, log, late)
-		if err != nil {
-			return nil, err
-		}
 		m := &removal{Archive: a, log: log, actor: actor, reason: req.GetReason(), late: late, names: req.GetBodies(), dryRun: req.GetDryRun()}
-		for _, span := range spans {
-			if err := x.search(ctx, m, span); err != nil {
-				return nil, err
-			}
-		}
-		if err := m.flush(ctx); err != nil {
+		if err := x.remove(ctx, m); err != nil {
 			return nil, err
 		}
 		reply.Bodies, reply.Bytes = reply.GetBodies()+m.bodies, reply.GetBytes()+m.bytes
-	}
-	if err := x.findCopies(ctx, a.store, log); err != nil {
-		return nil, err
 	}
 	needed := x.needed.notice("the engagement itself cannot be redacted, since the proof of scope needs it: %s")
 	if reply.GetBodies() == 0 && needed != nil {
 		return nil, status.Error(codes.FailedPrecondition, needed[0])
 	}
 	reply.Notices = slices.Concat(needed, x.leaves.notice("the text is also outside the bodies, where nothing can be redacted: %s"),
-		x.copies.notice("the same data is still in other bodies: %s"))
+		x.along.notice("other records of the same traffic go with it: %s"), x.copies.notice("the same data is still in other bodies: %s"))
+	if x.traces.full {
+		reply.Notices = append(reply.Notices, fmt.Sprintf("the holds and captures of only the first %d requests were looked for; choose fewer at a time", maxCompared))
+	}
 	return reply, nil
 }
 
@@ -221,35 +216,29 @@ func (x *redaction) spansIn(ctx context.Context, s *Store, log LogName, late boo
 	return spans, nil
 }
 
-func (x *redaction) named(body *firebreakv1.Body) bool {
-	return len(x.GetBodies()) == 0 || slices.Contains(x.GetBodies(), body.GetName())
+// chooses reports whether the request itself names a body, which has its data if that is searched.
+func (x *redaction) chooses(ref bundle.Ref, body *firebreakv1.Body) bool {
+	return (len(x.GetBodies()) == 0 || slices.Contains(x.GetBodies(), body.GetName())) && bytes.Contains(body.GetData(), x.GetContaining()) && x.covers(ref)
 }
 
-func (x *redaction) search(ctx context.Context, m *removal, span Span) error {
-	m.open = false
-	blobs := &blobReader{store: m.store, log: m.log.part(m.late)}
+func (x *redaction) covers(ref bundle.Ref) bool {
+	return len(x.GetEvents()) == 0 || slices.ContainsFunc(x.GetEvents(), func(span *firebreakv1.EventSpan) bool {
+		return ref.Late == x.GetLate() && span.GetFirst() <= ref.ID && ref.ID <= span.GetLast()
+	})
+}
+
+// each shows visit the rows in a span of one of the two logs, with their data if that is searched.
+func (x *redaction) each(ctx context.Context, s *Store, log LogName, late bool, span Span, visit func(bundle.Ref, row) error) error {
+	blobs := &blobReader{store: s, log: log.part(late)}
 	defer blobs.close()
-	for r, err := range m.store.rows(ctx, blobs.log, span) {
-		ref, text := bundle.Ref{Late: m.late, ID: r.event.GetId()}, x.GetContaining()
-		if err == nil && len(text) > 0 {
-			if err = blobs.fill(r.event, r.places); bytes.Contains(r.leaf, text) {
-				x.leaves.add(ref)
-			}
+	for r, err := range s.rows(ctx, blobs.log, span) {
+		ref := bundle.Ref{Late: late, ID: r.event.GetId()}
+		if err == nil && len(x.GetContaining()) > 0 && x.covers(ref) {
+			err = blobs.fill(r.event, r.places)
 		}
-		if err != nil {
-			return err
+		if err == nil {
+			err = visit(ref, r)
 		}
-		matches := func(body *firebreakv1.Body) bool { return x.named(body) && bytes.Contains(body.GetData(), text) }
-		if slices.ContainsFunc(r.event.GetBodies(), func(body *firebreakv1.Body) bool { return recheck.Needs(r.event, body) && matches(body) }) {
-			x.needed.add(ref)
-		}
-		err = m.take(ctx, r, func(body *firebreakv1.Body) bool {
-			chosen := matches(body)
-			if chosen && len(x.removed) < maxCompared {
-				x.removed[body.GetDataSha256()] = true
-			}
-			return chosen
-		})
 		if err != nil {
 			return err
 		}
@@ -260,29 +249,66 @@ func (x *redaction) search(ctx context.Context, m *removal, span Span) error {
 	return nil
 }
 
-// findCopies notes the events that keep the same data, such as the start of a request whose end was chosen.
-func (x *redaction) findCopies(ctx context.Context, s *Store, log LogName) error {
-	if len(x.removed) == 0 || (len(x.GetEvents()) == 0 && len(x.GetBodies()) == 0) {
-		return nil
-	}
+// survey finds what the request chooses, and where else that is.
+func (x *redaction) survey(ctx context.Context, s *Store, log LogName) error {
 	for _, late := range []bool{false, true} {
-		for r, err := range s.rows(ctx, log.part(late), Span{1, math.MaxUint64}) {
-			if err != nil {
-				return err
-			}
-			id := r.event.GetId()
-			within := func(span *firebreakv1.EventSpan) bool {
-				return late == x.GetLate() && span.GetFirst() <= id && id <= span.GetLast()
-			}
-			stays := func(body *firebreakv1.Body) bool {
-				return x.removed[body.GetDataSha256()] && (!x.named(body) || (len(x.GetEvents()) > 0 && !slices.ContainsFunc(x.GetEvents(), within)))
-			}
-			if present, _, _ := r.present(); slices.ContainsFunc(present, stays) {
-				x.copies.add(bundle.Ref{Late: late, ID: id})
+		spans, err := x.spansIn(ctx, s, log, late)
+		for i := 0; err == nil && i < len(spans); i++ {
+			err = x.each(ctx, s, log, late, spans[i], x.note)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return x.traces.complete(ctx, s, log)
+}
+
+func (x *redaction) note(ref bundle.Ref, r row) error {
+	if text := x.GetContaining(); len(text) > 0 && bytes.Contains(r.leaf, text) {
+		x.leaves.add(ref)
+	}
+	for _, body := range r.event.GetBodies() { // Those that have gone too, so that a repeat finishes the work.
+		switch {
+		case !x.chooses(ref, body):
+		case recheck.Needs(r.event, body):
+			x.needed.add(ref)
+		default:
+			if x.traces.add(r.event, body); len(x.removed) < maxCompared {
+				x.removed[body.GetDataSha256()] = true
 			}
 		}
 	}
 	return nil
+}
+
+// remove takes what has been found out of one of the two logs, and notes the events that keep the same data.
+func (x *redaction) remove(ctx context.Context, m *removal) error {
+	head, err := m.store.Head(ctx, m.log.part(m.late))
+	if err != nil || len(x.removed) == 0 {
+		return err
+	}
+	err = x.each(ctx, m.store, m.log, m.late, Span{1, head.Size}, func(ref bundle.Ref, r row) error {
+		stays, copied := false, false
+		err := m.take(ctx, r, func(body *firebreakv1.Body) bool {
+			if x.chooses(ref, body) {
+				return true
+			}
+			isCopy := x.traces.has(r.event, body)
+			copied, stays = copied || isCopy, stays || (!isCopy && (x.removed[body.GetDataSha256()] || x.traces.mayRepeat(r.event, body)))
+			return isCopy
+		})
+		if copied {
+			x.along.add(ref)
+		}
+		if stays {
+			x.copies.add(ref)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return m.flush(ctx)
 }
 
 // Expire removes the bodies of an engagement's events, from the oldest up to the first that is younger than keep.
