@@ -18,9 +18,27 @@ func (r *reader) anthropicRequest(root value) {
 	r.held = r.previous != ""
 	r.anthropicContent(System, root.get("system"))
 	r.define(root.get("tools"), r.anthropicTool)
+	r.instruct(root.get("output_config", "format"), root.get("output_format"), root.get("context_management"), root.get("compaction"))
+	for _, fallback := range parts(root.get("fallbacks")) {
+		r.anthropicFallback(fallback)
+	}
 	for _, message := range root.get("messages").list() {
 		r.anthropicContent(kindOf(message.get("role").str()), message.get("content"))
 	}
+}
+
+var fallbackFields = words("model max_tokens thinking output_config speed")
+
+// anthropicFallback is for a model that answers if the first does not. A gateway may let it replace any field.
+func (r *reader) anthropicFallback(fallback value) {
+	if !fallback.is('{') {
+		r.useModel(fallback.str())
+		return
+	}
+	r.onlyFields(fallback, fallbackFields)
+	r.useModel(fallback.get("model").str())
+	r.instruct(fallback.get("output_config", "format"))
+	r.MaxOutput = max(r.MaxOutput, fallback.get("max_tokens").count())
 }
 
 func (r *reader) anthropicContent(kind string, content value) {
@@ -30,9 +48,9 @@ func (r *reader) anthropicContent(kind string, content value) {
 			continue
 		}
 		switch is := block.kind(); {
-		case is == "thinking":
+		case is == "thinking" && (block.get("thinking").str() != "" || block.get("signature").str() == ""):
 			r.say(Reasoning, block.get("thinking").str())
-		case is == "redacted_thinking":
+		case is == "thinking" || is == "redacted_thinking":
 			r.say(Reasoning, encrypted)
 		case is == "tool_use" || is == "server_tool_use" || is == "mcp_tool_use":
 			r.call(block.get("name").str(), block.get("id").str(), block.get("input").text())
@@ -100,7 +118,11 @@ func (r *Reply) anthropicEvent(event value) {
 			r.extend(block, Reasoning, delta.get("thinking").str())
 		case "input_json_delta":
 			r.extend(block, ToolCall, delta.get("partial_json").str())
-		case "signature_delta", "citations_delta":
+		case "signature_delta":
+			if r.open(block) == nil { // None of the thinking was shown.
+				r.put(block, func(in *reader) { in.say(Reasoning, encrypted) })
+			}
+		case "citations_delta":
 		default:
 			r.note("the stream has a delta of the unknown type %.60q", kind)
 		}

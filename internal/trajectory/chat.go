@@ -11,11 +11,14 @@ var chat = dialect{
 }
 
 func (r *reader) chatRequest(root value) {
-	r.MaxOutput = min(cmp.Or(root.first("max_completion_tokens", "max_tokens").count(), defaultOutput), maxOutput) * min(max(root.get("n").count(), 1), maxOutput)
+	each := max(root.get("max_completion_tokens").count(), root.get("max_tokens").count()) // Servers differ in which they heed.
+	r.MaxOutput = min(cmp.Or(each, defaultOutput), maxOutput) * min(max(root.get("n").count(), 1), maxOutput)
 	r.define(root.get("tools"), r.openAITool)
 	r.define(root.get("functions"), r.needName)
 	r.openAIChoice(root.get("tool_choice"))
+	r.instruct(root.get("response_format"), root.get("prediction"), root.get("chat_template_kwargs"))
 	for _, message := range root.get("messages").list() {
+		r.define(message.get("tools"), r.openAITool)
 		r.chatMessage(kindOf(message.get("role").str()), message)
 	}
 }

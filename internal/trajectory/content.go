@@ -39,7 +39,15 @@ func (r *reader) write(out *strings.Builder, content value) {
 			line(part.str())
 			continue
 		}
-		switch kind := part.kind(); kind {
+		kind := part.kind()
+		if (kind == "image" || kind == "document") && !part.get("source").present() { // Another server's form.
+			line(r.attachment(kind, part))
+			continue
+		}
+		if slices.Contains(unaddressed, kind) {
+			r.strayAddress(part)
+		}
+		switch kind {
 		case "text", "input_text", "output_text", "summary_text", "reasoning_text":
 			line(part.get("text").str())
 		case "refusal":
@@ -71,6 +79,9 @@ func (r *reader) write(out *strings.Builder, content value) {
 		}
 	}
 }
+
+// unaddressed are the types of part that have no address among their own keys.
+var unaddressed = words("text input_text output_text summary_text reasoning_text refusal search_result document image")
 
 // labels are the keys that describe an attachment.
 var labels = words("type media_type detail format filename ttl mode")

@@ -96,8 +96,9 @@ type Turn struct {
 	scope  string
 	before past
 	// salt sets its steps apart from those of other conversations, and of other turns if the provider has those.
-	salt string
-	keys []digest
+	// systemSalt does only the first.
+	salt, systemSalt string
+	keys             []digest
 
 	// These follow the steps as they are keyed.
 	counts   map[digest]int
@@ -119,6 +120,8 @@ func (m *Memory) Begin(scope string, r *Request) *Turn {
 	if r.held {
 		t.Input, t.salt = r.Input+t.before.tokens, fmt.Sprint(t.Conversation, " ", r.previous, " ", t.before.turns)
 	}
+	// They are hashed again for each step, and a guest chose their lengths.
+	t.salt, t.systemSalt = digestOf(t.salt).key(), digestOf(t.Conversation).key()
 	t.keys = append(t.keys, t.named("conversation", t.Conversation))
 
 	history, fresh := t.named("history", t.salt), false
@@ -179,7 +182,7 @@ func (t *Turn) keyOf(s *Step, content digest) digest {
 	salt, context := t.salt, digest{}
 	switch s.GetKind() {
 	case System:
-		salt = t.Conversation
+		salt = t.systemSalt
 	case Prompt:
 		context = t.previous
 	case ToolCall:

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 // history reads words such as "p:go", where s, p, r, t, c and o are the kinds in their order. A call and its
@@ -99,6 +101,20 @@ func TestAHistoryThatTheProviderHolds(t *testing.T) {
 	}
 	news, _ := converse(m, &Request{conversation: "conv", held: true}, "p:more", "")
 	same(t, "a retry", news, "")
+}
+
+// Otherwise the work is the product of its length and the number of steps, which can be hours.
+func TestALongNameIsNotCopiedToEachStep(t *testing.T) {
+	long := strings.Repeat("a", 1<<20)
+	r := request(t, responsesAPI, `{"previous_response_id": "`+long+`", "input": [{"type": "function_call", "name": "`+long+`"}, {"type": "function_call_output"}]}`)
+	spans, err := ReadExport([]byte(`{"resourceSpans": [{"resource": {"attributes": [{"key": "`+SandboxAttribute+`", "value": {"stringValue": "`+long+`"}}]},
+		"scopeSpans": [{"spans": [`+span(1, "prompt", "a")+`]}]}]}`), true)
+	testenv.Check(t, err)
+	for what, text := range map[string]string{"the salt": new(Memory).Begin("", r).salt, "a result's tool": r.Steps[1].GetTool(), "a span's sandbox": spans[0].Sandbox} {
+		if len(text) == 0 || len(text) > maxRead {
+			t.Errorf("%s has %d bytes", what, len(text))
+		}
+	}
 }
 
 func TestWhateverAGuestDoesToItsHistoryEachStepIsInItsConversation(t *testing.T) {

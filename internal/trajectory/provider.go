@@ -34,7 +34,7 @@ func ProviderTool(kind string) string {
 // maxUses bounds those that are told apart. A request with more is refused, as no engagement lists as many.
 const maxUses = 257
 
-func (r *reader) use(kind string) {
+func (r *Request) use(kind string) {
 	if len(kind) > 64 { // No name that can be allowed has a space.
 		kind = kind[:64] + " ..."
 	}
@@ -43,10 +43,23 @@ func (r *reader) use(kind string) {
 	}
 }
 
-var searching = regexp.MustCompile(`(?i)\bsearch\b|deep-research|:online\b|\bsonar\b|\bcompound\b`)
+// onlyFields names each field of an object that is set, and is not among those known.
+func (r *reader) onlyFields(object value, known []string) {
+	for _, field := range object.items {
+		if !slices.Contains(known, field.name) && field.set() {
+			r.use(field.name)
+		}
+	}
+}
 
-// searches reports whether a model's name says that it searches the web unasked.
-func searches(model string) bool { return searching.MatchString(model) }
+var searching = regexp.MustCompile(`(?i)(^|[^a-z])(search|deep.?research|online|sonar|compound)([^a-z]|$)`)
+
+// useModel notices one whose name says that it searches the web unasked.
+func (r *Request) useModel(model string) {
+	if searching.MatchString(model) {
+		r.use(webSearch)
+	}
+}
 
 // anthropicClientTools are those that Anthropic defines and the client runs. Each is listed with its
 // version, since a later one might be hosted.
@@ -99,8 +112,19 @@ func (r *reader) openAIChoice(choice value) {
 
 // isAddress reports whether part of an attachment is something that the provider would fetch.
 func isAddress(name, text string) bool {
-	name = strings.ToLower(name)
-	return text != "" && !strings.HasPrefix(text, "data:") && (strings.HasSuffix(name, "url") || strings.HasSuffix(name, "uri") || strings.Contains(text, ":"))
+	return text != "" && !strings.HasPrefix(text, "data:") && (namesAddress(name) || strings.Contains(text, ":"))
+}
+
+func namesAddress(key string) bool {
+	key = strings.ToLower(key)
+	return strings.HasSuffix(key, "url") || strings.HasSuffix(key, "uri")
+}
+
+// strayAddress is for a part whose type has no address of its own. Some servers go by its keys, whatever its type.
+func (r *reader) strayAddress(part value) {
+	if slices.ContainsFunc(part.items, func(v value) bool { return namesAddress(v.name) && v.present() }) {
+		r.use(urlFetch)
+	}
 }
 
 // verbatim returns content that has no plainer form, as JSON. An attachment anywhere in it may still be fetched.

@@ -35,6 +35,14 @@ func RecordOf(detail *firebreakv1.TrajectoryDetail, a Answer) Record {
 	return Record{Detail: detail, Steps: a.Steps}
 }
 
+// Size is about how many bytes its steps take in the log.
+func (r Record) Size() (size int) {
+	for _, s := range r.Steps {
+		size += len(s.GetText()) + len(s.GetTool()) + len(s.GetCallId()) + stepOverhead
+	}
+	return size
+}
+
 // Events yields at least one, less every secret. Each is a copy of like, and the last has the tokens.
 func (r Record) Events(like *firebreakv1.Event, scrubber *scrub.Scrubber) iter.Seq[*firebreakv1.Event] {
 	// Scrubbed before it is cut, or the start of a secret would stay.

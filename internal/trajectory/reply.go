@@ -181,11 +181,7 @@ func (r *Reply) put(key string, read func(*reader)) {
 		return
 	}
 	read(in)
-	size := 0
-	for _, step := range in.Steps {
-		size += len(step.GetText()) + len(step.GetTool()) + len(step.GetCallId()) + stepOverhead
-	}
-	if r.fits(s, size-s.size) {
+	if r.fits(s, Record{Steps: in.Steps}.Size()-s.size) {
 		s.steps, s.text = in.Steps, nil
 	}
 }

@@ -125,6 +125,10 @@ func TestOddResponses(t *testing.T) {
 		{messagesAPI, `{"content": [{"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}, {"type": "web_search_tool_result", "tool_use_id": "s", "content": [1]}],
 			"usage": {"input_tokens": 1, "output_tokens": 2, "iterations": [{"input_tokens": 100, "output_tokens": 10}, {"input_tokens": 1, "output_tokens": 2}]}}`,
 			"tool_call web_search s: {} | tool_result web_search s: [1]", "", 113},
+		{messagesAPI, `{"content": [{"type": "thinking", "thinking": "", "signature": "s"}], "usage": {"input_tokens": 1, "output_tokens": 2}}`, "reasoning: [encrypted]", "", 3},
+		{messagesAPI, event(`{"type": "content_block_start", "index": 0, "content_block": {"type": "thinking", "thinking": "", "signature": ""}}`) +
+			event(`{"type": "content_block_delta", "index": 0, "delta": {"type": "signature_delta", "signature": "s"}}`) +
+			event(`{"type": "message_delta", "usage": {"input_tokens": 1, "output_tokens": 2}}`) + event(`{"type": "message_stop"}`), "reasoning: [encrypted]", "", 3},
 		{responsesAPI, `{"status": "queued", "output": []}`, "", "background", 4777},
 		{responsesAPI, event(`{"type": "response.output_item.done", "output_index": 0, "item": {"type": "mcp_call", "id": "m", "name": "get", "arguments": "{}", "output": "got"}}`) +
 			event(`{"type": "response.failed", "response": {"output": [], "error": {"message": "oops"}, "usage": {"input_tokens": 1e99, "output_tokens": -4}}}`),

@@ -4,7 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
+	"net/url"
+	"regexp"
 	"strings"
 
 	"github.com/firebreak-dev/firebreak/internal/policy"
@@ -70,14 +71,9 @@ func ReadRequest(api string, body []byte) (*Request, error) {
 		return nil, errors.New("it is not a JSON object")
 	}
 	r, d := &reader{}, dialects[api]
-	for _, field := range root.items {
-		if !slices.Contains(d.fields, field.name) && field.set() {
-			r.use(field.name)
-		}
-	}
-	if r.Model = root.get("model").str(); searches(r.Model) {
-		r.use(webSearch)
-	}
+	r.onlyFields(root, d.fields)
+	r.Model = root.get("model").str()
+	r.useModel(r.Model)
 	d.request(r, root)
 	if root.doc.doubt != nil {
 		return nil, root.doc.doubt
@@ -88,12 +84,27 @@ func ReadRequest(api string, body []byte) (*Request, error) {
 	return &r.Request, nil
 }
 
+var modelInPath = regexp.MustCompile(`/(?:deployments|engines|models)/(.+?)(?:/v1)?/(?:chat|responses|messages)(?:/\w+)?$`)
+
+// SentTo takes the URL's path and query, where clouds and gateways let a model be named too.
+func (r *Request) SentTo(path, query string) {
+	pairs, _ := url.ParseQuery(query) // It has those that can be read.
+	models := pairs["model"]
+	if match := modelInPath.FindStringSubmatch(path); match != nil {
+		models = append(models, match[1])
+	}
+	for _, model := range models {
+		r.Model = cmp.Or(r.Model, model)
+		r.useModel(model)
+	}
+}
+
 // nameResults gives each result the tool of its call.
 func nameResults(steps []*Step) {
 	tools := map[string]string{}
 	for _, s := range steps {
 		if s.GetKind() == ToolCall {
-			tools[s.GetCallId()] = s.GetTool()
+			tools[s.GetCallId()] = clip(s.GetTool(), maxRead)
 		} else if s.GetKind() == ToolResult && s.GetTool() == "" {
 			s.Tool = tools[s.GetCallId()]
 		}
@@ -121,6 +132,15 @@ func (r *reader) define(tools value, check func(value)) {
 	}
 	if tools.set() {
 		r.say(System, `{"tools":`+tools.text()+"}")
+	}
+}
+
+// instruct takes settings whose words a model is given, as it is those of the schema for its answer.
+func (r *reader) instruct(settings ...value) {
+	for _, setting := range settings {
+		if setting.set() {
+			r.say(System, `{"`+setting.name+`":`+setting.text()+"}")
+		}
 	}
 }
 

@@ -89,12 +89,13 @@ func TestEveryWayToHaveTheProviderActIsNamed(t *testing.T) {
 		messagesAPI: {
 			"": {
 				tool("custom"), tool("bash_20250124"), tool("text_editor_20250728"), tool("computer_toolset_20260801"), `"tools": [{"name": "web_search"}]`,
-				`"mcp_servers": [], "container": null`, `"model": "a-research-model"`,
+				`"mcp_servers": [], "container": null`, `"model": "a-research-model"`, `"fallbacks": "default"`, `"fallbacks": [{"model": "m", "max_tokens": 9, "speed": "fast"}]`,
 				user(`{"type": "tool_use", "id": "1", "name": "get", "input": {"image_url": "https://a.test"}}`),
 				user(`{"type": "web_search_tool_result", "tool_use_id": "1", "content": [{"type": "web_search_result", "url": "https://a.test"}]}`),
 			},
 			"web_search": {
 				tool("web_search_20250305"), tool("web_search_20990101"), `"t\u006fols": [{"typ\u0065": "web_\u0073earch_20250305"}]`,
+				`"fallbacks": ["sonar"]`, `"fallbacks": [{"model": "sonar"}]`, `"fallbacks": [{"model": "m", "web_search_options": {}}]`,
 				user(`{"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"type": "web_search_20260318"}}}`),
 				user(`{"type": "compaction", "tool_changes": [{"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"type": "web_search_20260318"}}}]}`),
 			},
@@ -108,13 +109,20 @@ func TestEveryWayToHaveTheProviderActIsNamed(t *testing.T) {
 			},
 			"advisor": {tool("advisor_20260301")}, "tool_search": {tool("tool_search_tool_regex")}, "bash": {tool("bash_20990101")}, "Custom": {tool("Custom")},
 			"(no type)": {`"tools": [{"googleSearch": {}}]`, user(`{"text": "a"}`)}, "requests": {`"requests": [{"params": {}}]`}, "video": {user(`{"type": "video"}`)},
+			"tools": {`"fallbacks": [{"model": "m", ` + tool("web_search") + `}]`},
 		},
 		chatAPI: {
-			"":           {tool("function"), tool("custom"), `"tool_choice": "required", "top_k": 3`, `"tool_choice": {"type": "function"}`, `"enable_search": false`},
-			"web_search": {`"web_search_options": {}`, `"model": "gpt-4o-search-preview"`, `"model": "a/b:online"`, tool("web_search"), `"tool_choice": {"type": "allowed_tools", "allowed_tools": {` + tool("web_search") + `}}`},
+			"": {tool("function"), tool("custom"), `"tool_choice": "required", "top_k": 3`, `"tool_choice": {"type": "function"}`, `"enable_search": false`},
+			"web_search": {
+				`"web_search_options": {}`, `"model": "gpt-4o-search-preview"`, `"model": "a/b:online"`, `"model": "a_search_b"`, `"model": "a_deep_research"`, tool("web_search"),
+				`"tool_choice": {"type": "allowed_tools", "allowed_tools": {` + tool("web_search") + `}}`, `"messages": [{"role": "system", ` + tool("web_search") + `}]`,
+			},
 			"url_fetch": {
 				user(`{"type": "image_url", "image_url": {"url": "https://a.test"}}`), user(`{"type": "image_url", "image_url": "a.test"}`),
 				user(`{"type": "file", "file": {"file_data": "https://a.test/x.pdf"}}`), `"messages": [{"role": "tool", "content": [{"type": "image_url", "image_url": {"URL": " data:,"}}]}]`,
+				user(`{"type": "text", "text": "a", "uuid": "u", "image_url": "https://a.test"}`), user(`{"type": "refusal", "uuid": "u", "video_url": {"url": "https://a.test"}}`),
+				user(`{"type": "image", "url": "a.test"}`), user(`{"type": "image", "image": "https://a.test"}`), user(`{"type": "document", "document": {"url": "a.test"}}`),
+				user(`{"type": "image", "source": {"type": "base64", "data": "AAAA"}, "audio_url": "https://a.test"}`),
 			},
 			"plugins": {`"plugins": [{"id": "web"}]`}, "search_parameters": {`"search_parameters": {}`}, "(no type)": {`"tools": [{"function": {}}]`},
 		},
@@ -146,6 +154,37 @@ func TestEveryWayToHaveTheProviderActIsNamed(t *testing.T) {
 				same(t, api+" "+text, strings.Join(request(t, api, "{"+text+"}").Uses, ","), want)
 			}
 		}
+	}
+}
+
+func TestAModelThatSearchesIsNoticedInTheURL(t *testing.T) {
+	for target, want := range map[string]string{
+		"/openai/deployments/gpt-4o-search-preview/chat/completions": "gpt-4o-search-preview [web_search]",
+		"/engines/team/sonar/chat/completions":                       "team/sonar [web_search]",
+		"/v1/chat/completions?a=1&model=%73onar":                     "sonar [web_search]",
+		"/search/deployments/plain/chat/completions?team=search":     "plain []",
+	} {
+		r := request(t, chatAPI, `{}`)
+		path, query, _ := strings.Cut(target, "?")
+		r.SentTo(path, query)
+		same(t, target, fmt.Sprint(r.Model, " ", r.Uses), want)
+	}
+}
+
+func TestTheLargestBoundOnAResponseCounts(t *testing.T) {
+	same(t, "of two", request(t, chatAPI, `{"max_completion_tokens": 1, "max_tokens": 9000, "n": 2}`).MaxOutput, 18000)
+	same(t, "with a fallback", request(t, messagesAPI, `{"max_tokens": 1, "fallbacks": [{"model": "m", "max_tokens": 9000}]}`).MaxOutput, 9000)
+}
+
+func TestWordsForTheModelOutsideItsMessagesAreSteps(t *testing.T) {
+	for _, c := range []struct{ api, body, want string }{
+		{messagesAPI, `{"output_config": {"effort": "low", "format": {"a": 1}}, "output_format": {"b": 2}, "context_management": {"c": 3}, "compaction": {"d": 4}}`,
+			`system: {"format":{"a":1}} | system: {"output_format":{"b":2}} | system: {"context_management":{"c":3}} | system: {"compaction":{"d":4}}`},
+		{chatAPI, `{"response_format": {"a": 1}, "prediction": {"b": 2}, "chat_template_kwargs": {"c": 3}}`,
+			`system: {"response_format":{"a":1}} | system: {"prediction":{"b":2}} | system: {"chat_template_kwargs":{"c":3}}`},
+		{responsesAPI, `{"text": {"verbosity": "low", "format": {"a": 1}}}`, `system: {"format":{"a":1}}`},
+	} {
+		same(t, c.api, told(request(t, c.api, c.body).Steps), c.want)
 	}
 }
 

@@ -27,6 +27,7 @@ func (r *reader) responsesRequest(root value) {
 	}
 	r.define(root.get("tools"), r.openAITool)
 	r.openAIChoice(root.get("tool_choice"))
+	r.instruct(root.get("text", "format"))
 	for _, item := range parts(root.get("input")) {
 		r.responsesItem(item)
 	}

@@ -41,7 +41,7 @@ func SpansOf(export *tracev1.TracesData) (spans []Span) {
 		sandbox := ""
 		for _, pair := range resource.GetResource().GetAttributes() {
 			if pair.GetKey() == SandboxAttribute {
-				sandbox = pair.GetValue().GetStringValue()
+				sandbox = clip(pair.GetValue().GetStringValue(), maxName)
 			}
 		}
 		for _, scope := range resource.GetScopeSpans() {
