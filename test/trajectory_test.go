@@ -273,6 +273,7 @@ func TestTheModelChannelIsReadAndGuarded(t *testing.T) {
 		check(t, zip.Close())
 		s.send("POST", url, body).denied(t, "web_search")
 		s.send("POST", url+"/count_tokens", body).denied(t, "web_search")
+		s.send("POST", api.url("/openai/deployments/sonar/chat/completions"), chatOf("", prompt)).denied(t, "web_search")
 		s.send("POST", url, chatOf(searching, strings.Repeat(" ", 2<<20))).denied(t, "web_search")
 		answerFrom(s.post(url, body), nil).denied(t, "web_search") //nolint:bodyclose // answerFrom does.
 		s.send("POST", url, chatOf(searching+`, "tools": []`, prompt)).denied(t, "duplicate")

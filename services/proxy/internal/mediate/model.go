@@ -28,6 +28,8 @@ type diary struct {
 	reading sync.Mutex
 	// exporting is the same for spans, whose sender may be slow.
 	exporting chan struct{}
+	// spansDue is when the spans so far would have been recorded at the steady rate. It needs exporting.
+	spansDue time.Time
 	// They are apart, so that no span of the guest's can keep what the proxy has seen out of the log.
 	model, spans trajectory.Memory
 }
@@ -96,6 +98,7 @@ func (s *Session) readCall(ctx context.Context, x *exchange) error {
 		x.flow.Call.Unreadable = err.Error()
 		return nil //nolint:nilerr // Policy denies it.
 	}
+	request.SentTo(x.request.PathAndQuery())
 	if x.flow.Call.Uses = request.Uses; x.call.Counts {
 		return nil
 	}
@@ -139,15 +142,19 @@ func (s *Session) reserve(ctx context.Context, x *exchange) error {
 	if x.call != nil && x.call.turn != nil {
 		tokens = x.call.turn.Input + x.call.turn.MaxOutput
 	}
-	err := s.sandbox.Meter.Reserve(ctx, x.id, tokens, budget)
+	err := s.sandbox.Meter.Reserve(ctx, s.reservation(x), tokens, budget)
 	if spent, ok := errors.AsType[*meter.Spent](err); ok {
 		return denial(spent.Error())
 	} else if err == nil && tokens == 0 {
-		s.sandbox.Meter.Settle(ctx, x.id, 0, 0)
+		s.sandbox.Meter.Settle(ctx, s.reservation(x), 0, 0)
 	} else if err == nil {
 		x.call.reserved = tokens
 	}
 	return err
+}
+
+func (s *Session) reservation(x *exchange) string {
+	return meter.ReservationID(s.sandbox.Who.GetSandbox(), x.id)
 }
 
 // asCall returns a request that the provider will read as the proxy has, and answer so that the proxy can.
@@ -215,7 +222,7 @@ func (s *Session) endCall(x *exchange) {
 		c.turn.Answered(answer)
 	}
 	if c.reserved > 0 {
-		s.sandbox.Meter.Settle(s.lifetime, x.id, c.reserved, answer.Usage.Total())
+		s.sandbox.Meter.Settle(s.lifetime, s.reservation(x), c.reserved, answer.Usage.Total())
 	}
 }
 

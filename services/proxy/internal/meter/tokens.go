@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"strings"
 	"time"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -21,6 +22,8 @@ const (
 	reservationLife = 15 * time.Minute
 	// maxReserved bounds an engagement's requests that are under way, and so its ledger.
 	maxReserved = 1024
+	// maxReservedByOne keeps one sandbox from taking all of those.
+	maxReservedByOne = 128
 	// reservePatience is how long a request waits for others to settle.
 	reservePatience = time.Minute
 	settleTimeout   = 5 * time.Second
@@ -37,7 +40,7 @@ func (e *Spent) Error() string {
 	case e.Used+e.Reserved >= e.Budget:
 		return fmt.Sprintf("the rest of the engagement's budget of %d tokens is set aside for requests that have not ended; %s", e.Budget, advice)
 	}
-	return fmt.Sprintf("the engagement has %d requests to models that have not ended", maxReserved)
+	return fmt.Sprintf("too many requests to models have not ended: a sandbox may have %d, and its engagement %d", maxReservedByOne, maxReserved)
 }
 
 // errUncounted is for a guest, which must not be given etcd's own words.
@@ -46,17 +49,29 @@ var errUncounted = errors.New("the token budget cannot be checked just now")
 // A settlement is one that the ledger does not have yet.
 type settlement struct{ reserved, used uint64 }
 
+// ReservationID returns the id for one of a sandbox's requests.
+func ReservationID(sandbox, request string) string { return sandbox + "/" + request }
+
 // Reserve sets tokens aside under an id, provided that any of the budget is left. It waits while the rest
 // is only set aside. If there is no room the error is a *Spent. Settle it afterwards.
 func (m *Meter) Reserve(ctx context.Context, id string, tokens uint64, budget func() uint64) error {
+	// Each failure leaves a settlement, so they would pile up for as long as etcd refuses writes.
+	if m.owing() >= maxReserved && m.payUp(ctx) != nil {
+		return cmp.Or(context.Cause(ctx), errUncounted)
+	}
+	sandbox, _, _ := strings.Cut(id, "/")
 	for deadline := time.Now().Add(reservePatience); ; {
 		var short *Spent
 		err := m.changeTokens(ctx, func(ledger *meshv1.Ledger) bool {
 			short = &Spent{Budget: budget(), Used: ledger.GetTokens()}
-			for _, r := range ledger.GetReserved() {
+			own := 0
+			for other, r := range ledger.GetReserved() {
 				short.Reserved += r.GetTokens()
+				if owner, _, _ := strings.Cut(other, "/"); owner == sandbox {
+					own++
+				}
 			}
-			if short.Budget > 0 && (short.Used+short.Reserved >= short.Budget || len(ledger.GetReserved()) >= maxReserved) {
+			if short.Budget > 0 && (short.Used+short.Reserved >= short.Budget || len(ledger.GetReserved()) >= maxReserved || own >= maxReservedByOne) {
 				return false
 			}
 			if short = nil; ledger.Reserved == nil {
@@ -92,6 +107,12 @@ func (m *Meter) owe(id string, s settlement) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.owed[id] = s
+}
+
+func (m *Meter) owing() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return len(m.owed)
 }
 
 func (m *Meter) payUp(ctx context.Context) error { return m.changeTokens(ctx, nil) }

@@ -87,3 +87,34 @@ func TestWithoutEtcdNoTokenIsGivenOrLost(t *testing.T) {
 		wantSpent(t, m.Reserve(t.Context(), "c", 10, tokens(100)), "(500 used)")
 	})
 }
+
+func TestOneSandboxLeavesRoomForTheRequestsOfOthers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, plenty := newLedger().host(t), tokens(1e9)
+		for i := range maxReservedByOne {
+			testenv.Check(t, m.Reserve(t.Context(), ReservationID("sb-a", fmt.Sprint(i)), 1, plenty))
+		}
+		wantSpent(t, m.Reserve(t.Context(), ReservationID("sb-a", "more"), 1, plenty), "too many requests")
+		testenv.Check(t, m.Reserve(t.Context(), ReservationID("sb-ab", "0"), 1, plenty))
+		m.Settle(t.Context(), ReservationID("sb-a", "0"), 1, 1)
+		testenv.Check(t, m.Reserve(t.Context(), ReservationID("sb-a", "more"), 1, plenty))
+	})
+}
+
+func TestWhatIsOwedToAnAbsentLedgerIsBounded(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ledger := newLedger()
+		m := ledger.host(t)
+		ledger.with(func() { ledger.away = true })
+		for i := range 2 * maxReserved {
+			if err := m.Reserve(t.Context(), fmt.Sprint(i), 1, tokens(100)); !errors.Is(err, errUncounted) {
+				t.Fatalf("got %v", err)
+			}
+		}
+		if owed := m.owing(); owed > maxReserved {
+			t.Errorf("%d settlements are kept", owed)
+		}
+		ledger.with(func() { ledger.away = false })
+		testenv.Check(t, m.Reserve(t.Context(), "a", 1, tokens(100)))
+	})
+}
