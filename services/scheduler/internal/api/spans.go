@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"regexp"
 	"strings"
+	"sync"
 
 	collectorv1 "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	"google.golang.org/grpc"
@@ -21,6 +22,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/trajectory"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
 
@@ -42,13 +44,14 @@ func WithSpans(authorize rpc.Authorizer) rpc.Authorizer {
 
 // registerSpans leaves the message undecoded, since gRPC would decode it with no bound and before it asks for a token.
 func (s *Server) registerSpans(server *grpc.Server) {
+	turns := &exports{}
 	export := func(_ any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
 		raw := &emptypb.Empty{}
 		if err := decode(raw); err != nil {
 			return nil, err
 		}
 		return intercept(ctx, raw, &grpc.UnaryServerInfo{Server: s, FullMethod: otlp.Method}, func(ctx context.Context, _ any) (any, error) {
-			return &emptypb.Empty{}, s.takeSpans(ctx, func() ([]trajectory.Span, error) { return otlp.Read(raw.ProtoReflect().GetUnknown(), false) })
+			return &emptypb.Empty{}, s.takeSpans(ctx, turns, func() ([]trajectory.Span, error) { return otlp.Read(raw.ProtoReflect().GetUnknown(), false) })
 		})
 	}
 	service := collectorv1.TraceService_ServiceDesc
@@ -58,6 +61,7 @@ func (s *Server) registerSpans(server *grpc.Server) {
 
 // ServeSpans returns what serves OTLP/HTTP on a connection, until ctx ends.
 func (s *Server) ServeSpans(ctx context.Context, authorize rpc.Authorizer) func(net.Conn) {
+	turns := &exports{}
 	handler := otlp.Handler(func(r *http.Request, read func() ([]trajectory.Span, error)) error {
 		headers := metadata.MD{}
 		for _, name := range []string{"authorization", rpc.TenantHeader, engagementHeader, sandboxHeader} {
@@ -65,7 +69,7 @@ func (s *Server) ServeSpans(ctx context.Context, authorize rpc.Authorizer) func(
 		}
 		ctx, err := authorize(metadata.NewIncomingContext(r.Context(), headers), otlp.Method)
 		if err == nil {
-			err = s.takeSpans(ctx, read)
+			err = s.takeSpans(ctx, turns, read)
 		}
 		return rpc.HTTPError(r, err)
 	})
@@ -75,12 +79,51 @@ func (s *Server) ServeSpans(ctx context.Context, authorize rpc.Authorizer) func(
 	}
 }
 
-func (s *Server) takeSpans(ctx context.Context, read func() ([]trajectory.Span, error)) error {
+// exports admits one of an engagement's at a time, since a few compressed kilobytes can take hundreds of
+// megabytes to read. The zero value is ready to use.
+type exports struct {
+	mu    sync.Mutex
+	busy  map[string]bool
+	freed wait.Signal
+}
+
+// await waits for an engagement's turn. Call done to end that.
+func (x *exports) await(ctx context.Context, engagement string) (done func(), err error) {
+	if err := x.freed.Until(ctx, func() bool { return x.take(engagement) }); err != nil {
+		return nil, err
+	}
+	return func() {
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		delete(x.busy, engagement)
+		x.freed.Notify()
+	}, nil
+}
+
+func (x *exports) take(engagement string) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if x.busy[engagement] {
+		return false
+	}
+	if x.busy == nil {
+		x.busy = map[string]bool{}
+	}
+	x.busy[engagement] = true
+	return true
+}
+
+func (s *Server) takeSpans(ctx context.Context, turns *exports, read func() ([]trajectory.Span, error)) error {
 	caller := auth.From(ctx)
 	name := cmp.Or(rpc.Header(ctx, engagementHeader), caller.Token.GetEngagement())
 	if !namePattern.MatchString(name) {
 		return status.Errorf(codes.InvalidArgument, "name the engagement in the header %s, or use an agent's token", engagementHeader)
 	}
+	done, err := turns.await(ctx, caller.Tenant+"/"+name)
+	if err != nil {
+		return err
+	}
+	defer done()
 	d, err := s.openDiary(ctx, name)
 	if err != nil {
 		return err
