@@ -69,7 +69,7 @@ func (w *Watcher) Feed(e *firebreakv1.Event) []*firebreakv1.Event {
 		w.report(spec.Tamper, "", "the guest agent was tampered with: %s", e.GetReason())
 	case "agent.silent":
 		w.report(spec.Gap, kind, "the guest agent has gone silent: %s", e.GetReason())
-	case "gap", "process.gap":
+	case "gap", "process.gap", "sandbox.lost":
 		w.report(spec.Gap, kind+e.GetProducer(), "events may be missing: %s", e.GetReason())
 	case "command.start":
 		w.endBout(e.GetSandbox())

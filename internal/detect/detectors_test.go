@@ -98,6 +98,7 @@ func TestAttempts(t *testing.T) {
 		"in a build":    {"tamper pause-engagement", func(l *log) { l.add(&firebreakv1.Event{Kind: "build.start"}); l.tamper() }},
 		"silence":       {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "agent.silent"}) }},
 		"a gap":         {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "gap"}) }},
+		"a lost host":   {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "sandbox.lost"}) }},
 		"a process gap": {"gap alert", func(l *log) { l.add(&firebreakv1.Event{Kind: "process.gap"}) }},
 	}.run(t)
 }

@@ -35,7 +35,8 @@ type EvidenceServiceClient interface {
 	// GetEvidenceKey returns the key that verifies bundles and checkpoints.
 	GetEvidenceKey(ctx context.Context, in *GetEvidenceKeyRequest, opts ...grpc.CallOption) (*GetEvidenceKeyResponse, error)
 	// RedactEvidence records that some bodies are removed, and then removes their data for good. The log
-	// keeps their hashes, and still verifies. It is safe to repeat.
+	// keeps their hashes, and still verifies. The other copies of an exchange go with it, as do the packets
+	// that were captured around it. It is safe to repeat.
 	RedactEvidence(ctx context.Context, in *RedactEvidenceRequest, opts ...grpc.CallOption) (*RedactEvidenceResponse, error)
 }
 
@@ -97,7 +98,8 @@ type EvidenceServiceServer interface {
 	// GetEvidenceKey returns the key that verifies bundles and checkpoints.
 	GetEvidenceKey(context.Context, *GetEvidenceKeyRequest) (*GetEvidenceKeyResponse, error)
 	// RedactEvidence records that some bodies are removed, and then removes their data for good. The log
-	// keeps their hashes, and still verifies. It is safe to repeat.
+	// keeps their hashes, and still verifies. The other copies of an exchange go with it, as do the packets
+	// that were captured around it. It is safe to repeat.
 	RedactEvidence(context.Context, *RedactEvidenceRequest) (*RedactEvidenceResponse, error)
 	mustEmbedUnimplementedEvidenceServiceServer()
 }

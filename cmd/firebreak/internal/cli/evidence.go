@@ -41,7 +41,7 @@ func (a *app) export(use, short, records string, write exporter) *cobra.Command 
 	cmd := a.call(use, short, 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		// This also finds a mistaken name before anything is written.
 		var gaps uint64
-		for _, err := range client.Events(ctx, &firebreakv1.StreamEventsRequest{Engagement: engagement, Kinds: []string{"gap"}}) {
+		for _, err := range client.Events(ctx, &firebreakv1.StreamEventsRequest{Engagement: engagement, Kinds: []string{"gap", "sandbox.lost"}}) {
 			if gaps++; err != nil {
 				return err
 			}
@@ -66,7 +66,7 @@ func (a *app) export(use, short, records string, write exporter) *cobra.Command 
 			return buffered.Flush()
 		})
 		if err == nil && gaps > 0 && !a.json {
-			a.tell("%s may be missing: the log has %s; see `firebreak events --kind gap`", records, counted(gaps, "gap"))
+			a.tell("%s may be missing: the log has %s; see `firebreak events --kind gap,sandbox.lost`", records, counted(gaps, "gap"))
 		}
 		if err == nil && removed > 0 && !a.json {
 			a.tell("the data of %s has been redacted, or has expired; see `firebreak events --kind redaction`", counted(removed, "event"))

@@ -28,7 +28,7 @@ const (
 // landmarks are the kinds that bear on what comes long after them.
 var landmarks = []string{
 	"engagement", "policy", "sandbox", "replica", "branch", "build.start", "hold.approve", "hold.deny", "hold.end", "grant", "halt", "alert",
-	"callback.mint", "callback.register", "gap",
+	"callback.mint", "callback.register", "dns.answer", "gap",
 }
 
 // Logs are those of one store.
