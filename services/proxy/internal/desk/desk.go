@@ -28,6 +28,8 @@ type Desk struct {
 	key    state.Key
 	halts  *halt.Mirror
 	record func(*firebreakv1.Event)
+	// stalled returns why none of the engagement's traffic may pass for now, or nil.
+	stalled func() error
 
 	terms atomic.Pointer[terms]
 	// changed is notified when terms has been replaced.
@@ -53,8 +55,8 @@ type terms struct {
 }
 
 // New returns the desk of a tenant's engagement. Refresh it before its first use.
-func New(store *state.Store, key state.Key, halts *halt.Mirror, record func(*firebreakv1.Event)) *Desk {
-	d := &Desk{store: store, key: key, halts: halts, record: record, queues: map[string]*queue{}, spent: map[string]uint64{}}
+func New(store *state.Store, key state.Key, halts *halt.Mirror, record func(*firebreakv1.Event), stalled func() error) *Desk {
+	d := &Desk{store: store, key: key, halts: halts, record: record, stalled: stalled, queues: map[string]*queue{}, spent: map[string]uint64{}}
 	d.terms.Store(&terms{})
 	return d
 }
@@ -125,6 +127,8 @@ type Answer struct {
 	Hold, Grant string
 	// Shown means that this was the request that the hold showed. If it was released, Report how it went.
 	Shown bool
+	// approved means that a person released this very request, so it does not depend on Grant.
+	approved bool
 }
 
 // Report puts the outcome of the request that a hold showed where its approver can read it.

@@ -21,6 +21,7 @@ const (
 	// stepDelay lets requests gather, so that a flood costs etcd few writes.
 	stepDelay  = 20 * time.Millisecond
 	retryDelay = 500 * time.Millisecond
+	stallPoll  = 50 * time.Millisecond
 )
 
 // A queue is the like requests that wait on this host. One goroutine moves it on, a step at a time.
@@ -52,8 +53,30 @@ type waiter struct {
 	joined string
 }
 
-// Wait returns once a question has been answered, or with ctx's error.
+// Wait returns once a question has been answered, or with ctx's error. What a grant releases cannot be sent
+// during a halt or a stall, so it is kept here until that is over, and asks again if the grant has ended by then.
 func (d *Desk) Wait(ctx context.Context, question Question) (Answer, error) {
+	stopped := func() bool { return d.stalled() != nil || d.halts.View().On(halt.Of(question.Who)) != nil }
+	for {
+		answer, err := d.ask(ctx, question)
+		if err != nil || answer.Grant == "" || answer.approved || !stopped() {
+			return answer, err
+		}
+		for stopped() && wait.Sleep(ctx, stallPoll) {
+		}
+		if ctx.Err() == nil && d.Stands(answer.Grant) {
+			return answer, nil
+		}
+		if answer.Shown {
+			d.Report(answer.Hold, 0, nil, "it was not sent: its grant or its connection ended while traffic was stopped")
+		}
+		if ctx.Err() != nil {
+			return Answer{}, context.Cause(ctx)
+		}
+	}
+}
+
+func (d *Desk) ask(ctx context.Context, question Question) (Answer, error) {
 	w := &waiter{Question: question, since: time.Now(), answer: make(chan Answer, 1)}
 	group := question.Subject.Group()
 	d.mu.Lock()
@@ -87,7 +110,7 @@ func (d *Desk) holdTimeout() time.Duration {
 
 func (d *Desk) serve(q *queue) {
 	for {
-		changed := d.changed.Next()
+		changed, halts := d.changed.Next(), d.halts.Changed()
 		d.mu.Lock()
 		waiters := slices.Clone(q.waiters)
 		if len(waiters) == 0 {
@@ -99,13 +122,15 @@ func (d *Desk) serve(q *queue) {
 
 		var s *step
 		err := d.transact(func(tx *state.Tx, current *docket.Docket) error {
-			s = &step{desk: d, queue: q, tx: tx, docket: current, place: q.place, waiters: waiters, answers: map[*waiter]Answer{}}
+			s = &step{desk: d, queue: q, tx: tx, docket: current, halts: d.halts.View(), place: q.place, waiters: waiters, answers: map[*waiter]Answer{}}
 			return s.run()
 		})
 		pause := retryDelay
 		if err != nil {
 			s = d.giveUp(q, waiters)
-		} else if pause = 0; s.hold != nil && len(s.answers) == 0 {
+		} else if pause = 0; s.resting {
+			pause = time.Hour
+		} else if s.hold != nil && len(s.answers) == 0 {
 			if pause = s.hold.GetExpireTime().AsTime().Sub(d.clock(s.hold)); d.halts.View().On(halt.Of(s.hold)) != nil {
 				pause = max(pause, retryDelay)
 			}
@@ -115,6 +140,7 @@ func (d *Desk) serve(q *queue) {
 		case <-q.wake:
 			time.Sleep(stepDelay)
 		case <-changed:
+		case <-halts:
 		case <-time.After(pause):
 		}
 	}

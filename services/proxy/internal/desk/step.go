@@ -12,6 +12,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/docket"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -29,9 +30,12 @@ type step struct {
 	queue   *queue
 	tx      *state.Tx
 	docket  *docket.Docket
+	halts   *halt.View
 	waiters []*waiter
 
 	place
+	// resting means that there is no hold, and that all who wait are paused.
+	resting bool
 	answers map[*waiter]Answer
 	joined  []*waiter
 	events  []*firebreakv1.Event
@@ -60,11 +64,14 @@ func (s *step) run() error {
 		return err
 	}
 	var waiting []*waiter
+	paused := false
 	for _, w := range s.waiters {
 		if w.left.Load() && w != s.shown {
 			s.answers[w] = Answer{}
 		} else if w.gone.Load() && w != s.shown && w.joined != "" {
 			s.answers[w] = Answer{Reason: "the client stopped waiting", Hold: w.joined}
+		} else if s.isPaused(w) {
+			paused = true
 		} else if grant := purse.take(s.queue.subject, s.queue.group, w.Cost); grant != "" {
 			s.answers[w] = Answer{Released: true, Hold: w.joined, Grant: grant, Shown: w == s.shown}
 		} else {
@@ -78,12 +85,19 @@ func (s *step) run() error {
 		s.place = place{}
 		return nil
 	}
-	if len(waiting) == 0 {
+	switch {
+	case len(waiting) > 0:
+		return s.wait(waiting)
+	case paused:
+		s.resting = s.hold == nil
+	default:
 		s.place = place{}
-		return nil
 	}
-	return s.wait(waiting)
+	return nil
 }
+
+// isPaused reports whether a request is set aside until a resume: it takes no grant, joins no hold and does not time out.
+func (s *step) isPaused(w *waiter) bool { return s.halts.On(halt.Of(w.Who)) != nil }
 
 func (s *step) end(outcome firebreakv1.HoldState, note string) {
 	s.hold.Note = note
@@ -99,10 +113,10 @@ func (s *step) passOnOutcome() {
 		switch {
 		case h == nil || w.joined != h.GetId():
 		case h.GetState() == docket.Approved && w == s.shown:
-			s.answers[w] = Answer{Released: true, Hold: h.GetId(), Grant: h.GetGrant(), Shown: true}
+			s.answers[w] = Answer{Released: true, Hold: h.GetId(), Grant: h.GetGrant(), Shown: true, approved: h.GetDecidedBy() != ""}
 		case h.GetState() == docket.Denied:
 			s.answers[w] = Answer{Hold: h.GetId(), Reason: strings.TrimSuffix("a person denied it: "+h.GetNote(), ": ")}
-		case h.GetState() == docket.TimedOut:
+		case h.GetState() == docket.TimedOut && (w == s.shown || !s.isPaused(w)):
 			s.answers[w] = Answer{Hold: h.GetId(), Reason: "nobody answered in time"}
 		}
 	}
@@ -133,6 +147,11 @@ func (s *step) wait(waiting []*waiter) (err error) {
 			s.place = place{}
 			return nil
 		}
+	}
+	if s.halts.On(halt.Of(s.hold)) != nil { // It could neither be approved nor time out.
+		s.end(docket.Withdrawn, "its sandbox is paused, and another has a like request; it asks again when it is resumed")
+		s.place = place{}
+		return nil
 	}
 	s.joined = slices.DeleteFunc(waiting, func(w *waiter) bool { return w.joined == s.hold.GetId() })
 	abandoned := s.shown != nil && s.shown.gone.Load() && !s.hold.GetAbandoned()

@@ -117,7 +117,7 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 		e = &Engagement{Log: log, registry: r, key: key, stop: stop}
 		e.policy.Store(&policy.Engagement{})
 		e.Shared = mediate.Engagement{
-			Standing: e, Roots: r.Roots, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append), Meter: meter.New(r.Store, key[:]),
+			Standing: e, Roots: r.Roots, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append, e.Stalled), Meter: meter.New(r.Store, key[:]),
 			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Policy: e.Policy, Append: e.Append, Halts: r.Halts}),
 		}
 		if r.live == nil {
