@@ -18,7 +18,7 @@ import (
 type Recorder func(ctx context.Context, tenant, engagement string, e *firebreakv1.Event) error
 
 const (
-	// A reply waits for its events for recordPatience, and they are given up after recordTimeout.
+	// A reply waits for its events for recordPatience, and a try at them is given up after recordTimeout.
 	recordPatience, recordTimeout = 2 * time.Second, time.Minute
 )
 
@@ -31,7 +31,7 @@ func decision(r *meshv1.HaltRecord) *firebreakv1.Event {
 	if e.Time, e.Actor, e.Reason = h.GetTime(), h.GetActor(), h.GetReason(); h.GetKill() {
 		e.Kind = "halt.kill"
 	}
-	return e
+	return proto.CloneOf(e)
 }
 
 // sequel says what came of a halt. That of a tenant or of everything goes to many logs, so it leaves out what
@@ -45,10 +45,11 @@ func sequel(r *meshv1.HaltRecord, outcome *firebreakv1.HaltOutcome) *firebreakv1
 	return proto.CloneOf(e)
 }
 
-// eachEngagement calls do, a few at a time, for each open one that a scope touches.
-func (s *Switch) eachEngagement(ctx context.Context, scope Scope, do func(Scope) error) error {
+// eachEngagement calls do, a few at a time, for each open one that a scope touches. opened is zero if the
+// scope names it.
+func (s *Switch) eachEngagement(ctx context.Context, scope Scope, do func(one Scope, opened time.Time) error) error {
 	if scope.Engagement != "" {
-		return do(Scope{Tenant: scope.Tenant, Engagement: scope.Engagement})
+		return do(Scope{Tenant: scope.Tenant, Engagement: scope.Engagement}, time.Time{})
 	}
 	var prefix state.Key
 	if scope.Tenant != "" {
@@ -61,24 +62,32 @@ func (s *Switch) eachEngagement(ctx context.Context, scope Scope, do func(Scope)
 			return errors.Join(err, calls.Wait())
 		}
 		if e := entry.Record; !engagement.Closed(e) {
-			calls.Go(func() error { return do(Scope{Tenant: e.GetTenant(), Engagement: e.GetName()}) })
+			calls.Go(func() error {
+				return do(Scope{Tenant: e.GetTenant(), Engagement: e.GetName()}, e.GetCreateTime().AsTime())
+			})
 		}
 	}
 	return calls.Wait()
 }
 
 func (s *Switch) recordAll(ctx context.Context, scope Scope, e *firebreakv1.Event) error {
-	return s.eachEngagement(ctx, scope, func(one Scope) error { return s.record(ctx, one.Tenant, one.Engagement, proto.CloneOf(e)) })
+	return s.eachEngagement(ctx, scope, func(one Scope, _ time.Time) error { return s.record(ctx, one.Tenant, one.Engagement, proto.CloneOf(e)) })
 }
 
-// recordSoon records in the background, so that no trouble with the evidence holds up a halt.
+// recordSoon tries once, in the background.
 func (s *Switch) recordSoon(scope Scope, e *firebreakv1.Event) (await func() error) {
-	done, patience := make(chan error, 1), time.After(recordPatience)
+	done := make(chan error, 1)
 	go func() {
 		ctx, cancel := context.WithTimeout(s.ctx, recordTimeout)
 		defer cancel()
 		done <- s.recordAll(ctx, scope, e)
 	}()
+	return patiently(done)
+}
+
+// patiently returns what waits for a result until recordPatience from now.
+func patiently(done <-chan error) (await func() error) {
+	patience := time.After(recordPatience)
 	return func() error {
 		select {
 		case err := <-done:

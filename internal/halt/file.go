@@ -16,6 +16,7 @@ import (
 const (
 	mirrorFile  = "halts"
 	journalFile = "halts-enforced"
+	debtsFile   = "halts-unrecorded"
 	fileFormat  = 1
 )
 

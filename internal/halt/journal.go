@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 
-
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -83,7 +82,7 @@ func (j *journal) noteLifts(ctx context.Context, stored *View) {
 		if slices.ContainsFunc(next.Covering(key.Scope), isIt) {
 			continue
 		}
-		if !isKill(r) && slices.ContainsFunc(next.records, isIt) && !j.sealed(ctx, key.Scope) {
+		if !isKill(r) && !j.sealed(ctx, key.Scope) {
 			if err := j.append("halt.lift", r); err != nil {
 				slog.Error("cannot record the end of a pause", "tenant", key.Tenant, "engagement", key.Engagement, "error", err)
 			}

@@ -44,6 +44,8 @@ type Mirror struct {
 
 	saving sync.Mutex
 	saved  *View
+
+	absences absences
 }
 
 // OpenMirror starts from what the last one left in a directory. Sync it before relying on it.
@@ -97,8 +99,11 @@ func (m *Mirror) Sync(ctx context.Context) error {
 		return nil
 	}
 	revision, err := m.store.HaltChanges.Revision(ctx, changesKey)
-	if err != nil || revision == m.revision.Load() {
+	if err != nil {
 		return err
+	}
+	if m.absences.noteContact(); revision == m.revision.Load() {
+		return nil
 	}
 	select {
 	case m.loading <- struct{}{}:
@@ -198,6 +203,11 @@ func (m *Mirror) change(ctx context.Context, f func(*state.Tx) (changed bool, er
 		}
 		return err
 	})
+}
+
+// probe returns nil if etcd takes writes.
+func (m *Mirror) probe(ctx context.Context) error {
+	return m.change(ctx, func(*state.Tx) (bool, error) { return true, nil })
 }
 
 // create stores a halt unless etcd has it, in force or lifted.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -38,6 +39,7 @@ type Switch struct {
 	record    Recorder
 	pools     map[pki.Role]*rpc.Pool
 	directory atomic.Pointer[[]member]
+	debts     debts
 
 	ctx    context.Context //nolint:containedctx // The switch's lifetime.
 	stop   context.CancelFunc
@@ -55,20 +57,31 @@ func newIn(dir string, store *state.Store, creds *pki.Credentials, record Record
 	if err != nil {
 		return nil, err
 	}
+	owed, err := readFile(filepath.Join(dir, debtsFile))
+	if err != nil {
+		return nil, err
+	}
 	s := &Switch{Mirror: mirror, record: record, pools: map[pki.Role]*rpc.Pool{}}
 	for _, role := range []pki.Role{pki.Proxy, pki.NodeAgent, pki.Listener} {
 		s.pools[role] = rpc.NewPool(creds, role)
 	}
 	s.directory.Store(new([]member))
 	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.debts.records = slices.Clone(owed.GetRecords())
+	for _, r := range owed.GetRecords() {
+		s.take(r) // The last switch may have died before it told anyone.
+		s.duties.Go(func() { s.settle(r, nil) })
+	}
 	s.duties.Go(func() { s.Keep(s.ctx) })
 	s.duties.Go(func() { s.keep(s.ctx) })
 	return s, nil
 }
 
-// Close disconnects. A halt that etcd lacks stays on disk for the next switch.
+// Close disconnects. A halt that etcd or the evidence lacks stays on disk for the next switch.
 func (s *Switch) Close() {
+	s.debts.mu.Lock() // So that no duty begins afterwards.
 	s.stop()
+	s.debts.mu.Unlock()
 	s.duties.Wait()
 	for _, pool := range s.pools {
 		pool.Close()
@@ -128,8 +141,7 @@ func (s *Switch) Pull(_ context.Context, h *firebreakv1.Halt, snapshot bool) (*f
 	case earlier != nil:
 		r, outcome.Notices = earlier, []string{Error{scope, isKill(earlier)}.Error() + " already"}
 	default:
-		s.take(r)
-		recorded = s.recordSoon(scope, decision(r))
+		recorded = s.decide(r)
 	}
 	outcome.Halt = r.GetHalt()
 	routine := len(outcome.GetNotices())
@@ -177,7 +189,7 @@ func (s *Switch) earlier(r *meshv1.HaltRecord) *meshv1.HaltRecord {
 			return same
 		}
 		for _, other := range view.inForce[Of(r)] {
-			if (isKill(other) || !isKill(r)) && (other.GetSnapshot() || !r.GetSnapshot()) {
+			if (isKill(other) || !isKill(r)) && (other.GetSnapshot() || !r.GetSnapshot()) && (needsPlatform(other) || !needsPlatform(r)) {
 				return other
 			}
 		}

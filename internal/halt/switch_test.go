@@ -9,9 +9,11 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -28,17 +30,35 @@ type bench struct {
 
 	mu     sync.Mutex
 	events []string
+	// stalled is an engagement whose log takes nothing.
+	stalled string
 }
 
 func (b *bench) record(_ context.Context, tenant, engagement string, e *firebreakv1.Event) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if engagement == b.stalled {
+		return errors.New("its spool is full")
+	}
 	b.events = append(b.events, e.GetKind()+" "+tenant+"/"+engagement)
 	return nil
 }
 
-func (b *bench) newSwitch(record Recorder) *Switch {
-	s, err := newIn(b.t.TempDir(), b.store, nil, record)
+func (b *bench) stall(engagement string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.stalled = engagement
+}
+
+func (b *bench) open(scope Scope, at time.Time) {
+	e := &firebreakv1.Engagement{Tenant: scope.Tenant, Name: scope.Engagement, CreateTime: timestamppb.New(at)}
+	check(b.t, b.store.Engagements.Create(b.t.Context(), state.Key{scope.Tenant, scope.Engagement}, e))
+}
+
+func (b *bench) newSwitch(record Recorder) *Switch { return b.switchIn(b.t.TempDir(), record) }
+
+func (b *bench) switchIn(dir string, record Recorder) *Switch {
+	s, err := newIn(dir, b.store, nil, record)
 	check(b.t, err)
 	b.t.Cleanup(s.Close)
 	return s
@@ -53,7 +73,26 @@ func (b *bench) wantEvents(want ...string) {
 	}
 }
 
-var shop = Scope{Tenant: "acme", Engagement: "shop"}
+var (
+	acme       = Scope{Tenant: "acme"}
+	shop, bank = Scope{Tenant: "acme", Engagement: "shop"}, Scope{Tenant: "acme", Engagement: "bank"}
+)
+
+func ofAcme(byPlatform bool) *firebreakv1.Halt {
+	return &firebreakv1.Halt{Tenant: acme.Tenant, ByPlatform: byPlatform, Target: &firebreakv1.HaltTarget{Target: &firebreakv1.HaltTarget_Tenant{Tenant: true}}}
+}
+
+// awaitRecorded waits until a switch owes the evidence nothing, by its disk.
+func (b *bench) awaitRecorded(s *Switch) {
+	b.t.Helper()
+	testenv.Eventually(b.t, func() error {
+		file, err := readFile(filepath.Join(s.dir, debtsFile))
+		if len(file.GetRecords()) > 0 {
+			return errors.New("a halt is not recorded")
+		}
+		return err
+	})
+}
 
 func ofShop(alert uint64) *firebreakv1.Halt {
 	return &firebreakv1.Halt{Tenant: shop.Tenant, Alert: alert, Target: &firebreakv1.HaltTarget{Target: &firebreakv1.HaltTarget_Engagement{Engagement: shop.Engagement}}}
@@ -68,7 +107,7 @@ func (b *bench) pull(s *Switch, h *firebreakv1.Halt) *firebreakv1.HaltOutcome {
 
 func (b *bench) resume(s *Switch, scope Scope) {
 	b.t.Helper()
-	_, err := s.Resume(b.t.Context(), scope, "token", "it was looked at")
+	_, err := s.Resume(b.t.Context(), scope, Actor{Token: "token"}, "it was looked at")
 	check(b.t, err)
 }
 
@@ -83,10 +122,12 @@ func (b *bench) wantHalted(s *Switch, scope Scope, want bool) {
 func TestHaltsInEtcd(t *testing.T) {
 	store := statetest.Store(t)
 	run := func(name string, test func(*testing.T, *bench)) {
-		t.Run(name, func(t *testing.T) {
-			test(t, &bench{t: t, store: store})
-			check(t, store.Transact(t.Context(), func(tx *state.Tx) error { store.Halts.EraseAll(tx, nil); return nil }))
-		})
+		t.Run(name, func(t *testing.T) { test(t, &bench{t: t, store: store}) })
+		check(t, store.Transact(t.Context(), func(tx *state.Tx) error {
+			store.Halts.EraseAll(tx, nil)
+			store.Engagements.EraseAll(tx, nil)
+			return nil
+		}))
 	}
 
 	run("OneAlertHaltsOnceWhoeverRepeatsIt", func(t *testing.T, b *bench) {
@@ -157,7 +198,7 @@ func TestHaltsInEtcd(t *testing.T) {
 		if notices := fmt.Sprint(b.pull(s, ofShop(0)).GetNotices()); !strings.Contains(notices, "not in the evidence") {
 			t.Errorf("the notices: %s", notices)
 		}
-		if _, err := s.Resume(t.Context(), shop, "token", "a reason"); err == nil {
+		if _, err := s.Resume(t.Context(), shop, Actor{Token: "token"}, "a reason"); err == nil {
 			t.Error("it was resumed unrecorded")
 		}
 		b.wantHalted(s, shop, true)
@@ -165,14 +206,90 @@ func TestHaltsInEtcd(t *testing.T) {
 
 	run("AKillOfEverythingOutlastsItsResume", func(t *testing.T, b *bench) {
 		s := b.newSwitch(b.record)
-		check(t, store.Engagements.Create(t.Context(), state.Key{shop.Tenant, shop.Engagement}, &firebreakv1.Engagement{Tenant: shop.Tenant, Name: shop.Engagement}))
+		b.open(shop, time.Now())
 		b.pull(s, &firebreakv1.Halt{Kill: true, Target: &firebreakv1.HaltTarget{Target: &firebreakv1.HaltTarget_Everything{Everything: true}}})
 		b.resume(s, Scope{})
 		b.wantHalted(s, Scope{Tenant: shop.Tenant, Engagement: "new"}, false)
-		if _, err := s.Resume(t.Context(), shop, "token", "a reason"); !strings.Contains(fmt.Sprint(err), "cannot be resumed") {
+		if _, err := s.Resume(t.Context(), shop, Actor{Token: "token"}, "a reason"); !strings.Contains(fmt.Sprint(err), "cannot be resumed") {
 			t.Errorf("resuming what was killed: %v", err)
 		}
 		b.wantEvents("halt.kill acme/shop")
+	})
+
+	run("ALogThatRefusedAHaltGetsItLaterAndNoOtherGetsItTwice", func(t *testing.T, b *bench) {
+		s := b.newSwitch(b.record)
+		b.open(shop, time.Now())
+		b.open(bank, time.Now())
+		b.stall("bank")
+		b.pull(s, ofAcme(false))
+		b.open(Scope{Tenant: "acme", Engagement: "later"}, time.Now().Add(time.Minute))
+		b.stall("")
+		b.awaitRecorded(s)
+		b.wantEvents("halt.pause acme/shop", "halt.pause acme/bank")
+	})
+
+	run("TheNextSwitchRecordsWhatTheLastDidNot", func(t *testing.T, b *bench) {
+		dir := t.TempDir()
+		last, kill := b.switchIn(dir, b.record), ofShop(0)
+		kill.Kill = true
+		b.stall("shop")
+		b.pull(last, kill)
+		last.Close()
+		b.stall("")
+		b.awaitRecorded(b.switchIn(dir, b.record))
+		b.wantEvents("halt.kill acme/shop")
+	})
+
+	run("AStalledLogKeepsOnlyItsOwnEngagementPaused", func(t *testing.T, b *bench) {
+		s := b.newSwitch(b.record)
+		b.open(shop, time.Now())
+		b.open(bank, time.Now())
+		b.pull(s, ofAcme(true))
+		b.stall("bank")
+		outcome, err := s.Resume(t.Context(), acme, Actor{Platform: true}, "a reason")
+		if check(t, err); !strings.Contains(fmt.Sprint(outcome.GetNotices()), `"bank" of "acme" stays paused`) {
+			t.Errorf("the notices: %q", outcome.GetNotices())
+		}
+		b.wantHalted(s, shop, false)
+		b.wantHalted(s, bank, true)
+		b.stall("")
+		b.resume(s, bank)
+		b.wantHalted(s, bank, false)
+	})
+
+	run("OnlyThePlatformLiftsItsHaltOfATenant", func(t *testing.T, b *bench) {
+		s := b.newSwitch(b.record)
+		for _, kill := range []bool{false, true} {
+			for _, byPlatform := range []bool{false, true} { // The tenant's own must not stand in for it.
+				h := ofAcme(byPlatform)
+				h.Kill = kill
+				b.pull(s, h)
+			}
+			if _, err := s.Resume(t.Context(), acme, Actor{Token: "token"}, "a reason"); status.Code(err) != codes.PermissionDenied {
+				t.Errorf("an operator's resume: %v", err)
+			}
+			b.wantHalted(s, acme, true)
+			_, err := s.Resume(t.Context(), acme, Actor{Platform: true}, "a reason")
+			check(t, err)
+			b.wantHalted(s, acme, false)
+		}
+	})
+
+	run("LiftedHaltsHaveALimit", func(t *testing.T, b *bench) {
+		for i := range maxLifted + 1 {
+			r := recordOf(fmt.Sprint("halt-", i), Scope{"acme", "shop", fmt.Sprint("sb-", i)}, false, i)
+			if r.LiftTime = timestamppb.New(at(i + 1)); i == maxLifted {
+				r.Engagement, r.LiftTime = "bank", timestamppb.New(at(0))
+			}
+			check(t, store.Halts.Put(t.Context(), keyOf(r), r))
+		}
+		s := b.newSwitch(b.record)
+		b.pull(s, ofShop(0))
+		b.resume(s, shop)
+		view, err := s.Confirmed(t.Context())
+		if check(t, err); len(view.records) != maxLifted+1 || view.byName["acme/shop/sb-0/halt-0"] != nil {
+			t.Errorf("%d are kept, from %v", len(view.records), view.records[0])
+		}
 	})
 
 	run("AMissingNameNeverMeansAll", func(t *testing.T, b *bench) {

@@ -145,6 +145,11 @@ func (v *View) strongest(s Scope) *meshv1.HaltRecord {
 
 func isKill(r *meshv1.HaltRecord) bool { return r.GetHalt().GetKill() }
 
+// needsPlatform reports whether a halt is the platform's of a whole tenant, which that tenant cannot lift.
+func needsPlatform(r *meshv1.HaltRecord) bool {
+	return r.GetHalt().GetByPlatform() && r.GetEngagement() == ""
+}
+
 // On returns what has killed a scope, or else what has paused it, or nil.
 func (v *View) On(s Scope) *firebreakv1.Halt { return v.strongest(s).GetHalt() }
 

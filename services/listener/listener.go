@@ -53,6 +53,7 @@ func Main(ctx context.Context, env service.Env) error {
 	if err != nil {
 		return err
 	}
+	defer guard.WatchAbsences(ctx, config.EtcdTimeout)()
 	s := &server{
 		engagements: standing.NewRegistry(mesh.Store, mesh.Spool, guard.Mirror, config.EtcdTimeout),
 		handlers:    map[meshv1.Destination]http.Handler{}, flushed: make(chan struct{}, 1),

@@ -77,6 +77,7 @@ func Main(ctx context.Context, env service.Env) error {
 	if err != nil {
 		return err
 	}
+	defer guard.WatchAbsences(ctx, config.EtcdTimeout)()
 	s := &server{
 		spool: mesh.Spool,
 		engagements: &standing.Registry{

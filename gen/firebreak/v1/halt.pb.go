@@ -153,8 +153,10 @@ type Halt struct {
 	Alert uint64                 `protobuf:"varint,6,opt,name=alert,proto3" json:"alert,omitempty"`
 	Time  *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=time,proto3" json:"time,omitempty"`
 	// Where its target is, as far as that is in one.
-	Tenant        string `protobuf:"bytes,8,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Engagement    string `protobuf:"bytes,9,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	Tenant     string `protobuf:"bytes,8,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Engagement string `protobuf:"bytes,9,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// The platform role asked for it. If it is of a whole tenant, only that role can resume it.
+	ByPlatform    bool `protobuf:"varint,10,opt,name=by_platform,json=byPlatform,proto3" json:"by_platform,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -250,6 +252,13 @@ func (x *Halt) GetEngagement() string {
 		return x.Engagement
 	}
 	return ""
+}
+
+func (x *Halt) GetByPlatform() bool {
+	if x != nil {
+		return x.ByPlatform
+	}
+	return false
 }
 
 // HaltOutcome is how far a halt or a resume is known to have got.
@@ -847,7 +856,7 @@ const file_firebreak_v1_halt_proto_rawDesc = "" +
 	"\n" +
 	"everything\x18\x04 \x01(\bB\a\xbaH\x04j\x02\b\x01H\x00R\n" +
 	"everythingB\x0f\n" +
-	"\x06target\x12\x05\xbaH\x02\b\x01\"\x88\x02\n" +
+	"\x06target\x12\x05\xbaH\x02\b\x01\"\xa9\x02\n" +
 	"\x04Halt\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x120\n" +
 	"\x06target\x18\x02 \x01(\v2\x18.firebreak.v1.HaltTargetR\x06target\x12\x12\n" +
@@ -859,7 +868,10 @@ const file_firebreak_v1_halt_proto_rawDesc = "" +
 	"\x06tenant\x18\b \x01(\tR\x06tenant\x12\x1e\n" +
 	"\n" +
 	"engagement\x18\t \x01(\tR\n" +
-	"engagement\"\x95\x01\n" +
+	"engagement\x12\x1f\n" +
+	"\vby_platform\x18\n" +
+	" \x01(\bR\n" +
+	"byPlatform\"\x95\x01\n" +
 	"\vHaltOutcome\x12&\n" +
 	"\x04halt\x18\x01 \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x12&\n" +
 	"\x0eunacknowledged\x18\x02 \x03(\tR\x0eunacknowledged\x12\x1c\n" +

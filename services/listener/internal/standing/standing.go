@@ -216,6 +216,9 @@ func (e *Engagement) Stalled() error {
 	if !e.isConfirmed() {
 		return errUnconfirmed
 	}
+	if err := e.registry.halts.Behind(); err != nil {
+		return err
+	}
 	return e.Log.Stalled()
 }
 

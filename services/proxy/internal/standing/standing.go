@@ -157,6 +157,9 @@ func (e *Engagement) Stalled() error {
 	if at := e.confirmed.Load(); at == nil || time.Since(*at) > e.registry.Timeout {
 		return errUnconfirmed
 	}
+	if err := e.registry.Halts.Behind(); err != nil {
+		return err
+	}
 	return e.Log.Stalled()
 }
 

@@ -66,6 +66,7 @@ func (h Halts) pull(ctx context.Context, req haltRequest, kill bool) (*firebreak
 	}
 	return h.Switch.Pull(ctx, &firebreakv1.Halt{
 		Target: req.GetTarget(), Kill: kill, Reason: req.GetReason(), Actor: auth.From(ctx).Token.GetId(), Tenant: scope.Tenant, Engagement: scope.Engagement,
+		ByPlatform: auth.From(ctx).IsPlatform(),
 	}, req.GetSnapshot())
 }
 
@@ -87,7 +88,8 @@ func (h Halts) Resume(ctx context.Context, req *firebreakv1.ResumeRequest) (*fir
 	if err != nil {
 		return nil, err
 	}
-	outcome, err := h.Switch.Resume(ctx, scope, auth.From(ctx).Token.GetId(), req.GetReason())
+	caller := auth.From(ctx)
+	outcome, err := h.Switch.Resume(ctx, scope, halt.Actor{Token: caller.Token.GetId(), Platform: caller.IsPlatform()}, req.GetReason())
 	return &firebreakv1.ResumeResponse{Outcome: outcome}, err
 }
 
