@@ -55,7 +55,10 @@ type Machine struct {
 	mode    atomic.Int32
 	// resetDue means that its connections must be ended when it next runs.
 	resetDue bool
-	tally    tally
+	// unreleased means that it is Running, but its agent has not said that its processes are.
+	unreleased atomic.Bool
+	interrupt  atomic.Pointer[func(context.Context) (context.Context, context.CancelFunc)]
+	tally      tally
 }
 
 func (h *Host) newMachine(id string, size Size) *Machine {

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"google.golang.org/grpc"
@@ -14,9 +15,25 @@ import (
 const (
 	// controlTimeout is how long a VMM or a guest's agent has for one small step.
 	controlTimeout = 30 * time.Second
-	// holdTimeout is as long as a guest can put off being frozen.
-	holdTimeout = 5 * time.Second
+	// HoldTimeout is as long as a guest can put off being frozen.
+	HoldTimeout = 5 * time.Second
 )
+
+// An UnreleasedError means that a VM runs, but its agent has not said that its processes do. Setting it Running asks again.
+type UnreleasedError struct{ error }
+
+func (e UnreleasedError) Unwrap() error { return e.error }
+
+// GRPCStatus is that of the cause.
+func (e UnreleasedError) GRPCStatus() *status.Status { return status.Convert(e.error) }
+
+// IgnoreUnreleased returns nil for an UnreleasedError, and any other error as it is.
+func IgnoreUnreleased(err error) error {
+	if _, is := errors.AsType[UnreleasedError](err); is {
+		return nil
+	}
+	return err
+}
 
 // A Mode is how much of a guest runs.
 type Mode int
@@ -35,34 +52,80 @@ func (m *Machine) Mode() Mode { return Mode(m.mode.Load()) }
 
 func (m *Machine) note(mode Mode) { m.mode.Store(int32(mode)) }
 
+// Released reports whether it is Running, with no UnreleasedError outstanding.
+func (m *Machine) Released() bool { return m.Mode() == Running && !m.unreleased.Load() }
+
+// InterruptBy has each wait for the agent end with a context from until, but for the one before a freeze. So a
+// guest cannot put that off by keeping some other step waiting.
+func (m *Machine) InterruptBy(until func(context.Context) (context.Context, context.CancelFunc)) {
+	m.interrupt.Store(&until)
+}
+
+// interruptibly returns the cause of an interruption in place of ask's own error.
+func (m *Machine) interruptibly(ctx context.Context, ask func(context.Context) error) error {
+	until := m.interrupt.Load()
+	if until == nil {
+		return ask(ctx)
+	}
+	bounded, cancel := (*until)(ctx)
+	defer cancel()
+	err := ask(bounded)
+	if err != nil && bounded.Err() != nil && ctx.Err() == nil {
+		return context.Cause(bounded)
+	}
+	return err
+}
+
 // SetMode changes how much of the guest runs. It goes back to Running with the right time.
 func (m *Machine) SetMode(ctx context.Context, mode Mode) error {
 	m.control.Lock()
 	defer m.control.Unlock()
-	if m.Mode() == mode {
+	if m.Mode() == mode && (mode != Running || m.Released()) {
 		return nil
 	}
 	return m.enter(ctx, mode)
 }
 
-// enter needs the lock.
+// FreezeBy is SetMode for Frozen. The agent has until a deadline, and is not asked if that has passed.
+func (m *Machine) FreezeBy(ctx context.Context, deadline time.Time) error {
+	m.control.Lock()
+	defer m.control.Unlock()
+	if m.Mode() == Frozen {
+		return nil
+	}
+	return m.freeze(ctx, time.Until(deadline))
+}
+
+// freeze and enter need the lock.
+func (m *Machine) freeze(ctx context.Context, patience time.Duration) error {
+	if m.Mode() == Running && patience > 0 {
+		_ = m.hold(ctx, patience)
+	}
+	return m.pause(ctx)
+}
+
 func (m *Machine) enter(ctx context.Context, mode Mode) error {
 	if mode == Frozen {
-		if m.Mode() == Running {
-			_ = m.hold(ctx, holdTimeout)
-		}
-		return m.pause(ctx)
+		return m.freeze(ctx, HoldTimeout)
 	}
 	if err := m.resume(ctx); err != nil {
 		return err
 	}
 	if mode == Held {
 		m.note(Held)
-		_ = m.hold(ctx, holdTimeout)
+		_ = m.interruptibly(ctx, func(ctx context.Context) error { return m.hold(ctx, HoldTimeout) })
 		return nil
 	}
+	patience := controlTimeout
+	if m.Mode() == Running && m.unreleased.Load() { // Each try keeps the lock.
+		patience = HoldTimeout
+	}
 	defer m.note(Running)
-	return m.release(ctx)
+	err := m.release(ctx, patience)
+	if m.unreleased.Store(err != nil); err != nil {
+		return UnreleasedError{err}
+	}
+	return nil
 }
 
 func (m *Machine) pause(ctx context.Context) error {
@@ -95,10 +158,12 @@ func (m *Machine) hold(ctx context.Context, patience time.Duration) error {
 	})
 }
 
-func (m *Machine) release(ctx context.Context) error {
+func (m *Machine) release(ctx context.Context, patience time.Duration) error {
 	m.tally.last.Store(nil)
-	err := askAgent(ctx, controlTimeout, func(ctx context.Context) error {
-		return m.prepare(ctx, &guestv1.PrepareRequest{ResetConnections: m.resetDue})
+	err := m.interruptibly(ctx, func(ctx context.Context) error {
+		return askAgent(ctx, patience, func(ctx context.Context) error {
+			return m.prepare(ctx, &guestv1.PrepareRequest{ResetConnections: m.resetDue})
+		})
 	})
 	m.resetDue = m.resetDue && err != nil
 	return err
@@ -125,5 +190,5 @@ func (m *Machine) ResetConnections(ctx context.Context) error {
 	if m.resetDue = true; m.Mode() != Running {
 		return nil
 	}
-	return m.release(ctx)
+	return m.release(ctx, controlTimeout)
 }

@@ -64,7 +64,7 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 		manifest.Commands = options.Commands()
 		fault.Point("snapshot.paused")
 	}
-	if stuck := m.enter(context.WithoutCancel(ctx), was); stuck != nil {
+	if stuck := IgnoreUnreleased(m.enter(context.WithoutCancel(ctx), was)); stuck != nil {
 		return nil, 0, fmt.Errorf("%w: %w", ErrStuck, stuck)
 	}
 	pause = time.Since(began)
@@ -77,28 +77,15 @@ func (m *Machine) Snapshot(ctx context.Context, options SnapshotOptions) (taken 
 
 // stopAndSave leaves the machine in any mode. began is when its processes were stopped.
 func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, options SnapshotOptions) (_ vmm.Saved, began time.Time, err error) {
-	was := m.Mode()
-	if options.Still && was != Frozen {
+	if options.Still && m.Mode() != Frozen {
 		return vmm.Saved{}, time.Now(), errors.New("it is no longer frozen")
 	}
-	if was != Running && !options.Still {
-		if err = m.resume(ctx); err == nil {
-			err = m.hold(ctx, controlTimeout)
-		}
-	}
-	if options.Durable && !options.Still && err == nil {
-		unsynced := askAgent(ctx, syncTimeout, func(ctx context.Context) error {
-			_, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}, grpc.WaitForReady(true))
+	began = time.Now()
+	if !options.Still {
+		err = m.interruptibly(ctx, func(ctx context.Context) (err error) {
+			began, err = m.quieten(ctx, options.Durable)
 			return err
 		})
-		if was != Running {
-			err = unsynced // A hibernation may be all that is left of it.
-		}
-	}
-	began = time.Now()
-	if was == Running {
-		m.note(Held)
-		err = m.hold(ctx, controlTimeout)
 	}
 	if err == nil {
 		err = m.pause(ctx)
@@ -110,6 +97,32 @@ func (m *Machine) stopAndSave(ctx context.Context, draft *snapshot.Draft, option
 	defer cancel()
 	saved, err := m.save(ctx, draft)
 	return saved, began, err
+}
+
+// quieten has the agent stop the guest's processes, and returns when it began to.
+func (m *Machine) quieten(ctx context.Context, sync bool) (began time.Time, err error) {
+	was := m.Mode()
+	if err = ctx.Err(); err == nil && was != Running {
+		// The VMM is never left in the middle of a step.
+		if err = m.resume(context.WithoutCancel(ctx)); err == nil {
+			err = m.hold(ctx, controlTimeout)
+		}
+	}
+	if sync && err == nil {
+		unsynced := askAgent(ctx, syncTimeout, func(ctx context.Context) error {
+			_, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}, grpc.WaitForReady(true))
+			return err
+		})
+		if was != Running {
+			err = unsynced // A hibernation may be all that is left of it.
+		}
+	}
+	began = time.Now()
+	if was == Running && err == nil {
+		m.note(Held)
+		err = m.hold(ctx, controlTimeout)
+	}
+	return began, err
 }
 
 // checkRoom allows for the memory that it started with, its changes twice over, and its disk.

@@ -28,7 +28,7 @@ func (m *Machine) Tally(ctx context.Context) (last uint64, known bool) {
 	if m.tally.last.Load() == nil && m.Mode() != Frozen && ctx.Err() == nil {
 		ctx, cancel := m.Process().Bound(ctx)
 		defer cancel()
-		_ = m.hold(ctx, holdTimeout)
+		_ = m.hold(ctx, HoldTimeout)
 	}
 	if last := m.tally.last.Load(); last != nil {
 		return *last, true

@@ -1,6 +1,8 @@
 package sandbox
 
 import (
+	"cmp"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -9,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
@@ -88,7 +91,8 @@ func (s *Sandbox) obeyFreezes() {
 	for s.ctx.Err() == nil {
 		changed, standing, halts := s.freezer.changed.Next(), s.set.standing.changed.Next(), s.set.Halts.Changed()
 		why, until := s.whyFrozen()
-		if err := s.obey(); err != nil {
+		// A silent agent is asked again in the next round. Its VM may be just what a person wants to look at.
+		if err := machine.IgnoreUnreleased(s.obey()); err != nil {
 			s.Fail("its VM could not be frozen or thawed: " + status.Convert(err).Message())
 			return
 		}
@@ -112,10 +116,10 @@ func (s *Sandbox) obeyFreezes() {
 
 // Admit is Frozen for a command that is about to start. It also finishes any thaw that is due.
 func (s *Sandbox) Admit() error {
-	if err := s.Frozen(); err != nil || s.machine.Mode() == machine.Running {
+	if err := s.Frozen(); err != nil || s.machine.Released() {
 		return err
 	}
-	return s.enterMode(onlyRunning)
+	return cmp.Or(s.enterMode(onlyRunning), s.Frozen())
 }
 
 func (s *Sandbox) wantedMode() machine.Mode {
@@ -133,6 +137,11 @@ func (s *Sandbox) wantedMode() machine.Mode {
 
 // enterMode puts the VM in the mode that is wanted, if that is one that the caller may bring about.
 func (s *Sandbox) enterMode(may func(machine.Mode) bool) error {
+	return s.enterModeBy(may, time.Now().Add(machine.HoldTimeout))
+}
+
+// enterModeBy is enterMode, with a deadline for the agent if the VM is halted.
+func (s *Sandbox) enterModeBy(may func(machine.Mode) bool, deadline time.Time) (err error) {
 	s.freezer.entering.Lock()
 	defer s.freezer.entering.Unlock()
 	wasStill := s.freezer.still.Swap(false)
@@ -141,8 +150,15 @@ func (s *Sandbox) enterMode(may func(machine.Mode) bool) error {
 		s.freezer.still.Store(wasStill)
 		return nil
 	}
-	err := s.machine.SetMode(s.ctx, mode)
+	if mode == machine.Frozen && s.Halted() != nil {
+		err = s.machine.FreezeBy(s.ctx, deadline)
+	} else {
+		err = s.machine.SetMode(s.ctx, mode)
+	}
 	s.freezer.still.Store(err == nil && mode == machine.Frozen)
+	if _, overtaken := errors.AsType[halt.Error](err); overtaken {
+		return nil // obeyFreezes goes on from here.
+	}
 	return err
 }
 
@@ -150,14 +166,38 @@ func onlyRunning(mode machine.Mode) bool { return mode == machine.Running }
 
 func anyMode(machine.Mode) bool { return true }
 
-// obey stops a VM only while no command is half started. It thaws one regardless, since such a
-// command would be waiting for just that.
+// obey stops a VM only while no command is half started, unless it is halted and has had its time. It thaws one
+// regardless, since such a command would be waiting for just that.
 func (s *Sandbox) obey() error {
 	if s.wantedMode() == machine.Running {
 		return s.enterMode(onlyRunning)
 	}
-	defer s.Commands.HoldLaunches()()
-	return s.enterMode(anyMode)
+	deadline := time.Now().Add(machine.HoldTimeout)
+	if !s.freezer.still.Load() { // Or else none can have begun since, and one that had cannot finish.
+		defer holdUnless(s.Commands.HoldLaunches, func() bool {
+			return s.freezer.still.Load() || (s.Halted() != nil && time.Now().After(deadline))
+		})()
+	}
+	return s.enterModeBy(anyMode, deadline)
+}
+
+// holdUnless returns once hold has, or once giveUp says so. A hold that comes after release is let go of at once.
+func holdUnless(hold func() (release func()), giveUp func() bool) (release func()) {
+	held, released := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer hold()()
+		close(held)
+		<-released
+	}()
+	for waiting := true; waiting; {
+		select {
+		case <-held:
+			waiting = false
+		case <-time.After(20 * time.Millisecond):
+			waiting = !giveUp()
+		}
+	}
+	return func() { close(released) }
 }
 
 // whileReading keeps the VM's agent running until done is called, so that findings can be saved from it.

@@ -26,6 +26,16 @@ func (s *Sandbox) idleSince(at time.Time) time.Duration {
 	return s.set.Halts.View().Idle(s.scope(), at, time.Now())
 }
 
+// heedHalts has a halt end whatever the machine is waiting for of its agent.
+func (s *Sandbox) heedHalts() {
+	s.machine.InterruptBy(func(ctx context.Context) (context.Context, context.CancelFunc) {
+		if s.ctx.Err() != nil { // Even a paused one syncs its disk when it is stopped.
+			return context.WithCancel(ctx)
+		}
+		return s.set.Halts.Until(ctx, s.scope())
+	})
+}
+
 // followHalts takes the forensic snapshots that halts ask for, and then ends a VM that is killed. Freezing
 // is for obeyFreezes, which a kill does not wait for.
 func (s *Sandbox) followHalts() {
@@ -86,8 +96,8 @@ func (s *Sandbox) awaitResume() error {
 	}
 }
 
-// obeys reports whether the VM is as the halts say.
-func (s *Sandbox) obeys() bool {
+// obeys reports whether the VM is as the halts say. After a resume, it waits for the agent only if patient.
+func (s *Sandbox) obeys(patient bool) bool {
 	select {
 	case <-s.gone:
 		return true
@@ -95,7 +105,10 @@ func (s *Sandbox) obeys() bool {
 	}
 	switch view := s.set.Halts.View(); {
 	case view.On(s.scope()) == nil:
-		return !s.started() || s.ctx.Err() != nil || s.wantedMode() != machine.Running || s.machine.Mode() == machine.Running
+		if !s.started() || s.ctx.Err() != nil || s.wantedMode() != machine.Running {
+			return true
+		}
+		return s.machine.Mode() == machine.Running || (!patient && s.machine.Mode() == machine.Held)
 	case view.On(s.scope()).GetKill() && len(s.unpreserved(view)) == 0:
 		return false
 	}
@@ -104,8 +117,9 @@ func (s *Sandbox) obeys() bool {
 
 // Obey implements halt.Subject.
 func (set *Set) Obey(ctx context.Context, scope halt.Scope) error {
+	began := time.Now()
 	for _, s := range set.all() {
-		for scope.Covers(s.scope()) && !s.obeys() {
+		for scope.Covers(s.scope()) && !s.obeys(time.Since(began) < machine.HoldTimeout) {
 			if !wait.Sleep(ctx, 5*time.Millisecond) {
 				return ctx.Err()
 			}

@@ -81,6 +81,9 @@ func (set *Set) Resume(ctx context.Context, vm, id string) error {
 func (s *Sandbox) Patiently(ctx context.Context, do func() error) error {
 	for {
 		changed := s.freezer.changed.Next()
+		if err := s.Frozen(); err != nil && s.Halted() != nil {
+			return err // do might wait until the resume, behind a command that was frozen half started.
+		}
 		err := do()
 		if frozen, ok := errors.AsType[frozenError](err); !ok || !frozen.brief {
 			return err

@@ -69,7 +69,8 @@ func (set *Set) Recover(ctx context.Context, vm string) error {
 			s.Append(s.vmEvent("sandbox.adopt", nil))
 			s.recoverParking()
 			_ = s.attachOnce() // If the proxy is down too, that comes later.
-			if err := s.enterMode(anyMode); err != nil {
+			s.heedHalts()
+			if err := machine.IgnoreUnreleased(s.enterMode(anyMode)); err != nil {
 				return err
 			}
 			return s.newCommands(true)

@@ -189,6 +189,7 @@ func (s *Sandbox) await() {
 
 // newCommands makes the table. Unless it adopts them, what an earlier VM left of commands is removed.
 func (s *Sandbox) newCommands(adopt bool) (err error) {
+	s.heedHalts()
 	if err := s.followProcesses(); err != nil {
 		return err
 	}
