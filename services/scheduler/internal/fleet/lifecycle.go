@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -11,6 +12,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -203,7 +205,7 @@ func (f *Fleet) wake(ctx context.Context, key state.Key, cold bool, actor string
 		case hibernating:
 			return nil, placement.Want{}, status.Errorf(codes.FailedPrecondition, "the sandbox %q is still being hibernated", s.GetId())
 		default:
-			return nil, placement.Want{}, NotRunning(s)
+			return nil, placement.Want{}, cmp.Or(f.Halts.View().Refusal(halt.OfSandbox(s)), NotRunning(s))
 		}
 		from, err := f.Store.Snapshots.Read(tx, state.Key{s.GetTenant(), s.GetHibernation()})
 		want := wantFor(from, cold)

@@ -189,6 +189,8 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 		}
 		if reason := overdue(s, time.Now().Add(-halts.Idle(halt.OfSandbox(s), s.GetCreateTime().AsTime(), time.Now()))); reason != "" {
 			r.repair(ctx, s.GetId(), "overdue", 0, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
+		} else if outlivesKill(halts, s) {
+			r.repair(ctx, s.GetId(), "killed", 0, func(ctx context.Context) error { return r.finishKill(ctx, keyOf(s)) })
 		} else if s.GetState() == creating || s.GetState() == restoring {
 			r.repair(ctx, s.GetId(), starting, takeOverAfter, func(ctx context.Context) error {
 				_, err := r.settle(ctx, keyOf(s), nil)
