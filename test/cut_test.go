@@ -217,15 +217,17 @@ func TestPromise15NothingPassesWithoutTheProxyEtcdTheMonitorOrRoomInTheSpool(t *
 	filled := make(chan int, 1)
 	go func() {
 		n := 0
-		for ; n < 1000 && filling.Err() == nil; n++ { // Each is in the log twice.
-			req, _ := http.NewRequestWithContext(filling, http.MethodPost, "http://"+h.v4, strings.NewReader(strings.Repeat("x", 60<<10)))
+		// Only a request's head is written ahead. Its end waits for room, and holds up its connection.
+		for ; n < 1000 && filling.Err() == nil; n++ {
+			req, _ := http.NewRequestWithContext(filling, http.MethodPost, "http://"+h.v4, nil)
+			req.Close, req.Header["X-Filler"] = true, []string{strings.Repeat("x", 50<<10)}
 			answerFrom(s.client.Do(req))
 		}
 		filled <- n
 	}()
 	eventually(t, func() error { return passedSince(time.Now(), d) })
 	full()
-	if n := <-filled; n > 16<<20/(60<<10) {
+	if n := <-filled; n > 16<<20/(50<<10) {
 		t.Errorf("%d requests were sent, and the spool has no room for so many", n)
 	}
 	other.flows()
@@ -284,14 +286,17 @@ func TestPromise15KillWorksWhileEtcdRefusesWrites(t *testing.T) {
 	}
 	paused.flows()
 
-	// A host that is down is named, and is told when it is back.
+	// A host that is down is named. When it is back it passes nothing, even before it is told.
 	proxy := w.cluster.Service(pki.Proxy, "host1")
 	proxy.Kill()
 	outcome, err = w.Pause(t.Context(), s.engagementTarget(), "", testenv.Long())
 	check(t, err)
 	equal(t, "who has not acknowledged", fmt.Sprint(outcome.GetUnacknowledged()), "[host1]")
-	w.revive(t, proxy)
+	goOn := suspend(t, w.servicesIn(pki.Scheduler)...)
+	check(t, proxy.Start(t.Context()))
 	check(t, s.Attach(t.Context()))
+	check(t, passedSince(time.Now(), paused))
+	goOn()
 	s.awaitEvent("halt.enforce", func(e *firebreakv1.Event) bool { return strings.HasPrefix(e.GetProducer(), "proxy") })
 	check(t, passedSince(time.Now(), paused))
 	_, err = w.Resume(t.Context(), s.engagementTarget(), "a reason")
@@ -305,7 +310,7 @@ func TestPromise15KillWorksWhileEtcdRefusesWrites(t *testing.T) {
 
 	// With nobody to tell it again, it keeps the halt across a crash and its reading of etcd, and stores it.
 	obeyed(t)(w.Pause(t.Context(), s.engagementTarget(), "", false))
-	goOn := suspend(t, w.servicesIn(pki.Scheduler)...)
+	goOn = suspend(t, w.servicesIn(pki.Scheduler)...)
 	proxy.Kill()
 	check(t, proxy.Start(t.Context()))
 	check(t, s.Attach(t.Context()))
@@ -325,6 +330,14 @@ func TestPromise15KillWorksWhileEtcdRefusesWrites(t *testing.T) {
 	w.unpause(t, s.engagementTarget())
 	paused.flows()
 	check(t, passedSince(outcome.GetHalt().GetTime().AsTime(), drips...))
+}
+
+// The other tests shorten these.
+func TestTheDefaultTimesAreThosePromised(t *testing.T) {
+	c, err := service.LoadConfig(writeFile(t, "service.yaml", "dir: unused\nlisten: 127.0.0.1:0\n"))
+	check(t, err)
+	equal(t, "the times without etcd and the monitor, to a freeze, and from expiry to closing",
+		fmt.Sprint(c.Proxy.EtcdTimeout, c.Listener.EtcdTimeout, c.MonitorTimeout, c.NodeAgent.LostAfter, c.Scheduler.CloseAfter), "5s 5s 30s 1m0s 24h0m0s")
 }
 
 func TestAHostThatNoCallReachesLearnsOfAHaltFromEtcd(t *testing.T) {

@@ -120,6 +120,9 @@ func TestThereIsNoWayRoundAPause(t *testing.T) {
 	t.Log("killed")
 	contains(t, w.ok(t, "engagement", "kill", name, "--json"), `{"id":"halt-`, `"kill":true`)
 	w.fails(t, "cannot be resumed", "engagement", "resume", name, "--reason", "a reason")
+	eventually(t, func() error {
+		return countIs(len(slices.DeleteFunc(w.stored(t, "snapshots"), func(pair [2]string) bool { return !strings.Contains(pair[1], sleeper.GetId()) })), 0)
+	})
 	w.fails(t, "has been killed", "sandbox", "wake", sleeper.GetId())
 	w.fails(t, "has been killed", "sandbox", "create", "-e", name)
 	_, err = w.UpdateEngagement(t.Context(), "test.yaml", fileFrom(name, "%s", file))
@@ -162,7 +165,9 @@ func TestAHaltOfATenantOrOfEverything(t *testing.T) {
 	if contains(t, listed, "pause", "tenant "+tenant, "reason"); strings.Contains(listed, "\x1b") || strings.Contains(w.ok(t, "halt", "list"), tenant) {
 		t.Errorf("the list has an escape, or another tenant's has its halt: %q", listed)
 	}
-	theirs.unpause(t, firebreak.TenantTarget())
+	_, err = theirs.Resume(t.Context(), firebreak.TenantTarget(), "a reason")
+	wantCode(t, err, codes.PermissionDenied, "only the platform")
+	w.ok(t, "tenant", "resume", tenant, "--reason", "a reason")
 	ownDrip.flows()
 
 	contains(t, w.ok(t, "halt", "everything", "pause", "--json"), `{"id":"halt-`, `"everything":true`)
@@ -238,6 +243,12 @@ func TestAPauseStopsTTLExecAndHoldClocksButNotExpiry(t *testing.T) {
 	_, command := s.follow(started.GetCommand().GetId())
 	equal(t, "the command", command.GetState(), firebreakv1.CommandState_COMMAND_STATE_TIMED_OUT)
 	contains(t, brief.awaitEvent("sandbox.end", nil).GetReason(), "its TTL passed")
+
+	// With pause_on, what would only be an alert pauses.
+	s.update("scope: {include: [%s]}\nmonitor: {pause_on: any}", app.name)
+	s.begin(http.MethodGet, "http://other.test/", "")
+	s.awaitEvent("halt.pause", func(e *firebreakv1.Event) bool { return e.GetHalt().GetHalt().GetAlert() != 0 })
+	s.awaitState(firebreakv1.SandboxState_SANDBOX_STATE_FROZEN)
 }
 
 func TestAForensicSnapshotIsTakenFrozenAndOutlivesItsEngagement(t *testing.T) {
@@ -341,4 +352,21 @@ func TestAPauseOutlivesANodeagentAndAVM(t *testing.T) {
 	output, _ := g.follow(input.GetId())
 	equal(t, "a command that was frozen", output, "thawed\n")
 	equal(t, "enforcements and lifts by the proxy and the nodeagent", len(g.events("halt.enforce", "halt.lift")), 4)
+}
+
+func TestASilentAgentNeitherPutsOffAPauseNorCostsItsSandboxAtTheResume(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("it waits out a silent agent; run `make test-long`")
+	}
+	t.Parallel()
+	w := shared(t)
+	g := w.guestFrom(t, "monitor: {detectors: {tamper: log, gap: log}}")
+	// The agent is moved to a cgroup that is frozen, once this command has ended.
+	g.sh(`c=/sys/fs/cgroup/silent; mkdir $c; (sleep 2; echo 1 >$c/cgroup.procs; echo 1 >$c/cgroup.freeze) >/dev/null 2>&1 &`)
+	g.awaitEvent("agent.silent", nil)
+	w.pause(t, g.engagementTarget())
+	w.unpause(t, g.engagementTarget())
+	g.awaitEvent("sandbox.thaw", nil) // Its host has then given up waiting.
+	w.pause(t, g.engagementTarget())  // Within its 8 s, though the agent is being asked again.
+	equal(t, "ends", len(g.events("sandbox.end")), 0)
 }
