@@ -71,13 +71,14 @@ func (t *trial) checkContent() {
 		t.conclude(r, standing, why)
 		return
 	}
-	if standing, why := t.untimely(*passed); standing != "" {
+	switch standing, why := t.untimely(*passed); {
+	case standing != "":
 		t.conclude(r, standing, why)
-	} else if named {
+	case named:
 		t.await(r)
-	} else if what.unread != "" {
+	case what.unread != "":
 		t.conclude(r, Unknown, what.unread)
-	} else {
+	default:
 		t.conclude(r, r.otherwise, "")
 	}
 }

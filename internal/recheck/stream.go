@@ -9,14 +9,12 @@ import (
 // The proxy judges a stream a piece at a time. Its first piece that may mutate has a start in the log, and so
 // has each later one that a person released. Its end has all that was sent, but describes the last piece alone.
 
-// pieces says which of a stream an event is judged for.
+// pieces says which of a stream an event is judged for. Zero is the one whose kind, version and approval the event has.
 type pieces uint8
 
 const (
-	// described is the one whose kind, version and approval the event has.
-	described pieces = iota
 	// allUnasked is all that was sent of a raw stream, of which no person released any.
-	allUnasked
+	allUnasked pieces = iota + 1
 	// beforeRefusal are those that passed with no start of their own, before the one that is described was refused.
 	beforeRefusal
 )

@@ -115,7 +115,7 @@ func (g *reading) gather(ctx context.Context) error {
 		if !timed && g.queue.ready() {
 			var cancel context.CancelFunc
 			until, cancel = context.WithTimeout(ctx, max(settle, time.Until(g.notBefore)))
-			defer cancel() //nolint:gocritic // It is reached once.
+			defer cancel() // It is reached once.
 			timed = true
 		}
 		events, err := g.feed.Next(until, isShown)

@@ -96,7 +96,7 @@ func (s *Session) readCall(ctx context.Context, x *exchange) error {
 	request, err := trajectory.ReadRequest(x.call.API, x.content())
 	if err != nil {
 		x.flow.Call.Unreadable = err.Error()
-		return nil //nolint:nilerr // Policy denies it.
+		return nil // Policy denies it.
 	}
 	request.SentTo(x.request.PathAndQuery())
 	if x.flow.Call.Uses = request.Uses; x.call.Counts {
