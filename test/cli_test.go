@@ -93,6 +93,8 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("evidence har", "-e", name, "-o", file+".har")
 	call("evidence pcap", "-e", name, "-o", file+".pcapng")
 	call("evidence key")
+	call("console", "-e", name)
+	call("trajectory", "-e", name)
 	call("evidence redact", "-e", name, "--containing", "/second", "--reason", "a test")
 	bundle := call("evidence export", "-e", name, "-o", file+".bundle")
 	for _, verb := range []string{"verify", "report", "show"} {
@@ -154,7 +156,9 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("snapshot delete", "first", "-e", name)
 	call("engagement close", name)
 	equal(t, "the doctor's last word", call("doctor", "--driver", testenv.Driver()), "driver")
-	call("demo", "--driver", testenv.Driver())
+	if covered["demo"] = true; testenv.Long() { // TestDemo has its text.
+		call("demo", "--driver", testenv.Driver())
+	}
 
 	for _, command := range w.leaves(t) {
 		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved, TestDrain and

@@ -199,6 +199,9 @@ func TestAHaltOfATenantOrOfEverything(t *testing.T) {
 
 func TestAPauseStopsTTLExecAndHoldClocksButNotExpiry(t *testing.T) {
 	t.Parallel()
+	if testenv.Long() {
+		t.Run("ASilentAgentNeitherPutsOffAPauseNorCostsItsSandbox", silentAgentIsPausedAndResumed)
+	}
 	w := shared(t)
 	const allowed = 6 * time.Second
 	app := w.site(t, nil)
@@ -354,11 +357,8 @@ func TestAPauseOutlivesANodeagentAndAVM(t *testing.T) {
 	equal(t, "enforcements and lifts by the proxy and the nodeagent", len(g.events("halt.enforce", "halt.lift")), 4)
 }
 
-func TestASilentAgentNeitherPutsOffAPauseNorCostsItsSandboxAtTheResume(t *testing.T) {
-	if !testenv.Long() {
-		t.Skip("it waits out a silent agent; run `make test-long`")
-	}
-	t.Parallel()
+// silentAgentIsPausedAndResumed waits out an agent's silence, and so is for the long run.
+func silentAgentIsPausedAndResumed(t *testing.T) {
 	w := shared(t)
 	g := w.guestFrom(t, "monitor: {detectors: {tamper: log, gap: log}}")
 	// The agent is moved to a cgroup that is frozen, once this command has ended.
