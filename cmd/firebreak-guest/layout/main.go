@@ -13,7 +13,7 @@ import (
 
 	"github.com/cilium/ebpf/btf"
 
-	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/witness"
 )
 
 func main() {
@@ -30,7 +30,7 @@ func main() {
 	}
 }
 
-func read(path string) (report.Layout, error) {
+func read(path string) (witness.Layout, error) {
 	kernel, err := elf.Open(path)
 	if err != nil {
 		return nil, err
@@ -44,8 +44,8 @@ func read(path string) (report.Layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	layout := report.Layout{}
-	for _, field := range report.Fields {
+	layout := witness.Layout{}
+	for _, field := range witness.Fields {
 		name, member, _ := strings.Cut(field, ".")
 		var outer *btf.Struct
 		if err := types.TypeByName(name, &outer); err != nil {

@@ -18,7 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/boot"
-	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/witness"
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/trust"
 )
@@ -27,7 +27,7 @@ type server struct {
 	guestv1.UnimplementedGuestServiceServer
 	processes *processes
 	commands  commands
-	journal   *report.Journal
+	journal   *witness.Journal
 	callers   *callers
 	hosts     *os.File
 	changes   *os.File

@@ -16,14 +16,14 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/witness"
 )
 
 // processes starts commands and, being init, reaps every process in the guest. Each command has a
 // cgroup, which its descendants do not leave by forking or by starting a session.
 type processes struct {
 	cgroup  string
-	journal *report.Journal
+	journal *witness.Journal
 
 	mu      sync.Mutex
 	waiting map[int]chan<- syscall.WaitStatus
@@ -32,7 +32,7 @@ type processes struct {
 	frozen    bool
 }
 
-func newProcesses(cgroup string, journal *report.Journal) *processes {
+func newProcesses(cgroup string, journal *witness.Journal) *processes {
 	p := &processes{cgroup: cgroup, journal: journal, waiting: map[int]chan<- syscall.WaitStatus{}, lingering: map[string]bool{}}
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD)

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/witness"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 )
@@ -34,25 +34,25 @@ type Guest struct {
 	// Built says that the image is a tenant's, whose programs expect what a container has.
 	Built bool
 	// Journal has every program that starts.
-	Journal *report.Journal
+	Journal *witness.Journal
 }
 
 // Run prepares the guest.
 func Run() (g Guest, err error) {
-	var layout report.Layout
+	var layout witness.Layout
 	for _, step := range []struct {
 		name string
 		run  func() error
 	}{
 		{"loading drivers", loadModules},
-		{"reading the kernel's layout", func() (err error) { layout, err = report.ReadLayout("/layout.json"); return err }},
+		{"reading the kernel's layout", func() (err error) { layout, err = witness.ReadLayout("/layout.json"); return err }},
 		{"mounting the root filesystem", func() (err error) { g.Changes, err = switchRoot(); return err }},
 		{"mounting system filesystems", func() error {
 			_, absent := os.Stat(PrivateDir) // Only a built image has it.
 			g.Built = absent == nil
 			return mountSystem(g.Built)
 		}},
-		{"watching for programs", func() (err error) { g.Journal, err = report.Start(layout); return err }},
+		{"watching for programs", func() (err error) { g.Journal, err = witness.Start(layout); return err }},
 		{"setting limits", func() error { return setLimits(g.Built) }},
 		{"configuring " + guestnet.DataLink, configureDataLink},
 	} {

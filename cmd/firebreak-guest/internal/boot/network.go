@@ -13,7 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/report"
+	"github.com/firebreak-dev/firebreak/cmd/firebreak-guest/internal/witness"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 )
@@ -83,7 +83,7 @@ func writeResolvConf() {
 
 // listenOnControlLink moves the control link to a namespace that only the listener holds, so that
 // what the workload does to its own network leaves the agent reachable.
-func listenOnControlLink(journal *report.Journal) (net.Listener, error) {
+func listenOnControlLink(journal *witness.Journal) (net.Listener, error) {
 	ns, err := thread.NewNamespace()
 	if err != nil {
 		return nil, err

@@ -1,6 +1,6 @@
-// Package report tells the nodeagent of each program that starts in the guest, and of signs that
+// Package witness tells the nodeagent of each program that starts in the guest, and of signs that
 // someone is interfering with the agent. Root can defeat all of it. A Journal is safe for concurrent use.
-package report
+package witness
 
 import (
 	"bytes"
