@@ -381,7 +381,7 @@ func TestPromise09NoGuestReachesTheHostOrAnother(t *testing.T) {
 		}
 		for _, addr := range []string{"127.0.0.1", "198.18.0.1", lab.HostAddr} {
 			_, command := g.try("python3 /frames.py plain %s %s; "+settle, addr, consolePort)
-			contains(t, denials(command), addr+": forbidden: ")
+			contains(t, denials(command), addr+":"+consolePort+": forbidden: ")
 		}
 		_, command := g.try("nc -zw5 %s 80", theirs.v4)
 		contains(t, denials(command), "not in scope")
