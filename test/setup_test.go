@@ -14,7 +14,7 @@ import (
 // That set-up needs no network once it is done is proved by scripts/test.sh, which runs it with none.
 
 func TestDemoAndTestSetUpFirst(t *testing.T) {
-	for target, want := range map[string]string{"demo": "bin/firebreak demo", "demo-cluster": "bin/firebreak demo --cluster", "test": "scripts/test.sh"} {
+	for target, want := range map[string]string{"demo": "mkdir -p build/demo\nbin/firebreak demo", "demo-cluster": "bin/firebreak demo --cluster", "test": "scripts/test.sh"} {
 		plan, err := exec.CommandContext(t.Context(), "make", "--dry-run", "--silent", "-C", string(testenv.Prefix()), target).Output()
 		if err != nil || !strings.HasPrefix(string(plan), "scripts/setup.sh\n"+want) {
 			t.Errorf("make %s: %s%v", target, plan, err)
