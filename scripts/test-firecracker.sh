@@ -13,7 +13,8 @@ if ! firecracker=$(command -v firecracker) || ! jailer=$(command -v jailer); the
 fi
 
 driver=${FIREBREAK_TEST_DRIVER:-firecracker}
-tests='^(TestDemo|TestPromise19.*|TestAResetPutsBackMemoryAndDisk|TestAForkCrossesHostsAndARestartedNodeagentAdopts|TestARandomSequenceAgreesWithAModel)$'
+tests='^(TestDemo|TestPromise19.*|TestAResetPutsBackMemoryAndDisk|TestAForkCrossesHostsAndARestartedNodeagentAdopts|TestARandomSequenceAgreesWithAModel'
+tests+='|TestAForensicSnapshotIsTakenFrozen.*|TestEveryProgramIsReportedOnce.*)$'
 work=$(mktemp -d /var/tmp/firebreak-nested.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 payload=$work/disk/payload
