@@ -103,7 +103,7 @@ func (w *world) footprint(t *testing.T) string {
 		fds, _ := filepath.Glob(proc(pid) + "/fd/*")
 		for _, link := range append(threads, fds...) {
 			target, _ := os.Readlink(link)
-			if strings.HasPrefix(target, "socket:") && role != "nodeagent" && role != "proxy" {
+			if strings.HasPrefix(target, "socket:") && ((role != "nodeagent" && role != "proxy") || isCaller(pid, target)) {
 				continue
 			}
 			// Spools come and go by themselves.
@@ -132,6 +132,17 @@ func (w *world) footprint(t *testing.T) string {
 	}
 	slices.Sort(found)
 	return strings.Join(found, "\n")
+}
+
+// isCaller reports whether a socket was accepted at a mesh address, on loopback. Those who can halt a service connect in their own time.
+func isCaller(pid int, socket string) bool {
+	table, _ := os.ReadFile(proc(pid) + "/net/tcp")
+	for line := range strings.Lines(string(table)) {
+		if f := strings.Fields(line); socket == "socket:["+f[9]+"]" {
+			return strings.HasPrefix(f[1], "0100007F:") && strings.Contains(string(table), f[1]+" 00000000:0000 0A")
+		}
+	}
+	return false
 }
 
 // nothingNew waits until the footprint has nothing that an earlier one lacked.

@@ -130,6 +130,7 @@ func Dial(creds *pki.Credentials, role pki.Role, address string, options ...grpc
 		grpc.WithTransportCredentials(credentials.NewTLS(creds.Client(role))),
 		grpc.WithAuthority(role.ServerName()),
 		grpc.WithNoProxy(),
+		grpc.WithIdleTimeout(0), // A halt must find its connections open, however long ago the last one was.
 		grpc.WithStatsHandler(otelgrpc.NewClientHandler()),
 		grpc.WithStaticStreamWindowSize(streamWindow), grpc.WithStaticConnWindowSize(connWindow),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMeshBytes)),
