@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"database/sql"
 	"fmt"
+	"strings"
 
 	"golang.org/x/mod/sumdb/note"
 	"golang.org/x/mod/sumdb/tlog"
@@ -23,6 +24,9 @@ func (s *Store) extend(t *tree, events []*firebreakv1.Event) error {
 		if err := t.add(e); err != nil {
 			return err
 		}
+	}
+	if err := t.flush(); err != nil {
+		return err
 	}
 	if err := s.putBlob(t.name, &t.pack); err != nil {
 		return err
@@ -46,6 +50,9 @@ func (s *Store) sign(log LogName, size int64, root tlog.Hash) (string, error) {
 	return string(signed), err
 }
 
+// One statement inserts several rows, since the driver costs more for a call than SQLite does for a row.
+const insertRows, columns = 16, 5
+
 // A tree is one log within one transaction.
 type tree struct {
 	ctx       context.Context //nolint:containedctx // tlog.HashReader takes none.
@@ -54,6 +61,7 @@ type tree struct {
 	name      LogName
 	log, size int64
 	pack      pack
+	rows      []any
 	known     map[int64]tlog.Hash // By tlog's stored hash index.
 }
 
@@ -65,7 +73,7 @@ func openTree(ctx context.Context, tx *sql.Tx, name LogName) (*tree, error) {
 		return nil, err
 	}
 	t.pack = pack{first: t.size + 1, places: map[[sha256.Size]byte]int{}}
-	t.insert, err = tx.PrepareContext(ctx, "INSERT INTO events (log, id, leaf, hashes, places) VALUES (?, ?, ?, ?, ?)")
+	t.insert, err = tx.PrepareContext(ctx, insertOf(insertRows))
 	return t, err
 }
 
@@ -88,7 +96,25 @@ func (t *tree) add(e *firebreakv1.Event) error {
 		packed = append(packed, hash[:]...)
 	}
 	t.size++
-	_, err = t.insert.ExecContext(context.WithoutCancel(t.ctx), t.log, t.size, leaf, packed, places) // The driver would watch it from a goroutine.
+	if t.rows = append(t.rows, t.log, t.size, leaf, packed, places); len(t.rows) < insertRows*columns {
+		return nil
+	}
+	return t.flush()
+}
+
+func insertOf(rows int) string {
+	return "INSERT INTO events (log, id, leaf, hashes, places) VALUES " + strings.Repeat(",(?, ?, ?, ?, ?)", rows)[1:]
+}
+
+// flush inserts the rows that have gathered.
+func (t *tree) flush() (err error) {
+	ctx := context.WithoutCancel(t.ctx) // The driver would watch it from a goroutine.
+	if rows := len(t.rows) / columns; rows == insertRows {
+		_, err = t.insert.ExecContext(ctx, t.rows...)
+	} else if rows > 0 {
+		_, err = t.tx.ExecContext(ctx, insertOf(rows), t.rows...)
+	}
+	t.rows = t.rows[:0]
 	return err
 }
 
