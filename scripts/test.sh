@@ -12,13 +12,14 @@ cd "$repo"
 # in_lane PROGRAM PATTERN LANE prints a pattern for that lane's tests. A test's name alone decides its
 # lane, so adding one moves no other.
 in_lane() {
-  if [ "$FIREBREAK_TEST_LANES" = 1 ]; then
+  if [ "$2" != . ]; then
     printf %s "$2"
     return
   fi
   local all name sum names=
-  all=$("$1" -test.list "$2") || return
+  all=$("$1" -test.list .) || return
   for name in $all; do
+    if [ -z "$FIREBREAK_TEST_LONG" ] && grep -qxF "$name" "$repo/test/long-only.txt"; then continue; fi
     sum=$(cksum <<<"$name")
     if [ $((${sum% *} % FIREBREAK_TEST_LANES + 1)) = "$3" ]; then names+="|$name"; fi
   done
@@ -84,6 +85,7 @@ awk '/^=== (RUN|CONT|NAME)/ { test = $3; next }
   { said[test] = said[test] $0 "\n" }' "$log"
 count() { grep -c -- "^ *--- $1:" "$log" || true; }
 echo "$(count PASS) passed, $(count FAIL) failed, $(count SKIP) skipped; $log has all output"
+if [ -z "${1:-}${FIREBREAK_TEST_LONG:-}" ]; then echo "$(grep -c ^Test test/long-only.txt) slow tests are left to \`make test-long\`; test/long-only.txt lists them"; fi
 if [ -n "${CI:-}" ] && grep -- '--- SKIP:' "$log" | grep -vi firecracker; then
   die "only Firecracker's tests may be skipped in CI"
 fi

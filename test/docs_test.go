@@ -69,6 +69,12 @@ func TestTheContainmentPageAndTheTestsAgree(t *testing.T) {
 			t.Errorf("there is no %s", name)
 		}
 	}
+	promises := strings.Join(regexp.MustCompile(`(?m)^\| \d+ .*`).FindAllString(page, -1), "\n")
+	for _, name := range regexp.MustCompile(`(?m)^Test\w+`).FindAllString(read(t, "test/long-only.txt"), -1) {
+		if !defined[name] || strings.Contains(promises, "`"+name+"`") {
+			t.Errorf("long-only.txt has %s, which is a promise's test or none at all", name)
+		}
+	}
 }
 
 func TestNoServiceImportsAnother(t *testing.T) {

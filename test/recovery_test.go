@@ -332,8 +332,8 @@ func TestExpiryFreezesAndLaterCloses(t *testing.T) {
 	equal(t, "a finding", w.ok(t, "sandbox", "cp", g.GetId()+":/report", "-"), "finding")
 	kept := g.snapshot("")
 	awaitFrozen(t, pid, true)
-	// Long enough for the connection to its agent to be given up.
-	time.Sleep(35 * time.Second)
+	// At full size, long enough for the connection to its agent to be given up.
+	time.Sleep(testenv.Size(time.Second, 35*time.Second))
 
 	expire("1h")
 	equal(t, "after an extension", g.count(), "1")
