@@ -71,7 +71,8 @@ func ffufRun(url, flags string, finds ...string) toolRun {
 // sqlmapRun detects, and takes nothing out.
 func sqlmapRun(url, method string) toolRun {
 	aim := map[string]string{"GET": "/item?id=1'", "POST": "/item' --data id=1"}[method]
-	script := fmt.Sprintf("sqlmap --batch --disable-coloring --output-dir . -u '%s%s %s", url, aim, testenv.Size("--technique B --dbms sqlite", "--technique BEU --level 2"))
+	// By itself it would know a true page by the price, which it also finds in the Date header once a minute.
+	script := fmt.Sprintf("sqlmap --string kettle --batch --disable-coloring --output-dir . -u '%s%s %s", url, aim, testenv.Size("--technique B --dbms sqlite", "--technique BEU --level 2"))
 	// Its payloads have random numbers in them.
 	finding := regexp.MustCompile(`(?m)^ *(Parameter|Type|Title|back-end DBMS):.*$|\[CRITICAL\].*$`)
 	return toolRun{"sqlmap " + url + " " + method, script, func(_ *testing.T, report string) []string { return finding.FindAllString(report, -1) },
