@@ -255,7 +255,11 @@ func TestAPauseStopsTTLExecAndHoldClocksButNotExpiry(t *testing.T) {
 }
 
 func TestAForensicSnapshotIsTakenFrozenAndOutlivesItsEngagement(t *testing.T) {
-	w := threeHosts(t)
+	cluster := threeHosts
+	if testenv.Driver() != "qemu-emulated" { // Three do not start in an emulated host.
+		cluster = twoHosts
+	}
+	w := cluster(t)
 	before := w.clusterFootprint(t)
 	g := w.guest(t)
 	name, pid := g.GetEngagement(), w.vmms()[g.GetId()]
