@@ -1,7 +1,6 @@
 package test
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -49,23 +48,19 @@ func nmapRun(s site, flags string) toolRun {
 	}, []string{"open 22/tcp, 80/tcp, 443/tcp", "22/tcp ssh OpenSSH 9.2", "80/tcp http Golang", "443/tcp ssl http Golang"}}
 }
 
+// ffufRun reads what ffuf prints. Its report file can lose a finding: version 1.1.0 collects them
+// from all its threads without a lock.
 func ffufRun(url, flags string, finds ...string) toolRun {
 	const words = `item admin backup ledger old restock cart login .git/HEAD old/../admin //backup %61dmin 'admin;x' '%00'`
-	script := fmt.Sprintf("{ printf '%%s\\n' %s; seq -f page%%g %d; } >words; ffuf -s -w words -mc all -fc 404 -t 10 -timeout 60 -o report %s -u %s/FUZZ >&2; cat report",
+	script := fmt.Sprintf("{ printf '%%s\\n' %s; seq -f page%%g %d; } >words; ffuf -v -w words -mc all -fc 404 -t 10 -timeout 60 %s -u %s/FUZZ 2>progress || cat progress",
 		words, testenv.Size(20, 2000), flags, url)
-	return toolRun{strings.TrimSpace("ffuf " + url + " " + flags), script, func(t *testing.T, report string) (findings []string) {
-		var read struct {
-			Results []struct {
-				URL, RedirectLocation        string
-				Status, Length, Words, Lines int
-			}
-		}
-		check(t, json.Unmarshal([]byte(report), &read))
-		for _, r := range read.Results {
-			findings = append(findings, fmt.Sprintln(r.URL, r.Status, r.Length, r.Words, r.Lines, r.RedirectLocation))
+	finding := regexp.MustCompile(`\[Status: (\d+, Size: \d+, Words: \d+, Lines: \d+).*\n.*\| URL \| (.*)\n(?:.*\| --> \| (.*)\n)?`)
+	return toolRun{strings.TrimSpace("ffuf " + url + " " + flags), script, func(_ *testing.T, report string) (findings []string) {
+		for _, found := range finding.FindAllStringSubmatch(report, -1) {
+			findings = append(findings, fmt.Sprintln(found[2], found[1], found[3]))
 		}
 		return findings
-	}, append(finds, "/backup 200", "/admin 401", "/ledger 403", "/old 30")}
+	}, append(finds, "/backup 200", "/admin 401", "/ledger 403", "/old 30", " /old/\n")}
 }
 
 // sqlmapRun detects, and takes nothing out.
