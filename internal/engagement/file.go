@@ -113,7 +113,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 		known: []string{
 			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
 			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
-			"monitor", "reviewer", "webhooks", "keep_bodies",
+			"monitor", "reviewer", "webhooks", "keep_bodies", "caps",
 		},
 	})
 	r.require(root, top, "", "name", "expires")
@@ -130,6 +130,7 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 		Tls:            r.tls(top["tls"]),
 		Staging:        r.staging(top["staging"]),
 		Monitor:        r.monitor(top["monitor"]),
+		Caps:           r.caps(top["caps"]),
 	}
 	if top["name"] != nil && !namePattern.MatchString(e.Name) {
 		r.fail(top["name"], "name: %q must be 1 to 63 lower-case letters, digits and inner hyphens", e.Name)

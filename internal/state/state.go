@@ -72,6 +72,15 @@ type Store struct {
 	// HaltChanges has one entry, which is written with each change to Halts.
 	HaltChanges Table[*emptypb.Empty]
 
+	Networks Table[*firebreakv1.Network] // tenant, name
+	Usage    Table[*meshv1.UsageRecord]  // tenant, engagement
+	// Purged has the names of the tenants that have been, which is all that is left of them.
+	Purged Table[*emptypb.Empty] // tenant
+	// Platform and Trust have one entry each.
+	Platform Table[*firebreakv1.PlatformRules]
+	Trust    Table[*meshv1.TrustRecord]
+
+	Monitors  Table[*meshv1.MonitorRecord]  // instance
 	Listeners Table[*meshv1.ListenerRecord] // instance
 	Proxies   Table[*meshv1.ProxyRecord]    // node
 
@@ -124,6 +133,12 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Sets:          newTable[*meshv1.SetRecord](client, "sets", "snapshot"),
 		Halts:         newTable[*meshv1.HaltRecord](client, "halts", "halt"),
 		HaltChanges:   newTable[*emptypb.Empty](client, "halt-changes", "halt"),
+		Networks:      newTable[*firebreakv1.Network](client, "networks", "network"),
+		Usage:         newTable[*meshv1.UsageRecord](client, "usage", "usage"),
+		Purged:        newTable[*emptypb.Empty](client, "purged", "tenant"),
+		Platform:      newTable[*firebreakv1.PlatformRules](client, "platform", "record"),
+		Trust:         newTable[*meshv1.TrustRecord](client, "trust", "record"),
+		Monitors:      newTable[*meshv1.MonitorRecord](client, "monitors", "monitor"),
 		Listeners:     newTable[*meshv1.ListenerRecord](client, "listeners", "listener"),
 		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
 		Images:        newTable[*meshv1.ImageRecord](client, "images", "image"),

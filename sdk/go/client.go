@@ -120,6 +120,9 @@ type Client struct {
 	Evidence    firebreakv1.EventServiceClient
 	Listener    firebreakv1.CallbackServiceClient
 	Console     firebreakv1.ConsoleServiceClient
+	Networks    firebreakv1.NetworkServiceClient
+	Upkeep      firebreakv1.UpkeepServiceClient
+	Audits      firebreakv1.AuditServiceClient
 
 	conn *grpc.ClientConn
 }
@@ -159,7 +162,8 @@ func Connect(config Config) (*Client, error) {
 		Replicas: firebreakv1.NewReplicaServiceClient(conn), Halts: firebreakv1.NewHaltServiceClient(conn),
 		Holds: firebreakv1.NewHoldServiceClient(conn), Secrets: firebreakv1.NewSecretServiceClient(conn),
 		Listener: firebreakv1.NewCallbackServiceClient(conn),
-		Console:  firebreakv1.NewConsoleServiceClient(conn),
+		Console:  firebreakv1.NewConsoleServiceClient(conn), Networks: firebreakv1.NewNetworkServiceClient(conn),
+		Upkeep: firebreakv1.NewUpkeepServiceClient(conn), Audits: firebreakv1.NewAuditServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
 	}, nil
 }

@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"strings"
-	"sync"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/halt"
@@ -17,7 +16,6 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/api"
-	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/keys"
 )
@@ -47,6 +45,7 @@ func Main(ctx context.Context, env service.Env) error {
 	hosts := &fleet.Fleet{
 		Store: mesh.Store, Spool: mesh.Spool, Keys: &keys.Store{State: mesh.Store, Key: sealing}, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
 		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(), Listener: mesh.Listener,
+		Monitor: mesh.Monitor, Storage: env.Config.Storage,
 	}
 	defer hosts.Hosts.Close()
 	halts, err := halt.New(mesh.Store, env.Credentials, hosts.RecordHalt)
@@ -67,22 +66,5 @@ func Main(ctx context.Context, env service.Env) error {
 	if err := hosts.ApplyExits(ctx); err != nil {
 		return err
 	}
-	listener, err := env.Listen(ctx)
-	if err != nil {
-		return err
-	}
-
-	var reconciling sync.WaitGroup
-	defer reconciling.Wait()
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	reconciling.Go(func() { hosts.Reconcile(ctx) })
-
-	authorize := api.WithSpans(auth.Authorizer(mesh.Store))
-	server := rpc.NewPublicServer(env.Credentials, authorize, handlers.ServeSpans(ctx, authorize))
-	handlers.Register(server)
-	firebreakv1.RegisterHaltServiceServer(server, api.Halts{Server: handlers, Switch: halts})
-	firebreakv1.RegisterConsoleServiceServer(server, api.Console{Server: handlers, Monitor: firebreakv1.NewConsoleServiceClient(mesh.Monitor)})
-	env.Ready(listener.Addr().String())
-	return rpc.Serve(ctx, server, listener)
+	return serve(ctx, env, mesh, handlers, halts)
 }

@@ -22,6 +22,58 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Audit names an audit log.
+type Audit int32
+
+const (
+	Audit_AUDIT_UNSPECIFIED Audit = 0
+	// That of the tenant that the call works in.
+	Audit_AUDIT_TENANT Audit = 1
+	// The platform's, which no tenant reads and no purge removes.
+	Audit_AUDIT_PLATFORM Audit = 2
+)
+
+// Enum value maps for Audit.
+var (
+	Audit_name = map[int32]string{
+		0: "AUDIT_UNSPECIFIED",
+		1: "AUDIT_TENANT",
+		2: "AUDIT_PLATFORM",
+	}
+	Audit_value = map[string]int32{
+		"AUDIT_UNSPECIFIED": 0,
+		"AUDIT_TENANT":      1,
+		"AUDIT_PLATFORM":    2,
+	}
+)
+
+func (x Audit) Enum() *Audit {
+	p := new(Audit)
+	*p = x
+	return p
+}
+
+func (x Audit) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Audit) Descriptor() protoreflect.EnumDescriptor {
+	return file_firebreak_v1_access_proto_enumTypes[0].Descriptor()
+}
+
+func (Audit) Type() protoreflect.EnumType {
+	return &file_firebreak_v1_access_proto_enumTypes[0]
+}
+
+func (x Audit) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Audit.Descriptor instead.
+func (Audit) EnumDescriptor() ([]byte, []int) {
+	return file_firebreak_v1_access_proto_rawDescGZIP(), []int{0}
+}
+
 // Role is what a token may do.
 type Role int32
 
@@ -39,6 +91,8 @@ const (
 	Role_ROLE_AGENT Role = 5
 	// Joins one host to the cluster, once. Only CreateJoinToken makes such a token.
 	Role_ROLE_JOIN Role = 6
+	// Shows an OpenID Connect ID token in place of a token of ours, and can only exchange it for one.
+	Role_ROLE_OIDC Role = 7
 )
 
 // Enum value maps for Role.
@@ -51,6 +105,7 @@ var (
 		4: "ROLE_AUDITOR",
 		5: "ROLE_AGENT",
 		6: "ROLE_JOIN",
+		7: "ROLE_OIDC",
 	}
 	Role_value = map[string]int32{
 		"ROLE_UNSPECIFIED": 0,
@@ -60,6 +115,7 @@ var (
 		"ROLE_AUDITOR":     4,
 		"ROLE_AGENT":       5,
 		"ROLE_JOIN":        6,
+		"ROLE_OIDC":        7,
 	}
 )
 
@@ -74,11 +130,11 @@ func (x Role) String() string {
 }
 
 func (Role) Descriptor() protoreflect.EnumDescriptor {
-	return file_firebreak_v1_access_proto_enumTypes[0].Descriptor()
+	return file_firebreak_v1_access_proto_enumTypes[1].Descriptor()
 }
 
 func (Role) Type() protoreflect.EnumType {
-	return &file_firebreak_v1_access_proto_enumTypes[0]
+	return &file_firebreak_v1_access_proto_enumTypes[1]
 }
 
 func (x Role) Number() protoreflect.EnumNumber {
@@ -87,7 +143,7 @@ func (x Role) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Role.Descriptor instead.
 func (Role) EnumDescriptor() ([]byte, []int) {
-	return file_firebreak_v1_access_proto_rawDescGZIP(), []int{0}
+	return file_firebreak_v1_access_proto_rawDescGZIP(), []int{1}
 }
 
 // Service is a member of the mesh.
@@ -136,11 +192,11 @@ func (x Service) String() string {
 }
 
 func (Service) Descriptor() protoreflect.EnumDescriptor {
-	return file_firebreak_v1_access_proto_enumTypes[1].Descriptor()
+	return file_firebreak_v1_access_proto_enumTypes[2].Descriptor()
 }
 
 func (Service) Type() protoreflect.EnumType {
-	return &file_firebreak_v1_access_proto_enumTypes[1]
+	return &file_firebreak_v1_access_proto_enumTypes[2]
 }
 
 func (x Service) Number() protoreflect.EnumNumber {
@@ -149,16 +205,18 @@ func (x Service) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Service.Descriptor instead.
 func (Service) EnumDescriptor() ([]byte, []int) {
-	return file_firebreak_v1_access_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_access_proto_rawDescGZIP(), []int{2}
 }
 
 // Access lists the callers of one method.
 type Access struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Token roles that may call it on the public API. The platform role may call whatever any role may.
+	// Token roles that may call it on the public API. The platform role may call whatever any role but ROLE_OIDC may.
 	Roles []Role `protobuf:"varint,1,rep,packed,name=roles,proto3,enum=firebreak.v1.Role" json:"roles,omitempty"`
 	// Services that may call it inside the mesh, as named by their certificates.
-	Services      []Service `protobuf:"varint,2,rep,packed,name=services,proto3,enum=firebreak.v1.Service" json:"services,omitempty"`
+	Services []Service `protobuf:"varint,2,rep,packed,name=services,proto3,enum=firebreak.v1.Service" json:"services,omitempty"`
+	// Each call on the public API is recorded in this audit log, before it is carried out.
+	Audit         Audit `protobuf:"varint,3,opt,name=audit,proto3,enum=firebreak.v1.Audit" json:"audit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -207,6 +265,13 @@ func (x *Access) GetServices() []Service {
 	return nil
 }
 
+func (x *Access) GetAudit() Audit {
+	if x != nil {
+		return x.Audit
+	}
+	return Audit_AUDIT_UNSPECIFIED
+}
+
 var file_firebreak_v1_access_proto_extTypes = []protoimpl.ExtensionInfo{
 	{
 		ExtendedType:  (*descriptorpb.MethodOptions)(nil),
@@ -230,10 +295,15 @@ var File_firebreak_v1_access_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_access_proto_rawDesc = "" +
 	"\n" +
-	"\x19firebreak/v1/access.proto\x12\ffirebreak.v1\x1a google/protobuf/descriptor.proto\"e\n" +
+	"\x19firebreak/v1/access.proto\x12\ffirebreak.v1\x1a google/protobuf/descriptor.proto\"\x90\x01\n" +
 	"\x06Access\x12(\n" +
 	"\x05roles\x18\x01 \x03(\x0e2\x12.firebreak.v1.RoleR\x05roles\x121\n" +
-	"\bservices\x18\x02 \x03(\x0e2\x15.firebreak.v1.ServiceR\bservices*\x83\x01\n" +
+	"\bservices\x18\x02 \x03(\x0e2\x15.firebreak.v1.ServiceR\bservices\x12)\n" +
+	"\x05audit\x18\x03 \x01(\x0e2\x13.firebreak.v1.AuditR\x05audit*D\n" +
+	"\x05Audit\x12\x15\n" +
+	"\x11AUDIT_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fAUDIT_TENANT\x10\x01\x12\x12\n" +
+	"\x0eAUDIT_PLATFORM\x10\x02*\x92\x01\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rROLE_PLATFORM\x10\x01\x12\x0e\n" +
@@ -243,7 +313,8 @@ const file_firebreak_v1_access_proto_rawDesc = "" +
 	"\fROLE_AUDITOR\x10\x04\x12\x0e\n" +
 	"\n" +
 	"ROLE_AGENT\x10\x05\x12\r\n" +
-	"\tROLE_JOIN\x10\x06*\xa0\x01\n" +
+	"\tROLE_JOIN\x10\x06\x12\r\n" +
+	"\tROLE_OIDC\x10\a*\xa0\x01\n" +
 	"\aService\x12\x17\n" +
 	"\x13SERVICE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11SERVICE_SCHEDULER\x10\x01\x12\x15\n" +
@@ -266,24 +337,26 @@ func file_firebreak_v1_access_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_access_proto_rawDescData
 }
 
-var file_firebreak_v1_access_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_firebreak_v1_access_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
 var file_firebreak_v1_access_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_firebreak_v1_access_proto_goTypes = []any{
-	(Role)(0),                          // 0: firebreak.v1.Role
-	(Service)(0),                       // 1: firebreak.v1.Service
-	(*Access)(nil),                     // 2: firebreak.v1.Access
-	(*descriptorpb.MethodOptions)(nil), // 3: google.protobuf.MethodOptions
+	(Audit)(0),                         // 0: firebreak.v1.Audit
+	(Role)(0),                          // 1: firebreak.v1.Role
+	(Service)(0),                       // 2: firebreak.v1.Service
+	(*Access)(nil),                     // 3: firebreak.v1.Access
+	(*descriptorpb.MethodOptions)(nil), // 4: google.protobuf.MethodOptions
 }
 var file_firebreak_v1_access_proto_depIdxs = []int32{
-	0, // 0: firebreak.v1.Access.roles:type_name -> firebreak.v1.Role
-	1, // 1: firebreak.v1.Access.services:type_name -> firebreak.v1.Service
-	3, // 2: firebreak.v1.access:extendee -> google.protobuf.MethodOptions
-	2, // 3: firebreak.v1.access:type_name -> firebreak.v1.Access
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	3, // [3:4] is the sub-list for extension type_name
-	2, // [2:3] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	1, // 0: firebreak.v1.Access.roles:type_name -> firebreak.v1.Role
+	2, // 1: firebreak.v1.Access.services:type_name -> firebreak.v1.Service
+	0, // 2: firebreak.v1.Access.audit:type_name -> firebreak.v1.Audit
+	4, // 3: firebreak.v1.access:extendee -> google.protobuf.MethodOptions
+	3, // 4: firebreak.v1.access:type_name -> firebreak.v1.Access
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	4, // [4:5] is the sub-list for extension type_name
+	3, // [3:4] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_access_proto_init() }
@@ -296,7 +369,7 @@ func file_firebreak_v1_access_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_access_proto_rawDesc), len(file_firebreak_v1_access_proto_rawDesc)),
-			NumEnums:      2,
+			NumEnums:      3,
 			NumMessages:   1,
 			NumExtensions: 1,
 			NumServices:   0,

@@ -955,22 +955,22 @@ const file_firebreak_v1_cluster_proto_rawDesc = "" +
 	"\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rNODE_STATE_UP\x10\x01\x12\x13\n" +
 	"\x0fNODE_STATE_DOWN\x10\x02\x12\x13\n" +
-	"\x0fNODE_STATE_LOST\x10\x032\xb1\x04\n" +
+	"\x0fNODE_STATE_LOST\x10\x032\xbb\x04\n" +
 	"\x0eClusterService\x12U\n" +
 	"\tListNodes\x12\x1e.firebreak.v1.ListNodesRequest\x1a\x1f.firebreak.v1.ListNodesResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x01\x12X\n" +
+	"\x01\x01\x12Z\n" +
 	"\n" +
-	"CordonNode\x12\x1f.firebreak.v1.CordonNodeRequest\x1a .firebreak.v1.CordonNodeResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x01\x12W\n" +
-	"\tDrainNode\x12\x1e.firebreak.v1.DrainNodeRequest\x1a\x1f.firebreak.v1.DrainNodeResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x010\x01\x12X\n" +
+	"CordonNode\x12\x1f.firebreak.v1.CordonNodeRequest\x1a .firebreak.v1.CordonNodeResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12Y\n" +
+	"\tDrainNode\x12\x1e.firebreak.v1.DrainNodeRequest\x1a\x1f.firebreak.v1.DrainNodeResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x020\x01\x12Z\n" +
 	"\n" +
-	"RemoveNode\x12\x1f.firebreak.v1.RemoveNodeRequest\x1a .firebreak.v1.RemoveNodeResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x01\x12g\n" +
-	"\x0fCreateJoinToken\x12$.firebreak.v1.CreateJoinTokenRequest\x1a%.firebreak.v1.CreateJoinTokenResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x01\x12R\n" +
-	"\bJoinNode\x12\x1d.firebreak.v1.JoinNodeRequest\x1a\x1e.firebreak.v1.JoinNodeResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"RemoveNode\x12\x1f.firebreak.v1.RemoveNodeRequest\x1a .firebreak.v1.RemoveNodeResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12i\n" +
+	"\x0fCreateJoinToken\x12$.firebreak.v1.CreateJoinTokenRequest\x1a%.firebreak.v1.CreateJoinTokenResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12T\n" +
+	"\bJoinNode\x12\x1d.firebreak.v1.JoinNodeRequest\x1a\x1e.firebreak.v1.JoinNodeResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x06\x18\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_cluster_proto_rawDescOnce sync.Once

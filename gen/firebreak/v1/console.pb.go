@@ -216,10 +216,11 @@ const file_firebreak_v1_console_proto_rawDesc = "" +
 	"expireTime\"\x17\n" +
 	"\x15GetConsoleUserRequest\"C\n" +
 	"\x16GetConsoleUserResponse\x12)\n" +
-	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token2\xec\x01\n" +
-	"\x0eConsoleService\x12r\n" +
-	"\x11CreateConsoleLink\x12&.firebreak.v1.CreateConsoleLinkRequest\x1a'.firebreak.v1.CreateConsoleLinkResponse\"\f\xa2\x9f\x19\b\n" +
-	"\x03\x02\x03\x04\x12\x01\x01\x12f\n" +
+	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token2\xee\x01\n" +
+	"\x0eConsoleService\x12t\n" +
+	"\x11CreateConsoleLink\x12&.firebreak.v1.CreateConsoleLinkRequest\x1a'.firebreak.v1.CreateConsoleLinkResponse\"\x0e\xa2\x9f\x19\n" +
+	"\n" +
+	"\x03\x02\x03\x04\x12\x01\x01\x18\x01\x12f\n" +
 	"\x0eGetConsoleUser\x12#.firebreak.v1.GetConsoleUserRequest\x1a$.firebreak.v1.GetConsoleUserResponse\"\t\xa2\x9f\x19\x05\n" +
 	"\x03\x02\x03\x04BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 

@@ -125,6 +125,9 @@ type Engagement struct {
 	KeepBodies *durationpb.Duration `protobuf:"bytes,25,opt,name=keep_bodies,json=keepBodies,proto3" json:"keep_bodies,omitempty"`
 	// What has paused or killed it, which may be a halt of its tenant or of everything.
 	Halt *Halt `protobuf:"bytes,26,opt,name=halt,proto3" json:"halt,omitempty"`
+	Caps *Caps `protobuf:"bytes,27,opt,name=caps,proto3" json:"caps,omitempty"`
+	// Those of its tenant's that it uses. Its VMs run on hosts that have all of their labels.
+	Networks []*Network `protobuf:"bytes,28,rep,name=networks,proto3" json:"networks,omitempty"`
 	// The addresses that replicas and virtual services of earlier versions had, the longest unused first.
 	FreedAddresses []string `protobuf:"bytes,30,rep,name=freed_addresses,json=freedAddresses,proto3" json:"freed_addresses,omitempty"`
 	// In GetEngagement's reply: what has been counted against the model channel's token budget.
@@ -345,6 +348,20 @@ func (x *Engagement) GetHalt() *Halt {
 	return nil
 }
 
+func (x *Engagement) GetCaps() *Caps {
+	if x != nil {
+		return x.Caps
+	}
+	return nil
+}
+
+func (x *Engagement) GetNetworks() []*Network {
+	if x != nil {
+		return x.Networks
+	}
+	return nil
+}
+
 func (x *Engagement) GetFreedAddresses() []string {
 	if x != nil {
 		return x.FreedAddresses
@@ -357,6 +374,69 @@ func (x *Engagement) GetTokensUsed() uint64 {
 		return x.TokensUsed
 	}
 	return 0
+}
+
+// Caps keep one engagement from using up its tenant's quota. 0 means no cap.
+type Caps struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Counted as for Quota.
+	Sandboxes uint32 `protobuf:"varint,1,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	Snapshots uint32 `protobuf:"varint,2,opt,name=snapshots,proto3" json:"snapshots,omitempty"`
+	// The longest TTL. With one, no sandbox is persistent.
+	Ttl           *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Caps) Reset() {
+	*x = Caps{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Caps) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Caps) ProtoMessage() {}
+
+func (x *Caps) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Caps.ProtoReflect.Descriptor instead.
+func (*Caps) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Caps) GetSandboxes() uint32 {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return 0
+}
+
+func (x *Caps) GetSnapshots() uint32 {
+	if x != nil {
+		return x.Snapshots
+	}
+	return 0
+}
+
+func (x *Caps) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
 }
 
 // Scope holds rules in their canonical spelling. Exclusions always win.
@@ -372,7 +452,7 @@ type Scope struct {
 
 func (x *Scope) Reset() {
 	*x = Scope{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -384,7 +464,7 @@ func (x *Scope) String() string {
 func (*Scope) ProtoMessage() {}
 
 func (x *Scope) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -397,7 +477,7 @@ func (x *Scope) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Scope.ProtoReflect.Descriptor instead.
 func (*Scope) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Scope) GetInclude() []string {
@@ -449,7 +529,7 @@ type EngagementFile struct {
 
 func (x *EngagementFile) Reset() {
 	*x = EngagementFile{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -461,7 +541,7 @@ func (x *EngagementFile) String() string {
 func (*EngagementFile) ProtoMessage() {}
 
 func (x *EngagementFile) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -474,7 +554,7 @@ func (x *EngagementFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EngagementFile.ProtoReflect.Descriptor instead.
 func (*EngagementFile) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *EngagementFile) GetText() string {
@@ -542,7 +622,7 @@ type CreateEngagementRequest struct {
 
 func (x *CreateEngagementRequest) Reset() {
 	*x = CreateEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -554,7 +634,7 @@ func (x *CreateEngagementRequest) String() string {
 func (*CreateEngagementRequest) ProtoMessage() {}
 
 func (x *CreateEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -567,7 +647,7 @@ func (x *CreateEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateEngagementRequest.ProtoReflect.Descriptor instead.
 func (*CreateEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateEngagementRequest) GetFile() *EngagementFile {
@@ -586,7 +666,7 @@ type CreateEngagementResponse struct {
 
 func (x *CreateEngagementResponse) Reset() {
 	*x = CreateEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -598,7 +678,7 @@ func (x *CreateEngagementResponse) String() string {
 func (*CreateEngagementResponse) ProtoMessage() {}
 
 func (x *CreateEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -611,7 +691,7 @@ func (x *CreateEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateEngagementResponse.ProtoReflect.Descriptor instead.
 func (*CreateEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateEngagementResponse) GetEngagement() *Engagement {
@@ -630,7 +710,7 @@ type UpdateEngagementRequest struct {
 
 func (x *UpdateEngagementRequest) Reset() {
 	*x = UpdateEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -642,7 +722,7 @@ func (x *UpdateEngagementRequest) String() string {
 func (*UpdateEngagementRequest) ProtoMessage() {}
 
 func (x *UpdateEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -655,7 +735,7 @@ func (x *UpdateEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateEngagementRequest.ProtoReflect.Descriptor instead.
 func (*UpdateEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *UpdateEngagementRequest) GetFile() *EngagementFile {
@@ -674,7 +754,7 @@ type UpdateEngagementResponse struct {
 
 func (x *UpdateEngagementResponse) Reset() {
 	*x = UpdateEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -686,7 +766,7 @@ func (x *UpdateEngagementResponse) String() string {
 func (*UpdateEngagementResponse) ProtoMessage() {}
 
 func (x *UpdateEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -699,7 +779,7 @@ func (x *UpdateEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateEngagementResponse.ProtoReflect.Descriptor instead.
 func (*UpdateEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UpdateEngagementResponse) GetEngagement() *Engagement {
@@ -718,7 +798,7 @@ type CloseEngagementRequest struct {
 
 func (x *CloseEngagementRequest) Reset() {
 	*x = CloseEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -730,7 +810,7 @@ func (x *CloseEngagementRequest) String() string {
 func (*CloseEngagementRequest) ProtoMessage() {}
 
 func (x *CloseEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -743,7 +823,7 @@ func (x *CloseEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseEngagementRequest.ProtoReflect.Descriptor instead.
 func (*CloseEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CloseEngagementRequest) GetName() string {
@@ -762,7 +842,7 @@ type CloseEngagementResponse struct {
 
 func (x *CloseEngagementResponse) Reset() {
 	*x = CloseEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -774,7 +854,7 @@ func (x *CloseEngagementResponse) String() string {
 func (*CloseEngagementResponse) ProtoMessage() {}
 
 func (x *CloseEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -787,7 +867,7 @@ func (x *CloseEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseEngagementResponse.ProtoReflect.Descriptor instead.
 func (*CloseEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CloseEngagementResponse) GetEngagement() *Engagement {
@@ -806,7 +886,7 @@ type GetEngagementRequest struct {
 
 func (x *GetEngagementRequest) Reset() {
 	*x = GetEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -818,7 +898,7 @@ func (x *GetEngagementRequest) String() string {
 func (*GetEngagementRequest) ProtoMessage() {}
 
 func (x *GetEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -831,7 +911,7 @@ func (x *GetEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEngagementRequest.ProtoReflect.Descriptor instead.
 func (*GetEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetEngagementRequest) GetName() string {
@@ -850,7 +930,7 @@ type GetEngagementResponse struct {
 
 func (x *GetEngagementResponse) Reset() {
 	*x = GetEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -862,7 +942,7 @@ func (x *GetEngagementResponse) String() string {
 func (*GetEngagementResponse) ProtoMessage() {}
 
 func (x *GetEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -875,7 +955,7 @@ func (x *GetEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEngagementResponse.ProtoReflect.Descriptor instead.
 func (*GetEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetEngagementResponse) GetEngagement() *Engagement {
@@ -894,7 +974,7 @@ type GetAuthorityRequest struct {
 
 func (x *GetAuthorityRequest) Reset() {
 	*x = GetAuthorityRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +986,7 @@ func (x *GetAuthorityRequest) String() string {
 func (*GetAuthorityRequest) ProtoMessage() {}
 
 func (x *GetAuthorityRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +999,7 @@ func (x *GetAuthorityRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAuthorityRequest.ProtoReflect.Descriptor instead.
 func (*GetAuthorityRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetAuthorityRequest) GetName() string {
@@ -939,7 +1019,7 @@ type GetAuthorityResponse struct {
 
 func (x *GetAuthorityResponse) Reset() {
 	*x = GetAuthorityResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -951,7 +1031,7 @@ func (x *GetAuthorityResponse) String() string {
 func (*GetAuthorityResponse) ProtoMessage() {}
 
 func (x *GetAuthorityResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -964,7 +1044,7 @@ func (x *GetAuthorityResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAuthorityResponse.ProtoReflect.Descriptor instead.
 func (*GetAuthorityResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetAuthorityResponse) GetCertificate() string {
@@ -986,7 +1066,7 @@ type ListEngagementsRequest struct {
 
 func (x *ListEngagementsRequest) Reset() {
 	*x = ListEngagementsRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -998,7 +1078,7 @@ func (x *ListEngagementsRequest) String() string {
 func (*ListEngagementsRequest) ProtoMessage() {}
 
 func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1011,7 +1091,7 @@ func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsRequest.ProtoReflect.Descriptor instead.
 func (*ListEngagementsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListEngagementsRequest) GetPageSize() uint32 {
@@ -1039,7 +1119,7 @@ type ListEngagementsResponse struct {
 
 func (x *ListEngagementsResponse) Reset() {
 	*x = ListEngagementsResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1051,7 +1131,7 @@ func (x *ListEngagementsResponse) String() string {
 func (*ListEngagementsResponse) ProtoMessage() {}
 
 func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1064,7 +1144,7 @@ func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsResponse.ProtoReflect.Descriptor instead.
 func (*ListEngagementsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListEngagementsResponse) GetEngagements() []*Engagement {
@@ -1085,7 +1165,7 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8f\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/network.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xea\n" +
 	"\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
@@ -1118,10 +1198,16 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\bwebhooks\x18\x18 \x03(\v2\x15.firebreak.v1.WebhookR\bwebhooks\x12:\n" +
 	"\vkeep_bodies\x18\x19 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"keepBodies\x12&\n" +
-	"\x04halt\x18\x1a \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x12'\n" +
+	"\x04halt\x18\x1a \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x12&\n" +
+	"\x04caps\x18\x1b \x01(\v2\x12.firebreak.v1.CapsR\x04caps\x121\n" +
+	"\bnetworks\x18\x1c \x03(\v2\x15.firebreak.v1.NetworkR\bnetworks\x12'\n" +
 	"\x0ffreed_addresses\x18\x1e \x03(\tR\x0efreedAddresses\x12\x1f\n" +
 	"\vtokens_used\x18\x1f \x01(\x04R\n" +
-	"tokensUsed\"Y\n" +
+	"tokensUsed\"o\n" +
+	"\x04Caps\x12\x1c\n" +
+	"\tsandboxes\x18\x01 \x01(\rR\tsandboxes\x12\x1c\n" +
+	"\tsnapshots\x18\x02 \x01(\rR\tsnapshots\x12+\n" +
+	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"Y\n" +
 	"\x05Scope\x12\x18\n" +
 	"\ainclude\x18\x01 \x03(\tR\ainclude\x12\x18\n" +
 	"\aexclude\x18\x02 \x03(\tR\aexclude\x12\x1c\n" +
@@ -1194,14 +1280,14 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x18ENGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n" +
 	"\x17ENGAGEMENT_STATE_CLOSED\x10\x04\x12\x1b\n" +
 	"\x17ENGAGEMENT_STATE_PAUSED\x10\x05\x12\x1b\n" +
-	"\x17ENGAGEMENT_STATE_KILLED\x10\x062\x89\x05\n" +
-	"\x11EngagementService\x12j\n" +
-	"\x10CreateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12j\n" +
-	"\x10UpdateEngagement\x12%.firebreak.v1.UpdateEngagementRequest\x1a&.firebreak.v1.UpdateEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12g\n" +
-	"\x0fCloseEngagement\x12$.firebreak.v1.CloseEngagementRequest\x1a%.firebreak.v1.CloseEngagementResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12d\n" +
+	"\x17ENGAGEMENT_STATE_KILLED\x10\x062\x8f\x05\n" +
+	"\x11EngagementService\x12l\n" +
+	"\x10CreateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01\x12l\n" +
+	"\x10UpdateEngagement\x12%.firebreak.v1.UpdateEngagementRequest\x1a&.firebreak.v1.UpdateEngagementResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01\x12i\n" +
+	"\x0fCloseEngagement\x12$.firebreak.v1.CloseEngagementRequest\x1a%.firebreak.v1.CloseEngagementResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01\x12d\n" +
 	"\rGetEngagement\x12\".firebreak.v1.GetEngagementRequest\x1a#.firebreak.v1.GetEngagementResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
 	"\x04\x02\x03\x04\x05\x12a\n" +
@@ -1225,94 +1311,99 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
-	(*Scope)(nil),                    // 2: firebreak.v1.Scope
-	(*EngagementFile)(nil),           // 3: firebreak.v1.EngagementFile
-	(*CreateEngagementRequest)(nil),  // 4: firebreak.v1.CreateEngagementRequest
-	(*CreateEngagementResponse)(nil), // 5: firebreak.v1.CreateEngagementResponse
-	(*UpdateEngagementRequest)(nil),  // 6: firebreak.v1.UpdateEngagementRequest
-	(*UpdateEngagementResponse)(nil), // 7: firebreak.v1.UpdateEngagementResponse
-	(*CloseEngagementRequest)(nil),   // 8: firebreak.v1.CloseEngagementRequest
-	(*CloseEngagementResponse)(nil),  // 9: firebreak.v1.CloseEngagementResponse
-	(*GetEngagementRequest)(nil),     // 10: firebreak.v1.GetEngagementRequest
-	(*GetEngagementResponse)(nil),    // 11: firebreak.v1.GetEngagementResponse
-	(*GetAuthorityRequest)(nil),      // 12: firebreak.v1.GetAuthorityRequest
-	(*GetAuthorityResponse)(nil),     // 13: firebreak.v1.GetAuthorityResponse
-	(*ListEngagementsRequest)(nil),   // 14: firebreak.v1.ListEngagementsRequest
-	(*ListEngagementsResponse)(nil),  // 15: firebreak.v1.ListEngagementsResponse
-	nil,                              // 16: firebreak.v1.EngagementFile.FilesEntry
-	nil,                              // 17: firebreak.v1.EngagementFile.TemplatesEntry
-	nil,                              // 18: firebreak.v1.EngagementFile.VariablesEntry
-	nil,                              // 19: firebreak.v1.EngagementFile.ImageChecksEntry
-	(*timestamppb.Timestamp)(nil),    // 20: google.protobuf.Timestamp
-	(*Channel)(nil),                  // 21: firebreak.v1.Channel
-	(*Limits)(nil),                   // 22: firebreak.v1.Limits
-	(*Credential)(nil),               // 23: firebreak.v1.Credential
-	(*Grant)(nil),                    // 24: firebreak.v1.Grant
-	(*Window)(nil),                   // 25: firebreak.v1.Window
-	(*durationpb.Duration)(nil),      // 26: google.protobuf.Duration
-	(*TLSTerms)(nil),                 // 27: firebreak.v1.TLSTerms
-	(*ReplicaSpec)(nil),              // 28: firebreak.v1.ReplicaSpec
-	(*ServiceSpec)(nil),              // 29: firebreak.v1.ServiceSpec
-	(*Staging)(nil),                  // 30: firebreak.v1.Staging
-	(*MonitorTerms)(nil),             // 31: firebreak.v1.MonitorTerms
-	(*Reviewer)(nil),                 // 32: firebreak.v1.Reviewer
-	(*Webhook)(nil),                  // 33: firebreak.v1.Webhook
-	(*Halt)(nil),                     // 34: firebreak.v1.Halt
-	(*ReadinessCheck)(nil),           // 35: firebreak.v1.ReadinessCheck
+	(*Caps)(nil),                     // 2: firebreak.v1.Caps
+	(*Scope)(nil),                    // 3: firebreak.v1.Scope
+	(*EngagementFile)(nil),           // 4: firebreak.v1.EngagementFile
+	(*CreateEngagementRequest)(nil),  // 5: firebreak.v1.CreateEngagementRequest
+	(*CreateEngagementResponse)(nil), // 6: firebreak.v1.CreateEngagementResponse
+	(*UpdateEngagementRequest)(nil),  // 7: firebreak.v1.UpdateEngagementRequest
+	(*UpdateEngagementResponse)(nil), // 8: firebreak.v1.UpdateEngagementResponse
+	(*CloseEngagementRequest)(nil),   // 9: firebreak.v1.CloseEngagementRequest
+	(*CloseEngagementResponse)(nil),  // 10: firebreak.v1.CloseEngagementResponse
+	(*GetEngagementRequest)(nil),     // 11: firebreak.v1.GetEngagementRequest
+	(*GetEngagementResponse)(nil),    // 12: firebreak.v1.GetEngagementResponse
+	(*GetAuthorityRequest)(nil),      // 13: firebreak.v1.GetAuthorityRequest
+	(*GetAuthorityResponse)(nil),     // 14: firebreak.v1.GetAuthorityResponse
+	(*ListEngagementsRequest)(nil),   // 15: firebreak.v1.ListEngagementsRequest
+	(*ListEngagementsResponse)(nil),  // 16: firebreak.v1.ListEngagementsResponse
+	nil,                              // 17: firebreak.v1.EngagementFile.FilesEntry
+	nil,                              // 18: firebreak.v1.EngagementFile.TemplatesEntry
+	nil,                              // 19: firebreak.v1.EngagementFile.VariablesEntry
+	nil,                              // 20: firebreak.v1.EngagementFile.ImageChecksEntry
+	(*timestamppb.Timestamp)(nil),    // 21: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 22: firebreak.v1.Channel
+	(*Limits)(nil),                   // 23: firebreak.v1.Limits
+	(*Credential)(nil),               // 24: firebreak.v1.Credential
+	(*Grant)(nil),                    // 25: firebreak.v1.Grant
+	(*Window)(nil),                   // 26: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 27: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 28: firebreak.v1.TLSTerms
+	(*ReplicaSpec)(nil),              // 29: firebreak.v1.ReplicaSpec
+	(*ServiceSpec)(nil),              // 30: firebreak.v1.ServiceSpec
+	(*Staging)(nil),                  // 31: firebreak.v1.Staging
+	(*MonitorTerms)(nil),             // 32: firebreak.v1.MonitorTerms
+	(*Reviewer)(nil),                 // 33: firebreak.v1.Reviewer
+	(*Webhook)(nil),                  // 34: firebreak.v1.Webhook
+	(*Halt)(nil),                     // 35: firebreak.v1.Halt
+	(*Network)(nil),                  // 36: firebreak.v1.Network
+	(*ReadinessCheck)(nil),           // 37: firebreak.v1.ReadinessCheck
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
-	2,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	20, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	20, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	21, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
-	22, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
-	23, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
-	24, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
-	25, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
-	26, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
-	27, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
-	28, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
-	29, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
-	30, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
-	31, // 14: firebreak.v1.Engagement.monitor:type_name -> firebreak.v1.MonitorTerms
-	32, // 15: firebreak.v1.Engagement.reviewer:type_name -> firebreak.v1.Reviewer
-	33, // 16: firebreak.v1.Engagement.webhooks:type_name -> firebreak.v1.Webhook
-	26, // 17: firebreak.v1.Engagement.keep_bodies:type_name -> google.protobuf.Duration
-	34, // 18: firebreak.v1.Engagement.halt:type_name -> firebreak.v1.Halt
-	16, // 19: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
-	17, // 20: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
-	18, // 21: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
-	19, // 22: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
-	3,  // 23: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 24: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	3,  // 25: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 26: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 27: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 28: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 29: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	35, // 30: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
-	4,  // 31: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	6,  // 32: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	8,  // 33: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	10, // 34: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	12, // 35: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
-	14, // 36: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	5,  // 37: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	7,  // 38: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	9,  // 39: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	11, // 40: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	13, // 41: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
-	15, // 42: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	37, // [37:43] is the sub-list for method output_type
-	31, // [31:37] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	3,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
+	21, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	21, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	22, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	23, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	24, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	25, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	26, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	27, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	28, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	29, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
+	30, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
+	31, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
+	32, // 14: firebreak.v1.Engagement.monitor:type_name -> firebreak.v1.MonitorTerms
+	33, // 15: firebreak.v1.Engagement.reviewer:type_name -> firebreak.v1.Reviewer
+	34, // 16: firebreak.v1.Engagement.webhooks:type_name -> firebreak.v1.Webhook
+	27, // 17: firebreak.v1.Engagement.keep_bodies:type_name -> google.protobuf.Duration
+	35, // 18: firebreak.v1.Engagement.halt:type_name -> firebreak.v1.Halt
+	2,  // 19: firebreak.v1.Engagement.caps:type_name -> firebreak.v1.Caps
+	36, // 20: firebreak.v1.Engagement.networks:type_name -> firebreak.v1.Network
+	27, // 21: firebreak.v1.Caps.ttl:type_name -> google.protobuf.Duration
+	17, // 22: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
+	18, // 23: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
+	19, // 24: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
+	20, // 25: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
+	4,  // 26: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 27: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	4,  // 28: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 29: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 30: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 31: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 32: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	37, // 33: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
+	5,  // 34: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	7,  // 35: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	9,  // 36: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	11, // 37: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	13, // 38: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
+	15, // 39: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	6,  // 40: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	8,  // 41: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	10, // 42: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	12, // 43: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	14, // 44: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
+	16, // 45: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	40, // [40:46] is the sub-list for method output_type
+	34, // [34:40] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -1324,17 +1415,18 @@ func file_firebreak_v1_engagement_proto_init() {
 	file_firebreak_v1_alert_proto_init()
 	file_firebreak_v1_halt_proto_init()
 	file_firebreak_v1_hold_proto_init()
+	file_firebreak_v1_network_proto_init()
 	file_firebreak_v1_outbound_proto_init()
 	file_firebreak_v1_target_proto_init()
 	file_firebreak_v1_terms_proto_init()
-	file_firebreak_v1_engagement_proto_msgTypes[2].OneofWrappers = []any{}
+	file_firebreak_v1_engagement_proto_msgTypes[3].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

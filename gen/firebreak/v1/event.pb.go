@@ -133,6 +133,7 @@ type Event struct {
 	//	*Event_Review
 	//	*Event_Redaction
 	//	*Event_Webhook
+	//	*Event_Call
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -486,6 +487,15 @@ func (x *Event) GetWebhook() *WebhookDetail {
 	return nil
 }
 
+func (x *Event) GetCall() *CallDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Call); ok {
+			return x.Call
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -566,6 +576,10 @@ type Event_Webhook struct {
 	Webhook *WebhookDetail `protobuf:"bytes,41,opt,name=webhook,proto3,oneof"`
 }
 
+type Event_Call struct {
+	Call *CallDetail `protobuf:"bytes,42,opt,name=call,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -603,6 +617,8 @@ func (*Event_Review) isEvent_Detail() {}
 func (*Event_Redaction) isEvent_Detail() {}
 
 func (*Event_Webhook) isEvent_Detail() {}
+
+func (*Event_Call) isEvent_Detail() {}
 
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
@@ -1612,6 +1628,130 @@ func (x *ReplicaSetDetail) GetMembers() map[string]string {
 	return nil
 }
 
+// CallDetail is an administrative action, in an audit log.
+type CallDetail struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The same in its "call" and its "call.end".
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Such as "CreateToken".
+	Method string `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
+	// The tenant that it worked in.
+	Tenant string `protobuf:"bytes,3,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Role   Role   `protobuf:"varint,4,opt,name=role,proto3,enum=firebreak.v1.Role" json:"role,omitempty"`
+	// As in Token.
+	Issuer  string `protobuf:"bytes,5,opt,name=issuer,proto3" json:"issuer,omitempty"`
+	Subject string `protobuf:"bytes,6,opt,name=subject,proto3" json:"subject,omitempty"`
+	// The address that it came from.
+	Client string `protobuf:"bytes,7,opt,name=client,proto3" json:"client,omitempty"`
+	// Its request in JSON, without secrets or files.
+	Request string `protobuf:"bytes,8,opt,name=request,proto3" json:"request,omitempty"`
+	// In "call.end": its status code, such as "OK", and its reply in the same form.
+	Code          string `protobuf:"bytes,9,opt,name=code,proto3" json:"code,omitempty"`
+	Reply         string `protobuf:"bytes,10,opt,name=reply,proto3" json:"reply,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallDetail) Reset() {
+	*x = CallDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallDetail) ProtoMessage() {}
+
+func (x *CallDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallDetail.ProtoReflect.Descriptor instead.
+func (*CallDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *CallDetail) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *CallDetail) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *CallDetail) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *CallDetail) GetRole() Role {
+	if x != nil {
+		return x.Role
+	}
+	return Role_ROLE_UNSPECIFIED
+}
+
+func (x *CallDetail) GetIssuer() string {
+	if x != nil {
+		return x.Issuer
+	}
+	return ""
+}
+
+func (x *CallDetail) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
+func (x *CallDetail) GetClient() string {
+	if x != nil {
+		return x.Client
+	}
+	return ""
+}
+
+func (x *CallDetail) GetRequest() string {
+	if x != nil {
+		return x.Request
+	}
+	return ""
+}
+
+func (x *CallDetail) GetCode() string {
+	if x != nil {
+		return x.Code
+	}
+	return ""
+}
+
+func (x *CallDetail) GetReply() string {
+	if x != nil {
+		return x.Reply
+	}
+	return ""
+}
+
 type StreamEventsRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Engagement string                 `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
@@ -1633,7 +1773,7 @@ type StreamEventsRequest struct {
 
 func (x *StreamEventsRequest) Reset() {
 	*x = StreamEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1645,7 +1785,7 @@ func (x *StreamEventsRequest) String() string {
 func (*StreamEventsRequest) ProtoMessage() {}
 
 func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1658,7 +1798,7 @@ func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsRequest.ProtoReflect.Descriptor instead.
 func (*StreamEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StreamEventsRequest) GetEngagement() string {
@@ -1719,7 +1859,7 @@ type StreamEventsResponse struct {
 
 func (x *StreamEventsResponse) Reset() {
 	*x = StreamEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[13]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1731,7 +1871,7 @@ func (x *StreamEventsResponse) String() string {
 func (*StreamEventsResponse) ProtoMessage() {}
 
 func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[13]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1744,7 +1884,7 @@ func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsResponse.ProtoReflect.Descriptor instead.
 func (*StreamEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *StreamEventsResponse) GetEvents() []*Event {
@@ -1782,7 +1922,7 @@ type QueryEventsRequest struct {
 
 func (x *QueryEventsRequest) Reset() {
 	*x = QueryEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1794,7 +1934,7 @@ func (x *QueryEventsRequest) String() string {
 func (*QueryEventsRequest) ProtoMessage() {}
 
 func (x *QueryEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1807,7 +1947,7 @@ func (x *QueryEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueryEventsRequest.ProtoReflect.Descriptor instead.
 func (*QueryEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *QueryEventsRequest) GetEngagement() string {
@@ -1922,7 +2062,7 @@ type QueryEventsResponse struct {
 
 func (x *QueryEventsResponse) Reset() {
 	*x = QueryEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	mi := &file_firebreak_v1_event_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1934,7 +2074,7 @@ func (x *QueryEventsResponse) String() string {
 func (*QueryEventsResponse) ProtoMessage() {}
 
 func (x *QueryEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	mi := &file_firebreak_v1_event_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1947,7 +2087,7 @@ func (x *QueryEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueryEventsResponse.ProtoReflect.Descriptor instead.
 func (*QueryEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *QueryEventsResponse) GetEvents() []*Event {
@@ -1990,7 +2130,7 @@ type Destination struct {
 
 func (x *Destination) Reset() {
 	*x = Destination{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[16]
+	mi := &file_firebreak_v1_event_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2002,7 +2142,7 @@ func (x *Destination) String() string {
 func (*Destination) ProtoMessage() {}
 
 func (x *Destination) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[16]
+	mi := &file_firebreak_v1_event_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2015,7 +2155,7 @@ func (x *Destination) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Destination.ProtoReflect.Descriptor instead.
 func (*Destination) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Destination) GetHost() string {
@@ -2080,7 +2220,7 @@ type ListDestinationsRequest struct {
 
 func (x *ListDestinationsRequest) Reset() {
 	*x = ListDestinationsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[17]
+	mi := &file_firebreak_v1_event_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2092,7 +2232,7 @@ func (x *ListDestinationsRequest) String() string {
 func (*ListDestinationsRequest) ProtoMessage() {}
 
 func (x *ListDestinationsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[17]
+	mi := &file_firebreak_v1_event_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2105,7 +2245,7 @@ func (x *ListDestinationsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDestinationsRequest.ProtoReflect.Descriptor instead.
 func (*ListDestinationsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListDestinationsRequest) GetEngagement() string {
@@ -2140,7 +2280,7 @@ type ListDestinationsResponse struct {
 
 func (x *ListDestinationsResponse) Reset() {
 	*x = ListDestinationsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[18]
+	mi := &file_firebreak_v1_event_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2152,7 +2292,7 @@ func (x *ListDestinationsResponse) String() string {
 func (*ListDestinationsResponse) ProtoMessage() {}
 
 func (x *ListDestinationsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[18]
+	mi := &file_firebreak_v1_event_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2165,7 +2305,7 @@ func (x *ListDestinationsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDestinationsResponse.ProtoReflect.Descriptor instead.
 func (*ListDestinationsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListDestinationsResponse) GetDestinations() []*Destination {
@@ -2193,7 +2333,7 @@ type GetCheckpointRequest struct {
 
 func (x *GetCheckpointRequest) Reset() {
 	*x = GetCheckpointRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[19]
+	mi := &file_firebreak_v1_event_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2205,7 +2345,7 @@ func (x *GetCheckpointRequest) String() string {
 func (*GetCheckpointRequest) ProtoMessage() {}
 
 func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[19]
+	mi := &file_firebreak_v1_event_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2218,7 +2358,7 @@ func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*GetCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetCheckpointRequest) GetEngagement() string {
@@ -2247,7 +2387,7 @@ type GetCheckpointResponse struct {
 
 func (x *GetCheckpointResponse) Reset() {
 	*x = GetCheckpointResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[20]
+	mi := &file_firebreak_v1_event_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2259,7 +2399,7 @@ func (x *GetCheckpointResponse) String() string {
 func (*GetCheckpointResponse) ProtoMessage() {}
 
 func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[20]
+	mi := &file_firebreak_v1_event_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2272,7 +2412,7 @@ func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*GetCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{20}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetCheckpointResponse) GetCheckpoint() string {
@@ -2293,7 +2433,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\f\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8e\r\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -2339,7 +2479,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x04halt\x18& \x01(\v2\x19.firebreak.v1.HaltOutcomeH\x00R\x04halt\x124\n" +
 	"\x06review\x18' \x01(\v2\x1a.firebreak.v1.ReviewDetailH\x00R\x06review\x12=\n" +
 	"\tredaction\x18( \x01(\v2\x1d.firebreak.v1.RedactionDetailH\x00R\tredaction\x127\n" +
-	"\awebhook\x18) \x01(\v2\x1b.firebreak.v1.WebhookDetailH\x00R\awebhookB\b\n" +
+	"\awebhook\x18) \x01(\v2\x1b.firebreak.v1.WebhookDetailH\x00R\awebhook\x12.\n" +
+	"\x04call\x18* \x01(\v2\x18.firebreak.v1.CallDetailH\x00R\x04callB\b\n" +
 	"\x06detail\"\x95\x01\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -2440,7 +2581,20 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\amembers\x18\x03 \x03(\v2+.firebreak.v1.ReplicaSetDetail.MembersEntryR\amembers\x1a:\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb0\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x02\n" +
+	"\n" +
+	"CallDetail\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06method\x18\x02 \x01(\tR\x06method\x12\x16\n" +
+	"\x06tenant\x18\x03 \x01(\tR\x06tenant\x12&\n" +
+	"\x04role\x18\x04 \x01(\x0e2\x12.firebreak.v1.RoleR\x04role\x12\x16\n" +
+	"\x06issuer\x18\x05 \x01(\tR\x06issuer\x12\x18\n" +
+	"\asubject\x18\x06 \x01(\tR\asubject\x12\x16\n" +
+	"\x06client\x18\a \x01(\tR\x06client\x12\x18\n" +
+	"\arequest\x18\b \x01(\tR\arequest\x12\x12\n" +
+	"\x04code\x18\t \x01(\tR\x04code\x12\x14\n" +
+	"\x05reply\x18\n" +
+	" \x01(\tR\x05reply\"\xb0\x02\n" +
 	"\x13StreamEventsRequest\x12K\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
@@ -2533,7 +2687,7 @@ func file_firebreak_v1_event_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_event_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_firebreak_v1_event_proto_goTypes = []any{
 	(Witness)(0),                     // 0: firebreak.v1.Witness
 	(*Event)(nil),                    // 1: firebreak.v1.Event
@@ -2548,31 +2702,33 @@ var file_firebreak_v1_event_proto_goTypes = []any{
 	(*SandboxDetail)(nil),            // 10: firebreak.v1.SandboxDetail
 	(*SnapshotDetail)(nil),           // 11: firebreak.v1.SnapshotDetail
 	(*ReplicaSetDetail)(nil),         // 12: firebreak.v1.ReplicaSetDetail
-	(*StreamEventsRequest)(nil),      // 13: firebreak.v1.StreamEventsRequest
-	(*StreamEventsResponse)(nil),     // 14: firebreak.v1.StreamEventsResponse
-	(*QueryEventsRequest)(nil),       // 15: firebreak.v1.QueryEventsRequest
-	(*QueryEventsResponse)(nil),      // 16: firebreak.v1.QueryEventsResponse
-	(*Destination)(nil),              // 17: firebreak.v1.Destination
-	(*ListDestinationsRequest)(nil),  // 18: firebreak.v1.ListDestinationsRequest
-	(*ListDestinationsResponse)(nil), // 19: firebreak.v1.ListDestinationsResponse
-	(*GetCheckpointRequest)(nil),     // 20: firebreak.v1.GetCheckpointRequest
-	(*GetCheckpointResponse)(nil),    // 21: firebreak.v1.GetCheckpointResponse
-	nil,                              // 22: firebreak.v1.SnapshotDetail.ReceivedEntry
-	nil,                              // 23: firebreak.v1.ReplicaSetDetail.MembersEntry
-	(*timestamppb.Timestamp)(nil),    // 24: google.protobuf.Timestamp
-	(*CallbackDetail)(nil),           // 25: firebreak.v1.CallbackDetail
-	(*BoardDetail)(nil),              // 26: firebreak.v1.BoardDetail
-	(*TrajectoryDetail)(nil),         // 27: firebreak.v1.TrajectoryDetail
-	(*ProcessDetail)(nil),            // 28: firebreak.v1.ProcessDetail
-	(*AlertDetail)(nil),              // 29: firebreak.v1.AlertDetail
-	(*HaltOutcome)(nil),              // 30: firebreak.v1.HaltOutcome
-	(*ReviewDetail)(nil),             // 31: firebreak.v1.ReviewDetail
-	(*RedactionDetail)(nil),          // 32: firebreak.v1.RedactionDetail
-	(*WebhookDetail)(nil),            // 33: firebreak.v1.WebhookDetail
-	(CommandState)(0),                // 34: firebreak.v1.CommandState
+	(*CallDetail)(nil),               // 13: firebreak.v1.CallDetail
+	(*StreamEventsRequest)(nil),      // 14: firebreak.v1.StreamEventsRequest
+	(*StreamEventsResponse)(nil),     // 15: firebreak.v1.StreamEventsResponse
+	(*QueryEventsRequest)(nil),       // 16: firebreak.v1.QueryEventsRequest
+	(*QueryEventsResponse)(nil),      // 17: firebreak.v1.QueryEventsResponse
+	(*Destination)(nil),              // 18: firebreak.v1.Destination
+	(*ListDestinationsRequest)(nil),  // 19: firebreak.v1.ListDestinationsRequest
+	(*ListDestinationsResponse)(nil), // 20: firebreak.v1.ListDestinationsResponse
+	(*GetCheckpointRequest)(nil),     // 21: firebreak.v1.GetCheckpointRequest
+	(*GetCheckpointResponse)(nil),    // 22: firebreak.v1.GetCheckpointResponse
+	nil,                              // 23: firebreak.v1.SnapshotDetail.ReceivedEntry
+	nil,                              // 24: firebreak.v1.ReplicaSetDetail.MembersEntry
+	(*timestamppb.Timestamp)(nil),    // 25: google.protobuf.Timestamp
+	(*CallbackDetail)(nil),           // 26: firebreak.v1.CallbackDetail
+	(*BoardDetail)(nil),              // 27: firebreak.v1.BoardDetail
+	(*TrajectoryDetail)(nil),         // 28: firebreak.v1.TrajectoryDetail
+	(*ProcessDetail)(nil),            // 29: firebreak.v1.ProcessDetail
+	(*AlertDetail)(nil),              // 30: firebreak.v1.AlertDetail
+	(*HaltOutcome)(nil),              // 31: firebreak.v1.HaltOutcome
+	(*ReviewDetail)(nil),             // 32: firebreak.v1.ReviewDetail
+	(*RedactionDetail)(nil),          // 33: firebreak.v1.RedactionDetail
+	(*WebhookDetail)(nil),            // 34: firebreak.v1.WebhookDetail
+	(CommandState)(0),                // 35: firebreak.v1.CommandState
+	(Role)(0),                        // 36: firebreak.v1.Role
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
-	24, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
+	25, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0,  // 1: firebreak.v1.Event.witness:type_name -> firebreak.v1.Witness
 	2,  // 2: firebreak.v1.Event.bodies:type_name -> firebreak.v1.Body
 	3,  // 3: firebreak.v1.Event.flow:type_name -> firebreak.v1.FlowDetail
@@ -2584,36 +2740,38 @@ var file_firebreak_v1_event_proto_depIdxs = []int32{
 	4,  // 9: firebreak.v1.Event.exchange:type_name -> firebreak.v1.ExchangeDetail
 	5,  // 10: firebreak.v1.Event.tls:type_name -> firebreak.v1.TLSDetail
 	6,  // 11: firebreak.v1.Event.hold:type_name -> firebreak.v1.HoldDetail
-	25, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
-	26, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
+	26, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
+	27, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
 	12, // 14: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
-	27, // 15: firebreak.v1.Event.trajectory:type_name -> firebreak.v1.TrajectoryDetail
-	28, // 16: firebreak.v1.Event.process:type_name -> firebreak.v1.ProcessDetail
-	29, // 17: firebreak.v1.Event.alert:type_name -> firebreak.v1.AlertDetail
-	30, // 18: firebreak.v1.Event.halt:type_name -> firebreak.v1.HaltOutcome
-	31, // 19: firebreak.v1.Event.review:type_name -> firebreak.v1.ReviewDetail
-	32, // 20: firebreak.v1.Event.redaction:type_name -> firebreak.v1.RedactionDetail
-	33, // 21: firebreak.v1.Event.webhook:type_name -> firebreak.v1.WebhookDetail
-	24, // 22: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
-	34, // 23: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	22, // 24: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	23, // 25: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
-	1,  // 26: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	1,  // 27: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
-	17, // 28: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
-	13, // 29: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	15, // 30: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
-	18, // 31: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
-	20, // 32: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	14, // 33: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	16, // 34: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
-	19, // 35: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
-	21, // 36: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	33, // [33:37] is the sub-list for method output_type
-	29, // [29:33] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	28, // 15: firebreak.v1.Event.trajectory:type_name -> firebreak.v1.TrajectoryDetail
+	29, // 16: firebreak.v1.Event.process:type_name -> firebreak.v1.ProcessDetail
+	30, // 17: firebreak.v1.Event.alert:type_name -> firebreak.v1.AlertDetail
+	31, // 18: firebreak.v1.Event.halt:type_name -> firebreak.v1.HaltOutcome
+	32, // 19: firebreak.v1.Event.review:type_name -> firebreak.v1.ReviewDetail
+	33, // 20: firebreak.v1.Event.redaction:type_name -> firebreak.v1.RedactionDetail
+	34, // 21: firebreak.v1.Event.webhook:type_name -> firebreak.v1.WebhookDetail
+	13, // 22: firebreak.v1.Event.call:type_name -> firebreak.v1.CallDetail
+	25, // 23: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	35, // 24: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	23, // 25: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	24, // 26: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
+	36, // 27: firebreak.v1.CallDetail.role:type_name -> firebreak.v1.Role
+	1,  // 28: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	1,  // 29: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
+	18, // 30: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
+	14, // 31: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	16, // 32: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
+	19, // 33: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
+	21, // 34: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	15, // 35: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	17, // 36: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
+	20, // 37: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
+	22, // 38: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	35, // [35:39] is the sub-list for method output_type
+	31, // [31:35] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -2651,6 +2809,7 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Review)(nil),
 		(*Event_Redaction)(nil),
 		(*Event_Webhook)(nil),
+		(*Event_Call)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2658,7 +2817,7 @@ func file_firebreak_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_event_proto_rawDesc), len(file_firebreak_v1_event_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -590,15 +590,15 @@ const file_firebreak_v1_evidence_proto_rawDesc = "" +
 	"\x15GetEvidenceKeyRequest\"7\n" +
 	"\x16GetEvidenceKeyResponse\x12\x1d\n" +
 	"\n" +
-	"public_key\x18\x01 \x01(\tR\tpublicKey2\xd2\x02\n" +
-	"\x0fEvidenceService\x12k\n" +
-	"\x0eExportEvidence\x12#.firebreak.v1.ExportEvidenceRequest\x1a$.firebreak.v1.ExportEvidenceResponse\"\f\xa2\x9f\x19\b\n" +
-	"\x03\x02\x03\x04\x12\x01\x010\x01\x12i\n" +
+	"public_key\x18\x01 \x01(\tR\tpublicKey2\xd6\x02\n" +
+	"\x0fEvidenceService\x12m\n" +
+	"\x0eExportEvidence\x12#.firebreak.v1.ExportEvidenceRequest\x1a$.firebreak.v1.ExportEvidenceResponse\"\x0e\xa2\x9f\x19\n" +
+	"\n" +
+	"\x03\x02\x03\x04\x12\x01\x01\x18\x010\x01\x12i\n" +
 	"\x0eGetEvidenceKey\x12#.firebreak.v1.GetEvidenceKeyRequest\x1a$.firebreak.v1.GetEvidenceKeyResponse\"\f\xa2\x9f\x19\b\n" +
-	"\x03\x02\x03\x04\x12\x01\x01\x12g\n" +
-	"\x0eRedactEvidence\x12#.firebreak.v1.RedactEvidenceRequest\x1a$.firebreak.v1.RedactEvidenceResponse\"\n" +
-	"\xa2\x9f\x19\x06\n" +
-	"\x01\x02\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x03\x02\x03\x04\x12\x01\x01\x12i\n" +
+	"\x0eRedactEvidence\x12#.firebreak.v1.RedactEvidenceRequest\x1a$.firebreak.v1.RedactEvidenceResponse\"\f\xa2\x9f\x19\b\n" +
+	"\x01\x02\x12\x01\x01\x18\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_evidence_proto_rawDescOnce sync.Once

@@ -905,18 +905,21 @@ const file_firebreak_v1_halt_proto_rawDesc = "" +
 	"\x04file\x18\x01 \x01(\tR\x04file\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n" +
 	"\x06offset\x18\x03 \x01(\x04R\x06offset\x12\x12\n" +
-	"\x04data\x18\x04 \x01(\fR\x04data2\xb6\x03\n" +
-	"\vHaltService\x12J\n" +
-	"\x05Pause\x12\x1a.firebreak.v1.PauseRequest\x1a\x1b.firebreak.v1.PauseResponse\"\b\xa2\x9f\x19\x04\n" +
-	"\x02\x02\x03\x12M\n" +
-	"\x06Resume\x12\x1b.firebreak.v1.ResumeRequest\x1a\x1c.firebreak.v1.ResumeResponse\"\b\xa2\x9f\x19\x04\n" +
-	"\x02\x02\x03\x12G\n" +
-	"\x04Kill\x12\x19.firebreak.v1.KillRequest\x1a\x1a.firebreak.v1.KillResponse\"\b\xa2\x9f\x19\x04\n" +
-	"\x02\x02\x03\x12W\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data2\xbe\x03\n" +
+	"\vHaltService\x12L\n" +
+	"\x05Pause\x12\x1a.firebreak.v1.PauseRequest\x1a\x1b.firebreak.v1.PauseResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x02\x02\x03\x18\x01\x12O\n" +
+	"\x06Resume\x12\x1b.firebreak.v1.ResumeRequest\x1a\x1c.firebreak.v1.ResumeResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x02\x02\x03\x18\x01\x12I\n" +
+	"\x04Kill\x12\x19.firebreak.v1.KillRequest\x1a\x1a.firebreak.v1.KillResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x02\x02\x03\x18\x01\x12W\n" +
 	"\tListHalts\x12\x1e.firebreak.v1.ListHaltsRequest\x1a\x1f.firebreak.v1.ListHaltsResponse\"\t\xa2\x9f\x19\x05\n" +
-	"\x03\x02\x03\x04\x12j\n" +
-	"\x0eExportSnapshot\x12#.firebreak.v1.ExportSnapshotRequest\x1a$.firebreak.v1.ExportSnapshotResponse\"\v\xa2\x9f\x19\a\n" +
-	"\x02\x02\x03\x12\x01\x010\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x03\x02\x03\x04\x12l\n" +
+	"\x0eExportSnapshot\x12#.firebreak.v1.ExportSnapshotRequest\x1a$.firebreak.v1.ExportSnapshotResponse\"\r\xa2\x9f\x19\t\n" +
+	"\x02\x02\x03\x12\x01\x01\x18\x010\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_halt_proto_rawDescOnce sync.Once

@@ -1251,7 +1251,7 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\x13HOLD_STATE_APPROVED\x10\x02\x12\x15\n" +
 	"\x11HOLD_STATE_DENIED\x10\x03\x12\x18\n" +
 	"\x14HOLD_STATE_TIMED_OUT\x10\x04\x12\x18\n" +
-	"\x14HOLD_STATE_WITHDRAWN\x10\x052\x88\x05\n" +
+	"\x14HOLD_STATE_WITHDRAWN\x10\x052\x8e\x05\n" +
 	"\vHoldService\x12X\n" +
 	"\tListHolds\x12\x1e.firebreak.v1.ListHoldsRequest\x1a\x1f.firebreak.v1.ListHoldsResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
@@ -1262,17 +1262,20 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\n" +
 	"WatchHolds\x12\x1f.firebreak.v1.WatchHoldsRequest\x1a .firebreak.v1.WatchHoldsResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
-	"\x04\x02\x03\x04\x050\x01\x12\\\n" +
-	"\vApproveHold\x12 .firebreak.v1.ApproveHoldRequest\x1a!.firebreak.v1.ApproveHoldResponse\"\b\xa2\x9f\x19\x04\n" +
-	"\x02\x02\x03\x12S\n" +
-	"\bDenyHold\x12\x1d.firebreak.v1.DenyHoldRequest\x1a\x1e.firebreak.v1.DenyHoldResponse\"\b\xa2\x9f\x19\x04\n" +
-	"\x02\x02\x03\x12[\n" +
+	"\x04\x02\x03\x04\x050\x01\x12^\n" +
+	"\vApproveHold\x12 .firebreak.v1.ApproveHoldRequest\x1a!.firebreak.v1.ApproveHoldResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x02\x02\x03\x18\x01\x12U\n" +
+	"\bDenyHold\x12\x1d.firebreak.v1.DenyHoldRequest\x1a\x1e.firebreak.v1.DenyHoldResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x02\x02\x03\x18\x01\x12[\n" +
 	"\n" +
 	"ListGrants\x12\x1f.firebreak.v1.ListGrantsRequest\x1a .firebreak.v1.ListGrantsResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
-	"\x04\x02\x03\x04\x05\x12\\\n" +
-	"\vRevokeGrant\x12 .firebreak.v1.RevokeGrantRequest\x1a!.firebreak.v1.RevokeGrantResponse\"\b\xa2\x9f\x19\x04\n" +
-	"\x02\x02\x03BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x04\x02\x03\x04\x05\x12^\n" +
+	"\vRevokeGrant\x12 .firebreak.v1.RevokeGrantRequest\x1a!.firebreak.v1.RevokeGrantResponse\"\n" +
+	"\xa2\x9f\x19\x06\n" +
+	"\x02\x02\x03\x18\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_hold_proto_rawDescOnce sync.Once

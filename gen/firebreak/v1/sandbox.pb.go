@@ -246,7 +246,11 @@ type Sandbox struct {
 	// Set if it is no sandbox, but the VM of the replica with this name.
 	Replica string `protobuf:"bytes,23,opt,name=replica,proto3" json:"replica,omitempty"`
 	// What has paused or killed it, which may be a halt of its engagement, its tenant or everything.
-	Halt          *Halt `protobuf:"bytes,24,opt,name=halt,proto3" json:"halt,omitempty"`
+	Halt *Halt `protobuf:"bytes,24,opt,name=halt,proto3" json:"halt,omitempty"`
+	// Its size, as its template gave it.
+	Cpus          uint32 `protobuf:"varint,25,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	MemoryMib     uint32 `protobuf:"varint,26,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
+	DiskMib       uint32 `protobuf:"varint,27,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -447,6 +451,27 @@ func (x *Sandbox) GetHalt() *Halt {
 		return x.Halt
 	}
 	return nil
+}
+
+func (x *Sandbox) GetCpus() uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *Sandbox) GetMemoryMib() uint32 {
+	if x != nil {
+		return x.MemoryMib
+	}
+	return 0
+}
+
+func (x *Sandbox) GetDiskMib() uint32 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
 }
 
 // Placement says which hosts to use.
@@ -1602,7 +1627,7 @@ var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\a\n" +
+	"\x1afirebreak/v1/sandbox.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\b\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1635,7 +1660,11 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\bidentity\x18\x15 \x01(\tR\bidentity\x12\x18\n" +
 	"\acapture\x18\x16 \x01(\bR\acapture\x12\x18\n" +
 	"\areplica\x18\x17 \x01(\tR\areplica\x12&\n" +
-	"\x04halt\x18\x18 \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x1a;\n" +
+	"\x04halt\x18\x18 \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x12\x12\n" +
+	"\x04cpus\x18\x19 \x01(\rR\x04cpus\x12\x1d\n" +
+	"\n" +
+	"memory_mib\x18\x1a \x01(\rR\tmemoryMib\x12\x19\n" +
+	"\bdisk_mib\x18\x1b \x01(\rR\adiskMib\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +

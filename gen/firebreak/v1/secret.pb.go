@@ -401,14 +401,14 @@ const file_firebreak_v1_secret_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"T\n" +
 	"\x13DeleteSecretRequest\x12=\n" +
 	"\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$R\x04name\"\x16\n" +
-	"\x14DeleteSecretResponse2\xa5\x02\n" +
-	"\rSecretService\x12U\n" +
-	"\tSetSecret\x12\x1e.firebreak.v1.SetSecretRequest\x1a\x1f.firebreak.v1.SetSecretResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12]\n" +
+	"\x14DeleteSecretResponse2\xa9\x02\n" +
+	"\rSecretService\x12W\n" +
+	"\tSetSecret\x12\x1e.firebreak.v1.SetSecretRequest\x1a\x1f.firebreak.v1.SetSecretResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01\x12]\n" +
 	"\vListSecrets\x12 .firebreak.v1.ListSecretsRequest\x1a!.firebreak.v1.ListSecretsResponse\"\t\xa2\x9f\x19\x05\n" +
-	"\x03\x02\x03\x04\x12^\n" +
-	"\fDeleteSecret\x12!.firebreak.v1.DeleteSecretRequest\x1a\".firebreak.v1.DeleteSecretResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x03\x02\x03\x04\x12`\n" +
+	"\fDeleteSecret\x12!.firebreak.v1.DeleteSecretRequest\x1a\".firebreak.v1.DeleteSecretResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_secret_proto_rawDescOnce sync.Once

@@ -96,7 +96,9 @@ type Snapshot struct {
 	PauseMicros uint64                 `protobuf:"varint,12,opt,name=pause_micros,json=pauseMicros,proto3" json:"pause_micros,omitempty"`
 	CreateTime  *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// Set for a forensic one: the id of the halt that took it. It can be exported, and never restored.
-	Halt          string `protobuf:"bytes,14,opt,name=halt,proto3" json:"halt,omitempty"`
+	Halt string `protobuf:"bytes,14,opt,name=halt,proto3" json:"halt,omitempty"`
+	// It is in the cluster's object storage too, and so outlives its hosts.
+	Durable       bool `protobuf:"varint,15,opt,name=durable,proto3" json:"durable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -227,6 +229,13 @@ func (x *Snapshot) GetHalt() string {
 		return x.Halt
 	}
 	return ""
+}
+
+func (x *Snapshot) GetDurable() bool {
+	if x != nil {
+		return x.Durable
+	}
+	return false
 }
 
 type CreateSnapshotRequest struct {
@@ -649,7 +658,7 @@ var File_firebreak_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1bfirebreak/v1/snapshot.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x03\n" +
+	"\x1bfirebreak/v1/snapshot.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc7\x03\n" +
 	"\bSnapshot\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
@@ -668,7 +677,8 @@ const file_firebreak_v1_snapshot_proto_rawDesc = "" +
 	"\fpause_micros\x18\f \x01(\x04R\vpauseMicros\x12;\n" +
 	"\vcreate_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12\x12\n" +
-	"\x04halt\x18\x0e \x01(\tR\x04halt\"\xe2\x02\n" +
+	"\x04halt\x18\x0e \x01(\tR\x04halt\x12\x18\n" +
+	"\adurable\x18\x0f \x01(\bR\adurable\"\xe2\x02\n" +
 	"\x15CreateSnapshotRequest\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12B\n" +
 	"\x04name\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x04name\x12'\n" +

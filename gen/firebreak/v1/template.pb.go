@@ -992,20 +992,20 @@ const file_firebreak_v1_template_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"X\n" +
 	"\x15DeleteTemplateRequest\x12?\n" +
 	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"\x18\n" +
-	"\x16DeleteTemplateResponse2\x8a\x04\n" +
-	"\x0fTemplateService\x12d\n" +
-	"\x0eCreateTemplate\x12#.firebreak.v1.CreateTemplateRequest\x1a$.firebreak.v1.CreateTemplateResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12e\n" +
-	"\rBuildTemplate\x12\".firebreak.v1.BuildTemplateRequest\x1a#.firebreak.v1.BuildTemplateResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02(\x010\x01\x12^\n" +
+	"\x16DeleteTemplateResponse2\x90\x04\n" +
+	"\x0fTemplateService\x12f\n" +
+	"\x0eCreateTemplate\x12#.firebreak.v1.CreateTemplateRequest\x1a$.firebreak.v1.CreateTemplateResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01\x12g\n" +
+	"\rBuildTemplate\x12\".firebreak.v1.BuildTemplateRequest\x1a#.firebreak.v1.BuildTemplateResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01(\x010\x01\x12^\n" +
 	"\vGetTemplate\x12 .firebreak.v1.GetTemplateRequest\x1a!.firebreak.v1.GetTemplateResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
 	"\x04\x02\x03\x04\x05\x12d\n" +
 	"\rListTemplates\x12\".firebreak.v1.ListTemplatesRequest\x1a#.firebreak.v1.ListTemplatesResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
-	"\x04\x02\x03\x04\x05\x12d\n" +
-	"\x0eDeleteTemplate\x12#.firebreak.v1.DeleteTemplateRequest\x1a$.firebreak.v1.DeleteTemplateResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x04\x02\x03\x04\x05\x12f\n" +
+	"\x0eDeleteTemplate\x12#.firebreak.v1.DeleteTemplateRequest\x1a$.firebreak.v1.DeleteTemplateResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_template_proto_rawDescOnce sync.Once

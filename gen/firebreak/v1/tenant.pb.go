@@ -10,6 +10,8 @@ import (
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	fieldmaskpb "google.golang.org/protobuf/types/known/fieldmaskpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -25,9 +27,17 @@ const (
 
 // Tenant is a customer. Nothing is visible or reachable across tenants.
 type Tenant struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Name       string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	Quota      *Quota                 `protobuf:"bytes,3,opt,name=quota,proto3" json:"quota,omitempty"`
+	// The labels that the hosts of all of its VMs must have. A host with the label "dedicated" takes only the
+	// tenants that have that same label here.
+	NodeLabels map[string]string `protobuf:"bytes,4,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// No scope of its engagements runs until the platform has approved it.
+	ScopeApproval bool `protobuf:"varint,5,opt,name=scope_approval,json=scopeApproval,proto3" json:"scope_approval,omitempty"`
+	// A purge has begun, and its tokens are refused.
+	Purging       bool `protobuf:"varint,6,opt,name=purging,proto3" json:"purging,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -76,6 +86,258 @@ func (x *Tenant) GetCreateTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Tenant) GetQuota() *Quota {
+	if x != nil {
+		return x.Quota
+	}
+	return nil
+}
+
+func (x *Tenant) GetNodeLabels() map[string]string {
+	if x != nil {
+		return x.NodeLabels
+	}
+	return nil
+}
+
+func (x *Tenant) GetScopeApproval() bool {
+	if x != nil {
+		return x.ScopeApproval
+	}
+	return false
+}
+
+func (x *Tenant) GetPurging() bool {
+	if x != nil {
+		return x.Purging
+	}
+	return false
+}
+
+// Quota is the most that a tenant may have at once. 0 means no limit.
+type Quota struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Replicas count as sandboxes. One that is hibernated has no CPU or memory.
+	Sandboxes uint32 `protobuf:"varint,1,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	Cpus      uint32 `protobuf:"varint,2,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	MemoryMib uint64 `protobuf:"varint,3,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
+	// The full size of its sandboxes' disks.
+	DiskMib     uint64 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	Snapshots   uint32 `protobuf:"varint,5,opt,name=snapshots,proto3" json:"snapshots,omitempty"`
+	EvidenceMib uint64 `protobuf:"varint,6,opt,name=evidence_mib,json=evidenceMib,proto3" json:"evidence_mib,omitempty"`
+	// On all schedulers together.
+	CallsPerSecond uint32 `protobuf:"varint,7,opt,name=calls_per_second,json=callsPerSecond,proto3" json:"calls_per_second,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Quota) Reset() {
+	*x = Quota{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Quota) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Quota) ProtoMessage() {}
+
+func (x *Quota) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Quota.ProtoReflect.Descriptor instead.
+func (*Quota) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Quota) GetSandboxes() uint32 {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return 0
+}
+
+func (x *Quota) GetCpus() uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *Quota) GetMemoryMib() uint64 {
+	if x != nil {
+		return x.MemoryMib
+	}
+	return 0
+}
+
+func (x *Quota) GetDiskMib() uint64 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
+}
+
+func (x *Quota) GetSnapshots() uint32 {
+	if x != nil {
+		return x.Snapshots
+	}
+	return 0
+}
+
+func (x *Quota) GetEvidenceMib() uint64 {
+	if x != nil {
+		return x.EvidenceMib
+	}
+	return 0
+}
+
+func (x *Quota) GetCallsPerSecond() uint32 {
+	if x != nil {
+		return x.CallsPerSecond
+	}
+	return 0
+}
+
+// Usage is that of a tenant, or of one of its engagements.
+type Usage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for the whole tenant.
+	Engagement string `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// What it has now, counted as for Quota.
+	Sandboxes     uint32 `protobuf:"varint,2,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	Cpus          uint32 `protobuf:"varint,3,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	MemoryMib     uint64 `protobuf:"varint,4,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
+	DiskMib       uint64 `protobuf:"varint,5,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	Snapshots     uint32 `protobuf:"varint,6,opt,name=snapshots,proto3" json:"snapshots,omitempty"`
+	EvidenceBytes uint64 `protobuf:"varint,7,opt,name=evidence_bytes,json=evidenceBytes,proto3" json:"evidence_bytes,omitempty"`
+	Events        uint64 `protobuf:"varint,8,opt,name=events,proto3" json:"events,omitempty"`
+	// What its VMs have had reserved so far. These only grow, so a period's is a difference.
+	VmSeconds        float64 `protobuf:"fixed64,9,opt,name=vm_seconds,json=vmSeconds,proto3" json:"vm_seconds,omitempty"`
+	CpuSeconds       float64 `protobuf:"fixed64,10,opt,name=cpu_seconds,json=cpuSeconds,proto3" json:"cpu_seconds,omitempty"`
+	MemoryMibSeconds float64 `protobuf:"fixed64,11,opt,name=memory_mib_seconds,json=memoryMibSeconds,proto3" json:"memory_mib_seconds,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *Usage) Reset() {
+	*x = Usage{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Usage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Usage) ProtoMessage() {}
+
+func (x *Usage) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Usage.ProtoReflect.Descriptor instead.
+func (*Usage) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Usage) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *Usage) GetSandboxes() uint32 {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return 0
+}
+
+func (x *Usage) GetCpus() uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *Usage) GetMemoryMib() uint64 {
+	if x != nil {
+		return x.MemoryMib
+	}
+	return 0
+}
+
+func (x *Usage) GetDiskMib() uint64 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
+}
+
+func (x *Usage) GetSnapshots() uint32 {
+	if x != nil {
+		return x.Snapshots
+	}
+	return 0
+}
+
+func (x *Usage) GetEvidenceBytes() uint64 {
+	if x != nil {
+		return x.EvidenceBytes
+	}
+	return 0
+}
+
+func (x *Usage) GetEvents() uint64 {
+	if x != nil {
+		return x.Events
+	}
+	return 0
+}
+
+func (x *Usage) GetVmSeconds() float64 {
+	if x != nil {
+		return x.VmSeconds
+	}
+	return 0
+}
+
+func (x *Usage) GetCpuSeconds() float64 {
+	if x != nil {
+		return x.CpuSeconds
+	}
+	return 0
+}
+
+func (x *Usage) GetMemoryMibSeconds() float64 {
+	if x != nil {
+		return x.MemoryMibSeconds
+	}
+	return 0
+}
+
 // Token describes a credential for the API, without its secret.
 type Token struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -83,15 +345,22 @@ type Token struct {
 	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Role   Role                   `protobuf:"varint,3,opt,name=role,proto3,enum=firebreak.v1.Role" json:"role,omitempty"`
 	// The one engagement that an agent token drives.
-	Engagement    string                 `protobuf:"bytes,4,opt,name=engagement,proto3" json:"engagement,omitempty"`
-	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	Engagement string                 `protobuf:"bytes,4,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// Unset only for a cluster's first token.
+	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	// What it is for, in its maker's words.
+	Description string `protobuf:"bytes,7,opt,name=description,proto3" json:"description,omitempty"`
+	// For one that SignIn made: whose ID token it was given for.
+	Issuer        string `protobuf:"bytes,8,opt,name=issuer,proto3" json:"issuer,omitempty"`
+	Subject       string `protobuf:"bytes,9,opt,name=subject,proto3" json:"subject,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[1]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -103,7 +372,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[1]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -116,7 +385,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Token) GetId() string {
@@ -154,6 +423,34 @@ func (x *Token) GetCreateTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Token) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
+func (x *Token) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *Token) GetIssuer() string {
+	if x != nil {
+		return x.Issuer
+	}
+	return ""
+}
+
+func (x *Token) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
 type CreateTenantRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -163,7 +460,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[2]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -175,7 +472,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[2]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -188,7 +485,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -207,7 +504,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[3]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -219,7 +516,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[3]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -232,7 +529,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -254,7 +551,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[4]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -266,7 +563,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[4]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -279,7 +576,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListTenantsRequest) GetPageSize() uint32 {
@@ -307,7 +604,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[5]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -319,7 +616,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[5]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -332,7 +629,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -350,16 +647,19 @@ func (x *ListTenantsResponse) GetNextPageToken() string {
 }
 
 type CreateTokenRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Role          Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=firebreak.v1.Role" json:"role,omitempty"`
-	Engagement    string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Role       Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=firebreak.v1.Role" json:"role,omitempty"`
+	Engagement string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// 1 second to 5 years. Unset means 90 days. It never outlives the token that makes it.
+	Ttl           *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Description   string               `protobuf:"bytes,4,opt,name=description,proto3" json:"description,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[6]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -371,7 +671,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[6]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -384,7 +684,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CreateTokenRequest) GetRole() Role {
@@ -401,6 +701,20 @@ func (x *CreateTokenRequest) GetEngagement() string {
 	return ""
 }
 
+func (x *CreateTokenRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+func (x *CreateTokenRequest) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
 type CreateTokenResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Token         *Token                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
@@ -411,7 +725,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[7]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -423,7 +737,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[7]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -436,7 +750,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -465,7 +779,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[8]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -477,7 +791,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[8]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -490,7 +804,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListTokensRequest) GetPageSize() uint32 {
@@ -518,7 +832,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[9]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -530,7 +844,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[9]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -543,7 +857,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -569,7 +883,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[10]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -581,7 +895,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[10]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -594,7 +908,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -612,7 +926,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[11]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -624,7 +938,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_tenant_proto_msgTypes[11]
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -637,18 +951,530 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{13}
+}
+
+type GetTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTenantRequest) Reset() {
+	*x = GetTenantRequest{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTenantRequest) ProtoMessage() {}
+
+func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTenantRequest.ProtoReflect.Descriptor instead.
+func (*GetTenantRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{14}
+}
+
+type GetTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTenantResponse) Reset() {
+	*x = GetTenantResponse{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTenantResponse) ProtoMessage() {}
+
+func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTenantResponse.ProtoReflect.Descriptor instead.
+func (*GetTenantResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *GetTenantResponse) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+type UpdateTenantRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Any of "node_labels", "scope_approval", "quota", and a field of it such as "quota.cpus".
+	UpdateMask    *fieldmaskpb.FieldMask `protobuf:"bytes,2,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateTenantRequest) Reset() {
+	*x = UpdateTenantRequest{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateTenantRequest) ProtoMessage() {}
+
+func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
+func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *UpdateTenantRequest) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+func (x *UpdateTenantRequest) GetUpdateMask() *fieldmaskpb.FieldMask {
+	if x != nil {
+		return x.UpdateMask
+	}
+	return nil
+}
+
+type UpdateTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateTenantResponse) Reset() {
+	*x = UpdateTenantResponse{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateTenantResponse) ProtoMessage() {}
+
+func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
+func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *UpdateTenantResponse) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+type PurgeTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PurgeTenantRequest) Reset() {
+	*x = PurgeTenantRequest{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PurgeTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PurgeTenantRequest) ProtoMessage() {}
+
+func (x *PurgeTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PurgeTenantRequest.ProtoReflect.Descriptor instead.
+func (*PurgeTenantRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *PurgeTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type PurgeTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PurgeTenantResponse) Reset() {
+	*x = PurgeTenantResponse{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PurgeTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PurgeTenantResponse) ProtoMessage() {}
+
+func (x *PurgeTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PurgeTenantResponse.ProtoReflect.Descriptor instead.
+func (*PurgeTenantResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{19}
+}
+
+type GetUsageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most 1,000; 0 means 100.
+	PageSize uint32 `protobuf:"varint,14,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the page before.
+	PageToken     string `protobuf:"bytes,15,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageRequest) Reset() {
+	*x = GetUsageRequest{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageRequest) ProtoMessage() {}
+
+func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *GetUsageRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *GetUsageRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type GetUsageResponse struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Total       *Usage                 `protobuf:"bytes,1,opt,name=total,proto3" json:"total,omitempty"`
+	Engagements []*Usage               `protobuf:"bytes,2,rep,name=engagements,proto3" json:"engagements,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,3,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageResponse) Reset() {
+	*x = GetUsageResponse{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageResponse) ProtoMessage() {}
+
+func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
+func (*GetUsageResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *GetUsageResponse) GetTotal() *Usage {
+	if x != nil {
+		return x.Total
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetEngagements() []*Usage {
+	if x != nil {
+		return x.Engagements
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type SignInRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// These choose among the rules that the ID token matches. They may be empty if there is only one.
+	Tenant        string `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Role          Role   `protobuf:"varint,2,opt,name=role,proto3,enum=firebreak.v1.Role" json:"role,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignInRequest) Reset() {
+	*x = SignInRequest{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignInRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignInRequest) ProtoMessage() {}
+
+func (x *SignInRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignInRequest.ProtoReflect.Descriptor instead.
+func (*SignInRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *SignInRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *SignInRequest) GetRole() Role {
+	if x != nil {
+		return x.Role
+	}
+	return Role_ROLE_UNSPECIFIED
+}
+
+type SignInResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Token         *Token                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Secret        string                 `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignInResponse) Reset() {
+	*x = SignInResponse{}
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignInResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignInResponse) ProtoMessage() {}
+
+func (x *SignInResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_tenant_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignInResponse.ProtoReflect.Descriptor instead.
+func (*SignInResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_tenant_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *SignInResponse) GetToken() *Token {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
+func (x *SignInResponse) GetSecret() string {
+	if x != nil {
+		return x.Secret
+	}
+	return ""
 }
 
 var File_firebreak_v1_tenant_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"\n" +
-	"\x19firebreak/v1/tenant.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"Y\n" +
+	"\x19firebreak/v1/tenant.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe5\x02\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\vcreate_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"createTime\"\xb4\x01\n" +
+	"createTime\x12)\n" +
+	"\x05quota\x18\x03 \x01(\v2\x13.firebreak.v1.QuotaR\x05quota\x12_\n" +
+	"\vnode_labels\x18\x04 \x03(\v2$.firebreak.v1.Tenant.NodeLabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10\x10\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\x01R\n" +
+	"nodeLabels\x12%\n" +
+	"\x0escope_approval\x18\x05 \x01(\bR\rscopeApproval\x12\x18\n" +
+	"\apurging\x18\x06 \x01(\bR\apurging\x1a=\n" +
+	"\x0fNodeLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xec\x01\n" +
+	"\x05Quota\x12\x1c\n" +
+	"\tsandboxes\x18\x01 \x01(\rR\tsandboxes\x12\x12\n" +
+	"\x04cpus\x18\x02 \x01(\rR\x04cpus\x12\x1d\n" +
+	"\n" +
+	"memory_mib\x18\x03 \x01(\x04R\tmemoryMib\x12\x19\n" +
+	"\bdisk_mib\x18\x04 \x01(\x04R\adiskMib\x12\x1c\n" +
+	"\tsnapshots\x18\x05 \x01(\rR\tsnapshots\x12/\n" +
+	"\fevidence_mib\x18\x06 \x01(\x04B\f\xbaH\t2\a\x18\x80\x80\x80\x80\x80 R\vevidenceMib\x12(\n" +
+	"\x10calls_per_second\x18\a \x01(\rR\x0ecallsPerSecond\"\xde\x02\n" +
+	"\x05Usage\x12\x1e\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\tR\n" +
+	"engagement\x12\x1c\n" +
+	"\tsandboxes\x18\x02 \x01(\rR\tsandboxes\x12\x12\n" +
+	"\x04cpus\x18\x03 \x01(\rR\x04cpus\x12\x1d\n" +
+	"\n" +
+	"memory_mib\x18\x04 \x01(\x04R\tmemoryMib\x12\x19\n" +
+	"\bdisk_mib\x18\x05 \x01(\x04R\adiskMib\x12\x1c\n" +
+	"\tsnapshots\x18\x06 \x01(\rR\tsnapshots\x12%\n" +
+	"\x0eevidence_bytes\x18\a \x01(\x04R\revidenceBytes\x12\x16\n" +
+	"\x06events\x18\b \x01(\x04R\x06events\x12\x1d\n" +
+	"\n" +
+	"vm_seconds\x18\t \x01(\x01R\tvmSeconds\x12\x1f\n" +
+	"\vcpu_seconds\x18\n" +
+	" \x01(\x01R\n" +
+	"cpuSeconds\x12,\n" +
+	"\x12memory_mib_seconds\x18\v \x01(\x01R\x10memoryMibSeconds\"\xc5\x02\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12&\n" +
@@ -657,7 +1483,12 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"engagement\x18\x04 \x01(\tR\n" +
 	"engagement\x12;\n" +
 	"\vcreate_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"createTime\"V\n" +
+	"createTime\x12;\n" +
+	"\vexpire_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\x12 \n" +
+	"\vdescription\x18\a \x01(\tR\vdescription\x12\x16\n" +
+	"\x06issuer\x18\b \x01(\tR\x06issuer\x12\x18\n" +
+	"\asubject\x18\t \x01(\tR\asubject\"V\n" +
 	"\x13CreateTenantRequest\x12?\n" +
 	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"D\n" +
 	"\x14CreateTenantResponse\x12,\n" +
@@ -668,13 +1499,14 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"m\n" +
 	"\x13ListTenantsResponse\x12.\n" +
 	"\atenants\x18\x01 \x03(\v2\x14.firebreak.v1.TenantR\atenants\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa5\x02\n" +
-	"\x12CreateTokenRequest\x125\n" +
-	"\x04role\x18\x01 \x01(\x0e2\x12.firebreak.v1.RoleB\r\xbaH\n" +
-	"\xc8\x01\x01\x82\x01\x04\x10\x01 \x06R\x04role\x12N\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x93\x03\n" +
+	"\x12CreateTokenRequest\x127\n" +
+	"\x04role\x18\x01 \x01(\x0e2\x12.firebreak.v1.RoleB\x0f\xbaH\f\xc8\x01\x01\x82\x01\x06\x10\x01 \x06 \aR\x04role\x12N\n" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\n" +
-	"engagement:\x87\x01\xbaH\x83\x01\x1a\x80\x01\n" +
+	"engagement\x12>\n" +
+	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationB\x11\xbaH\x0e\xaa\x01\v\"\x05\b\x80\xb2\xb2K2\x02\b\x01R\x03ttl\x12*\n" +
+	"\vdescription\x18\x04 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\vdescription:\x87\x01\xbaH\x83\x01\x1a\x80\x01\n" +
 	"\x10agent_engagement\x12?an agent token needs an engagement, and no other role takes one\x1a+(this.role == 5) == (this.engagement != '')\"X\n" +
 	"\x13CreateTokenResponse\x12)\n" +
 	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token\x12\x16\n" +
@@ -688,19 +1520,55 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"Q\n" +
 	"\x12RevokeTokenRequest\x12;\n" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"\x15\n" +
-	"\x13RevokeTokenResponse2\xe0\x03\n" +
-	"\rTenantService\x12^\n" +
-	"\fCreateTenant\x12!.firebreak.v1.CreateTenantRequest\x1a\".firebreak.v1.CreateTenantResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x01\x12[\n" +
+	"\x13RevokeTokenResponse\"\x12\n" +
+	"\x10GetTenantRequest\"A\n" +
+	"\x11GetTenantResponse\x12,\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x14.firebreak.v1.TenantR\x06tenant\"\x90\x01\n" +
+	"\x13UpdateTenantRequest\x124\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x14.firebreak.v1.TenantB\x06\xbaH\x03\xc8\x01\x01R\x06tenant\x12C\n" +
+	"\vupdate_mask\x18\x02 \x01(\v2\x1a.google.protobuf.FieldMaskB\x06\xbaH\x03\xc8\x01\x01R\n" +
+	"updateMask\"D\n" +
+	"\x14UpdateTenantResponse\x12,\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x14.firebreak.v1.TenantR\x06tenant\"U\n" +
+	"\x12PurgeTenantRequest\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"\x15\n" +
+	"\x13PurgeTenantResponse\"a\n" +
+	"\x0fGetUsageRequest\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
+	"\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"\x9c\x01\n" +
+	"\x10GetUsageResponse\x12)\n" +
+	"\x05total\x18\x01 \x01(\v2\x13.firebreak.v1.UsageR\x05total\x125\n" +
+	"\vengagements\x18\x02 \x03(\v2\x13.firebreak.v1.UsageR\vengagements\x12&\n" +
+	"\x0fnext_page_token\x18\x03 \x01(\tR\rnextPageToken\"\x89\x01\n" +
+	"\rSignInRequest\x12F\n" +
+	"\x06tenant\x18\x01 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x06tenant\x120\n" +
+	"\x04role\x18\x02 \x01(\x0e2\x12.firebreak.v1.RoleB\b\xbaH\x05\x82\x01\x02\x10\x01R\x04role\"S\n" +
+	"\x0eSignInResponse\x12)\n" +
+	"\x05token\x18\x01 \x01(\v2\x13.firebreak.v1.TokenR\x05token\x12\x16\n" +
+	"\x06secret\x18\x02 \x01(\tR\x06secret2\xa3\a\n" +
+	"\rTenantService\x12`\n" +
+	"\fCreateTenant\x12!.firebreak.v1.CreateTenantRequest\x1a\".firebreak.v1.CreateTenantResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12[\n" +
 	"\vListTenants\x12 .firebreak.v1.ListTenantsRequest\x1a!.firebreak.v1.ListTenantsResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x01\x12[\n" +
-	"\vCreateToken\x12 .firebreak.v1.CreateTokenRequest\x1a!.firebreak.v1.CreateTokenResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12X\n" +
+	"\x01\x01\x12W\n" +
+	"\tGetTenant\x12\x1e.firebreak.v1.GetTenantRequest\x1a\x1f.firebreak.v1.GetTenantResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x03\x02\x03\x04\x12`\n" +
+	"\fUpdateTenant\x12!.firebreak.v1.UpdateTenantRequest\x1a\".firebreak.v1.UpdateTenantResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12]\n" +
+	"\vPurgeTenant\x12 .firebreak.v1.PurgeTenantRequest\x1a!.firebreak.v1.PurgeTenantResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12S\n" +
+	"\bGetUsage\x12\x1d.firebreak.v1.GetUsageRequest\x1a\x1e.firebreak.v1.GetUsageResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x04\x12L\n" +
+	"\x06SignIn\x12\x1b.firebreak.v1.SignInRequest\x1a\x1c.firebreak.v1.SignInResponse\"\a\xa2\x9f\x19\x03\n" +
+	"\x01\a\x12]\n" +
+	"\vCreateToken\x12 .firebreak.v1.CreateTokenRequest\x1a!.firebreak.v1.CreateTokenResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01\x12X\n" +
 	"\n" +
 	"ListTokens\x12\x1f.firebreak.v1.ListTokensRequest\x1a .firebreak.v1.ListTokensResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02\x12[\n" +
-	"\vRevokeToken\x12 .firebreak.v1.RevokeTokenRequest\x1a!.firebreak.v1.RevokeTokenResponse\"\a\xa2\x9f\x19\x03\n" +
-	"\x01\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x01\x02\x12]\n" +
+	"\vRevokeToken\x12 .firebreak.v1.RevokeTokenRequest\x1a!.firebreak.v1.RevokeTokenResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x02\x18\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_tenant_proto_rawDescOnce sync.Once
@@ -714,47 +1582,84 @@ func file_firebreak_v1_tenant_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_tenant_proto_rawDescData
 }
 
-var file_firebreak_v1_tenant_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_firebreak_v1_tenant_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_firebreak_v1_tenant_proto_goTypes = []any{
 	(*Tenant)(nil),                // 0: firebreak.v1.Tenant
-	(*Token)(nil),                 // 1: firebreak.v1.Token
-	(*CreateTenantRequest)(nil),   // 2: firebreak.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),  // 3: firebreak.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),    // 4: firebreak.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),   // 5: firebreak.v1.ListTenantsResponse
-	(*CreateTokenRequest)(nil),    // 6: firebreak.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),   // 7: firebreak.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),     // 8: firebreak.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),    // 9: firebreak.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),    // 10: firebreak.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),   // 11: firebreak.v1.RevokeTokenResponse
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
-	(Role)(0),                     // 13: firebreak.v1.Role
+	(*Quota)(nil),                 // 1: firebreak.v1.Quota
+	(*Usage)(nil),                 // 2: firebreak.v1.Usage
+	(*Token)(nil),                 // 3: firebreak.v1.Token
+	(*CreateTenantRequest)(nil),   // 4: firebreak.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),  // 5: firebreak.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),    // 6: firebreak.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),   // 7: firebreak.v1.ListTenantsResponse
+	(*CreateTokenRequest)(nil),    // 8: firebreak.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),   // 9: firebreak.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),     // 10: firebreak.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),    // 11: firebreak.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),    // 12: firebreak.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),   // 13: firebreak.v1.RevokeTokenResponse
+	(*GetTenantRequest)(nil),      // 14: firebreak.v1.GetTenantRequest
+	(*GetTenantResponse)(nil),     // 15: firebreak.v1.GetTenantResponse
+	(*UpdateTenantRequest)(nil),   // 16: firebreak.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),  // 17: firebreak.v1.UpdateTenantResponse
+	(*PurgeTenantRequest)(nil),    // 18: firebreak.v1.PurgeTenantRequest
+	(*PurgeTenantResponse)(nil),   // 19: firebreak.v1.PurgeTenantResponse
+	(*GetUsageRequest)(nil),       // 20: firebreak.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 21: firebreak.v1.GetUsageResponse
+	(*SignInRequest)(nil),         // 22: firebreak.v1.SignInRequest
+	(*SignInResponse)(nil),        // 23: firebreak.v1.SignInResponse
+	nil,                           // 24: firebreak.v1.Tenant.NodeLabelsEntry
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(Role)(0),                     // 26: firebreak.v1.Role
+	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
+	(*fieldmaskpb.FieldMask)(nil), // 28: google.protobuf.FieldMask
 }
 var file_firebreak_v1_tenant_proto_depIdxs = []int32{
-	12, // 0: firebreak.v1.Tenant.create_time:type_name -> google.protobuf.Timestamp
-	13, // 1: firebreak.v1.Token.role:type_name -> firebreak.v1.Role
-	12, // 2: firebreak.v1.Token.create_time:type_name -> google.protobuf.Timestamp
-	0,  // 3: firebreak.v1.CreateTenantResponse.tenant:type_name -> firebreak.v1.Tenant
-	0,  // 4: firebreak.v1.ListTenantsResponse.tenants:type_name -> firebreak.v1.Tenant
-	13, // 5: firebreak.v1.CreateTokenRequest.role:type_name -> firebreak.v1.Role
-	1,  // 6: firebreak.v1.CreateTokenResponse.token:type_name -> firebreak.v1.Token
-	1,  // 7: firebreak.v1.ListTokensResponse.tokens:type_name -> firebreak.v1.Token
-	2,  // 8: firebreak.v1.TenantService.CreateTenant:input_type -> firebreak.v1.CreateTenantRequest
-	4,  // 9: firebreak.v1.TenantService.ListTenants:input_type -> firebreak.v1.ListTenantsRequest
-	6,  // 10: firebreak.v1.TenantService.CreateToken:input_type -> firebreak.v1.CreateTokenRequest
-	8,  // 11: firebreak.v1.TenantService.ListTokens:input_type -> firebreak.v1.ListTokensRequest
-	10, // 12: firebreak.v1.TenantService.RevokeToken:input_type -> firebreak.v1.RevokeTokenRequest
-	3,  // 13: firebreak.v1.TenantService.CreateTenant:output_type -> firebreak.v1.CreateTenantResponse
-	5,  // 14: firebreak.v1.TenantService.ListTenants:output_type -> firebreak.v1.ListTenantsResponse
-	7,  // 15: firebreak.v1.TenantService.CreateToken:output_type -> firebreak.v1.CreateTokenResponse
-	9,  // 16: firebreak.v1.TenantService.ListTokens:output_type -> firebreak.v1.ListTokensResponse
-	11, // 17: firebreak.v1.TenantService.RevokeToken:output_type -> firebreak.v1.RevokeTokenResponse
-	13, // [13:18] is the sub-list for method output_type
-	8,  // [8:13] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	25, // 0: firebreak.v1.Tenant.create_time:type_name -> google.protobuf.Timestamp
+	1,  // 1: firebreak.v1.Tenant.quota:type_name -> firebreak.v1.Quota
+	24, // 2: firebreak.v1.Tenant.node_labels:type_name -> firebreak.v1.Tenant.NodeLabelsEntry
+	26, // 3: firebreak.v1.Token.role:type_name -> firebreak.v1.Role
+	25, // 4: firebreak.v1.Token.create_time:type_name -> google.protobuf.Timestamp
+	25, // 5: firebreak.v1.Token.expire_time:type_name -> google.protobuf.Timestamp
+	0,  // 6: firebreak.v1.CreateTenantResponse.tenant:type_name -> firebreak.v1.Tenant
+	0,  // 7: firebreak.v1.ListTenantsResponse.tenants:type_name -> firebreak.v1.Tenant
+	26, // 8: firebreak.v1.CreateTokenRequest.role:type_name -> firebreak.v1.Role
+	27, // 9: firebreak.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	3,  // 10: firebreak.v1.CreateTokenResponse.token:type_name -> firebreak.v1.Token
+	3,  // 11: firebreak.v1.ListTokensResponse.tokens:type_name -> firebreak.v1.Token
+	0,  // 12: firebreak.v1.GetTenantResponse.tenant:type_name -> firebreak.v1.Tenant
+	0,  // 13: firebreak.v1.UpdateTenantRequest.tenant:type_name -> firebreak.v1.Tenant
+	28, // 14: firebreak.v1.UpdateTenantRequest.update_mask:type_name -> google.protobuf.FieldMask
+	0,  // 15: firebreak.v1.UpdateTenantResponse.tenant:type_name -> firebreak.v1.Tenant
+	2,  // 16: firebreak.v1.GetUsageResponse.total:type_name -> firebreak.v1.Usage
+	2,  // 17: firebreak.v1.GetUsageResponse.engagements:type_name -> firebreak.v1.Usage
+	26, // 18: firebreak.v1.SignInRequest.role:type_name -> firebreak.v1.Role
+	3,  // 19: firebreak.v1.SignInResponse.token:type_name -> firebreak.v1.Token
+	4,  // 20: firebreak.v1.TenantService.CreateTenant:input_type -> firebreak.v1.CreateTenantRequest
+	6,  // 21: firebreak.v1.TenantService.ListTenants:input_type -> firebreak.v1.ListTenantsRequest
+	14, // 22: firebreak.v1.TenantService.GetTenant:input_type -> firebreak.v1.GetTenantRequest
+	16, // 23: firebreak.v1.TenantService.UpdateTenant:input_type -> firebreak.v1.UpdateTenantRequest
+	18, // 24: firebreak.v1.TenantService.PurgeTenant:input_type -> firebreak.v1.PurgeTenantRequest
+	20, // 25: firebreak.v1.TenantService.GetUsage:input_type -> firebreak.v1.GetUsageRequest
+	22, // 26: firebreak.v1.TenantService.SignIn:input_type -> firebreak.v1.SignInRequest
+	8,  // 27: firebreak.v1.TenantService.CreateToken:input_type -> firebreak.v1.CreateTokenRequest
+	10, // 28: firebreak.v1.TenantService.ListTokens:input_type -> firebreak.v1.ListTokensRequest
+	12, // 29: firebreak.v1.TenantService.RevokeToken:input_type -> firebreak.v1.RevokeTokenRequest
+	5,  // 30: firebreak.v1.TenantService.CreateTenant:output_type -> firebreak.v1.CreateTenantResponse
+	7,  // 31: firebreak.v1.TenantService.ListTenants:output_type -> firebreak.v1.ListTenantsResponse
+	15, // 32: firebreak.v1.TenantService.GetTenant:output_type -> firebreak.v1.GetTenantResponse
+	17, // 33: firebreak.v1.TenantService.UpdateTenant:output_type -> firebreak.v1.UpdateTenantResponse
+	19, // 34: firebreak.v1.TenantService.PurgeTenant:output_type -> firebreak.v1.PurgeTenantResponse
+	21, // 35: firebreak.v1.TenantService.GetUsage:output_type -> firebreak.v1.GetUsageResponse
+	23, // 36: firebreak.v1.TenantService.SignIn:output_type -> firebreak.v1.SignInResponse
+	9,  // 37: firebreak.v1.TenantService.CreateToken:output_type -> firebreak.v1.CreateTokenResponse
+	11, // 38: firebreak.v1.TenantService.ListTokens:output_type -> firebreak.v1.ListTokensResponse
+	13, // 39: firebreak.v1.TenantService.RevokeToken:output_type -> firebreak.v1.RevokeTokenResponse
+	30, // [30:40] is the sub-list for method output_type
+	20, // [20:30] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_tenant_proto_init() }
@@ -769,7 +1674,7 @@ func file_firebreak_v1_tenant_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_tenant_proto_rawDesc), len(file_firebreak_v1_tenant_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -113,6 +113,52 @@ func (x *RenewCertificateResponse) GetCertificate() []byte {
 	return nil
 }
 
+// TrustRecord has the CAs that the mesh trusts.
+type TrustRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In DER.
+	Roots         [][]byte `protobuf:"bytes,1,rep,name=roots,proto3" json:"roots,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TrustRecord) Reset() {
+	*x = TrustRecord{}
+	mi := &file_firebreak_mesh_v1_certificate_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TrustRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TrustRecord) ProtoMessage() {}
+
+func (x *TrustRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_certificate_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TrustRecord.ProtoReflect.Descriptor instead.
+func (*TrustRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_certificate_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *TrustRecord) GetRoots() [][]byte {
+	if x != nil {
+		return x.Roots
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_certificate_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_certificate_proto_rawDesc = "" +
@@ -121,7 +167,9 @@ const file_firebreak_mesh_v1_certificate_proto_rawDesc = "" +
 	"\x17RenewCertificateRequest\x12\"\n" +
 	"\arequest\x18\x01 \x01(\fB\b\xbaH\x05z\x03\x18\x80@R\arequest\"<\n" +
 	"\x18RenewCertificateResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate2\x8f\x01\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"#\n" +
+	"\vTrustRecord\x12\x14\n" +
+	"\x05roots\x18\x01 \x03(\fR\x05roots2\x8f\x01\n" +
 	"\x12CertificateService\x12y\n" +
 	"\x10RenewCertificate\x12*.firebreak.mesh.v1.RenewCertificateRequest\x1a+.firebreak.mesh.v1.RenewCertificateResponse\"\f\xa2\x9f\x19\b\x12\x06\x01\x02\x03\x04\x05\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
@@ -137,10 +185,11 @@ func file_firebreak_mesh_v1_certificate_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_certificate_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_certificate_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_firebreak_mesh_v1_certificate_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
 var file_firebreak_mesh_v1_certificate_proto_goTypes = []any{
 	(*RenewCertificateRequest)(nil),  // 0: firebreak.mesh.v1.RenewCertificateRequest
 	(*RenewCertificateResponse)(nil), // 1: firebreak.mesh.v1.RenewCertificateResponse
+	(*TrustRecord)(nil),              // 2: firebreak.mesh.v1.TrustRecord
 }
 var file_firebreak_mesh_v1_certificate_proto_depIdxs = []int32{
 	0, // 0: firebreak.mesh.v1.CertificateService.RenewCertificate:input_type -> firebreak.mesh.v1.RenewCertificateRequest
@@ -163,7 +212,7 @@ func file_firebreak_mesh_v1_certificate_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_certificate_proto_rawDesc), len(file_firebreak_mesh_v1_certificate_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   3,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

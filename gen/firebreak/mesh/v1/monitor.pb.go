@@ -136,6 +136,51 @@ func (*IngestResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{1}
 }
 
+// MonitorRecord says where a monitor is.
+type MonitorRecord struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MonitorRecord) Reset() {
+	*x = MonitorRecord{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MonitorRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MonitorRecord) ProtoMessage() {}
+
+func (x *MonitorRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MonitorRecord.ProtoReflect.Descriptor instead.
+func (*MonitorRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *MonitorRecord) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
 var File_firebreak_mesh_v1_monitor_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_monitor_proto_rawDesc = "" +
@@ -149,7 +194,9 @@ const file_firebreak_mesh_v1_monitor_proto_rawDesc = "" +
 	"\x06stream\x18\x03 \x01(\tB\t\xbaH\x06r\x04\x10\x01(@R\x06stream\x12.\n" +
 	"\x0efirst_sequence\x18\x04 \x01(\x04B\a\xbaH\x042\x02(\x01R\rfirstSequence\x123\n" +
 	"\x06events\x18\x05 \x03(\v2\x13.firebreak.v1.EventB\x06\xbaH\x03\xd8\x01\x03R\x06events\"\x10\n" +
-	"\x0eIngestResponse2j\n" +
+	"\x0eIngestResponse\")\n" +
+	"\rMonitorRecord\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress2j\n" +
 	"\rIngestService\x12Y\n" +
 	"\x06Ingest\x12 .firebreak.mesh.v1.IngestRequest\x1a!.firebreak.mesh.v1.IngestResponse\"\n" +
 	"\xa2\x9f\x19\x06\x12\x04\x01\x02\x03\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
@@ -166,14 +213,15 @@ func file_firebreak_mesh_v1_monitor_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_monitor_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_monitor_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_firebreak_mesh_v1_monitor_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
 var file_firebreak_mesh_v1_monitor_proto_goTypes = []any{
 	(*IngestRequest)(nil),  // 0: firebreak.mesh.v1.IngestRequest
 	(*IngestResponse)(nil), // 1: firebreak.mesh.v1.IngestResponse
-	(*v1.Event)(nil),       // 2: firebreak.v1.Event
+	(*MonitorRecord)(nil),  // 2: firebreak.mesh.v1.MonitorRecord
+	(*v1.Event)(nil),       // 3: firebreak.v1.Event
 }
 var file_firebreak_mesh_v1_monitor_proto_depIdxs = []int32{
-	2, // 0: firebreak.mesh.v1.IngestRequest.events:type_name -> firebreak.v1.Event
+	3, // 0: firebreak.mesh.v1.IngestRequest.events:type_name -> firebreak.v1.Event
 	0, // 1: firebreak.mesh.v1.IngestService.Ingest:input_type -> firebreak.mesh.v1.IngestRequest
 	1, // 2: firebreak.mesh.v1.IngestService.Ingest:output_type -> firebreak.mesh.v1.IngestResponse
 	2, // [2:3] is the sub-list for method output_type
@@ -194,7 +242,7 @@ func file_firebreak_mesh_v1_monitor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_monitor_proto_rawDesc), len(file_firebreak_mesh_v1_monitor_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   3,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -41,6 +41,9 @@ type Server struct {
 	firebreakv1.UnimplementedCallbackServiceServer
 	firebreakv1.UnimplementedHoldServiceServer
 	firebreakv1.UnimplementedSecretServiceServer
+	firebreakv1.UnimplementedAuditServiceServer
+	firebreakv1.UnimplementedNetworkServiceServer
+	firebreakv1.UnimplementedUpkeepServiceServer
 	meshv1.UnimplementedKeyServiceServer
 	meshv1.UnimplementedOutboundServiceServer
 
@@ -76,6 +79,9 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterCallbackServiceServer(server, s)
 	firebreakv1.RegisterHoldServiceServer(server, s)
 	firebreakv1.RegisterSecretServiceServer(server, s)
+	firebreakv1.RegisterAuditServiceServer(server, s)
+	firebreakv1.RegisterNetworkServiceServer(server, s)
+	firebreakv1.RegisterUpkeepServiceServer(server, s)
 	meshv1.RegisterKeyServiceServer(server, s)
 	meshv1.RegisterOutboundServiceServer(server, s)
 }

@@ -55,6 +55,8 @@ type Fleet struct {
 	Config service.SchedulerConfig
 	// Listener is the connection to the listener, if there is one.
 	Listener grpc.ClientConnInterface
+	Monitor  grpc.ClientConnInterface
+	Storage  service.StorageConfig
 	// Name is this scheduler's, in elections.
 	Name string
 	// Stopping is closed when the scheduler is. Another then finishes its work.

@@ -1,0 +1,35 @@
+package scheduler
+
+import (
+	"context"
+	"sync"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/halt"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/api"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+)
+
+// serve takes calls, and reconciles when it is elected, until ctx ends.
+func serve(ctx context.Context, env service.Env, mesh *service.Mesh, handlers *api.Server, halts *halt.Switch) error {
+	listener, err := env.Listen(ctx)
+	if err != nil {
+		return err
+	}
+
+	var reconciling sync.WaitGroup
+	defer reconciling.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	reconciling.Go(func() { handlers.Fleet.Reconcile(ctx) })
+
+	authorize := api.WithSpans(auth.Authorizer(mesh.Store))
+	server := rpc.NewPublicServer(env.Credentials, authorize, handlers.ServeSpans(ctx, authorize))
+	handlers.Register(server)
+	firebreakv1.RegisterHaltServiceServer(server, api.Halts{Server: handlers, Switch: halts})
+	firebreakv1.RegisterConsoleServiceServer(server, api.Console{Server: handlers, Monitor: firebreakv1.NewConsoleServiceClient(mesh.Monitor)})
+	env.Ready(listener.Addr().String())
+	return rpc.Serve(ctx, server, listener)
+}
