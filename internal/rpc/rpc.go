@@ -59,11 +59,13 @@ func NewTunnelServer(creds *pki.Credentials) *grpc.Server {
 }
 
 // NewPublicServer serves clients that authorize admits. Those that do not speak gRPC go to serveHTTP.
-func NewPublicServer(creds *pki.Credentials, authorize Authorizer, serveHTTP func(net.Conn)) *grpc.Server {
-	return newServer(withHTTP(creds.PublicServer(), serveHTTP), authorize, MaxRequestBytes, streamWindow)
+// Interceptors that more adds by grpc.ChainUnaryInterceptor and grpc.ChainStreamInterceptor run after
+// authorisation and validation. A stream's messages are validated as they are received.
+func NewPublicServer(creds *pki.Credentials, authorize Authorizer, serveHTTP func(net.Conn), more ...grpc.ServerOption) *grpc.Server {
+	return newServer(withHTTP(creds.PublicServer(), serveHTTP), authorize, MaxRequestBytes, streamWindow, more...)
 }
 
-func newServer(secure credentials.TransportCredentials, authorize Authorizer, maxBytes int, window int32) *grpc.Server {
+func newServer(secure credentials.TransportCredentials, authorize Authorizer, maxBytes int, window int32, more ...grpc.ServerOption) *grpc.Server {
 	admit := func(ctx context.Context) (context.Context, error) {
 		method, _ := grpc.Method(ctx)
 		return authorize(ctx, method)
@@ -77,7 +79,7 @@ func newServer(secure credentials.TransportCredentials, authorize Authorizer, ma
 	})
 	onFinish := logging.WithLogOnEvents(logging.FinishCall)
 
-	s := grpc.NewServer(
+	s := grpc.NewServer(append([]grpc.ServerOption{
 		grpc.Creds(secure),
 		grpc.StatsHandler(otelgrpc.NewServerHandler()),
 		grpc.MaxRecvMsgSize(maxBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(64<<10),
@@ -103,7 +105,7 @@ func newServer(secure credentials.TransportCredentials, authorize Authorizer, ma
 			auth.StreamServerInterceptor(admit),
 			validate.StreamServerInterceptor(protovalidate.GlobalValidator),
 		),
-	)
+	}, more...)...)
 	grpc_health_v1.RegisterHealthServer(s, health.NewServer())
 	reflection.Register(s)
 	return s

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"reflect"
 	"sync"
 	"time"
 
@@ -20,7 +21,8 @@ import (
 type Env struct {
 	Config      Config
 	Credentials *pki.Credentials
-	// Roots, for the proxy and the monitor, are the CAs by which it verifies servers.
+	// Roots are the CAs by which it verifies servers outside the mesh. The proxy, the monitor, the
+	// scheduler and any service with storage have them.
 	Roots *x509.CertPool
 	// Ready announces that the service takes calls at an address.
 	Ready func(address string)
@@ -32,8 +34,14 @@ type Main func(ctx context.Context, env Env) error
 // Run sets the process up for a service and runs it. keep are the capabilities that it keeps if it
 // gives up root.
 func Run(ctx context.Context, role pki.Role, config Config, ready func(string), main Main, keep ...int) error {
+	if storage, ok := any(&config.Storage).(interface{ Check() error }); ok {
+		if err := storage.Check(); err != nil {
+			return err
+		}
+	}
 	var roots *x509.CertPool
-	callsOut, caFile, resolvConf := role == pki.Proxy, config.Proxy.CAFile, config.Proxy.ResolvConf
+	callsOut := role == pki.Proxy || role == pki.Scheduler || !reflect.ValueOf(config.Storage).IsZero()
+	caFile, resolvConf := config.Proxy.CAFile, config.Proxy.ResolvConf
 	if role == pki.Monitor {
 		callsOut, caFile, resolvConf = true, config.Outbound.CAFile, config.Outbound.ResolvConf
 	}
