@@ -501,8 +501,10 @@ func (*GetEvidenceKeyRequest) Descriptor() ([]byte, []int) {
 
 type GetEvidenceKeyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In the format of golang.org/x/mod/sumdb/note.
-	PublicKey     string `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// The one that signs now, in the format of golang.org/x/mod/sumdb/note.
+	PublicKey string `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// Those that signed before it, the latest first.
+	EarlierKeys   []string `protobuf:"bytes,2,rep,name=earlier_keys,json=earlierKeys,proto3" json:"earlier_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -542,6 +544,13 @@ func (x *GetEvidenceKeyResponse) GetPublicKey() string {
 		return x.PublicKey
 	}
 	return ""
+}
+
+func (x *GetEvidenceKeyResponse) GetEarlierKeys() []string {
+	if x != nil {
+		return x.EarlierKeys
+	}
+	return nil
 }
 
 var File_firebreak_v1_evidence_proto protoreflect.FileDescriptor
@@ -587,10 +596,11 @@ const file_firebreak_v1_evidence_proto_rawDesc = "" +
 	"engagement\",\n" +
 	"\x16ExportEvidenceResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\"\x17\n" +
-	"\x15GetEvidenceKeyRequest\"7\n" +
+	"\x15GetEvidenceKeyRequest\"Z\n" +
 	"\x16GetEvidenceKeyResponse\x12\x1d\n" +
 	"\n" +
-	"public_key\x18\x01 \x01(\tR\tpublicKey2\xd6\x02\n" +
+	"public_key\x18\x01 \x01(\tR\tpublicKey\x12!\n" +
+	"\fearlier_keys\x18\x02 \x03(\tR\vearlierKeys2\xd6\x02\n" +
 	"\x0fEvidenceService\x12m\n" +
 	"\x0eExportEvidence\x12#.firebreak.v1.ExportEvidenceRequest\x1a$.firebreak.v1.ExportEvidenceResponse\"\x0e\xa2\x9f\x19\n" +
 	"\n" +

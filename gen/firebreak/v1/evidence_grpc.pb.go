@@ -32,7 +32,7 @@ const (
 type EvidenceServiceClient interface {
 	// ExportEvidence sends a bundle, in pieces. docs/bundle.md has its format.
 	ExportEvidence(ctx context.Context, in *ExportEvidenceRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportEvidenceResponse], error)
-	// GetEvidenceKey returns the key that verifies bundles and checkpoints.
+	// GetEvidenceKey returns the keys that verify bundles and checkpoints.
 	GetEvidenceKey(ctx context.Context, in *GetEvidenceKeyRequest, opts ...grpc.CallOption) (*GetEvidenceKeyResponse, error)
 	// RedactEvidence records that some bodies are removed, and then removes their data for good. The log
 	// keeps their hashes, and still verifies. The other copies of an exchange go with it, as do the packets
@@ -95,7 +95,7 @@ func (c *evidenceServiceClient) RedactEvidence(ctx context.Context, in *RedactEv
 type EvidenceServiceServer interface {
 	// ExportEvidence sends a bundle, in pieces. docs/bundle.md has its format.
 	ExportEvidence(*ExportEvidenceRequest, grpc.ServerStreamingServer[ExportEvidenceResponse]) error
-	// GetEvidenceKey returns the key that verifies bundles and checkpoints.
+	// GetEvidenceKey returns the keys that verify bundles and checkpoints.
 	GetEvidenceKey(context.Context, *GetEvidenceKeyRequest) (*GetEvidenceKeyResponse, error)
 	// RedactEvidence records that some bodies are removed, and then removes their data for good. The log
 	// keeps their hashes, and still verifies. The other copies of an exchange go with it, as do the packets

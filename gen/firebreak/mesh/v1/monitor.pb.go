@@ -136,17 +136,569 @@ func (*IngestResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{1}
 }
 
-// MonitorRecord says where a monitor is.
-type MonitorRecord struct {
+type PassIngestRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Who sent the batch, as its certificate says.
+	Producer      string         `protobuf:"bytes,1,opt,name=producer,proto3" json:"producer,omitempty"`
+	Batch         *IngestRequest `protobuf:"bytes,2,opt,name=batch,proto3" json:"batch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassIngestRequest) Reset() {
+	*x = PassIngestRequest{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassIngestRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassIngestRequest) ProtoMessage() {}
+
+func (x *PassIngestRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassIngestRequest.ProtoReflect.Descriptor instead.
+func (*PassIngestRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PassIngestRequest) GetProducer() string {
+	if x != nil {
+		return x.Producer
+	}
+	return ""
+}
+
+func (x *PassIngestRequest) GetBatch() *IngestRequest {
+	if x != nil {
+		return x.Batch
+	}
+	return nil
+}
+
+type PassIngestResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassIngestResponse) Reset() {
+	*x = PassIngestResponse{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassIngestResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassIngestResponse) ProtoMessage() {}
+
+func (x *PassIngestResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassIngestResponse.ProtoReflect.Descriptor instead.
+func (*PassIngestResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{3}
+}
+
+type PassRedactRequest struct {
+	state         protoimpl.MessageState    `protogen:"open.v1"`
+	Tenant        string                    `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Actor         string                    `protobuf:"bytes,2,opt,name=actor,proto3" json:"actor,omitempty"`
+	Request       *v1.RedactEvidenceRequest `protobuf:"bytes,3,opt,name=request,proto3" json:"request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassRedactRequest) Reset() {
+	*x = PassRedactRequest{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassRedactRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassRedactRequest) ProtoMessage() {}
+
+func (x *PassRedactRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassRedactRequest.ProtoReflect.Descriptor instead.
+func (*PassRedactRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *PassRedactRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *PassRedactRequest) GetActor() string {
+	if x != nil {
+		return x.Actor
+	}
+	return ""
+}
+
+func (x *PassRedactRequest) GetRequest() *v1.RedactEvidenceRequest {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+type PassRedactResponse struct {
+	state         protoimpl.MessageState     `protogen:"open.v1"`
+	Response      *v1.RedactEvidenceResponse `protobuf:"bytes,1,opt,name=response,proto3" json:"response,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassRedactResponse) Reset() {
+	*x = PassRedactResponse{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassRedactResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassRedactResponse) ProtoMessage() {}
+
+func (x *PassRedactResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassRedactResponse.ProtoReflect.Descriptor instead.
+func (*PassRedactResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *PassRedactResponse) GetResponse() *v1.RedactEvidenceResponse {
+	if x != nil {
+		return x.Response
+	}
+	return nil
+}
+
+type PassExportRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Engagement    string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassExportRequest) Reset() {
+	*x = PassExportRequest{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassExportRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassExportRequest) ProtoMessage() {}
+
+func (x *PassExportRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassExportRequest.ProtoReflect.Descriptor instead.
+func (*PassExportRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *PassExportRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *PassExportRequest) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+type PassExportResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassExportResponse) Reset() {
+	*x = PassExportResponse{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassExportResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassExportResponse) ProtoMessage() {}
+
+func (x *PassExportResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassExportResponse.ProtoReflect.Descriptor instead.
+func (*PassExportResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *PassExportResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type PassPurgeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Request       *PurgeStoreRequest     `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassPurgeRequest) Reset() {
+	*x = PassPurgeRequest{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassPurgeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassPurgeRequest) ProtoMessage() {}
+
+func (x *PassPurgeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassPurgeRequest.ProtoReflect.Descriptor instead.
+func (*PassPurgeRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *PassPurgeRequest) GetRequest() *PurgeStoreRequest {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+type PassPurgeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassPurgeResponse) Reset() {
+	*x = PassPurgeResponse{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassPurgeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassPurgeResponse) ProtoMessage() {}
+
+func (x *PassPurgeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassPurgeResponse.ProtoReflect.Descriptor instead.
+func (*PassPurgeResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{9}
+}
+
+type PruneIndexRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PruneIndexRequest) Reset() {
+	*x = PruneIndexRequest{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PruneIndexRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PruneIndexRequest) ProtoMessage() {}
+
+func (x *PruneIndexRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PruneIndexRequest.ProtoReflect.Descriptor instead.
+func (*PruneIndexRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{10}
+}
+
+type PruneIndexResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PruneIndexResponse) Reset() {
+	*x = PruneIndexResponse{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PruneIndexResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PruneIndexResponse) ProtoMessage() {}
+
+func (x *PruneIndexResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PruneIndexResponse.ProtoReflect.Descriptor instead.
+func (*PruneIndexResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{11}
+}
+
+type FindConsolePassRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of its secret.
+	Digest []byte `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
+	Ticket bool   `protobuf:"varint,2,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	// It is used up.
+	Take          bool `protobuf:"varint,3,opt,name=take,proto3" json:"take,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindConsolePassRequest) Reset() {
+	*x = FindConsolePassRequest{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindConsolePassRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindConsolePassRequest) ProtoMessage() {}
+
+func (x *FindConsolePassRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindConsolePassRequest.ProtoReflect.Descriptor instead.
+func (*FindConsolePassRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *FindConsolePassRequest) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
+func (x *FindConsolePassRequest) GetTicket() bool {
+	if x != nil {
+		return x.Ticket
+	}
+	return false
+}
+
+func (x *FindConsolePassRequest) GetTake() bool {
+	if x != nil {
+		return x.Take
+	}
+	return false
+}
+
+type FindConsolePassResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if there is none.
+	Token         string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindConsolePassResponse) Reset() {
+	*x = FindConsolePassResponse{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindConsolePassResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindConsolePassResponse) ProtoMessage() {}
+
+func (x *FindConsolePassResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindConsolePassResponse.ProtoReflect.Descriptor instead.
+func (*FindConsolePassResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *FindConsolePassResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+// MonitorRecord is a running monitor's, on its lease. One with a secret is a database's, and stays.
+type MonitorRecord struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// Tells one database from another.
+	Storage string `protobuf:"bytes,2,opt,name=storage,proto3" json:"storage,omitempty"`
+	// The database has the signing key sealed with this, so neither it nor etcd has enough to sign.
+	Secret        []byte `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MonitorRecord) Reset() {
 	*x = MonitorRecord{}
-	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[2]
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -158,7 +710,7 @@ func (x *MonitorRecord) String() string {
 func (*MonitorRecord) ProtoMessage() {}
 
 func (x *MonitorRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[2]
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -171,7 +723,7 @@ func (x *MonitorRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MonitorRecord.ProtoReflect.Descriptor instead.
 func (*MonitorRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *MonitorRecord) GetAddress() string {
@@ -181,11 +733,556 @@ func (x *MonitorRecord) GetAddress() string {
 	return ""
 }
 
+func (x *MonitorRecord) GetStorage() string {
+	if x != nil {
+		return x.Storage
+	}
+	return ""
+}
+
+func (x *MonitorRecord) GetSecret() []byte {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
+// DumpedEvidence is one record of the monitor's dump. They follow a line that names the format, each after its length.
+type DumpedEvidence struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Record:
+	//
+	//	*DumpedEvidence_Key
+	//	*DumpedEvidence_Purged
+	//	*DumpedEvidence_Log
+	//	*DumpedEvidence_Event
+	//	*DumpedEvidence_Letter
+	//	*DumpedEvidence_End
+	Record        isDumpedEvidence_Record `protobuf_oneof:"record"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpedEvidence) Reset() {
+	*x = DumpedEvidence{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpedEvidence) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpedEvidence) ProtoMessage() {}
+
+func (x *DumpedEvidence) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpedEvidence.ProtoReflect.Descriptor instead.
+func (*DumpedEvidence) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *DumpedEvidence) GetRecord() isDumpedEvidence_Record {
+	if x != nil {
+		return x.Record
+	}
+	return nil
+}
+
+func (x *DumpedEvidence) GetKey() *DumpedKey {
+	if x != nil {
+		if x, ok := x.Record.(*DumpedEvidence_Key); ok {
+			return x.Key
+		}
+	}
+	return nil
+}
+
+func (x *DumpedEvidence) GetPurged() string {
+	if x != nil {
+		if x, ok := x.Record.(*DumpedEvidence_Purged); ok {
+			return x.Purged
+		}
+	}
+	return ""
+}
+
+func (x *DumpedEvidence) GetLog() *DumpedLog {
+	if x != nil {
+		if x, ok := x.Record.(*DumpedEvidence_Log); ok {
+			return x.Log
+		}
+	}
+	return nil
+}
+
+func (x *DumpedEvidence) GetEvent() *DumpedEvent {
+	if x != nil {
+		if x, ok := x.Record.(*DumpedEvidence_Event); ok {
+			return x.Event
+		}
+	}
+	return nil
+}
+
+func (x *DumpedEvidence) GetLetter() *DumpedLetter {
+	if x != nil {
+		if x, ok := x.Record.(*DumpedEvidence_Letter); ok {
+			return x.Letter
+		}
+	}
+	return nil
+}
+
+func (x *DumpedEvidence) GetEnd() []byte {
+	if x != nil {
+		if x, ok := x.Record.(*DumpedEvidence_End); ok {
+			return x.End
+		}
+	}
+	return nil
+}
+
+type isDumpedEvidence_Record interface {
+	isDumpedEvidence_Record()
+}
+
+type DumpedEvidence_Key struct {
+	Key *DumpedKey `protobuf:"bytes,1,opt,name=key,proto3,oneof"`
+}
+
+type DumpedEvidence_Purged struct {
+	// The name of a tenant that has been purged.
+	Purged string `protobuf:"bytes,2,opt,name=purged,proto3,oneof"`
+}
+
+type DumpedEvidence_Log struct {
+	Log *DumpedLog `protobuf:"bytes,3,opt,name=log,proto3,oneof"`
+}
+
+type DumpedEvidence_Event struct {
+	// It is in the last log.
+	Event *DumpedEvent `protobuf:"bytes,4,opt,name=event,proto3,oneof"`
+}
+
+type DumpedEvidence_Letter struct {
+	// It is for a webhook of the last log.
+	Letter *DumpedLetter `protobuf:"bytes,5,opt,name=letter,proto3,oneof"`
+}
+
+type DumpedEvidence_End struct {
+	// The SHA-256 of all that came before. Nothing follows.
+	End []byte `protobuf:"bytes,6,opt,name=end,proto3,oneof"`
+}
+
+func (*DumpedEvidence_Key) isDumpedEvidence_Record() {}
+
+func (*DumpedEvidence_Purged) isDumpedEvidence_Record() {}
+
+func (*DumpedEvidence_Log) isDumpedEvidence_Record() {}
+
+func (*DumpedEvidence_Event) isDumpedEvidence_Record() {}
+
+func (*DumpedEvidence_Letter) isDumpedEvidence_Record() {}
+
+func (*DumpedEvidence_End) isDumpedEvidence_Record() {}
+
+type DumpedKey struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the format of golang.org/x/mod/sumdb/note.
+	PublicKey string `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// Only the key in use has this. Each other has signed a hand-over to its successor.
+	PrivateKey    string `protobuf:"bytes,2,opt,name=private_key,json=privateKey,proto3" json:"private_key,omitempty"`
+	Successor     string `protobuf:"bytes,3,opt,name=successor,proto3" json:"successor,omitempty"`
+	Signature     []byte `protobuf:"bytes,4,opt,name=signature,proto3" json:"signature,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpedKey) Reset() {
+	*x = DumpedKey{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpedKey) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpedKey) ProtoMessage() {}
+
+func (x *DumpedKey) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpedKey.ProtoReflect.Descriptor instead.
+func (*DumpedKey) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *DumpedKey) GetPublicKey() string {
+	if x != nil {
+		return x.PublicKey
+	}
+	return ""
+}
+
+func (x *DumpedKey) GetPrivateKey() string {
+	if x != nil {
+		return x.PrivateKey
+	}
+	return ""
+}
+
+func (x *DumpedKey) GetSuccessor() string {
+	if x != nil {
+		return x.Successor
+	}
+	return ""
+}
+
+func (x *DumpedKey) GetSignature() []byte {
+	if x != nil {
+		return x.Signature
+	}
+	return nil
+}
+
+type DumpedLog struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Tenant     string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Engagement string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	Checkpoint string                 `protobuf:"bytes,3,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// What it counts for against its tenant's quota.
+	Bytes int64 `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// The number of the next event of each producer's stream.
+	Streams map[string]uint64 `protobuf:"bytes,5,rep,name=streams,proto3" json:"streams,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Cursors map[string]uint64 `protobuf:"bytes,6,rep,name=cursors,proto3" json:"cursors,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The alerts whose pauses are not known to be in force.
+	Duties        []uint64 `protobuf:"varint,7,rep,packed,name=duties,proto3" json:"duties,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpedLog) Reset() {
+	*x = DumpedLog{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpedLog) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpedLog) ProtoMessage() {}
+
+func (x *DumpedLog) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpedLog.ProtoReflect.Descriptor instead.
+func (*DumpedLog) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *DumpedLog) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *DumpedLog) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *DumpedLog) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+func (x *DumpedLog) GetBytes() int64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *DumpedLog) GetStreams() map[string]uint64 {
+	if x != nil {
+		return x.Streams
+	}
+	return nil
+}
+
+func (x *DumpedLog) GetCursors() map[string]uint64 {
+	if x != nil {
+		return x.Cursors
+	}
+	return nil
+}
+
+func (x *DumpedLog) GetDuties() []uint64 {
+	if x != nil {
+		return x.Duties
+	}
+	return nil
+}
+
+type DumpedEvent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Leaf          []byte                 `protobuf:"bytes,1,opt,name=leaf,proto3" json:"leaf,omitempty"`
+	Bodies        []*DumpedBody          `protobuf:"bytes,2,rep,name=bodies,proto3" json:"bodies,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpedEvent) Reset() {
+	*x = DumpedEvent{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpedEvent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpedEvent) ProtoMessage() {}
+
+func (x *DumpedEvent) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpedEvent.ProtoReflect.Descriptor instead.
+func (*DumpedEvent) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *DumpedEvent) GetLeaf() []byte {
+	if x != nil {
+		return x.Leaf
+	}
+	return nil
+}
+
+func (x *DumpedEvent) GetBodies() []*DumpedBody {
+	if x != nil {
+		return x.Bodies
+	}
+	return nil
+}
+
+type DumpedBody struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Data  []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// The redaction that removed it, and whether that is in the late log.
+	RemovedBy     uint64 `protobuf:"varint,2,opt,name=removed_by,json=removedBy,proto3" json:"removed_by,omitempty"`
+	RemovedLate   bool   `protobuf:"varint,3,opt,name=removed_late,json=removedLate,proto3" json:"removed_late,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpedBody) Reset() {
+	*x = DumpedBody{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpedBody) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpedBody) ProtoMessage() {}
+
+func (x *DumpedBody) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpedBody.ProtoReflect.Descriptor instead.
+func (*DumpedBody) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *DumpedBody) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *DumpedBody) GetRemovedBy() uint64 {
+	if x != nil {
+		return x.RemovedBy
+	}
+	return 0
+}
+
+func (x *DumpedBody) GetRemovedLate() bool {
+	if x != nil {
+		return x.RemovedLate
+	}
+	return false
+}
+
+// DumpedLetter is a message that waits for a webhook.
+type DumpedLetter struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Id       string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Webhook  string                 `protobuf:"bytes,2,opt,name=webhook,proto3" json:"webhook,omitempty"`
+	Kind     string                 `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
+	Folding  bool                   `protobuf:"varint,4,opt,name=folding,proto3" json:"folding,omitempty"`
+	Attempts int64                  `protobuf:"varint,5,opt,name=attempts,proto3" json:"attempts,omitempty"`
+	// In Unix milliseconds.
+	Due           int64  `protobuf:"varint,6,opt,name=due,proto3" json:"due,omitempty"`
+	Deadline      int64  `protobuf:"varint,7,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	Content       []byte `protobuf:"bytes,8,opt,name=content,proto3" json:"content,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpedLetter) Reset() {
+	*x = DumpedLetter{}
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpedLetter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpedLetter) ProtoMessage() {}
+
+func (x *DumpedLetter) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_monitor_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpedLetter.ProtoReflect.Descriptor instead.
+func (*DumpedLetter) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_monitor_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *DumpedLetter) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *DumpedLetter) GetWebhook() string {
+	if x != nil {
+		return x.Webhook
+	}
+	return ""
+}
+
+func (x *DumpedLetter) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *DumpedLetter) GetFolding() bool {
+	if x != nil {
+		return x.Folding
+	}
+	return false
+}
+
+func (x *DumpedLetter) GetAttempts() int64 {
+	if x != nil {
+		return x.Attempts
+	}
+	return 0
+}
+
+func (x *DumpedLetter) GetDue() int64 {
+	if x != nil {
+		return x.Due
+	}
+	return 0
+}
+
+func (x *DumpedLetter) GetDeadline() int64 {
+	if x != nil {
+		return x.Deadline
+	}
+	return 0
+}
+
+func (x *DumpedLetter) GetContent() []byte {
+	if x != nil {
+		return x.Content
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_monitor_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_monitor_proto_rawDesc = "" +
 	"\n" +
-	"\x1ffirebreak/mesh/v1/monitor.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/event.proto\"\x83\x02\n" +
+	"\x1ffirebreak/mesh/v1/monitor.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1dfirebreak/mesh/v1/store.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/event.proto\x1a\x1bfirebreak/v1/evidence.proto\"\x83\x02\n" +
 	"\rIngestRequest\x120\n" +
 	"\x06tenant\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x06tenant\x128\n" +
 	"\n" +
@@ -194,12 +1291,105 @@ const file_firebreak_mesh_v1_monitor_proto_rawDesc = "" +
 	"\x06stream\x18\x03 \x01(\tB\t\xbaH\x06r\x04\x10\x01(@R\x06stream\x12.\n" +
 	"\x0efirst_sequence\x18\x04 \x01(\x04B\a\xbaH\x042\x02(\x01R\rfirstSequence\x123\n" +
 	"\x06events\x18\x05 \x03(\v2\x13.firebreak.v1.EventB\x06\xbaH\x03\xd8\x01\x03R\x06events\"\x10\n" +
-	"\x0eIngestResponse\")\n" +
+	"\x0eIngestResponse\"\xa1\x01\n" +
+	"\x11PassIngestRequest\x12L\n" +
+	"\bproducer\x18\x01 \x01(\tB0\xbaH-r+2)^(scheduler|nodeagent|proxy|listener)/.+$R\bproducer\x12>\n" +
+	"\x05batch\x18\x02 \x01(\v2 .firebreak.mesh.v1.IngestRequestB\x06\xbaH\x03\xc8\x01\x01R\x05batch\"\x14\n" +
+	"\x12PassIngestResponse\"\x8b\x01\n" +
+	"\x11PassRedactRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x14\n" +
+	"\x05actor\x18\x02 \x01(\tR\x05actor\x12H\n" +
+	"\arequest\x18\x03 \x01(\v2#.firebreak.v1.RedactEvidenceRequestB\t\xbaH\x03\xc8\x01\x01\x80\x01\x01R\arequest\"V\n" +
+	"\x12PassRedactResponse\x12@\n" +
+	"\bresponse\x18\x01 \x01(\v2$.firebreak.v1.RedactEvidenceResponseR\bresponse\"K\n" +
+	"\x11PassExportRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1e\n" +
+	"\n" +
+	"engagement\x18\x02 \x01(\tR\n" +
+	"engagement\"(\n" +
+	"\x12PassExportResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"Z\n" +
+	"\x10PassPurgeRequest\x12F\n" +
+	"\arequest\x18\x01 \x01(\v2$.firebreak.mesh.v1.PurgeStoreRequestB\x06\xbaH\x03\xc8\x01\x01R\arequest\"\x13\n" +
+	"\x11PassPurgeResponse\"\x13\n" +
+	"\x11PruneIndexRequest\"\x14\n" +
+	"\x12PruneIndexResponse\"h\n" +
+	"\x16FindConsolePassRequest\x12\"\n" +
+	"\x06digest\x18\x01 \x01(\fB\n" +
+	"\xbaH\x04z\x02h \x80\x01\x01R\x06digest\x12\x16\n" +
+	"\x06ticket\x18\x02 \x01(\bR\x06ticket\x12\x12\n" +
+	"\x04take\x18\x03 \x01(\bR\x04take\"4\n" +
+	"\x17FindConsolePassResponse\x12\x19\n" +
+	"\x05token\x18\x01 \x01(\tB\x03\x80\x01\x01R\x05token\"`\n" +
 	"\rMonitorRecord\x12\x18\n" +
-	"\aaddress\x18\x01 \x01(\tR\aaddress2j\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
+	"\astorage\x18\x02 \x01(\tR\astorage\x12\x1b\n" +
+	"\x06secret\x18\x03 \x01(\fB\x03\x80\x01\x01R\x06secret\"\x9f\x02\n" +
+	"\x0eDumpedEvidence\x120\n" +
+	"\x03key\x18\x01 \x01(\v2\x1c.firebreak.mesh.v1.DumpedKeyH\x00R\x03key\x12\x18\n" +
+	"\x06purged\x18\x02 \x01(\tH\x00R\x06purged\x120\n" +
+	"\x03log\x18\x03 \x01(\v2\x1c.firebreak.mesh.v1.DumpedLogH\x00R\x03log\x126\n" +
+	"\x05event\x18\x04 \x01(\v2\x1e.firebreak.mesh.v1.DumpedEventH\x00R\x05event\x129\n" +
+	"\x06letter\x18\x05 \x01(\v2\x1f.firebreak.mesh.v1.DumpedLetterH\x00R\x06letter\x12\x12\n" +
+	"\x03end\x18\x06 \x01(\fH\x00R\x03endB\b\n" +
+	"\x06record\"\x8c\x01\n" +
+	"\tDumpedKey\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x01 \x01(\tR\tpublicKey\x12$\n" +
+	"\vprivate_key\x18\x02 \x01(\tB\x03\x80\x01\x01R\n" +
+	"privateKey\x12\x1c\n" +
+	"\tsuccessor\x18\x03 \x01(\tR\tsuccessor\x12\x1c\n" +
+	"\tsignature\x18\x04 \x01(\fR\tsignature\"\x93\x03\n" +
+	"\tDumpedLog\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1e\n" +
+	"\n" +
+	"engagement\x18\x02 \x01(\tR\n" +
+	"engagement\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x03 \x01(\tR\n" +
+	"checkpoint\x12\x14\n" +
+	"\x05bytes\x18\x04 \x01(\x03R\x05bytes\x12C\n" +
+	"\astreams\x18\x05 \x03(\v2).firebreak.mesh.v1.DumpedLog.StreamsEntryR\astreams\x12C\n" +
+	"\acursors\x18\x06 \x03(\v2).firebreak.mesh.v1.DumpedLog.CursorsEntryR\acursors\x12\x16\n" +
+	"\x06duties\x18\a \x03(\x04R\x06duties\x1a:\n" +
+	"\fStreamsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a:\n" +
+	"\fCursorsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"X\n" +
+	"\vDumpedEvent\x12\x12\n" +
+	"\x04leaf\x18\x01 \x01(\fR\x04leaf\x125\n" +
+	"\x06bodies\x18\x02 \x03(\v2\x1d.firebreak.mesh.v1.DumpedBodyR\x06bodies\"b\n" +
+	"\n" +
+	"DumpedBody\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x1d\n" +
+	"\n" +
+	"removed_by\x18\x02 \x01(\x04R\tremovedBy\x12!\n" +
+	"\fremoved_late\x18\x03 \x01(\bR\vremovedLate\"\xca\x01\n" +
+	"\fDumpedLetter\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
+	"\awebhook\x18\x02 \x01(\tR\awebhook\x12\x12\n" +
+	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x18\n" +
+	"\afolding\x18\x04 \x01(\bR\afolding\x12\x1a\n" +
+	"\battempts\x18\x05 \x01(\x03R\battempts\x12\x10\n" +
+	"\x03due\x18\x06 \x01(\x03R\x03due\x12\x1a\n" +
+	"\bdeadline\x18\a \x01(\x03R\bdeadline\x12\x18\n" +
+	"\acontent\x18\b \x01(\fR\acontent2j\n" +
 	"\rIngestService\x12Y\n" +
 	"\x06Ingest\x12 .firebreak.mesh.v1.IngestRequest\x1a!.firebreak.mesh.v1.IngestResponse\"\n" +
-	"\xa2\x9f\x19\x06\x12\x04\x01\x02\x03\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\xa2\x9f\x19\x06\x12\x04\x01\x02\x03\x062\xfa\x04\n" +
+	"\x12MonitorPeerService\x12b\n" +
+	"\n" +
+	"PassIngest\x12$.firebreak.mesh.v1.PassIngestRequest\x1a%.firebreak.mesh.v1.PassIngestResponse\"\a\xa2\x9f\x19\x03\x12\x01\x04\x12b\n" +
+	"\n" +
+	"PassRedact\x12$.firebreak.mesh.v1.PassRedactRequest\x1a%.firebreak.mesh.v1.PassRedactResponse\"\a\xa2\x9f\x19\x03\x12\x01\x04\x12d\n" +
+	"\n" +
+	"PassExport\x12$.firebreak.mesh.v1.PassExportRequest\x1a%.firebreak.mesh.v1.PassExportResponse\"\a\xa2\x9f\x19\x03\x12\x01\x040\x01\x12_\n" +
+	"\tPassPurge\x12#.firebreak.mesh.v1.PassPurgeRequest\x1a$.firebreak.mesh.v1.PassPurgeResponse\"\a\xa2\x9f\x19\x03\x12\x01\x04\x12b\n" +
+	"\n" +
+	"PruneIndex\x12$.firebreak.mesh.v1.PruneIndexRequest\x1a%.firebreak.mesh.v1.PruneIndexResponse\"\a\xa2\x9f\x19\x03\x12\x01\x04\x12q\n" +
+	"\x0fFindConsolePass\x12).firebreak.mesh.v1.FindConsolePassRequest\x1a*.firebreak.mesh.v1.FindConsolePassResponse\"\a\xa2\x9f\x19\x03\x12\x01\x04BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_monitor_proto_rawDescOnce sync.Once
@@ -213,22 +1403,68 @@ func file_firebreak_mesh_v1_monitor_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_monitor_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_monitor_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_firebreak_mesh_v1_monitor_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_firebreak_mesh_v1_monitor_proto_goTypes = []any{
-	(*IngestRequest)(nil),  // 0: firebreak.mesh.v1.IngestRequest
-	(*IngestResponse)(nil), // 1: firebreak.mesh.v1.IngestResponse
-	(*MonitorRecord)(nil),  // 2: firebreak.mesh.v1.MonitorRecord
-	(*v1.Event)(nil),       // 3: firebreak.v1.Event
+	(*IngestRequest)(nil),             // 0: firebreak.mesh.v1.IngestRequest
+	(*IngestResponse)(nil),            // 1: firebreak.mesh.v1.IngestResponse
+	(*PassIngestRequest)(nil),         // 2: firebreak.mesh.v1.PassIngestRequest
+	(*PassIngestResponse)(nil),        // 3: firebreak.mesh.v1.PassIngestResponse
+	(*PassRedactRequest)(nil),         // 4: firebreak.mesh.v1.PassRedactRequest
+	(*PassRedactResponse)(nil),        // 5: firebreak.mesh.v1.PassRedactResponse
+	(*PassExportRequest)(nil),         // 6: firebreak.mesh.v1.PassExportRequest
+	(*PassExportResponse)(nil),        // 7: firebreak.mesh.v1.PassExportResponse
+	(*PassPurgeRequest)(nil),          // 8: firebreak.mesh.v1.PassPurgeRequest
+	(*PassPurgeResponse)(nil),         // 9: firebreak.mesh.v1.PassPurgeResponse
+	(*PruneIndexRequest)(nil),         // 10: firebreak.mesh.v1.PruneIndexRequest
+	(*PruneIndexResponse)(nil),        // 11: firebreak.mesh.v1.PruneIndexResponse
+	(*FindConsolePassRequest)(nil),    // 12: firebreak.mesh.v1.FindConsolePassRequest
+	(*FindConsolePassResponse)(nil),   // 13: firebreak.mesh.v1.FindConsolePassResponse
+	(*MonitorRecord)(nil),             // 14: firebreak.mesh.v1.MonitorRecord
+	(*DumpedEvidence)(nil),            // 15: firebreak.mesh.v1.DumpedEvidence
+	(*DumpedKey)(nil),                 // 16: firebreak.mesh.v1.DumpedKey
+	(*DumpedLog)(nil),                 // 17: firebreak.mesh.v1.DumpedLog
+	(*DumpedEvent)(nil),               // 18: firebreak.mesh.v1.DumpedEvent
+	(*DumpedBody)(nil),                // 19: firebreak.mesh.v1.DumpedBody
+	(*DumpedLetter)(nil),              // 20: firebreak.mesh.v1.DumpedLetter
+	nil,                               // 21: firebreak.mesh.v1.DumpedLog.StreamsEntry
+	nil,                               // 22: firebreak.mesh.v1.DumpedLog.CursorsEntry
+	(*v1.Event)(nil),                  // 23: firebreak.v1.Event
+	(*v1.RedactEvidenceRequest)(nil),  // 24: firebreak.v1.RedactEvidenceRequest
+	(*v1.RedactEvidenceResponse)(nil), // 25: firebreak.v1.RedactEvidenceResponse
+	(*PurgeStoreRequest)(nil),         // 26: firebreak.mesh.v1.PurgeStoreRequest
 }
 var file_firebreak_mesh_v1_monitor_proto_depIdxs = []int32{
-	3, // 0: firebreak.mesh.v1.IngestRequest.events:type_name -> firebreak.v1.Event
-	0, // 1: firebreak.mesh.v1.IngestService.Ingest:input_type -> firebreak.mesh.v1.IngestRequest
-	1, // 2: firebreak.mesh.v1.IngestService.Ingest:output_type -> firebreak.mesh.v1.IngestResponse
-	2, // [2:3] is the sub-list for method output_type
-	1, // [1:2] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	23, // 0: firebreak.mesh.v1.IngestRequest.events:type_name -> firebreak.v1.Event
+	0,  // 1: firebreak.mesh.v1.PassIngestRequest.batch:type_name -> firebreak.mesh.v1.IngestRequest
+	24, // 2: firebreak.mesh.v1.PassRedactRequest.request:type_name -> firebreak.v1.RedactEvidenceRequest
+	25, // 3: firebreak.mesh.v1.PassRedactResponse.response:type_name -> firebreak.v1.RedactEvidenceResponse
+	26, // 4: firebreak.mesh.v1.PassPurgeRequest.request:type_name -> firebreak.mesh.v1.PurgeStoreRequest
+	16, // 5: firebreak.mesh.v1.DumpedEvidence.key:type_name -> firebreak.mesh.v1.DumpedKey
+	17, // 6: firebreak.mesh.v1.DumpedEvidence.log:type_name -> firebreak.mesh.v1.DumpedLog
+	18, // 7: firebreak.mesh.v1.DumpedEvidence.event:type_name -> firebreak.mesh.v1.DumpedEvent
+	20, // 8: firebreak.mesh.v1.DumpedEvidence.letter:type_name -> firebreak.mesh.v1.DumpedLetter
+	21, // 9: firebreak.mesh.v1.DumpedLog.streams:type_name -> firebreak.mesh.v1.DumpedLog.StreamsEntry
+	22, // 10: firebreak.mesh.v1.DumpedLog.cursors:type_name -> firebreak.mesh.v1.DumpedLog.CursorsEntry
+	19, // 11: firebreak.mesh.v1.DumpedEvent.bodies:type_name -> firebreak.mesh.v1.DumpedBody
+	0,  // 12: firebreak.mesh.v1.IngestService.Ingest:input_type -> firebreak.mesh.v1.IngestRequest
+	2,  // 13: firebreak.mesh.v1.MonitorPeerService.PassIngest:input_type -> firebreak.mesh.v1.PassIngestRequest
+	4,  // 14: firebreak.mesh.v1.MonitorPeerService.PassRedact:input_type -> firebreak.mesh.v1.PassRedactRequest
+	6,  // 15: firebreak.mesh.v1.MonitorPeerService.PassExport:input_type -> firebreak.mesh.v1.PassExportRequest
+	8,  // 16: firebreak.mesh.v1.MonitorPeerService.PassPurge:input_type -> firebreak.mesh.v1.PassPurgeRequest
+	10, // 17: firebreak.mesh.v1.MonitorPeerService.PruneIndex:input_type -> firebreak.mesh.v1.PruneIndexRequest
+	12, // 18: firebreak.mesh.v1.MonitorPeerService.FindConsolePass:input_type -> firebreak.mesh.v1.FindConsolePassRequest
+	1,  // 19: firebreak.mesh.v1.IngestService.Ingest:output_type -> firebreak.mesh.v1.IngestResponse
+	3,  // 20: firebreak.mesh.v1.MonitorPeerService.PassIngest:output_type -> firebreak.mesh.v1.PassIngestResponse
+	5,  // 21: firebreak.mesh.v1.MonitorPeerService.PassRedact:output_type -> firebreak.mesh.v1.PassRedactResponse
+	7,  // 22: firebreak.mesh.v1.MonitorPeerService.PassExport:output_type -> firebreak.mesh.v1.PassExportResponse
+	9,  // 23: firebreak.mesh.v1.MonitorPeerService.PassPurge:output_type -> firebreak.mesh.v1.PassPurgeResponse
+	11, // 24: firebreak.mesh.v1.MonitorPeerService.PruneIndex:output_type -> firebreak.mesh.v1.PruneIndexResponse
+	13, // 25: firebreak.mesh.v1.MonitorPeerService.FindConsolePass:output_type -> firebreak.mesh.v1.FindConsolePassResponse
+	19, // [19:26] is the sub-list for method output_type
+	12, // [12:19] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_monitor_proto_init() }
@@ -236,15 +1472,24 @@ func file_firebreak_mesh_v1_monitor_proto_init() {
 	if File_firebreak_mesh_v1_monitor_proto != nil {
 		return
 	}
+	file_firebreak_mesh_v1_store_proto_init()
+	file_firebreak_mesh_v1_monitor_proto_msgTypes[15].OneofWrappers = []any{
+		(*DumpedEvidence_Key)(nil),
+		(*DumpedEvidence_Purged)(nil),
+		(*DumpedEvidence_Log)(nil),
+		(*DumpedEvidence_Event)(nil),
+		(*DumpedEvidence_Letter)(nil),
+		(*DumpedEvidence_End)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_monitor_proto_rawDesc), len(file_firebreak_mesh_v1_monitor_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   23,
 			NumExtensions: 0,
-			NumServices:   1,
+			NumServices:   2,
 		},
 		GoTypes:           file_firebreak_mesh_v1_monitor_proto_goTypes,
 		DependencyIndexes: file_firebreak_mesh_v1_monitor_proto_depIdxs,

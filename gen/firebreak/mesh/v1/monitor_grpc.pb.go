@@ -127,3 +127,309 @@ var IngestService_ServiceDesc = grpc.ServiceDesc{
 	Streams:  []grpc.StreamDesc{},
 	Metadata: "firebreak/mesh/v1/monitor.proto",
 }
+
+const (
+	MonitorPeerService_PassIngest_FullMethodName      = "/firebreak.mesh.v1.MonitorPeerService/PassIngest"
+	MonitorPeerService_PassRedact_FullMethodName      = "/firebreak.mesh.v1.MonitorPeerService/PassRedact"
+	MonitorPeerService_PassExport_FullMethodName      = "/firebreak.mesh.v1.MonitorPeerService/PassExport"
+	MonitorPeerService_PassPurge_FullMethodName       = "/firebreak.mesh.v1.MonitorPeerService/PassPurge"
+	MonitorPeerService_PruneIndex_FullMethodName      = "/firebreak.mesh.v1.MonitorPeerService/PruneIndex"
+	MonitorPeerService_FindConsolePass_FullMethodName = "/firebreak.mesh.v1.MonitorPeerService/FindConsolePass"
+)
+
+// MonitorPeerServiceClient is the client API for MonitorPeerService service.
+//
+// For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
+//
+// MonitorPeerService is between monitors. A call that is passed to one that does not write the tenant's logs fails
+// with UNAVAILABLE, and goes no further.
+type MonitorPeerServiceClient interface {
+	PassIngest(ctx context.Context, in *PassIngestRequest, opts ...grpc.CallOption) (*PassIngestResponse, error)
+	PassRedact(ctx context.Context, in *PassRedactRequest, opts ...grpc.CallOption) (*PassRedactResponse, error)
+	PassExport(ctx context.Context, in *PassExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PassExportResponse], error)
+	PassPurge(ctx context.Context, in *PassPurgeRequest, opts ...grpc.CallOption) (*PassPurgeResponse, error)
+	// PruneIndex removes from the monitor's own index the logs that have been purged or replaced.
+	PruneIndex(ctx context.Context, in *PruneIndexRequest, opts ...grpc.CallOption) (*PruneIndexResponse, error)
+	// FindConsolePass returns the token of a session or a ticket that this monitor's console gave out.
+	FindConsolePass(ctx context.Context, in *FindConsolePassRequest, opts ...grpc.CallOption) (*FindConsolePassResponse, error)
+}
+
+type monitorPeerServiceClient struct {
+	cc grpc.ClientConnInterface
+}
+
+func NewMonitorPeerServiceClient(cc grpc.ClientConnInterface) MonitorPeerServiceClient {
+	return &monitorPeerServiceClient{cc}
+}
+
+func (c *monitorPeerServiceClient) PassIngest(ctx context.Context, in *PassIngestRequest, opts ...grpc.CallOption) (*PassIngestResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PassIngestResponse)
+	err := c.cc.Invoke(ctx, MonitorPeerService_PassIngest_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *monitorPeerServiceClient) PassRedact(ctx context.Context, in *PassRedactRequest, opts ...grpc.CallOption) (*PassRedactResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PassRedactResponse)
+	err := c.cc.Invoke(ctx, MonitorPeerService_PassRedact_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *monitorPeerServiceClient) PassExport(ctx context.Context, in *PassExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PassExportResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &MonitorPeerService_ServiceDesc.Streams[0], MonitorPeerService_PassExport_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[PassExportRequest, PassExportResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type MonitorPeerService_PassExportClient = grpc.ServerStreamingClient[PassExportResponse]
+
+func (c *monitorPeerServiceClient) PassPurge(ctx context.Context, in *PassPurgeRequest, opts ...grpc.CallOption) (*PassPurgeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PassPurgeResponse)
+	err := c.cc.Invoke(ctx, MonitorPeerService_PassPurge_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *monitorPeerServiceClient) PruneIndex(ctx context.Context, in *PruneIndexRequest, opts ...grpc.CallOption) (*PruneIndexResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PruneIndexResponse)
+	err := c.cc.Invoke(ctx, MonitorPeerService_PruneIndex_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *monitorPeerServiceClient) FindConsolePass(ctx context.Context, in *FindConsolePassRequest, opts ...grpc.CallOption) (*FindConsolePassResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindConsolePassResponse)
+	err := c.cc.Invoke(ctx, MonitorPeerService_FindConsolePass_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+// MonitorPeerServiceServer is the server API for MonitorPeerService service.
+// All implementations must embed UnimplementedMonitorPeerServiceServer
+// for forward compatibility.
+//
+// MonitorPeerService is between monitors. A call that is passed to one that does not write the tenant's logs fails
+// with UNAVAILABLE, and goes no further.
+type MonitorPeerServiceServer interface {
+	PassIngest(context.Context, *PassIngestRequest) (*PassIngestResponse, error)
+	PassRedact(context.Context, *PassRedactRequest) (*PassRedactResponse, error)
+	PassExport(*PassExportRequest, grpc.ServerStreamingServer[PassExportResponse]) error
+	PassPurge(context.Context, *PassPurgeRequest) (*PassPurgeResponse, error)
+	// PruneIndex removes from the monitor's own index the logs that have been purged or replaced.
+	PruneIndex(context.Context, *PruneIndexRequest) (*PruneIndexResponse, error)
+	// FindConsolePass returns the token of a session or a ticket that this monitor's console gave out.
+	FindConsolePass(context.Context, *FindConsolePassRequest) (*FindConsolePassResponse, error)
+	mustEmbedUnimplementedMonitorPeerServiceServer()
+}
+
+// UnimplementedMonitorPeerServiceServer must be embedded to have
+// forward compatible implementations.
+//
+// NOTE: this should be embedded by value instead of pointer to avoid a nil
+// pointer dereference when methods are called.
+type UnimplementedMonitorPeerServiceServer struct{}
+
+func (UnimplementedMonitorPeerServiceServer) PassIngest(context.Context, *PassIngestRequest) (*PassIngestResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PassIngest not implemented")
+}
+func (UnimplementedMonitorPeerServiceServer) PassRedact(context.Context, *PassRedactRequest) (*PassRedactResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PassRedact not implemented")
+}
+func (UnimplementedMonitorPeerServiceServer) PassExport(*PassExportRequest, grpc.ServerStreamingServer[PassExportResponse]) error {
+	return status.Error(codes.Unimplemented, "method PassExport not implemented")
+}
+func (UnimplementedMonitorPeerServiceServer) PassPurge(context.Context, *PassPurgeRequest) (*PassPurgeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PassPurge not implemented")
+}
+func (UnimplementedMonitorPeerServiceServer) PruneIndex(context.Context, *PruneIndexRequest) (*PruneIndexResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PruneIndex not implemented")
+}
+func (UnimplementedMonitorPeerServiceServer) FindConsolePass(context.Context, *FindConsolePassRequest) (*FindConsolePassResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindConsolePass not implemented")
+}
+func (UnimplementedMonitorPeerServiceServer) mustEmbedUnimplementedMonitorPeerServiceServer() {}
+func (UnimplementedMonitorPeerServiceServer) testEmbeddedByValue()                            {}
+
+// UnsafeMonitorPeerServiceServer may be embedded to opt out of forward compatibility for this service.
+// Use of this interface is not recommended, as added methods to MonitorPeerServiceServer will
+// result in compilation errors.
+type UnsafeMonitorPeerServiceServer interface {
+	mustEmbedUnimplementedMonitorPeerServiceServer()
+}
+
+func RegisterMonitorPeerServiceServer(s grpc.ServiceRegistrar, srv MonitorPeerServiceServer) {
+	// If the following call panics, it indicates UnimplementedMonitorPeerServiceServer was
+	// embedded by pointer and is nil.  This will cause panics if an
+	// unimplemented method is ever invoked, so we test this at initialization
+	// time to prevent it from happening at runtime later due to I/O.
+	if t, ok := srv.(interface{ testEmbeddedByValue() }); ok {
+		t.testEmbeddedByValue()
+	}
+	s.RegisterService(&MonitorPeerService_ServiceDesc, srv)
+}
+
+func _MonitorPeerService_PassIngest_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PassIngestRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MonitorPeerServiceServer).PassIngest(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: MonitorPeerService_PassIngest_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MonitorPeerServiceServer).PassIngest(ctx, req.(*PassIngestRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _MonitorPeerService_PassRedact_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PassRedactRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MonitorPeerServiceServer).PassRedact(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: MonitorPeerService_PassRedact_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MonitorPeerServiceServer).PassRedact(ctx, req.(*PassRedactRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _MonitorPeerService_PassExport_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(PassExportRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(MonitorPeerServiceServer).PassExport(m, &grpc.GenericServerStream[PassExportRequest, PassExportResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type MonitorPeerService_PassExportServer = grpc.ServerStreamingServer[PassExportResponse]
+
+func _MonitorPeerService_PassPurge_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PassPurgeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MonitorPeerServiceServer).PassPurge(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: MonitorPeerService_PassPurge_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MonitorPeerServiceServer).PassPurge(ctx, req.(*PassPurgeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _MonitorPeerService_PruneIndex_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PruneIndexRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MonitorPeerServiceServer).PruneIndex(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: MonitorPeerService_PruneIndex_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MonitorPeerServiceServer).PruneIndex(ctx, req.(*PruneIndexRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _MonitorPeerService_FindConsolePass_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindConsolePassRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MonitorPeerServiceServer).FindConsolePass(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: MonitorPeerService_FindConsolePass_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MonitorPeerServiceServer).FindConsolePass(ctx, req.(*FindConsolePassRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+// MonitorPeerService_ServiceDesc is the grpc.ServiceDesc for MonitorPeerService service.
+// It's only intended for direct use with grpc.RegisterService,
+// and not to be introspected or modified (even as a copy)
+var MonitorPeerService_ServiceDesc = grpc.ServiceDesc{
+	ServiceName: "firebreak.mesh.v1.MonitorPeerService",
+	HandlerType: (*MonitorPeerServiceServer)(nil),
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "PassIngest",
+			Handler:    _MonitorPeerService_PassIngest_Handler,
+		},
+		{
+			MethodName: "PassRedact",
+			Handler:    _MonitorPeerService_PassRedact_Handler,
+		},
+		{
+			MethodName: "PassPurge",
+			Handler:    _MonitorPeerService_PassPurge_Handler,
+		},
+		{
+			MethodName: "PruneIndex",
+			Handler:    _MonitorPeerService_PruneIndex_Handler,
+		},
+		{
+			MethodName: "FindConsolePass",
+			Handler:    _MonitorPeerService_FindConsolePass_Handler,
+		},
+	},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "PassExport",
+			Handler:       _MonitorPeerService_PassExport_Handler,
+			ServerStreams: true,
+		},
+	},
+	Metadata: "firebreak/mesh/v1/monitor.proto",
+}
