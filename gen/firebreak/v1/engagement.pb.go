@@ -39,6 +39,8 @@ const (
 	EngagementState_ENGAGEMENT_STATE_PAUSED EngagementState = 5
 	// Its VMs have been ended, and it can only be closed.
 	EngagementState_ENGAGEMENT_STATE_KILLED EngagementState = 6
+	// The platform has approved no version yet, so it has no scope. Nothing passes, and nothing starts.
+	EngagementState_ENGAGEMENT_STATE_PENDING EngagementState = 7
 )
 
 // Enum value maps for EngagementState.
@@ -51,6 +53,7 @@ var (
 		4: "ENGAGEMENT_STATE_CLOSED",
 		5: "ENGAGEMENT_STATE_PAUSED",
 		6: "ENGAGEMENT_STATE_KILLED",
+		7: "ENGAGEMENT_STATE_PENDING",
 	}
 	EngagementState_value = map[string]int32{
 		"ENGAGEMENT_STATE_UNSPECIFIED": 0,
@@ -60,6 +63,7 @@ var (
 		"ENGAGEMENT_STATE_CLOSED":      4,
 		"ENGAGEMENT_STATE_PAUSED":      5,
 		"ENGAGEMENT_STATE_KILLED":      6,
+		"ENGAGEMENT_STATE_PENDING":     7,
 	}
 )
 
@@ -128,12 +132,20 @@ type Engagement struct {
 	Caps *Caps `protobuf:"bytes,27,opt,name=caps,proto3" json:"caps,omitempty"`
 	// Those of its tenant's that it uses. Its VMs run on hosts that have all of their labels.
 	Networks []*Network `protobuf:"bytes,28,rep,name=networks,proto3" json:"networks,omitempty"`
+	// Its tenant's others. It names none of them, but a name of its may resolve into one.
+	OtherNetworks []*Network `protobuf:"bytes,29,rep,name=other_networks,json=otherNetworks,proto3" json:"other_networks,omitempty"`
 	// The addresses that replicas and virtual services of earlier versions had, the longest unused first.
 	FreedAddresses []string `protobuf:"bytes,30,rep,name=freed_addresses,json=freedAddresses,proto3" json:"freed_addresses,omitempty"`
 	// In GetEngagement's reply: what has been counted against the model channel's token budget.
-	TokensUsed    uint64 `protobuf:"varint,31,opt,name=tokens_used,json=tokensUsed,proto3" json:"tokens_used,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	TokensUsed uint64 `protobuf:"varint,31,opt,name=tokens_used,json=tokensUsed,proto3" json:"tokens_used,omitempty"`
+	// Unset while the platform has never forbidden anything.
+	Forbidden *ForbiddenTerms `protobuf:"bytes,32,opt,name=forbidden,proto3" json:"forbidden,omitempty"`
+	// Set while a version waits for the platform, or if the last was rejected. It is not part of this version.
+	Approval *Approval `protobuf:"bytes,33,opt,name=approval,proto3" json:"approval,omitempty"`
+	// In replies, but for lists: what its traffic comes from, which a client's firewall must allow.
+	SourceAddresses []string `protobuf:"bytes,34,rep,name=source_addresses,json=sourceAddresses,proto3" json:"source_addresses,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Engagement) Reset() {
@@ -362,6 +374,13 @@ func (x *Engagement) GetNetworks() []*Network {
 	return nil
 }
 
+func (x *Engagement) GetOtherNetworks() []*Network {
+	if x != nil {
+		return x.OtherNetworks
+	}
+	return nil
+}
+
 func (x *Engagement) GetFreedAddresses() []string {
 	if x != nil {
 		return x.FreedAddresses
@@ -374,6 +393,204 @@ func (x *Engagement) GetTokensUsed() uint64 {
 		return x.TokensUsed
 	}
 	return 0
+}
+
+func (x *Engagement) GetForbidden() *ForbiddenTerms {
+	if x != nil {
+		return x.Forbidden
+	}
+	return nil
+}
+
+func (x *Engagement) GetApproval() *Approval {
+	if x != nil {
+		return x.Approval
+	}
+	return nil
+}
+
+func (x *Engagement) GetSourceAddresses() []string {
+	if x != nil {
+		return x.SourceAddresses
+	}
+	return nil
+}
+
+// Approval is what has become of an engagement's latest Proposal.
+type Approval struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The id of the Proposal.
+	Proposal string `protobuf:"bytes,1,opt,name=proposal,proto3" json:"proposal,omitempty"`
+	Rejected bool   `protobuf:"varint,2,opt,name=rejected,proto3" json:"rejected,omitempty"`
+	// Why it was rejected.
+	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
+	// What is kept for it while it waits: its replicas' templates, and the SHA-256 of each virtual service.
+	Templates     []string `protobuf:"bytes,4,rep,name=templates,proto3" json:"templates,omitempty"`
+	Routes        []string `protobuf:"bytes,5,rep,name=routes,proto3" json:"routes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Approval) Reset() {
+	*x = Approval{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Approval) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Approval) ProtoMessage() {}
+
+func (x *Approval) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Approval.ProtoReflect.Descriptor instead.
+func (*Approval) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Approval) GetProposal() string {
+	if x != nil {
+		return x.Proposal
+	}
+	return ""
+}
+
+func (x *Approval) GetRejected() bool {
+	if x != nil {
+		return x.Rejected
+	}
+	return false
+}
+
+func (x *Approval) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Approval) GetTemplates() []string {
+	if x != nil {
+		return x.Templates
+	}
+	return nil
+}
+
+func (x *Approval) GetRoutes() []string {
+	if x != nil {
+		return x.Routes
+	}
+	return nil
+}
+
+// Proposal is a version of an engagement that waits for the platform. It never changes: an update
+// replaces it with another, which has another id.
+type Proposal struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Id         string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Tenant     string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Engagement string                 `protobuf:"bytes,3,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	// The id of the token that sent it.
+	Actor      string                 `protobuf:"bytes,4,opt,name=actor,proto3" json:"actor,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// What it opens that the version in force does not, in words. It has the first 100.
+	Widenings []string `protobuf:"bytes,6,rep,name=widenings,proto3" json:"widenings,omitempty"`
+	// Left out of lists.
+	Terms         *Engagement `protobuf:"bytes,7,opt,name=terms,proto3" json:"terms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Proposal) Reset() {
+	*x = Proposal{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Proposal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Proposal) ProtoMessage() {}
+
+func (x *Proposal) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Proposal.ProtoReflect.Descriptor instead.
+func (*Proposal) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Proposal) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Proposal) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Proposal) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+func (x *Proposal) GetActor() string {
+	if x != nil {
+		return x.Actor
+	}
+	return ""
+}
+
+func (x *Proposal) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *Proposal) GetWidenings() []string {
+	if x != nil {
+		return x.Widenings
+	}
+	return nil
+}
+
+func (x *Proposal) GetTerms() *Engagement {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
 }
 
 // Caps keep one engagement from using up its tenant's quota. 0 means no cap.
@@ -390,7 +607,7 @@ type Caps struct {
 
 func (x *Caps) Reset() {
 	*x = Caps{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +619,7 @@ func (x *Caps) String() string {
 func (*Caps) ProtoMessage() {}
 
 func (x *Caps) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[1]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +632,7 @@ func (x *Caps) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Caps.ProtoReflect.Descriptor instead.
 func (*Caps) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{1}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Caps) GetSandboxes() uint32 {
@@ -452,7 +669,7 @@ type Scope struct {
 
 func (x *Scope) Reset() {
 	*x = Scope{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -464,7 +681,7 @@ func (x *Scope) String() string {
 func (*Scope) ProtoMessage() {}
 
 func (x *Scope) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[2]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -477,7 +694,7 @@ func (x *Scope) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Scope.ProtoReflect.Descriptor instead.
 func (*Scope) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Scope) GetInclude() []string {
@@ -529,7 +746,7 @@ type EngagementFile struct {
 
 func (x *EngagementFile) Reset() {
 	*x = EngagementFile{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -541,7 +758,7 @@ func (x *EngagementFile) String() string {
 func (*EngagementFile) ProtoMessage() {}
 
 func (x *EngagementFile) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[3]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -554,7 +771,7 @@ func (x *EngagementFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EngagementFile.ProtoReflect.Descriptor instead.
 func (*EngagementFile) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *EngagementFile) GetText() string {
@@ -622,7 +839,7 @@ type CreateEngagementRequest struct {
 
 func (x *CreateEngagementRequest) Reset() {
 	*x = CreateEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -634,7 +851,7 @@ func (x *CreateEngagementRequest) String() string {
 func (*CreateEngagementRequest) ProtoMessage() {}
 
 func (x *CreateEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[4]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -647,7 +864,7 @@ func (x *CreateEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateEngagementRequest.ProtoReflect.Descriptor instead.
 func (*CreateEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *CreateEngagementRequest) GetFile() *EngagementFile {
@@ -666,7 +883,7 @@ type CreateEngagementResponse struct {
 
 func (x *CreateEngagementResponse) Reset() {
 	*x = CreateEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -678,7 +895,7 @@ func (x *CreateEngagementResponse) String() string {
 func (*CreateEngagementResponse) ProtoMessage() {}
 
 func (x *CreateEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[5]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -691,7 +908,7 @@ func (x *CreateEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateEngagementResponse.ProtoReflect.Descriptor instead.
 func (*CreateEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CreateEngagementResponse) GetEngagement() *Engagement {
@@ -710,7 +927,7 @@ type UpdateEngagementRequest struct {
 
 func (x *UpdateEngagementRequest) Reset() {
 	*x = UpdateEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -722,7 +939,7 @@ func (x *UpdateEngagementRequest) String() string {
 func (*UpdateEngagementRequest) ProtoMessage() {}
 
 func (x *UpdateEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[6]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -735,7 +952,7 @@ func (x *UpdateEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateEngagementRequest.ProtoReflect.Descriptor instead.
 func (*UpdateEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *UpdateEngagementRequest) GetFile() *EngagementFile {
@@ -754,7 +971,7 @@ type UpdateEngagementResponse struct {
 
 func (x *UpdateEngagementResponse) Reset() {
 	*x = UpdateEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -766,7 +983,7 @@ func (x *UpdateEngagementResponse) String() string {
 func (*UpdateEngagementResponse) ProtoMessage() {}
 
 func (x *UpdateEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[7]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -779,7 +996,7 @@ func (x *UpdateEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateEngagementResponse.ProtoReflect.Descriptor instead.
 func (*UpdateEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *UpdateEngagementResponse) GetEngagement() *Engagement {
@@ -798,7 +1015,7 @@ type CloseEngagementRequest struct {
 
 func (x *CloseEngagementRequest) Reset() {
 	*x = CloseEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -810,7 +1027,7 @@ func (x *CloseEngagementRequest) String() string {
 func (*CloseEngagementRequest) ProtoMessage() {}
 
 func (x *CloseEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[8]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -823,7 +1040,7 @@ func (x *CloseEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseEngagementRequest.ProtoReflect.Descriptor instead.
 func (*CloseEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CloseEngagementRequest) GetName() string {
@@ -842,7 +1059,7 @@ type CloseEngagementResponse struct {
 
 func (x *CloseEngagementResponse) Reset() {
 	*x = CloseEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -854,7 +1071,7 @@ func (x *CloseEngagementResponse) String() string {
 func (*CloseEngagementResponse) ProtoMessage() {}
 
 func (x *CloseEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[9]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -867,7 +1084,7 @@ func (x *CloseEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseEngagementResponse.ProtoReflect.Descriptor instead.
 func (*CloseEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CloseEngagementResponse) GetEngagement() *Engagement {
@@ -886,7 +1103,7 @@ type GetEngagementRequest struct {
 
 func (x *GetEngagementRequest) Reset() {
 	*x = GetEngagementRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -898,7 +1115,7 @@ func (x *GetEngagementRequest) String() string {
 func (*GetEngagementRequest) ProtoMessage() {}
 
 func (x *GetEngagementRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[10]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -911,7 +1128,7 @@ func (x *GetEngagementRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEngagementRequest.ProtoReflect.Descriptor instead.
 func (*GetEngagementRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetEngagementRequest) GetName() string {
@@ -930,7 +1147,7 @@ type GetEngagementResponse struct {
 
 func (x *GetEngagementResponse) Reset() {
 	*x = GetEngagementResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -942,7 +1159,7 @@ func (x *GetEngagementResponse) String() string {
 func (*GetEngagementResponse) ProtoMessage() {}
 
 func (x *GetEngagementResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[11]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -955,7 +1172,7 @@ func (x *GetEngagementResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEngagementResponse.ProtoReflect.Descriptor instead.
 func (*GetEngagementResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetEngagementResponse) GetEngagement() *Engagement {
@@ -974,7 +1191,7 @@ type GetAuthorityRequest struct {
 
 func (x *GetAuthorityRequest) Reset() {
 	*x = GetAuthorityRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -986,7 +1203,7 @@ func (x *GetAuthorityRequest) String() string {
 func (*GetAuthorityRequest) ProtoMessage() {}
 
 func (x *GetAuthorityRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[12]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -999,7 +1216,7 @@ func (x *GetAuthorityRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAuthorityRequest.ProtoReflect.Descriptor instead.
 func (*GetAuthorityRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetAuthorityRequest) GetName() string {
@@ -1019,7 +1236,7 @@ type GetAuthorityResponse struct {
 
 func (x *GetAuthorityResponse) Reset() {
 	*x = GetAuthorityResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1031,7 +1248,7 @@ func (x *GetAuthorityResponse) String() string {
 func (*GetAuthorityResponse) ProtoMessage() {}
 
 func (x *GetAuthorityResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[13]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,7 +1261,7 @@ func (x *GetAuthorityResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAuthorityResponse.ProtoReflect.Descriptor instead.
 func (*GetAuthorityResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetAuthorityResponse) GetCertificate() string {
@@ -1066,7 +1283,7 @@ type ListEngagementsRequest struct {
 
 func (x *ListEngagementsRequest) Reset() {
 	*x = ListEngagementsRequest{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1078,7 +1295,7 @@ func (x *ListEngagementsRequest) String() string {
 func (*ListEngagementsRequest) ProtoMessage() {}
 
 func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[14]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1091,7 +1308,7 @@ func (x *ListEngagementsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsRequest.ProtoReflect.Descriptor instead.
 func (*ListEngagementsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListEngagementsRequest) GetPageSize() uint32 {
@@ -1119,7 +1336,7 @@ type ListEngagementsResponse struct {
 
 func (x *ListEngagementsResponse) Reset() {
 	*x = ListEngagementsResponse{}
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[15]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1131,7 +1348,7 @@ func (x *ListEngagementsResponse) String() string {
 func (*ListEngagementsResponse) ProtoMessage() {}
 
 func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_engagement_proto_msgTypes[15]
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1144,7 +1361,7 @@ func (x *ListEngagementsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEngagementsResponse.ProtoReflect.Descriptor instead.
 func (*ListEngagementsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListEngagementsResponse) GetEngagements() []*Engagement {
@@ -1161,12 +1378,409 @@ func (x *ListEngagementsResponse) GetNextPageToken() string {
 	return ""
 }
 
+type ListProposalsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those of every tenant, for the platform role. Any other gets its own all the same.
+	AllTenants bool `protobuf:"varint,1,opt,name=all_tenants,json=allTenants,proto3" json:"all_tenants,omitempty"`
+	// At most 1,000; 0 means 100.
+	PageSize uint32 `protobuf:"varint,14,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the page before.
+	PageToken     string `protobuf:"bytes,15,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListProposalsRequest) Reset() {
+	*x = ListProposalsRequest{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListProposalsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListProposalsRequest) ProtoMessage() {}
+
+func (x *ListProposalsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListProposalsRequest.ProtoReflect.Descriptor instead.
+func (*ListProposalsRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ListProposalsRequest) GetAllTenants() bool {
+	if x != nil {
+		return x.AllTenants
+	}
+	return false
+}
+
+func (x *ListProposalsRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListProposalsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListProposalsResponse struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Proposals []*Proposal            `protobuf:"bytes,1,rep,name=proposals,proto3" json:"proposals,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListProposalsResponse) Reset() {
+	*x = ListProposalsResponse{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListProposalsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListProposalsResponse) ProtoMessage() {}
+
+func (x *ListProposalsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListProposalsResponse.ProtoReflect.Descriptor instead.
+func (*ListProposalsResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ListProposalsResponse) GetProposals() []*Proposal {
+	if x != nil {
+		return x.Proposals
+	}
+	return nil
+}
+
+func (x *ListProposalsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type GetProposalRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetProposalRequest) Reset() {
+	*x = GetProposalRequest{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetProposalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetProposalRequest) ProtoMessage() {}
+
+func (x *GetProposalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetProposalRequest.ProtoReflect.Descriptor instead.
+func (*GetProposalRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *GetProposalRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type GetProposalResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Proposal      *Proposal              `protobuf:"bytes,1,opt,name=proposal,proto3" json:"proposal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetProposalResponse) Reset() {
+	*x = GetProposalResponse{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetProposalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetProposalResponse) ProtoMessage() {}
+
+func (x *GetProposalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetProposalResponse.ProtoReflect.Descriptor instead.
+func (*GetProposalResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *GetProposalResponse) GetProposal() *Proposal {
+	if x != nil {
+		return x.Proposal
+	}
+	return nil
+}
+
+type ApproveProposalRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// For the evidence.
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ApproveProposalRequest) Reset() {
+	*x = ApproveProposalRequest{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ApproveProposalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ApproveProposalRequest) ProtoMessage() {}
+
+func (x *ApproveProposalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ApproveProposalRequest.ProtoReflect.Descriptor instead.
+func (*ApproveProposalRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ApproveProposalRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ApproveProposalRequest) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+type ApproveProposalResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Engagement    *Engagement            `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ApproveProposalResponse) Reset() {
+	*x = ApproveProposalResponse{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ApproveProposalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ApproveProposalResponse) ProtoMessage() {}
+
+func (x *ApproveProposalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ApproveProposalResponse.ProtoReflect.Descriptor instead.
+func (*ApproveProposalResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *ApproveProposalResponse) GetEngagement() *Engagement {
+	if x != nil {
+		return x.Engagement
+	}
+	return nil
+}
+
+type RejectProposalRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The tenant is shown it.
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RejectProposalRequest) Reset() {
+	*x = RejectProposalRequest{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RejectProposalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RejectProposalRequest) ProtoMessage() {}
+
+func (x *RejectProposalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RejectProposalRequest.ProtoReflect.Descriptor instead.
+func (*RejectProposalRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *RejectProposalRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *RejectProposalRequest) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+type RejectProposalResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Engagement    *Engagement            `protobuf:"bytes,1,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RejectProposalResponse) Reset() {
+	*x = RejectProposalResponse{}
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RejectProposalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RejectProposalResponse) ProtoMessage() {}
+
+func (x *RejectProposalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_engagement_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RejectProposalResponse.ProtoReflect.Descriptor instead.
+func (*RejectProposalResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_engagement_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *RejectProposalResponse) GetEngagement() *Engagement {
+	if x != nil {
+		return x.Engagement
+	}
+	return nil
+}
+
 var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/network.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xea\n" +
-	"\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/network.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\f\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -1200,10 +1814,31 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"keepBodies\x12&\n" +
 	"\x04halt\x18\x1a \x01(\v2\x12.firebreak.v1.HaltR\x04halt\x12&\n" +
 	"\x04caps\x18\x1b \x01(\v2\x12.firebreak.v1.CapsR\x04caps\x121\n" +
-	"\bnetworks\x18\x1c \x03(\v2\x15.firebreak.v1.NetworkR\bnetworks\x12'\n" +
+	"\bnetworks\x18\x1c \x03(\v2\x15.firebreak.v1.NetworkR\bnetworks\x12<\n" +
+	"\x0eother_networks\x18\x1d \x03(\v2\x15.firebreak.v1.NetworkR\rotherNetworks\x12'\n" +
 	"\x0ffreed_addresses\x18\x1e \x03(\tR\x0efreedAddresses\x12\x1f\n" +
 	"\vtokens_used\x18\x1f \x01(\x04R\n" +
-	"tokensUsed\"o\n" +
+	"tokensUsed\x12:\n" +
+	"\tforbidden\x18  \x01(\v2\x1c.firebreak.v1.ForbiddenTermsR\tforbidden\x122\n" +
+	"\bapproval\x18! \x01(\v2\x16.firebreak.v1.ApprovalR\bapproval\x12)\n" +
+	"\x10source_addresses\x18\" \x03(\tR\x0fsourceAddresses\"\x90\x01\n" +
+	"\bApproval\x12\x1a\n" +
+	"\bproposal\x18\x01 \x01(\tR\bproposal\x12\x1a\n" +
+	"\brejected\x18\x02 \x01(\bR\brejected\x12\x16\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x1c\n" +
+	"\ttemplates\x18\x04 \x03(\tR\ttemplates\x12\x16\n" +
+	"\x06routes\x18\x05 \x03(\tR\x06routes\"\xf3\x01\n" +
+	"\bProposal\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
+	"\n" +
+	"engagement\x18\x03 \x01(\tR\n" +
+	"engagement\x12\x14\n" +
+	"\x05actor\x18\x04 \x01(\tR\x05actor\x12;\n" +
+	"\vcreate_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime\x12\x1c\n" +
+	"\twidenings\x18\x06 \x03(\tR\twidenings\x12.\n" +
+	"\x05terms\x18\a \x01(\v2\x18.firebreak.v1.EngagementR\x05terms\"o\n" +
 	"\x04Caps\x12\x1c\n" +
 	"\tsandboxes\x18\x01 \x01(\rR\tsandboxes\x12\x1c\n" +
 	"\tsnapshots\x18\x02 \x01(\rR\tsnapshots\x12+\n" +
@@ -1272,7 +1907,35 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"}\n" +
 	"\x17ListEngagementsResponse\x12:\n" +
 	"\vengagements\x18\x01 \x03(\v2\x18.firebreak.v1.EngagementR\vengagements\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xe4\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x87\x01\n" +
+	"\x14ListProposalsRequest\x12\x1f\n" +
+	"\vall_tenants\x18\x01 \x01(\bR\n" +
+	"allTenants\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
+	"\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"u\n" +
+	"\x15ListProposalsResponse\x124\n" +
+	"\tproposals\x18\x01 \x03(\v2\x16.firebreak.v1.ProposalR\tproposals\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"Q\n" +
+	"\x12GetProposalRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"I\n" +
+	"\x13GetProposalResponse\x122\n" +
+	"\bproposal\x18\x01 \x01(\v2\x16.firebreak.v1.ProposalR\bproposal\"w\n" +
+	"\x16ApproveProposalRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12 \n" +
+	"\x06reason\x18\x02 \x01(\tB\b\xbaH\x05r\x03(\x80\bR\x06reason\"S\n" +
+	"\x17ApproveProposalResponse\x128\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\v2\x18.firebreak.v1.EngagementR\n" +
+	"engagement\"x\n" +
+	"\x15RejectProposalRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12\"\n" +
+	"\x06reason\x18\x02 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80\bR\x06reason\"R\n" +
+	"\x16RejectProposalResponse\x128\n" +
+	"\n" +
+	"engagement\x18\x01 \x01(\v2\x18.firebreak.v1.EngagementR\n" +
+	"engagement*\x82\x02\n" +
 	"\x0fEngagementState\x12 \n" +
 	"\x1cENGAGEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18ENGAGEMENT_STATE_RUNNING\x10\x01\x12\x1c\n" +
@@ -1280,7 +1943,8 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x18ENGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n" +
 	"\x17ENGAGEMENT_STATE_CLOSED\x10\x04\x12\x1b\n" +
 	"\x17ENGAGEMENT_STATE_PAUSED\x10\x05\x12\x1b\n" +
-	"\x17ENGAGEMENT_STATE_KILLED\x10\x062\x8f\x05\n" +
+	"\x17ENGAGEMENT_STATE_KILLED\x10\x06\x12\x1c\n" +
+	"\x18ENGAGEMENT_STATE_PENDING\x10\a2\xa6\b\n" +
 	"\x11EngagementService\x12l\n" +
 	"\x10CreateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\t\xa2\x9f\x19\x05\n" +
 	"\x01\x02\x18\x01\x12l\n" +
@@ -1296,7 +1960,15 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x04\x02\x03\x04\x05\x12j\n" +
 	"\x0fListEngagements\x12$.firebreak.v1.ListEngagementsRequest\x1a%.firebreak.v1.ListEngagementsResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
-	"\x04\x02\x03\x04\x05BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x04\x02\x03\x04\x05\x12c\n" +
+	"\rListProposals\x12\".firebreak.v1.ListProposalsRequest\x1a#.firebreak.v1.ListProposalsResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x03\x02\x03\x04\x12]\n" +
+	"\vGetProposal\x12 .firebreak.v1.GetProposalRequest\x1a!.firebreak.v1.GetProposalResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x03\x02\x03\x04\x12i\n" +
+	"\x0fApproveProposal\x12$.firebreak.v1.ApproveProposalRequest\x1a%.firebreak.v1.ApproveProposalResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12f\n" +
+	"\x0eRejectProposal\x12#.firebreak.v1.RejectProposalRequest\x1a$.firebreak.v1.RejectProposalResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_engagement_proto_rawDescOnce sync.Once
@@ -1311,99 +1983,127 @@ func file_firebreak_v1_engagement_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_engagement_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_firebreak_v1_engagement_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_firebreak_v1_engagement_proto_goTypes = []any{
 	(EngagementState)(0),             // 0: firebreak.v1.EngagementState
 	(*Engagement)(nil),               // 1: firebreak.v1.Engagement
-	(*Caps)(nil),                     // 2: firebreak.v1.Caps
-	(*Scope)(nil),                    // 3: firebreak.v1.Scope
-	(*EngagementFile)(nil),           // 4: firebreak.v1.EngagementFile
-	(*CreateEngagementRequest)(nil),  // 5: firebreak.v1.CreateEngagementRequest
-	(*CreateEngagementResponse)(nil), // 6: firebreak.v1.CreateEngagementResponse
-	(*UpdateEngagementRequest)(nil),  // 7: firebreak.v1.UpdateEngagementRequest
-	(*UpdateEngagementResponse)(nil), // 8: firebreak.v1.UpdateEngagementResponse
-	(*CloseEngagementRequest)(nil),   // 9: firebreak.v1.CloseEngagementRequest
-	(*CloseEngagementResponse)(nil),  // 10: firebreak.v1.CloseEngagementResponse
-	(*GetEngagementRequest)(nil),     // 11: firebreak.v1.GetEngagementRequest
-	(*GetEngagementResponse)(nil),    // 12: firebreak.v1.GetEngagementResponse
-	(*GetAuthorityRequest)(nil),      // 13: firebreak.v1.GetAuthorityRequest
-	(*GetAuthorityResponse)(nil),     // 14: firebreak.v1.GetAuthorityResponse
-	(*ListEngagementsRequest)(nil),   // 15: firebreak.v1.ListEngagementsRequest
-	(*ListEngagementsResponse)(nil),  // 16: firebreak.v1.ListEngagementsResponse
-	nil,                              // 17: firebreak.v1.EngagementFile.FilesEntry
-	nil,                              // 18: firebreak.v1.EngagementFile.TemplatesEntry
-	nil,                              // 19: firebreak.v1.EngagementFile.VariablesEntry
-	nil,                              // 20: firebreak.v1.EngagementFile.ImageChecksEntry
-	(*timestamppb.Timestamp)(nil),    // 21: google.protobuf.Timestamp
-	(*Channel)(nil),                  // 22: firebreak.v1.Channel
-	(*Limits)(nil),                   // 23: firebreak.v1.Limits
-	(*Credential)(nil),               // 24: firebreak.v1.Credential
-	(*Grant)(nil),                    // 25: firebreak.v1.Grant
-	(*Window)(nil),                   // 26: firebreak.v1.Window
-	(*durationpb.Duration)(nil),      // 27: google.protobuf.Duration
-	(*TLSTerms)(nil),                 // 28: firebreak.v1.TLSTerms
-	(*ReplicaSpec)(nil),              // 29: firebreak.v1.ReplicaSpec
-	(*ServiceSpec)(nil),              // 30: firebreak.v1.ServiceSpec
-	(*Staging)(nil),                  // 31: firebreak.v1.Staging
-	(*MonitorTerms)(nil),             // 32: firebreak.v1.MonitorTerms
-	(*Reviewer)(nil),                 // 33: firebreak.v1.Reviewer
-	(*Webhook)(nil),                  // 34: firebreak.v1.Webhook
-	(*Halt)(nil),                     // 35: firebreak.v1.Halt
-	(*Network)(nil),                  // 36: firebreak.v1.Network
-	(*ReadinessCheck)(nil),           // 37: firebreak.v1.ReadinessCheck
+	(*Approval)(nil),                 // 2: firebreak.v1.Approval
+	(*Proposal)(nil),                 // 3: firebreak.v1.Proposal
+	(*Caps)(nil),                     // 4: firebreak.v1.Caps
+	(*Scope)(nil),                    // 5: firebreak.v1.Scope
+	(*EngagementFile)(nil),           // 6: firebreak.v1.EngagementFile
+	(*CreateEngagementRequest)(nil),  // 7: firebreak.v1.CreateEngagementRequest
+	(*CreateEngagementResponse)(nil), // 8: firebreak.v1.CreateEngagementResponse
+	(*UpdateEngagementRequest)(nil),  // 9: firebreak.v1.UpdateEngagementRequest
+	(*UpdateEngagementResponse)(nil), // 10: firebreak.v1.UpdateEngagementResponse
+	(*CloseEngagementRequest)(nil),   // 11: firebreak.v1.CloseEngagementRequest
+	(*CloseEngagementResponse)(nil),  // 12: firebreak.v1.CloseEngagementResponse
+	(*GetEngagementRequest)(nil),     // 13: firebreak.v1.GetEngagementRequest
+	(*GetEngagementResponse)(nil),    // 14: firebreak.v1.GetEngagementResponse
+	(*GetAuthorityRequest)(nil),      // 15: firebreak.v1.GetAuthorityRequest
+	(*GetAuthorityResponse)(nil),     // 16: firebreak.v1.GetAuthorityResponse
+	(*ListEngagementsRequest)(nil),   // 17: firebreak.v1.ListEngagementsRequest
+	(*ListEngagementsResponse)(nil),  // 18: firebreak.v1.ListEngagementsResponse
+	(*ListProposalsRequest)(nil),     // 19: firebreak.v1.ListProposalsRequest
+	(*ListProposalsResponse)(nil),    // 20: firebreak.v1.ListProposalsResponse
+	(*GetProposalRequest)(nil),       // 21: firebreak.v1.GetProposalRequest
+	(*GetProposalResponse)(nil),      // 22: firebreak.v1.GetProposalResponse
+	(*ApproveProposalRequest)(nil),   // 23: firebreak.v1.ApproveProposalRequest
+	(*ApproveProposalResponse)(nil),  // 24: firebreak.v1.ApproveProposalResponse
+	(*RejectProposalRequest)(nil),    // 25: firebreak.v1.RejectProposalRequest
+	(*RejectProposalResponse)(nil),   // 26: firebreak.v1.RejectProposalResponse
+	nil,                              // 27: firebreak.v1.EngagementFile.FilesEntry
+	nil,                              // 28: firebreak.v1.EngagementFile.TemplatesEntry
+	nil,                              // 29: firebreak.v1.EngagementFile.VariablesEntry
+	nil,                              // 30: firebreak.v1.EngagementFile.ImageChecksEntry
+	(*timestamppb.Timestamp)(nil),    // 31: google.protobuf.Timestamp
+	(*Channel)(nil),                  // 32: firebreak.v1.Channel
+	(*Limits)(nil),                   // 33: firebreak.v1.Limits
+	(*Credential)(nil),               // 34: firebreak.v1.Credential
+	(*Grant)(nil),                    // 35: firebreak.v1.Grant
+	(*Window)(nil),                   // 36: firebreak.v1.Window
+	(*durationpb.Duration)(nil),      // 37: google.protobuf.Duration
+	(*TLSTerms)(nil),                 // 38: firebreak.v1.TLSTerms
+	(*ReplicaSpec)(nil),              // 39: firebreak.v1.ReplicaSpec
+	(*ServiceSpec)(nil),              // 40: firebreak.v1.ServiceSpec
+	(*Staging)(nil),                  // 41: firebreak.v1.Staging
+	(*MonitorTerms)(nil),             // 42: firebreak.v1.MonitorTerms
+	(*Reviewer)(nil),                 // 43: firebreak.v1.Reviewer
+	(*Webhook)(nil),                  // 44: firebreak.v1.Webhook
+	(*Halt)(nil),                     // 45: firebreak.v1.Halt
+	(*Network)(nil),                  // 46: firebreak.v1.Network
+	(*ForbiddenTerms)(nil),           // 47: firebreak.v1.ForbiddenTerms
+	(*ReadinessCheck)(nil),           // 48: firebreak.v1.ReadinessCheck
 }
 var file_firebreak_v1_engagement_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Engagement.state:type_name -> firebreak.v1.EngagementState
-	3,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
-	21, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
-	21, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
-	22, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
-	23, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
-	24, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
-	25, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
-	26, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
-	27, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
-	28, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
-	29, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
-	30, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
-	31, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
-	32, // 14: firebreak.v1.Engagement.monitor:type_name -> firebreak.v1.MonitorTerms
-	33, // 15: firebreak.v1.Engagement.reviewer:type_name -> firebreak.v1.Reviewer
-	34, // 16: firebreak.v1.Engagement.webhooks:type_name -> firebreak.v1.Webhook
-	27, // 17: firebreak.v1.Engagement.keep_bodies:type_name -> google.protobuf.Duration
-	35, // 18: firebreak.v1.Engagement.halt:type_name -> firebreak.v1.Halt
-	2,  // 19: firebreak.v1.Engagement.caps:type_name -> firebreak.v1.Caps
-	36, // 20: firebreak.v1.Engagement.networks:type_name -> firebreak.v1.Network
-	27, // 21: firebreak.v1.Caps.ttl:type_name -> google.protobuf.Duration
-	17, // 22: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
-	18, // 23: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
-	19, // 24: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
-	20, // 25: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
-	4,  // 26: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 27: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	4,  // 28: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
-	1,  // 29: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 30: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 31: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
-	1,  // 32: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
-	37, // 33: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
-	5,  // 34: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
-	7,  // 35: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
-	9,  // 36: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
-	11, // 37: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
-	13, // 38: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
-	15, // 39: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
-	6,  // 40: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
-	8,  // 41: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
-	10, // 42: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
-	12, // 43: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
-	14, // 44: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
-	16, // 45: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
-	40, // [40:46] is the sub-list for method output_type
-	34, // [34:40] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	5,  // 1: firebreak.v1.Engagement.scope:type_name -> firebreak.v1.Scope
+	31, // 2: firebreak.v1.Engagement.create_time:type_name -> google.protobuf.Timestamp
+	31, // 3: firebreak.v1.Engagement.expire_time:type_name -> google.protobuf.Timestamp
+	32, // 4: firebreak.v1.Engagement.channels:type_name -> firebreak.v1.Channel
+	33, // 5: firebreak.v1.Engagement.limits:type_name -> firebreak.v1.Limits
+	34, // 6: firebreak.v1.Engagement.credentials:type_name -> firebreak.v1.Credential
+	35, // 7: firebreak.v1.Engagement.grants:type_name -> firebreak.v1.Grant
+	36, // 8: firebreak.v1.Engagement.windows:type_name -> firebreak.v1.Window
+	37, // 9: firebreak.v1.Engagement.hold_timeout:type_name -> google.protobuf.Duration
+	38, // 10: firebreak.v1.Engagement.tls:type_name -> firebreak.v1.TLSTerms
+	39, // 11: firebreak.v1.Engagement.replicas:type_name -> firebreak.v1.ReplicaSpec
+	40, // 12: firebreak.v1.Engagement.services:type_name -> firebreak.v1.ServiceSpec
+	41, // 13: firebreak.v1.Engagement.staging:type_name -> firebreak.v1.Staging
+	42, // 14: firebreak.v1.Engagement.monitor:type_name -> firebreak.v1.MonitorTerms
+	43, // 15: firebreak.v1.Engagement.reviewer:type_name -> firebreak.v1.Reviewer
+	44, // 16: firebreak.v1.Engagement.webhooks:type_name -> firebreak.v1.Webhook
+	37, // 17: firebreak.v1.Engagement.keep_bodies:type_name -> google.protobuf.Duration
+	45, // 18: firebreak.v1.Engagement.halt:type_name -> firebreak.v1.Halt
+	4,  // 19: firebreak.v1.Engagement.caps:type_name -> firebreak.v1.Caps
+	46, // 20: firebreak.v1.Engagement.networks:type_name -> firebreak.v1.Network
+	46, // 21: firebreak.v1.Engagement.other_networks:type_name -> firebreak.v1.Network
+	47, // 22: firebreak.v1.Engagement.forbidden:type_name -> firebreak.v1.ForbiddenTerms
+	2,  // 23: firebreak.v1.Engagement.approval:type_name -> firebreak.v1.Approval
+	31, // 24: firebreak.v1.Proposal.create_time:type_name -> google.protobuf.Timestamp
+	1,  // 25: firebreak.v1.Proposal.terms:type_name -> firebreak.v1.Engagement
+	37, // 26: firebreak.v1.Caps.ttl:type_name -> google.protobuf.Duration
+	27, // 27: firebreak.v1.EngagementFile.files:type_name -> firebreak.v1.EngagementFile.FilesEntry
+	28, // 28: firebreak.v1.EngagementFile.templates:type_name -> firebreak.v1.EngagementFile.TemplatesEntry
+	29, // 29: firebreak.v1.EngagementFile.variables:type_name -> firebreak.v1.EngagementFile.VariablesEntry
+	30, // 30: firebreak.v1.EngagementFile.image_checks:type_name -> firebreak.v1.EngagementFile.ImageChecksEntry
+	6,  // 31: firebreak.v1.CreateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 32: firebreak.v1.CreateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	6,  // 33: firebreak.v1.UpdateEngagementRequest.file:type_name -> firebreak.v1.EngagementFile
+	1,  // 34: firebreak.v1.UpdateEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 35: firebreak.v1.CloseEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 36: firebreak.v1.GetEngagementResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 37: firebreak.v1.ListEngagementsResponse.engagements:type_name -> firebreak.v1.Engagement
+	3,  // 38: firebreak.v1.ListProposalsResponse.proposals:type_name -> firebreak.v1.Proposal
+	3,  // 39: firebreak.v1.GetProposalResponse.proposal:type_name -> firebreak.v1.Proposal
+	1,  // 40: firebreak.v1.ApproveProposalResponse.engagement:type_name -> firebreak.v1.Engagement
+	1,  // 41: firebreak.v1.RejectProposalResponse.engagement:type_name -> firebreak.v1.Engagement
+	48, // 42: firebreak.v1.EngagementFile.ImageChecksEntry.value:type_name -> firebreak.v1.ReadinessCheck
+	7,  // 43: firebreak.v1.EngagementService.CreateEngagement:input_type -> firebreak.v1.CreateEngagementRequest
+	9,  // 44: firebreak.v1.EngagementService.UpdateEngagement:input_type -> firebreak.v1.UpdateEngagementRequest
+	11, // 45: firebreak.v1.EngagementService.CloseEngagement:input_type -> firebreak.v1.CloseEngagementRequest
+	13, // 46: firebreak.v1.EngagementService.GetEngagement:input_type -> firebreak.v1.GetEngagementRequest
+	15, // 47: firebreak.v1.EngagementService.GetAuthority:input_type -> firebreak.v1.GetAuthorityRequest
+	17, // 48: firebreak.v1.EngagementService.ListEngagements:input_type -> firebreak.v1.ListEngagementsRequest
+	19, // 49: firebreak.v1.EngagementService.ListProposals:input_type -> firebreak.v1.ListProposalsRequest
+	21, // 50: firebreak.v1.EngagementService.GetProposal:input_type -> firebreak.v1.GetProposalRequest
+	23, // 51: firebreak.v1.EngagementService.ApproveProposal:input_type -> firebreak.v1.ApproveProposalRequest
+	25, // 52: firebreak.v1.EngagementService.RejectProposal:input_type -> firebreak.v1.RejectProposalRequest
+	8,  // 53: firebreak.v1.EngagementService.CreateEngagement:output_type -> firebreak.v1.CreateEngagementResponse
+	10, // 54: firebreak.v1.EngagementService.UpdateEngagement:output_type -> firebreak.v1.UpdateEngagementResponse
+	12, // 55: firebreak.v1.EngagementService.CloseEngagement:output_type -> firebreak.v1.CloseEngagementResponse
+	14, // 56: firebreak.v1.EngagementService.GetEngagement:output_type -> firebreak.v1.GetEngagementResponse
+	16, // 57: firebreak.v1.EngagementService.GetAuthority:output_type -> firebreak.v1.GetAuthorityResponse
+	18, // 58: firebreak.v1.EngagementService.ListEngagements:output_type -> firebreak.v1.ListEngagementsResponse
+	20, // 59: firebreak.v1.EngagementService.ListProposals:output_type -> firebreak.v1.ListProposalsResponse
+	22, // 60: firebreak.v1.EngagementService.GetProposal:output_type -> firebreak.v1.GetProposalResponse
+	24, // 61: firebreak.v1.EngagementService.ApproveProposal:output_type -> firebreak.v1.ApproveProposalResponse
+	26, // 62: firebreak.v1.EngagementService.RejectProposal:output_type -> firebreak.v1.RejectProposalResponse
+	53, // [53:63] is the sub-list for method output_type
+	43, // [43:53] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_engagement_proto_init() }
@@ -1419,14 +2119,14 @@ func file_firebreak_v1_engagement_proto_init() {
 	file_firebreak_v1_outbound_proto_init()
 	file_firebreak_v1_target_proto_init()
 	file_firebreak_v1_terms_proto_init()
-	file_firebreak_v1_engagement_proto_msgTypes[3].OneofWrappers = []any{}
+	file_firebreak_v1_engagement_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_engagement_proto_rawDesc), len(file_firebreak_v1_engagement_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -25,6 +25,10 @@ const (
 	EngagementService_GetEngagement_FullMethodName    = "/firebreak.v1.EngagementService/GetEngagement"
 	EngagementService_GetAuthority_FullMethodName     = "/firebreak.v1.EngagementService/GetAuthority"
 	EngagementService_ListEngagements_FullMethodName  = "/firebreak.v1.EngagementService/ListEngagements"
+	EngagementService_ListProposals_FullMethodName    = "/firebreak.v1.EngagementService/ListProposals"
+	EngagementService_GetProposal_FullMethodName      = "/firebreak.v1.EngagementService/GetProposal"
+	EngagementService_ApproveProposal_FullMethodName  = "/firebreak.v1.EngagementService/ApproveProposal"
+	EngagementService_RejectProposal_FullMethodName   = "/firebreak.v1.EngagementService/RejectProposal"
 )
 
 // EngagementServiceClient is the client API for EngagementService service.
@@ -34,7 +38,8 @@ const (
 // EngagementService manages authorised tests.
 type EngagementServiceClient interface {
 	CreateEngagement(ctx context.Context, in *CreateEngagementRequest, opts ...grpc.CallOption) (*CreateEngagementResponse, error)
-	// UpdateEngagement replaces the engagement that the file names. Open flows are judged again.
+	// UpdateEngagement replaces the engagement that the file names. Open flows are judged again. Under
+	// Tenant.scope_approval a file that widens anything becomes a Proposal instead.
 	UpdateEngagement(ctx context.Context, in *UpdateEngagementRequest, opts ...grpc.CallOption) (*UpdateEngagementResponse, error)
 	// CloseEngagement cuts its traffic, revokes its agent tokens, destroys its sandboxes and snapshots,
 	// and seals its log. That cannot be undone. If the call fails, closing goes on by itself.
@@ -43,6 +48,14 @@ type EngagementServiceClient interface {
 	// GetAuthority returns the certificate of an open engagement's CA, for a staging target to trust.
 	GetAuthority(ctx context.Context, in *GetAuthorityRequest, opts ...grpc.CallOption) (*GetAuthorityResponse, error)
 	ListEngagements(ctx context.Context, in *ListEngagementsRequest, opts ...grpc.CallOption) (*ListEngagementsResponse, error)
+	// ListProposals lists those of the tenant that the call works in.
+	ListProposals(ctx context.Context, in *ListProposalsRequest, opts ...grpc.CallOption) (*ListProposalsResponse, error)
+	// GetProposal finds one of any tenant for the platform role.
+	GetProposal(ctx context.Context, in *GetProposalRequest, opts ...grpc.CallOption) (*GetProposalResponse, error)
+	// ApproveProposal puts exactly that version in force. One that has been replaced is missing.
+	ApproveProposal(ctx context.Context, in *ApproveProposalRequest, opts ...grpc.CallOption) (*ApproveProposalResponse, error)
+	// RejectProposal leaves the engagement as it is.
+	RejectProposal(ctx context.Context, in *RejectProposalRequest, opts ...grpc.CallOption) (*RejectProposalResponse, error)
 }
 
 type engagementServiceClient struct {
@@ -113,6 +126,46 @@ func (c *engagementServiceClient) ListEngagements(ctx context.Context, in *ListE
 	return out, nil
 }
 
+func (c *engagementServiceClient) ListProposals(ctx context.Context, in *ListProposalsRequest, opts ...grpc.CallOption) (*ListProposalsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListProposalsResponse)
+	err := c.cc.Invoke(ctx, EngagementService_ListProposals_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *engagementServiceClient) GetProposal(ctx context.Context, in *GetProposalRequest, opts ...grpc.CallOption) (*GetProposalResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetProposalResponse)
+	err := c.cc.Invoke(ctx, EngagementService_GetProposal_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *engagementServiceClient) ApproveProposal(ctx context.Context, in *ApproveProposalRequest, opts ...grpc.CallOption) (*ApproveProposalResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ApproveProposalResponse)
+	err := c.cc.Invoke(ctx, EngagementService_ApproveProposal_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *engagementServiceClient) RejectProposal(ctx context.Context, in *RejectProposalRequest, opts ...grpc.CallOption) (*RejectProposalResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RejectProposalResponse)
+	err := c.cc.Invoke(ctx, EngagementService_RejectProposal_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // EngagementServiceServer is the server API for EngagementService service.
 // All implementations must embed UnimplementedEngagementServiceServer
 // for forward compatibility.
@@ -120,7 +173,8 @@ func (c *engagementServiceClient) ListEngagements(ctx context.Context, in *ListE
 // EngagementService manages authorised tests.
 type EngagementServiceServer interface {
 	CreateEngagement(context.Context, *CreateEngagementRequest) (*CreateEngagementResponse, error)
-	// UpdateEngagement replaces the engagement that the file names. Open flows are judged again.
+	// UpdateEngagement replaces the engagement that the file names. Open flows are judged again. Under
+	// Tenant.scope_approval a file that widens anything becomes a Proposal instead.
 	UpdateEngagement(context.Context, *UpdateEngagementRequest) (*UpdateEngagementResponse, error)
 	// CloseEngagement cuts its traffic, revokes its agent tokens, destroys its sandboxes and snapshots,
 	// and seals its log. That cannot be undone. If the call fails, closing goes on by itself.
@@ -129,6 +183,14 @@ type EngagementServiceServer interface {
 	// GetAuthority returns the certificate of an open engagement's CA, for a staging target to trust.
 	GetAuthority(context.Context, *GetAuthorityRequest) (*GetAuthorityResponse, error)
 	ListEngagements(context.Context, *ListEngagementsRequest) (*ListEngagementsResponse, error)
+	// ListProposals lists those of the tenant that the call works in.
+	ListProposals(context.Context, *ListProposalsRequest) (*ListProposalsResponse, error)
+	// GetProposal finds one of any tenant for the platform role.
+	GetProposal(context.Context, *GetProposalRequest) (*GetProposalResponse, error)
+	// ApproveProposal puts exactly that version in force. One that has been replaced is missing.
+	ApproveProposal(context.Context, *ApproveProposalRequest) (*ApproveProposalResponse, error)
+	// RejectProposal leaves the engagement as it is.
+	RejectProposal(context.Context, *RejectProposalRequest) (*RejectProposalResponse, error)
 	mustEmbedUnimplementedEngagementServiceServer()
 }
 
@@ -156,6 +218,18 @@ func (UnimplementedEngagementServiceServer) GetAuthority(context.Context, *GetAu
 }
 func (UnimplementedEngagementServiceServer) ListEngagements(context.Context, *ListEngagementsRequest) (*ListEngagementsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListEngagements not implemented")
+}
+func (UnimplementedEngagementServiceServer) ListProposals(context.Context, *ListProposalsRequest) (*ListProposalsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListProposals not implemented")
+}
+func (UnimplementedEngagementServiceServer) GetProposal(context.Context, *GetProposalRequest) (*GetProposalResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetProposal not implemented")
+}
+func (UnimplementedEngagementServiceServer) ApproveProposal(context.Context, *ApproveProposalRequest) (*ApproveProposalResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ApproveProposal not implemented")
+}
+func (UnimplementedEngagementServiceServer) RejectProposal(context.Context, *RejectProposalRequest) (*RejectProposalResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RejectProposal not implemented")
 }
 func (UnimplementedEngagementServiceServer) mustEmbedUnimplementedEngagementServiceServer() {}
 func (UnimplementedEngagementServiceServer) testEmbeddedByValue()                           {}
@@ -286,6 +360,78 @@ func _EngagementService_ListEngagements_Handler(srv interface{}, ctx context.Con
 	return interceptor(ctx, in, info, handler)
 }
 
+func _EngagementService_ListProposals_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListProposalsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EngagementServiceServer).ListProposals(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EngagementService_ListProposals_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EngagementServiceServer).ListProposals(ctx, req.(*ListProposalsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _EngagementService_GetProposal_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetProposalRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EngagementServiceServer).GetProposal(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EngagementService_GetProposal_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EngagementServiceServer).GetProposal(ctx, req.(*GetProposalRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _EngagementService_ApproveProposal_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ApproveProposalRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EngagementServiceServer).ApproveProposal(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EngagementService_ApproveProposal_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EngagementServiceServer).ApproveProposal(ctx, req.(*ApproveProposalRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _EngagementService_RejectProposal_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RejectProposalRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EngagementServiceServer).RejectProposal(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EngagementService_RejectProposal_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EngagementServiceServer).RejectProposal(ctx, req.(*RejectProposalRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // EngagementService_ServiceDesc is the grpc.ServiceDesc for EngagementService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -316,6 +462,22 @@ var EngagementService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListEngagements",
 			Handler:    _EngagementService_ListEngagements_Handler,
+		},
+		{
+			MethodName: "ListProposals",
+			Handler:    _EngagementService_ListProposals_Handler,
+		},
+		{
+			MethodName: "GetProposal",
+			Handler:    _EngagementService_GetProposal_Handler,
+		},
+		{
+			MethodName: "ApproveProposal",
+			Handler:    _EngagementService_ApproveProposal_Handler,
+		},
+		{
+			MethodName: "RejectProposal",
+			Handler:    _EngagementService_RejectProposal_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

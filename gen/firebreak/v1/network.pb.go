@@ -7,6 +7,7 @@
 package firebreakv1
 
 import (
+	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -23,12 +24,22 @@ const (
 
 // Network is ranges that the platform has given a tenant, and how they are reached.
 type Network struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Ranges []string               `protobuf:"bytes,3,rep,name=ranges,proto3" json:"ranges,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Ignored in a request.
+	Tenant string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Addresses and ranges, private or public. No other network of the tenant has any of them.
+	Ranges []string `protobuf:"bytes,3,rep,name=ranges,proto3" json:"ranges,omitempty"`
 	// The labels of the hosts that reach it.
-	NodeLabels    map[string]string `protobuf:"bytes,4,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	NodeLabels map[string]string `protobuf:"bytes,4,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// What its traffic leaves from. A host uses the first of each family that it has. With none, the host chooses.
+	SourceAddresses []string `protobuf:"bytes,5,rep,name=source_addresses,json=sourceAddresses,proto3" json:"source_addresses,omitempty"`
+	// The DNS servers for its domains and for the reverse names of its ranges, each an address with an optional port.
+	Resolvers []string `protobuf:"bytes,6,rep,name=resolvers,proto3" json:"resolvers,omitempty"`
+	// The names that lead into it: each of these, and all below it.
+	Domains []string `protobuf:"bytes,7,rep,name=domains,proto3" json:"domains,omitempty"`
+	// Certificates in PEM, by which the servers in its ranges are verified besides the host's own CAs.
+	Ca            string `protobuf:"bytes,8,opt,name=ca,proto3" json:"ca,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -91,13 +102,45 @@ func (x *Network) GetNodeLabels() map[string]string {
 	return nil
 }
 
+func (x *Network) GetSourceAddresses() []string {
+	if x != nil {
+		return x.SourceAddresses
+	}
+	return nil
+}
+
+func (x *Network) GetResolvers() []string {
+	if x != nil {
+		return x.Resolvers
+	}
+	return nil
+}
+
+func (x *Network) GetDomains() []string {
+	if x != nil {
+		return x.Domains
+	}
+	return nil
+}
+
+func (x *Network) GetCa() string {
+	if x != nil {
+		return x.Ca
+	}
+	return ""
+}
+
 // PlatformRules hold for every tenant.
 type PlatformRules struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The ranges and names that no engagement reaches.
-	Forbidden     []string `protobuf:"bytes,1,rep,name=forbidden,proto3" json:"forbidden,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Forbidden []string `protobuf:"bytes,1,rep,name=forbidden,proto3" json:"forbidden,omitempty"`
+	// Grows with each change to forbidden.
+	Version uint32 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	// The addresses and ranges that traffic is seen to come from, unless its network has a source address.
+	SourceAddresses []string `protobuf:"bytes,3,rep,name=source_addresses,json=sourceAddresses,proto3" json:"source_addresses,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *PlatformRules) Reset() {
@@ -137,6 +180,506 @@ func (x *PlatformRules) GetForbidden() []string {
 	return nil
 }
 
+func (x *PlatformRules) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *PlatformRules) GetSourceAddresses() []string {
+	if x != nil {
+		return x.SourceAddresses
+	}
+	return nil
+}
+
+// ForbiddenTerms are what the platform's forbidden rules mean for one engagement. They name only what it names.
+type ForbiddenTerms struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in PlatformRules.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The hosts of its own rules that are forbidden, and those of which some are. Each has the first 100.
+	Hosts         []string `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	InPart        []string `protobuf:"bytes,3,rep,name=in_part,json=inPart,proto3" json:"in_part,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForbiddenTerms) Reset() {
+	*x = ForbiddenTerms{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForbiddenTerms) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForbiddenTerms) ProtoMessage() {}
+
+func (x *ForbiddenTerms) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForbiddenTerms.ProtoReflect.Descriptor instead.
+func (*ForbiddenTerms) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ForbiddenTerms) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *ForbiddenTerms) GetHosts() []string {
+	if x != nil {
+		return x.Hosts
+	}
+	return nil
+}
+
+func (x *ForbiddenTerms) GetInPart() []string {
+	if x != nil {
+		return x.InPart
+	}
+	return nil
+}
+
+// Spread says how far a change of the platform's has got.
+type Spread struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many open engagements have a new version.
+	Engagements uint32 `protobuf:"varint,1,opt,name=engagements,proto3" json:"engagements,omitempty"`
+	// How many of those not every host has confirmed. A host that cannot reach etcd stalls its traffic by itself.
+	Unconfirmed   uint32 `protobuf:"varint,2,opt,name=unconfirmed,proto3" json:"unconfirmed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Spread) Reset() {
+	*x = Spread{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Spread) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Spread) ProtoMessage() {}
+
+func (x *Spread) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Spread.ProtoReflect.Descriptor instead.
+func (*Spread) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Spread) GetEngagements() uint32 {
+	if x != nil {
+		return x.Engagements
+	}
+	return 0
+}
+
+func (x *Spread) GetUnconfirmed() uint32 {
+	if x != nil {
+		return x.Unconfirmed
+	}
+	return 0
+}
+
+type CreateNetworkRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Network       *Network               `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateNetworkRequest) Reset() {
+	*x = CreateNetworkRequest{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateNetworkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateNetworkRequest) ProtoMessage() {}
+
+func (x *CreateNetworkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateNetworkRequest.ProtoReflect.Descriptor instead.
+func (*CreateNetworkRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CreateNetworkRequest) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
+type CreateNetworkResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Network       *Network               `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	Spread        *Spread                `protobuf:"bytes,2,opt,name=spread,proto3" json:"spread,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateNetworkResponse) Reset() {
+	*x = CreateNetworkResponse{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateNetworkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateNetworkResponse) ProtoMessage() {}
+
+func (x *CreateNetworkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateNetworkResponse.ProtoReflect.Descriptor instead.
+func (*CreateNetworkResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *CreateNetworkResponse) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
+func (x *CreateNetworkResponse) GetSpread() *Spread {
+	if x != nil {
+		return x.Spread
+	}
+	return nil
+}
+
+type UpdateNetworkRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Network       *Network               `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateNetworkRequest) Reset() {
+	*x = UpdateNetworkRequest{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateNetworkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateNetworkRequest) ProtoMessage() {}
+
+func (x *UpdateNetworkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateNetworkRequest.ProtoReflect.Descriptor instead.
+func (*UpdateNetworkRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *UpdateNetworkRequest) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
+type UpdateNetworkResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Network       *Network               `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	Spread        *Spread                `protobuf:"bytes,2,opt,name=spread,proto3" json:"spread,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateNetworkResponse) Reset() {
+	*x = UpdateNetworkResponse{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateNetworkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateNetworkResponse) ProtoMessage() {}
+
+func (x *UpdateNetworkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateNetworkResponse.ProtoReflect.Descriptor instead.
+func (*UpdateNetworkResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *UpdateNetworkResponse) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
+func (x *UpdateNetworkResponse) GetSpread() *Spread {
+	if x != nil {
+		return x.Spread
+	}
+	return nil
+}
+
+type DeleteNetworkRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteNetworkRequest) Reset() {
+	*x = DeleteNetworkRequest{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteNetworkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteNetworkRequest) ProtoMessage() {}
+
+func (x *DeleteNetworkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteNetworkRequest.ProtoReflect.Descriptor instead.
+func (*DeleteNetworkRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *DeleteNetworkRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type DeleteNetworkResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Spread        *Spread                `protobuf:"bytes,1,opt,name=spread,proto3" json:"spread,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteNetworkResponse) Reset() {
+	*x = DeleteNetworkResponse{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteNetworkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteNetworkResponse) ProtoMessage() {}
+
+func (x *DeleteNetworkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteNetworkResponse.ProtoReflect.Descriptor instead.
+func (*DeleteNetworkResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *DeleteNetworkResponse) GetSpread() *Spread {
+	if x != nil {
+		return x.Spread
+	}
+	return nil
+}
+
+type GetNetworkRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetNetworkRequest) Reset() {
+	*x = GetNetworkRequest{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetNetworkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetNetworkRequest) ProtoMessage() {}
+
+func (x *GetNetworkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetNetworkRequest.ProtoReflect.Descriptor instead.
+func (*GetNetworkRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *GetNetworkRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type GetNetworkResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Network       *Network               `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetNetworkResponse) Reset() {
+	*x = GetNetworkResponse{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetNetworkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetNetworkResponse) ProtoMessage() {}
+
+func (x *GetNetworkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetNetworkResponse.ProtoReflect.Descriptor instead.
+func (*GetNetworkResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *GetNetworkResponse) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
 type ListNetworksRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// At most 1,000; 0 means 100.
@@ -149,7 +692,7 @@ type ListNetworksRequest struct {
 
 func (x *ListNetworksRequest) Reset() {
 	*x = ListNetworksRequest{}
-	mi := &file_firebreak_v1_network_proto_msgTypes[2]
+	mi := &file_firebreak_v1_network_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -161,7 +704,7 @@ func (x *ListNetworksRequest) String() string {
 func (*ListNetworksRequest) ProtoMessage() {}
 
 func (x *ListNetworksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_network_proto_msgTypes[2]
+	mi := &file_firebreak_v1_network_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -174,7 +717,7 @@ func (x *ListNetworksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNetworksRequest.ProtoReflect.Descriptor instead.
 func (*ListNetworksRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListNetworksRequest) GetPageSize() uint32 {
@@ -202,7 +745,7 @@ type ListNetworksResponse struct {
 
 func (x *ListNetworksResponse) Reset() {
 	*x = ListNetworksResponse{}
-	mi := &file_firebreak_v1_network_proto_msgTypes[3]
+	mi := &file_firebreak_v1_network_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -214,7 +757,7 @@ func (x *ListNetworksResponse) String() string {
 func (*ListNetworksResponse) ProtoMessage() {}
 
 func (x *ListNetworksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_network_proto_msgTypes[3]
+	mi := &file_firebreak_v1_network_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -227,7 +770,7 @@ func (x *ListNetworksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNetworksResponse.ProtoReflect.Descriptor instead.
 func (*ListNetworksResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListNetworksResponse) GetNetworks() []*Network {
@@ -244,32 +787,290 @@ func (x *ListNetworksResponse) GetNextPageToken() string {
 	return ""
 }
 
+type GetPlatformRulesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetPlatformRulesRequest) Reset() {
+	*x = GetPlatformRulesRequest{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetPlatformRulesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetPlatformRulesRequest) ProtoMessage() {}
+
+func (x *GetPlatformRulesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetPlatformRulesRequest.ProtoReflect.Descriptor instead.
+func (*GetPlatformRulesRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{14}
+}
+
+type GetPlatformRulesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rules         *PlatformRules         `protobuf:"bytes,1,opt,name=rules,proto3" json:"rules,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetPlatformRulesResponse) Reset() {
+	*x = GetPlatformRulesResponse{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetPlatformRulesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetPlatformRulesResponse) ProtoMessage() {}
+
+func (x *GetPlatformRulesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetPlatformRulesResponse.ProtoReflect.Descriptor instead.
+func (*GetPlatformRulesResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *GetPlatformRulesResponse) GetRules() *PlatformRules {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
+}
+
+type UpdatePlatformRulesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Addresses, ranges, names and wildcards. There may be 4,096 in all.
+	Forbid []string `protobuf:"bytes,1,rep,name=forbid,proto3" json:"forbid,omitempty"`
+	// Entries of forbidden to remove.
+	Unforbid []string `protobuf:"bytes,2,rep,name=unforbid,proto3" json:"unforbid,omitempty"`
+	// There may be 256 in all.
+	AddSourceAddresses    []string `protobuf:"bytes,3,rep,name=add_source_addresses,json=addSourceAddresses,proto3" json:"add_source_addresses,omitempty"`
+	RemoveSourceAddresses []string `protobuf:"bytes,4,rep,name=remove_source_addresses,json=removeSourceAddresses,proto3" json:"remove_source_addresses,omitempty"`
+	unknownFields         protoimpl.UnknownFields
+	sizeCache             protoimpl.SizeCache
+}
+
+func (x *UpdatePlatformRulesRequest) Reset() {
+	*x = UpdatePlatformRulesRequest{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdatePlatformRulesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdatePlatformRulesRequest) ProtoMessage() {}
+
+func (x *UpdatePlatformRulesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdatePlatformRulesRequest.ProtoReflect.Descriptor instead.
+func (*UpdatePlatformRulesRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *UpdatePlatformRulesRequest) GetForbid() []string {
+	if x != nil {
+		return x.Forbid
+	}
+	return nil
+}
+
+func (x *UpdatePlatformRulesRequest) GetUnforbid() []string {
+	if x != nil {
+		return x.Unforbid
+	}
+	return nil
+}
+
+func (x *UpdatePlatformRulesRequest) GetAddSourceAddresses() []string {
+	if x != nil {
+		return x.AddSourceAddresses
+	}
+	return nil
+}
+
+func (x *UpdatePlatformRulesRequest) GetRemoveSourceAddresses() []string {
+	if x != nil {
+		return x.RemoveSourceAddresses
+	}
+	return nil
+}
+
+type UpdatePlatformRulesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rules         *PlatformRules         `protobuf:"bytes,1,opt,name=rules,proto3" json:"rules,omitempty"`
+	Spread        *Spread                `protobuf:"bytes,2,opt,name=spread,proto3" json:"spread,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdatePlatformRulesResponse) Reset() {
+	*x = UpdatePlatformRulesResponse{}
+	mi := &file_firebreak_v1_network_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdatePlatformRulesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdatePlatformRulesResponse) ProtoMessage() {}
+
+func (x *UpdatePlatformRulesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_network_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdatePlatformRulesResponse.ProtoReflect.Descriptor instead.
+func (*UpdatePlatformRulesResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_network_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *UpdatePlatformRulesResponse) GetRules() *PlatformRules {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
+}
+
+func (x *UpdatePlatformRulesResponse) GetSpread() *Spread {
+	if x != nil {
+		return x.Spread
+	}
+	return nil
+}
+
 var File_firebreak_v1_network_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x1afirebreak/v1/network.proto\x12\ffirebreak.v1\x1a\x19firebreak/v1/access.proto\"\xd4\x01\n" +
-	"\aNetwork\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
-	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x16\n" +
-	"\x06ranges\x18\x03 \x03(\tR\x06ranges\x12F\n" +
-	"\vnode_labels\x18\x04 \x03(\v2%.firebreak.v1.Network.NodeLabelsEntryR\n" +
-	"nodeLabels\x1a=\n" +
+	"\x1afirebreak/v1/network.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xc2\x03\n" +
+	"\aNetwork\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12!\n" +
+	"\x06ranges\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02R\x06ranges\x12`\n" +
+	"\vnode_labels\x18\x04 \x03(\v2%.firebreak.v1.Network.NodeLabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10\x10\"\ar\x05\x10\x01(\x80\x01*\x05r\x03(\x80\x01R\n" +
+	"nodeLabels\x123\n" +
+	"\x10source_addresses\x18\x05 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x0fsourceAddresses\x12&\n" +
+	"\tresolvers\x18\x06 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10\x04R\tresolvers\x12\"\n" +
+	"\adomains\x18\a \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\adomains\x12\x19\n" +
+	"\x02ca\x18\b \x01(\tB\t\xbaH\x06r\x04(\x80\x80\x02R\x02ca\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"-\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"r\n" +
 	"\rPlatformRules\x12\x1c\n" +
-	"\tforbidden\x18\x01 \x03(\tR\tforbidden\"Q\n" +
-	"\x13ListNetworksRequest\x12\x1b\n" +
-	"\tpage_size\x18\x0e \x01(\rR\bpageSize\x12\x1d\n" +
+	"\tforbidden\x18\x01 \x03(\tR\tforbidden\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\rR\aversion\x12)\n" +
+	"\x10source_addresses\x18\x03 \x03(\tR\x0fsourceAddresses\"Y\n" +
+	"\x0eForbiddenTerms\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
+	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x17\n" +
+	"\ain_part\x18\x03 \x03(\tR\x06inPart\"L\n" +
+	"\x06Spread\x12 \n" +
+	"\vengagements\x18\x01 \x01(\rR\vengagements\x12 \n" +
+	"\vunconfirmed\x18\x02 \x01(\rR\vunconfirmed\"O\n" +
+	"\x14CreateNetworkRequest\x127\n" +
+	"\anetwork\x18\x01 \x01(\v2\x15.firebreak.v1.NetworkB\x06\xbaH\x03\xc8\x01\x01R\anetwork\"v\n" +
+	"\x15CreateNetworkResponse\x12/\n" +
+	"\anetwork\x18\x01 \x01(\v2\x15.firebreak.v1.NetworkR\anetwork\x12,\n" +
+	"\x06spread\x18\x02 \x01(\v2\x14.firebreak.v1.SpreadR\x06spread\"O\n" +
+	"\x14UpdateNetworkRequest\x127\n" +
+	"\anetwork\x18\x01 \x01(\v2\x15.firebreak.v1.NetworkB\x06\xbaH\x03\xc8\x01\x01R\anetwork\"v\n" +
+	"\x15UpdateNetworkResponse\x12/\n" +
+	"\anetwork\x18\x01 \x01(\v2\x15.firebreak.v1.NetworkR\anetwork\x12,\n" +
+	"\x06spread\x18\x02 \x01(\v2\x14.firebreak.v1.SpreadR\x06spread\"W\n" +
+	"\x14DeleteNetworkRequest\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"E\n" +
+	"\x15DeleteNetworkResponse\x12,\n" +
+	"\x06spread\x18\x01 \x01(\v2\x14.firebreak.v1.SpreadR\x06spread\"T\n" +
+	"\x11GetNetworkRequest\x12?\n" +
+	"\x04name\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x04name\"E\n" +
+	"\x12GetNetworkResponse\x12/\n" +
+	"\anetwork\x18\x01 \x01(\v2\x15.firebreak.v1.NetworkR\anetwork\"e\n" +
+	"\x13ListNetworksRequest\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
 	"\n" +
-	"page_token\x18\x0f \x01(\tR\tpageToken\"q\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"q\n" +
 	"\x14ListNetworksResponse\x121\n" +
 	"\bnetworks\x18\x01 \x03(\v2\x15.firebreak.v1.NetworkR\bnetworks\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken2r\n" +
-	"\x0eNetworkService\x12`\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x19\n" +
+	"\x17GetPlatformRulesRequest\"M\n" +
+	"\x18GetPlatformRulesResponse\x121\n" +
+	"\x05rules\x18\x01 \x01(\v2\x1b.firebreak.v1.PlatformRulesR\x05rules\"\xe6\x01\n" +
+	"\x1aUpdatePlatformRulesRequest\x12!\n" +
+	"\x06forbid\x18\x01 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 R\x06forbid\x12%\n" +
+	"\bunforbid\x18\x02 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 R\bunforbid\x12;\n" +
+	"\x14add_source_addresses\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02R\x12addSourceAddresses\x12A\n" +
+	"\x17remove_source_addresses\x18\x04 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02R\x15removeSourceAddresses\"~\n" +
+	"\x1bUpdatePlatformRulesResponse\x121\n" +
+	"\x05rules\x18\x01 \x01(\v2\x1b.firebreak.v1.PlatformRulesR\x05rules\x12,\n" +
+	"\x06spread\x18\x02 \x01(\v2\x14.firebreak.v1.SpreadR\x06spread2\xe0\x05\n" +
+	"\x0eNetworkService\x12c\n" +
+	"\rCreateNetwork\x12\".firebreak.v1.CreateNetworkRequest\x1a#.firebreak.v1.CreateNetworkResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12c\n" +
+	"\rUpdateNetwork\x12\".firebreak.v1.UpdateNetworkRequest\x1a#.firebreak.v1.UpdateNetworkResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12c\n" +
+	"\rDeleteNetwork\x12\".firebreak.v1.DeleteNetworkRequest\x1a#.firebreak.v1.DeleteNetworkResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12Z\n" +
+	"\n" +
+	"GetNetwork\x12\x1f.firebreak.v1.GetNetworkRequest\x1a .firebreak.v1.GetNetworkResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x03\x02\x03\x04\x12`\n" +
 	"\fListNetworks\x12!.firebreak.v1.ListNetworksRequest\x1a\".firebreak.v1.ListNetworksResponse\"\t\xa2\x9f\x19\x05\n" +
-	"\x03\x02\x03\x04BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x03\x02\x03\x04\x12j\n" +
+	"\x10GetPlatformRules\x12%.firebreak.v1.GetPlatformRulesRequest\x1a&.firebreak.v1.GetPlatformRulesResponse\"\a\xa2\x9f\x19\x03\n" +
+	"\x01\x01\x12u\n" +
+	"\x13UpdatePlatformRules\x12(.firebreak.v1.UpdatePlatformRulesRequest\x1a).firebreak.v1.UpdatePlatformRulesResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_network_proto_rawDescOnce sync.Once
@@ -283,24 +1084,61 @@ func file_firebreak_v1_network_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_network_proto_rawDescData
 }
 
-var file_firebreak_v1_network_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_firebreak_v1_network_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_firebreak_v1_network_proto_goTypes = []any{
-	(*Network)(nil),              // 0: firebreak.v1.Network
-	(*PlatformRules)(nil),        // 1: firebreak.v1.PlatformRules
-	(*ListNetworksRequest)(nil),  // 2: firebreak.v1.ListNetworksRequest
-	(*ListNetworksResponse)(nil), // 3: firebreak.v1.ListNetworksResponse
-	nil,                          // 4: firebreak.v1.Network.NodeLabelsEntry
+	(*Network)(nil),                     // 0: firebreak.v1.Network
+	(*PlatformRules)(nil),               // 1: firebreak.v1.PlatformRules
+	(*ForbiddenTerms)(nil),              // 2: firebreak.v1.ForbiddenTerms
+	(*Spread)(nil),                      // 3: firebreak.v1.Spread
+	(*CreateNetworkRequest)(nil),        // 4: firebreak.v1.CreateNetworkRequest
+	(*CreateNetworkResponse)(nil),       // 5: firebreak.v1.CreateNetworkResponse
+	(*UpdateNetworkRequest)(nil),        // 6: firebreak.v1.UpdateNetworkRequest
+	(*UpdateNetworkResponse)(nil),       // 7: firebreak.v1.UpdateNetworkResponse
+	(*DeleteNetworkRequest)(nil),        // 8: firebreak.v1.DeleteNetworkRequest
+	(*DeleteNetworkResponse)(nil),       // 9: firebreak.v1.DeleteNetworkResponse
+	(*GetNetworkRequest)(nil),           // 10: firebreak.v1.GetNetworkRequest
+	(*GetNetworkResponse)(nil),          // 11: firebreak.v1.GetNetworkResponse
+	(*ListNetworksRequest)(nil),         // 12: firebreak.v1.ListNetworksRequest
+	(*ListNetworksResponse)(nil),        // 13: firebreak.v1.ListNetworksResponse
+	(*GetPlatformRulesRequest)(nil),     // 14: firebreak.v1.GetPlatformRulesRequest
+	(*GetPlatformRulesResponse)(nil),    // 15: firebreak.v1.GetPlatformRulesResponse
+	(*UpdatePlatformRulesRequest)(nil),  // 16: firebreak.v1.UpdatePlatformRulesRequest
+	(*UpdatePlatformRulesResponse)(nil), // 17: firebreak.v1.UpdatePlatformRulesResponse
+	nil,                                 // 18: firebreak.v1.Network.NodeLabelsEntry
 }
 var file_firebreak_v1_network_proto_depIdxs = []int32{
-	4, // 0: firebreak.v1.Network.node_labels:type_name -> firebreak.v1.Network.NodeLabelsEntry
-	0, // 1: firebreak.v1.ListNetworksResponse.networks:type_name -> firebreak.v1.Network
-	2, // 2: firebreak.v1.NetworkService.ListNetworks:input_type -> firebreak.v1.ListNetworksRequest
-	3, // 3: firebreak.v1.NetworkService.ListNetworks:output_type -> firebreak.v1.ListNetworksResponse
-	3, // [3:4] is the sub-list for method output_type
-	2, // [2:3] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	18, // 0: firebreak.v1.Network.node_labels:type_name -> firebreak.v1.Network.NodeLabelsEntry
+	0,  // 1: firebreak.v1.CreateNetworkRequest.network:type_name -> firebreak.v1.Network
+	0,  // 2: firebreak.v1.CreateNetworkResponse.network:type_name -> firebreak.v1.Network
+	3,  // 3: firebreak.v1.CreateNetworkResponse.spread:type_name -> firebreak.v1.Spread
+	0,  // 4: firebreak.v1.UpdateNetworkRequest.network:type_name -> firebreak.v1.Network
+	0,  // 5: firebreak.v1.UpdateNetworkResponse.network:type_name -> firebreak.v1.Network
+	3,  // 6: firebreak.v1.UpdateNetworkResponse.spread:type_name -> firebreak.v1.Spread
+	3,  // 7: firebreak.v1.DeleteNetworkResponse.spread:type_name -> firebreak.v1.Spread
+	0,  // 8: firebreak.v1.GetNetworkResponse.network:type_name -> firebreak.v1.Network
+	0,  // 9: firebreak.v1.ListNetworksResponse.networks:type_name -> firebreak.v1.Network
+	1,  // 10: firebreak.v1.GetPlatformRulesResponse.rules:type_name -> firebreak.v1.PlatformRules
+	1,  // 11: firebreak.v1.UpdatePlatformRulesResponse.rules:type_name -> firebreak.v1.PlatformRules
+	3,  // 12: firebreak.v1.UpdatePlatformRulesResponse.spread:type_name -> firebreak.v1.Spread
+	4,  // 13: firebreak.v1.NetworkService.CreateNetwork:input_type -> firebreak.v1.CreateNetworkRequest
+	6,  // 14: firebreak.v1.NetworkService.UpdateNetwork:input_type -> firebreak.v1.UpdateNetworkRequest
+	8,  // 15: firebreak.v1.NetworkService.DeleteNetwork:input_type -> firebreak.v1.DeleteNetworkRequest
+	10, // 16: firebreak.v1.NetworkService.GetNetwork:input_type -> firebreak.v1.GetNetworkRequest
+	12, // 17: firebreak.v1.NetworkService.ListNetworks:input_type -> firebreak.v1.ListNetworksRequest
+	14, // 18: firebreak.v1.NetworkService.GetPlatformRules:input_type -> firebreak.v1.GetPlatformRulesRequest
+	16, // 19: firebreak.v1.NetworkService.UpdatePlatformRules:input_type -> firebreak.v1.UpdatePlatformRulesRequest
+	5,  // 20: firebreak.v1.NetworkService.CreateNetwork:output_type -> firebreak.v1.CreateNetworkResponse
+	7,  // 21: firebreak.v1.NetworkService.UpdateNetwork:output_type -> firebreak.v1.UpdateNetworkResponse
+	9,  // 22: firebreak.v1.NetworkService.DeleteNetwork:output_type -> firebreak.v1.DeleteNetworkResponse
+	11, // 23: firebreak.v1.NetworkService.GetNetwork:output_type -> firebreak.v1.GetNetworkResponse
+	13, // 24: firebreak.v1.NetworkService.ListNetworks:output_type -> firebreak.v1.ListNetworksResponse
+	15, // 25: firebreak.v1.NetworkService.GetPlatformRules:output_type -> firebreak.v1.GetPlatformRulesResponse
+	17, // 26: firebreak.v1.NetworkService.UpdatePlatformRules:output_type -> firebreak.v1.UpdatePlatformRulesResponse
+	20, // [20:27] is the sub-list for method output_type
+	13, // [13:20] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_network_proto_init() }
@@ -315,7 +1153,7 @@ func file_firebreak_v1_network_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_network_proto_rawDesc), len(file_firebreak_v1_network_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
