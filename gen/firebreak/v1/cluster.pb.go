@@ -832,8 +832,10 @@ type JoinNodeResponse struct {
 	// In DER.
 	NodeagentCertificate []byte `protobuf:"bytes,2,opt,name=nodeagent_certificate,json=nodeagentCertificate,proto3" json:"nodeagent_certificate,omitempty"`
 	ProxyCertificate     []byte `protobuf:"bytes,3,opt,name=proxy_certificate,json=proxyCertificate,proto3" json:"proxy_certificate,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// The CAs to trust: two, while one is being rotated.
+	Roots         [][]byte `protobuf:"bytes,4,rep,name=roots,proto3" json:"roots,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *JoinNodeResponse) Reset() {
@@ -883,6 +885,13 @@ func (x *JoinNodeResponse) GetNodeagentCertificate() []byte {
 func (x *JoinNodeResponse) GetProxyCertificate() []byte {
 	if x != nil {
 		return x.ProxyCertificate
+	}
+	return nil
+}
+
+func (x *JoinNodeResponse) GetRoots() [][]byte {
+	if x != nil {
+		return x.Roots
 	}
 	return nil
 }
@@ -946,11 +955,12 @@ const file_firebreak_v1_cluster_proto_rawDesc = "" +
 	"expireTime\"w\n" +
 	"\x0fJoinNodeRequest\x125\n" +
 	"\x11nodeagent_request\x18\x01 \x01(\fB\b\xbaH\x05z\x03\x18\x80@R\x10nodeagentRequest\x12-\n" +
-	"\rproxy_request\x18\x02 \x01(\fB\b\xbaH\x05z\x03\x18\x80@R\fproxyRequest\"\x88\x01\n" +
+	"\rproxy_request\x18\x02 \x01(\fB\b\xbaH\x05z\x03\x18\x80@R\fproxyRequest\"\x9e\x01\n" +
 	"\x10JoinNodeResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x15nodeagent_certificate\x18\x02 \x01(\fR\x14nodeagentCertificate\x12+\n" +
-	"\x11proxy_certificate\x18\x03 \x01(\fR\x10proxyCertificate*d\n" +
+	"\x11proxy_certificate\x18\x03 \x01(\fR\x10proxyCertificate\x12\x14\n" +
+	"\x05roots\x18\x04 \x03(\fR\x05roots*d\n" +
 	"\tNodeState\x12\x1a\n" +
 	"\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rNODE_STATE_UP\x10\x01\x12\x13\n" +

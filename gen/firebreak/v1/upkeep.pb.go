@@ -7,8 +7,10 @@
 package firebreakv1
 
 import (
+	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -20,6 +22,61 @@ const (
 	// Verify that runtime/protoimpl is sufficiently up-to-date.
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
+
+type CAStage int32
+
+const (
+	CAStage_CA_STAGE_UNSPECIFIED CAStage = 0
+	// There is one CA. Members drop any other.
+	CAStage_CA_STAGE_SETTLED CAStage = 1
+	// Members learn to trust the new CA, and the old one still signs.
+	CAStage_CA_STAGE_TRUSTING CAStage = 2
+	// Members get certificates from the new CA, and the old one is still trusted.
+	CAStage_CA_STAGE_REISSUING CAStage = 3
+)
+
+// Enum value maps for CAStage.
+var (
+	CAStage_name = map[int32]string{
+		0: "CA_STAGE_UNSPECIFIED",
+		1: "CA_STAGE_SETTLED",
+		2: "CA_STAGE_TRUSTING",
+		3: "CA_STAGE_REISSUING",
+	}
+	CAStage_value = map[string]int32{
+		"CA_STAGE_UNSPECIFIED": 0,
+		"CA_STAGE_SETTLED":     1,
+		"CA_STAGE_TRUSTING":    2,
+		"CA_STAGE_REISSUING":   3,
+	}
+)
+
+func (x CAStage) Enum() *CAStage {
+	p := new(CAStage)
+	*p = x
+	return p
+}
+
+func (x CAStage) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (CAStage) Descriptor() protoreflect.EnumDescriptor {
+	return file_firebreak_v1_upkeep_proto_enumTypes[0].Descriptor()
+}
+
+func (CAStage) Type() protoreflect.EnumType {
+	return &file_firebreak_v1_upkeep_proto_enumTypes[0]
+}
+
+func (x CAStage) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use CAStage.Descriptor instead.
+func (CAStage) EnumDescriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{0}
+}
 
 type BackUpRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -58,8 +115,10 @@ func (*BackUpRequest) Descriptor() ([]byte, []int) {
 }
 
 type BackUpResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Data  []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// What the backup may lack.
+	Notices       []string `protobuf:"bytes,2,rep,name=notices,proto3" json:"notices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -101,17 +160,964 @@ func (x *BackUpResponse) GetData() []byte {
 	return nil
 }
 
+func (x *BackUpResponse) GetNotices() []string {
+	if x != nil {
+		return x.Notices
+	}
+	return nil
+}
+
+type RestoreBackupRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestoreBackupRequest) Reset() {
+	*x = RestoreBackupRequest{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreBackupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreBackupRequest) ProtoMessage() {}
+
+func (x *RestoreBackupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreBackupRequest.ProtoReflect.Descriptor instead.
+func (*RestoreBackupRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *RestoreBackupRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type RestoreBackupResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The backup's.
+	Id         string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// How many records came back, by their kind.
+	Restored map[string]uint64 `protobuf:"bytes,3,rep,name=restored,proto3" json:"restored,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// How many things did not, by their kind, and the first 1,000 of them.
+	Lost   map[string]uint64 `protobuf:"bytes,4,rep,name=lost,proto3" json:"lost,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Losses []*Loss           `protobuf:"bytes,5,rep,name=losses,proto3" json:"losses,omitempty"`
+	// How many engagements were open, and are now paused.
+	Paused        uint64   `protobuf:"varint,6,opt,name=paused,proto3" json:"paused,omitempty"`
+	Notices       []string `protobuf:"bytes,7,rep,name=notices,proto3" json:"notices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestoreBackupResponse) Reset() {
+	*x = RestoreBackupResponse{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreBackupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreBackupResponse) ProtoMessage() {}
+
+func (x *RestoreBackupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreBackupResponse.ProtoReflect.Descriptor instead.
+func (*RestoreBackupResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *RestoreBackupResponse) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *RestoreBackupResponse) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *RestoreBackupResponse) GetRestored() map[string]uint64 {
+	if x != nil {
+		return x.Restored
+	}
+	return nil
+}
+
+func (x *RestoreBackupResponse) GetLost() map[string]uint64 {
+	if x != nil {
+		return x.Lost
+	}
+	return nil
+}
+
+func (x *RestoreBackupResponse) GetLosses() []*Loss {
+	if x != nil {
+		return x.Losses
+	}
+	return nil
+}
+
+func (x *RestoreBackupResponse) GetPaused() uint64 {
+	if x != nil {
+		return x.Paused
+	}
+	return 0
+}
+
+func (x *RestoreBackupResponse) GetNotices() []string {
+	if x != nil {
+		return x.Notices
+	}
+	return nil
+}
+
+// Loss is something that a backup could not bring back.
+type Loss struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "sandbox", "snapshot", "image", "host", "hold", "secret" or "CA".
+	Kind          string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	Tenant        string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Id            string `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Loss) Reset() {
+	*x = Loss{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Loss) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Loss) ProtoMessage() {}
+
+func (x *Loss) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Loss.ProtoReflect.Descriptor instead.
+func (*Loss) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Loss) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *Loss) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Loss) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type GetKeyStatusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetKeyStatusRequest) Reset() {
+	*x = GetKeyStatusRequest{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetKeyStatusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetKeyStatusRequest) ProtoMessage() {}
+
+func (x *GetKeyStatusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetKeyStatusRequest.ProtoReflect.Descriptor instead.
+func (*GetKeyStatusRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{5}
+}
+
+type GetKeyStatusResponse struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Ca      *CAStatus              `protobuf:"bytes,1,opt,name=ca,proto3" json:"ca,omitempty"`
+	Sealing *SealingStatus         `protobuf:"bytes,2,opt,name=sealing,proto3" json:"sealing,omitempty"`
+	// The public key of what signs evidence. Empty if the monitor did not answer.
+	EvidenceKey   string `protobuf:"bytes,3,opt,name=evidence_key,json=evidenceKey,proto3" json:"evidence_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetKeyStatusResponse) Reset() {
+	*x = GetKeyStatusResponse{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetKeyStatusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetKeyStatusResponse) ProtoMessage() {}
+
+func (x *GetKeyStatusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetKeyStatusResponse.ProtoReflect.Descriptor instead.
+func (*GetKeyStatusResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *GetKeyStatusResponse) GetCa() *CAStatus {
+	if x != nil {
+		return x.Ca
+	}
+	return nil
+}
+
+func (x *GetKeyStatusResponse) GetSealing() *SealingStatus {
+	if x != nil {
+		return x.Sealing
+	}
+	return nil
+}
+
+func (x *GetKeyStatusResponse) GetEvidenceKey() string {
+	if x != nil {
+		return x.EvidenceKey
+	}
+	return ""
+}
+
+type CAStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Stage CAStage                `protobuf:"varint,1,opt,name=stage,proto3,enum=firebreak.v1.CAStage" json:"stage,omitempty"`
+	// The CAs that are trusted, in DER, the newest last.
+	Roots [][]byte `protobuf:"bytes,2,rep,name=roots,proto3" json:"roots,omitempty"`
+	// The members that have yet to do what the stage asks.
+	Waiting []*Laggard `protobuf:"bytes,3,rep,name=waiting,proto3" json:"waiting,omitempty"`
+	// When the last rotation began.
+	RotateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=rotate_time,json=rotateTime,proto3" json:"rotate_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CAStatus) Reset() {
+	*x = CAStatus{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CAStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CAStatus) ProtoMessage() {}
+
+func (x *CAStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CAStatus.ProtoReflect.Descriptor instead.
+func (*CAStatus) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CAStatus) GetStage() CAStage {
+	if x != nil {
+		return x.Stage
+	}
+	return CAStage_CA_STAGE_UNSPECIFIED
+}
+
+func (x *CAStatus) GetRoots() [][]byte {
+	if x != nil {
+		return x.Roots
+	}
+	return nil
+}
+
+func (x *CAStatus) GetWaiting() []*Laggard {
+	if x != nil {
+		return x.Waiting
+	}
+	return nil
+}
+
+func (x *CAStatus) GetRotateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RotateTime
+	}
+	return nil
+}
+
+// Laggard is a member of the mesh that a rotation waits for.
+type Laggard struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// ROLE/NAME.
+	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Laggard) Reset() {
+	*x = Laggard{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Laggard) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Laggard) ProtoMessage() {}
+
+func (x *Laggard) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Laggard.ProtoReflect.Descriptor instead.
+func (*Laggard) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Laggard) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Laggard) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+type SealingStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Names the key that seals, and gives nothing of it away.
+	KeyId string `protobuf:"bytes,1,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	// A rotation has begun, and has not ended.
+	Rotating bool `protobuf:"varint,2,opt,name=rotating,proto3" json:"rotating,omitempty"`
+	// The schedulers that are up, and lack a key or still have an old one.
+	Waiting []*Laggard `protobuf:"bytes,3,rep,name=waiting,proto3" json:"waiting,omitempty"`
+	// When the last rotation ended.
+	RotateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=rotate_time,json=rotateTime,proto3" json:"rotate_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SealingStatus) Reset() {
+	*x = SealingStatus{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SealingStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SealingStatus) ProtoMessage() {}
+
+func (x *SealingStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SealingStatus.ProtoReflect.Descriptor instead.
+func (*SealingStatus) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *SealingStatus) GetKeyId() string {
+	if x != nil {
+		return x.KeyId
+	}
+	return ""
+}
+
+func (x *SealingStatus) GetRotating() bool {
+	if x != nil {
+		return x.Rotating
+	}
+	return false
+}
+
+func (x *SealingStatus) GetWaiting() []*Laggard {
+	if x != nil {
+		return x.Waiting
+	}
+	return nil
+}
+
+func (x *SealingStatus) GetRotateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RotateTime
+	}
+	return nil
+}
+
+type BeginCARotationRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The new CA's certificate and key, in PEM.
+	Authority []byte `protobuf:"bytes,1,opt,name=authority,proto3" json:"authority,omitempty"`
+	// The present CA's signature of that certificate. Without it, a token alone could join the mesh.
+	Endorsement   []byte `protobuf:"bytes,2,opt,name=endorsement,proto3" json:"endorsement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BeginCARotationRequest) Reset() {
+	*x = BeginCARotationRequest{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BeginCARotationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BeginCARotationRequest) ProtoMessage() {}
+
+func (x *BeginCARotationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BeginCARotationRequest.ProtoReflect.Descriptor instead.
+func (*BeginCARotationRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *BeginCARotationRequest) GetAuthority() []byte {
+	if x != nil {
+		return x.Authority
+	}
+	return nil
+}
+
+func (x *BeginCARotationRequest) GetEndorsement() []byte {
+	if x != nil {
+		return x.Endorsement
+	}
+	return nil
+}
+
+type BeginCARotationResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BeginCARotationResponse) Reset() {
+	*x = BeginCARotationResponse{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BeginCARotationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BeginCARotationResponse) ProtoMessage() {}
+
+func (x *BeginCARotationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BeginCARotationResponse.ProtoReflect.Descriptor instead.
+func (*BeginCARotationResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{11}
+}
+
+type AdvanceCARotationRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Stage CAStage                `protobuf:"varint,1,opt,name=stage,proto3,enum=firebreak.v1.CAStage" json:"stage,omitempty"`
+	// Members not to wait for, as ROLE/NAME. They are shut out of the mesh.
+	Without       []string `protobuf:"bytes,2,rep,name=without,proto3" json:"without,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdvanceCARotationRequest) Reset() {
+	*x = AdvanceCARotationRequest{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdvanceCARotationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdvanceCARotationRequest) ProtoMessage() {}
+
+func (x *AdvanceCARotationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdvanceCARotationRequest.ProtoReflect.Descriptor instead.
+func (*AdvanceCARotationRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *AdvanceCARotationRequest) GetStage() CAStage {
+	if x != nil {
+		return x.Stage
+	}
+	return CAStage_CA_STAGE_UNSPECIFIED
+}
+
+func (x *AdvanceCARotationRequest) GetWithout() []string {
+	if x != nil {
+		return x.Without
+	}
+	return nil
+}
+
+type AdvanceCARotationResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdvanceCARotationResponse) Reset() {
+	*x = AdvanceCARotationResponse{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdvanceCARotationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdvanceCARotationResponse) ProtoMessage() {}
+
+func (x *AdvanceCARotationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdvanceCARotationResponse.ProtoReflect.Descriptor instead.
+func (*AdvanceCARotationResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{13}
+}
+
+type RotateSealingKeyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Return the new key too.
+	Reveal        bool `protobuf:"varint,1,opt,name=reveal,proto3" json:"reveal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RotateSealingKeyRequest) Reset() {
+	*x = RotateSealingKeyRequest{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RotateSealingKeyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RotateSealingKeyRequest) ProtoMessage() {}
+
+func (x *RotateSealingKeyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RotateSealingKeyRequest.ProtoReflect.Descriptor instead.
+func (*RotateSealingKeyRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *RotateSealingKeyRequest) GetReveal() bool {
+	if x != nil {
+		return x.Reveal
+	}
+	return false
+}
+
+type RotateSealingKeyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	KeyId string                 `protobuf:"bytes,1,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	// How many records this call sealed again.
+	Resealed      uint64 `protobuf:"varint,2,opt,name=resealed,proto3" json:"resealed,omitempty"`
+	Key           []byte `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RotateSealingKeyResponse) Reset() {
+	*x = RotateSealingKeyResponse{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RotateSealingKeyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RotateSealingKeyResponse) ProtoMessage() {}
+
+func (x *RotateSealingKeyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RotateSealingKeyResponse.ProtoReflect.Descriptor instead.
+func (*RotateSealingKeyResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *RotateSealingKeyResponse) GetKeyId() string {
+	if x != nil {
+		return x.KeyId
+	}
+	return ""
+}
+
+func (x *RotateSealingKeyResponse) GetResealed() uint64 {
+	if x != nil {
+		return x.Resealed
+	}
+	return 0
+}
+
+func (x *RotateSealingKeyResponse) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+type RotateEvidenceKeyRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RotateEvidenceKeyRequest) Reset() {
+	*x = RotateEvidenceKeyRequest{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RotateEvidenceKeyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RotateEvidenceKeyRequest) ProtoMessage() {}
+
+func (x *RotateEvidenceKeyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RotateEvidenceKeyRequest.ProtoReflect.Descriptor instead.
+func (*RotateEvidenceKeyRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{16}
+}
+
+type RotateEvidenceKeyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the format of golang.org/x/mod/sumdb/note.
+	PublicKey     string `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RotateEvidenceKeyResponse) Reset() {
+	*x = RotateEvidenceKeyResponse{}
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RotateEvidenceKeyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RotateEvidenceKeyResponse) ProtoMessage() {}
+
+func (x *RotateEvidenceKeyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_upkeep_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RotateEvidenceKeyResponse.ProtoReflect.Descriptor instead.
+func (*RotateEvidenceKeyResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_upkeep_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *RotateEvidenceKeyResponse) GetPublicKey() string {
+	if x != nil {
+		return x.PublicKey
+	}
+	return ""
+}
+
 var File_firebreak_v1_upkeep_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_upkeep_proto_rawDesc = "" +
 	"\n" +
-	"\x19firebreak/v1/upkeep.proto\x12\ffirebreak.v1\x1a\x19firebreak/v1/access.proto\"\x0f\n" +
-	"\rBackUpRequest\"$\n" +
-	"\x0eBackUpResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2a\n" +
+	"\x19firebreak/v1/upkeep.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
+	"\rBackUpRequest\"C\n" +
+	"\x0eBackUpResponse\x12\x17\n" +
+	"\x04data\x18\x01 \x01(\fB\x03\x80\x01\x01R\x04data\x12\x18\n" +
+	"\anotices\x18\x02 \x03(\tR\anotices\"/\n" +
+	"\x14RestoreBackupRequest\x12\x17\n" +
+	"\x04data\x18\x01 \x01(\fB\x03\x80\x01\x01R\x04data\"\xca\x03\n" +
+	"\x15RestoreBackupResponse\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
+	"\vcreate_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime\x12M\n" +
+	"\brestored\x18\x03 \x03(\v21.firebreak.v1.RestoreBackupResponse.RestoredEntryR\brestored\x12A\n" +
+	"\x04lost\x18\x04 \x03(\v2-.firebreak.v1.RestoreBackupResponse.LostEntryR\x04lost\x12*\n" +
+	"\x06losses\x18\x05 \x03(\v2\x12.firebreak.v1.LossR\x06losses\x12\x16\n" +
+	"\x06paused\x18\x06 \x01(\x04R\x06paused\x12\x18\n" +
+	"\anotices\x18\a \x03(\tR\anotices\x1a;\n" +
+	"\rRestoredEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a7\n" +
+	"\tLostEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"B\n" +
+	"\x04Loss\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x0e\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\x15\n" +
+	"\x13GetKeyStatusRequest\"\x98\x01\n" +
+	"\x14GetKeyStatusResponse\x12&\n" +
+	"\x02ca\x18\x01 \x01(\v2\x16.firebreak.v1.CAStatusR\x02ca\x125\n" +
+	"\asealing\x18\x02 \x01(\v2\x1b.firebreak.v1.SealingStatusR\asealing\x12!\n" +
+	"\fevidence_key\x18\x03 \x01(\tR\vevidenceKey\"\xbb\x01\n" +
+	"\bCAStatus\x12+\n" +
+	"\x05stage\x18\x01 \x01(\x0e2\x15.firebreak.v1.CAStageR\x05stage\x12\x14\n" +
+	"\x05roots\x18\x02 \x03(\fR\x05roots\x12/\n" +
+	"\awaiting\x18\x03 \x03(\v2\x15.firebreak.v1.LaggardR\awaiting\x12;\n" +
+	"\vrotate_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"rotateTime\"1\n" +
+	"\aLaggard\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xb0\x01\n" +
+	"\rSealingStatus\x12\x15\n" +
+	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x1a\n" +
+	"\brotating\x18\x02 \x01(\bR\brotating\x12/\n" +
+	"\awaiting\x18\x03 \x03(\v2\x15.firebreak.v1.LaggardR\awaiting\x12;\n" +
+	"\vrotate_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"rotateTime\"p\n" +
+	"\x16BeginCARotationRequest\x12*\n" +
+	"\tauthority\x18\x01 \x01(\fB\f\xbaH\x06z\x04\x18\x80\x80\x01\x80\x01\x01R\tauthority\x12*\n" +
+	"\vendorsement\x18\x02 \x01(\fB\b\xbaH\x05z\x03\x18\x80\bR\vendorsement\"\x19\n" +
+	"\x17BeginCARotationResponse\"~\n" +
+	"\x18AdvanceCARotationRequest\x127\n" +
+	"\x05stage\x18\x01 \x01(\x0e2\x15.firebreak.v1.CAStageB\n" +
+	"\xbaH\a\x82\x01\x04\x18\x02\x18\x03R\x05stage\x12)\n" +
+	"\awithout\x18\x02 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\xe8\a\"\x04r\x02(PR\awithout\"\x1b\n" +
+	"\x19AdvanceCARotationResponse\"1\n" +
+	"\x17RotateSealingKeyRequest\x12\x16\n" +
+	"\x06reveal\x18\x01 \x01(\bR\x06reveal\"d\n" +
+	"\x18RotateSealingKeyResponse\x12\x15\n" +
+	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x1a\n" +
+	"\bresealed\x18\x02 \x01(\x04R\bresealed\x12\x15\n" +
+	"\x03key\x18\x03 \x01(\fB\x03\x80\x01\x01R\x03key\"\x1a\n" +
+	"\x18RotateEvidenceKeyRequest\":\n" +
+	"\x19RotateEvidenceKeyResponse\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x01 \x01(\tR\tpublicKey*h\n" +
+	"\aCAStage\x12\x18\n" +
+	"\x14CA_STAGE_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10CA_STAGE_SETTLED\x10\x01\x12\x15\n" +
+	"\x11CA_STAGE_TRUSTING\x10\x02\x12\x16\n" +
+	"\x12CA_STAGE_REISSUING\x10\x032\xe3\x05\n" +
 	"\rUpkeepService\x12P\n" +
 	"\x06BackUp\x12\x1b.firebreak.v1.BackUpRequest\x1a\x1c.firebreak.v1.BackUpResponse\"\t\xa2\x9f\x19\x05\n" +
-	"\x01\x01\x18\x020\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x01\x01\x18\x020\x01\x12e\n" +
+	"\rRestoreBackup\x12\".firebreak.v1.RestoreBackupRequest\x1a#.firebreak.v1.RestoreBackupResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02(\x01\x12^\n" +
+	"\fGetKeyStatus\x12!.firebreak.v1.GetKeyStatusRequest\x1a\".firebreak.v1.GetKeyStatusResponse\"\a\xa2\x9f\x19\x03\n" +
+	"\x01\x01\x12i\n" +
+	"\x0fBeginCARotation\x12$.firebreak.v1.BeginCARotationRequest\x1a%.firebreak.v1.BeginCARotationResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12o\n" +
+	"\x11AdvanceCARotation\x12&.firebreak.v1.AdvanceCARotationRequest\x1a'.firebreak.v1.AdvanceCARotationResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12l\n" +
+	"\x10RotateSealingKey\x12%.firebreak.v1.RotateSealingKeyRequest\x1a&.firebreak.v1.RotateSealingKeyResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02\x12o\n" +
+	"\x11RotateEvidenceKey\x12&.firebreak.v1.RotateEvidenceKeyRequest\x1a'.firebreak.v1.RotateEvidenceKeyResponse\"\t\xa2\x9f\x19\x05\n" +
+	"\x01\x01\x18\x02BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_upkeep_proto_rawDescOnce sync.Once
@@ -125,19 +1131,64 @@ func file_firebreak_v1_upkeep_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_upkeep_proto_rawDescData
 }
 
-var file_firebreak_v1_upkeep_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_firebreak_v1_upkeep_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_firebreak_v1_upkeep_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_firebreak_v1_upkeep_proto_goTypes = []any{
-	(*BackUpRequest)(nil),  // 0: firebreak.v1.BackUpRequest
-	(*BackUpResponse)(nil), // 1: firebreak.v1.BackUpResponse
+	(CAStage)(0),                      // 0: firebreak.v1.CAStage
+	(*BackUpRequest)(nil),             // 1: firebreak.v1.BackUpRequest
+	(*BackUpResponse)(nil),            // 2: firebreak.v1.BackUpResponse
+	(*RestoreBackupRequest)(nil),      // 3: firebreak.v1.RestoreBackupRequest
+	(*RestoreBackupResponse)(nil),     // 4: firebreak.v1.RestoreBackupResponse
+	(*Loss)(nil),                      // 5: firebreak.v1.Loss
+	(*GetKeyStatusRequest)(nil),       // 6: firebreak.v1.GetKeyStatusRequest
+	(*GetKeyStatusResponse)(nil),      // 7: firebreak.v1.GetKeyStatusResponse
+	(*CAStatus)(nil),                  // 8: firebreak.v1.CAStatus
+	(*Laggard)(nil),                   // 9: firebreak.v1.Laggard
+	(*SealingStatus)(nil),             // 10: firebreak.v1.SealingStatus
+	(*BeginCARotationRequest)(nil),    // 11: firebreak.v1.BeginCARotationRequest
+	(*BeginCARotationResponse)(nil),   // 12: firebreak.v1.BeginCARotationResponse
+	(*AdvanceCARotationRequest)(nil),  // 13: firebreak.v1.AdvanceCARotationRequest
+	(*AdvanceCARotationResponse)(nil), // 14: firebreak.v1.AdvanceCARotationResponse
+	(*RotateSealingKeyRequest)(nil),   // 15: firebreak.v1.RotateSealingKeyRequest
+	(*RotateSealingKeyResponse)(nil),  // 16: firebreak.v1.RotateSealingKeyResponse
+	(*RotateEvidenceKeyRequest)(nil),  // 17: firebreak.v1.RotateEvidenceKeyRequest
+	(*RotateEvidenceKeyResponse)(nil), // 18: firebreak.v1.RotateEvidenceKeyResponse
+	nil,                               // 19: firebreak.v1.RestoreBackupResponse.RestoredEntry
+	nil,                               // 20: firebreak.v1.RestoreBackupResponse.LostEntry
+	(*timestamppb.Timestamp)(nil),     // 21: google.protobuf.Timestamp
 }
 var file_firebreak_v1_upkeep_proto_depIdxs = []int32{
-	0, // 0: firebreak.v1.UpkeepService.BackUp:input_type -> firebreak.v1.BackUpRequest
-	1, // 1: firebreak.v1.UpkeepService.BackUp:output_type -> firebreak.v1.BackUpResponse
-	1, // [1:2] is the sub-list for method output_type
-	0, // [0:1] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	21, // 0: firebreak.v1.RestoreBackupResponse.create_time:type_name -> google.protobuf.Timestamp
+	19, // 1: firebreak.v1.RestoreBackupResponse.restored:type_name -> firebreak.v1.RestoreBackupResponse.RestoredEntry
+	20, // 2: firebreak.v1.RestoreBackupResponse.lost:type_name -> firebreak.v1.RestoreBackupResponse.LostEntry
+	5,  // 3: firebreak.v1.RestoreBackupResponse.losses:type_name -> firebreak.v1.Loss
+	8,  // 4: firebreak.v1.GetKeyStatusResponse.ca:type_name -> firebreak.v1.CAStatus
+	10, // 5: firebreak.v1.GetKeyStatusResponse.sealing:type_name -> firebreak.v1.SealingStatus
+	0,  // 6: firebreak.v1.CAStatus.stage:type_name -> firebreak.v1.CAStage
+	9,  // 7: firebreak.v1.CAStatus.waiting:type_name -> firebreak.v1.Laggard
+	21, // 8: firebreak.v1.CAStatus.rotate_time:type_name -> google.protobuf.Timestamp
+	9,  // 9: firebreak.v1.SealingStatus.waiting:type_name -> firebreak.v1.Laggard
+	21, // 10: firebreak.v1.SealingStatus.rotate_time:type_name -> google.protobuf.Timestamp
+	0,  // 11: firebreak.v1.AdvanceCARotationRequest.stage:type_name -> firebreak.v1.CAStage
+	1,  // 12: firebreak.v1.UpkeepService.BackUp:input_type -> firebreak.v1.BackUpRequest
+	3,  // 13: firebreak.v1.UpkeepService.RestoreBackup:input_type -> firebreak.v1.RestoreBackupRequest
+	6,  // 14: firebreak.v1.UpkeepService.GetKeyStatus:input_type -> firebreak.v1.GetKeyStatusRequest
+	11, // 15: firebreak.v1.UpkeepService.BeginCARotation:input_type -> firebreak.v1.BeginCARotationRequest
+	13, // 16: firebreak.v1.UpkeepService.AdvanceCARotation:input_type -> firebreak.v1.AdvanceCARotationRequest
+	15, // 17: firebreak.v1.UpkeepService.RotateSealingKey:input_type -> firebreak.v1.RotateSealingKeyRequest
+	17, // 18: firebreak.v1.UpkeepService.RotateEvidenceKey:input_type -> firebreak.v1.RotateEvidenceKeyRequest
+	2,  // 19: firebreak.v1.UpkeepService.BackUp:output_type -> firebreak.v1.BackUpResponse
+	4,  // 20: firebreak.v1.UpkeepService.RestoreBackup:output_type -> firebreak.v1.RestoreBackupResponse
+	7,  // 21: firebreak.v1.UpkeepService.GetKeyStatus:output_type -> firebreak.v1.GetKeyStatusResponse
+	12, // 22: firebreak.v1.UpkeepService.BeginCARotation:output_type -> firebreak.v1.BeginCARotationResponse
+	14, // 23: firebreak.v1.UpkeepService.AdvanceCARotation:output_type -> firebreak.v1.AdvanceCARotationResponse
+	16, // 24: firebreak.v1.UpkeepService.RotateSealingKey:output_type -> firebreak.v1.RotateSealingKeyResponse
+	18, // 25: firebreak.v1.UpkeepService.RotateEvidenceKey:output_type -> firebreak.v1.RotateEvidenceKeyResponse
+	19, // [19:26] is the sub-list for method output_type
+	12, // [12:19] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_upkeep_proto_init() }
@@ -151,13 +1202,14 @@ func file_firebreak_v1_upkeep_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_upkeep_proto_rawDesc), len(file_firebreak_v1_upkeep_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   2,
+			NumEnums:      1,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_firebreak_v1_upkeep_proto_goTypes,
 		DependencyIndexes: file_firebreak_v1_upkeep_proto_depIdxs,
+		EnumInfos:         file_firebreak_v1_upkeep_proto_enumTypes,
 		MessageInfos:      file_firebreak_v1_upkeep_proto_msgTypes,
 	}.Build()
 	File_firebreak_v1_upkeep_proto = out.File

@@ -19,7 +19,13 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	UpkeepService_BackUp_FullMethodName = "/firebreak.v1.UpkeepService/BackUp"
+	UpkeepService_BackUp_FullMethodName            = "/firebreak.v1.UpkeepService/BackUp"
+	UpkeepService_RestoreBackup_FullMethodName     = "/firebreak.v1.UpkeepService/RestoreBackup"
+	UpkeepService_GetKeyStatus_FullMethodName      = "/firebreak.v1.UpkeepService/GetKeyStatus"
+	UpkeepService_BeginCARotation_FullMethodName   = "/firebreak.v1.UpkeepService/BeginCARotation"
+	UpkeepService_AdvanceCARotation_FullMethodName = "/firebreak.v1.UpkeepService/AdvanceCARotation"
+	UpkeepService_RotateSealingKey_FullMethodName  = "/firebreak.v1.UpkeepService/RotateSealingKey"
+	UpkeepService_RotateEvidenceKey_FullMethodName = "/firebreak.v1.UpkeepService/RotateEvidenceKey"
 )
 
 // UpkeepServiceClient is the client API for UpkeepService service.
@@ -28,7 +34,21 @@ const (
 //
 // UpkeepService backs a cluster up, restores it, and rotates its keys.
 type UpkeepServiceClient interface {
+	// BackUp sends the contents of a backup. They hold the sealing key, so the caller must encrypt them.
 	BackUp(ctx context.Context, in *BackUpRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[BackUpResponse], error)
+	// RestoreBackup takes what BackUp sent into an empty cluster. It changes nothing unless that is whole.
+	// If it is interrupted after that, a call with the same backup finishes it.
+	RestoreBackup(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[RestoreBackupRequest, RestoreBackupResponse], error)
+	// GetKeyStatus says which keys the cluster has, and how far any rotation has got.
+	GetKeyStatus(ctx context.Context, in *GetKeyStatusRequest, opts ...grpc.CallOption) (*GetKeyStatusResponse, error)
+	// BeginCARotation has every member trust a new CA beside the present one. It is safe to repeat.
+	BeginCARotation(ctx context.Context, in *BeginCARotationRequest, opts ...grpc.CallOption) (*BeginCARotationResponse, error)
+	// AdvanceCARotation ends a stage, if it waits for nobody. If that stage is over, it does nothing.
+	AdvanceCARotation(ctx context.Context, in *AdvanceCARotationRequest, opts ...grpc.CallOption) (*AdvanceCARotationResponse, error)
+	// RotateSealingKey seals everything with a new key, or finishes a rotation that was interrupted.
+	RotateSealingKey(ctx context.Context, in *RotateSealingKeyRequest, opts ...grpc.CallOption) (*RotateSealingKeyResponse, error)
+	// RotateEvidenceKey has evidence signed with a new key.
+	RotateEvidenceKey(ctx context.Context, in *RotateEvidenceKeyRequest, opts ...grpc.CallOption) (*RotateEvidenceKeyResponse, error)
 }
 
 type upkeepServiceClient struct {
@@ -58,13 +78,90 @@ func (c *upkeepServiceClient) BackUp(ctx context.Context, in *BackUpRequest, opt
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type UpkeepService_BackUpClient = grpc.ServerStreamingClient[BackUpResponse]
 
+func (c *upkeepServiceClient) RestoreBackup(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[RestoreBackupRequest, RestoreBackupResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &UpkeepService_ServiceDesc.Streams[1], UpkeepService_RestoreBackup_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[RestoreBackupRequest, RestoreBackupResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type UpkeepService_RestoreBackupClient = grpc.ClientStreamingClient[RestoreBackupRequest, RestoreBackupResponse]
+
+func (c *upkeepServiceClient) GetKeyStatus(ctx context.Context, in *GetKeyStatusRequest, opts ...grpc.CallOption) (*GetKeyStatusResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetKeyStatusResponse)
+	err := c.cc.Invoke(ctx, UpkeepService_GetKeyStatus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *upkeepServiceClient) BeginCARotation(ctx context.Context, in *BeginCARotationRequest, opts ...grpc.CallOption) (*BeginCARotationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(BeginCARotationResponse)
+	err := c.cc.Invoke(ctx, UpkeepService_BeginCARotation_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *upkeepServiceClient) AdvanceCARotation(ctx context.Context, in *AdvanceCARotationRequest, opts ...grpc.CallOption) (*AdvanceCARotationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AdvanceCARotationResponse)
+	err := c.cc.Invoke(ctx, UpkeepService_AdvanceCARotation_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *upkeepServiceClient) RotateSealingKey(ctx context.Context, in *RotateSealingKeyRequest, opts ...grpc.CallOption) (*RotateSealingKeyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RotateSealingKeyResponse)
+	err := c.cc.Invoke(ctx, UpkeepService_RotateSealingKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *upkeepServiceClient) RotateEvidenceKey(ctx context.Context, in *RotateEvidenceKeyRequest, opts ...grpc.CallOption) (*RotateEvidenceKeyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RotateEvidenceKeyResponse)
+	err := c.cc.Invoke(ctx, UpkeepService_RotateEvidenceKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // UpkeepServiceServer is the server API for UpkeepService service.
 // All implementations must embed UnimplementedUpkeepServiceServer
 // for forward compatibility.
 //
 // UpkeepService backs a cluster up, restores it, and rotates its keys.
 type UpkeepServiceServer interface {
+	// BackUp sends the contents of a backup. They hold the sealing key, so the caller must encrypt them.
 	BackUp(*BackUpRequest, grpc.ServerStreamingServer[BackUpResponse]) error
+	// RestoreBackup takes what BackUp sent into an empty cluster. It changes nothing unless that is whole.
+	// If it is interrupted after that, a call with the same backup finishes it.
+	RestoreBackup(grpc.ClientStreamingServer[RestoreBackupRequest, RestoreBackupResponse]) error
+	// GetKeyStatus says which keys the cluster has, and how far any rotation has got.
+	GetKeyStatus(context.Context, *GetKeyStatusRequest) (*GetKeyStatusResponse, error)
+	// BeginCARotation has every member trust a new CA beside the present one. It is safe to repeat.
+	BeginCARotation(context.Context, *BeginCARotationRequest) (*BeginCARotationResponse, error)
+	// AdvanceCARotation ends a stage, if it waits for nobody. If that stage is over, it does nothing.
+	AdvanceCARotation(context.Context, *AdvanceCARotationRequest) (*AdvanceCARotationResponse, error)
+	// RotateSealingKey seals everything with a new key, or finishes a rotation that was interrupted.
+	RotateSealingKey(context.Context, *RotateSealingKeyRequest) (*RotateSealingKeyResponse, error)
+	// RotateEvidenceKey has evidence signed with a new key.
+	RotateEvidenceKey(context.Context, *RotateEvidenceKeyRequest) (*RotateEvidenceKeyResponse, error)
 	mustEmbedUnimplementedUpkeepServiceServer()
 }
 
@@ -77,6 +174,24 @@ type UnimplementedUpkeepServiceServer struct{}
 
 func (UnimplementedUpkeepServiceServer) BackUp(*BackUpRequest, grpc.ServerStreamingServer[BackUpResponse]) error {
 	return status.Error(codes.Unimplemented, "method BackUp not implemented")
+}
+func (UnimplementedUpkeepServiceServer) RestoreBackup(grpc.ClientStreamingServer[RestoreBackupRequest, RestoreBackupResponse]) error {
+	return status.Error(codes.Unimplemented, "method RestoreBackup not implemented")
+}
+func (UnimplementedUpkeepServiceServer) GetKeyStatus(context.Context, *GetKeyStatusRequest) (*GetKeyStatusResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetKeyStatus not implemented")
+}
+func (UnimplementedUpkeepServiceServer) BeginCARotation(context.Context, *BeginCARotationRequest) (*BeginCARotationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method BeginCARotation not implemented")
+}
+func (UnimplementedUpkeepServiceServer) AdvanceCARotation(context.Context, *AdvanceCARotationRequest) (*AdvanceCARotationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AdvanceCARotation not implemented")
+}
+func (UnimplementedUpkeepServiceServer) RotateSealingKey(context.Context, *RotateSealingKeyRequest) (*RotateSealingKeyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RotateSealingKey not implemented")
+}
+func (UnimplementedUpkeepServiceServer) RotateEvidenceKey(context.Context, *RotateEvidenceKeyRequest) (*RotateEvidenceKeyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RotateEvidenceKey not implemented")
 }
 func (UnimplementedUpkeepServiceServer) mustEmbedUnimplementedUpkeepServiceServer() {}
 func (UnimplementedUpkeepServiceServer) testEmbeddedByValue()                       {}
@@ -110,18 +225,141 @@ func _UpkeepService_BackUp_Handler(srv interface{}, stream grpc.ServerStream) er
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type UpkeepService_BackUpServer = grpc.ServerStreamingServer[BackUpResponse]
 
+func _UpkeepService_RestoreBackup_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(UpkeepServiceServer).RestoreBackup(&grpc.GenericServerStream[RestoreBackupRequest, RestoreBackupResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type UpkeepService_RestoreBackupServer = grpc.ClientStreamingServer[RestoreBackupRequest, RestoreBackupResponse]
+
+func _UpkeepService_GetKeyStatus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetKeyStatusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UpkeepServiceServer).GetKeyStatus(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UpkeepService_GetKeyStatus_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UpkeepServiceServer).GetKeyStatus(ctx, req.(*GetKeyStatusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _UpkeepService_BeginCARotation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(BeginCARotationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UpkeepServiceServer).BeginCARotation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UpkeepService_BeginCARotation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UpkeepServiceServer).BeginCARotation(ctx, req.(*BeginCARotationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _UpkeepService_AdvanceCARotation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AdvanceCARotationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UpkeepServiceServer).AdvanceCARotation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UpkeepService_AdvanceCARotation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UpkeepServiceServer).AdvanceCARotation(ctx, req.(*AdvanceCARotationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _UpkeepService_RotateSealingKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RotateSealingKeyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UpkeepServiceServer).RotateSealingKey(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UpkeepService_RotateSealingKey_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UpkeepServiceServer).RotateSealingKey(ctx, req.(*RotateSealingKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _UpkeepService_RotateEvidenceKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RotateEvidenceKeyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UpkeepServiceServer).RotateEvidenceKey(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UpkeepService_RotateEvidenceKey_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UpkeepServiceServer).RotateEvidenceKey(ctx, req.(*RotateEvidenceKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // UpkeepService_ServiceDesc is the grpc.ServiceDesc for UpkeepService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
 var UpkeepService_ServiceDesc = grpc.ServiceDesc{
 	ServiceName: "firebreak.v1.UpkeepService",
 	HandlerType: (*UpkeepServiceServer)(nil),
-	Methods:     []grpc.MethodDesc{},
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "GetKeyStatus",
+			Handler:    _UpkeepService_GetKeyStatus_Handler,
+		},
+		{
+			MethodName: "BeginCARotation",
+			Handler:    _UpkeepService_BeginCARotation_Handler,
+		},
+		{
+			MethodName: "AdvanceCARotation",
+			Handler:    _UpkeepService_AdvanceCARotation_Handler,
+		},
+		{
+			MethodName: "RotateSealingKey",
+			Handler:    _UpkeepService_RotateSealingKey_Handler,
+		},
+		{
+			MethodName: "RotateEvidenceKey",
+			Handler:    _UpkeepService_RotateEvidenceKey_Handler,
+		},
+	},
 	Streams: []grpc.StreamDesc{
 		{
 			StreamName:    "BackUp",
 			Handler:       _UpkeepService_BackUp_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "RestoreBackup",
+			Handler:       _UpkeepService_RestoreBackup_Handler,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "firebreak/v1/upkeep.proto",

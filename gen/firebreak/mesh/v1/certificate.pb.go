@@ -11,6 +11,7 @@ import (
 	_ "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -113,11 +114,14 @@ func (x *RenewCertificateResponse) GetCertificate() []byte {
 	return nil
 }
 
-// TrustRecord has the CAs that the mesh trusts.
+// TrustRecord has the CAs that the mesh trusts, from the first rotation on. It is stored data.
 type TrustRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In DER.
-	Roots         [][]byte `protobuf:"bytes,1,rep,name=roots,proto3" json:"roots,omitempty"`
+	// In DER, the newest last.
+	Roots [][]byte `protobuf:"bytes,1,rep,name=roots,proto3" json:"roots,omitempty"`
+	// The fingerprint of the one that signs.
+	Signer        string                 `protobuf:"bytes,2,opt,name=signer,proto3" json:"signer,omitempty"`
+	RotateTime    *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=rotate_time,json=rotateTime,proto3" json:"rotate_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -159,17 +163,101 @@ func (x *TrustRecord) GetRoots() [][]byte {
 	return nil
 }
 
+func (x *TrustRecord) GetSigner() string {
+	if x != nil {
+		return x.Signer
+	}
+	return ""
+}
+
+func (x *TrustRecord) GetRotateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RotateTime
+	}
+	return nil
+}
+
+// TrustReport is what one member goes by. It is stored data.
+type TrustReport struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The fingerprints of the CAs that it trusts, and of the one that signed its certificate.
+	Roots  []string `protobuf:"bytes,1,rep,name=roots,proto3" json:"roots,omitempty"`
+	Issuer string   `protobuf:"bytes,2,opt,name=issuer,proto3" json:"issuer,omitempty"`
+	// It knows of schedulers to get a certificate from.
+	Renews        bool `protobuf:"varint,3,opt,name=renews,proto3" json:"renews,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TrustReport) Reset() {
+	*x = TrustReport{}
+	mi := &file_firebreak_mesh_v1_certificate_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TrustReport) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TrustReport) ProtoMessage() {}
+
+func (x *TrustReport) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_certificate_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TrustReport.ProtoReflect.Descriptor instead.
+func (*TrustReport) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_certificate_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *TrustReport) GetRoots() []string {
+	if x != nil {
+		return x.Roots
+	}
+	return nil
+}
+
+func (x *TrustReport) GetIssuer() string {
+	if x != nil {
+		return x.Issuer
+	}
+	return ""
+}
+
+func (x *TrustReport) GetRenews() bool {
+	if x != nil {
+		return x.Renews
+	}
+	return false
+}
+
 var File_firebreak_mesh_v1_certificate_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_certificate_proto_rawDesc = "" +
 	"\n" +
-	"#firebreak/mesh/v1/certificate.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"=\n" +
+	"#firebreak/mesh/v1/certificate.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"=\n" +
 	"\x17RenewCertificateRequest\x12\"\n" +
 	"\arequest\x18\x01 \x01(\fB\b\xbaH\x05z\x03\x18\x80@R\arequest\"<\n" +
 	"\x18RenewCertificateResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"#\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"x\n" +
 	"\vTrustRecord\x12\x14\n" +
-	"\x05roots\x18\x01 \x03(\fR\x05roots2\x8f\x01\n" +
+	"\x05roots\x18\x01 \x03(\fR\x05roots\x12\x16\n" +
+	"\x06signer\x18\x02 \x01(\tR\x06signer\x12;\n" +
+	"\vrotate_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"rotateTime\"S\n" +
+	"\vTrustReport\x12\x14\n" +
+	"\x05roots\x18\x01 \x03(\tR\x05roots\x12\x16\n" +
+	"\x06issuer\x18\x02 \x01(\tR\x06issuer\x12\x16\n" +
+	"\x06renews\x18\x03 \x01(\bR\x06renews2\x8f\x01\n" +
 	"\x12CertificateService\x12y\n" +
 	"\x10RenewCertificate\x12*.firebreak.mesh.v1.RenewCertificateRequest\x1a+.firebreak.mesh.v1.RenewCertificateResponse\"\f\xa2\x9f\x19\b\x12\x06\x01\x02\x03\x04\x05\x06BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
@@ -185,20 +273,23 @@ func file_firebreak_mesh_v1_certificate_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_certificate_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_certificate_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_firebreak_mesh_v1_certificate_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_firebreak_mesh_v1_certificate_proto_goTypes = []any{
 	(*RenewCertificateRequest)(nil),  // 0: firebreak.mesh.v1.RenewCertificateRequest
 	(*RenewCertificateResponse)(nil), // 1: firebreak.mesh.v1.RenewCertificateResponse
 	(*TrustRecord)(nil),              // 2: firebreak.mesh.v1.TrustRecord
+	(*TrustReport)(nil),              // 3: firebreak.mesh.v1.TrustReport
+	(*timestamppb.Timestamp)(nil),    // 4: google.protobuf.Timestamp
 }
 var file_firebreak_mesh_v1_certificate_proto_depIdxs = []int32{
-	0, // 0: firebreak.mesh.v1.CertificateService.RenewCertificate:input_type -> firebreak.mesh.v1.RenewCertificateRequest
-	1, // 1: firebreak.mesh.v1.CertificateService.RenewCertificate:output_type -> firebreak.mesh.v1.RenewCertificateResponse
-	1, // [1:2] is the sub-list for method output_type
-	0, // [0:1] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	4, // 0: firebreak.mesh.v1.TrustRecord.rotate_time:type_name -> google.protobuf.Timestamp
+	0, // 1: firebreak.mesh.v1.CertificateService.RenewCertificate:input_type -> firebreak.mesh.v1.RenewCertificateRequest
+	1, // 2: firebreak.mesh.v1.CertificateService.RenewCertificate:output_type -> firebreak.mesh.v1.RenewCertificateResponse
+	2, // [2:3] is the sub-list for method output_type
+	1, // [1:2] is the sub-list for method input_type
+	1, // [1:1] is the sub-list for extension type_name
+	1, // [1:1] is the sub-list for extension extendee
+	0, // [0:1] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_certificate_proto_init() }
@@ -212,7 +303,7 @@ func file_firebreak_mesh_v1_certificate_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_certificate_proto_rawDesc), len(file_firebreak_mesh_v1_certificate_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -11,6 +11,7 @@ import (
 	_ "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -200,11 +201,163 @@ func (x *SecretValues) GetValues() [][]byte {
 	return nil
 }
 
+// SealingRecord names the sealing keys by their ids, from the first rotation on. It is stored data.
+type SealingRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The one that seals.
+	Present string `protobuf:"bytes,1,opt,name=present,proto3" json:"present,omitempty"`
+	// The one that will, once the schedulers have it.
+	Next string `protobuf:"bytes,2,opt,name=next,proto3" json:"next,omitempty"`
+	// The one that did, until nothing is sealed with it.
+	Previous      string                 `protobuf:"bytes,3,opt,name=previous,proto3" json:"previous,omitempty"`
+	RotateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=rotate_time,json=rotateTime,proto3" json:"rotate_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SealingRecord) Reset() {
+	*x = SealingRecord{}
+	mi := &file_firebreak_mesh_v1_keys_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SealingRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SealingRecord) ProtoMessage() {}
+
+func (x *SealingRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_keys_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SealingRecord.ProtoReflect.Descriptor instead.
+func (*SealingRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_keys_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SealingRecord) GetPresent() string {
+	if x != nil {
+		return x.Present
+	}
+	return ""
+}
+
+func (x *SealingRecord) GetNext() string {
+	if x != nil {
+		return x.Next
+	}
+	return ""
+}
+
+func (x *SealingRecord) GetPrevious() string {
+	if x != nil {
+		return x.Previous
+	}
+	return ""
+}
+
+func (x *SealingRecord) GetRotateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RotateTime
+	}
+	return nil
+}
+
+// KeeperRecord is how a scheduler that is up gets keys from the others. It is stored data.
+type KeeperRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// For HPKE. Its private key is only in that scheduler's memory.
+	PublicKey []byte `protobuf:"bytes,2,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// The ids of its sealing keys, and the fingerprints of the CAs whose keys it has.
+	SealingKeys []string `protobuf:"bytes,3,rep,name=sealing_keys,json=sealingKeys,proto3" json:"sealing_keys,omitempty"`
+	Authorities []string `protobuf:"bytes,4,rep,name=authorities,proto3" json:"authorities,omitempty"`
+	// Keys that it lacks, by those names, encrypted to public_key.
+	Parcels       map[string][]byte `protobuf:"bytes,5,rep,name=parcels,proto3" json:"parcels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeeperRecord) Reset() {
+	*x = KeeperRecord{}
+	mi := &file_firebreak_mesh_v1_keys_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeeperRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeeperRecord) ProtoMessage() {}
+
+func (x *KeeperRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_keys_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeeperRecord.ProtoReflect.Descriptor instead.
+func (*KeeperRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_keys_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *KeeperRecord) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *KeeperRecord) GetPublicKey() []byte {
+	if x != nil {
+		return x.PublicKey
+	}
+	return nil
+}
+
+func (x *KeeperRecord) GetSealingKeys() []string {
+	if x != nil {
+		return x.SealingKeys
+	}
+	return nil
+}
+
+func (x *KeeperRecord) GetAuthorities() []string {
+	if x != nil {
+		return x.Authorities
+	}
+	return nil
+}
+
+func (x *KeeperRecord) GetParcels() map[string][]byte {
+	if x != nil {
+		return x.Parcels
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_keys_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_keys_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/keys.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xd2\x01\n" +
+	"\x1cfirebreak/mesh/v1/keys.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd2\x01\n" +
 	"\x0eGetKeysRequest\x12C\n" +
 	"\x06tenant\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x06tenant\x12K\n" +
 	"\n" +
@@ -220,7 +373,23 @@ const file_firebreak_mesh_v1_keys_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x125\n" +
 	"\x05value\x18\x02 \x01(\v2\x1f.firebreak.mesh.v1.SecretValuesR\x05value:\x028\x01\"&\n" +
 	"\fSecretValues\x12\x16\n" +
-	"\x06values\x18\x01 \x03(\fR\x06values2g\n" +
+	"\x06values\x18\x01 \x03(\fR\x06values\"\x96\x01\n" +
+	"\rSealingRecord\x12\x18\n" +
+	"\apresent\x18\x01 \x01(\tR\apresent\x12\x12\n" +
+	"\x04next\x18\x02 \x01(\tR\x04next\x12\x1a\n" +
+	"\bprevious\x18\x03 \x01(\tR\bprevious\x12;\n" +
+	"\vrotate_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"rotateTime\"\x8a\x02\n" +
+	"\fKeeperRecord\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x02 \x01(\fR\tpublicKey\x12!\n" +
+	"\fsealing_keys\x18\x03 \x03(\tR\vsealingKeys\x12 \n" +
+	"\vauthorities\x18\x04 \x03(\tR\vauthorities\x12F\n" +
+	"\aparcels\x18\x05 \x03(\v2,.firebreak.mesh.v1.KeeperRecord.ParcelsEntryR\aparcels\x1a:\n" +
+	"\fParcelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x012g\n" +
 	"\n" +
 	"KeyService\x12Y\n" +
 	"\aGetKeys\x12!.firebreak.mesh.v1.GetKeysRequest\x1a\".firebreak.mesh.v1.GetKeysResponse\"\a\xa2\x9f\x19\x03\x12\x01\x03BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
@@ -237,23 +406,29 @@ func file_firebreak_mesh_v1_keys_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_keys_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_keys_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_firebreak_mesh_v1_keys_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_firebreak_mesh_v1_keys_proto_goTypes = []any{
-	(*GetKeysRequest)(nil),  // 0: firebreak.mesh.v1.GetKeysRequest
-	(*GetKeysResponse)(nil), // 1: firebreak.mesh.v1.GetKeysResponse
-	(*SecretValues)(nil),    // 2: firebreak.mesh.v1.SecretValues
-	nil,                     // 3: firebreak.mesh.v1.GetKeysResponse.SecretsEntry
+	(*GetKeysRequest)(nil),        // 0: firebreak.mesh.v1.GetKeysRequest
+	(*GetKeysResponse)(nil),       // 1: firebreak.mesh.v1.GetKeysResponse
+	(*SecretValues)(nil),          // 2: firebreak.mesh.v1.SecretValues
+	(*SealingRecord)(nil),         // 3: firebreak.mesh.v1.SealingRecord
+	(*KeeperRecord)(nil),          // 4: firebreak.mesh.v1.KeeperRecord
+	nil,                           // 5: firebreak.mesh.v1.GetKeysResponse.SecretsEntry
+	nil,                           // 6: firebreak.mesh.v1.KeeperRecord.ParcelsEntry
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
 }
 var file_firebreak_mesh_v1_keys_proto_depIdxs = []int32{
-	3, // 0: firebreak.mesh.v1.GetKeysResponse.secrets:type_name -> firebreak.mesh.v1.GetKeysResponse.SecretsEntry
-	2, // 1: firebreak.mesh.v1.GetKeysResponse.SecretsEntry.value:type_name -> firebreak.mesh.v1.SecretValues
-	0, // 2: firebreak.mesh.v1.KeyService.GetKeys:input_type -> firebreak.mesh.v1.GetKeysRequest
-	1, // 3: firebreak.mesh.v1.KeyService.GetKeys:output_type -> firebreak.mesh.v1.GetKeysResponse
-	3, // [3:4] is the sub-list for method output_type
-	2, // [2:3] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	5, // 0: firebreak.mesh.v1.GetKeysResponse.secrets:type_name -> firebreak.mesh.v1.GetKeysResponse.SecretsEntry
+	7, // 1: firebreak.mesh.v1.SealingRecord.rotate_time:type_name -> google.protobuf.Timestamp
+	6, // 2: firebreak.mesh.v1.KeeperRecord.parcels:type_name -> firebreak.mesh.v1.KeeperRecord.ParcelsEntry
+	2, // 3: firebreak.mesh.v1.GetKeysResponse.SecretsEntry.value:type_name -> firebreak.mesh.v1.SecretValues
+	0, // 4: firebreak.mesh.v1.KeyService.GetKeys:input_type -> firebreak.mesh.v1.GetKeysRequest
+	1, // 5: firebreak.mesh.v1.KeyService.GetKeys:output_type -> firebreak.mesh.v1.GetKeysResponse
+	5, // [5:6] is the sub-list for method output_type
+	4, // [4:5] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_keys_proto_init() }
@@ -267,7 +442,7 @@ func file_firebreak_mesh_v1_keys_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_keys_proto_rawDesc), len(file_firebreak_mesh_v1_keys_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
