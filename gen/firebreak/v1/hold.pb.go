@@ -127,8 +127,10 @@ type Hold struct {
 	FromTarget bool `protobuf:"varint,24,opt,name=from_target,json=fromTarget,proto3" json:"from_target,omitempty"`
 	// The first 256 other sandboxes whose like requests have waited in it.
 	JoinedSandboxes []string `protobuf:"bytes,30,rep,name=joined_sandboxes,json=joinedSandboxes,proto3" json:"joined_sandboxes,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Its trace, as a W3C traceparent, if the platform records one. The proxy begins it: no part of it is the sandbox's.
+	Traceparent   string `protobuf:"bytes,31,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Hold) Reset() {
@@ -334,6 +336,13 @@ func (x *Hold) GetJoinedSandboxes() []string {
 		return x.JoinedSandboxes
 	}
 	return nil
+}
+
+func (x *Hold) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
 }
 
 // Grant is an approval with bounds.
@@ -1151,7 +1160,7 @@ var File_firebreak_v1_hold_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\n" +
-	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8f\x06\n" +
+	"\x17firebreak/v1/hold.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x06\n" +
 	"\x04Hold\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n" +
@@ -1185,7 +1194,8 @@ const file_firebreak_v1_hold_proto_rawDesc = "" +
 	"\areplica\x18\x17 \x01(\tR\areplica\x12\x1f\n" +
 	"\vfrom_target\x18\x18 \x01(\bR\n" +
 	"fromTarget\x12)\n" +
-	"\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\"\xfe\x01\n" +
+	"\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\x12 \n" +
+	"\vtraceparent\x18\x1f \x01(\tR\vtraceparent\"\xfe\x01\n" +
 	"\x05Grant\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05match\x18\x02 \x01(\tR\x05match\x12\x14\n" +
