@@ -243,7 +243,9 @@ type CreateSnapshotRequest struct {
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Name    string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// For 24 hours, the same request with the same id returns the first one's snapshot.
-	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// As by MakeSnapshotDurable. If only that fails, the snapshot stays, and the error names it.
+	Durable       bool `protobuf:"varint,4,opt,name=durable,proto3" json:"durable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -297,6 +299,13 @@ func (x *CreateSnapshotRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *CreateSnapshotRequest) GetDurable() bool {
+	if x != nil {
+		return x.Durable
+	}
+	return false
 }
 
 type CreateSnapshotResponse struct {
@@ -565,6 +574,103 @@ func (x *ListSnapshotsResponse) GetNextPageToken() string {
 	return ""
 }
 
+type MakeSnapshotDurableRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// An id, or with engagement a name.
+	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Engagement    string `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MakeSnapshotDurableRequest) Reset() {
+	*x = MakeSnapshotDurableRequest{}
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MakeSnapshotDurableRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MakeSnapshotDurableRequest) ProtoMessage() {}
+
+func (x *MakeSnapshotDurableRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MakeSnapshotDurableRequest.ProtoReflect.Descriptor instead.
+func (*MakeSnapshotDurableRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_snapshot_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *MakeSnapshotDurableRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *MakeSnapshotDurableRequest) GetEngagement() string {
+	if x != nil {
+		return x.Engagement
+	}
+	return ""
+}
+
+type MakeSnapshotDurableResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot      *Snapshot              `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MakeSnapshotDurableResponse) Reset() {
+	*x = MakeSnapshotDurableResponse{}
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MakeSnapshotDurableResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MakeSnapshotDurableResponse) ProtoMessage() {}
+
+func (x *MakeSnapshotDurableResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MakeSnapshotDurableResponse.ProtoReflect.Descriptor instead.
+func (*MakeSnapshotDurableResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_snapshot_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *MakeSnapshotDurableResponse) GetSnapshot() *Snapshot {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
 type DeleteSnapshotRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An id, or with engagement a name.
@@ -576,7 +682,7 @@ type DeleteSnapshotRequest struct {
 
 func (x *DeleteSnapshotRequest) Reset() {
 	*x = DeleteSnapshotRequest{}
-	mi := &file_firebreak_v1_snapshot_proto_msgTypes[7]
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -588,7 +694,7 @@ func (x *DeleteSnapshotRequest) String() string {
 func (*DeleteSnapshotRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_snapshot_proto_msgTypes[7]
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -601,7 +707,7 @@ func (x *DeleteSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_snapshot_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_snapshot_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DeleteSnapshotRequest) GetId() string {
@@ -626,7 +732,7 @@ type DeleteSnapshotResponse struct {
 
 func (x *DeleteSnapshotResponse) Reset() {
 	*x = DeleteSnapshotResponse{}
-	mi := &file_firebreak_v1_snapshot_proto_msgTypes[8]
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -638,7 +744,7 @@ func (x *DeleteSnapshotResponse) String() string {
 func (*DeleteSnapshotResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_snapshot_proto_msgTypes[8]
+	mi := &file_firebreak_v1_snapshot_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -651,7 +757,7 @@ func (x *DeleteSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_snapshot_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_snapshot_proto_rawDescGZIP(), []int{10}
 }
 
 var File_firebreak_v1_snapshot_proto protoreflect.FileDescriptor
@@ -678,12 +784,13 @@ const file_firebreak_v1_snapshot_proto_rawDesc = "" +
 	"\vcreate_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12\x12\n" +
 	"\x04halt\x18\x0e \x01(\tR\x04halt\x12\x18\n" +
-	"\adurable\x18\x0f \x01(\bR\adurable\"\xe2\x02\n" +
+	"\adurable\x18\x0f \x01(\bR\adurable\"\xfc\x02\n" +
 	"\x15CreateSnapshotRequest\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12B\n" +
 	"\x04name\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\x04name\x12'\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId:\x94\x01\xbaH\x90\x01\x1a\x8d\x01\n" +
+	"request_id\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x12\x18\n" +
+	"\adurable\x18\x04 \x01(\bR\adurable:\x94\x01\xbaH\x90\x01\x1a\x8d\x01\n" +
 	"\rname_is_no_id\x12<a snapshot's name may not start with snap- or sb-, as ids do\x1a>!this.name.startsWith('snap-') && !this.name.startsWith('sb-')\"L\n" +
 	"\x16CreateSnapshotResponse\x122\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\"\xa1\x01\n" +
@@ -704,7 +811,14 @@ const file_firebreak_v1_snapshot_proto_rawDesc = "" +
 	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"u\n" +
 	"\x15ListSnapshotsResponse\x124\n" +
 	"\tsnapshots\x18\x01 \x03(\v2\x16.firebreak.v1.SnapshotR\tsnapshots\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa4\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa9\x01\n" +
+	"\x1aMakeSnapshotDurableRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12N\n" +
+	"\n" +
+	"engagement\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\n" +
+	"engagement\"Q\n" +
+	"\x1bMakeSnapshotDurableResponse\x122\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\"\xa4\x01\n" +
 	"\x15DeleteSnapshotRequest\x12;\n" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12N\n" +
 	"\n" +
@@ -714,7 +828,7 @@ const file_firebreak_v1_snapshot_proto_rawDesc = "" +
 	"\rSnapshotState\x12\x1e\n" +
 	"\x1aSNAPSHOT_STATE_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17SNAPSHOT_STATE_CREATING\x10\x01\x12\x18\n" +
-	"\x14SNAPSHOT_STATE_READY\x10\x022\xa5\x03\n" +
+	"\x14SNAPSHOT_STATE_READY\x10\x022\x9b\x04\n" +
 	"\x0fSnapshotService\x12e\n" +
 	"\x0eCreateSnapshot\x12#.firebreak.v1.CreateSnapshotRequest\x1a$.firebreak.v1.CreateSnapshotResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x05\x12^\n" +
@@ -723,7 +837,9 @@ const file_firebreak_v1_snapshot_proto_rawDesc = "" +
 	"\x04\x02\x03\x04\x05\x12d\n" +
 	"\rListSnapshots\x12\".firebreak.v1.ListSnapshotsRequest\x1a#.firebreak.v1.ListSnapshotsResponse\"\n" +
 	"\xa2\x9f\x19\x06\n" +
-	"\x04\x02\x03\x04\x05\x12e\n" +
+	"\x04\x02\x03\x04\x05\x12t\n" +
+	"\x13MakeSnapshotDurable\x12(.firebreak.v1.MakeSnapshotDurableRequest\x1a).firebreak.v1.MakeSnapshotDurableResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x05\x12e\n" +
 	"\x0eDeleteSnapshot\x12#.firebreak.v1.DeleteSnapshotRequest\x1a$.firebreak.v1.DeleteSnapshotResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x05BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
@@ -740,39 +856,44 @@ func file_firebreak_v1_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_firebreak_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_firebreak_v1_snapshot_proto_goTypes = []any{
-	(SnapshotState)(0),             // 0: firebreak.v1.SnapshotState
-	(*Snapshot)(nil),               // 1: firebreak.v1.Snapshot
-	(*CreateSnapshotRequest)(nil),  // 2: firebreak.v1.CreateSnapshotRequest
-	(*CreateSnapshotResponse)(nil), // 3: firebreak.v1.CreateSnapshotResponse
-	(*GetSnapshotRequest)(nil),     // 4: firebreak.v1.GetSnapshotRequest
-	(*GetSnapshotResponse)(nil),    // 5: firebreak.v1.GetSnapshotResponse
-	(*ListSnapshotsRequest)(nil),   // 6: firebreak.v1.ListSnapshotsRequest
-	(*ListSnapshotsResponse)(nil),  // 7: firebreak.v1.ListSnapshotsResponse
-	(*DeleteSnapshotRequest)(nil),  // 8: firebreak.v1.DeleteSnapshotRequest
-	(*DeleteSnapshotResponse)(nil), // 9: firebreak.v1.DeleteSnapshotResponse
-	(*timestamppb.Timestamp)(nil),  // 10: google.protobuf.Timestamp
+	(SnapshotState)(0),                  // 0: firebreak.v1.SnapshotState
+	(*Snapshot)(nil),                    // 1: firebreak.v1.Snapshot
+	(*CreateSnapshotRequest)(nil),       // 2: firebreak.v1.CreateSnapshotRequest
+	(*CreateSnapshotResponse)(nil),      // 3: firebreak.v1.CreateSnapshotResponse
+	(*GetSnapshotRequest)(nil),          // 4: firebreak.v1.GetSnapshotRequest
+	(*GetSnapshotResponse)(nil),         // 5: firebreak.v1.GetSnapshotResponse
+	(*ListSnapshotsRequest)(nil),        // 6: firebreak.v1.ListSnapshotsRequest
+	(*ListSnapshotsResponse)(nil),       // 7: firebreak.v1.ListSnapshotsResponse
+	(*MakeSnapshotDurableRequest)(nil),  // 8: firebreak.v1.MakeSnapshotDurableRequest
+	(*MakeSnapshotDurableResponse)(nil), // 9: firebreak.v1.MakeSnapshotDurableResponse
+	(*DeleteSnapshotRequest)(nil),       // 10: firebreak.v1.DeleteSnapshotRequest
+	(*DeleteSnapshotResponse)(nil),      // 11: firebreak.v1.DeleteSnapshotResponse
+	(*timestamppb.Timestamp)(nil),       // 12: google.protobuf.Timestamp
 }
 var file_firebreak_v1_snapshot_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Snapshot.state:type_name -> firebreak.v1.SnapshotState
-	10, // 1: firebreak.v1.Snapshot.create_time:type_name -> google.protobuf.Timestamp
+	12, // 1: firebreak.v1.Snapshot.create_time:type_name -> google.protobuf.Timestamp
 	1,  // 2: firebreak.v1.CreateSnapshotResponse.snapshot:type_name -> firebreak.v1.Snapshot
 	1,  // 3: firebreak.v1.GetSnapshotResponse.snapshot:type_name -> firebreak.v1.Snapshot
 	1,  // 4: firebreak.v1.ListSnapshotsResponse.snapshots:type_name -> firebreak.v1.Snapshot
-	2,  // 5: firebreak.v1.SnapshotService.CreateSnapshot:input_type -> firebreak.v1.CreateSnapshotRequest
-	4,  // 6: firebreak.v1.SnapshotService.GetSnapshot:input_type -> firebreak.v1.GetSnapshotRequest
-	6,  // 7: firebreak.v1.SnapshotService.ListSnapshots:input_type -> firebreak.v1.ListSnapshotsRequest
-	8,  // 8: firebreak.v1.SnapshotService.DeleteSnapshot:input_type -> firebreak.v1.DeleteSnapshotRequest
-	3,  // 9: firebreak.v1.SnapshotService.CreateSnapshot:output_type -> firebreak.v1.CreateSnapshotResponse
-	5,  // 10: firebreak.v1.SnapshotService.GetSnapshot:output_type -> firebreak.v1.GetSnapshotResponse
-	7,  // 11: firebreak.v1.SnapshotService.ListSnapshots:output_type -> firebreak.v1.ListSnapshotsResponse
-	9,  // 12: firebreak.v1.SnapshotService.DeleteSnapshot:output_type -> firebreak.v1.DeleteSnapshotResponse
-	9,  // [9:13] is the sub-list for method output_type
-	5,  // [5:9] is the sub-list for method input_type
-	5,  // [5:5] is the sub-list for extension type_name
-	5,  // [5:5] is the sub-list for extension extendee
-	0,  // [0:5] is the sub-list for field type_name
+	1,  // 5: firebreak.v1.MakeSnapshotDurableResponse.snapshot:type_name -> firebreak.v1.Snapshot
+	2,  // 6: firebreak.v1.SnapshotService.CreateSnapshot:input_type -> firebreak.v1.CreateSnapshotRequest
+	4,  // 7: firebreak.v1.SnapshotService.GetSnapshot:input_type -> firebreak.v1.GetSnapshotRequest
+	6,  // 8: firebreak.v1.SnapshotService.ListSnapshots:input_type -> firebreak.v1.ListSnapshotsRequest
+	8,  // 9: firebreak.v1.SnapshotService.MakeSnapshotDurable:input_type -> firebreak.v1.MakeSnapshotDurableRequest
+	10, // 10: firebreak.v1.SnapshotService.DeleteSnapshot:input_type -> firebreak.v1.DeleteSnapshotRequest
+	3,  // 11: firebreak.v1.SnapshotService.CreateSnapshot:output_type -> firebreak.v1.CreateSnapshotResponse
+	5,  // 12: firebreak.v1.SnapshotService.GetSnapshot:output_type -> firebreak.v1.GetSnapshotResponse
+	7,  // 13: firebreak.v1.SnapshotService.ListSnapshots:output_type -> firebreak.v1.ListSnapshotsResponse
+	9,  // 14: firebreak.v1.SnapshotService.MakeSnapshotDurable:output_type -> firebreak.v1.MakeSnapshotDurableResponse
+	11, // 15: firebreak.v1.SnapshotService.DeleteSnapshot:output_type -> firebreak.v1.DeleteSnapshotResponse
+	11, // [11:16] is the sub-list for method output_type
+	6,  // [6:11] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_snapshot_proto_init() }
@@ -787,7 +908,7 @@ func file_firebreak_v1_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_snapshot_proto_rawDesc), len(file_firebreak_v1_snapshot_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SnapshotService_CreateSnapshot_FullMethodName = "/firebreak.v1.SnapshotService/CreateSnapshot"
-	SnapshotService_GetSnapshot_FullMethodName    = "/firebreak.v1.SnapshotService/GetSnapshot"
-	SnapshotService_ListSnapshots_FullMethodName  = "/firebreak.v1.SnapshotService/ListSnapshots"
-	SnapshotService_DeleteSnapshot_FullMethodName = "/firebreak.v1.SnapshotService/DeleteSnapshot"
+	SnapshotService_CreateSnapshot_FullMethodName      = "/firebreak.v1.SnapshotService/CreateSnapshot"
+	SnapshotService_GetSnapshot_FullMethodName         = "/firebreak.v1.SnapshotService/GetSnapshot"
+	SnapshotService_ListSnapshots_FullMethodName       = "/firebreak.v1.SnapshotService/ListSnapshots"
+	SnapshotService_MakeSnapshotDurable_FullMethodName = "/firebreak.v1.SnapshotService/MakeSnapshotDurable"
+	SnapshotService_DeleteSnapshot_FullMethodName      = "/firebreak.v1.SnapshotService/DeleteSnapshot"
 )
 
 // SnapshotServiceClient is the client API for SnapshotService service.
@@ -31,10 +32,14 @@ const (
 //
 // SnapshotService manages saved sandboxes.
 type SnapshotServiceClient interface {
-	// CreateSnapshot returns once the snapshot is on its host's disk. The sandbox goes on.
+	// CreateSnapshot returns once the snapshot is on its host's disk, and for a durable one in object
+	// storage too. The sandbox goes on.
 	CreateSnapshot(ctx context.Context, in *CreateSnapshotRequest, opts ...grpc.CallOption) (*CreateSnapshotResponse, error)
 	GetSnapshot(ctx context.Context, in *GetSnapshotRequest, opts ...grpc.CallOption) (*GetSnapshotResponse, error)
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
+	// MakeSnapshotDurable returns once all that is needed to restore a snapshot is in object storage.
+	// It is safe to repeat.
+	MakeSnapshotDurable(ctx context.Context, in *MakeSnapshotDurableRequest, opts ...grpc.CallOption) (*MakeSnapshotDurableResponse, error)
 	// DeleteSnapshot leaves the sandboxes made from it running.
 	DeleteSnapshot(ctx context.Context, in *DeleteSnapshotRequest, opts ...grpc.CallOption) (*DeleteSnapshotResponse, error)
 }
@@ -77,6 +82,16 @@ func (c *snapshotServiceClient) ListSnapshots(ctx context.Context, in *ListSnaps
 	return out, nil
 }
 
+func (c *snapshotServiceClient) MakeSnapshotDurable(ctx context.Context, in *MakeSnapshotDurableRequest, opts ...grpc.CallOption) (*MakeSnapshotDurableResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MakeSnapshotDurableResponse)
+	err := c.cc.Invoke(ctx, SnapshotService_MakeSnapshotDurable_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *snapshotServiceClient) DeleteSnapshot(ctx context.Context, in *DeleteSnapshotRequest, opts ...grpc.CallOption) (*DeleteSnapshotResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DeleteSnapshotResponse)
@@ -93,10 +108,14 @@ func (c *snapshotServiceClient) DeleteSnapshot(ctx context.Context, in *DeleteSn
 //
 // SnapshotService manages saved sandboxes.
 type SnapshotServiceServer interface {
-	// CreateSnapshot returns once the snapshot is on its host's disk. The sandbox goes on.
+	// CreateSnapshot returns once the snapshot is on its host's disk, and for a durable one in object
+	// storage too. The sandbox goes on.
 	CreateSnapshot(context.Context, *CreateSnapshotRequest) (*CreateSnapshotResponse, error)
 	GetSnapshot(context.Context, *GetSnapshotRequest) (*GetSnapshotResponse, error)
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
+	// MakeSnapshotDurable returns once all that is needed to restore a snapshot is in object storage.
+	// It is safe to repeat.
+	MakeSnapshotDurable(context.Context, *MakeSnapshotDurableRequest) (*MakeSnapshotDurableResponse, error)
 	// DeleteSnapshot leaves the sandboxes made from it running.
 	DeleteSnapshot(context.Context, *DeleteSnapshotRequest) (*DeleteSnapshotResponse, error)
 	mustEmbedUnimplementedSnapshotServiceServer()
@@ -117,6 +136,9 @@ func (UnimplementedSnapshotServiceServer) GetSnapshot(context.Context, *GetSnaps
 }
 func (UnimplementedSnapshotServiceServer) ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSnapshots not implemented")
+}
+func (UnimplementedSnapshotServiceServer) MakeSnapshotDurable(context.Context, *MakeSnapshotDurableRequest) (*MakeSnapshotDurableResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MakeSnapshotDurable not implemented")
 }
 func (UnimplementedSnapshotServiceServer) DeleteSnapshot(context.Context, *DeleteSnapshotRequest) (*DeleteSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteSnapshot not implemented")
@@ -196,6 +218,24 @@ func _SnapshotService_ListSnapshots_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotService_MakeSnapshotDurable_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MakeSnapshotDurableRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotServiceServer).MakeSnapshotDurable(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotService_MakeSnapshotDurable_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotServiceServer).MakeSnapshotDurable(ctx, req.(*MakeSnapshotDurableRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SnapshotService_DeleteSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(DeleteSnapshotRequest)
 	if err := dec(in); err != nil {
@@ -232,6 +272,10 @@ var SnapshotService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListSnapshots",
 			Handler:    _SnapshotService_ListSnapshots_Handler,
+		},
+		{
+			MethodName: "MakeSnapshotDurable",
+			Handler:    _SnapshotService_MakeSnapshotDurable_Handler,
 		},
 		{
 			MethodName: "DeleteSnapshot",

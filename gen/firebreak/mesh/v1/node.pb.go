@@ -32,7 +32,11 @@ type Source struct {
 	// The hosts that have it.
 	Holders []*Peer `protobuf:"bytes,2,rep,name=holders,proto3" json:"holders,omitempty"`
 	// The hosts that are pulling it at the same time, this one among them, in the same order for all.
-	Fellows       []*Peer `protobuf:"bytes,3,rep,name=fellows,proto3" json:"fellows,omitempty"`
+	Fellows []*Peer `protobuf:"bytes,3,rep,name=fellows,proto3" json:"fellows,omitempty"`
+	// Whose it is. Nothing of another tenant's is taken for it.
+	Tenant string `protobuf:"bytes,4,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// For a durable one: as in its SnapshotRecord.
+	Folders       map[string]string `protobuf:"bytes,5,rep,name=folders,proto3" json:"folders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -84,6 +88,20 @@ func (x *Source) GetHolders() []*Peer {
 func (x *Source) GetFellows() []*Peer {
 	if x != nil {
 		return x.Fellows
+	}
+	return nil
+}
+
+func (x *Source) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Source) GetFolders() map[string]string {
+	if x != nil {
+		return x.Folders
 	}
 	return nil
 }
@@ -893,6 +911,199 @@ func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
+type ListPartsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Snapshot      *SnapshotRef           `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListPartsRequest) Reset() {
+	*x = ListPartsRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListPartsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListPartsRequest) ProtoMessage() {}
+
+func (x *ListPartsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListPartsRequest.ProtoReflect.Descriptor instead.
+func (*ListPartsRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ListPartsRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *ListPartsRequest) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+type ListPartsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Parts         []string               `protobuf:"bytes,1,rep,name=parts,proto3" json:"parts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListPartsResponse) Reset() {
+	*x = ListPartsResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListPartsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListPartsResponse) ProtoMessage() {}
+
+func (x *ListPartsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListPartsResponse.ProtoReflect.Descriptor instead.
+func (*ListPartsResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ListPartsResponse) GetParts() []string {
+	if x != nil {
+		return x.Parts
+	}
+	return nil
+}
+
+type StoreSnapshotRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Tenant   string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Snapshot *SnapshotRef           `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// As in its SnapshotRecord.
+	Folders       map[string]string `protobuf:"bytes,3,rep,name=folders,proto3" json:"folders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoreSnapshotRequest) Reset() {
+	*x = StoreSnapshotRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoreSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoreSnapshotRequest) ProtoMessage() {}
+
+func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoreSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*StoreSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *StoreSnapshotRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *StoreSnapshotRequest) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *StoreSnapshotRequest) GetFolders() map[string]string {
+	if x != nil {
+		return x.Folders
+	}
+	return nil
+}
+
+type StoreSnapshotResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoreSnapshotResponse) Reset() {
+	*x = StoreSnapshotResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoreSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoreSnapshotResponse) ProtoMessage() {}
+
+func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoreSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{19}
+}
+
 type DropSnapshotRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -902,7 +1113,7 @@ type DropSnapshotRequest struct {
 
 func (x *DropSnapshotRequest) Reset() {
 	*x = DropSnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -914,7 +1125,7 @@ func (x *DropSnapshotRequest) String() string {
 func (*DropSnapshotRequest) ProtoMessage() {}
 
 func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -927,7 +1138,7 @@ func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DropSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*DropSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DropSnapshotRequest) GetId() string {
@@ -945,7 +1156,7 @@ type DropSnapshotResponse struct {
 
 func (x *DropSnapshotResponse) Reset() {
 	*x = DropSnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -957,7 +1168,7 @@ func (x *DropSnapshotResponse) String() string {
 func (*DropSnapshotResponse) ProtoMessage() {}
 
 func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -970,7 +1181,7 @@ func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DropSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*DropSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{21}
 }
 
 type FlushNodeRequest struct {
@@ -983,7 +1194,7 @@ type FlushNodeRequest struct {
 
 func (x *FlushNodeRequest) Reset() {
 	*x = FlushNodeRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -995,7 +1206,7 @@ func (x *FlushNodeRequest) String() string {
 func (*FlushNodeRequest) ProtoMessage() {}
 
 func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1008,7 +1219,7 @@ func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeRequest.ProtoReflect.Descriptor instead.
 func (*FlushNodeRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *FlushNodeRequest) GetTenant() string {
@@ -1033,7 +1244,7 @@ type FlushNodeResponse struct {
 
 func (x *FlushNodeResponse) Reset() {
 	*x = FlushNodeResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1045,7 +1256,7 @@ func (x *FlushNodeResponse) String() string {
 func (*FlushNodeResponse) ProtoMessage() {}
 
 func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1058,18 +1269,23 @@ func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeResponse.ProtoReflect.Descriptor instead.
 func (*FlushNodeResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{23}
 }
 
 var File_firebreak_mesh_v1_node_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n" +
+	"\x1cfirebreak/mesh/v1/node.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cfirebreak/mesh/v1/peer.proto\x1a\x1dfirebreak/mesh/v1/state.proto\x1a\x19firebreak/v1/access.proto\x1a\x1afirebreak/v1/sandbox.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc8\x02\n" +
 	"\x06Source\x12B\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x121\n" +
 	"\aholders\x18\x02 \x03(\v2\x17.firebreak.mesh.v1.PeerR\aholders\x121\n" +
-	"\afellows\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PeerR\afellows\"4\n" +
+	"\afellows\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PeerR\afellows\x12\x16\n" +
+	"\x06tenant\x18\x04 \x01(\tR\x06tenant\x12@\n" +
+	"\afolders\x18\x05 \x03(\v2&.firebreak.mesh.v1.Source.FoldersEntryR\afolders\x1a:\n" +
+	"\fFoldersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"4\n" +
 	"\x04Peer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xe6\x03\n" +
@@ -1119,7 +1335,20 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"nextOffset\"P\n" +
 	"\x13CopySnapshotRequest\x129\n" +
 	"\x06source\x18\x01 \x01(\v2\x19.firebreak.mesh.v1.SourceB\x06\xbaH\x03\xc8\x01\x01R\x06source\"\x16\n" +
-	"\x14CopySnapshotResponse\"?\n" +
+	"\x14CopySnapshotResponse\"n\n" +
+	"\x10ListPartsRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12B\n" +
+	"\bsnapshot\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\")\n" +
+	"\x11ListPartsResponse\x12\x14\n" +
+	"\x05parts\x18\x01 \x03(\tR\x05parts\"\xfe\x01\n" +
+	"\x14StoreSnapshotRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12B\n" +
+	"\bsnapshot\x18\x02 \x01(\v2\x1e.firebreak.mesh.v1.SnapshotRefB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x12N\n" +
+	"\afolders\x18\x03 \x03(\v24.firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntryR\afolders\x1a:\n" +
+	"\fFoldersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x17\n" +
+	"\x15StoreSnapshotResponse\"?\n" +
 	"\x13DropSnapshotRequest\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\"\x16\n" +
 	"\x14DropSnapshotResponse\"J\n" +
@@ -1128,7 +1357,7 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tR\n" +
 	"engagement\"\x13\n" +
-	"\x11FlushNodeResponse2\x81\a\n" +
+	"\x11FlushNodeResponse2\xcf\b\n" +
 	"\vNodeService\x12\\\n" +
 	"\bCreateVM\x12\".firebreak.mesh.v1.CreateVMRequest\x1a#.firebreak.mesh.v1.CreateVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
 	"\tDeleteVMs\x12#.firebreak.mesh.v1.DeleteVMsRequest\x1a$.firebreak.mesh.v1.DeleteVMsResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
@@ -1136,7 +1365,9 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\aPauseVM\x12!.firebreak.mesh.v1.PauseVMRequest\x1a\".firebreak.mesh.v1.PauseVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12\\\n" +
 	"\bResumeVM\x12\".firebreak.mesh.v1.ResumeVMRequest\x1a#.firebreak.mesh.v1.ResumeVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12[\n" +
 	"\aReadLog\x12!.firebreak.mesh.v1.ReadLogRequest\x1a\".firebreak.mesh.v1.ReadLogResponse\"\a\xa2\x9f\x19\x03\x12\x01\x010\x01\x12h\n" +
-	"\fCopySnapshot\x12&.firebreak.mesh.v1.CopySnapshotRequest\x1a'.firebreak.mesh.v1.CopySnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
+	"\fCopySnapshot\x12&.firebreak.mesh.v1.CopySnapshotRequest\x1a'.firebreak.mesh.v1.CopySnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
+	"\tListParts\x12#.firebreak.mesh.v1.ListPartsRequest\x1a$.firebreak.mesh.v1.ListPartsResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12k\n" +
+	"\rStoreSnapshot\x12'.firebreak.mesh.v1.StoreSnapshotRequest\x1a(.firebreak.mesh.v1.StoreSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
 	"\fDropSnapshot\x12&.firebreak.mesh.v1.DropSnapshotRequest\x1a'.firebreak.mesh.v1.DropSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
 	"\tFlushNode\x12#.firebreak.mesh.v1.FlushNodeRequest\x1a$.firebreak.mesh.v1.FlushNodeResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
@@ -1152,7 +1383,7 @@ func file_firebreak_mesh_v1_node_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_node_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_firebreak_mesh_v1_node_proto_goTypes = []any{
 	(*Source)(nil),                // 0: firebreak.mesh.v1.Source
 	(*Peer)(nil),                  // 1: firebreak.mesh.v1.Peer
@@ -1170,58 +1401,72 @@ var file_firebreak_mesh_v1_node_proto_goTypes = []any{
 	(*ReadLogResponse)(nil),       // 13: firebreak.mesh.v1.ReadLogResponse
 	(*CopySnapshotRequest)(nil),   // 14: firebreak.mesh.v1.CopySnapshotRequest
 	(*CopySnapshotResponse)(nil),  // 15: firebreak.mesh.v1.CopySnapshotResponse
-	(*DropSnapshotRequest)(nil),   // 16: firebreak.mesh.v1.DropSnapshotRequest
-	(*DropSnapshotResponse)(nil),  // 17: firebreak.mesh.v1.DropSnapshotResponse
-	(*FlushNodeRequest)(nil),      // 18: firebreak.mesh.v1.FlushNodeRequest
-	(*FlushNodeResponse)(nil),     // 19: firebreak.mesh.v1.FlushNodeResponse
-	(*SnapshotRef)(nil),           // 20: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 21: firebreak.v1.Sandbox
-	(*Claim)(nil),                 // 22: firebreak.mesh.v1.Claim
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*v1.Credential)(nil),         // 24: firebreak.v1.Credential
-	(*ReplicaPlan)(nil),           // 25: firebreak.mesh.v1.ReplicaPlan
-	(*SnapshotRecord)(nil),        // 26: firebreak.mesh.v1.SnapshotRecord
-	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
+	(*ListPartsRequest)(nil),      // 16: firebreak.mesh.v1.ListPartsRequest
+	(*ListPartsResponse)(nil),     // 17: firebreak.mesh.v1.ListPartsResponse
+	(*StoreSnapshotRequest)(nil),  // 18: firebreak.mesh.v1.StoreSnapshotRequest
+	(*StoreSnapshotResponse)(nil), // 19: firebreak.mesh.v1.StoreSnapshotResponse
+	(*DropSnapshotRequest)(nil),   // 20: firebreak.mesh.v1.DropSnapshotRequest
+	(*DropSnapshotResponse)(nil),  // 21: firebreak.mesh.v1.DropSnapshotResponse
+	(*FlushNodeRequest)(nil),      // 22: firebreak.mesh.v1.FlushNodeRequest
+	(*FlushNodeResponse)(nil),     // 23: firebreak.mesh.v1.FlushNodeResponse
+	nil,                           // 24: firebreak.mesh.v1.Source.FoldersEntry
+	nil,                           // 25: firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntry
+	(*SnapshotRef)(nil),           // 26: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 27: firebreak.v1.Sandbox
+	(*Claim)(nil),                 // 28: firebreak.mesh.v1.Claim
+	(*timestamppb.Timestamp)(nil), // 29: google.protobuf.Timestamp
+	(*v1.Credential)(nil),         // 30: firebreak.v1.Credential
+	(*ReplicaPlan)(nil),           // 31: firebreak.mesh.v1.ReplicaPlan
+	(*SnapshotRecord)(nil),        // 32: firebreak.mesh.v1.SnapshotRecord
+	(*durationpb.Duration)(nil),   // 33: google.protobuf.Duration
 }
 var file_firebreak_mesh_v1_node_proto_depIdxs = []int32{
-	20, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	26, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
 	1,  // 1: firebreak.mesh.v1.Source.holders:type_name -> firebreak.mesh.v1.Peer
 	1,  // 2: firebreak.mesh.v1.Source.fellows:type_name -> firebreak.mesh.v1.Peer
-	21, // 3: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
-	22, // 4: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
-	0,  // 5: firebreak.mesh.v1.CreateVMRequest.source:type_name -> firebreak.mesh.v1.Source
-	23, // 6: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
-	24, // 7: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
-	25, // 8: firebreak.mesh.v1.CreateVMRequest.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
-	24, // 9: firebreak.mesh.v1.CreateVMRequest.replica_credentials:type_name -> firebreak.v1.Credential
-	23, // 10: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
-	26, // 11: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
-	20, // 12: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	27, // 13: firebreak.mesh.v1.PauseVMRequest.limit:type_name -> google.protobuf.Duration
-	0,  // 14: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
-	2,  // 15: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
-	4,  // 16: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
-	6,  // 17: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
-	8,  // 18: firebreak.mesh.v1.NodeService.PauseVM:input_type -> firebreak.mesh.v1.PauseVMRequest
-	10, // 19: firebreak.mesh.v1.NodeService.ResumeVM:input_type -> firebreak.mesh.v1.ResumeVMRequest
-	12, // 20: firebreak.mesh.v1.NodeService.ReadLog:input_type -> firebreak.mesh.v1.ReadLogRequest
-	14, // 21: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
-	16, // 22: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
-	18, // 23: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
-	3,  // 24: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
-	5,  // 25: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
-	7,  // 26: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
-	9,  // 27: firebreak.mesh.v1.NodeService.PauseVM:output_type -> firebreak.mesh.v1.PauseVMResponse
-	11, // 28: firebreak.mesh.v1.NodeService.ResumeVM:output_type -> firebreak.mesh.v1.ResumeVMResponse
-	13, // 29: firebreak.mesh.v1.NodeService.ReadLog:output_type -> firebreak.mesh.v1.ReadLogResponse
-	15, // 30: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
-	17, // 31: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
-	19, // 32: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
-	24, // [24:33] is the sub-list for method output_type
-	15, // [15:24] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	24, // 3: firebreak.mesh.v1.Source.folders:type_name -> firebreak.mesh.v1.Source.FoldersEntry
+	27, // 4: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
+	28, // 5: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
+	0,  // 6: firebreak.mesh.v1.CreateVMRequest.source:type_name -> firebreak.mesh.v1.Source
+	29, // 7: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
+	30, // 8: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
+	31, // 9: firebreak.mesh.v1.CreateVMRequest.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
+	30, // 10: firebreak.mesh.v1.CreateVMRequest.replica_credentials:type_name -> firebreak.v1.Credential
+	29, // 11: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
+	32, // 12: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
+	26, // 13: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	33, // 14: firebreak.mesh.v1.PauseVMRequest.limit:type_name -> google.protobuf.Duration
+	0,  // 15: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
+	26, // 16: firebreak.mesh.v1.ListPartsRequest.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	26, // 17: firebreak.mesh.v1.StoreSnapshotRequest.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	25, // 18: firebreak.mesh.v1.StoreSnapshotRequest.folders:type_name -> firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntry
+	2,  // 19: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
+	4,  // 20: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
+	6,  // 21: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
+	8,  // 22: firebreak.mesh.v1.NodeService.PauseVM:input_type -> firebreak.mesh.v1.PauseVMRequest
+	10, // 23: firebreak.mesh.v1.NodeService.ResumeVM:input_type -> firebreak.mesh.v1.ResumeVMRequest
+	12, // 24: firebreak.mesh.v1.NodeService.ReadLog:input_type -> firebreak.mesh.v1.ReadLogRequest
+	14, // 25: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
+	16, // 26: firebreak.mesh.v1.NodeService.ListParts:input_type -> firebreak.mesh.v1.ListPartsRequest
+	18, // 27: firebreak.mesh.v1.NodeService.StoreSnapshot:input_type -> firebreak.mesh.v1.StoreSnapshotRequest
+	20, // 28: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
+	22, // 29: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
+	3,  // 30: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
+	5,  // 31: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
+	7,  // 32: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
+	9,  // 33: firebreak.mesh.v1.NodeService.PauseVM:output_type -> firebreak.mesh.v1.PauseVMResponse
+	11, // 34: firebreak.mesh.v1.NodeService.ResumeVM:output_type -> firebreak.mesh.v1.ResumeVMResponse
+	13, // 35: firebreak.mesh.v1.NodeService.ReadLog:output_type -> firebreak.mesh.v1.ReadLogResponse
+	15, // 36: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
+	17, // 37: firebreak.mesh.v1.NodeService.ListParts:output_type -> firebreak.mesh.v1.ListPartsResponse
+	19, // 38: firebreak.mesh.v1.NodeService.StoreSnapshot:output_type -> firebreak.mesh.v1.StoreSnapshotResponse
+	21, // 39: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
+	23, // 40: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
+	30, // [30:41] is the sub-list for method output_type
+	19, // [19:30] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_node_proto_init() }
@@ -1237,7 +1482,7 @@ func file_firebreak_mesh_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_node_proto_rawDesc), len(file_firebreak_mesh_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,15 +19,17 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	NodeService_CreateVM_FullMethodName     = "/firebreak.mesh.v1.NodeService/CreateVM"
-	NodeService_DeleteVMs_FullMethodName    = "/firebreak.mesh.v1.NodeService/DeleteVMs"
-	NodeService_TakeSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/TakeSnapshot"
-	NodeService_PauseVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/PauseVM"
-	NodeService_ResumeVM_FullMethodName     = "/firebreak.mesh.v1.NodeService/ResumeVM"
-	NodeService_ReadLog_FullMethodName      = "/firebreak.mesh.v1.NodeService/ReadLog"
-	NodeService_CopySnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/CopySnapshot"
-	NodeService_DropSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/DropSnapshot"
-	NodeService_FlushNode_FullMethodName    = "/firebreak.mesh.v1.NodeService/FlushNode"
+	NodeService_CreateVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/CreateVM"
+	NodeService_DeleteVMs_FullMethodName     = "/firebreak.mesh.v1.NodeService/DeleteVMs"
+	NodeService_TakeSnapshot_FullMethodName  = "/firebreak.mesh.v1.NodeService/TakeSnapshot"
+	NodeService_PauseVM_FullMethodName       = "/firebreak.mesh.v1.NodeService/PauseVM"
+	NodeService_ResumeVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/ResumeVM"
+	NodeService_ReadLog_FullMethodName       = "/firebreak.mesh.v1.NodeService/ReadLog"
+	NodeService_CopySnapshot_FullMethodName  = "/firebreak.mesh.v1.NodeService/CopySnapshot"
+	NodeService_ListParts_FullMethodName     = "/firebreak.mesh.v1.NodeService/ListParts"
+	NodeService_StoreSnapshot_FullMethodName = "/firebreak.mesh.v1.NodeService/StoreSnapshot"
+	NodeService_DropSnapshot_FullMethodName  = "/firebreak.mesh.v1.NodeService/DropSnapshot"
+	NodeService_FlushNode_FullMethodName     = "/firebreak.mesh.v1.NodeService/FlushNode"
 )
 
 // NodeServiceClient is the client API for NodeService service.
@@ -55,6 +57,10 @@ type NodeServiceClient interface {
 	ReadLog(ctx context.Context, in *ReadLogRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadLogResponse], error)
 	// CopySnapshot has the host pull a snapshot, and put it on its disk.
 	CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error)
+	// ListParts names what must be in object storage for a snapshot to outlive its hosts.
+	ListParts(ctx context.Context, in *ListPartsRequest, opts ...grpc.CallOption) (*ListPartsResponse, error)
+	// StoreSnapshot writes whatever object storage lacks of those parts. It stops when the call ends.
+	StoreSnapshot(ctx context.Context, in *StoreSnapshotRequest, opts ...grpc.CallOption) (*StoreSnapshotResponse, error)
 	// DropSnapshot removes the host's copy, whole or partial. An unknown one is no error.
 	DropSnapshot(ctx context.Context, in *DropSnapshotRequest, opts ...grpc.CallOption) (*DropSnapshotResponse, error)
 	// FlushNode returns once the host enforces the engagement's latest policy, and the monitor has all
@@ -149,6 +155,26 @@ func (c *nodeServiceClient) CopySnapshot(ctx context.Context, in *CopySnapshotRe
 	return out, nil
 }
 
+func (c *nodeServiceClient) ListParts(ctx context.Context, in *ListPartsRequest, opts ...grpc.CallOption) (*ListPartsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListPartsResponse)
+	err := c.cc.Invoke(ctx, NodeService_ListParts_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) StoreSnapshot(ctx context.Context, in *StoreSnapshotRequest, opts ...grpc.CallOption) (*StoreSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StoreSnapshotResponse)
+	err := c.cc.Invoke(ctx, NodeService_StoreSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *nodeServiceClient) DropSnapshot(ctx context.Context, in *DropSnapshotRequest, opts ...grpc.CallOption) (*DropSnapshotResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DropSnapshotResponse)
@@ -194,6 +220,10 @@ type NodeServiceServer interface {
 	ReadLog(*ReadLogRequest, grpc.ServerStreamingServer[ReadLogResponse]) error
 	// CopySnapshot has the host pull a snapshot, and put it on its disk.
 	CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error)
+	// ListParts names what must be in object storage for a snapshot to outlive its hosts.
+	ListParts(context.Context, *ListPartsRequest) (*ListPartsResponse, error)
+	// StoreSnapshot writes whatever object storage lacks of those parts. It stops when the call ends.
+	StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error)
 	// DropSnapshot removes the host's copy, whole or partial. An unknown one is no error.
 	DropSnapshot(context.Context, *DropSnapshotRequest) (*DropSnapshotResponse, error)
 	// FlushNode returns once the host enforces the engagement's latest policy, and the monitor has all
@@ -229,6 +259,12 @@ func (UnimplementedNodeServiceServer) ReadLog(*ReadLogRequest, grpc.ServerStream
 }
 func (UnimplementedNodeServiceServer) CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CopySnapshot not implemented")
+}
+func (UnimplementedNodeServiceServer) ListParts(context.Context, *ListPartsRequest) (*ListPartsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListParts not implemented")
+}
+func (UnimplementedNodeServiceServer) StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StoreSnapshot not implemented")
 }
 func (UnimplementedNodeServiceServer) DropSnapshot(context.Context, *DropSnapshotRequest) (*DropSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DropSnapshot not implemented")
@@ -376,6 +412,42 @@ func _NodeService_CopySnapshot_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _NodeService_ListParts_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListPartsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).ListParts(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_ListParts_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).ListParts(ctx, req.(*ListPartsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_StoreSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StoreSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).StoreSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_StoreSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).StoreSnapshot(ctx, req.(*StoreSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _NodeService_DropSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(DropSnapshotRequest)
 	if err := dec(in); err != nil {
@@ -442,6 +514,14 @@ var NodeService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CopySnapshot",
 			Handler:    _NodeService_CopySnapshot_Handler,
+		},
+		{
+			MethodName: "ListParts",
+			Handler:    _NodeService_ListParts_Handler,
+		},
+		{
+			MethodName: "StoreSnapshot",
+			Handler:    _NodeService_StoreSnapshot_Handler,
 		},
 		{
 			MethodName: "DropSnapshot",

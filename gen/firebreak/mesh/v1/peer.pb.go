@@ -357,6 +357,122 @@ func (x *Chunk) GetSha256() []byte {
 	return nil
 }
 
+// PartIndex is the last object that is written in a part's folder. It is stored data.
+type PartIndex struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Format uint32                 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	// The encoded Manifest, or for an image that has none, its encoded File.
+	Description   []byte  `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	Packs         []*Pack `protobuf:"bytes,3,rep,name=packs,proto3" json:"packs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PartIndex) Reset() {
+	*x = PartIndex{}
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PartIndex) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PartIndex) ProtoMessage() {}
+
+func (x *PartIndex) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PartIndex.ProtoReflect.Descriptor instead.
+func (*PartIndex) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *PartIndex) GetFormat() uint32 {
+	if x != nil {
+		return x.Format
+	}
+	return 0
+}
+
+func (x *PartIndex) GetDescription() []byte {
+	if x != nil {
+		return x.Description
+	}
+	return nil
+}
+
+func (x *PartIndex) GetPacks() []*Pack {
+	if x != nil {
+		return x.Packs
+	}
+	return nil
+}
+
+// Pack is an object with some chunks, one after another, as one Zstandard frame.
+type Pack struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those of its chunks. Its name is made from their hashes.
+	Sha256        [][]byte `protobuf:"bytes,1,rep,name=sha256,proto3" json:"sha256,omitempty"`
+	Lengths       []uint32 `protobuf:"varint,2,rep,packed,name=lengths,proto3" json:"lengths,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pack) Reset() {
+	*x = Pack{}
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pack) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pack) ProtoMessage() {}
+
+func (x *Pack) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pack.ProtoReflect.Descriptor instead.
+func (*Pack) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Pack) GetSha256() [][]byte {
+	if x != nil {
+		return x.Sha256
+	}
+	return nil
+}
+
+func (x *Pack) GetLengths() []uint32 {
+	if x != nil {
+		return x.Lengths
+	}
+	return nil
+}
+
 // CommandRecord is what a host needs to take a command over. It is stored data.
 type CommandRecord struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -378,7 +494,7 @@ type CommandRecord struct {
 
 func (x *CommandRecord) Reset() {
 	*x = CommandRecord{}
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -390,7 +506,7 @@ func (x *CommandRecord) String() string {
 func (*CommandRecord) ProtoMessage() {}
 
 func (x *CommandRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -403,7 +519,7 @@ func (x *CommandRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommandRecord.ProtoReflect.Descriptor instead.
 func (*CommandRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *CommandRecord) GetCommand() *v1.Command {
@@ -466,14 +582,15 @@ type ReadManifestRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Send instead the encoded File for the image under its disk, for a host that has another.
-	Image         bool `protobuf:"varint,2,opt,name=image,proto3" json:"image,omitempty"`
+	Image         bool   `protobuf:"varint,2,opt,name=image,proto3" json:"image,omitempty"`
+	Tenant        string `protobuf:"bytes,3,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReadManifestRequest) Reset() {
 	*x = ReadManifestRequest{}
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -485,7 +602,7 @@ func (x *ReadManifestRequest) String() string {
 func (*ReadManifestRequest) ProtoMessage() {}
 
 func (x *ReadManifestRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -498,7 +615,7 @@ func (x *ReadManifestRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadManifestRequest.ProtoReflect.Descriptor instead.
 func (*ReadManifestRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ReadManifestRequest) GetId() string {
@@ -515,6 +632,13 @@ func (x *ReadManifestRequest) GetImage() bool {
 	return false
 }
 
+func (x *ReadManifestRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
 type ReadManifestResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
@@ -524,7 +648,7 @@ type ReadManifestResponse struct {
 
 func (x *ReadManifestResponse) Reset() {
 	*x = ReadManifestResponse{}
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[6]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -536,7 +660,7 @@ func (x *ReadManifestResponse) String() string {
 func (*ReadManifestResponse) ProtoMessage() {}
 
 func (x *ReadManifestResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[6]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -549,7 +673,7 @@ func (x *ReadManifestResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadManifestResponse.ProtoReflect.Descriptor instead.
 func (*ReadManifestResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ReadManifestResponse) GetData() []byte {
@@ -564,14 +688,15 @@ type ReadChunksRequest struct {
 	Id     string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sha256 [][]byte               `protobuf:"bytes,2,rep,name=sha256,proto3" json:"sha256,omitempty"`
 	// Wait a little for chunks that the host is about to receive.
-	Wait          bool `protobuf:"varint,3,opt,name=wait,proto3" json:"wait,omitempty"`
+	Wait          bool   `protobuf:"varint,3,opt,name=wait,proto3" json:"wait,omitempty"`
+	Tenant        string `protobuf:"bytes,4,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReadChunksRequest) Reset() {
 	*x = ReadChunksRequest{}
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[7]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -583,7 +708,7 @@ func (x *ReadChunksRequest) String() string {
 func (*ReadChunksRequest) ProtoMessage() {}
 
 func (x *ReadChunksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[7]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -596,7 +721,7 @@ func (x *ReadChunksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadChunksRequest.ProtoReflect.Descriptor instead.
 func (*ReadChunksRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ReadChunksRequest) GetId() string {
@@ -620,6 +745,13 @@ func (x *ReadChunksRequest) GetWait() bool {
 	return false
 }
 
+func (x *ReadChunksRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
 type ReadChunksResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The chunks in the order asked for, as one Zstandard frame.
@@ -630,7 +762,7 @@ type ReadChunksResponse struct {
 
 func (x *ReadChunksResponse) Reset() {
 	*x = ReadChunksResponse{}
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -642,7 +774,7 @@ func (x *ReadChunksResponse) String() string {
 func (*ReadChunksResponse) ProtoMessage() {}
 
 func (x *ReadChunksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_peer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -655,7 +787,7 @@ func (x *ReadChunksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadChunksResponse.ProtoReflect.Descriptor instead.
 func (*ReadChunksResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_mesh_v1_peer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ReadChunksResponse) GetData() []byte {
@@ -699,7 +831,14 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\x05Chunk\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\x12\x14\n" +
 	"\x05pages\x18\x02 \x01(\x06R\x05pages\x12\x16\n" +
-	"\x06sha256\x18\x03 \x01(\fR\x06sha256\"\xa5\x02\n" +
+	"\x06sha256\x18\x03 \x01(\fR\x06sha256\"t\n" +
+	"\tPartIndex\x12\x16\n" +
+	"\x06format\x18\x01 \x01(\rR\x06format\x12 \n" +
+	"\vdescription\x18\x02 \x01(\fR\vdescription\x12-\n" +
+	"\x05packs\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PackR\x05packs\"8\n" +
+	"\x04Pack\x12\x16\n" +
+	"\x06sha256\x18\x01 \x03(\fR\x06sha256\x12\x18\n" +
+	"\alengths\x18\x02 \x03(\rR\alengths\"\xa5\x02\n" +
 	"\rCommandRecord\x12/\n" +
 	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\x12\x14\n" +
 	"\x05actor\x18\x02 \x01(\tR\x05actor\x123\n" +
@@ -710,16 +849,18 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\x12\x1d\n" +
 	"\n" +
 	"stdin_size\x18\a \x01(\x04R\tstdinSize\x12\x10\n" +
-	"\x03log\x18\b \x01(\fR\x03log\"U\n" +
+	"\x03log\x18\b \x01(\fR\x03log\"m\n" +
 	"\x13ReadManifestRequest\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12\x14\n" +
-	"\x05image\x18\x02 \x01(\bR\x05image\"*\n" +
+	"\x05image\x18\x02 \x01(\bR\x05image\x12\x16\n" +
+	"\x06tenant\x18\x03 \x01(\tR\x06tenant\"*\n" +
 	"\x14ReadManifestResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"t\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"\x8c\x01\n" +
 	"\x11ReadChunksRequest\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12!\n" +
 	"\x06sha256\x18\x02 \x03(\fB\t\xbaH\x06\x92\x01\x03\x10\x80\x10R\x06sha256\x12\x12\n" +
-	"\x04wait\x18\x03 \x01(\bR\x04wait\"(\n" +
+	"\x04wait\x18\x03 \x01(\bR\x04wait\x12\x16\n" +
+	"\x06tenant\x18\x04 \x01(\tR\x06tenant\"(\n" +
 	"\x12ReadChunksResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data2\xdd\x01\n" +
 	"\vPeerService\x12j\n" +
@@ -739,36 +880,39 @@ func file_firebreak_mesh_v1_peer_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_peer_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_firebreak_mesh_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_firebreak_mesh_v1_peer_proto_goTypes = []any{
 	(*Manifest)(nil),             // 0: firebreak.mesh.v1.Manifest
 	(*SnapshotRef)(nil),          // 1: firebreak.mesh.v1.SnapshotRef
 	(*File)(nil),                 // 2: firebreak.mesh.v1.File
 	(*Chunk)(nil),                // 3: firebreak.mesh.v1.Chunk
-	(*CommandRecord)(nil),        // 4: firebreak.mesh.v1.CommandRecord
-	(*ReadManifestRequest)(nil),  // 5: firebreak.mesh.v1.ReadManifestRequest
-	(*ReadManifestResponse)(nil), // 6: firebreak.mesh.v1.ReadManifestResponse
-	(*ReadChunksRequest)(nil),    // 7: firebreak.mesh.v1.ReadChunksRequest
-	(*ReadChunksResponse)(nil),   // 8: firebreak.mesh.v1.ReadChunksResponse
-	(*v1.Command)(nil),           // 9: firebreak.v1.Command
-	(*durationpb.Duration)(nil),  // 10: google.protobuf.Duration
+	(*PartIndex)(nil),            // 4: firebreak.mesh.v1.PartIndex
+	(*Pack)(nil),                 // 5: firebreak.mesh.v1.Pack
+	(*CommandRecord)(nil),        // 6: firebreak.mesh.v1.CommandRecord
+	(*ReadManifestRequest)(nil),  // 7: firebreak.mesh.v1.ReadManifestRequest
+	(*ReadManifestResponse)(nil), // 8: firebreak.mesh.v1.ReadManifestResponse
+	(*ReadChunksRequest)(nil),    // 9: firebreak.mesh.v1.ReadChunksRequest
+	(*ReadChunksResponse)(nil),   // 10: firebreak.mesh.v1.ReadChunksResponse
+	(*v1.Command)(nil),           // 11: firebreak.v1.Command
+	(*durationpb.Duration)(nil),  // 12: google.protobuf.Duration
 }
 var file_firebreak_mesh_v1_peer_proto_depIdxs = []int32{
 	1,  // 0: firebreak.mesh.v1.Manifest.base:type_name -> firebreak.mesh.v1.SnapshotRef
 	2,  // 1: firebreak.mesh.v1.Manifest.files:type_name -> firebreak.mesh.v1.File
-	4,  // 2: firebreak.mesh.v1.Manifest.commands:type_name -> firebreak.mesh.v1.CommandRecord
+	6,  // 2: firebreak.mesh.v1.Manifest.commands:type_name -> firebreak.mesh.v1.CommandRecord
 	3,  // 3: firebreak.mesh.v1.File.chunks:type_name -> firebreak.mesh.v1.Chunk
-	9,  // 4: firebreak.mesh.v1.CommandRecord.command:type_name -> firebreak.v1.Command
-	10, // 5: firebreak.mesh.v1.CommandRecord.timeout:type_name -> google.protobuf.Duration
-	5,  // 6: firebreak.mesh.v1.PeerService.ReadManifest:input_type -> firebreak.mesh.v1.ReadManifestRequest
-	7,  // 7: firebreak.mesh.v1.PeerService.ReadChunks:input_type -> firebreak.mesh.v1.ReadChunksRequest
-	6,  // 8: firebreak.mesh.v1.PeerService.ReadManifest:output_type -> firebreak.mesh.v1.ReadManifestResponse
-	8,  // 9: firebreak.mesh.v1.PeerService.ReadChunks:output_type -> firebreak.mesh.v1.ReadChunksResponse
-	8,  // [8:10] is the sub-list for method output_type
-	6,  // [6:8] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	5,  // 4: firebreak.mesh.v1.PartIndex.packs:type_name -> firebreak.mesh.v1.Pack
+	11, // 5: firebreak.mesh.v1.CommandRecord.command:type_name -> firebreak.v1.Command
+	12, // 6: firebreak.mesh.v1.CommandRecord.timeout:type_name -> google.protobuf.Duration
+	7,  // 7: firebreak.mesh.v1.PeerService.ReadManifest:input_type -> firebreak.mesh.v1.ReadManifestRequest
+	9,  // 8: firebreak.mesh.v1.PeerService.ReadChunks:input_type -> firebreak.mesh.v1.ReadChunksRequest
+	8,  // 9: firebreak.mesh.v1.PeerService.ReadManifest:output_type -> firebreak.mesh.v1.ReadManifestResponse
+	10, // 10: firebreak.mesh.v1.PeerService.ReadChunks:output_type -> firebreak.mesh.v1.ReadChunksResponse
+	9,  // [9:11] is the sub-list for method output_type
+	7,  // [7:9] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_peer_proto_init() }
@@ -782,7 +926,7 @@ func file_firebreak_mesh_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_peer_proto_rawDesc), len(file_firebreak_mesh_v1_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -27,7 +27,8 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// PeerService is how a host gets snapshots from others.
+// PeerService is how a host gets snapshots from others. Each call is for one tenant, and to it another's
+// snapshot looks the same as a missing one.
 type PeerServiceClient interface {
 	// ReadManifest sends a snapshot's encoded Manifest, in pieces.
 	ReadManifest(ctx context.Context, in *ReadManifestRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadManifestResponse], error)
@@ -76,7 +77,8 @@ func (c *peerServiceClient) ReadChunks(ctx context.Context, in *ReadChunksReques
 // All implementations must embed UnimplementedPeerServiceServer
 // for forward compatibility.
 //
-// PeerService is how a host gets snapshots from others.
+// PeerService is how a host gets snapshots from others. Each call is for one tenant, and to it another's
+// snapshot looks the same as a missing one.
 type PeerServiceServer interface {
 	// ReadManifest sends a snapshot's encoded Manifest, in pieces.
 	ReadManifest(*ReadManifestRequest, grpc.ServerStreamingServer[ReadManifestResponse]) error

@@ -864,7 +864,9 @@ type SnapshotRecord struct {
 	// That of its sandbox.
 	Identity string `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
 	// The id of the SetRecord that it is part of, and comes and goes with.
-	Set           string `protobuf:"bytes,10,opt,name=set,proto3" json:"set,omitempty"`
+	Set string `protobuf:"bytes,10,opt,name=set,proto3" json:"set,omitempty"`
+	// By part: where in object storage it is, once the snapshot is durable, and until then where it is going.
+	Folders       map[string]string `protobuf:"bytes,11,rep,name=folders,proto3" json:"folders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -969,6 +971,94 @@ func (x *SnapshotRecord) GetSet() string {
 	return ""
 }
 
+func (x *SnapshotRecord) GetFolders() map[string]string {
+	if x != nil {
+		return x.Folders
+	}
+	return nil
+}
+
+// FolderRecord exists from before the first object is written to a folder until after the last has been
+// removed. A folder has one part: a snapshot, a template or an image. One tenant's snapshots share them.
+type FolderRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Part  string                 `protobuf:"bytes,2,opt,name=part,proto3" json:"part,omitempty"`
+	// When a host was last asked to write to it.
+	WriteTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=write_time,json=writeTime,proto3" json:"write_time,omitempty"`
+	// No snapshot uses it, and none ever will.
+	Doomed bool `protobuf:"varint,4,opt,name=doomed,proto3" json:"doomed,omitempty"`
+	// Its objects have been removed once. A write that was under way may have added more.
+	Emptied       bool `protobuf:"varint,5,opt,name=emptied,proto3" json:"emptied,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FolderRecord) Reset() {
+	*x = FolderRecord{}
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FolderRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FolderRecord) ProtoMessage() {}
+
+func (x *FolderRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FolderRecord.ProtoReflect.Descriptor instead.
+func (*FolderRecord) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *FolderRecord) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *FolderRecord) GetPart() string {
+	if x != nil {
+		return x.Part
+	}
+	return ""
+}
+
+func (x *FolderRecord) GetWriteTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.WriteTime
+	}
+	return nil
+}
+
+func (x *FolderRecord) GetDoomed() bool {
+	if x != nil {
+		return x.Doomed
+	}
+	return false
+}
+
+func (x *FolderRecord) GetEmptied() bool {
+	if x != nil {
+		return x.Emptied
+	}
+	return false
+}
+
 // SetRecord is the snapshots of several VMs at one moment.
 type SetRecord struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -985,7 +1075,7 @@ type SetRecord struct {
 
 func (x *SetRecord) Reset() {
 	*x = SetRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -997,7 +1087,7 @@ func (x *SetRecord) String() string {
 func (*SetRecord) ProtoMessage() {}
 
 func (x *SetRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1010,7 +1100,7 @@ func (x *SetRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetRecord.ProtoReflect.Descriptor instead.
 func (*SetRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *SetRecord) GetSnapshot() *v1.ReplicaSnapshot {
@@ -1065,7 +1155,7 @@ type SetPart struct {
 
 func (x *SetPart) Reset() {
 	*x = SetPart{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1077,7 +1167,7 @@ func (x *SetPart) String() string {
 func (*SetPart) ProtoMessage() {}
 
 func (x *SetPart) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1090,7 +1180,7 @@ func (x *SetPart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetPart.ProtoReflect.Descriptor instead.
 func (*SetPart) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *SetPart) GetReplica() string {
@@ -1157,7 +1247,7 @@ type BranchRecord struct {
 
 func (x *BranchRecord) Reset() {
 	*x = BranchRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1169,7 +1259,7 @@ func (x *BranchRecord) String() string {
 func (*BranchRecord) ProtoMessage() {}
 
 func (x *BranchRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,7 +1272,7 @@ func (x *BranchRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BranchRecord.ProtoReflect.Descriptor instead.
 func (*BranchRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *BranchRecord) GetTenant() string {
@@ -1271,7 +1361,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1283,7 +1373,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1296,7 +1386,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Member) GetSandbox() string {
@@ -1390,7 +1480,7 @@ type Restore struct {
 
 func (x *Restore) Reset() {
 	*x = Restore{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1402,7 +1492,7 @@ func (x *Restore) String() string {
 func (*Restore) ProtoMessage() {}
 
 func (x *Restore) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1415,7 +1505,7 @@ func (x *Restore) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Restore.ProtoReflect.Descriptor instead.
 func (*Restore) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Restore) GetId() string {
@@ -1512,7 +1602,7 @@ type ReplicaPlan struct {
 
 func (x *ReplicaPlan) Reset() {
 	*x = ReplicaPlan{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1524,7 +1614,7 @@ func (x *ReplicaPlan) String() string {
 func (*ReplicaPlan) ProtoMessage() {}
 
 func (x *ReplicaPlan) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1537,7 +1627,7 @@ func (x *ReplicaPlan) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaPlan.ProtoReflect.Descriptor instead.
 func (*ReplicaPlan) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ReplicaPlan) GetSpec() *v1.ReplicaSpec {
@@ -1587,7 +1677,7 @@ type BakeRecord struct {
 
 func (x *BakeRecord) Reset() {
 	*x = BakeRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1599,7 +1689,7 @@ func (x *BakeRecord) String() string {
 func (*BakeRecord) ProtoMessage() {}
 
 func (x *BakeRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1612,7 +1702,7 @@ func (x *BakeRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BakeRecord.ProtoReflect.Descriptor instead.
 func (*BakeRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *BakeRecord) GetSnapshot() *SnapshotRef {
@@ -1643,7 +1733,7 @@ type ImageRecord struct {
 
 func (x *ImageRecord) Reset() {
 	*x = ImageRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1655,7 +1745,7 @@ func (x *ImageRecord) String() string {
 func (*ImageRecord) ProtoMessage() {}
 
 func (x *ImageRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1668,7 +1758,7 @@ func (x *ImageRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImageRecord.ProtoReflect.Descriptor instead.
 func (*ImageRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ImageRecord) GetSnapshot() *SnapshotRef {
@@ -1712,7 +1802,7 @@ type ExitRecord struct {
 
 func (x *ExitRecord) Reset() {
 	*x = ExitRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1724,7 +1814,7 @@ func (x *ExitRecord) String() string {
 func (*ExitRecord) ProtoMessage() {}
 
 func (x *ExitRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1737,7 +1827,7 @@ func (x *ExitRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExitRecord.ProtoReflect.Descriptor instead.
 func (*ExitRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ExitRecord) GetTenant() string {
@@ -1811,7 +1901,7 @@ type VMRecord struct {
 
 func (x *VMRecord) Reset() {
 	*x = VMRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1823,7 +1913,7 @@ func (x *VMRecord) String() string {
 func (*VMRecord) ProtoMessage() {}
 
 func (x *VMRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[20]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1836,7 +1926,7 @@ func (x *VMRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMRecord.ProtoReflect.Descriptor instead.
 func (*VMRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{20}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *VMRecord) GetFormat() uint32 {
@@ -1885,7 +1975,7 @@ type SecretRecord struct {
 
 func (x *SecretRecord) Reset() {
 	*x = SecretRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1897,7 +1987,7 @@ func (x *SecretRecord) String() string {
 func (*SecretRecord) ProtoMessage() {}
 
 func (x *SecretRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[21]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1910,7 +2000,7 @@ func (x *SecretRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SecretRecord.ProtoReflect.Descriptor instead.
 func (*SecretRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{21}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *SecretRecord) GetSecret() *v1.Secret {
@@ -1938,7 +2028,7 @@ type AuthorityRecord struct {
 
 func (x *AuthorityRecord) Reset() {
 	*x = AuthorityRecord{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1950,7 +2040,7 @@ func (x *AuthorityRecord) String() string {
 func (*AuthorityRecord) ProtoMessage() {}
 
 func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[22]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1963,7 +2053,7 @@ func (x *AuthorityRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthorityRecord.ProtoReflect.Descriptor instead.
 func (*AuthorityRecord) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{22}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *AuthorityRecord) GetCertificate() []byte {
@@ -1994,7 +2084,7 @@ type Docket struct {
 
 func (x *Docket) Reset() {
 	*x = Docket{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2006,7 +2096,7 @@ func (x *Docket) String() string {
 func (*Docket) ProtoMessage() {}
 
 func (x *Docket) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[23]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2019,7 +2109,7 @@ func (x *Docket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Docket.ProtoReflect.Descriptor instead.
 func (*Docket) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{23}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Docket) GetPending() map[string]*PendingHold {
@@ -2054,7 +2144,7 @@ type PendingHold struct {
 
 func (x *PendingHold) Reset() {
 	*x = PendingHold{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2066,7 +2156,7 @@ func (x *PendingHold) String() string {
 func (*PendingHold) ProtoMessage() {}
 
 func (x *PendingHold) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[24]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2079,7 +2169,7 @@ func (x *PendingHold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PendingHold.ProtoReflect.Descriptor instead.
 func (*PendingHold) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{24}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *PendingHold) GetId() string {
@@ -2116,7 +2206,7 @@ type HoldContent struct {
 
 func (x *HoldContent) Reset() {
 	*x = HoldContent{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2128,7 +2218,7 @@ func (x *HoldContent) String() string {
 func (*HoldContent) ProtoMessage() {}
 
 func (x *HoldContent) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[25]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2141,7 +2231,7 @@ func (x *HoldContent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldContent.ProtoReflect.Descriptor instead.
 func (*HoldContent) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{25}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *HoldContent) GetEngagement() string {
@@ -2190,7 +2280,7 @@ type Ledger struct {
 
 func (x *Ledger) Reset() {
 	*x = Ledger{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[26]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2202,7 +2292,7 @@ func (x *Ledger) String() string {
 func (*Ledger) ProtoMessage() {}
 
 func (x *Ledger) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[26]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2215,7 +2305,7 @@ func (x *Ledger) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ledger.ProtoReflect.Descriptor instead.
 func (*Ledger) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{26}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Ledger) GetReleased() map[string]uint64 {
@@ -2265,7 +2355,7 @@ type Reservation struct {
 
 func (x *Reservation) Reset() {
 	*x = Reservation{}
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[27]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2277,7 +2367,7 @@ func (x *Reservation) String() string {
 func (*Reservation) ProtoMessage() {}
 
 func (x *Reservation) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[27]
+	mi := &file_firebreak_mesh_v1_state_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2290,7 +2380,7 @@ func (x *Reservation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reservation.ProtoReflect.Descriptor instead.
 func (*Reservation) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{27}
+	return file_firebreak_mesh_v1_state_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Reservation) GetTokens() uint64 {
@@ -2375,7 +2465,7 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\rprevious_node\x18\x06 \x01(\tR\fpreviousNode\x12\x14\n" +
 	"\x05actor\x18\a \x01(\tR\x05actor\x12.\n" +
 	"\x04time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x18\n" +
-	"\arequest\x18\t \x03(\tR\arequest\"\xd2\x03\n" +
+	"\arequest\x18\t \x03(\tR\arequest\"\xd8\x04\n" +
 	"\x0eSnapshotRecord\x122\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x16.firebreak.v1.SnapshotR\bsnapshot\x124\n" +
 	"\apurpose\x18\x02 \x01(\x0e2\x1a.firebreak.mesh.v1.PurposeR\apurpose\x122\n" +
@@ -2388,10 +2478,21 @@ const file_firebreak_mesh_v1_state_proto_rawDesc = "" +
 	"\x02vm\x18\b \x01(\tR\x02vm\x12\x1a\n" +
 	"\bidentity\x18\t \x01(\tR\bidentity\x12\x10\n" +
 	"\x03set\x18\n" +
-	" \x01(\tR\x03set\x1a=\n" +
+	" \x01(\tR\x03set\x12H\n" +
+	"\afolders\x18\v \x03(\v2..firebreak.mesh.v1.SnapshotRecord.FoldersEntryR\afolders\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbc\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
+	"\fFoldersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa3\x01\n" +
+	"\fFolderRecord\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04part\x18\x02 \x01(\tR\x04part\x129\n" +
+	"\n" +
+	"write_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\twriteTime\x12\x16\n" +
+	"\x06doomed\x18\x04 \x01(\bR\x06doomed\x12\x18\n" +
+	"\aemptied\x18\x05 \x01(\bR\aemptied\"\xbc\x01\n" +
 	"\tSetRecord\x129\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1d.firebreak.v1.ReplicaSnapshotR\bsnapshot\x120\n" +
 	"\x05parts\x18\x02 \x03(\v2\x1a.firebreak.mesh.v1.SetPartR\x05parts\x12\x12\n" +
@@ -2547,7 +2648,7 @@ func file_firebreak_mesh_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_mesh_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_firebreak_mesh_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(Purpose)(0),                  // 0: firebreak.mesh.v1.Purpose
 	(*TokenRecord)(nil),           // 1: firebreak.mesh.v1.TokenRecord
@@ -2561,97 +2662,101 @@ var file_firebreak_mesh_v1_state_proto_goTypes = []any{
 	(*Claim)(nil),                 // 9: firebreak.mesh.v1.Claim
 	(*Start)(nil),                 // 10: firebreak.mesh.v1.Start
 	(*SnapshotRecord)(nil),        // 11: firebreak.mesh.v1.SnapshotRecord
-	(*SetRecord)(nil),             // 12: firebreak.mesh.v1.SetRecord
-	(*SetPart)(nil),               // 13: firebreak.mesh.v1.SetPart
-	(*BranchRecord)(nil),          // 14: firebreak.mesh.v1.BranchRecord
-	(*Member)(nil),                // 15: firebreak.mesh.v1.Member
-	(*Restore)(nil),               // 16: firebreak.mesh.v1.Restore
-	(*ReplicaPlan)(nil),           // 17: firebreak.mesh.v1.ReplicaPlan
-	(*BakeRecord)(nil),            // 18: firebreak.mesh.v1.BakeRecord
-	(*ImageRecord)(nil),           // 19: firebreak.mesh.v1.ImageRecord
-	(*ExitRecord)(nil),            // 20: firebreak.mesh.v1.ExitRecord
-	(*VMRecord)(nil),              // 21: firebreak.mesh.v1.VMRecord
-	(*SecretRecord)(nil),          // 22: firebreak.mesh.v1.SecretRecord
-	(*AuthorityRecord)(nil),       // 23: firebreak.mesh.v1.AuthorityRecord
-	(*Docket)(nil),                // 24: firebreak.mesh.v1.Docket
-	(*PendingHold)(nil),           // 25: firebreak.mesh.v1.PendingHold
-	(*HoldContent)(nil),           // 26: firebreak.mesh.v1.HoldContent
-	(*Ledger)(nil),                // 27: firebreak.mesh.v1.Ledger
-	(*Reservation)(nil),           // 28: firebreak.mesh.v1.Reservation
-	nil,                           // 29: firebreak.mesh.v1.NodeRecord.LabelsEntry
-	nil,                           // 30: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	nil,                           // 31: firebreak.mesh.v1.BranchRecord.MembersEntry
-	nil,                           // 32: firebreak.mesh.v1.Restore.IncomingEntry
-	nil,                           // 33: firebreak.mesh.v1.Docket.PendingEntry
-	nil,                           // 34: firebreak.mesh.v1.Ledger.ReleasedEntry
-	nil,                           // 35: firebreak.mesh.v1.Ledger.EgressEntry
-	nil,                           // 36: firebreak.mesh.v1.Ledger.BookedEntry
-	nil,                           // 37: firebreak.mesh.v1.Ledger.ReservedEntry
-	(*v1.Token)(nil),              // 38: firebreak.v1.Token
-	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
-	(v1.Isolation)(0),             // 40: firebreak.v1.Isolation
-	(*durationpb.Duration)(nil),   // 41: google.protobuf.Duration
-	(*v1.Template)(nil),           // 42: firebreak.v1.Template
-	(v1.SandboxState)(0),          // 43: firebreak.v1.SandboxState
-	(*v1.Snapshot)(nil),           // 44: firebreak.v1.Snapshot
-	(*v1.ReplicaSnapshot)(nil),    // 45: firebreak.v1.ReplicaSnapshot
-	(*v1.Branch)(nil),             // 46: firebreak.v1.Branch
-	(v1.ReplicaState)(0),          // 47: firebreak.v1.ReplicaState
-	(*v1.ReplicaSpec)(nil),        // 48: firebreak.v1.ReplicaSpec
-	(*SnapshotRef)(nil),           // 49: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 50: firebreak.v1.Sandbox
-	(*v1.Secret)(nil),             // 51: firebreak.v1.Secret
-	(*v1.Grant)(nil),              // 52: firebreak.v1.Grant
+	(*FolderRecord)(nil),          // 12: firebreak.mesh.v1.FolderRecord
+	(*SetRecord)(nil),             // 13: firebreak.mesh.v1.SetRecord
+	(*SetPart)(nil),               // 14: firebreak.mesh.v1.SetPart
+	(*BranchRecord)(nil),          // 15: firebreak.mesh.v1.BranchRecord
+	(*Member)(nil),                // 16: firebreak.mesh.v1.Member
+	(*Restore)(nil),               // 17: firebreak.mesh.v1.Restore
+	(*ReplicaPlan)(nil),           // 18: firebreak.mesh.v1.ReplicaPlan
+	(*BakeRecord)(nil),            // 19: firebreak.mesh.v1.BakeRecord
+	(*ImageRecord)(nil),           // 20: firebreak.mesh.v1.ImageRecord
+	(*ExitRecord)(nil),            // 21: firebreak.mesh.v1.ExitRecord
+	(*VMRecord)(nil),              // 22: firebreak.mesh.v1.VMRecord
+	(*SecretRecord)(nil),          // 23: firebreak.mesh.v1.SecretRecord
+	(*AuthorityRecord)(nil),       // 24: firebreak.mesh.v1.AuthorityRecord
+	(*Docket)(nil),                // 25: firebreak.mesh.v1.Docket
+	(*PendingHold)(nil),           // 26: firebreak.mesh.v1.PendingHold
+	(*HoldContent)(nil),           // 27: firebreak.mesh.v1.HoldContent
+	(*Ledger)(nil),                // 28: firebreak.mesh.v1.Ledger
+	(*Reservation)(nil),           // 29: firebreak.mesh.v1.Reservation
+	nil,                           // 30: firebreak.mesh.v1.NodeRecord.LabelsEntry
+	nil,                           // 31: firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	nil,                           // 32: firebreak.mesh.v1.SnapshotRecord.FoldersEntry
+	nil,                           // 33: firebreak.mesh.v1.BranchRecord.MembersEntry
+	nil,                           // 34: firebreak.mesh.v1.Restore.IncomingEntry
+	nil,                           // 35: firebreak.mesh.v1.Docket.PendingEntry
+	nil,                           // 36: firebreak.mesh.v1.Ledger.ReleasedEntry
+	nil,                           // 37: firebreak.mesh.v1.Ledger.EgressEntry
+	nil,                           // 38: firebreak.mesh.v1.Ledger.BookedEntry
+	nil,                           // 39: firebreak.mesh.v1.Ledger.ReservedEntry
+	(*v1.Token)(nil),              // 40: firebreak.v1.Token
+	(*timestamppb.Timestamp)(nil), // 41: google.protobuf.Timestamp
+	(v1.Isolation)(0),             // 42: firebreak.v1.Isolation
+	(*durationpb.Duration)(nil),   // 43: google.protobuf.Duration
+	(*v1.Template)(nil),           // 44: firebreak.v1.Template
+	(v1.SandboxState)(0),          // 45: firebreak.v1.SandboxState
+	(*v1.Snapshot)(nil),           // 46: firebreak.v1.Snapshot
+	(*v1.ReplicaSnapshot)(nil),    // 47: firebreak.v1.ReplicaSnapshot
+	(*v1.Branch)(nil),             // 48: firebreak.v1.Branch
+	(v1.ReplicaState)(0),          // 49: firebreak.v1.ReplicaState
+	(*v1.ReplicaSpec)(nil),        // 50: firebreak.v1.ReplicaSpec
+	(*SnapshotRef)(nil),           // 51: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 52: firebreak.v1.Sandbox
+	(*v1.Secret)(nil),             // 53: firebreak.v1.Secret
+	(*v1.Grant)(nil),              // 54: firebreak.v1.Grant
 }
 var file_firebreak_mesh_v1_state_proto_depIdxs = []int32{
-	38, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
-	39, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
-	40, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
-	29, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
-	41, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
+	40, // 0: firebreak.mesh.v1.TokenRecord.token:type_name -> firebreak.v1.Token
+	41, // 1: firebreak.mesh.v1.TokenRecord.expire_time:type_name -> google.protobuf.Timestamp
+	42, // 2: firebreak.mesh.v1.NodeRecord.isolation:type_name -> firebreak.v1.Isolation
+	30, // 3: firebreak.mesh.v1.NodeRecord.labels:type_name -> firebreak.mesh.v1.NodeRecord.LabelsEntry
+	43, // 4: firebreak.mesh.v1.NodeRecord.lost_after:type_name -> google.protobuf.Duration
 	3,  // 5: firebreak.mesh.v1.HostRecord.node:type_name -> firebreak.mesh.v1.NodeRecord
-	42, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
+	44, // 6: firebreak.mesh.v1.Claim.template:type_name -> firebreak.v1.Template
 	10, // 7: firebreak.mesh.v1.Claim.start:type_name -> firebreak.mesh.v1.Start
-	41, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
-	43, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
-	39, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
-	44, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
+	43, // 8: firebreak.mesh.v1.Start.ttl:type_name -> google.protobuf.Duration
+	45, // 9: firebreak.mesh.v1.Start.previous_state:type_name -> firebreak.v1.SandboxState
+	41, // 10: firebreak.mesh.v1.Start.time:type_name -> google.protobuf.Timestamp
+	46, // 11: firebreak.mesh.v1.SnapshotRecord.snapshot:type_name -> firebreak.v1.Snapshot
 	0,  // 12: firebreak.mesh.v1.SnapshotRecord.purpose:type_name -> firebreak.mesh.v1.Purpose
-	42, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
-	30, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
-	45, // 15: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
-	13, // 16: firebreak.mesh.v1.SetRecord.parts:type_name -> firebreak.mesh.v1.SetPart
-	15, // 17: firebreak.mesh.v1.SetPart.member:type_name -> firebreak.mesh.v1.Member
-	46, // 18: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
-	31, // 19: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
-	16, // 20: firebreak.mesh.v1.BranchRecord.restore:type_name -> firebreak.mesh.v1.Restore
-	16, // 21: firebreak.mesh.v1.BranchRecord.undone:type_name -> firebreak.mesh.v1.Restore
-	47, // 22: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
-	39, // 23: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
-	32, // 24: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
-	48, // 25: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
-	49, // 26: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	49, // 27: firebreak.mesh.v1.ImageRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	50, // 28: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
-	42, // 29: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
-	17, // 30: firebreak.mesh.v1.VMRecord.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
-	51, // 31: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
-	33, // 32: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
-	52, // 33: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
-	39, // 34: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
-	34, // 35: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
-	35, // 36: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
-	36, // 37: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
-	37, // 38: firebreak.mesh.v1.Ledger.reserved:type_name -> firebreak.mesh.v1.Ledger.ReservedEntry
-	15, // 39: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
-	15, // 40: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
-	25, // 41: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
-	28, // 42: firebreak.mesh.v1.Ledger.ReservedEntry.value:type_name -> firebreak.mesh.v1.Reservation
-	43, // [43:43] is the sub-list for method output_type
-	43, // [43:43] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	44, // 13: firebreak.mesh.v1.SnapshotRecord.template:type_name -> firebreak.v1.Template
+	31, // 14: firebreak.mesh.v1.SnapshotRecord.node_labels:type_name -> firebreak.mesh.v1.SnapshotRecord.NodeLabelsEntry
+	32, // 15: firebreak.mesh.v1.SnapshotRecord.folders:type_name -> firebreak.mesh.v1.SnapshotRecord.FoldersEntry
+	41, // 16: firebreak.mesh.v1.FolderRecord.write_time:type_name -> google.protobuf.Timestamp
+	47, // 17: firebreak.mesh.v1.SetRecord.snapshot:type_name -> firebreak.v1.ReplicaSnapshot
+	14, // 18: firebreak.mesh.v1.SetRecord.parts:type_name -> firebreak.mesh.v1.SetPart
+	16, // 19: firebreak.mesh.v1.SetPart.member:type_name -> firebreak.mesh.v1.Member
+	48, // 20: firebreak.mesh.v1.BranchRecord.branch:type_name -> firebreak.v1.Branch
+	33, // 21: firebreak.mesh.v1.BranchRecord.members:type_name -> firebreak.mesh.v1.BranchRecord.MembersEntry
+	17, // 22: firebreak.mesh.v1.BranchRecord.restore:type_name -> firebreak.mesh.v1.Restore
+	17, // 23: firebreak.mesh.v1.BranchRecord.undone:type_name -> firebreak.mesh.v1.Restore
+	49, // 24: firebreak.mesh.v1.Member.state:type_name -> firebreak.v1.ReplicaState
+	41, // 25: firebreak.mesh.v1.Member.change_time:type_name -> google.protobuf.Timestamp
+	34, // 26: firebreak.mesh.v1.Restore.incoming:type_name -> firebreak.mesh.v1.Restore.IncomingEntry
+	50, // 27: firebreak.mesh.v1.ReplicaPlan.spec:type_name -> firebreak.v1.ReplicaSpec
+	51, // 28: firebreak.mesh.v1.BakeRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	51, // 29: firebreak.mesh.v1.ImageRecord.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	52, // 30: firebreak.mesh.v1.VMRecord.sandbox:type_name -> firebreak.v1.Sandbox
+	44, // 31: firebreak.mesh.v1.VMRecord.template:type_name -> firebreak.v1.Template
+	18, // 32: firebreak.mesh.v1.VMRecord.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
+	53, // 33: firebreak.mesh.v1.SecretRecord.secret:type_name -> firebreak.v1.Secret
+	35, // 34: firebreak.mesh.v1.Docket.pending:type_name -> firebreak.mesh.v1.Docket.PendingEntry
+	54, // 35: firebreak.mesh.v1.Docket.grants:type_name -> firebreak.v1.Grant
+	41, // 36: firebreak.mesh.v1.PendingHold.expire_time:type_name -> google.protobuf.Timestamp
+	36, // 37: firebreak.mesh.v1.Ledger.released:type_name -> firebreak.mesh.v1.Ledger.ReleasedEntry
+	37, // 38: firebreak.mesh.v1.Ledger.egress:type_name -> firebreak.mesh.v1.Ledger.EgressEntry
+	38, // 39: firebreak.mesh.v1.Ledger.booked:type_name -> firebreak.mesh.v1.Ledger.BookedEntry
+	39, // 40: firebreak.mesh.v1.Ledger.reserved:type_name -> firebreak.mesh.v1.Ledger.ReservedEntry
+	16, // 41: firebreak.mesh.v1.BranchRecord.MembersEntry.value:type_name -> firebreak.mesh.v1.Member
+	16, // 42: firebreak.mesh.v1.Restore.IncomingEntry.value:type_name -> firebreak.mesh.v1.Member
+	26, // 43: firebreak.mesh.v1.Docket.PendingEntry.value:type_name -> firebreak.mesh.v1.PendingHold
+	29, // 44: firebreak.mesh.v1.Ledger.ReservedEntry.value:type_name -> firebreak.mesh.v1.Reservation
+	45, // [45:45] is the sub-list for method output_type
+	45, // [45:45] is the sub-list for method input_type
+	45, // [45:45] is the sub-list for extension type_name
+	45, // [45:45] is the sub-list for extension extendee
+	0,  // [0:45] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_state_proto_init() }
@@ -2666,7 +2771,7 @@ func file_firebreak_mesh_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_state_proto_rawDesc), len(file_firebreak_mesh_v1_state_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   37,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
