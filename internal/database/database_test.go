@@ -1,62 +1,243 @@
-package database
+package database_test
 
 import (
+	"bytes"
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/firebreak-dev/firebreak/internal/database"
+	"github.com/firebreak-dev/firebreak/internal/storetest"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
-const numbers = "CREATE TABLE numbers (n INTEGER);"
+var numbers = database.Portable("CREATE TABLE numbers (n INTEGER);")
 
-func sum(t *testing.T, db *DB) (total int) {
+func open(t *testing.T, place database.Place, migrations ...database.Migration) *database.DB {
 	t.Helper()
-	testenv.Check(t, db.Reader.QueryRowContext(t.Context(), "SELECT total(n) FROM numbers").Scan(&total))
-	return total
+	db, err := place.Open(t.Context(), "things", migrations...)
+	testenv.Check(t, err)
+	t.Cleanup(func() { db.Close() })
+	return db
 }
 
-func TestAWriteThatFailsTakesNoOtherWithIt(t *testing.T) {
-	db, err := Open(t.Context(), filepath.Join(t.TempDir(), "db"), numbers)
-	testenv.Check(t, err)
-	defer db.Close()
-	odd := errors.New("odd")
+func exec(t *testing.T, db *database.DB, query string, args ...any) error {
+	return db.Write(t.Context(), func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, query, args...)
+		return err
+	})
+}
+
+func has(t *testing.T, db *database.DB, query, want string, args ...any) {
+	t.Helper()
+	got, err := database.Column[string](t.Context(), db.Reader, query, args...)
+	if err != nil || strings.Join(got, " ") != want {
+		t.Errorf("%s: got %q and %v, want %q", query, got, err, want)
+	}
+}
+
+func fails(t *testing.T, err error, want string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), want) {
+		t.Errorf("got %v, want %q", err, want)
+	}
+}
+
+func TestBothKindsOfDatabase(t *testing.T) {
+	storetest.EachDatabase(t, func(t *testing.T, place func(testing.TB) database.Place) {
+		for name, test := range map[string]func(*testing.T, database.Place){
+			"a write that fails takes no other with it": writesFailAlone, "formats go only forwards": formatsGoForwards,
+			"copies start at once": copiesStartAtOnce, "a lock holds between copies": locksHold, "one text of SQL serves": oneText,
+		} {
+			t.Run(name, func(t *testing.T) { test(t, place(t)) })
+		}
+	})
+}
+
+func writesFailAlone(t *testing.T, place database.Place) {
+	db := open(t, place, numbers)
+	locked := func(ctx context.Context, f func(context.Context, *sql.Tx) error) error {
+		return db.WriteLocked(ctx, "key", f)
+	}
 	var writers sync.WaitGroup
 	for n := range 100 {
 		writers.Go(func() {
-			err := db.Write(t.Context(), func(ctx context.Context, tx *sql.Tx) error {
-				if _, err := tx.ExecContext(ctx, "INSERT INTO numbers VALUES (?)", n); err != nil || n%2 == 0 {
-					return err
+			write := db.Write
+			if n < 60 {
+				write = locked
+			}
+			err := write(t.Context(), func(ctx context.Context, tx *sql.Tx) error {
+				_, err := tx.ExecContext(ctx, "INSERT INTO numbers VALUES (?)", n)
+				if err == nil && n%2 == 1 {
+					_, err = tx.ExecContext(ctx, "INSERT INTO odd VALUES (1)")
 				}
-				return odd
+				return err
 			})
-			if errors.Is(err, odd) != (n%2 == 1) || (err == nil) != (n%2 == 0) {
+			if strings.Contains(fmt.Sprint(err), "odd") != (n%2 == 1) || (err == nil) != (n%2 == 0) {
 				t.Errorf("writing %d: %v", n, err)
 			}
 		})
 	}
 	writers.Wait()
-	if got := sum(t, db); got != 2450 {
-		t.Errorf("the even numbers add up to %d", got)
+	has(t, db, "SELECT sum(n) FROM numbers", "2450")
+}
+
+var tenfold = []database.Migration{numbers, database.Portable("INSERT INTO numbers VALUES (1);"), database.Portable("UPDATE numbers SET n = n * 10;")}
+
+func formatsGoForwards(t *testing.T, place database.Place) {
+	has(t, open(t, place, tenfold[:2]...), "SELECT n FROM numbers", "1")
+	_, err := place.Open(t.Context(), "things", append(tenfold[:3:3], database.Portable("nonsense"))...)
+	fails(t, err, "nonsense")
+	has(t, open(t, place, tenfold[:2]...), "SELECT n FROM numbers", "1")
+	for range 2 {
+		has(t, open(t, place, tenfold...), "SELECT n FROM numbers", "10")
+	}
+	_, err = place.Open(t.Context(), "things", numbers)
+	fails(t, err, "it has format 3")
+}
+
+func copiesStartAtOnce(t *testing.T, place database.Place) {
+	if !place.Shared() {
+		open(t, place) // Only one service has a file, and SQLite does not wait for another that is making it.
+	}
+	var copies sync.WaitGroup
+	ids := make([]string, 6)
+	for i := range ids {
+		copies.Go(func() {
+			db, err := place.Open(t.Context(), "things", tenfold...)
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			defer db.Close()
+			ids[i] = db.ID()
+			has(t, db, "SELECT n FROM numbers", "10")
+		})
+	}
+	copies.Wait()
+	if strings.Join(ids, "") != strings.Repeat(ids[0], len(ids)) {
+		t.Errorf("their ids are %q", ids)
+	}
+	if place.Service = "other"; place.Shared() {
+		other := open(t, place, numbers)
+		if has(t, other, "SELECT n FROM numbers", ""); other.ID() == ids[0] {
+			t.Error("another service's database has the same id")
+		}
 	}
 }
 
-func TestFormatsGoOnlyForwards(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "db")
-	migrations := []string{numbers + "INSERT INTO numbers VALUES (1);", "UPDATE numbers SET n = n * 10;"}
-	for _, step := range []struct{ format, want int }{{1, 1}, {2, 10}, {2, 10}} {
-		db, err := Open(t.Context(), path, migrations[:step.format]...)
-		testenv.Check(t, err)
-		if got := sum(t, db); got != step.want {
-			t.Errorf("in format %d: got %d, want %d", step.format, got, step.want)
+func locksHold(t *testing.T, place database.Place) {
+	var writers sync.WaitGroup
+	var db *database.DB
+	for range 3 {
+		own := open(t, place, numbers)
+		db = own
+		for range 20 {
+			writers.Go(func() {
+				err := own.WriteLocked(t.Context(), "key", func(ctx context.Context, tx *sql.Tx) error {
+					var n int
+					if err := tx.QueryRowContext(ctx, "SELECT count(*) FROM numbers").Scan(&n); err != nil {
+						return err
+					}
+					_, err := tx.ExecContext(ctx, "INSERT INTO numbers VALUES (?)", n)
+					return err
+				})
+				if err != nil {
+					t.Error(err)
+				}
+			})
 		}
-		testenv.Check(t, db.Close())
 	}
-	if _, err := Open(t.Context(), path, migrations[0]); err == nil || !strings.Contains(err.Error(), "it has format 2") {
-		t.Errorf("an older version opening it: %v", err)
+	writers.Wait()
+	has(t, db, "SELECT count(DISTINCT n) FROM numbers", "60")
+}
+
+func oneText(t *testing.T, place database.Place) {
+	db := open(t, place, database.Portable("CREATE TABLE words (id INTEGER PRIMARY KEY AUTOINCREMENT, word TEXT, -- What's this?\n flag INTEGER);"))
+	testenv.Check(t, exec(t, db, "INSERT INTO words (word, flag) VALUES (?2, ?1), ('it''s?', 0 - ?1), -- Or ?\n (?, ?)", true, "a", "B", uint64(1)<<40))
+	has(t, db, `SELECT word || ':' || flag AS "?" FROM words WHERE id > ? ORDER BY word`, "B:1099511627776 a:1 it's?:-1", false)
+	if _, err := db.Reader.ExecContext(t.Context(), "DELETE FROM words"); err == nil {
+		t.Error("the reader has written")
 	}
+}
+
+func TestScrubbingLeavesNoDeletedByteInTheFile(t *testing.T) {
+	place := storetest.SQLite(t)
+	db := open(t, place, database.Portable("CREATE TABLE words (word TEXT PRIMARY KEY);"))
+	for i := range 200 {
+		testenv.Check(t, exec(t, db, "INSERT INTO words VALUES (?), (?)", fmt.Sprint(i, "kept"), fmt.Sprint(i, strings.Repeat("secret", i*10))))
+	}
+	testenv.Check(t, exec(t, db, "DELETE FROM words WHERE word LIKE '%secret'"))
+	left := func() (n int) {
+		files, _ := filepath.Glob(filepath.Join(place.Dir, "*"))
+		for _, file := range files {
+			data, err := os.ReadFile(file)
+			testenv.Check(t, err)
+			n += bytes.Count(data, []byte("secret"))
+		}
+		return n
+	}
+	before := left()
+	testenv.Check(t, db.Scrub(t.Context()))
+	if after := left(); before == 0 || after != 0 {
+		t.Errorf("%d were left before, and %d after", before, after)
+	}
+	has(t, db, "SELECT count(*) FROM words", "201")
+}
+
+func TestPostgresFailsClosedAndComesBack(t *testing.T) {
+	server := storetest.NewPostgres(t)
+	place := server.Place(t)
+	db, other := open(t, place, numbers), open(t, place, numbers)
+	testenv.Check(t, exec(t, db, "INSERT INTO numbers VALUES (1)"))
+	testenv.Check(t, db.Scrub(t.Context()))
+
+	heard := make(chan string, 100)
+	ctx, stop := context.WithCancel(t.Context())
+	var listening sync.WaitGroup
+	listening.Go(func() { other.Listen(ctx, func(text string) { heard <- text }) })
+	defer listening.Wait()
+	defer stop()
+	tell := func() {
+		t.Helper()
+		first := <-heard
+		for _, outcome := range []error{errors.New("undone"), nil} {
+			_ = db.Transact(ctx, func(tx *sql.Tx) error { return errors.Join(db.Notify(ctx, tx, fmt.Sprint(outcome)), outcome) })
+		}
+		if second := <-heard; first != "" || second != "<nil>" {
+			t.Errorf("heard %q and %q", first, second)
+		}
+	}
+	tell()
+
+	server.Stop()
+	for _, err := range []error{exec(t, db, "INSERT INTO numbers VALUES (2)"), db.Ping(ctx)} {
+		if !errors.Is(err, database.ErrUnavailable) || status.Code(err) != codes.Unavailable || strings.Contains(err.Error(), "127.0.0.1") {
+			t.Errorf("while it is down: %v", err)
+		}
+	}
+	_, err := place.Open(ctx, "things", numbers)
+	fails(t, err, "connection refused")
+	testenv.Check(t, server.Start(ctx))
+	testenv.Eventually(t, func() error { return exec(t, db, "INSERT INTO numbers VALUES (3)") })
+	has(t, db, "SELECT n FROM numbers ORDER BY n", "1 3")
+	tell()
+
+	wrong := place
+	wrong.Postgres.PasswordFile = place.Postgres.CAFile
+	_, err = wrong.Open(ctx, "things", numbers)
+	fails(t, err, "password authentication failed")
+	wrong = place
+	wrong.Postgres.CAFile = ""
+	_, err = wrong.Open(ctx, "things", numbers)
+	fails(t, err, "unknown authority")
 }
