@@ -111,19 +111,122 @@ func (*FlushListenerResponse) Descriptor() ([]byte, []int) {
 	return file_firebreak_mesh_v1_listener_proto_rawDescGZIP(), []int{1}
 }
 
+type PassLeaseRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tunnel *OpenTunnelRequest     `protobuf:"bytes,1,opt,name=tunnel,proto3" json:"tunnel,omitempty"`
+	// With the header: the address of a target outside Firebreak. It is empty for what came from a proxy.
+	Source        string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassLeaseRequest) Reset() {
+	*x = PassLeaseRequest{}
+	mi := &file_firebreak_mesh_v1_listener_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassLeaseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassLeaseRequest) ProtoMessage() {}
+
+func (x *PassLeaseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_listener_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassLeaseRequest.ProtoReflect.Descriptor instead.
+func (*PassLeaseRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_listener_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PassLeaseRequest) GetTunnel() *OpenTunnelRequest {
+	if x != nil {
+		return x.Tunnel
+	}
+	return nil
+}
+
+func (x *PassLeaseRequest) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type PassLeaseResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tunnel        *OpenTunnelResponse    `protobuf:"bytes,1,opt,name=tunnel,proto3" json:"tunnel,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PassLeaseResponse) Reset() {
+	*x = PassLeaseResponse{}
+	mi := &file_firebreak_mesh_v1_listener_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PassLeaseResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PassLeaseResponse) ProtoMessage() {}
+
+func (x *PassLeaseResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_listener_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PassLeaseResponse.ProtoReflect.Descriptor instead.
+func (*PassLeaseResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_listener_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *PassLeaseResponse) GetTunnel() *OpenTunnelResponse {
+	if x != nil {
+		return x.Tunnel
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_listener_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_listener_proto_rawDesc = "" +
 	"\n" +
-	" firebreak/mesh/v1/listener.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\x82\x01\n" +
+	" firebreak/mesh/v1/listener.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1efirebreak/mesh/v1/tunnel.proto\x1a\x19firebreak/v1/access.proto\"\x82\x01\n" +
 	"\x14FlushListenerRequest\x120\n" +
 	"\x06tenant\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x06tenant\x128\n" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\n" +
 	"engagement\"\x17\n" +
-	"\x15FlushListenerResponse2~\n" +
+	"\x15FlushListenerResponse\"h\n" +
+	"\x10PassLeaseRequest\x12<\n" +
+	"\x06tunnel\x18\x01 \x01(\v2$.firebreak.mesh.v1.OpenTunnelRequestR\x06tunnel\x12\x16\n" +
+	"\x06source\x18\x02 \x01(\tR\x06source\"R\n" +
+	"\x11PassLeaseResponse\x12=\n" +
+	"\x06tunnel\x18\x01 \x01(\v2%.firebreak.mesh.v1.OpenTunnelResponseR\x06tunnel2\xe3\x01\n" +
 	"\x0fListenerService\x12k\n" +
-	"\rFlushListener\x12'.firebreak.mesh.v1.FlushListenerRequest\x1a(.firebreak.mesh.v1.FlushListenerResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\rFlushListener\x12'.firebreak.mesh.v1.FlushListenerRequest\x1a(.firebreak.mesh.v1.FlushListenerResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12c\n" +
+	"\tPassLease\x12#.firebreak.mesh.v1.PassLeaseRequest\x1a$.firebreak.mesh.v1.PassLeaseResponse\"\a\xa2\x9f\x19\x03\x12\x01\x06(\x010\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_listener_proto_rawDescOnce sync.Once
@@ -137,19 +240,27 @@ func file_firebreak_mesh_v1_listener_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_listener_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_listener_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_firebreak_mesh_v1_listener_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_firebreak_mesh_v1_listener_proto_goTypes = []any{
 	(*FlushListenerRequest)(nil),  // 0: firebreak.mesh.v1.FlushListenerRequest
 	(*FlushListenerResponse)(nil), // 1: firebreak.mesh.v1.FlushListenerResponse
+	(*PassLeaseRequest)(nil),      // 2: firebreak.mesh.v1.PassLeaseRequest
+	(*PassLeaseResponse)(nil),     // 3: firebreak.mesh.v1.PassLeaseResponse
+	(*OpenTunnelRequest)(nil),     // 4: firebreak.mesh.v1.OpenTunnelRequest
+	(*OpenTunnelResponse)(nil),    // 5: firebreak.mesh.v1.OpenTunnelResponse
 }
 var file_firebreak_mesh_v1_listener_proto_depIdxs = []int32{
-	0, // 0: firebreak.mesh.v1.ListenerService.FlushListener:input_type -> firebreak.mesh.v1.FlushListenerRequest
-	1, // 1: firebreak.mesh.v1.ListenerService.FlushListener:output_type -> firebreak.mesh.v1.FlushListenerResponse
-	1, // [1:2] is the sub-list for method output_type
-	0, // [0:1] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	4, // 0: firebreak.mesh.v1.PassLeaseRequest.tunnel:type_name -> firebreak.mesh.v1.OpenTunnelRequest
+	5, // 1: firebreak.mesh.v1.PassLeaseResponse.tunnel:type_name -> firebreak.mesh.v1.OpenTunnelResponse
+	0, // 2: firebreak.mesh.v1.ListenerService.FlushListener:input_type -> firebreak.mesh.v1.FlushListenerRequest
+	2, // 3: firebreak.mesh.v1.ListenerService.PassLease:input_type -> firebreak.mesh.v1.PassLeaseRequest
+	1, // 4: firebreak.mesh.v1.ListenerService.FlushListener:output_type -> firebreak.mesh.v1.FlushListenerResponse
+	3, // 5: firebreak.mesh.v1.ListenerService.PassLease:output_type -> firebreak.mesh.v1.PassLeaseResponse
+	4, // [4:6] is the sub-list for method output_type
+	2, // [2:4] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_listener_proto_init() }
@@ -157,13 +268,14 @@ func file_firebreak_mesh_v1_listener_proto_init() {
 	if File_firebreak_mesh_v1_listener_proto != nil {
 		return
 	}
+	file_firebreak_mesh_v1_tunnel_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_listener_proto_rawDesc), len(file_firebreak_mesh_v1_listener_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	ListenerService_FlushListener_FullMethodName = "/firebreak.mesh.v1.ListenerService/FlushListener"
+	ListenerService_PassLease_FullMethodName     = "/firebreak.mesh.v1.ListenerService/PassLease"
 )
 
 // ListenerServiceClient is the client API for ListenerService service.
@@ -32,6 +33,9 @@ type ListenerServiceClient interface {
 	// FlushListener returns once the listener goes by the engagement's latest record, and the monitor
 	// has all that the listener recorded for it.
 	FlushListener(ctx context.Context, in *FlushListenerRequest, opts ...grpc.CallOption) (*FlushListenerResponse, error)
+	// PassLease is a tunnel for a connection to a leased port, to the listener at which its engagement's
+	// connections meet.
+	PassLease(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[PassLeaseRequest, PassLeaseResponse], error)
 }
 
 type listenerServiceClient struct {
@@ -52,6 +56,19 @@ func (c *listenerServiceClient) FlushListener(ctx context.Context, in *FlushList
 	return out, nil
 }
 
+func (c *listenerServiceClient) PassLease(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[PassLeaseRequest, PassLeaseResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &ListenerService_ServiceDesc.Streams[0], ListenerService_PassLease_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[PassLeaseRequest, PassLeaseResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type ListenerService_PassLeaseClient = grpc.BidiStreamingClient[PassLeaseRequest, PassLeaseResponse]
+
 // ListenerServiceServer is the server API for ListenerService service.
 // All implementations must embed UnimplementedListenerServiceServer
 // for forward compatibility.
@@ -62,6 +79,9 @@ type ListenerServiceServer interface {
 	// FlushListener returns once the listener goes by the engagement's latest record, and the monitor
 	// has all that the listener recorded for it.
 	FlushListener(context.Context, *FlushListenerRequest) (*FlushListenerResponse, error)
+	// PassLease is a tunnel for a connection to a leased port, to the listener at which its engagement's
+	// connections meet.
+	PassLease(grpc.BidiStreamingServer[PassLeaseRequest, PassLeaseResponse]) error
 	mustEmbedUnimplementedListenerServiceServer()
 }
 
@@ -74,6 +94,9 @@ type UnimplementedListenerServiceServer struct{}
 
 func (UnimplementedListenerServiceServer) FlushListener(context.Context, *FlushListenerRequest) (*FlushListenerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method FlushListener not implemented")
+}
+func (UnimplementedListenerServiceServer) PassLease(grpc.BidiStreamingServer[PassLeaseRequest, PassLeaseResponse]) error {
+	return status.Error(codes.Unimplemented, "method PassLease not implemented")
 }
 func (UnimplementedListenerServiceServer) mustEmbedUnimplementedListenerServiceServer() {}
 func (UnimplementedListenerServiceServer) testEmbeddedByValue()                         {}
@@ -114,6 +137,13 @@ func _ListenerService_FlushListener_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ListenerService_PassLease_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(ListenerServiceServer).PassLease(&grpc.GenericServerStream[PassLeaseRequest, PassLeaseResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type ListenerService_PassLeaseServer = grpc.BidiStreamingServer[PassLeaseRequest, PassLeaseResponse]
+
 // ListenerService_ServiceDesc is the grpc.ServiceDesc for ListenerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -126,6 +156,13 @@ var ListenerService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _ListenerService_FlushListener_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "PassLease",
+			Handler:       _ListenerService_PassLease_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+	},
 	Metadata: "firebreak/mesh/v1/listener.proto",
 }

@@ -28,7 +28,7 @@ const (
 //
 // RoutesService gives the listener what virtual services answer. etcd has only the digest.
 type RoutesServiceClient interface {
-	// PutRoutes returns once they are on disk, under their SHA-256.
+	// PutRoutes returns once they are stored, under their SHA-256.
 	PutRoutes(ctx context.Context, in *PutRoutesRequest, opts ...grpc.CallOption) (*PutRoutesResponse, error)
 }
 
@@ -56,7 +56,7 @@ func (c *routesServiceClient) PutRoutes(ctx context.Context, in *PutRoutesReques
 //
 // RoutesService gives the listener what virtual services answer. etcd has only the digest.
 type RoutesServiceServer interface {
-	// PutRoutes returns once they are on disk, under their SHA-256.
+	// PutRoutes returns once they are stored, under their SHA-256.
 	PutRoutes(context.Context, *PutRoutesRequest) (*PutRoutesResponse, error)
 	mustEmbedUnimplementedRoutesServiceServer()
 }
