@@ -34,3 +34,35 @@ if ! command -v nginx >/dev/null; then
   for package in *.deb; do dpkg-deb -x "$package" .; done
   install -D usr/sbin/nginx "$repo/build/host/nginx"
 fi
+
+servers=$repo/build/servers
+
+# Installed, PostgreSQL would make a database and listen from now on. Only its libraries are installed.
+if ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null && ! fresh postgresql unpacked; then
+  step "Unpacking PostgreSQL in build/servers"
+  needs() { apt-cache depends --important "$1" | sed -n "s/^ *Depends: \($2\)$/\1/p"; }
+  server_package() { needs postgresql 'postgresql-[0-9]*'; }
+  package=$(server_package) || { as_root apt-get update -qq || true; package=$(server_package); }
+  # LLVM is only for compiling queries.
+  mapfile -t libraries < <(needs "$package" 'lib.*' | grep -v libllvm)
+  apt_install "${libraries[@]}"
+  rm -rf "$servers/postgresql"
+  mkdir -p "$servers/postgresql"
+  cd "$servers/postgresql"
+  download() { apt-get download -qq -o APT::Sandbox::User=root "$package"; }
+  download || { as_root apt-get update -qq || true; download; }
+  dpkg-deb -x ./*.deb .
+  rm -rf ./*.deb usr/share/{doc,locale,man} usr/share/postgresql/*/man usr/lib/postgresql/*/lib/bitcode
+  stamp postgresql unpacked
+fi
+
+# Debian has no S3 server. Without one, only the tests that need it fail.
+if ! command -v weed >/dev/null && [ ! -x "${FIREBREAK_TEST_SERVERS:-$servers}/seaweedfs/bin/weed" ]; then
+  if command -v micromamba >/dev/null; then
+    step "Installing SeaweedFS in build/servers"
+    rm -rf "$servers/seaweedfs"
+    micromamba create --yes --quiet --prefix "$servers/seaweedfs" --override-channels --channel conda-forge 'seaweedfs>=4.18,<5'
+  else
+    step "The tests of S3 will fail: put micromamba on the PATH and run this again, or put SeaweedFS's weed on the PATH"
+  fi
+fi

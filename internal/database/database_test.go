@@ -227,6 +227,7 @@ func TestPostgresFailsClosedAndComesBack(t *testing.T) {
 	}
 	_, err := place.Open(ctx, "things", numbers)
 	fails(t, err, "connection refused")
+	fails(t, err, database.ErrUnavailable.Error())
 	testenv.Check(t, server.Start(ctx))
 	testenv.Eventually(t, func() error { return exec(t, db, "INSERT INTO numbers VALUES (3)") })
 	has(t, db, "SELECT n FROM numbers ORDER BY n", "1 3")
@@ -239,5 +240,7 @@ func TestPostgresFailsClosedAndComesBack(t *testing.T) {
 	wrong = place
 	wrong.Postgres.CAFile = ""
 	_, err = wrong.Open(ctx, "things", numbers)
-	fails(t, err, "unknown authority")
+	if fails(t, err, "unknown authority"); errors.Is(err, database.ErrUnavailable) {
+		t.Errorf("waiting will not mend %v", err)
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -77,16 +78,19 @@ type conn struct {
 	outage *outage
 }
 
-func (c *conn) explain(err error) error {
-	if err == nil || errors.Is(err, context.Canceled) {
-		return err
-	}
-	_, down := errors.AsType[net.Error](err)
+// mayPass reports whether an error is of a kind that time can mend.
+func mayPass(err error) bool {
 	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok {
 		// The connection, a conflict, a lack of room, a shutdown, the server's disk, or a primary that is one no longer.
-		down = len(refusal.Code) == 5 && strings.Contains("08 40 53 57 58", refusal.Code[:2]) || refusal.Code == "25006"
+		return slices.Contains([]string{"08", "40", "53", "57", "58"}, fmt.Sprintf("%.2s", refusal.Code)) || refusal.Code == "25006"
 	}
-	if down || errors.Is(err, driver.ErrBadConn) || errors.Is(err, io.ErrUnexpectedEOF) || c.Conn.Conn().IsClosed() {
+	_, ofSocket := errors.AsType[*net.OpError](err)
+	_, ofName := errors.AsType[*net.DNSError](err)
+	return ofSocket || ofName || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, driver.ErrBadConn) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF)
+}
+
+func (c *conn) explain(err error) error {
+	if err != nil && !errors.Is(err, context.Canceled) && (mayPass(err) || c.Conn.Conn().IsClosed()) {
 		return c.outage.wrap(err)
 	}
 	return err

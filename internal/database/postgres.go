@@ -131,7 +131,10 @@ func (db *DB) openSchema(ctx context.Context, p Postgres) (*DB, error) {
 	}
 	if err := db.migrate(ctx); err != nil {
 		if down, ok := errors.AsType[*unavailable](err); ok {
-			err = fmt.Errorf("%w: %w", ErrUnavailable, down.cause) // This one is for the operator.
+			// This one is for the operator, who must mend a wrong password or CA, and need only wait for the rest.
+			if err = down.cause; mayPass(err) {
+				err = fmt.Errorf("%w: %w", ErrUnavailable, err)
+			}
 		}
 		return nil, errors.Join(fmt.Errorf("opening the schema %s in PostgreSQL at %s: %w", db.schema, config.Host, err), db.Close())
 	}

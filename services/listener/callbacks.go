@@ -9,7 +9,6 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/service"
-	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/tunnel"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/caller"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/catch"
@@ -19,23 +18,18 @@ import (
 	"github.com/firebreak-dev/firebreak/services/listener/internal/web"
 )
 
-// startCallbacks opens the inbox, and faces the network if there is one.
-func (s *server) startCallbacks(ctx context.Context, config service.ListenerConfig, store *state.Store, api *grpc.Server) (stop func(), err error) {
-	in, err := inbox.Open(ctx, "callbacks.db", config)
-	if err != nil {
-		return nil, err
+// startCallbacks serves the inbox, and faces the network if there is one.
+func (s *server) startCallbacks(ctx context.Context, config service.ListenerNetwork, mesh *service.Mesh, address string, api *grpc.Server) (stop func(), err error) {
+	s.catcher, s.polls = &catch.Catcher{Inbox: s.inbox, Domain: config.Domain}, poll.Handler(s.inbox)
+	if s.inbox.Shelf().Shared() {
+		s.catcher.Usher = usher{s.inbox, mesh.Listener, address}
 	}
-	s.catcher, s.polls, s.keepers = &catch.Catcher{Inbox: in, Domain: config.Network.Domain}, poll.Handler(in), append(s.keepers, in)
-	firebreakv1.RegisterCallbackServiceServer(api, inbox.API{Inbox: in, Engagements: s.engagements})
-	stopNetwork := func() {}
-	if config.Network.Domain != "" {
-		network := &outside.Network{Config: config.Network, Catcher: s.catcher, Engagements: s.engagements, Store: store}
-		if stopNetwork, err = network.Start(ctx); err != nil {
-			in.Close()
-			return nil, err
-		}
+	firebreakv1.RegisterCallbackServiceServer(api, inbox.API{Inbox: s.inbox, Engagements: s.engagements})
+	if config.Domain == "" {
+		return func() {}, nil
 	}
-	return func() { stopNetwork(); in.Close() }, nil
+	s.network = &outside.Network{Config: config, Catcher: s.catcher, Engagements: s.engagements, Store: mesh.Store}
+	return s.network.Start(ctx)
 }
 
 // routeCallback tells the two sides apart. All that a target sends is a callback, so it can read none.

@@ -1,5 +1,9 @@
 // Package listener is what guests and targets may talk to: callbacks, the message board and virtual
-// services. It runs unprivileged, reads no secret and no evidence, and connects to nothing but the mesh.
+// services. It runs unprivileged, reads no secret and no evidence, and connects to nothing but the mesh
+// and its database.
+//
+// Listeners that share a database can each serve any call, since the database orders the changes. Callers
+// keep each engagement at one of them only to save work.
 package listener
 
 import (
@@ -14,14 +18,15 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/halt"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/wait"
-	"github.com/firebreak-dev/firebreak/services/listener/internal/board"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/catch"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/outside"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
-	"github.com/firebreak-dev/firebreak/services/listener/internal/virtual"
 )
 
 const sweepInterval = time.Minute
@@ -33,22 +38,27 @@ type server struct {
 	engagements *standing.Registry
 	// handlers serve the destinations that speak only HTTP.
 	handlers map[meshv1.Destination]http.Handler
-	keepers  []standing.Keeper
-	virtual  *virtual.Service
-	catcher  *catch.Catcher
-	polls    http.Handler
+	*stores
+	catcher *catch.Catcher
+	polls   http.Handler
+	// network is nil unless it faces one.
+	network *outside.Network
 	// flushed hints that an engagement may have closed.
 	flushed chan struct{}
 }
 
 // Main runs the listener.
 func Main(ctx context.Context, env service.Env) error {
-	config := env.Config.Listener
 	mesh, err := env.Join(ctx)
 	if err != nil {
 		return err
 	}
 	defer mesh.Close()
+	return serve(ctx, env, mesh, env.Config.Storage.Databases(pki.Listener))
+}
+
+func serve(ctx context.Context, env service.Env, mesh *service.Mesh, place database.Place) error {
+	config := env.Config.Listener
 	guard, err := halt.NewGuard(ctx, mesh.Store, mesh.Spool)
 	if err != nil {
 		return err
@@ -65,23 +75,15 @@ func Main(ctx context.Context, env service.Env) error {
 	meshv1.RegisterListenerServiceServer(api, s)
 	meshv1.RegisterTunnelServiceServer(api, s)
 
-	boards, err := board.Open(ctx, "board.db", s.engagements, mesh.Store, config.Board)
-	if err != nil {
+	if s.stores, err = openStores(ctx, place, config, s.engagements, mesh.Store); err != nil {
 		return err
 	}
-	defer boards.Close()
-	firebreakv1.RegisterBoardServiceServer(api, boards)
-	s.handlers[meshv1.Destination_DESTINATION_BOARD], s.keepers = boards.Handler(), append(s.keepers, boards)
-
-	s.virtual = virtual.New("routes", mesh.Store)
+	defer s.close()
+	meshv1.RegisterStoreServiceServer(api, s.stores)
+	firebreakv1.RegisterBoardServiceServer(api, s.boards)
+	s.handlers[meshv1.Destination_DESTINATION_BOARD] = s.boards.Handler()
 	meshv1.RegisterRoutesServiceServer(api, s.virtual)
 	s.handlers[meshv1.Destination_DESTINATION_SERVICE] = s.virtual
-
-	stopCallbacks, err := s.startCallbacks(ctx, config, mesh.Store, api)
-	if err != nil {
-		return err
-	}
-	defer stopCallbacks()
 
 	listener, err := env.Listen(ctx)
 	if err != nil {
@@ -92,7 +94,12 @@ func Main(ctx context.Context, env service.Env) error {
 	if parsed, err := netip.ParseAddrPort(address); err == nil && parsed.Addr().IsUnspecified() {
 		return fmt.Errorf("no other machine can reach %s; set listener.advertise", address)
 	}
-	here := presence{mesh.Store, env.Credentials.Identity.Instance, &meshv1.ListenerRecord{Address: address, Domain: config.Network.Domain}}
+	stopCallbacks, err := s.startCallbacks(ctx, config.Network, mesh, address, api)
+	if err != nil {
+		return err
+	}
+	defer stopCallbacks()
+	here := presence{mesh.Store, env.Credentials.Identity.Instance, s.inbox.Shelf().ID(), &meshv1.ListenerRecord{Address: address, Domain: config.Network.Domain}}
 	session, err := here.register(ctx)
 	if err != nil {
 		return err
@@ -103,6 +110,8 @@ func Main(ctx context.Context, env service.Env) error {
 	defer stop()
 	duties.Go(func() { here.keep(ctx, session) })
 	duties.Go(func() { s.sweep(ctx) })
+	duties.Go(func() { s.boards.Hear(ctx) })
+	duties.Go(func() { s.inbox.Hear(ctx, s.engagements) })
 	env.Ready(listener.Addr().String())
 	return rpc.Serve(ctx, api, listener)
 }
@@ -115,7 +124,7 @@ func (s *server) FlushListener(ctx context.Context, req *meshv1.FlushListenerReq
 // sweep removes what is kept for closed engagements, until ctx ends.
 func (s *server) sweep(ctx context.Context) {
 	for wait.Sleep(ctx, 2*time.Second) {
-		for _, keeper := range s.keepers {
+		for _, keeper := range []standing.Keeper{s.boards, s.inbox} {
 			bounded, cancel := context.WithTimeout(ctx, sweepInterval)
 			if err := s.engagements.Sweep(bounded, keeper); err != nil && ctx.Err() == nil {
 				slog.Warn("cannot clear up after closed engagements", "error", err)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -18,12 +19,33 @@ const leaseSeconds = 10
 
 // A presence is the record by which others find the listener. It lasts as long as its lease.
 type presence struct {
-	store  *state.Store
-	name   string
-	record *meshv1.ListenerRecord
+	store *state.Store
+	name  string
+	// database is the id of the one that it shares, or "".
+	database string
+	record   *meshv1.ListenerRecord
 }
 
-// register refuses to be a second listener, since each has its own callbacks and board.
+// key has the address of one that shares a database, since copies may share a certificate too.
+func (p presence) key() state.Key {
+	if p.database == "" {
+		return state.Key{p.name}
+	}
+	return state.Key{p.name, p.database, p.record.GetAddress()}
+}
+
+// mayJoin says why it cannot run beside another, which has a key.
+func (p presence) mayJoin(key string, other *meshv1.ListenerRecord) error {
+	switch parts := strings.Split(key, "/"); {
+	case p.database == "" || len(parts) < 3 || parts[1] != p.database:
+		return fmt.Errorf("the listener %q is running at %s, and does not share this one's database; stop it, or give both the same storage.postgres", parts[0], other.GetAddress())
+	case other.GetDomain() != p.record.GetDomain():
+		return fmt.Errorf("the listener %q has %q as its listener.network.domain, and this one has %q; they must be the same", parts[0], other.GetDomain(), p.record.GetDomain())
+	}
+	return nil
+}
+
+// register refuses to join listeners that would have other callbacks and boards.
 func (p presence) register(ctx context.Context) (*concurrency.Session, error) {
 	bounded, cancel := context.WithTimeout(ctx, leaseSeconds*time.Second)
 	defer cancel()
@@ -35,14 +57,22 @@ func (p presence) register(ctx context.Context) (*concurrency.Session, error) {
 		if _, err := p.store.Listeners.ReadAll(tx, nil); err != nil {
 			return err
 		}
-		names, err := p.store.Listeners.Names(bounded, nil)
-		for name := range names {
-			if name != p.name {
-				return fmt.Errorf("the listener %q is running, and a cluster has only one", name)
+		own := strings.Join(p.key(), "/")
+		for other, err := range p.store.Listeners.List(bounded, nil, "") {
+			switch {
+			case err != nil:
+				return err
+			case other.Name == own:
+			case other.Record.GetAddress() == p.record.GetAddress(): // This one has its place.
+				p.store.Listeners.Erase(tx, strings.Split(other.Name, "/"))
+			default:
+				if err := p.mayJoin(other.Name, other.Record); err != nil {
+					return err
+				}
 			}
 		}
-		p.store.Listeners.Write(tx, state.Key{p.name}, p.record, clientv3.WithLease(lease.ID))
-		return err
+		p.store.Listeners.Write(tx, p.key(), p.record, clientv3.WithLease(lease.ID))
+		return nil
 	})
 	if err != nil {
 		return nil, err

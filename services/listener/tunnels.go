@@ -15,6 +15,10 @@ import (
 
 // OpenTunnel serves a tunnel for as long as its engagement runs.
 func (s *server) OpenTunnel(stream meshv1.TunnelService_OpenTunnelServer) error {
+	return s.serveTunnel(stream, s.route)
+}
+
+func (s *server) serveTunnel(stream meshv1.TunnelService_OpenTunnelServer, route func(context.Context, caller.Caller) (func(*tunnel.Conn), error)) error {
 	release, end := func() {}, func() {}
 	defer func() { end(); release() }()
 	return tunnel.Serve(stream, func(ctx context.Context, header *meshv1.TunnelHeader) (func(*tunnel.Conn), error) {
@@ -34,7 +38,7 @@ func (s *server) OpenTunnel(stream meshv1.TunnelService_OpenTunnelServer) error 
 			return nil, err
 		}
 		end = ended
-		return s.route(ctx, who)
+		return route(ctx, who)
 	})
 }
 

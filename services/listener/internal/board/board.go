@@ -22,6 +22,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -42,9 +43,9 @@ type Service struct {
 	quotas      service.BoardQuotas
 }
 
-// Open opens or makes the database at path.
-func Open(ctx context.Context, path string, engagements *standing.Registry, state *state.Store, quotas service.BoardQuotas) (*Service, error) {
-	db, err := database.Open(ctx, path, schema)
+// Open opens or makes the database.
+func Open(ctx context.Context, place database.Place, engagements *standing.Registry, state *state.Store, quotas service.BoardQuotas) (*Service, error) {
+	db, err := shelf.Open(ctx, place, "board", schema, shelf.Tables)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +63,8 @@ type board struct {
 	holds    holdsView
 
 	publishing sync.Mutex
-	published  uint64
+	// Messages up to published can be read, and this process has recorded those up to recorded. Other listeners may have got further.
+	published, recorded uint64
 	// Topics share the signals by their hashes, so that a message wakes few who wait for another topic.
 	news [64]wait.Signal
 }
@@ -94,7 +96,7 @@ func (b *board) post(ctx context.Context, d draft) (*firebreakv1.BoardMessage, e
 	if err := b.pace.admit(d.author, time.Now()); err != nil {
 		return nil, err
 	}
-	message, err := b.service.add(ctx, b.Key, d, roomFor(d.author, b.service.quotas))
+	message, err := b.service.add(ctx, b.Key, d, b.service.quotas)
 	if err != nil {
 		return nil, err
 	}
@@ -117,32 +119,53 @@ func (b *board) publish(ctx context.Context, id uint64) error {
 		if err := b.Pace(ctx); err != nil {
 			return err
 		}
-		published, batch, err := b.service.unpublished(ctx, b.Key)
+		var batch []*firebreakv1.BoardMessage
+		last, err := b.service.publishing(ctx, b.Key, func() (published uint64, err error) {
+			// With none, another listener or an earlier process has published it.
+			if published, batch, err = b.service.unpublished(ctx, b.Key); err != nil || len(batch) == 0 {
+				return published, err
+			}
+			return batch[len(batch)-1].GetId(), b.record(ctx, batch)
+		})
 		if err != nil {
 			return err
 		}
-		if len(batch) == 0 { // It is a repeat of one that an earlier process published.
-			b.published = published
+		if b.published = last; len(batch) == 0 {
+			b.wakeAll() // Its own commit may have been made, and have seemed to fail.
 			return nil
 		}
-		events := make([]*firebreakv1.Event, len(batch))
-		for i, message := range batch {
-			events[i] = b.eventOf(message)
-		}
-		if err := b.CommitAll(ctx, events...); err != nil {
-			return err
-		}
-		last := batch[len(batch)-1].GetId()
-		if err := b.service.markPublished(ctx, b.Key, last); err != nil {
-			return err
-		}
-		b.published = last
 		b.newsOf("").Notify()
 		for _, message := range batch {
 			b.newsOf(message.GetTopic()).Notify()
 		}
 	}
 	return nil
+}
+
+// record makes evidence of messages, once, though the database may fail before they are published.
+func (b *board) record(ctx context.Context, batch []*firebreakv1.BoardMessage) error {
+	var events []*firebreakv1.Event
+	for _, message := range batch {
+		if message.GetId() > b.recorded {
+			events = append(events, b.eventOf(message))
+		}
+	}
+	if err := b.CommitAll(ctx, events...); err != nil {
+		return err
+	}
+	b.recorded = max(b.recorded, batch[len(batch)-1].GetId())
+	return nil
+}
+
+func (b *board) wakeAll() {
+	for i := range b.news {
+		b.news[i].Notify()
+	}
+}
+
+// Hear wakes those who wait here when another listener publishes, until ctx ends.
+func (s *Service) Hear(ctx context.Context) {
+	s.db.Hear(ctx, s.engagements, func(e *standing.Engagement) { s.boardOf(e).wakeAll() })
 }
 
 // A query is for the messages after a cursor.

@@ -15,7 +15,9 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/internal/storetest"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/caller"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
@@ -23,9 +25,9 @@ import (
 
 // These are for what the proxy would not pass on, and for scale. The engagement has no record and no log.
 
-func open(t *testing.T) *Service {
+func open(t *testing.T, place database.Place) *Service {
 	t.Helper()
-	s, err := Open(t.Context(), filepath.Join(t.TempDir(), "board.db"), nil, nil, service.BoardQuotas{MessagesPerSecond: 8, Messages: 1000, MiB: 100, Topics: 10})
+	s, err := Open(t.Context(), place, nil, nil, service.BoardQuotas{MessagesPerSecond: 8, Messages: 1000, MiB: 100, Topics: 10})
 	testenv.Check(t, err)
 	t.Cleanup(func() { s.Close() })
 	return s
@@ -51,7 +53,7 @@ func starts(t *testing.T, got, want string) {
 }
 
 func TestOnlySandboxesAreServed(t *testing.T) {
-	s, e := open(t), &standing.Engagement{}
+	s, e := open(t, storetest.SQLite(t)), &standing.Engagement{}
 	starts(t, ask(t.Context(), s, e, fromSandbox, http.MethodGet, "/messages", nil), "200")
 	for _, header := range []*meshv1.TunnelHeader{
 		{From: &meshv1.Attachment{Sandbox: "sb-1", Replica: "web"}}, {From: &meshv1.Attachment{Sandbox: "sb-1", Build: true}}, {From: fromSandbox.GetFrom(), Staging: true},
@@ -61,7 +63,7 @@ func TestOnlySandboxesAreServed(t *testing.T) {
 }
 
 func TestSlowSandboxesHoldBoundedMemory(t *testing.T) {
-	s, e := open(t), &standing.Engagement{}
+	s, e := open(t, storetest.SQLite(t)), &standing.Engagement{}
 	var slow sync.WaitGroup
 	defer slow.Wait()
 	ctx, cancel := context.WithCancel(t.Context())
@@ -107,7 +109,11 @@ func TestOneAuthorGetsAQuarterOfTheRate(t *testing.T) {
 }
 
 func TestForgettingABoardLeavesTheOthers(t *testing.T) {
-	s := open(t)
+	storetest.EachDatabase(t, func(t *testing.T, place func(testing.TB) database.Place) { forgetsOne(t, open(t, place(t))) })
+}
+
+func forgetsOne(t *testing.T, s *Service) {
+	s.quotas.MessagesPerSecond = 1000
 	keys := []standing.Key{{Tenant: "a", Engagement: "e"}, {Tenant: "b", Engagement: "e"}}
 	rows := func() (counts string) {
 		for _, table := range []string{"boards", "topics", "messages", "attachments"} {
@@ -123,13 +129,23 @@ func TestForgettingABoardLeavesTheOthers(t *testing.T) {
 	}
 	for _, key := range keys {
 		for range 5 {
-			_, err := s.add(t.Context(), key, d, roomFor(d.author, s.quotas))
+			_, err := s.add(t.Context(), key, d, s.quotas)
 			testenv.Check(t, err)
 		}
 	}
 	testenv.Check(t, s.Forget(t.Context(), keys[0]))
 	kept, err := s.Kept(t.Context())
 	starts(t, fmt.Sprint(rows(), kept, err), "1 1 5 80 [{b e}] <nil>")
+}
+
+func TestABoardInTheFirstFormatOpens(t *testing.T) {
+	place := storetest.SQLite(t)
+	db, err := database.Open(t.Context(), filepath.Join(place.Dir, "board.db"), schema+"INSERT INTO boards VALUES (1, 'a', 'e', 6, 0, 0, 6);")
+	testenv.Check(t, err)
+	testenv.Check(t, db.Close())
+	s := open(t, place)
+	m, err := s.add(t.Context(), standing.Key{Tenant: "a", Engagement: "e"}, draft{author: sandbox("a"), topic: "t"}, s.quotas)
+	starts(t, fmt.Sprint(m.GetId(), err), "7 <nil>")
 }
 
 func TestQuestionsAboutHoldsGetFreshAnswersAtABoundedRate(t *testing.T) {

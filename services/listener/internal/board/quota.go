@@ -1,6 +1,9 @@
 package board
 
 import (
+	"cmp"
+	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,6 +16,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
 // The roles of the authors that are not people.
@@ -79,7 +83,7 @@ func newPace(perSecond int) *pace {
 func (p *pace) admit(author *firebreakv1.BoardAuthor, now time.Time) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	share := max(p.all.Burst()/4, 1)
+	share := shareOf(p.all.Burst())
 	if now.Sub(p.swept) > time.Second {
 		maps.DeleteFunc(p.authors, func(_ string, l *rate.Limiter) bool { return l.TokensAt(now) >= float64(share) })
 		p.swept = now
@@ -91,11 +95,36 @@ func (p *pace) admit(author *firebreakv1.BoardAuthor, now time.Time) error {
 	}
 	switch {
 	case own.TokensAt(now) < 1:
-		return &refusal{"rate", fmt.Sprintf("one author's quota is %d messages a second; slow down", share)}
+		return authorTooFast(share)
 	case !isPerson(author) && !p.all.AllowN(now, 1):
-		return &refusal{"rate", fmt.Sprintf("the board's quota is %d messages a second; slow down", p.all.Burst())}
+		return boardTooFast(p.all.Burst())
 	}
 	own.AllowN(now, 1)
+	return nil
+}
+
+func shareOf(perSecond int) int { return max(perSecond/4, 1) }
+
+func authorTooFast(share int) error {
+	return &refusal{"rate", fmt.Sprintf("one author's quota is %d messages a second; slow down", share)}
+}
+
+func boardTooFast(perSecond int) error {
+	return &refusal{"rate", fmt.Sprintf("the board's quota is %d messages a second; slow down", perSecond)}
+}
+
+// keepPace is admit for all the listeners together.
+func (s store) keepPace(ctx context.Context, tx *sql.Tx, key standing.Key, author *firebreakv1.BoardAuthor, perSecond int) error {
+	share := shareOf(perSecond)
+	if admitted, err := s.db.Admit(ctx, tx, key, "author/"+nameOf(author), share, share); !admitted {
+		return cmp.Or(err, authorTooFast(share))
+	}
+	if isPerson(author) {
+		return nil
+	}
+	if admitted, err := s.db.Admit(ctx, tx, key, "board", perSecond, perSecond); !admitted {
+		return cmp.Or(err, boardTooFast(perSecond))
+	}
 	return nil
 }
 

@@ -17,7 +17,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/database"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -43,7 +44,10 @@ const pageBytes = 512 << 10
 
 // A store keeps the boards. Each query starts from an engagement's row in boards, so no id, cursor or
 // name leads to another's.
-type store struct{ db *database.DB }
+type store struct{ db *shelf.Shelf }
+
+// Shelf returns the database.
+func (s store) Shelf() *shelf.Shelf { return s.db }
 
 // Close closes the database.
 func (s store) Close() error { return s.db.Close() }
@@ -78,7 +82,7 @@ func scanMessage(row interface{ Scan(...any) error }) (*firebreakv1.BoardMessage
 }
 
 // add stores a message unpublished, or returns the one that has its request id.
-func (s store) add(ctx context.Context, key standing.Key, d draft, room usage) (*firebreakv1.BoardMessage, error) {
+func (s store) add(ctx context.Context, key standing.Key, d draft, quotas service.BoardQuotas) (*firebreakv1.BoardMessage, error) {
 	m := d.message()
 	record, err := proto.Marshal(m)
 	if err != nil {
@@ -93,11 +97,15 @@ func (s store) add(ctx context.Context, key standing.Key, d draft, room usage) (
 		sum := sha256.Sum256([]byte(nameOf(d.author) + "/" + d.requestID))
 		request = sum[:]
 	}
-	err = s.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
+	room := roomFor(d.author, quotas)
+	err = s.db.Change(ctx, key, func(ctx context.Context, tx *sql.Tx) error {
+		if err := s.keepPace(ctx, tx, key, d.author, quotas.MessagesPerSecond); err != nil {
+			return err
+		}
 		var board int64
 		var used usage
 		// If it is refused, all of this is undone.
-		err := tx.QueryRowContext(ctx, `INSERT INTO boards (tenant, engagement) VALUES (?, ?) ON CONFLICT DO UPDATE SET id = id
+		err := tx.QueryRowContext(ctx, `INSERT INTO boards (tenant, engagement) VALUES (?, ?) ON CONFLICT (tenant, engagement) DO UPDATE SET messages = boards.messages
 			RETURNING id, messages, bytes, topics`, key.Tenant, key.Engagement).Scan(&board, &used.messages, &used.bytes, &used.topics)
 		if err != nil {
 			return err
@@ -108,7 +116,7 @@ func (s store) add(ctx context.Context, key standing.Key, d draft, room usage) (
 			}
 		}
 		var place int64
-		err = tx.QueryRowContext(ctx, "INSERT INTO topics VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET messages = messages + 1 RETURNING messages", board, d.topic).Scan(&place)
+		err = tx.QueryRowContext(ctx, "INSERT INTO topics VALUES (?, ?, 1) ON CONFLICT (board, name) DO UPDATE SET messages = topics.messages + 1 RETURNING messages", board, d.topic).Scan(&place)
 		if err != nil {
 			return err
 		}
@@ -154,7 +162,7 @@ func repeat(ctx context.Context, tx *sql.Tx, board int64, request any, m *firebr
 // list returns the first of the messages that a condition selects, and whether there are more. A page's
 // size is by weigh.
 func (s store) list(ctx context.Context, limit int, weigh func(*firebreakv1.BoardMessage) int, where string, args ...any) (messages []*firebreakv1.BoardMessage, more bool, err error) {
-	rows, err := s.db.Reader.QueryContext(ctx, "SELECT id, time, record FROM messages "+where+" ORDER BY id LIMIT ?", append(args, limit+1)...)
+	rows, err := s.db.Reader.QueryContext(ctx, s.db.Page("id, time, record", "messages "+where, limit+1, pageBytes), args...)
 	if err != nil {
 		return nil, false, err
 	}
@@ -204,12 +212,33 @@ func (s store) data(ctx context.Context, board int64, id uint64, name string) (d
 	return data, err
 }
 
-func (s store) markPublished(ctx context.Context, key standing.Key, id uint64) error {
-	return s.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
-		_, err := tx.ExecContext(ctx, "UPDATE boards SET published = ? WHERE tenant = ? AND engagement = ?", id, key.Tenant, key.Engagement)
-		return err
+// publishing calls record, which returns the id of the last message that it has recorded, and lets those up
+// to it be read. No other listener publishes on that board meanwhile.
+func (s store) publishing(ctx context.Context, key standing.Key, record func() (uint64, error)) (last uint64, err error) {
+	mark := func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, "UPDATE boards SET published = ?1 WHERE tenant = ?2 AND engagement = ?3 AND published < ?1", last, key.Tenant, key.Engagement)
+		if err != nil {
+			return err
+		}
+		return s.db.Tell(ctx, tx, key)
+	}
+	if !s.db.Shared() { // There is none, and SQLite's one writer must not wait for the evidence.
+		if last, err = record(); err == nil {
+			err = s.db.Write(ctx, mark)
+		}
+		return last, err
+	}
+	err = s.db.WriteLocked(ctx, "publishing/"+shelf.Name(key), func(ctx context.Context, tx *sql.Tx) (err error) {
+		if last, err = record(); err != nil {
+			return err
+		}
+		return mark(ctx, tx)
 	})
+	return last, err
 }
+
+// byTopic keeps SQLite from choosing the other index.
+func (s store) byTopic() string { return s.db.Pick("INDEXED BY messages_by_topic ", "") }
 
 func (s store) page(ctx context.Context, key standing.Key, q query) (*firebreakv1.ReadMessagesResponse, error) {
 	h, err := s.head(ctx, key)
@@ -222,7 +251,7 @@ func (s store) page(ctx context.Context, key standing.Key, q query) (*firebreakv
 	}
 	where, args := "WHERE board = ? AND id > ? AND id <= ?", []any{h.id, q.after, h.published}
 	if q.topic != "" {
-		where, args = "INDEXED BY messages_by_topic "+where+" AND topic = ?", append(args, q.topic)
+		where, args = s.byTopic()+where+" AND topic = ?", append(args, q.topic)
 	}
 	page := &firebreakv1.ReadMessagesResponse{Cursor: q.after}
 	if page.Messages, page.More, err = s.list(ctx, int(cmp.Or(q.limit, defaultPageSize)), bare, where, args...); len(page.GetMessages()) > 0 {
@@ -264,7 +293,7 @@ func (s store) topics(ctx context.Context, key standing.Key) (*firebreakv1.ListT
 	}
 	rows, err := s.db.Reader.QueryContext(ctx, `SELECT name, place, id, time FROM topics CROSS JOIN messages
 		WHERE topics.board = ?1 AND messages.board = ?1
-		AND id = (SELECT max(id) FROM messages INDEXED BY messages_by_topic WHERE board = ?1 AND topic = name AND id <= ?2)
+		AND id = (SELECT max(id) FROM messages `+s.byTopic()+`WHERE board = ?1 AND topic = name AND id <= ?2)
 		ORDER BY name`, h.id, h.published)
 	if err != nil {
 		return nil, err
@@ -283,39 +312,38 @@ func (s store) topics(ctx context.Context, key standing.Key) (*firebreakv1.ListT
 }
 
 // Kept implements standing.Keeper.
-func (s store) Kept(ctx context.Context) (keys []standing.Key, err error) {
-	rows, err := s.db.Reader.QueryContext(ctx, "SELECT tenant, engagement FROM boards")
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	for rows.Next() {
-		var key standing.Key
-		if err := rows.Scan(&key.Tenant, &key.Engagement); err != nil {
-			return nil, err
-		}
-		keys = append(keys, key)
-	}
-	return keys, rows.Err()
+func (s store) Kept(ctx context.Context) ([]standing.Key, error) {
+	return s.db.Keys(ctx, "SELECT tenant || '/' || engagement FROM boards")
 }
 
-// Forget implements standing.Keeper. It goes in steps, so that other boards can be written between them.
+// Forget implements standing.Keeper. Its row in boards goes last, so that a crash leaves it kept.
 func (s store) Forget(ctx context.Context, key standing.Key) error {
 	h, err := s.head(ctx, key)
-	for _, statement := range []string{
-		"DELETE FROM attachments WHERE rowid IN (SELECT rowid FROM attachments WHERE board = ? LIMIT 64)",
-		"DELETE FROM messages WHERE rowid IN (SELECT rowid FROM messages WHERE board = ? LIMIT 2048)",
-		"DELETE FROM topics WHERE board = ?", "DELETE FROM boards WHERE id = ?",
-	} {
-		for deleted := int64(1); deleted > 0 && err == nil; {
-			err = s.db.Transact(ctx, func(tx *sql.Tx) error {
-				result, err := tx.ExecContext(ctx, statement, h.id)
-				if err == nil {
-					deleted, err = result.RowsAffected()
-				}
-				return err
-			})
+	for _, rows := range []struct {
+		table, column string
+		value         any
+		step          int
+	}{{"attachments", "board", h.id, 64}, {"messages", "board", h.id, 2048}, {"paces", "engagement", shelf.Name(key), 2048}} {
+		if err == nil {
+			err = s.db.Remove(ctx, rows.table, rows.column, rows.value, rows.step)
 		}
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return s.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, "DELETE FROM topics WHERE board = ?", h.id)
+		if err == nil {
+			_, err = tx.ExecContext(ctx, "DELETE FROM boards WHERE id = ?", h.id)
+		}
+		return err
+	})
+}
+
+// Purge removes a tenant's boards for good.
+func (s store) Purge(ctx context.Context, tenant string) error { return s.db.Purge(ctx, tenant, s) }
+
+// Measure counts a tenant's messages, and their bytes as the quota does.
+func (s store) Measure(ctx context.Context, tenant string, tally shelf.Tally) error {
+	return s.db.Measure(ctx, tally, "SELECT engagement, messages, bytes FROM boards WHERE tenant = ?", tenant)
 }

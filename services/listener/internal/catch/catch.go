@@ -41,6 +41,8 @@ type Catcher struct {
 	Inbox *inbox.Inbox
 	// Domain is the one that faces a network, if any.
 	Domain string
+	// Usher is nil if there can be no other listener.
+	Usher Usher
 }
 
 // A Claim is what a callback shows of whom it is for.

@@ -28,6 +28,8 @@ const (
 	// maxWaiting is for each side of one port, in each branch.
 	maxWaiting = 16
 	pieceSize  = 32 << 10
+	// lobbyPoll is how often one that waits asks whether it is still at the right listener.
+	lobbyPoll = 3 * time.Second
 )
 
 // A party is one end of a connection to a leased port: the target's, or a sandbox's.
@@ -118,7 +120,7 @@ func (l *lobby) leave(p *party) *party {
 }
 
 // meet returns a party's partner, or nil if it leaves first or none comes.
-func (p *party) meet(ctx context.Context) (*party, error) {
+func (c *Catcher) meet(ctx context.Context, p *party) (*party, error) {
 	ctx, cancel := context.WithTimeout(ctx, leaseWait)
 	defer cancel()
 	l := lobbyOf(p.who.Engagement)
@@ -126,6 +128,16 @@ func (p *party) meet(ctx context.Context) (*party, error) {
 	if err := l.enter(p); err != nil {
 		return nil, err
 	}
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		// No partner would come here any more.
+		for c.Usher != nil && wait.Sleep(ctx, lobbyPoll) {
+			if c.Usher.Moved(ctx, p.who.Engagement.Key) {
+				_ = p.conn.SetReadDeadline(time.Now())
+				cancel()
+			}
+		}
+	})
 	// Reading ahead is the only way to notice that it has gone. A sandbox that has sent all it has
 	// and closed its half is still waiting, and so is anyone who has filled the buffer.
 	early, err := p.in.Peek(pieceSize)
@@ -135,6 +147,8 @@ func (p *party) meet(ctx context.Context) (*party, error) {
 		case <-ctx.Done():
 		}
 	}
+	cancel()
+	watching.Wait()
 	partner := l.leave(p)
 	_ = p.conn.SetDeadline(time.Time{})
 	return partner, nil
@@ -183,6 +197,9 @@ func abort(conn net.Conn) {
 
 // Arrive serves a target's connection to a leased port, until it ends.
 func (c *Catcher) Arrive(ctx context.Context, v Visit, conn net.Conn) {
+	if c.passOn(ctx, v, conn) {
+		return
+	}
 	p := newParty(conn, v.Who, v.Name, "request")
 	callback := func(summary, connection string) *firebreakv1.Callback {
 		return &firebreakv1.Callback{Protocol: "tcp", Host: v.Name.GetHost(), Port: v.Name.GetLease().GetPort(), Summary: summary, Connection: connection}
@@ -206,7 +223,7 @@ func (c *Catcher) Arrive(ctx context.Context, v Visit, conn net.Conn) {
 	defer context.AfterFunc(ctx, func() { abort(conn) })()
 
 	outcome, answered := "ended with no sandbox attached", spool.NewBody("response", 0)
-	sandbox, err := p.meet(ctx)
+	sandbox, err := c.meet(ctx, p)
 	if sandbox != nil {
 		stop := context.AfterFunc(ctx, func() { abort(sandbox.conn) })
 		c.pass(ctx, p, p)
@@ -246,10 +263,13 @@ func (c *Catcher) Attach(ctx context.Context, who caller.Caller, conn net.Conn) 
 	case holder != "" && holder != from.GetSandbox() && !slices.Contains(from.GetLineage(), holder):
 		err = status.Error(codes.PermissionDenied, "the port is leased to another sandbox")
 	}
+	if err == nil && c.passOn(ctx, Visit{Who: who, Name: name}, conn) {
+		return
+	}
 	p := newParty(conn, who, name, "response")
 	var target *party
 	if err == nil {
-		target, err = p.meet(ctx)
+		target, err = c.meet(ctx, p)
 	}
 	if target == nil {
 		say(conn, inbox.Refuse(inbox.Author{Caller: who}, err))

@@ -6,7 +6,8 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"strings"
+	"maps"
+	"slices"
 	"sync"
 
 	"google.golang.org/grpc/codes"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -35,27 +37,29 @@ CREATE TABLE cursors (engagement TEXT NOT NULL, session TEXT NOT NULL, sandbox T
 	PRIMARY KEY (engagement, session, sandbox));
 `
 
-// An Inbox is those of all engagements, in one file.
+// lobby is the address of the listener at which the engagement's connections to leased ports meet.
+const format2 = shelf.Tables + "ALTER TABLE usage ADD COLUMN lobby TEXT NOT NULL DEFAULT '';"
+
+// An Inbox is those of all engagements, in one database.
 type Inbox struct {
-	db      *database.DB
+	db      *shelf.Shelf
 	quotas  service.CallbackQuotas
 	network service.ListenerNetwork
 
 	mu sync.Mutex
-	// refused is counted here, so that a flood costs no writes. unsaved says which have changed.
-	refused map[standing.Key]uint64
-	unsaved map[standing.Key]bool
-	stop    context.CancelFunc
-	saver   sync.WaitGroup
+	// refused is counted here, so that a flood costs no writes. unsaved is the part that the database lacks.
+	refused, unsaved map[standing.Key]uint64
+	stop             context.CancelFunc
+	saver            sync.WaitGroup
 }
 
-// Open opens or makes the file.
-func Open(ctx context.Context, path string, config service.ListenerConfig) (*Inbox, error) {
-	db, err := database.Open(ctx, path, format1)
+// Open opens or makes the database.
+func Open(ctx context.Context, place database.Place, config service.ListenerConfig) (*Inbox, error) {
+	db, err := shelf.Open(ctx, place, "callbacks", format1, format2)
 	if err != nil {
 		return nil, err
 	}
-	in := &Inbox{db: db, quotas: config.Callbacks, network: config.Network, unsaved: map[standing.Key]bool{}}
+	in := &Inbox{db: db, quotas: config.Callbacks, network: config.Network, unsaved: map[standing.Key]uint64{}}
 	if in.refused, err = in.savedRefusals(ctx); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
@@ -64,27 +68,18 @@ func Open(ctx context.Context, path string, config service.ListenerConfig) (*Inb
 	return in, nil
 }
 
-// Close closes the file.
+// Shelf returns the database.
+func (in *Inbox) Shelf() *shelf.Shelf { return in.db }
+
+// Close closes the database.
 func (in *Inbox) Close() error {
 	in.stop()
 	in.saver.Wait()
 	return in.db.Close()
 }
 
-func stored(key standing.Key) string { return key.Tenant + "/" + key.Engagement }
-
-func keyOf(stored string) (key standing.Key) {
-	key.Tenant, key.Engagement, _ = strings.Cut(stored, "/")
-	return key
-}
-
-// A querier is a transaction, or the database's readers.
-type querier interface {
-	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
-}
-
 // each calls scan for each row of a query, until it returns errEnough.
-func each(ctx context.Context, from querier, scan func(*sql.Rows) error, query string, args ...any) error {
+func each(ctx context.Context, from database.Querier, scan func(*sql.Rows) error, query string, args ...any) error {
 	rows, err := from.QueryContext(ctx, query, args...)
 	if err != nil {
 		return err
@@ -107,12 +102,12 @@ func invalid(format string, args ...any) error {
 }
 
 // Kept implements standing.Keeper.
-func (in *Inbox) Kept(ctx context.Context) (keys []standing.Key, err error) {
+func (in *Inbox) Kept(ctx context.Context) ([]standing.Key, error) {
 	all, err := in.savedRefusals(ctx)
-	for key := range all {
-		keys = append(keys, key)
-	}
-	return keys, err
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	maps.Copy(all, in.refused) // Another listener may have removed the rows.
+	return slices.Collect(maps.Keys(all)), err
 }
 
 // Forget implements standing.Keeper.
@@ -121,20 +116,35 @@ func (in *Inbox) Forget(ctx context.Context, key standing.Key) error {
 	delete(in.refused, key)
 	delete(in.unsaved, key)
 	in.mu.Unlock()
-	// A few at a time, since other engagements wait for the one writer. Usage goes last, so that a crash leaves it kept.
-	for _, table := range []string{"names", "sessions", "cursors", "callbacks", "usage"} {
-		for removed := int64(1); removed > 0; {
-			err := in.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
-				result, err := tx.ExecContext(ctx, "DELETE FROM "+table+" WHERE rowid IN (SELECT rowid FROM "+table+" WHERE engagement = ? LIMIT 500)", stored(key))
-				if err == nil {
-					removed, err = result.RowsAffected()
-				}
-				return err
-			})
-			if err = errors.Join(err, ctx.Err()); err != nil {
-				return err
-			}
+	// Usage goes last, so that a crash leaves it kept.
+	for _, table := range []string{"names", "sessions", "cursors", "callbacks", "paces", "usage"} {
+		if err := in.db.Remove(ctx, table, "engagement", shelf.Name(key), 500); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// Purge removes all of a tenant for good. Its public ports stay out of use for their time, as nobody's.
+func (in *Inbox) Purge(ctx context.Context, tenant string) error {
+	if err := in.db.Purge(ctx, tenant, in); err != nil {
+		return err
+	}
+	return in.db.WriteLocked(ctx, portsLock, func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, "UPDATE ports SET engagement = '' WHERE "+ofTenant, tenant)
+		return err
+	})
+}
+
+// ofTenant is the condition for the rows of the tenant ?1. In ASCII, 0 follows the slash.
+const ofTenant = "engagement > ?1 || '/' AND engagement < ?1 || '0'"
+
+// Measure counts a tenant's callbacks, and its bytes as the quota does.
+func (in *Inbox) Measure(ctx context.Context, tenant string, tally shelf.Tally) error {
+	return in.db.Measure(ctx, tally, "SELECT substr(engagement, length(?1 || '/') + 1), callbacks, bytes FROM usage WHERE "+ofTenant, tenant)
+}
+
+// Hear wakes those who wait here when another listener records a callback, until ctx ends.
+func (in *Inbox) Hear(ctx context.Context, engagements *standing.Registry) {
+	in.db.Hear(ctx, engagements, func(e *standing.Engagement) { in.activityOf(e).arrived.Notify() })
 }

@@ -14,6 +14,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -29,6 +30,8 @@ const (
 	lowestPort = 1024
 	// AlternateSMTP is the one port from lowestPort up that has a use already.
 	AlternateSMTP = 2525
+	// portsLock is held while a public port is chosen, since all tenants share those. It comes after a tenant's.
+	portsLock = "ports"
 )
 
 // insidePorts are those that are picked for an engagement with no target outside. Each has them all.
@@ -64,7 +67,12 @@ func (in *Inbox) lease(ctx context.Context, tx *sql.Tx, e *standing.Engagement, 
 		ports = insidePorts
 	}
 
-	held, err := in.names(ctx, tx, "NULL FROM names WHERE port > 0 AND leased_until > ? AND (engagement = ? OR public)", time.Now().UnixMilli(), stored(e.Key))
+	if lease.GetPublic() {
+		if err := in.db.Lock(ctx, tx, portsLock); err != nil {
+			return nil, err
+		}
+	}
+	held, err := in.names(ctx, tx, "NULL FROM names WHERE port > 0 AND leased_until > ? AND (engagement = ? OR public = 1)", time.Now().UnixMilli(), shelf.Name(e.Key))
 	if err != nil {
 		return nil, err
 	}
@@ -91,7 +99,7 @@ func (in *Inbox) lease(ctx context.Context, tx *sql.Tx, e *standing.Engagement, 
 			var port uint32
 			var holder string
 			err := row.Scan(&port, &holder)
-			if holder == stored(e.Key) {
+			if holder == shelf.Name(e.Key) {
 				kept[port] = true
 			} else {
 				taken[port] = true
@@ -106,8 +114,8 @@ func (in *Inbox) lease(ctx context.Context, tx *sql.Tx, e *standing.Engagement, 
 		if lease.Port = uint32(ports.First) + uint32(offset); !taken[lease.GetPort()] && (len(kept) < maxPublicLeases || kept[lease.GetPort()]) {
 			lease.ExpireTime = timestamppb.New(time.Now().Add(cmp.Or(req.GetLeaseTime().AsDuration(), defaultLease)))
 			if lease.GetPublic() {
-				_, err = tx.ExecContext(ctx, "INSERT INTO ports VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET engagement = ?2, kept_until = max(kept_until, ?3)",
-					lease.GetPort(), stored(e.Key), lease.GetExpireTime().AsTime().Add(cooling).UnixMilli())
+				_, err = tx.ExecContext(ctx, "INSERT INTO ports VALUES (?1, ?2, ?3) ON CONFLICT (port) DO UPDATE SET engagement = ?2, kept_until = "+in.greatest()+"(ports.kept_until, ?3)",
+					lease.GetPort(), shelf.Name(e.Key), lease.GetExpireTime().AsTime().Add(cooling).UnixMilli())
 			}
 			return lease, err
 		}
@@ -123,10 +131,26 @@ func (in *Inbox) Leased(ctx context.Context, key standing.Key, port uint16) (Nam
 	if port < lowestPort {
 		return Name{}, nil
 	}
-	return in.one(ctx, in.db.Reader, "port = ? AND leased_until > ? AND +engagement = ?", port, time.Now().UnixMilli(), stored(key))
+	return in.one(ctx, in.db.Reader, "port = ? AND leased_until > ? AND "+in.db.Pick("+", "")+"engagement = ?", port, time.Now().UnixMilli(), shelf.Name(key))
 }
 
 // LeasedInPublic returns the name that has a port on the network that the listener faces, or the zero Name.
 func (in *Inbox) LeasedInPublic(ctx context.Context, port uint16) (Name, error) {
-	return in.one(ctx, in.db.Reader, "port = ? AND leased_until > ? AND public", port, time.Now().UnixMilli())
+	return in.one(ctx, in.db.Reader, "port = ? AND leased_until > ? AND public = 1", port, time.Now().UnixMilli())
+}
+
+func (in *Inbox) greatest() string { return in.db.Pick("max", "greatest") }
+
+// Lobby returns the address of the listener at which an engagement's connections to leased ports meet, or "".
+func (in *Inbox) Lobby(ctx context.Context, key standing.Key) (address string, err error) {
+	err = in.db.Reader.QueryRowContext(ctx, "SELECT coalesce(max(lobby), '') FROM usage WHERE engagement = ?", shelf.Name(key)).Scan(&address)
+	return address, err
+}
+
+// MoveLobby changes that, unless another listener has moved it first.
+func (in *Inbox) MoveLobby(ctx context.Context, key standing.Key, from, to string) error {
+	return in.db.Change(ctx, key, func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, "UPDATE usage SET lobby = ? WHERE engagement = ? AND lobby = ?", to, shelf.Name(key), from)
+		return err
+	})
 }

@@ -15,11 +15,14 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/plain"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/caller"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -62,7 +65,7 @@ func IDs(texts ...string) (found []string) {
 	return found
 }
 
-func (in *Inbox) names(ctx context.Context, from querier, where string, args ...any) (names []Name, err error) {
+func (in *Inbox) names(ctx context.Context, from database.Querier, where string, args ...any) (names []Name, err error) {
 	err = each(ctx, from, func(row *sql.Rows) error {
 		name, lease := Name{CallbackName: &firebreakv1.CallbackName{}, Response: &firebreakv1.CallbackResponse{}}, &firebreakv1.PortLease{}
 		var engagement string
@@ -71,7 +74,7 @@ func (in *Inbox) names(ctx context.Context, from querier, where string, args ...
 		if err := row.Scan(&name.Id, &engagement, &name.Sandbox, &created, &lease.Port, &lease.Public, &until, &response); err != nil {
 			return err
 		}
-		name.Key, name.Host, name.CreateTime = keyOf(engagement), name.Id+"."+guestnet.ListenerName, timestamppb.New(time.UnixMilli(created))
+		name.Key, name.Host, name.CreateTime = shelf.KeyOf(engagement), name.Id+"."+guestnet.ListenerName, timestamppb.New(time.UnixMilli(created))
 		if in.network.Domain != "" {
 			name.PublicHost = name.Id + "." + in.network.Domain
 		}
@@ -85,7 +88,7 @@ func (in *Inbox) names(ctx context.Context, from querier, where string, args ...
 }
 
 // one returns the zero Name if there is none.
-func (in *Inbox) one(ctx context.Context, from querier, where string, args ...any) (Name, error) {
+func (in *Inbox) one(ctx context.Context, from database.Querier, where string, args ...any) (Name, error) {
 	names, err := in.names(ctx, from, "response FROM names WHERE "+where, args...)
 	if len(names) == 0 {
 		return Name{}, err
@@ -126,8 +129,11 @@ func (in *Inbox) Get(ctx context.Context, key standing.Key, text string) (Name, 
 
 // List returns up to limit of the names after an id. A sandbox sees only those that it minted.
 func (in *Inbox) List(ctx context.Context, who Author, after string, limit int) (list []*firebreakv1.CallbackName, err error) {
+	if after != plain.Line(after) {
+		return nil, invalid("%.80q is not a name's id, after which a page could start", after)
+	}
 	names, err := in.names(ctx, in.db.Reader, "NULL FROM names WHERE engagement = ?1 AND id > ?2 AND ?3 IN ('', sandbox) ORDER BY id LIMIT ?4",
-		stored(who.Engagement.Key), after, who.sandbox(), limit)
+		shelf.Name(who.Engagement.Key), after, who.sandbox(), limit)
 	for _, name := range names {
 		list = append(list, name.CallbackName)
 	}
@@ -136,11 +142,7 @@ func (in *Inbox) List(ctx context.Context, who Author, after string, limit int) 
 
 // change makes one for an author, and returns once its event is on disk.
 func (in *Inbox) change(ctx context.Context, who Author, e *firebreakv1.Event, size int, apply func(context.Context, *sql.Tx, int64) error) error {
-	err := admit(ctx, who.Engagement, in.activityOf(who.Engagement).changes, "changes to names")
-	if err == nil {
-		err = in.write(ctx, who.Engagement.Key, 0, size, apply)
-	}
-	if err != nil {
+	if err := in.writePaced(ctx, who.Engagement, in.activityOf(who.Engagement).changes, 0, size, apply); err != nil {
 		return Refuse(who, err)
 	}
 	who.Engagement.Append(e)
@@ -166,7 +168,7 @@ func (in *Inbox) Mint(ctx context.Context, who Author, req *firebreakv1.CreateCa
 		return nil, err
 	}
 	var name Name
-	id, engagement := ids.New("cb"), stored(who.Engagement.Key)
+	id, engagement := ids.New("cb"), shelf.Name(who.Engagement.Key)
 	e := who.nameEvent("callback.mint", id, req.GetResponse())
 	err = in.change(ctx, who, e, len(response), func(ctx context.Context, tx *sql.Tx, _ int64) error {
 		var count int64
@@ -225,7 +227,7 @@ func (in *Inbox) Delete(ctx context.Context, who Author, text string) error {
 	if err != nil {
 		return err
 	}
-	err = in.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
+	err = in.db.Change(ctx, who.Engagement.Key, func(ctx context.Context, tx *sql.Tx) error {
 		_, err := tx.ExecContext(ctx, "DELETE FROM names WHERE id = ?", name.GetId())
 		return err
 	})

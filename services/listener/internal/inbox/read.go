@@ -12,6 +12,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -87,14 +88,14 @@ func (in *Inbox) Follow(ctx context.Context, who Author, q Query, send func(*Pag
 	}
 }
 
-func (in *Inbox) latest(ctx context.Context, key standing.Key) (id uint64, err error) {
-	err = in.db.Reader.QueryRowContext(ctx, "SELECT coalesce(max(callbacks), 0) FROM usage WHERE engagement = ?", stored(key)).Scan(&id)
-	return id, err
+func (in *Inbox) latest(ctx context.Context, key standing.Key) (id, refused uint64, err error) {
+	err = in.db.Reader.QueryRowContext(ctx, "SELECT coalesce(max(callbacks), 0), coalesce(max(refused), 0) FROM usage WHERE engagement = ?", shelf.Name(key)).Scan(&id, &refused)
+	return id, refused, err
 }
 
 func (in *Inbox) page(ctx context.Context, who Author, q Query) (*Page, error) {
 	key := who.Engagement.Key
-	latest, err := in.latest(ctx, key)
+	latest, refused, err := in.latest(ctx, key)
 	if err != nil {
 		return nil, err
 	}
@@ -102,11 +103,11 @@ func (in *Inbox) page(ctx context.Context, who Author, q Query) (*Page, error) {
 		return nil, status.Errorf(codes.OutOfRange, "the cursor %d is past the engagement's last callback, which is %d", q.After, latest)
 	}
 	in.mu.Lock()
-	page := &Page{Cursor: latest, Refused: in.refused[key]}
+	page := &Page{Cursor: latest, Refused: max(refused, in.refused[key])}
 	in.mu.Unlock()
 
-	query := "SELECT id, record FROM callbacks WHERE engagement = ? AND id > ? AND id <= ? AND instr(host, ?)"
-	args := []any{stored(key), q.After, latest, q.Within}
+	query := "callbacks WHERE engagement = ? AND id > ? AND id <= ? AND " + in.db.Pick("instr", "strpos") + "(host, ?) > 0"
+	args := []any{shelf.Name(key), q.After, latest, q.Within}
 	if q.Name != "" {
 		query, args = query+" AND name = ?", append(args, q.Name)
 	}
@@ -128,5 +129,5 @@ func (in *Inbox) page(ctx context.Context, who Author, q Query) (*Page, error) {
 		err := proto.Unmarshal(record, c)
 		c.Id, size, page.Callbacks = id, size+len(record), append(page.Callbacks, c)
 		return err
-	}, query+" ORDER BY id", args...)
+	}, in.db.Page("id, record", query, int(q.Limit)+1, pageBytes), args...)
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/caller"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 )
 
 const (
@@ -43,13 +44,13 @@ func (in *Inbox) Record(ctx context.Context, who caller.Caller, c *firebreakv1.C
 		return err
 	}
 	e, live := who.Engagement, in.activityOf(who.Engagement)
-	if err = admit(ctx, e, live.callbacks, "callbacks"); err == nil {
-		err = in.write(ctx, e.Key, 1, len(record), func(ctx context.Context, tx *sql.Tx, id int64) error {
-			c.Id = uint64(id)
-			_, err := tx.ExecContext(ctx, "INSERT INTO callbacks VALUES (?, ?, ?, ?, ?, ?)", stored(e.Key), id, c.GetName(), c.GetBranch(), c.GetHost(), record)
+	err = in.writePaced(ctx, e, live.callbacks, 1, len(record), func(ctx context.Context, tx *sql.Tx, id int64) error {
+		c.Id = uint64(id)
+		if _, err := tx.ExecContext(ctx, "INSERT INTO callbacks VALUES (?, ?, ?, ?, ?, ?)", shelf.Name(e.Key), id, c.GetName(), c.GetBranch(), c.GetHost(), record); err != nil {
 			return err
-		})
-	}
+		}
+		return in.db.Tell(ctx, tx, e.Key)
+	})
 	if err != nil {
 		return in.Miss(who, err)
 	}

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 )
 
 const (
@@ -41,10 +42,13 @@ type storedSession struct {
 
 // session finds one by its id and secret.
 func (in *Inbox) session(ctx context.Context, who Author, s Session) (found storedSession, err error) {
+	if !sessionID.MatchString(s.ID) {
+		return found, errNoSession
+	}
 	var sum []byte
 	err = in.db.Reader.QueryRowContext(ctx, `SELECT sandbox, secret_sha256, public_key, polled,
 		coalesce((SELECT cursor FROM cursors WHERE engagement = ?1 AND session = ?2 AND sandbox = ?3), start)
-		FROM sessions WHERE engagement = ?1 AND id = ?2`, stored(who.Engagement.Key), s.ID, who.sandbox()).Scan(&found.sandbox, &sum, &found.publicKey, &found.polled, &found.cursor)
+		FROM sessions WHERE engagement = ?1 AND id = ?2`, shelf.Name(who.Engagement.Key), s.ID, who.sandbox()).Scan(&found.sandbox, &sum, &found.publicKey, &found.polled, &found.cursor)
 	if given := sha256.Sum256([]byte(s.Secret)); errors.Is(err, sql.ErrNoRows) || (err == nil && subtle.ConstantTimeCompare(sum, given[:]) != 1) {
 		err = errNoSession
 	}
@@ -59,7 +63,7 @@ func (in *Inbox) Register(ctx context.Context, who Author, s Session, publicKey 
 	if _, err := in.session(ctx, who, s); !errors.Is(err, errNoSession) {
 		return err
 	}
-	e, engagement, sum := who.event("callback.register"), stored(who.Engagement.Key), sha256.Sum256([]byte(s.Secret))
+	e, engagement, sum := who.event("callback.register"), shelf.Name(who.Engagement.Key), sha256.Sum256([]byte(s.Secret))
 	e.Destination = s.ID
 	return in.change(ctx, who, e, len(publicKey), func(ctx context.Context, tx *sql.Tx, latest int64) error {
 		if err := roomForSession(ctx, tx, engagement, s.ID, time.Now()); err != nil {
@@ -107,11 +111,11 @@ func (in *Inbox) Poll(ctx context.Context, who Author, s Session) (publicKey []b
 	}
 	page, err := in.Read(ctx, who, Query{Within: s.ID, After: found.cursor, Limit: maxPage})
 	if err == nil && (page.GetCursor() > found.cursor || time.Since(time.Unix(found.polled, 0)) > pollGrain) {
-		err = in.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
-			_, err := tx.ExecContext(ctx, "INSERT INTO cursors VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET cursor = max(cursor, ?4)",
-				stored(who.Engagement.Key), s.ID, who.sandbox(), page.GetCursor())
+		err = in.db.Change(ctx, who.Engagement.Key, func(ctx context.Context, tx *sql.Tx) error {
+			_, err := tx.ExecContext(ctx, "INSERT INTO cursors VALUES (?1, ?2, ?3, ?4) ON CONFLICT (engagement, session, sandbox) DO UPDATE SET cursor = "+in.greatest()+"(cursors.cursor, ?4)",
+				shelf.Name(who.Engagement.Key), s.ID, who.sandbox(), page.GetCursor())
 			if err == nil {
-				_, err = tx.ExecContext(ctx, "UPDATE sessions SET polled = ? WHERE engagement = ? AND id = ?", time.Now().Unix(), stored(who.Engagement.Key), s.ID)
+				_, err = tx.ExecContext(ctx, "UPDATE sessions SET polled = ? WHERE engagement = ? AND id = ?", time.Now().Unix(), shelf.Name(who.Engagement.Key), s.ID)
 			}
 			return err
 		})
@@ -125,7 +129,7 @@ func (in *Inbox) Deregister(ctx context.Context, who Author, s Session) error {
 	if err != nil || found.sandbox != who.sandbox() {
 		return err
 	}
-	return in.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
-		return endSession(ctx, tx, stored(who.Engagement.Key), s.ID)
+	return in.db.Change(ctx, who.Engagement.Key, func(ctx context.Context, tx *sql.Tx) error {
+		return endSession(ctx, tx, shelf.Name(who.Engagement.Key), s.ID)
 	})
 }

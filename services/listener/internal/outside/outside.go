@@ -210,6 +210,11 @@ func (n *Network) serveCallback(ctx context.Context, conn net.Conn, k knock) {
 	n.Catcher.Serve(ctx, call)
 }
 
+// ServePassed serves a connection to a leased port that another listener has taken. It judges it afresh.
+func (n *Network) ServePassed(ctx context.Context, conn net.Conn, source netip.Addr, port uint16) {
+	n.serveLease(ctx, conn, knock{source: source, port: port})
+}
+
 func (n *Network) serveLease(ctx context.Context, conn net.Conn, k knock) {
 	if name, err := n.Catcher.Inbox.LeasedInPublic(ctx, k.port); err == nil {
 		_ = n.admit(ctx, k, name, true, func(ctx context.Context, v catch.Visit) error {

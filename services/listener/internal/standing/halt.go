@@ -26,7 +26,8 @@ func (e *Engagement) HoldClock(h *firebreakv1.Hold) time.Time {
 	return e.registry.halts.View().HoldClock(h, time.Now())
 }
 
-func (r *Registry) all() (live []*Engagement) {
+// InUse returns the engagements that are being watched.
+func (r *Registry) InUse() (live []*Engagement) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, e := range r.live {
@@ -35,9 +36,16 @@ func (r *Registry) all() (live []*Engagement) {
 	return live
 }
 
+// Peek returns one of those, or nil. It does not keep it in use.
+func (r *Registry) Peek(key Key) *Engagement {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.live[key]
+}
+
 // Served implements halt.Subject.
 func (r *Registry) Served() (scopes []halt.Scope) {
-	for _, e := range r.all() {
+	for _, e := range r.InUse() {
 		if !engagement.Closed(e.Record()) {
 			scopes = append(scopes, e.scope(""))
 		}
@@ -47,7 +55,7 @@ func (r *Registry) Served() (scopes []halt.Scope) {
 
 // Obey implements halt.Subject.
 func (r *Registry) Obey(ctx context.Context, scope halt.Scope) error {
-	for _, e := range r.all() {
+	for _, e := range r.InUse() {
 		if !scope.Covers(e.scope(scope.Sandbox)) {
 			continue
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/state"
 )
 
 // A Keeper stores things for engagements.
@@ -27,7 +28,7 @@ func (r *Registry) Sweep(ctx context.Context, keeper Keeper) error {
 				err = keeper.Forget(ctx, key)
 			}
 		}
-		errs = append(errs, err)
+		errs = append(errs, state.IgnoreNotFound(err)) // A restore brings its record later.
 	}
 	return errors.Join(errs...)
 }

@@ -3,10 +3,11 @@
 package virtual
 
 import (
+	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"log/slog"
 	"maps"
 	"net/http"
@@ -18,10 +19,12 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/routes"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/caller"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/shelf"
 	"github.com/firebreak-dev/firebreak/services/listener/internal/standing"
 )
 
@@ -29,14 +32,11 @@ import (
 type Service struct {
 	meshv1.UnimplementedRoutesServiceServer
 
-	dir   string
+	db    *shelf.Shelf
 	state *state.Store
-	// files is held while any is written or removed.
-	files sync.Mutex
+	// room is maxKeptBytes, but in tests.
+	room int64
 }
-
-// New keeps routes in dir.
-func New(dir string, state *state.Store) *Service { return &Service{dir: dir, state: state} }
 
 // loaded is what an engagement has in memory, for one version of its record.
 type loaded struct {
@@ -54,7 +54,7 @@ const maxCompared = 256
 var errNotVirtual = errors.New("the engagement has no such virtual service")
 
 // find returns a service's description and its routes.
-func (s *Service) find(e *standing.Engagement, name string) (*firebreakv1.VirtualService, *routes.Table, error) {
+func (s *Service) find(ctx context.Context, e *standing.Engagement, name string) (*firebreakv1.VirtualService, *routes.Table, error) {
 	l := standing.Local(e, func() *loaded { return &loaded{tables: map[string]*routes.Table{}} })
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -73,7 +73,7 @@ func (s *Service) find(e *standing.Engagement, name string) (*firebreakv1.Virtua
 		return nil, nil, errNotVirtual
 	}
 	if l.tables[spec.GetSha256()] == nil {
-		table, err := s.load(e.Key, spec.GetSha256())
+		table, err := s.load(ctx, e.Key, spec.GetSha256())
 		if err != nil {
 			return nil, nil, err
 		}
@@ -102,12 +102,15 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(http.StatusForbidden, "virtual services are for the target")
 		return
 	}
-	spec, table, err := s.find(who.Engagement, who.GetName())
+	spec, table, err := s.find(r.Context(), who.Engagement, who.GetName())
 	if errors.Is(err, errNotVirtual) {
 		refuse(http.StatusBadGateway, err.Error())
 		return
+	} else if errors.Is(err, database.ErrUnavailable) {
+		refuse(http.StatusServiceUnavailable, "the listener cannot read this virtual service's routes for now; try again")
+		return
 	} else if err != nil {
-		if !errors.Is(err, fs.ErrNotExist) {
+		if !errors.Is(err, sql.ErrNoRows) && r.Context().Err() == nil {
 			slog.Error("cannot load a virtual service", "tenant", who.Engagement.Tenant, "engagement", who.Engagement.Engagement, "error", err)
 		}
 		refuse(http.StatusServiceUnavailable, "the listener has lost this virtual service's routes; `firebreak engagement update` sends them again")
