@@ -22,8 +22,9 @@ import (
 )
 
 const (
-	magic  = "firebreak-bundle"
-	format = "1"
+	magic = "firebreak-bundle"
+	// The second format adds hand-overs. A bundle with none has the first, which earlier versions read too.
+	plainFormat, format = "1", "2"
 
 	// RedactionKind is that of the event that lets bodies be absent.
 	RedactionKind = "redaction"

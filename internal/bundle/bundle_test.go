@@ -100,7 +100,7 @@ func TestWhatIsNoBundleIsRefusedEarly(t *testing.T) {
 	header, _, _ := strings.Cut(string(file), "event 1")
 	for start, want := range map[string]string{
 		"":                               "line 1: this is not a bundle",
-		"firebreak-bundle 2\n":           `format "2"`,
+		"firebreak-bundle 3\n":           `format "3"`,
 		"firebreak-bundle 1\r\n":         "copied as text",
 		"firebreak-bundle 1\nkey ":       "line 2: the line is longer than 4096 bytes",
 		header + "event 1 ":              "event 1, at line 7: the line is longer",

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -76,9 +77,9 @@ type Reader struct {
 	coverRef Ref
 }
 
-// Open reads a bundle's header, and checks it against a public key. With none it uses the bundle's own,
-// which proves only that the file agrees with itself.
-func Open(from io.Reader, key string) (*Reader, error) {
+// Open reads a bundle's header, and checks it against public keys, a line each. One of them must be the bundle's, or
+// have handed over to it. With none it uses the bundle's own, which proves only that the file agrees with itself.
+func Open(from io.Reader, trusted string) (*Reader, error) {
 	r := &Reader{in: bufio.NewReaderSize(from, 64<<10)}
 	if start, err := r.in.Peek(len(magic) + 1); err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
@@ -86,41 +87,51 @@ func Open(from io.Reader, key string) (*Reader, error) {
 		return nil, &Fault{Line: 1, Reason: "this is not a bundle; `firebreak evidence export` makes one"}
 	}
 	var signed []byte
+	var handovers []Handover
 	values := map[string]string{}
 	for _, word := range []string{magic, "key", "exported", "checkpoint", "late-checkpoint", "signature"} {
 		fields, err := r.next(maxHeaderLine)
+		for err == nil && word == "exported" && values[magic] == format && len(fields) == 4 && string(fields[0]) == "handover" {
+			if len(handovers) == MaxHandovers {
+				return nil, r.fault("it has more than %d hand-overs", MaxHandovers)
+			}
+			signature, _ := decode(fields[3])
+			signed, handovers = append(signed, r.buffer...), append(handovers, Handover{string(fields[1]), string(fields[2]), signature})
+			fields, err = r.next(maxHeaderLine)
+		}
 		switch {
 		case err != nil:
 			return nil, err
 		case len(fields) != 2 || string(fields[0]) != word:
 			return nil, r.fault("the header has no %s here", word)
-		case word == magic && string(fields[1]) != format:
-			return nil, r.fault("it has format %.20q, and this version reads format %s; upgrade Firebreak", fields[1], format)
+		case word == magic && string(fields[1]) != format && string(fields[1]) != plainFormat:
+			return nil, r.fault("it has format %.20q, and this version reads up to format %s; upgrade Firebreak", fields[1], format)
 		case word != "signature":
 			signed = fmt.Appendf(signed, "%s %s\n", fields[0], fields[1])
 		}
 		values[word] = string(fields[1])
 	}
-	if r.Key = values["key"]; key != "" && key != r.Key {
+	r.Key = values["key"]
+	keys, verifiers, err := Lineage(r.Key, handovers)
+	if err != nil {
+		return nil, &Fault{Line: 2, Reason: err.Error()}
+	}
+	if trusted != "" && !slices.ContainsFunc(strings.Fields(trusted), func(key string) bool { return slices.Contains(keys, key) }) {
 		return nil, &Fault{Line: 2, Reason: fmt.Sprintf("it is not signed by the key that was given, but names the key %.200s", r.Key)}
 	}
-	verifier, err := note.NewVerifier(r.Key)
-	if err != nil {
-		return nil, &Fault{Line: 2, Reason: "its key cannot be read"}
-	}
-	if signature, ok := decode([]byte(values["signature"])); !ok || !verifier.Verify(signed, signature) {
+	if signature, ok := decode([]byte(values["signature"])); !ok || !verifiers[0].Verify(signed, signature) {
 		return nil, r.fault("the header does not match its signature")
 	}
-	if err := r.readHeader(values, verifier); err != nil {
+	if err := r.readHeader(values, note.VerifierList(verifiers...)); err != nil {
 		return nil, r.fault("the header is signed, but %v", err)
 	}
 	return r, nil
 }
 
-func (r *Reader) readHeader(values map[string]string, verifier note.Verifier) (err error) {
+func (r *Reader) readHeader(values map[string]string, verifiers note.Verifiers) (err error) {
 	for word, head := range map[string]*Head{"checkpoint": &r.Log, "late-checkpoint": &r.Late} {
 		text, _ := decode([]byte(values[word]))
-		checkpoint, err := note.Open(text, note.VerifierList(verifier))
+		checkpoint, err := note.Open(text, verifiers)
 		if err == nil {
 			*head, err = ParseHead(checkpoint.Text)
 		}

@@ -11,7 +11,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/mod/sumdb/note"
 	"golang.org/x/mod/sumdb/tlog"
 )
 
@@ -61,12 +60,20 @@ type writer struct {
 	cover Ref
 }
 
-// Write streams a bundle. publicKey is the signer's.
-func Write(to io.Writer, signer note.Signer, publicKey string, now time.Time, log, late Log) error {
+// Write streams a bundle.
+func Write(to io.Writer, key Key, now time.Time, log, late Log) error {
 	encode := base64.StdEncoding.EncodeToString
-	header := fmt.Appendf(nil, "%s %s\nkey %s\nexported %s\ncheckpoint %s\nlate-checkpoint %s\n",
-		magic, format, publicKey, now.UTC().Format(time.RFC3339), encode([]byte(log.Checkpoint)), encode([]byte(late.Checkpoint)))
-	signature, err := signer.Sign(header)
+	version := plainFormat
+	if len(key.Handovers) > 0 {
+		version = format
+	}
+	header := fmt.Appendf(nil, "%s %s\nkey %s\n", magic, version, key.Public)
+	for _, h := range key.Handovers {
+		header = fmt.Appendf(header, "handover %s %s %s\n", h.From, h.To, encode(h.Signature))
+	}
+	header = fmt.Appendf(header, "exported %s\ncheckpoint %s\nlate-checkpoint %s\n",
+		now.UTC().Format(time.RFC3339), encode([]byte(log.Checkpoint)), encode([]byte(late.Checkpoint)))
+	signature, err := key.Sign(header)
 	if err != nil {
 		return err
 	}

@@ -126,6 +126,9 @@ func join(separator string, parts ...string) string {
 
 // Build verifies the rest of a bundle, and returns its report only if that is good.
 func Build(from *bundle.Reader, keyGiven bool) (*Report, error) {
+	if bundle.IsAudit(from.Tenant) {
+		return nil, fmt.Errorf("this is %s, which has no scope to report on; `firebreak evidence verify` checks it, and `show` prints it", from.Subject())
+	}
 	r, checker := &Report{Bundle: from, KeyGiven: keyGiven, released: map[string]uint64{}, unended: map[string]Entry{}}, recheck.New()
 	for record, err := range from.Records() {
 		if err != nil {

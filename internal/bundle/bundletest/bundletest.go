@@ -23,20 +23,33 @@ import (
 // removed is said to be so by the last event of all.
 func Make(t testing.TB, events, late []*firebreakv1.Event) (file []byte, key string) {
 	t.Helper()
-	private, key, err := note.GenerateKey(rand.Reader, "firebreak")
+	signer := NewKey(t)
+	return MakeOf(t, "acme/shop", signer, events, late), signer.Public
+}
+
+// NewKey returns one that no other has handed over to.
+func NewKey(t testing.TB) bundle.Key {
+	t.Helper()
+	private, public, err := note.GenerateKey(rand.Reader, "firebreak")
 	testenv.Check(t, err)
 	signer, err := note.NewSigner(private)
 	testenv.Check(t, err)
+	return bundle.Key{Signer: signer, Public: public}
+}
+
+// MakeOf is Make for any log and key.
+func MakeOf(t testing.TB, name string, key bundle.Key, events, late []*firebreakv1.Event) []byte {
+	t.Helper()
 	last := bundle.Ref{ID: uint64(len(events))}
 	if len(late) > 0 {
 		last = bundle.Ref{Late: true, ID: uint64(len(late))}
 	}
 	var out bytes.Buffer
-	testenv.Check(t, bundle.Write(&out, signer, key, time.Now(), logOf(t, signer, "", events, last), logOf(t, signer, "/late", late, last)))
-	return out.Bytes(), key
+	testenv.Check(t, bundle.Write(&out, key, time.Now(), logOf(t, key, name, events, last), logOf(t, key, name+"/late", late, last)))
+	return out.Bytes()
 }
 
-func logOf(t testing.TB, signer note.Signer, suffix string, events []*firebreakv1.Event, redaction bundle.Ref) bundle.Log {
+func logOf(t testing.TB, signer note.Signer, name string, events []*firebreakv1.Event, redaction bundle.Ref) bundle.Log {
 	var entries []bundle.Entry
 	var stored []tlog.Hash
 	read := tlog.HashReaderFunc(func(indexes []int64) (hashes []tlog.Hash, _ error) {
@@ -66,7 +79,7 @@ func logOf(t testing.TB, signer note.Signer, suffix string, events []*firebreakv
 	}
 	root, err := tlog.TreeHash(int64(len(events)), read)
 	testenv.Check(t, err)
-	checkpoint, err := note.Sign(&note.Note{Text: fmt.Sprintf("firebreak/acme/shop%s\n%d\n%s\n", suffix, len(events), root)}, signer)
+	checkpoint, err := note.Sign(&note.Note{Text: fmt.Sprintf("firebreak/%s\n%d\n%s\n", name, len(events), root)}, signer)
 	testenv.Check(t, err)
 	return bundle.Log{
 		Checkpoint: string(checkpoint), Hashes: read,

@@ -1,7 +1,7 @@
 package cli
 
 import (
-	"cmp"
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,24 +9,31 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/mod/sumdb/note"
 
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/report"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 func (a *app) evidenceKey() *cobra.Command {
-	return a.call("key", "Print the public key that verifies bundles", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		key, err := client.EvidenceKey(ctx)
+	return a.call("key", "Print the public key that signs bundles, and then any earlier ones", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		keys, err := firebreakv1.NewEvidenceServiceClient(client.Conn()).GetEvidenceKey(ctx, &firebreakv1.GetEvidenceKeyRequest{})
 		if err != nil {
 			return err
 		}
-		return a.result(object{{"id", key}, {"key", key}}, key)
+		for i, key := range append([]string{keys.GetPublicKey()}, keys.GetEarlierKeys()...) {
+			if err := a.result(object{{"id", key}, {"key", key}, {"current", i == 0}}, key); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
 }
 
@@ -67,10 +74,13 @@ func bundleObject(id string, r *bundle.Reader) object {
 }
 
 func bundleLine(r *bundle.Reader) string {
-	parts := []string{fmt.Sprintf("%s of %s/%s", counted(uint64(r.Log.Size), "event"), r.Tenant, r.Engagement)}
-	if r.Sealed {
+	parts := []string{counted(uint64(r.Log.Size), "event") + " of " + r.Subject()}
+	switch {
+	case r.Sealed:
 		parts = append(parts, "sealed")
-	} else {
+	case bundle.IsAudit(r.Tenant):
+		parts = append(parts, "as it was at "+r.Exported.Format(time.RFC3339))
+	default:
 		parts = append(parts, "not sealed, so more may follow "+r.Exported.Format(time.RFC3339))
 	}
 	if r.Late.Size > 0 {
@@ -91,17 +101,29 @@ func readKey(path string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, 4096))
+	text, err := io.ReadAll(io.LimitReader(file, 256<<10))
 	if err != nil {
 		return "", err
 	}
-	var printed struct{ Key string }
-	_ = json.Unmarshal(text, &printed)
-	key := cmp.Or(printed.Key, strings.TrimSpace(string(text)))
-	if _, err := note.NewVerifier(key); err != nil {
+	var keys []string
+	for objects := json.NewDecoder(bytes.NewReader(text)); ; {
+		var printed struct{ Key string }
+		if objects.Decode(&printed) != nil {
+			break
+		}
+		keys = append(keys, printed.Key)
+	}
+	if keys == nil {
+		keys = strings.Fields(string(text))
+	}
+	unreadable := func(key string) bool {
+		_, err := note.NewVerifier(key)
+		return err != nil
+	}
+	if len(keys) == 0 || slices.ContainsFunc(keys, unreadable) {
 		return "", fmt.Errorf("%s does not hold a public key, as `firebreak evidence key` prints one", path)
 	}
-	return key, nil
+	return strings.Join(keys, "\n"), nil
 }
 
 // withBundle is a command that reads one, offline. Its run must read every record before it believes any.
@@ -139,7 +161,7 @@ func (a *app) withBundle(use, short string, run func(path string, r *bundle.Read
 		}
 		return fmt.Errorf("%s does not verify: %w", path, err)
 	})
-	cmd.Flags().StringVar(&keyFile, "key", "", "a file with the public key, as \"firebreak evidence key\" prints it")
+	cmd.Flags().StringVar(&keyFile, "key", "", "a file with one or more public keys, as \"firebreak evidence key\" prints them")
 	return cmd
 }
 
