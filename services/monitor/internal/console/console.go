@@ -17,12 +17,8 @@ import (
 
 	"golang.org/x/net/netutil"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/resolver"
-	"google.golang.org/grpc/resolver/manual"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/pki"
-	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 )
 
@@ -35,40 +31,50 @@ type console struct {
 	firebreakv1.UnimplementedConsoleServiceServer
 
 	site              site
-	scheduler         grpc.ClientConnInterface
+	schedulers        *schedulers
 	sessions, tickets *passes
+	elsewhere         Finder
 }
 
-func newConsole(site site, scheduler grpc.ClientConnInterface, lifetime time.Duration) *console {
-	return &console{site: site, scheduler: scheduler, sessions: newPasses(lifetime, idleTimeout), tickets: newPasses(ticketLifetime, ticketLifetime)}
+func newConsole(site site, through *schedulers, elsewhere Finder, lifetime time.Duration) *console {
+	return &console{
+		site: site, schedulers: through, elsewhere: elsewhere,
+		sessions: newPasses(lifetime, idleTimeout), tickets: newPasses(ticketLifetime, ticketLifetime),
+	}
+}
+
+func (c *console) routes() map[string]http.Handler {
+	return map[string]http.Handler{
+		"GET /": assets(), "POST /session": endpoint(c.signIn), "DELETE /session": endpoint(c.signOut), "POST /api/{call}": endpoint(c.relay),
+	}
 }
 
 func (c *console) handler() http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("GET /", assets())
-	mux.Handle("POST /session", endpoint(c.signIn))
-	mux.Handle("DELETE /session", endpoint(c.signOut))
-	mux.Handle("POST /api/{call}", endpoint(c.relay))
+	for pattern, handler := range c.routes() {
+		mux.Handle(pattern, handler)
+	}
 	return c.site.guard(mux)
 }
 
 // Start serves the console, if the monitor is to have one, until stop is called. It adds to mesh the
-// service that makes links to it.
-func Start(ctx context.Context, env service.Env, mesh *grpc.Server) (stop func(), err error) {
+// service that makes links to it. elsewhere asks the other monitors, and here is for them to ask.
+func Start(ctx context.Context, env service.Env, mesh *grpc.Server, elsewhere Finder) (here Finder, stop func(), err error) {
 	config := env.Config.Console
 	if config.Listen == "" {
 		firebreakv1.RegisterConsoleServiceServer(mesh, absent{})
-		return func() {}, nil
+		return nowhere, func() {}, nil
 	}
-	scheduler, err := dialSchedulers(env.Credentials, env.Config.Schedulers)
+	through, hangUp, err := dialSchedulers(env.Credentials, env.Config.Schedulers)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	listener, err := listen(ctx, config)
 	if err != nil {
-		return nil, errors.Join(err, scheduler.Close())
+		hangUp()
+		return nil, nil, err
 	}
-	c := newConsole(siteOf(config, listener.Addr().String()), scheduler, cmp.Or(config.SessionLifetime, defaultLifetime))
+	c := newConsole(siteOf(config, listener.Addr().String()), through, elsewhere, cmp.Or(config.SessionLifetime, defaultLifetime))
 	firebreakv1.RegisterConsoleServiceServer(mesh, c)
 	server := &http.Server{
 		Handler: c.handler(), MaxHeaderBytes: 64 << 10, ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
@@ -81,10 +87,10 @@ func Start(ctx context.Context, env service.Env, mesh *grpc.Server) (stop func()
 		}
 	})
 	slog.Info("serving the console; `firebreak console` signs you in", "url", c.site.url.String())
-	return func() {
+	return c.findHere, func() {
 		server.Close()
 		serving.Wait()
-		scheduler.Close()
+		hangUp()
 	}, nil
 }
 
@@ -106,18 +112,4 @@ func listen(ctx context.Context, config service.ConsoleConfig) (net.Listener, er
 		return nil, errors.Join(fmt.Errorf("console.certificate: %w", err), listener.Close())
 	}
 	return tls.NewListener(listener, &tls.Config{MinVersion: tls.VersionTLS13, GetCertificate: load, NextProtos: []string{"h2", "http/1.1"}}), nil
-}
-
-// dialSchedulers connects to the first that answers.
-func dialSchedulers(creds *pki.Credentials, addresses []string) (*grpc.ClientConn, error) {
-	if len(addresses) == 0 {
-		return nil, errors.New("schedulers is required with console.listen: the console works through their API")
-	}
-	var all resolver.State
-	for _, address := range addresses {
-		all.Addresses = append(all.Addresses, resolver.Address{Addr: address})
-	}
-	fixed := manual.NewBuilderWithScheme("passthrough") // In place of rpc.Dial's, which knows one address.
-	fixed.InitialState(all)
-	return rpc.Dial(creds, pki.Scheduler, addresses[0], grpc.WithResolvers(fixed))
 }

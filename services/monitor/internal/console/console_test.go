@@ -52,7 +52,7 @@ type page struct {
 func openPage(t *testing.T, config service.ConsoleConfig) *page {
 	t.Helper()
 	p := &page{scheduler: &willing{}, token: token.New("a"), cookie: &http.Cookie{}}
-	p.console = newConsole(siteOf(config, config.Listen), p.scheduler, time.Hour)
+	p.console = newConsole(siteOf(config, config.Listen), &schedulers{conns: []grpc.ClientConnInterface{p.scheduler}}, nowhere, time.Hour)
 	reply := p.send(http.MethodPost, "/session", `{"token": "`+p.token.Reveal()+`"}`, nil)
 	var session struct{ Proof string }
 	err := json.Unmarshal(reply.Body.Bytes(), &session)

@@ -77,16 +77,10 @@ func (p *passes) dropIdlest(among func(token.Token) bool) {
 	delete(p.all, idlest)
 }
 
-// use returns the token that a secret stands for.
-func (p *passes) use(secret string) (token.Token, bool) { return p.find(secret, true) }
-
-// take is use, for the last time.
-func (p *passes) take(secret string) (token.Token, bool) { return p.find(secret, false) }
-
-func (p *passes) find(secret string, keep bool) (token.Token, bool) {
+// find returns the token that a secret stands for.
+func (p *passes) find(key digest, keep bool) (token.Token, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	key := digestOf(secret)
 	one := p.all[key]
 	if one == nil || p.over(key, one) {
 		delete(p.all, key)

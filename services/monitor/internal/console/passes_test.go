@@ -10,7 +10,7 @@ import (
 )
 
 func (p *passes) has(secret string) bool {
-	_, ok := p.use(secret)
+	_, ok := p.find(digestOf(secret), true)
 	return ok
 }
 

@@ -61,7 +61,7 @@ var calls = map[string]call{
 
 func (c *console) relay(_ http.ResponseWriter, r *http.Request, body []byte) ([]byte, error) {
 	secret := c.secretOf(r)
-	t, ok := c.sessions.use(secret)
+	t, ok := c.find(r.Context(), c.sessions, secret, false)
 	if !ok {
 		return nil, errSignedOut
 	}
@@ -77,9 +77,9 @@ func (c *console) relay(_ http.ResponseWriter, r *http.Request, body []byte) ([]
 	if call.outlasts {
 		ctx = context.WithoutCancel(ctx)
 	}
-	if err := c.invoke(ctx, t, r.Header.Get(rpc.TenantHeader), call.method, request, reply); err != nil {
+	if err := c.invoke(ctx, t, r.Header.Get(rpc.TenantHeader), call, request, reply); err != nil {
 		if status.Code(err) == codes.Unauthenticated {
-			c.sessions.take(secret)
+			c.endSession(ctx, secret)
 		}
 		return nil, err
 	}
@@ -87,11 +87,11 @@ func (c *console) relay(_ http.ResponseWriter, r *http.Request, body []byte) ([]
 	return protojson.MarshalOptions{EmitDefaultValues: true}.Marshal(reply)
 }
 
-func (c *console) invoke(ctx context.Context, t token.Token, tenant, method string, request, reply proto.Message) error {
+func (c *console) invoke(ctx context.Context, t token.Token, tenant string, call call, request, reply proto.Message) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	ctx = metadata.NewOutgoingContext(ctx, metadata.Pairs("authorization", "Bearer "+t.Reveal(), rpc.TenantHeader, tenant))
-	return c.scheduler.Invoke(ctx, method, request, reply)
+	return c.schedulers.invoke(ctx, call, request, reply)
 }
 
 // lighten takes the bulk out of the lists that every open page asks for all day. It gets what it shows of one item by itself.

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"context"
 	"encoding/json"
 	"log/slog"
 	"net/http"
@@ -34,13 +35,13 @@ func (c *console) secretOf(r *http.Request) string {
 }
 
 // presented returns the token that a sign-in has, or that its ticket stands for.
-func (c *console) presented(body []byte) (token.Token, error) {
+func (c *console) presented(ctx context.Context, body []byte) (token.Token, error) {
 	var form struct{ Token, Ticket string }
 	if err := json.Unmarshal(body, &form); err != nil {
 		return token.Token{}, status.Error(codes.InvalidArgument, `a sign-in is JSON with a "token" or a "ticket"`)
 	}
 	if form.Ticket != "" {
-		if t, ok := c.tickets.take(form.Ticket); ok {
+		if t, ok := c.find(ctx, c.tickets, form.Ticket, true); ok {
 			return t, nil
 		}
 		return token.Token{}, status.Error(codes.Unauthenticated, "the link has been used or has expired; `firebreak console` prints another")
@@ -52,18 +53,18 @@ func (c *console) presented(body []byte) (token.Token, error) {
 }
 
 func (c *console) signIn(w http.ResponseWriter, r *http.Request, body []byte) ([]byte, error) {
-	t, err := c.presented(body)
+	t, err := c.presented(r.Context(), body)
 	if err != nil {
 		return nil, err
 	}
 	user := &firebreakv1.GetConsoleUserResponse{}
-	err = c.invoke(r.Context(), t, "", firebreakv1.ConsoleService_GetConsoleUser_FullMethodName, &firebreakv1.GetConsoleUserRequest{}, user)
+	err = c.invoke(r.Context(), t, "", calls["GetConsoleUser"], &firebreakv1.GetConsoleUserRequest{}, user)
 	if status.Code(err) == codes.PermissionDenied {
 		return nil, status.Error(codes.PermissionDenied, "the console is for people: use an operator's, auditor's, admin's or platform token")
 	} else if err != nil {
 		return nil, err
 	}
-	c.sessions.take(c.secretOf(r))
+	c.endSession(r.Context(), c.secretOf(r))
 	half, proof := newSecret(), newSecret()
 	c.sessions.add(half+" "+proof, t)
 	http.SetCookie(w, c.site.cookie(half))
@@ -72,7 +73,7 @@ func (c *console) signIn(w http.ResponseWriter, r *http.Request, body []byte) ([
 }
 
 func (c *console) signOut(w http.ResponseWriter, r *http.Request, _ []byte) ([]byte, error) {
-	c.sessions.take(c.secretOf(r))
+	c.endSession(r.Context(), c.secretOf(r))
 	gone := c.site.cookie("")
 	gone.MaxAge = -1
 	http.SetCookie(w, gone)
