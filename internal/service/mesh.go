@@ -16,7 +16,8 @@ import (
 
 // A Mesh is a producer's connections to the rest.
 type Mesh struct {
-	Store   *state.Store
+	Store *state.Store
+	// Monitor leads to any of them that is up.
 	Monitor *grpc.ClientConn
 	Spool   *spool.Spool
 	// Listener fails each call with ErrNoListener while there is none.
@@ -35,7 +36,7 @@ func (e Env) Join(ctx context.Context) (*Mesh, error) {
 	if err := e.announce(ctx, store); err != nil {
 		return nil, errors.Join(err, store.Close())
 	}
-	monitor, err := rpc.Dial(e.Credentials, pki.Monitor, e.Config.Monitor)
+	monitor, err := DialMonitors(e.Credentials, e.Config.Monitor)
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
 	}
