@@ -1,35 +1,69 @@
 package monitor
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 
-	"golang.org/x/mod/sumdb/note"
-
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 )
 
-// loadKey reads the key that signs checkpoints, and makes it first if there is none. The file has
-// the private key on one line and the public key on the next.
-func loadKey(path string) (signer note.Signer, public string, err error) {
-	text, err := os.ReadFile(path)
+// firstKeyFile is where the signing key was before the database had it: the private key on one line, and the public key on the next.
+const firstKeyFile = "signing.key"
+
+func newSecret() []byte {
+	secret := make([]byte, evidence.SecretBytes)
+	_, _ = rand.Read(secret) // It never fails.
+	return secret
+}
+
+// unlock opens the signing key with the secret in the monitor's directory, and returns that. One that shares its database
+// and has no secret yet gets it from etcd.
+func (s *server) unlock(ctx context.Context) ([]byte, error) {
+	path := filepath.Join(s.dir, "storage.key")
+	if s.store.Shared() {
+		path = filepath.Join(s.dir, "storage-"+s.store.ID()+".key")
+	}
+	secret, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		var private string
-		if private, public, err = note.GenerateKey(rand.Reader, "firebreak"); err == nil {
-			text = []byte(private + "\n" + public + "\n")
-			err = disk.WriteFile(path, text)
+		if secret, err = s.findSecret(ctx); err == nil {
+			err = disk.WriteFile(path, secret)
 		}
 	}
 	if err != nil {
-		return nil, "", err
+		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	private, public, _ := strings.Cut(strings.TrimSpace(string(text)), "\n")
-	if signer, err = note.NewSigner(private); err != nil {
-		return nil, "", fmt.Errorf("%s: %w", path, err)
+	var first evidence.KeyPair
+	text, err := os.ReadFile(filepath.Join(s.dir, firstKeyFile))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
 	}
-	return signer, public, nil
+	first.Private, first.Public, _ = strings.Cut(strings.TrimSpace(string(text)), "\n")
+	if err := s.store.Unlock(ctx, secret, first); err != nil {
+		return nil, fmt.Errorf("opening the signing key with %s: %w", path, err)
+	}
+	// The file would outlive a rotation. Beside a shared database, an evidence.db of earlier times may still need it.
+	if key, err := s.store.Key(ctx); err != nil || key.Public != first.Public || s.store.Shared() {
+		return secret, err
+	}
+	return secret, os.Remove(filepath.Join(s.dir, firstKeyFile))
+}
+
+func (s *server) findSecret(ctx context.Context) ([]byte, error) {
+	sealed, err := s.store.HasKey(ctx)
+	switch {
+	case err != nil:
+		return nil, err
+	case s.store.Shared():
+		return s.fetchSecret(ctx, !sealed)
+	case sealed:
+		return nil, errors.New("it is missing, and evidence.db has a signing key that only it opens; put it back")
+	}
+	return newSecret(), nil
 }

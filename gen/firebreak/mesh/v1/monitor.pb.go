@@ -138,7 +138,7 @@ func (*IngestResponse) Descriptor() ([]byte, []int) {
 
 type PassIngestRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Who sent the batch, as its certificate says.
+	// Who sent the batch, as its certificate says. A monitor's own events are not numbered, whatever the batch says.
 	Producer      string         `protobuf:"bytes,1,opt,name=producer,proto3" json:"producer,omitempty"`
 	Batch         *IngestRequest `protobuf:"bytes,2,opt,name=batch,proto3" json:"batch,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1291,9 +1291,9 @@ const file_firebreak_mesh_v1_monitor_proto_rawDesc = "" +
 	"\x06stream\x18\x03 \x01(\tB\t\xbaH\x06r\x04\x10\x01(@R\x06stream\x12.\n" +
 	"\x0efirst_sequence\x18\x04 \x01(\x04B\a\xbaH\x042\x02(\x01R\rfirstSequence\x123\n" +
 	"\x06events\x18\x05 \x03(\v2\x13.firebreak.v1.EventB\x06\xbaH\x03\xd8\x01\x03R\x06events\"\x10\n" +
-	"\x0eIngestResponse\"\xa1\x01\n" +
-	"\x11PassIngestRequest\x12L\n" +
-	"\bproducer\x18\x01 \x01(\tB0\xbaH-r+2)^(scheduler|nodeagent|proxy|listener)/.+$R\bproducer\x12>\n" +
+	"\x0eIngestResponse\"\xab\x01\n" +
+	"\x11PassIngestRequest\x12V\n" +
+	"\bproducer\x18\x01 \x01(\tB:\xbaH7r523^(monitor|(scheduler|nodeagent|proxy|listener)/.+)$R\bproducer\x12>\n" +
 	"\x05batch\x18\x02 \x01(\v2 .firebreak.mesh.v1.IngestRequestB\x06\xbaH\x03\xc8\x01\x01R\x05batch\"\x14\n" +
 	"\x12PassIngestResponse\"\x8b\x01\n" +
 	"\x11PassRedactRequest\x12\x16\n" +

@@ -147,6 +147,7 @@ type MonitorPeerServiceClient interface {
 	PassIngest(ctx context.Context, in *PassIngestRequest, opts ...grpc.CallOption) (*PassIngestResponse, error)
 	PassRedact(ctx context.Context, in *PassRedactRequest, opts ...grpc.CallOption) (*PassRedactResponse, error)
 	PassExport(ctx context.Context, in *PassExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PassExportResponse], error)
+	// PassPurge returns once the monitor is writing nothing of a tenant that is being purged.
 	PassPurge(ctx context.Context, in *PassPurgeRequest, opts ...grpc.CallOption) (*PassPurgeResponse, error)
 	// PruneIndex removes from the monitor's own index the logs that have been purged or replaced.
 	PruneIndex(ctx context.Context, in *PruneIndexRequest, opts ...grpc.CallOption) (*PruneIndexResponse, error)
@@ -241,6 +242,7 @@ type MonitorPeerServiceServer interface {
 	PassIngest(context.Context, *PassIngestRequest) (*PassIngestResponse, error)
 	PassRedact(context.Context, *PassRedactRequest) (*PassRedactResponse, error)
 	PassExport(*PassExportRequest, grpc.ServerStreamingServer[PassExportResponse]) error
+	// PassPurge returns once the monitor is writing nothing of a tenant that is being purged.
 	PassPurge(context.Context, *PassPurgeRequest) (*PassPurgeResponse, error)
 	// PruneIndex removes from the monitor's own index the logs that have been purged or replaced.
 	PruneIndex(context.Context, *PruneIndexRequest) (*PruneIndexResponse, error)

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -26,6 +28,8 @@ type Batch struct {
 	// React, if set, is shown each new event with its id, but for late ones. What it returns follows that
 	// event in the log as the monitor's own, and is shown to it in turn. So no event is ever stored unjudged.
 	React func(*firebreakv1.Event) []*firebreakv1.Event
+	// Judged, if set, is how many events React knows of. A log of another size is ErrOvertaken.
+	Judged *uint64
 }
 
 // Record appends events of the monitor's own.
@@ -33,45 +37,101 @@ func (s *Store) Record(ctx context.Context, log LogName, events ...*firebreakv1.
 	return s.Append(ctx, Batch{Log: log, Producer: Monitor, Events: events})
 }
 
+// ErrOvertaken means that a log is not as its writer last saw it. Nothing has been stored.
+var ErrOvertaken = status.Error(codes.Unavailable, "another writer has extended the log; try again")
+
 // Append adds the events that the log does not have yet, and returns once they are on disk. Where
 // the batch skips numbers, it records a gap. Those that come after the log was sealed go to its Late
-// one. It takes ownership of the events.
+// one, and a purged tenant's are dropped. It takes ownership of the events.
 func (s *Store) Append(ctx context.Context, b Batch) error {
-	// All that takes time is done before the database's one writer is, so that logs do not wait for each other.
-	done, err := s.turns.take(ctx, b.Log)
+	if _, err := s.Hold(ctx, b.Log); err != nil {
+		return IgnorePurged(err)
+	}
+	// All that takes time is done before the transaction, so that logs do not wait for each other.
+	done, err := s.turns.Take(ctx, b.Log)
 	if err != nil {
 		return err
 	}
 	defer done()
-	events, err := s.unseen(ctx, b)
-	if err != nil || len(events) == 0 {
+	// The trees are read first. The transaction checks that they have not changed, and so neither has the rest.
+	main, err := openTree(ctx, s.db.Reader, b.Log)
+	if err != nil {
 		return err
 	}
 	head, err := s.Head(ctx, b.Log)
 	if err != nil {
 		return err
+	} else if head.Size != uint64(main.size) || (b.Judged != nil && *b.Judged != head.Size) {
+		return ErrOvertaken
+	}
+	later := newTree(b.Log.Late())
+	if head.Sealed {
+		if later, err = openTree(ctx, s.db.Reader, later.name); err != nil {
+			return err
+		}
+	}
+	events, err := s.unseen(ctx, b)
+	if err != nil || len(events) == 0 {
+		return err
+	}
+	charge := b.charge(head, events)
+	if err := checkQuota(ctx, s.db.Reader, b.Log, charge); err != nil {
+		return err
 	}
 	events, late := b.number(head, events)
 	// Two schedulers may both have closed it.
 	late = slices.DeleteFunc(late, Seals)
-
-	err = s.db.Transact(ctx, func(tx *sql.Tx) error {
-		t, err := openTree(ctx, tx, b.Log)
-		if err != nil {
-			return err
-		}
-		defer t.insert.Close()
-		if err := errors.Join(s.extend(t, events), noteDuties(t, events), s.extendLate(t, late)); err != nil || b.Stream == "" {
-			return err
-		}
-		_, err = tx.ExecContext(ctx, "INSERT OR REPLACE INTO streams (log, name, next_sequence) VALUES (?, ?, ?)",
-			t.log, b.stream(), b.FirstSequence+uint64(len(b.Events)))
+	for i, e := range late {
+		e.Id = uint64(later.size) + uint64(i) + 1
+	}
+	if err := errors.Join(main.add(events), later.add(late)); err != nil {
 		return err
+	}
+
+	err = s.writeWith(ctx, b.Log, map[LogName]*pack{main.name: main.pack, later.name: later.pack}, func(ctx context.Context, tx *sql.Tx, now standing) error {
+		if now.quota > 0 {
+			if err := checkQuota(ctx, tx, b.Log, charge); err != nil {
+				return err
+			}
+		}
+		for _, t := range []*tree{main, later} {
+			if err := s.extend(ctx, tx, t, now.key); err != nil {
+				return err
+			}
+		}
+		return run(ctx, tx, b.progress(events)...)
 	})
 	if s.news.tell(b.Log); len(late) > 0 {
 		s.news.tell(b.Log.Late())
 	}
-	return err
+	return IgnorePurged(err)
+}
+
+// progress notes what a batch's events call for, and how far its stream has got.
+func (b Batch) progress(events []*firebreakv1.Event) (changes []statement) {
+	log := b.Log
+	for _, e := range events {
+		if Pauses(e) {
+			changes = append(changes, stmt("INSERT INTO duties (log, id) VALUES ("+logID+", ?)", log.Tenant, log.Engagement, e.GetId()))
+		} else if e.GetKind() == "engagement.closing" && b.From(pki.Scheduler) {
+			changes = append(changes, stmt("INSERT INTO cursors (log, name, id) VALUES ("+logID+", ?, ?) ON CONFLICT DO NOTHING", log.Tenant, log.Engagement, closingCursor, e.GetId()))
+		}
+	}
+	if b.Stream == "" {
+		return changes
+	}
+	return append(changes, advanceStream(log, b.stream(), b.FirstSequence+uint64(len(b.Events))))
+}
+
+func advanceStream(log LogName, name string, next uint64) statement {
+	return stmt("INSERT INTO streams (log, name, next_sequence) VALUES ("+logID+`, ?, ?)
+		ON CONFLICT (log, name) DO UPDATE SET next_sequence = excluded.next_sequence WHERE streams.next_sequence < excluded.next_sequence`,
+		log.Tenant, log.Engagement, name, next)
+}
+
+// From reports whether the batch's producer has a role.
+func (b Batch) From(role pki.Role) bool {
+	return b.Producer == string(role) || strings.HasPrefix(b.Producer, string(role)+"/")
 }
 
 func (b Batch) stream() string { return b.Producer + "/" + b.Stream }
@@ -124,21 +184,6 @@ func (b Batch) number(head Head, events []*firebreakv1.Event) (numbered, late []
 		add(e, b.Producer)
 	}
 	return numbered, late
-}
-
-func (s *Store) extendLate(sealed *tree, events []*firebreakv1.Event) error {
-	if len(events) == 0 {
-		return nil
-	}
-	t, err := openTree(sealed.ctx, sealed.tx, sealed.name.Late())
-	if err != nil {
-		return err
-	}
-	defer t.insert.Close()
-	for i, e := range events {
-		e.Id = uint64(t.size) + uint64(i) + 1
-	}
-	return s.extend(t, events)
 }
 
 // Seals reports whether an event is the last of its log.

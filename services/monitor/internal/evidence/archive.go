@@ -2,6 +2,7 @@ package evidence
 
 import (
 	"context"
+	"strings"
 	"sync"
 	"time"
 
@@ -10,14 +11,10 @@ import (
 
 // An Archive exports a Store's logs, and removes bodies from them. It is safe for concurrent use.
 type Archive struct {
-	store     *Store
-	publicKey string
-	record    func(context.Context, LogName, ...*firebreakv1.Event) error
+	store  *Store
+	record func(context.Context, LogName, ...*firebreakv1.Event) error
 	// removing lets one removal at a time at an engagement's two logs.
-	removing turns
-
-	upgrading sync.Mutex
-	upgraded  bool
+	removing Turns
 
 	mu      sync.Mutex
 	exports map[LogName]*exports
@@ -30,8 +27,8 @@ type exports struct {
 }
 
 // NewArchive returns one whose redactions are appended by record, as the monitor's own events.
-func NewArchive(s *Store, publicKey string, record func(context.Context, LogName, ...*firebreakv1.Event) error) *Archive {
-	return &Archive{store: s, publicKey: publicKey, record: record, exports: map[LogName]*exports{}}
+func NewArchive(s *Store, record func(context.Context, LogName, ...*firebreakv1.Event) error) *Archive {
+	return &Archive{store: s, record: record, exports: map[LogName]*exports{}}
 }
 
 // part returns an engagement's log, or its late one.
@@ -41,3 +38,6 @@ func (n LogName) part(late bool) LogName {
 	}
 	return n
 }
+
+// whole undoes part.
+func (n LogName) whole() LogName { return LogName{n.Tenant, strings.TrimSuffix(n.Engagement, "/late")} }

@@ -1,12 +1,11 @@
 package evidence
 
 import (
-	"database/sql"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
+	"maps"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -46,92 +45,83 @@ func wantBodies(t *testing.T, s *Store, log LogName, want string) {
 	}
 }
 
+// wantBlobs leaves out their nonces.
 func wantBlobs(t *testing.T, s *Store, want string) {
 	t.Helper()
 	var found []string
-	must(t, fs.WalkDir(os.DirFS(s.blobs), ".", func(path string, _ fs.DirEntry, err error) error {
-		if data, err := os.ReadFile(filepath.Join(s.blobs, path)); err == nil {
-			found = append(found, fmt.Sprintf("%s=%s", path, data))
-		}
-		return err
-	}))
-	if got := strings.Join(found, " "); got != want {
+	for key, data := range blobsIn(t, s) {
+		found = append(found, fmt.Sprintf("%s=%s", regexp.MustCompile(`-[0-9a-f]+\.blob$`).ReplaceAllString(key, ".blob"), data))
+	}
+	if got := strings.Join(slices.Sorted(slices.Values(found)), " "); got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
 
 func TestBodiesLieOnceInTheirBatchsBlob(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "db")
-	s, err := open(t, path)
-	must(t, err)
-	closing := withBodies(5, "last", "late")
-	closing.Producer, closing.FirstSequence, closing.Events[0].Kind = "scheduler/a", 1, engagement.CloseKind
-	for _, b := range []Batch{withBodies(1, "head,,one", "head,two"), withBodies(2, "head,two", "three"), withBodies(4, ""), closing} {
-		must(t, s.Append(t.Context(), b))
-	}
-	must(t, s.Close())
-	s, err = open(t, path)
-	must(t, err)
-	wantBodies(t, s, shop, "head,,one|head,two|three||last")
-	wantBodies(t, s, shop.Late(), "late")
-	wantBlobs(t, s, "acme/shop/1.blob=headonetwo acme/shop/3.blob=three acme/shop/5.blob=last acme/shop/late/1.blob=late")
+	onBoth(t, func(t *testing.T) {
+		at := newSite(t)
+		s := at.open(t, "a")
+		closing := withBodies(5, "last", "late")
+		closing.Producer, closing.FirstSequence, closing.Events[0].Kind = "scheduler/a", 1, engagement.CloseKind
+		for _, b := range []Batch{withBodies(1, "head,,one", "head,two"), withBodies(2, "head,two", "three"), withBodies(4, ""), closing} {
+			must(t, s.Append(t.Context(), b))
+		}
+		must(t, s.Close())
+		s = at.open(t, "a")
+		wantBodies(t, s, shop, "head,,one|head,two|three||last")
+		wantBodies(t, s, shop.Late(), "late")
+		wantBlobs(t, s, "acme/shop/1.blob=headonetwo acme/shop/3.blob=three acme/shop/5.blob=last acme/shop/late/1.blob=late")
+	})
 }
 
-// A brokenSigner stands in for a crash after a blob is written and before its batch is committed.
+// A brokenSigner stands in for a failure after a blob is written and before its batch is committed.
 type brokenSigner struct{ note.Signer }
 
-func (brokenSigner) Sign([]byte) ([]byte, error) { return nil, errors.New("crashed") }
+func (brokenSigner) Sign([]byte) ([]byte, error) { return nil, errors.New("failed") }
 
-func TestABlobWhoseBatchWasLostIsReplaced(t *testing.T) {
-	s, err := open(t, filepath.Join(t.TempDir(), "db"))
-	must(t, err)
-	lose := func(b Batch) {
-		signer := s.signer
-		if s.signer = (brokenSigner{signer}); s.Append(t.Context(), b) == nil {
+func TestABlobWhoseBatchWasLostIsRemoved(t *testing.T) {
+	onBoth(t, func(t *testing.T) {
+		a := archiveOf(open(t))
+		s := a.store
+		a.add(t, "kept")
+		s.key.Load().Signer = brokenSigner{s.key.Load().Signer}
+		if s.Append(t.Context(), withBodies(1, "never committed")) == nil {
 			t.Fatal("it was committed")
 		}
-		s.signer = signer
-	}
-	lose(withBodies(1, "never committed"))
-	wantBlobs(t, s, "acme/shop/1.blob=never committed")
-	wantBodies(t, s, shop, "")
-	must(t, s.Append(t.Context(), withBodies(1, "kept")))
-	lose(withBodies(2, "nor this"))
-	must(t, s.Append(t.Context(), batch(shop, 2, 2)))
-	wantBodies(t, s, shop, "kept|")
-	wantBlobs(t, s, "acme/shop/1.blob=kept")
+		s.key.Store(nil)
+		wantBlobs(t, s, "acme/shop/1.blob=kept")
+
+		// These are as a crash leaves them. The last may be of a batch that is on its way.
+		for _, first := range []uint64{2, 4} {
+			must(t, s.blobs.Put(t.Context(), blobID{first, 7}.key(shop), []byte(fmt.Sprint("secret-", first))))
+		}
+		a.add(t, "secret-2")
+		a.redact(t, &request{Containing: []byte("secret")}, 1, "")
+		wantBlobs(t, s, "acme/shop/1.blob=kept acme/shop/4.blob=secret-4")
+		a.want(t, "kept|-|R")
+	})
 }
 
 func TestADamagedBlobIsNeverServed(t *testing.T) {
-	s, err := open(t, filepath.Join(t.TempDir(), "db"))
-	must(t, err)
-	must(t, s.Append(t.Context(), withBodies(1, "first", "second")))
-	path := s.blobPath(shop, 1)
-	for want, damage := range map[string]func() error{
-		"event 2: it does not match its hash": func() error { return os.WriteFile(path, []byte("firstforged"), 0o600) },
-		"event 2: EOF":                        func() error { return os.WriteFile(path, []byte("firstsec"), 0o600) },
-		"event 1: open":                       func() error { return os.Remove(path) },
-	} {
-		must(t, damage())
-		if _, _, err := s.Read(t.Context(), shop, 0, everything); !strings.Contains(fmt.Sprint(err), want) {
-			t.Errorf("got %v, want %q", err, want)
+	onBoth(t, func(t *testing.T) {
+		s := open(t)
+		must(t, s.Append(t.Context(), withBodies(1, "first", "second")))
+		key := slices.Collect(maps.Keys(blobsIn(t, s)))[0]
+		for want, damage := range map[string]func() error{
+			"event 2: its blob is damaged: it does not match its hash": func() error { return s.blobs.Put(t.Context(), key, []byte("firstforged")) },
+			"event 2: its blob is damaged: it is cut short":            func() error { return s.blobs.Put(t.Context(), key, []byte("firstsec")) },
+			"event 1: its blob is damaged: it is missing":              func() error { return s.blobs.Delete(t.Context(), key) },
+		} {
+			must(t, damage())
+			if _, _, err := s.Read(t.Context(), shop, 0, everything); !errors.Is(err, ErrDamaged) || !strings.Contains(err.Error(), want) {
+				t.Errorf("got %v, want %q", err, want)
+			}
 		}
-	}
+	})
 }
 
 func TestALogInFormatOneIsReadAndExtended(t *testing.T) {
-	dump, err := os.ReadFile("testdata/format1.sql")
-	must(t, err)
-	path := filepath.Join(t.TempDir(), "db")
-	old, err := sql.Open("sqlite", path)
-	must(t, err)
-	_, err = old.ExecContext(t.Context(), string(dump))
-	must(t, errors.Join(err, old.Close()))
-
-	upgraded, err := open(t, path)
-	must(t, err)
-	fresh, err := open(t, filepath.Join(t.TempDir(), "db"))
-	must(t, err)
+	upgraded, fresh := oldSite(t, "format1.sql").open(t, "a"), open(t)
 	must(t, errors.Join(fresh.Append(t.Context(), withBodies(1, "old,,older")), fresh.Append(t.Context(), batch(shop, 2, 2))))
 	var heads []string
 	for _, s := range []*Store{upgraded, fresh} {
@@ -145,4 +135,5 @@ func TestALogInFormatOneIsReadAndExtended(t *testing.T) {
 	if heads[0] != heads[1] {
 		t.Errorf("the same events have different roots in the two formats: %q", heads)
 	}
+	equal(t, "what it counts for", used(t, upgraded, "acme"), used(t, fresh, "acme"))
 }

@@ -1,28 +1,22 @@
 package evidence
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
 	"errors"
 	"fmt"
-	"io/fs"
+	"maps"
 	"math"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
-
-	"golang.org/x/sys/unix"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/blob"
 	"github.com/firebreak-dev/firebreak/internal/bundle"
-	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 )
 
 // A removal has four steps, each on disk before the next, and each safe to repeat: note where its record
-// will be, append the record, mark the bodies as removed, and wipe them. So no body is ever absent without
+// will be, append the record, mark the bodies as removed, and delete the blobs that had them. So no body is ever absent without
 // a signed record, and whoever finds the note can finish.
 
 // notes are the cursors, of the engagement's first log, that have the id from which to look for records
@@ -47,22 +41,22 @@ func (a *Archive) remove(ctx context.Context, log LogName, record *firebreakv1.E
 	return a.carryOut(ctx, log)
 }
 
-// Recover finishes the removals that a crash has interrupted.
+// Recover finishes the removals that a crash or an outage has interrupted, in the logs that this monitor writes.
 func (a *Archive) Recover(ctx context.Context) error {
-	logs, err := a.store.Logs(ctx)
+	var logs []LogName
+	var log LogName
+	err := each(ctx, a.store.db.Reader, "SELECT DISTINCT tenant, engagement FROM cursors JOIN logs ON logs.id = log WHERE name IN (?, ?) AND cursors.id > 0",
+		[]any{notes[false], notes[true]}, []any{&log.Tenant, &log.Engagement}, func() { logs = append(logs, log) })
 	errs := []error{err}
 	for _, log := range logs {
-		if strings.Contains(log.Engagement, "/") {
+		if a.store.Held(log) == nil {
 			continue
 		}
-		done, err := a.removing.take(ctx, log)
-		if err != nil {
-			return err
-		}
-		if err := a.carryOut(ctx, log); err != nil {
+		if done, err := a.begin(ctx, log); err != nil {
 			errs = append(errs, fmt.Errorf("%s/%s: %w", log.Tenant, log.Engagement, err))
+		} else {
+			done()
 		}
-		done()
 	}
 	return errors.Join(errs...)
 }
@@ -86,8 +80,12 @@ func (a *Archive) carryOut(ctx context.Context, log LogName) error {
 				err = s.erase(ctx, log, r.event.GetRedaction(), bundle.Ref{Late: late, ID: r.event.GetId()})
 			}
 			if err != nil {
+				s.mayHaveStrays(log)
 				return err
 			}
+		}
+		if err := s.sweep(ctx, log); err != nil {
+			return err
 		}
 		if err := s.SetCursor(ctx, log, name, 0); err != nil {
 			return err
@@ -98,115 +96,84 @@ func (a *Archive) carryOut(ctx context.Context, log LogName) error {
 
 func (s *Store) erase(ctx context.Context, log LogName, detail *firebreakv1.RedactionDetail, by bundle.Ref) error {
 	log = log.part(detail.GetLate())
+	goes := func(e *firebreakv1.Event, body *firebreakv1.Body) bool {
+		return slices.ContainsFunc(detail.GetSpans(), func(span *firebreakv1.RedactedSpan) bool { return bundle.SpanCovers(span, e, body) })
+	}
+	var last uint64
 	for _, span := range detail.GetSpans() {
-		for page, err := range s.pages(ctx, log, Span{span.GetFirst(), span.GetLast()}) {
-			var blobs []uint64
+		for r, err := range s.withBodies(log, Span{span.GetFirst(), span.GetLast()}).rows(ctx) {
+			var at layout
 			if err == nil {
-				blobs, err = s.mark(ctx, log, page, span, by)
+				at, err = layoutOf(r.event, r.places)
 			}
-			fault.Point("redaction.marked")
-			for i := 0; err == nil && i < len(blobs); i++ {
-				err = s.wipe(ctx, log, blobs[i])
+			if err == nil && at.blob.first != last && at.size() > 0 {
+				last, err = at.blob.first, s.rewrite(ctx, log, at.blob.first, goes, by)
 			}
 			if err != nil {
 				return err
 			}
 		}
-	}
-	if err := disk.Sync(filepath.Dir(s.blobPath(log, 0))); !errors.Is(err, fs.ErrNotExist) {
-		return err
 	}
 	return nil
 }
 
-// mark returns the blobs that have had the bodies which a span covers.
-func (s *Store) mark(ctx context.Context, log LogName, page []row, span *firebreakv1.RedactedSpan, by bundle.Ref) (blobs []uint64, err error) {
-	err = s.db.Transact(ctx, func(tx *sql.Tx) error {
-		for _, r := range page {
-			at, err := layoutOf(r.event, r.places)
-			if err != nil {
-				return fmt.Errorf("event %d: %w", r.event.GetId(), err)
-			}
-			changed := false
-			for i, body := range r.event.GetBodies() {
-				if !bundle.SpanCovers(span, r.event, body) {
-					continue
-				}
-				if blobs = append(blobs, at.blob); at.places[i].length > 0 {
-					at.places[i], changed = place{removed: by}, true
-				}
-			}
-			if changed {
-				_, err = tx.ExecContext(ctx, "UPDATE events SET places = ? WHERE "+inLog+" AND id = ?", at.encode(), log.Tenant, log.Engagement, r.event.GetId())
-			}
-			if err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	return slices.Compact(blobs), err
-}
-
-// inUse returns the places in a blob that some body still has, in order.
-func (s *Store) inUse(ctx context.Context, log LogName, blob uint64) (used []place, err error) {
-	rows, err := s.db.Reader.QueryContext(ctx, "SELECT places FROM events WHERE "+inLog+" AND id >= ? AND length(places) > 0 ORDER BY id",
-		log.Tenant, log.Engagement, min(blob, math.MaxInt64))
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	for rows.Next() {
-		var stored sql.RawBytes
-		if err := rows.Scan(&stored); err != nil {
-			return nil, err
-		}
-		at, err := decodeLayout(stored)
+// rewrite replaces the blob that starts at an event with one that has only what stays. What two bodies share stays while either does.
+func (s *Store) rewrite(ctx context.Context, log LogName, first uint64, goes func(*firebreakv1.Event, *firebreakv1.Body) bool, by bundle.Ref) error {
+	var old blobID
+	var freed, kept int64
+	layouts := map[uint64]layout{}
+	for r, err := range s.withBodies(log, Span{first, math.MaxUint64}).rows(ctx) {
 		if err != nil {
-			return nil, err
-		} else if at.blob != blob {
+			return err
+		}
+		at, err := layoutOf(r.event, r.places)
+		if err != nil {
+			return fmt.Errorf("event %d: %w", r.event.GetId(), err)
+		} else if at.blob.first != first {
 			break
 		}
-		used = append(used, slices.DeleteFunc(at.places, func(p place) bool { return p.length == 0 })...)
+		for i, body := range r.event.GetBodies() {
+			if at.places[i].length > 0 && goes(r.event, body) {
+				freed, at.places[i] = freed+int64(at.places[i].length), place{removed: by}
+			}
+		}
+		old, kept, layouts[r.event.GetId()] = at.blob, kept+at.size(), at
 	}
-	slices.SortFunc(used, func(a, b place) int { return cmp.Compare(a.offset, b.offset) })
-	return used, rows.Err()
-}
-
-// wipe removes from a blob all that no body has any more. What two bodies share stays while either does.
-func (s *Store) wipe(ctx context.Context, log LogName, blob uint64) error {
-	used, err := s.inUse(ctx, log, blob)
+	if freed == 0 {
+		return nil
+	}
+	next := newPack(first)
+	if kept > 0 {
+		// With none, whoever reads its other bodies is told.
+		if data, err := s.blobs.Get(ctx, old.key(log), maxBlobBytes); err == nil {
+			next.copyFrom(data, layouts)
+		} else if !errors.Is(err, blob.ErrNotFound) {
+			return blobError(err)
+		}
+	}
+	err := s.writeWith(ctx, log, map[LogName]*pack{log: next}, func(ctx context.Context, tx *sql.Tx, _ standing) error {
+		changes := []statement{stmt("UPDATE logs SET bytes = bytes - ? WHERE tenant = ? AND engagement = ?", freed, log.Tenant, log.Engagement)}
+		for id, at := range layouts {
+			at.blob = next.id
+			changes = append(changes, stmt("UPDATE events SET places = ? WHERE "+inLog+" AND id = ?", at.encode(), log.Tenant, log.Engagement, id))
+		}
+		return run(ctx, tx, changes...)
+	})
 	if err != nil {
 		return err
 	}
-	path := s.blobPath(log, int64(blob))
-	if len(used) == 0 {
-		return os.RemoveAll(path)
-	}
-	file, err := os.OpenFile(path, os.O_WRONLY, 0)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil // Whoever reads its other bodies is told.
-	} else if err != nil {
-		return err
-	}
-	defer file.Close()
-	end := uint64(0)
-	for _, p := range used {
-		if p.offset > end {
-			if err := blank(file, int64(end), int64(p.offset-end)); err != nil {
-				return err
-			}
-		}
-		end = max(end, p.offset+p.length)
-	}
-	return errors.Join(file.Truncate(int64(end)), file.Sync())
+	fault.Point("redaction.marked")
+	return blobError(s.blobs.Delete(ctx, old.key(log)))
 }
 
-// blank zeroes a part of a file, and gives its space back where the filesystem can.
-func blank(file *os.File, offset, length int64) error {
-	if unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length) == nil {
-		return nil
+// copyFrom takes what some layouts have of another blob, and moves their places.
+func (p *pack) copyFrom(data []byte, layouts map[uint64]layout) {
+	for _, id := range slices.Sorted(maps.Keys(layouts)) {
+		for i, was := range layouts[id].places {
+			if end := uint64(len(data)); was.length > 0 {
+				now, _ := p.put(data[min(was.offset, end):min(was.offset+was.length, end)])
+				layouts[id].places[i].offset = now.offset
+			}
+		}
 	}
-	_, err := file.WriteAt(make([]byte, length), offset)
-	return err
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"math"
 	"time"
 
 	"golang.org/x/mod/sumdb/tlog"
@@ -15,9 +14,6 @@ import (
 // Export streams a bundle of an engagement's log as it is now. A redaction that overtakes it ends it with
 // bundle.ErrChanged, since what that removes must not go out.
 func (a *Archive) Export(ctx context.Context, log LogName, to io.Writer) error {
-	if err := a.upgrade(ctx); err != nil {
-		return err
-	}
 	done, err := a.beginExport(ctx, log)
 	if err != nil {
 		return err
@@ -32,12 +28,17 @@ func (a *Archive) Export(ctx context.Context, log LogName, to io.Writer) error {
 	if err != nil {
 		return err
 	}
-	return bundle.Write(to, a.store.signer, a.publicKey, time.Now(), main, late)
+	// The key last, so that it is the one that signed those, or a successor.
+	key, err := a.store.Key(ctx)
+	if err != nil {
+		return err
+	}
+	return bundle.Write(to, key, time.Now(), main, late)
 }
 
 // beginExport waits for a removal that is under way.
 func (a *Archive) beginExport(ctx context.Context, log LogName) (done func(), err error) {
-	release, err := a.removing.take(ctx, log)
+	release, err := a.removing.Take(ctx, log)
 	if err != nil {
 		return nil, err
 	}
@@ -74,13 +75,12 @@ func (s *Store) source(ctx context.Context, log LogName) (bundle.Log, error) {
 
 func (s *source) entries(yield func(bundle.Entry, error) bool) {
 	blobs := &blobReader{store: s.store, log: s.log}
-	defer blobs.close()
-	for page, err := range s.store.pages(s.ctx, s.log, Span{1, math.MaxUint64}) {
+	for page, err := range s.store.all(s.log).pages(s.ctx) {
 		if s.page = page; err != nil {
 			yield(bundle.Entry{}, err)
 		}
 		for _, r := range page {
-			contents, err := blobs.contents(r.event, r.places)
+			contents, err := blobs.contents(s.ctx, r.event, r.places)
 			if !yield(bundle.Entry{Leaf: r.leaf, Bodies: contents}, err) || err != nil {
 				return
 			}

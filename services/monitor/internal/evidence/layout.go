@@ -8,10 +8,10 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/bundle"
 )
 
-// A layout is where an event's bodies are. It is stored as varints: the blob, and then each body's offset
-// and length. One that was removed has no length, and for its offset removedMark and its redaction.
+// A layout is where an event's bodies are. It is stored as varints: the blob's first event, with nonceMark if its nonce
+// follows, and then each body's offset and length. One that was removed has no length, and for its offset removedMark and its redaction.
 type layout struct {
-	blob   uint64
+	blob   blobID
 	places []place
 }
 
@@ -23,12 +23,13 @@ type place struct {
 const (
 	removedMark = 1 << 63
 	lateMark    = 1 << 62
+	nonceMark   = 1 << 55
 )
 
 var errLayout = errors.New("its places are damaged")
 
 func (l layout) encode() []byte {
-	out := binary.AppendUvarint(make([]byte, 0, 8+8*len(l.places)), l.blob)
+	out := binary.AppendUvarint(binary.AppendUvarint(make([]byte, 0, 20+8*len(l.places)), l.blob.first|nonceMark), l.blob.nonce)
 	for _, p := range l.places {
 		if p.removed.ID != 0 {
 			if p.offset, p.length = removedMark|p.removed.ID, 0; p.removed.Late {
@@ -48,7 +49,10 @@ func decodeLayout(stored []byte) (l layout, err error) {
 		}
 		return n
 	}
-	for l.blob = next(); err == nil && len(stored) > 0; {
+	if l.blob.first = next(); l.blob.first&nonceMark != 0 {
+		l.blob = blobID{l.blob.first &^ nonceMark, next()}
+	}
+	for err == nil && len(stored) > 0 {
 		p := place{offset: next(), length: next()}
 		if p.offset&removedMark != 0 {
 			p = place{removed: bundle.Ref{Late: p.offset&lateMark != 0, ID: p.offset &^ (removedMark | lateMark)}}
@@ -56,6 +60,14 @@ func decodeLayout(stored []byte) (l layout, err error) {
 		l.places = append(l.places, p)
 	}
 	return l, err
+}
+
+// size is that of the data that its bodies still have.
+func (l layout) size() (size int64) {
+	for _, p := range l.places {
+		size += int64(p.length)
+	}
+	return size
 }
 
 // layoutOf returns one with a place for each of an event's bodies.

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/database"
 )
 
 // What the monitor has yet to do about its logs. A duty is an alert whose pause is not known to be in force. It is
@@ -29,57 +30,54 @@ func Pauses(e *firebreakv1.Event) bool {
 	return e.GetProducer() == Monitor && strings.HasPrefix(e.GetAlert().GetAction(), "pause")
 }
 
-func noteDuties(t *tree, events []*firebreakv1.Event) error {
-	for _, e := range events {
-		if Pauses(e) {
-			if _, err := t.tx.ExecContext(t.ctx, "INSERT INTO duties (log, id) VALUES (?, ?)", t.log, e.GetId()); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
 // Duties returns, by log and in order, the ids of the alerts that pause and have not been discharged.
 func (s *Store) Duties(ctx context.Context) (map[LogName][]uint64, error) {
-	rows, err := s.db.Reader.QueryContext(ctx, "SELECT tenant, engagement, duties.id FROM duties JOIN logs ON logs.id = log ORDER BY duties.id")
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
+	return dutiesIn(ctx, s.db.Reader)
+}
+
+func dutiesIn(ctx context.Context, from database.Querier) (map[LogName][]uint64, error) {
 	duties := map[LogName][]uint64{}
-	for rows.Next() {
-		var log LogName
-		var id uint64
-		if err := rows.Scan(&log.Tenant, &log.Engagement, &id); err != nil {
-			return nil, err
-		}
-		duties[log] = append(duties[log], id)
-	}
-	return duties, rows.Err()
+	var log LogName
+	var id uint64
+	return duties, each(ctx, from, "SELECT tenant, engagement, duties.id FROM duties JOIN logs ON logs.id = log ORDER BY duties.id", nil,
+		[]any{&log.Tenant, &log.Engagement, &id}, func() { duties[log] = append(duties[log], id) })
 }
 
 // Discharge notes that an alert has been acted on.
 func (s *Store) Discharge(ctx context.Context, log LogName, id uint64) error {
-	return s.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
-		_, err := tx.ExecContext(ctx, "DELETE FROM duties WHERE log = (SELECT id FROM logs WHERE tenant = ? AND engagement = ?) AND id = ?",
-			log.Tenant, log.Engagement, id)
+	return s.Write(ctx, log, func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, "DELETE FROM duties WHERE "+inLog+" AND id = ?", log.Tenant, log.Engagement, id)
 		return err
 	})
 }
 
+// These cursors are the webhooks' and the reviewer's own.
+const (
+	// CopiedCursor is the last event that the outbox has taken.
+	CopiedCursor = "webhooks-copied"
+	// SpentCursor is no event, but the tokens that the reviewer has spent.
+	SpentCursor = "reviewer-spent"
+)
+
 // Cursor returns the id of the last event that the reader with this name is done with, or 0.
-func (s *Store) Cursor(ctx context.Context, log LogName, name string) (id uint64, err error) {
-	err = s.db.Reader.QueryRowContext(ctx, `SELECT coalesce(max(cursors.id), 0) FROM cursors JOIN logs ON logs.id = log
-		WHERE tenant = ? AND engagement = ? AND name = ?`, log.Tenant, log.Engagement, name).Scan(&id)
+func (s *Store) Cursor(ctx context.Context, log LogName, name string) (uint64, error) {
+	return CursorIn(ctx, s.db.Reader, log, name)
+}
+
+// CursorIn is Cursor within a Write.
+func CursorIn(ctx context.Context, from Querier, log LogName, name string) (id uint64, err error) {
+	err = from.QueryRowContext(ctx, "SELECT coalesce(max(id), 0) FROM cursors WHERE "+inLog+" AND name = ?", log.Tenant, log.Engagement, name).Scan(&id)
 	return id, err
 }
 
 // SetCursor returns once that is on disk.
 func (s *Store) SetCursor(ctx context.Context, log LogName, name string, id uint64) error {
-	return s.db.Write(ctx, func(ctx context.Context, tx *sql.Tx) error {
-		_, err := tx.ExecContext(ctx, "INSERT OR REPLACE INTO cursors (log, name, id) SELECT id, ?, ? FROM logs WHERE tenant = ? AND engagement = ?",
-			name, id, log.Tenant, log.Engagement)
-		return err
-	})
+	return s.Write(ctx, log, func(ctx context.Context, tx *sql.Tx) error { return SetCursorIn(ctx, tx, log, name, id) })
+}
+
+// SetCursorIn is SetCursor within a Write.
+func SetCursorIn(ctx context.Context, tx *sql.Tx, log LogName, name string, id uint64) error {
+	return run(ctx, tx,
+		stmt("INSERT INTO logs (tenant, engagement) VALUES (?, ?) ON CONFLICT DO NOTHING", log.Tenant, log.Engagement),
+		stmt("INSERT INTO cursors (log, name, id) VALUES ("+logID+", ?, ?) ON CONFLICT (log, name) DO UPDATE SET id = excluded.id", log.Tenant, log.Engagement, name, id))
 }

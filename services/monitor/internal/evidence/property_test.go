@@ -15,6 +15,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 // A specimen is an exported bundle, in lines.
@@ -244,7 +245,16 @@ var changes = map[string]change{
 }
 
 func TestAnyChangeToABundleFailsAtItsFirstBadRecord(t *testing.T) {
-	a, stranger, logs, applied := openArchive(t, t.TempDir()), openArchive(t, t.TempDir()), 0, map[string]int{}
+	if testenv.Long() {
+		onBoth(t, changeBundles)
+	} else {
+		changeBundles(t)
+	}
+}
+
+func changeBundles(t *testing.T) {
+	a, logs, applied := archiveOf(open(t)), 0, map[string]int{}
+	key, stranger := publicKey(t, a.store), publicKey(t, open(t))
 	names := slices.Sorted(maps.Keys(changes))
 	rapid.Check(t, func(t *rapid.T) {
 		logs++
@@ -260,7 +270,7 @@ func TestAnyChangeToABundleFailsAtItsFirstBadRecord(t *testing.T) {
 		}
 		h.redactSome(false)
 		s := h.export()
-		records, err := verify(s.String(), a.publicKey)
+		records, err := verify(s.String(), key)
 		if h.check(err); len(records) != len(s.starts)-1 {
 			t.Fatalf("%d records were read of %d", len(records), len(s.starts)-1)
 		}
@@ -274,17 +284,17 @@ func TestAnyChangeToABundleFailsAtItsFirstBadRecord(t *testing.T) {
 
 		for _, name := range names {
 			if file, line := changes[name](t, s, earlier); file != s.String() {
-				fails(name, file, a.publicKey, append(s.records, bundle.Ref{})[line])
+				fails(name, file, key, append(s.records, bundle.Ref{})[line])
 			}
 		}
-		fails("the wrong key", s.String(), stranger.publicKey, bundle.Ref{})
-		fails("the wrong key, named in it", s.with(1, 2, "key "+stranger.publicKey+"\n"), stranger.publicKey, bundle.Ref{})
+		fails("the wrong key", s.String(), stranger, bundle.Ref{})
+		fails("the wrong key, named in it", s.with(1, 2, "key "+stranger+"\n"), stranger, bundle.Ref{})
 
 		// Each body is taken out in turn, in the name of whichever redaction came last. Only one that was
 		// empty, and so had nothing to remove, can be both present and covered.
 		for i, line := range s.lines {
 			if strings.HasPrefix(line, "body ") && line != "body \n" {
-				fails("withhold a body", s.with(i, i+1, "removed\n"), a.publicKey, s.records[i])
+				fails("withhold a body", s.with(i, i+1, "removed\n"), key, s.records[i])
 			}
 		}
 		for _, line := range s.lines {

@@ -119,10 +119,10 @@ func (m *removal) flush(ctx context.Context) error {
 
 // begin takes an engagement's turn, and finishes whatever removal was interrupted.
 func (a *Archive) begin(ctx context.Context, log LogName) (done func(), err error) {
-	if err := a.upgrade(ctx); err != nil {
+	if _, err := a.store.Hold(ctx, log); err != nil {
 		return nil, err
 	}
-	if done, err = a.removing.take(ctx, log); err != nil {
+	if done, err = a.removing.Take(ctx, log); err != nil {
 		return nil, err
 	}
 	if err := a.carryOut(ctx, log); err != nil {
@@ -166,11 +166,15 @@ func (m *mention) notice(format string) []string {
 
 // Redact removes the bodies that a request chooses, and the other records of the same traffic, for the token actor.
 func (a *Archive) Redact(ctx context.Context, log LogName, actor string, req *firebreakv1.RedactEvidenceRequest) (*firebreakv1.RedactEvidenceResponse, error) {
+	if log.IsAudit() {
+		return nil, status.Error(codes.FailedPrecondition, "an audit log cannot be redacted")
+	}
 	done, err := a.begin(ctx, log)
 	if err != nil {
 		return nil, err
 	}
 	defer done()
+	a.store.mayHaveStrays(log)
 	x, reply := &redaction{RedactEvidenceRequest: req, removed: map[string]bool{}, traces: newTraces()}, &firebreakv1.RedactEvidenceResponse{}
 	// All is found before any goes, since nothing leads to the copies of what has gone.
 	if err := x.survey(ctx, a.store, log); err != nil {
@@ -182,6 +186,11 @@ func (a *Archive) Redact(ctx context.Context, log LogName, actor string, req *fi
 			return nil, err
 		}
 		reply.Bodies, reply.Bytes = reply.GetBodies()+m.bodies, reply.GetBytes()+m.bytes
+	}
+	if !req.GetDryRun() {
+		if err := a.store.sweep(ctx, log); err != nil {
+			return nil, err
+		}
 	}
 	needed := x.needed.notice("the engagement itself cannot be redacted, since the proof of scope needs it: %s")
 	if reply.GetBodies() == 0 && needed != nil {
@@ -230,11 +239,10 @@ func (x *redaction) covers(ref bundle.Ref) bool {
 // each shows visit the rows in a span of one of the two logs, with their data if that is searched.
 func (x *redaction) each(ctx context.Context, s *Store, log LogName, late bool, span Span, visit func(bundle.Ref, row) error) error {
 	blobs := &blobReader{store: s, log: log.part(late)}
-	defer blobs.close()
 	for r, err := range s.rows(ctx, blobs.log, span) {
 		ref := bundle.Ref{Late: late, ID: r.event.GetId()}
 		if err == nil && len(x.GetContaining()) > 0 && x.covers(ref) {
-			err = blobs.fill(r.event, r.places)
+			err = blobs.fill(ctx, r.event, r.places)
 		}
 		if err == nil {
 			err = visit(ref, r)
@@ -320,8 +328,9 @@ func (a *Archive) Expire(ctx context.Context, log LogName, keep time.Duration, n
 	defer done()
 	a.mu.Lock()
 	wait := a.exports[log] != nil && time.Since(a.exports[log].since) < exportPatience
-	if a.mu.Unlock(); wait {
-		return nil
+	a.mu.Unlock()
+	if dumping, err := a.store.isDumping(ctx); wait || dumping || err != nil {
+		return err
 	}
 	for _, late := range []bool{false, true} {
 		m := &removal{Archive: a, log: log, reason: fmt.Sprintf("keep_bodies is %s", keep), late: late, expired: true}

@@ -9,13 +9,15 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/database"
 )
 
-// inLog is the condition for one log's rows, given its tenant and engagement.
-const inLog = "log = (SELECT id FROM logs WHERE tenant = ? AND engagement = ?)"
-
-// rowBytes bounds the leaves in a page of rows.
-const rowBytes = 4 << 20
+const (
+	// Pages grow from the first size to the second, since PostgreSQL sends all of one, however soon its reader stops.
+	firstPageEvents, pageEvents = 128, 1000
+	// rowBytes bounds the leaves in a page of rows.
+	rowBytes = 4 << 20
+)
 
 // A row is an event as it is stored.
 type row struct {
@@ -23,46 +25,85 @@ type row struct {
 	leaf, hashes, places []byte
 }
 
-// pages yields the rows in a span. It holds no connection meanwhile, so the caller can be slow, or write.
-func (s *Store) pages(ctx context.Context, log LogName, span Span) iter.Seq2[[]row, error] {
+// A selection is some of a log's rows.
+type selection struct {
+	from                  database.Querier
+	log                   LogName
+	span                  Span
+	backwards, withBodies bool
+}
+
+func (s *Store) all(log LogName) selection {
+	return selection{from: s.db.Reader, log: log, span: Span{1, math.MaxUint64}}
+}
+
+func (s *Store) withBodies(log LogName, span Span) selection {
+	return selection{from: s.db.Reader, log: log, span: span, withBodies: true}
+}
+
+func (s *Store) rows(ctx context.Context, log LogName, span Span) iter.Seq2[row, error] {
+	return selection{from: s.db.Reader, log: log, span: span}.rows(ctx)
+}
+
+// pages holds no connection while it yields, so the caller can be slow, or write.
+func (q selection) pages(ctx context.Context) iter.Seq2[[]row, error] {
 	return func(yield func([]row, error) bool) {
-		for span.First <= span.Last {
-			page, err := s.page(ctx, log, span)
-			if (err == nil && len(page) == 0) || !yield(page, err) || err != nil {
+		for limit, more := firstPageEvents, true; more && q.span.First <= q.span.Last; limit = min(2*limit, pageEvents) {
+			var page []row
+			var err error
+			if page, more, err = q.page(ctx, limit); len(page) > 0 && !yield(page, nil) {
 				return
 			}
-			span.First = page[len(page)-1].event.GetId() + 1
+			switch {
+			case err != nil:
+				yield(nil, err)
+				return
+			case !more:
+			case q.backwards:
+				q.span.Last = page[len(page)-1].event.GetId() - 1
+			default:
+				q.span.First = page[len(page)-1].event.GetId() + 1
+			}
 		}
 	}
 }
 
-func (s *Store) page(ctx context.Context, log LogName, span Span) (page []row, err error) {
-	rows, err := s.db.Reader.QueryContext(ctx, "SELECT id, leaf, hashes, places FROM events WHERE "+inLog+" AND id BETWEEN ? AND ? ORDER BY id LIMIT ?",
-		log.Tenant, log.Engagement, min(span.First, math.MaxInt64), min(span.Last, math.MaxInt64), pageEvents)
+// page returns the rows that came before an error too.
+func (q selection) page(ctx context.Context, limit int) (page []row, more bool, err error) {
+	query := "SELECT id, leaf, hashes, places FROM events WHERE " + inLog + " AND id BETWEEN ? AND ?"
+	if q.withBodies {
+		query += " AND length(places) > 0"
+	}
+	if query += " ORDER BY id"; q.backwards {
+		query += " DESC"
+	}
+	rows, err := q.from.QueryContext(ctx, fmt.Sprint(query, " LIMIT ", limit), q.log.Tenant, q.log.Engagement, min(q.span.First, math.MaxInt64), min(q.span.Last, math.MaxInt64))
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	defer rows.Close()
-	for size := 0; size < rowBytes && rows.Next(); {
+	size := 0
+	for size < rowBytes && rows.Next() {
 		var id uint64
 		r := row{event: &firebreakv1.Event{}}
 		if err := rows.Scan(&id, &r.leaf, &r.hashes, &r.places); err != nil {
-			return nil, err
+			return page, false, err
 		}
 		if err := proto.Unmarshal(r.leaf, r.event); err != nil || r.event.GetId() != id {
-			return nil, fmt.Errorf("event %d is damaged", id)
+			return page, false, fmt.Errorf("event %d is damaged", id)
 		}
 		page, size = append(page, r), size+len(r.leaf)
 	}
-	return page, rows.Err()
+	return page, size >= rowBytes || len(page) == limit, rows.Err()
 }
 
 // rows is pages, one row at a time.
-func (s *Store) rows(ctx context.Context, log LogName, span Span) iter.Seq2[row, error] {
+func (q selection) rows(ctx context.Context) iter.Seq2[row, error] {
 	return func(yield func(row, error) bool) {
-		for page, err := range s.pages(ctx, log, span) {
+		for page, err := range q.pages(ctx) {
 			if err != nil {
 				yield(row{}, err)
+				return
 			}
 			for _, r := range page {
 				if !yield(r, nil) {

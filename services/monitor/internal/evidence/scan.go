@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"math"
 
 	"google.golang.org/protobuf/proto"
 
@@ -38,7 +37,7 @@ func (s *Store) Head(ctx context.Context, log LogName) (head Head, err error) {
 
 // Mark returns the hashes that an event completed, which tell it from any other. It is nil if there is no such event.
 func (s *Store) Mark(ctx context.Context, log LogName, id uint64) (mark []byte, err error) {
-	err = s.db.Reader.QueryRowContext(ctx, "SELECT hashes FROM events JOIN logs ON logs.id = log WHERE tenant = ? AND engagement = ? AND events.id = ?",
+	err = s.db.Reader.QueryRowContext(ctx, "SELECT hashes FROM events WHERE "+inLog+" AND id = ?",
 		log.Tenant, log.Engagement, id).Scan(&mark)
 	if errors.Is(err, sql.ErrNoRows) {
 		err = nil
@@ -46,52 +45,35 @@ func (s *Store) Mark(ctx context.Context, log LogName, id uint64) (mark []byte, 
 	return mark, err
 }
 
-// Logs names every log, the late ones too.
-func (s *Store) Logs(ctx context.Context) (logs []LogName, err error) {
-	rows, err := s.db.Reader.QueryContext(ctx, "SELECT tenant, engagement FROM logs WHERE size > 0")
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	for rows.Next() {
-		var log LogName
-		if err := rows.Scan(&log.Tenant, &log.Engagement); err != nil {
-			return nil, err
-		}
-		logs = append(logs, log)
-	}
-	return logs, rows.Err()
+// Sizes has how many events each log has, the late ones too.
+func (s *Store) Sizes(ctx context.Context) (map[LogName]uint64, error) {
+	sizes := map[LogName]uint64{}
+	var log LogName
+	var size uint64
+	return sizes, each(ctx, s.db.Reader, "SELECT tenant, engagement, size FROM logs WHERE size > 0 AND NOT "+isStaged, nil,
+		[]any{&log.Tenant, &log.Engagement, &size}, func() { sizes[log] = size })
+}
+
+// Engagements names a tenant's logs, but for the late ones.
+func (s *Store) Engagements(ctx context.Context, tenant string) (logs []LogName, err error) {
+	log := LogName{Tenant: tenant}
+	err = each(ctx, s.db.Reader, "SELECT engagement FROM logs WHERE tenant = ? AND size > 0 AND engagement NOT LIKE '%/%'", []any{tenant},
+		[]any{&log.Engagement}, func() { logs = append(logs, log) })
+	return logs, err
 }
 
 // A Span is the ids from First to Last.
 type Span struct{ First, Last uint64 }
 
-// Scan shows visit the events in a span, without the data of their bodies, until it returns false. visit must
-// not call the Store.
+// Scan shows visit the events in a span, without the data of their bodies, until it returns false.
 func (s *Store) Scan(ctx context.Context, log LogName, span Span, oldestFirst bool, visit func(*firebreakv1.Event) bool) error {
-	query := `SELECT events.id, leaf, places FROM events WHERE log = (SELECT id FROM logs WHERE tenant = ? AND engagement = ?)
-		AND events.id BETWEEN ? AND ? ORDER BY events.id`
-	if !oldestFirst {
-		query += " DESC"
-	}
-	rows, err := s.db.Reader.QueryContext(ctx, query, log.Tenant, log.Engagement, min(span.First, math.MaxInt64), min(span.Last, math.MaxInt64))
-	if err != nil {
-		return err
-	}
-	defer rows.Close()
-	for rows.Next() {
-		var id int64
-		var leaf, places sql.RawBytes
-		if err := rows.Scan(&id, &leaf, &places); err != nil {
+	for r, err := range (selection{from: s.db.Reader, log: log, span: span, backwards: !oldestFirst}).rows(ctx) {
+		if err != nil {
 			return err
 		}
-		e := &firebreakv1.Event{}
-		if err := proto.Unmarshal(leaf, e); err != nil {
-			return fmt.Errorf("event %d is damaged: %w", id, err)
-		}
-		if markRemoved(e, places); !visit(e) {
+		if markRemoved(r.event, r.places); !visit(r.event) {
 			break
 		}
 	}
-	return rows.Err()
+	return nil
 }

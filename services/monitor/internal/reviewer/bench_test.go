@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -25,6 +24,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence/evidencetest"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/outbound"
 )
 
@@ -78,7 +78,7 @@ type bench struct {
 }
 
 func newBench(t *testing.T, m model, keys string) *bench {
-	b := &bench{t: t, path: filepath.Join(t.TempDir(), "reviewer.db"), model: m, secrets: map[string][]byte{"key": []byte(apiKey)}}
+	b := &bench{t: t, path: t.TempDir(), model: m, secrets: map[string][]byte{"key": []byte(apiKey)}}
 	b.update(keys)
 	b.start()
 	t.Cleanup(func() { b.stop() })
@@ -97,8 +97,8 @@ reviewer: {url: "https://model.test", api: openai, model: m, secret: key, rules:
 
 func (b *bench) start() {
 	ctx, cancel := context.WithCancel(context.Background())
-	r, err := Open(ctx, b.path, b)
-	check(b.t, err)
+	store := evidencetest.Open(b.t, b.path)
+	r := New(store, b)
 	b.read = b.done
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -106,7 +106,7 @@ func (b *bench) start() {
 			b.t.Error(err)
 		}
 	})
-	b.stop = func() { cancel(); running.Wait(); check(b.t, r.Close()) }
+	b.stop = func() { cancel(); running.Wait(); check(b.t, store.Close()) }
 }
 
 func (b *bench) locked(f func()) { b.mu.Lock(); defer b.mu.Unlock(); f() }

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/outbound"
@@ -45,17 +44,10 @@ type Reviewer struct {
 	caller outbound.Caller
 }
 
-// Open opens or makes, at path, the account of what each engagement's reviewer has spent.
-func Open(ctx context.Context, path string, caller outbound.Caller) (*Reviewer, error) {
-	db, err := database.Open(ctx, path, migrations...)
-	if err != nil {
-		return nil, err
-	}
-	return &Reviewer{ledger{db}, caller}, nil
+// New returns one that keeps in a store what each engagement's reviewer has spent.
+func New(store *evidence.Store, caller outbound.Caller) *Reviewer {
+	return &Reviewer{ledger{store}, caller}
 }
-
-// Close is for once each Read has returned.
-func (r *Reviewer) Close() error { return r.ledger.db.Close() }
 
 // Wants reports whether an engagement's log needs a Read.
 func Wants(e *firebreakv1.Engagement) bool { return e.GetReviewer() != nil }

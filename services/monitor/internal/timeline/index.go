@@ -25,6 +25,8 @@ const (
 	stepEvents = 64 * blockEvents
 	// interval lets events gather, since a transaction costs about the same whatever it holds.
 	interval = 500 * time.Millisecond
+	// surveyInterval is how often a shared store is asked what other monitors have written.
+	surveyInterval = 3 * time.Second
 	// logShift makes a block's row from its log's id and its own number.
 	logShift = 32
 )
@@ -58,8 +60,9 @@ CREATE TABLE destinations (
 type Index struct {
 	db    *database.DB
 	store *evidence.Store
-	// stepping is held by whoever extends the index.
-	stepping sync.Mutex
+	// stepping is taken by whoever extends a log's index. They share pruning.
+	stepping evidence.Turns
+	pruning  sync.RWMutex
 }
 
 // Open opens or makes the index at path.
@@ -69,7 +72,7 @@ func Open(ctx context.Context, path string, store *evidence.Store) (*Index, erro
 		return nil, err
 	}
 	x := &Index{db: db, store: store}
-	if err := x.dropStale(ctx); err != nil {
+	if err := x.prune(ctx, false); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
 	return x, nil
@@ -78,9 +81,21 @@ func Open(ctx context.Context, path string, store *evidence.Store) (*Index, erro
 // Close closes the database.
 func (x *Index) Close() error { return x.db.Close() }
 
-// dropStale forgets each log that is not the one that was indexed, as after the evidence is restored from a backup.
-func (x *Index) dropStale(ctx context.Context) error {
-	return x.db.Transact(ctx, func(tx *sql.Tx) error {
+// Prune forgets each log that is not the one that was indexed, as after a purge or a restore, and leaves no byte of it in the file.
+func (x *Index) Prune(ctx context.Context) error { return x.prune(ctx, true) }
+
+func (x *Index) prune(ctx context.Context, scrub bool) error {
+	dropped, err := x.dropStale(ctx)
+	if err != nil || (!dropped && !scrub) {
+		return err
+	}
+	return x.db.Scrub(ctx)
+}
+
+func (x *Index) dropStale(ctx context.Context) (dropped bool, err error) {
+	x.pruning.Lock()
+	defer x.pruning.Unlock()
+	err = x.db.Transact(ctx, func(tx *sql.Tx) error {
 		stale, err := x.stale(ctx, tx)
 		for _, id := range stale {
 			_, errLog := tx.ExecContext(ctx, "DELETE FROM logs WHERE id = ?", id)
@@ -88,8 +103,12 @@ func (x *Index) dropStale(ctx context.Context) error {
 			_, errBlocks := tx.ExecContext(ctx, "DELETE FROM blocks WHERE rowid >= ? AND rowid < ?", id<<logShift, (id+1)<<logShift)
 			err = errors.Join(err, errLog, errTotals, errBlocks)
 		}
+		if dropped = len(stale) > 0; dropped && err == nil { // Until then, deleted blocks are only marked.
+			_, err = tx.ExecContext(ctx, "INSERT INTO blocks (blocks) VALUES ('optimize')")
+		}
 		return err
 	})
+	return dropped, err
 }
 
 func (x *Index) stale(ctx context.Context, tx *sql.Tx) (ids []uint64, err error) {
@@ -131,12 +150,13 @@ func (x *Index) progress(ctx context.Context, log evidence.LogName) (p progress,
 // Run keeps the index up to date until ctx ends. Queries are right without it, and only slower.
 func (x *Index) Run(ctx context.Context) {
 	grown := x.store.Grown()
-	logs, err := x.store.Logs(ctx)
-	if err != nil && ctx.Err() == nil {
-		slog.Error("cannot list the logs to index", "error", err)
-	}
-	grown.Add(logs...)
+	var last survey
 	for ctx.Err() == nil {
+		if last.sizes == nil || (x.store.Shared() && time.Since(last.at) > surveyInterval) {
+			if err := x.survey(ctx, &last); err != nil && ctx.Err() == nil && x.store.Err() == nil {
+				slog.Error("cannot list the logs to index", "error", err)
+			}
+		}
 		pause := interval
 		for _, log := range grown.Take() { // A step each, so that a long log holds up no other.
 			more, err := x.step(ctx, log, 0)
@@ -152,6 +172,37 @@ func (x *Index) Run(ctx context.Context) {
 	}
 }
 
+// A survey is the store as it was last seen.
+type survey struct {
+	at         time.Time
+	generation int64
+	sizes      map[evidence.LogName]uint64
+}
+
+// survey finds what has changed. Every monitor indexes every log, so that it can answer for any, and take it over at once.
+func (x *Index) survey(ctx context.Context, last *survey) error {
+	last.at = time.Now()
+	generation, err := x.store.Generation(ctx)
+	if err == nil && generation != last.generation {
+		clear(last.sizes)
+		err = x.prune(ctx, false)
+	}
+	if err != nil {
+		return err
+	}
+	sizes, err := x.store.Sizes(ctx)
+	if err != nil {
+		return err
+	}
+	for log, size := range sizes {
+		if size/blockEvents != last.sizes[log]/blockEvents {
+			x.store.Grown().Add(log)
+		}
+	}
+	last.generation, last.sizes = generation, sizes
+	return nil
+}
+
 // CatchUp returns once the index has all that the log has now.
 func (x *Index) CatchUp(ctx context.Context, log evidence.LogName) error {
 	head, err := x.store.Head(ctx, log)
@@ -163,8 +214,13 @@ func (x *Index) CatchUp(ctx context.Context, log evidence.LogName) error {
 
 // step indexes some of a log up to an id, or with 0 up to its last whole block, and reports whether there is more.
 func (x *Index) step(ctx context.Context, log evidence.LogName, until uint64) (more bool, err error) {
-	x.stepping.Lock()
-	defer x.stepping.Unlock()
+	done, err := x.stepping.Take(ctx, log)
+	if err != nil {
+		return false, err
+	}
+	defer done()
+	x.pruning.RLock()
+	defer x.pruning.RUnlock()
 	if until == 0 {
 		head, err := x.store.Head(ctx, log)
 		if err != nil {
@@ -190,7 +246,7 @@ func (x *Index) step(ctx context.Context, log evidence.LogName, until uint64) (m
 		return true
 	})
 	mark, errMark := x.store.Mark(ctx, log, span.Last)
-	if err := errors.Join(err, errMark); err != nil {
+	if err := errors.Join(err, errMark); err != nil || mark == nil { // It is being purged.
 		return false, err
 	}
 	err = x.db.Transact(ctx, func(tx *sql.Tx) error {

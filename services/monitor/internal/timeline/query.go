@@ -61,9 +61,10 @@ func (x *Index) Query(ctx context.Context, log evidence.LogName, req *firebreakv
 			return nil, err
 		}
 	}
+	fill := x.store.Filler(ctx, log)
 	for i, size := 0, 0; i < len(reply.GetEvents()) && !req.GetOmitData(); i++ {
 		e := reply.GetEvents()[i]
-		if err := x.store.Fill(ctx, log, e); err != nil {
+		if err := fill(e); err != nil {
 			return nil, err
 		}
 		if size += proto.Size(e); size > pageBytes {

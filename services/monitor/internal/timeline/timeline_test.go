@@ -2,7 +2,6 @@ package timeline
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
 	"maps"
 	"os"
@@ -11,11 +10,11 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/mod/sumdb/note"
 	"pgregory.net/rapid"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence/evidencetest"
 )
 
 var shop = evidence.LogName{Tenant: "acme", Engagement: "shop"}
@@ -31,12 +30,7 @@ func must(t rapid.TB, err error) {
 
 func open(t *testing.T, dir string) *Index {
 	t.Helper()
-	key, _, err := note.GenerateKey(rand.Reader, "test")
-	must(t, err)
-	signer, err := note.NewSigner(key)
-	must(t, err)
-	store, err := evidence.Open(t.Context(), filepath.Join(dir, "evidence.db"), signer)
-	must(t, err)
+	store := evidencetest.Open(t, dir)
 	x, err := Open(t.Context(), filepath.Join(dir, "index.db"), store)
 	must(t, err)
 	t.Cleanup(func() { closeBoth(x) })

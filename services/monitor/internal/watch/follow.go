@@ -6,9 +6,9 @@ import (
 	"io"
 	"log/slog"
 	"maps"
-	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -82,14 +82,15 @@ func (f *Feed) Raise(ctx context.Context, alert *firebreakv1.Event) error {
 
 // A following is one run of a reader.
 type following struct {
-	terms atomic.Pointer[firebreakv1.Engagement]
-	stop  context.CancelFunc
-	ended chan struct{}
+	terms  atomic.Pointer[firebreakv1.Engagement]
+	during *evidence.Tenure
+	stop   context.CancelFunc
+	ended  chan struct{}
 }
 
-// Follow keeps one call of run going for each log whose latest engagement wants accepts, until ctx ends. Its feed starts
-// where the last one with this name was done, and never before the engagement came to be wanted. A run that fails is
-// started again. One that returns nil or io.EOF is not, unless the engagement changes.
+// Follow keeps one call of run going for each log that this monitor writes, and whose latest engagement wants accepts, until ctx ends.
+// Its feed starts where the last one with this name was done, and never before the engagement came to be wanted.
+// A run that fails is started again. One that returns nil or io.EOF is not, unless the engagement changes.
 func (l *Logs) Follow(ctx context.Context, name string, wants func(*firebreakv1.Engagement) bool, run func(context.Context, *Feed) error) {
 	changed := &evidence.LogSet{}
 	l.mu.Lock()
@@ -98,19 +99,20 @@ func (l *Logs) Follow(ctx context.Context, name string, wants func(*firebreakv1.
 	var runs sync.WaitGroup
 	defer runs.Wait()
 
-	logs, err := l.store.Logs(ctx)
-	for err != nil && wait.Sleep(ctx, retryDelay) {
-		slog.Error("cannot list the logs", "reader", name, "error", err)
-		logs, err = l.store.Logs(ctx)
-	}
-	changed.Add(logs...)
+	runs.Go(func() { l.announce(ctx, changed) })
 	live := map[evidence.LogName]*following{}
 	for ctx.Err() == nil {
 		added := changed.Added.Next()
 		maps.DeleteFunc(live, func(_ evidence.LogName, f *following) bool { return f.hasEnded() })
 		for _, log := range changed.Take() {
-			if strings.Contains(log.Engagement, "/") {
-				continue // A late log has no terms of its own.
+			during := l.store.Held(log)
+			if f := live[log]; f != nil && f.during != during {
+				f.stop()
+				<-f.ended
+				delete(live, log)
+			}
+			if during == nil {
+				continue
 			}
 			terms, err := l.terms(ctx, log)
 			switch f := live[log]; {
@@ -132,8 +134,8 @@ func (l *Logs) Follow(ctx context.Context, name string, wants func(*firebreakv1.
 			case f != nil && !f.hasEnded():
 				f.terms.Store(terms)
 			default:
-				ctx, stop := context.WithCancel(ctx)
-				f = &following{stop: stop, ended: make(chan struct{})}
+				ctx, stop := during.During(ctx)
+				f = &following{during: during, stop: stop, ended: make(chan struct{})}
 				f.terms.Store(terms)
 				live[log] = f
 				runs.Go(func() {
@@ -145,6 +147,30 @@ func (l *Logs) Follow(ctx context.Context, name string, wants func(*firebreakv1.
 		}
 		select {
 		case <-added:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// announce adds a tenant's logs to a set whenever this monitor comes to write them, until ctx ends.
+func (l *Logs) announce(ctx context.Context, to *evidence.LogSet) {
+	for known := map[*evidence.Tenure]bool{}; ctx.Err() == nil; {
+		changed, before := l.store.TenuresChanged(), known
+		var again <-chan time.Time
+		known = map[*evidence.Tenure]bool{}
+		for _, t := range l.store.Tenures() {
+			if known[t] = true; before[t] || (evidence.LogName{Tenant: t.Tenant}).IsAudit() {
+				continue
+			}
+			if logs, err := l.store.Engagements(ctx, t.Tenant); err == nil {
+				to.Add(logs...)
+			} else {
+				known[t], again = false, time.After(retryDelay)
+			}
+		}
+		select {
+		case <-changed:
+		case <-again:
 		case <-ctx.Done():
 		}
 	}

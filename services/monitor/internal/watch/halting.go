@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"strings"
 	"sync"
 	"time"
 
@@ -32,16 +31,20 @@ type Pull func(ctx context.Context, halt *firebreakv1.Halt, snapshot bool) error
 type duty struct {
 	log   evidence.LogName
 	alert uint64
+	// during is the tenure that has found it.
+	during *evidence.Tenure
 }
 
-// Run pauses what alerts say to, those from before a restart too, until ctx ends.
+// Run pauses what alerts say to, those from before a restart or from another monitor too, until ctx ends.
 func (l *Logs) Run(ctx context.Context) {
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	for taken := map[duty]bool{}; ctx.Err() == nil; {
+		changed := l.store.TenuresChanged()
+		l.forget()
 		duties, err := l.store.Duties(ctx)
 		if err != nil {
-			if wait.Sleep(ctx, retryDelay) {
+			if wait.Sleep(ctx, retryDelay) && l.store.Err() == nil {
 				slog.Error("cannot read which alerts pause", "error", err)
 			}
 			continue
@@ -51,14 +54,16 @@ func (l *Logs) Run(ctx context.Context) {
 		for log, alerts := range duties {
 			for _, alert := range alerts {
 				// Each by itself, so that a host that does not answer, or a snapshot, delays no other pause.
-				d := duty{log, alert}
-				if taken[d] = true; !before[d] {
+				d := duty{log, alert, l.store.Held(log)}
+				if taken[d] = true; !before[d] && d.during != nil {
 					workers.Go(func() { l.discharge(ctx, d) })
 				}
 			}
 		}
 		select {
 		case <-l.due:
+		case <-changed:
+		case <-time.After(10 * retryDelay): // For a commit that seemed to fail, and came late.
 		case <-ctx.Done():
 		}
 	}
@@ -66,6 +71,8 @@ func (l *Logs) Run(ctx context.Context) {
 
 func (l *Logs) discharge(ctx context.Context, d duty) {
 	defer l.unhalted.Delete(d)
+	ctx, cancel := d.during.During(ctx)
+	defer cancel()
 	for {
 		err := l.pause(ctx, d.log, d.alert)
 		if err == nil || ctx.Err() != nil {
@@ -84,7 +91,7 @@ func (l *Logs) pause(ctx context.Context, log evidence.LogName, id uint64) error
 		alert = e
 		return false
 	})
-	if err != nil {
+	if err != nil || alert == nil { // Its tenant is being purged.
 		return err
 	}
 	// Terms that cannot be read, or not soon, cost the snapshot, and never the pause.
@@ -107,7 +114,7 @@ func (l *Logs) pause(ctx context.Context, log evidence.LogName, id uint64) error
 
 // refusal keeps a pause that has failed from failing open: a proxy whose evidence is not taken stalls the engagement.
 func (l *Logs) refusal(b evidence.Batch) error {
-	if !strings.HasPrefix(b.Producer, string(pki.Proxy)+"/") {
+	if !b.From(pki.Proxy) {
 		return nil
 	}
 	for key, err := range l.unhalted.Range {

@@ -31,7 +31,7 @@ func (l *Logs) versions(ctx context.Context, log evidence.LogName, visit func(id
 	}
 	for _, version := range slices.Backward(slices.Sorted(maps.Keys(first))) {
 		e, terms := first[version], &firebreakv1.Engagement{}
-		if err := l.store.Fill(ctx, log, e); err != nil {
+		if err := l.store.Filler(ctx, log)(e); err != nil {
 			return err
 		}
 		if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(e.GetBodies()[0].GetData(), terms); err != nil {

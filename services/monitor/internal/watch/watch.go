@@ -4,6 +4,7 @@ package watch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -11,8 +12,12 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/detect"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/timeline"
@@ -23,6 +28,8 @@ const (
 	recentEvents = 4096
 	// idleTimeout is how long a log that does not grow keeps its detectors.
 	idleTimeout = 24 * time.Hour
+	// appendTimeout ends an append to storage that has stopped answering.
+	appendTimeout = time.Minute
 )
 
 // landmarks are the kinds that bear on what comes long after them.
@@ -31,7 +38,11 @@ var landmarks = []string{
 	"callback.mint", "callback.register", "dns.answer", "gap",
 }
 
-// Logs are those of one store.
+// errBehind means that a log has events which its detectors have not seen, as when another monitor has written it meanwhile.
+// The batch is as it was.
+var errBehind = status.Error(codes.Unavailable, "another writer has extended the log; try again")
+
+// Logs are those that one monitor writes.
 type Logs struct {
 	store *evidence.Store
 	index *timeline.Index
@@ -39,6 +50,7 @@ type Logs struct {
 	due   chan struct{} // Wakes the halting.
 	// unhalted has the error for each duty that has failed and is being tried again.
 	unhalted sync.Map
+	shares   *shares
 
 	mu        sync.Mutex
 	watched   map[evidence.LogName]*watched
@@ -53,19 +65,29 @@ type watched struct {
 	mu sync.Mutex
 	// detectors is nil until they have been shown the log.
 	detectors *detect.Watcher
+	// size is how much of it they know.
+	size uint64
 }
 
 // New returns Logs that halt by pull, once Run is running.
 func New(store *evidence.Store, index *timeline.Index, pull Pull) *Logs {
-	return &Logs{store: store, index: index, pull: pull, due: make(chan struct{}, 1), watched: map[evidence.LogName]*watched{}}
+	return &Logs{store: store, index: index, pull: pull, shares: newShares(store.Shared()), due: make(chan struct{}, 1), watched: map[evidence.LogName]*watched{}}
 }
 
-// Append stores a batch together with the alerts that it raises.
+// Append stores a batch together with the alerts that it raises. If it fails, a part may have been stored all the same.
 func (l *Logs) Append(ctx context.Context, b evidence.Batch) error {
 	if err := l.refusal(b); err != nil {
 		return err
 	}
-	return l.with(ctx, b.Log, func(w *watched) error { return l.append(ctx, w, b) })
+	if b.Log.IsAudit() {
+		if !b.From(pki.Scheduler) {
+			return status.Errorf(codes.PermissionDenied, "only a scheduler writes to an audit log, and not %s", b.Producer)
+		}
+		return l.store.Append(ctx, b)
+	}
+	return l.shares.serve(ctx, b, func(part evidence.Batch) error {
+		return l.with(ctx, part.Log, func(w *watched) error { return l.append(ctx, w, part) })
+	})
 }
 
 // Record appends events of the monitor's own.
@@ -82,13 +104,20 @@ func (l *Logs) Raise(ctx context.Context, log evidence.LogName, alert *firebreak
 
 func (l *Logs) append(ctx context.Context, w *watched, b evidence.Batch) error {
 	var newTerms, pauses, sealed bool
+	judged := w.size
+	b.Judged = &judged
 	b.React = func(e *firebreakv1.Event) []*firebreakv1.Event {
+		w.size = e.GetId()
 		newTerms, pauses, sealed = newTerms || hasTerms(e), pauses || evidence.Pauses(e), sealed || evidence.Seals(e)
 		return feed(w.detectors, e)
 	}
 	// A caller that has gone away must not leave the detectors ahead of the log.
-	err := l.store.Append(context.WithoutCancel(ctx), b)
-	if err != nil || sealed {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), appendTimeout)
+	defer cancel()
+	err := l.store.Append(ctx, b)
+	if stale := errors.Is(err, evidence.ErrOvertaken); stale && w.size == judged {
+		w.detectors, err = nil, errBehind
+	} else if sealed || (err != nil && w.size != judged) {
 		w.detectors = nil
 	}
 	if pauses {
@@ -125,6 +154,9 @@ func feed(detectors *detect.Watcher, e *firebreakv1.Event) (alerts []*firebreakv
 
 // with calls do alone with a log's detectors.
 func (l *Logs) with(ctx context.Context, log evidence.LogName, do func(*watched) error) error {
+	if _, err := l.store.Hold(ctx, log); err != nil {
+		return evidence.IgnorePurged(err)
+	}
 	l.mu.Lock()
 	w := l.watched[log]
 	if w == nil {
@@ -144,41 +176,54 @@ func (l *Logs) with(ctx context.Context, log evidence.LogName, do func(*watched)
 		l.mu.Unlock()
 		w.mu.Unlock()
 	}()
-	if w.detectors == nil {
-		// This may take longer than one caller waits, and the next would start again.
-		detectors, err := l.warm(context.WithoutCancel(ctx), log)
-		if err != nil {
-			return fmt.Errorf("showing the detectors the log of %s: %w", log.Engagement, err)
+	err := errBehind
+	for try := 0; try < 2 && errors.Is(err, errBehind); try++ {
+		if w.detectors == nil {
+			// This may take longer than one caller waits, and the next would start again.
+			if w.detectors, w.size, err = l.warm(context.WithoutCancel(ctx), log); err != nil {
+				return fmt.Errorf("showing the detectors the log of %s: %w", log.Engagement, err)
+			}
 		}
-		w.detectors = detectors
+		if err = ctx.Err(); err == nil {
+			err = do(w)
+		}
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	return do(w)
+	return err
 }
 
-// warm returns detectors that know a log. What they would raise is in it already.
-func (l *Logs) warm(ctx context.Context, log evidence.LogName) (*detect.Watcher, error) {
+// forget drops the detectors of the logs that this monitor has ceased to write.
+func (l *Logs) forget() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	maps.DeleteFunc(l.watched, func(log evidence.LogName, w *watched) bool { return w.users == 0 && l.store.Held(log) == nil })
+}
+
+// warm returns detectors that know a log, and its size. What they would raise is in it already.
+func (l *Logs) warm(ctx context.Context, log evidence.LogName) (*detect.Watcher, uint64, error) {
 	detectors := detect.New()
 	head, err := l.store.Head(ctx, log)
-	if err != nil || head.Size == 0 || head.Sealed {
-		return detectors, err
+	if err != nil {
+		return nil, 0, err
+	} else if head.Size == 0 || head.Sealed {
+		return detectors, head.Size, nil
 	}
-	old := head.Size - min(head.Size, recentEvents)
+	old, fill := head.Size-min(head.Size, recentEvents), l.store.Filler(ctx, log)
+	var outage error
 	show := func(e *firebreakv1.Event) bool {
-		// A body that cannot be read must not keep the log from growing. Whoever reads the log is told of it.
-		if err := l.store.Fill(ctx, log, e); err != nil {
+		// A damaged body must not keep the log from growing. Whoever reads the log is told of it.
+		if err := fill(e); errors.Is(err, evidence.ErrDamaged) {
 			slog.Error("cannot show the detectors a body", "tenant", log.Tenant, "engagement", log.Engagement, "error", err)
+		} else if outage = err; err != nil {
+			return false
 		}
 		feed(detectors, e)
 		return true
 	}
-	for _, req := range []*firebreakv1.QueryEventsRequest{{Kinds: landmarks, BeforeId: old + 1}, {AfterId: old}} {
+	for _, req := range []*firebreakv1.QueryEventsRequest{{Kinds: landmarks, BeforeId: old + 1}, {AfterId: old, BeforeId: head.Size + 1}} {
 		req.OldestFirst, req.OmitData, req.PageSize = true, true, 1000
-		if err := l.index.Each(ctx, log, req, show); err != nil {
-			return nil, err
+		if err := l.index.Each(ctx, log, req, show); err != nil || outage != nil {
+			return nil, 0, errors.Join(err, outage)
 		}
 	}
-	return detectors, nil
+	return detectors, head.Size, nil
 }

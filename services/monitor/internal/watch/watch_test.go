@@ -2,7 +2,6 @@ package watch
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -12,13 +11,13 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/mod/sumdb/note"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence/evidencetest"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/timeline"
 )
 
@@ -46,12 +45,7 @@ type monitor struct {
 
 func start(t *testing.T, dir string) *monitor {
 	t.Helper()
-	key, _, err := note.GenerateKey(rand.Reader, "test")
-	must(t, err)
-	signer, err := note.NewSigner(key)
-	must(t, err)
-	store, err := evidence.Open(t.Context(), filepath.Join(dir, "evidence.db"), signer)
-	must(t, err)
+	store := evidencetest.Open(t, dir)
 	index, err := timeline.Open(t.Context(), filepath.Join(dir, "index.db"), store)
 	must(t, err)
 	ctx, cancel := context.WithCancel(t.Context())

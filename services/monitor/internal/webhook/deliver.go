@@ -35,7 +35,7 @@ func (n *Notifier) Run(ctx context.Context) {
 	defer attempts.Wait()
 	busy, freed := map[endpoint]bool{}, make(chan endpoint)
 	for ctx.Err() == nil {
-		sleep := maxBackoff
+		sleep, changed := maxBackoff, n.outbox.store.TenuresChanged()
 		dues, err := n.outbox.dues(ctx)
 		if err != nil && ctx.Err() == nil {
 			slog.Error("cannot read the webhooks' outbox", "error", err)
@@ -66,6 +66,7 @@ func (n *Notifier) Run(ctx context.Context) {
 		case to := <-freed:
 			delete(busy, to)
 		case <-n.queued:
+		case <-changed:
 		case <-time.After(sleep):
 		case <-ctx.Done():
 		}
@@ -103,7 +104,7 @@ func (n *Notifier) serve(ctx context.Context, to endpoint) (rest time.Duration, 
 	case o.final || !time.Now().Before(l.deadline):
 		return o.rest, n.finish(ctx, to, l, "webhook.drop", o.failure)
 	}
-	if err = n.outbox.postpone(ctx, l, time.Now().Add(min(backoff(l.attempts), time.Until(l.deadline)))); err == nil && l.attempts == 1 {
+	if err = n.outbox.postpone(ctx, to, l, time.Now().Add(min(backoff(l.attempts), time.Until(l.deadline)))); err == nil && l.attempts == 1 {
 		err = n.record(ctx, to.log, eventOf(to, l, "webhook.retry", o.failure))
 	}
 	return o.rest, err
@@ -162,7 +163,7 @@ func (n *Notifier) finish(ctx context.Context, to endpoint, l *letter, kind, why
 	if err := n.record(ctx, to.log, eventOf(to, l, kind, why)); err != nil {
 		return err
 	}
-	return n.outbox.remove(ctx, l)
+	return n.outbox.remove(ctx, to, l)
 }
 
 func eventOf(to endpoint, l *letter, kind, why string) *firebreakv1.Event {

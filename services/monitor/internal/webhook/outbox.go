@@ -8,24 +8,14 @@ import (
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 )
 
-// Times are Unix milliseconds. A message takes more events while it is folding, and never changes after its first attempt.
-var migrations = []string{`
-CREATE TABLE logs (tenant TEXT NOT NULL, engagement TEXT NOT NULL, copied INTEGER NOT NULL, PRIMARY KEY (tenant, engagement)) WITHOUT ROWID;
-CREATE TABLE messages (
-	id TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, engagement TEXT NOT NULL, webhook TEXT NOT NULL, kind TEXT NOT NULL,
-	folding INTEGER NOT NULL, attempts INTEGER NOT NULL, due INTEGER NOT NULL, deadline INTEGER NOT NULL, content BLOB NOT NULL);
-CREATE INDEX messages_due ON messages (tenant, engagement, webhook, due);
-CREATE INDEX messages_folding ON messages (tenant, engagement, webhook, kind) WHERE folding;
-`}
-
 const ofEndpoint = " tenant = ? AND engagement = ? AND webhook = ? "
 
-// An outbox has the messages that have been neither delivered nor given up.
-type outbox struct{ db *database.DB }
+// An outbox has the messages that have been neither delivered nor given up. It is a table of the evidence's database, which
+// only a log's writer changes. A message takes more events while it is folding, and never changes after its first attempt.
+type outbox struct{ store *evidence.Store }
 
 // An endpoint goes by its name, so what waits for one goes to its new URL after an update.
 type endpoint struct {
@@ -57,10 +47,9 @@ func (o outbox) add(ctx context.Context, log evidence.LogName, notes []note, pac
 	if len(notes) == 0 {
 		return nil
 	}
-	return o.db.Transact(ctx, func(tx *sql.Tx) error {
-		var copied uint64
-		err := tx.QueryRowContext(ctx, "SELECT copied FROM logs WHERE tenant = ? AND engagement = ?", log.Tenant, log.Engagement).Scan(&copied)
-		if err != nil && !errors.Is(err, sql.ErrNoRows) {
+	return o.store.Write(ctx, log, func(ctx context.Context, tx *sql.Tx) error {
+		copied, err := evidence.CursorIn(ctx, tx, log, evidence.CopiedCursor)
+		if err != nil {
 			return err
 		}
 		for _, n := range notes {
@@ -71,14 +60,13 @@ func (o outbox) add(ctx context.Context, log evidence.LogName, notes []note, pac
 				return err
 			}
 		}
-		_, err = tx.ExecContext(ctx, "INSERT OR REPLACE INTO logs VALUES (?, ?, ?)", log.Tenant, log.Engagement, max(copied, notes[len(notes)-1].event.GetId()))
-		return err
+		return evidence.SetCursorIn(ctx, tx, log, evidence.CopiedCursor, max(copied, notes[len(notes)-1].event.GetId()))
 	})
 }
 
 func addOne(ctx context.Context, tx *sql.Tx, n note, pace paces, now time.Time) error {
 	kind := n.event.GetKind()
-	open, err := readLetter(ctx, tx, "WHERE"+ofEndpoint+"AND kind = ? AND folding", n.to.with(kind))
+	open, err := readLetter(ctx, tx, "WHERE"+ofEndpoint+"AND kind = ? AND folding = 1", n.to.with(kind))
 	folds := err == nil
 	if errors.Is(err, sql.ErrNoRows) {
 		open = &letter{message: *newMessage(n), id: idOf(n)}
@@ -100,11 +88,11 @@ func addOne(ctx context.Context, tx *sql.Tx, n note, pace paces, now time.Time) 
 	return err
 }
 
-func readLetter(ctx context.Context, tx *sql.Tx, which string, args []any) (*letter, error) {
+func readLetter(ctx context.Context, from evidence.Querier, which string, args []any) (*letter, error) {
 	l := &letter{}
 	var deadline int64
 	var content []byte
-	err := tx.QueryRowContext(ctx, "SELECT id, attempts, deadline, content FROM messages "+which, args...).Scan(&l.id, &l.attempts, &deadline, &content)
+	err := from.QueryRowContext(ctx, "SELECT id, attempts, deadline, content FROM messages "+which, args...).Scan(&l.id, &l.attempts, &deadline, &content)
 	if err != nil {
 		return nil, err
 	}
@@ -112,9 +100,9 @@ func readLetter(ctx context.Context, tx *sql.Tx, which string, args []any) (*let
 	return l, json.Unmarshal(content, &l.message)
 }
 
-// dues returns when each endpoint that has messages is next to be tried.
+// dues returns when each endpoint that has messages is next to be tried, in the logs that this monitor writes.
 func (o outbox) dues(ctx context.Context) (map[endpoint]time.Time, error) {
-	rows, err := o.db.Reader.QueryContext(ctx, "SELECT tenant, engagement, webhook, min(due) FROM messages GROUP BY 1, 2, 3")
+	rows, err := o.store.Reader().QueryContext(ctx, "SELECT tenant, engagement, webhook, min(due) FROM messages GROUP BY 1, 2, 3")
 	if err != nil {
 		return nil, err
 	}
@@ -126,7 +114,9 @@ func (o outbox) dues(ctx context.Context) (map[endpoint]time.Time, error) {
 		if err := rows.Scan(&to.log.Tenant, &to.log.Engagement, &to.webhook, &due); err != nil {
 			return nil, err
 		}
-		dues[to] = time.UnixMilli(due)
+		if o.store.Held(to.log) != nil {
+			dues[to] = time.UnixMilli(due)
+		}
 	}
 	return dues, rows.Err()
 }
@@ -134,8 +124,8 @@ func (o outbox) dues(ctx context.Context) (map[endpoint]time.Time, error) {
 // take counts an attempt at a message that is due, or returns sql.ErrNoRows. The least tried goes first, so that
 // one that an endpoint will not have keeps back no other.
 func (o outbox) take(ctx context.Context, to endpoint, now time.Time) (l *letter, err error) {
-	err = o.db.Transact(ctx, func(tx *sql.Tx) error {
-		if l, err = readLetter(ctx, tx, "WHERE"+ofEndpoint+"AND due <= ? ORDER BY attempts, rowid LIMIT 1", to.with(now.UnixMilli())); err != nil {
+	err = o.store.Write(ctx, to.log, func(ctx context.Context, tx *sql.Tx) error {
+		if l, err = readLetter(ctx, tx, "WHERE"+ofEndpoint+"AND due <= ? ORDER BY attempts, number LIMIT 1", to.with(now.UnixMilli())); err != nil {
 			return err
 		}
 		l.attempts++
@@ -147,24 +137,19 @@ func (o outbox) take(ctx context.Context, to endpoint, now time.Time) (l *letter
 
 // surplus returns an endpoint's newest message beyond so many, or sql.ErrNoRows.
 func (o outbox) surplus(ctx context.Context, to endpoint, most int) (l *letter, err error) {
-	tx, err := o.db.Reader.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
-	if err != nil {
-		return nil, err
-	}
-	defer tx.Rollback() //nolint:errcheck // It changed nothing.
-	return readLetter(ctx, tx, "WHERE rowid = (SELECT rowid FROM messages WHERE"+ofEndpoint+"ORDER BY rowid DESC LIMIT 1 OFFSET ?) AND NOT folding", to.with(most))
+	return readLetter(ctx, o.store.Reader(), "WHERE number = (SELECT number FROM messages WHERE"+ofEndpoint+"ORDER BY number DESC LIMIT 1 OFFSET ?) AND folding = 0", to.with(most))
 }
 
-func (o outbox) postpone(ctx context.Context, l *letter, due time.Time) error {
-	return o.exec(ctx, "UPDATE messages SET due = ? WHERE id = ?", due.UnixMilli(), l.id)
+func (o outbox) postpone(ctx context.Context, to endpoint, l *letter, due time.Time) error {
+	return o.exec(ctx, to, "UPDATE messages SET due = ? WHERE id = ?", due.UnixMilli(), l.id)
 }
 
-func (o outbox) remove(ctx context.Context, l *letter) error {
-	return o.exec(ctx, "DELETE FROM messages WHERE id = ?", l.id)
+func (o outbox) remove(ctx context.Context, to endpoint, l *letter) error {
+	return o.exec(ctx, to, "DELETE FROM messages WHERE id = ?", l.id)
 }
 
-func (o outbox) exec(ctx context.Context, query string, args ...any) error {
-	return o.db.Transact(ctx, func(tx *sql.Tx) error {
+func (o outbox) exec(ctx context.Context, to endpoint, query string, args ...any) error {
+	return o.store.Write(ctx, to.log, func(ctx context.Context, tx *sql.Tx) error {
 		_, err := tx.ExecContext(ctx, query, args...)
 		return err
 	})

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/database"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/outbound"
@@ -38,17 +37,10 @@ type Notifier struct {
 	queued chan struct{} // Wakes Run.
 }
 
-// Open opens or makes the outbox at path.
-func Open(ctx context.Context, path string, caller outbound.Caller, record Recorder) (*Notifier, error) {
-	db, err := database.Open(ctx, path, migrations...)
-	if err != nil {
-		return nil, err
-	}
-	return &Notifier{outbox: outbox{db}, caller: caller, record: record, queued: make(chan struct{}, 1)}, nil
+// New returns one whose outbox is in a store.
+func New(store *evidence.Store, caller outbound.Caller, record Recorder) *Notifier {
+	return &Notifier{outbox: outbox{store}, caller: caller, record: record, queued: make(chan struct{}, 1)}
 }
-
-// Close is for once Run and each Read have returned.
-func (n *Notifier) Close() error { return n.outbox.db.Close() }
 
 // Wants reports whether an engagement's log needs a Read.
 func Wants(e *firebreakv1.Engagement) bool { return len(e.GetWebhooks()) > 0 }
@@ -77,10 +69,10 @@ func (n *Notifier) Read(ctx context.Context, log evidence.LogName, feed Feed) er
 				}
 			}
 		}
-		if err := n.outbox.add(ctx, log, notes, pace, time.Now()); err != nil {
+		err = n.outbox.add(ctx, log, notes, pace, time.Now())
+		if wait.Nudge(n.queued); err != nil {
 			return err
 		}
-		wait.Nudge(n.queued)
 		if err := feed.Done(ctx); err != nil {
 			return err
 		}

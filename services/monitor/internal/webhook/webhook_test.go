@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -25,6 +24,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence/evidencetest"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/outbound"
 )
 
@@ -64,7 +64,7 @@ type posted struct {
 
 // newBench has a webhook for each of hosts, with more keys after a comma.
 func newBench(t *testing.T, answer func(posted) outbound.Reply, hosts ...string) *bench {
-	b := &bench{t: t, path: filepath.Join(t.TempDir(), "webhooks.db"), answer: answer}
+	b := &bench{t: t, path: t.TempDir(), answer: answer}
 	b.update(hosts...)
 	b.start()
 	t.Cleanup(func() { b.stop() })
@@ -83,11 +83,11 @@ func (b *bench) update(hosts ...string) {
 
 func (b *bench) start() {
 	ctx, cancel := context.WithCancel(context.Background())
-	n, err := Open(ctx, b.path, b, func(_ context.Context, _ evidence.LogName, events ...*firebreakv1.Event) error {
+	store := evidencetest.Open(b.t, b.path)
+	n := New(store, b, func(_ context.Context, _ evidence.LogName, events ...*firebreakv1.Event) error {
 		b.locked(func() { b.recorded = append(b.recorded, events...) })
 		return nil
 	})
-	check(b.t, err)
 	b.read = b.done
 	var running sync.WaitGroup
 	running.Go(func() { n.Run(ctx) })
@@ -96,7 +96,7 @@ func (b *bench) start() {
 			b.t.Error(err)
 		}
 	})
-	b.stop = func() { cancel(); running.Wait(); check(b.t, n.Close()) }
+	b.stop = func() { cancel(); running.Wait(); check(b.t, store.Close()) }
 }
 
 func (b *bench) locked(f func()) { b.mu.Lock(); defer b.mu.Unlock(); f() }
@@ -289,12 +289,10 @@ func TestAnEndpointIsHeededAndMessagesOutliveTheLog(t *testing.T) {
 
 func TestTheOldestMessagesGiveWay(t *testing.T) {
 	var recorded []string
-	n, err := Open(t.Context(), filepath.Join(t.TempDir(), "webhooks.db"), nil, func(_ context.Context, _ evidence.LogName, e ...*firebreakv1.Event) error {
+	n := New(evidencetest.Open(t, t.TempDir()), nil, func(_ context.Context, _ evidence.LogName, e ...*firebreakv1.Event) error {
 		recorded = append(recorded, fmt.Sprint(e[0].GetKind(), " ", e[0].GetWebhook().GetFirstEvent()))
 		return nil
 	})
-	check(t, err)
-	defer n.Close()
 	to := endpoint{shop, "a.test"}
 	var notes []note
 	for i := range uint64(maxWaiting + 1) { // Each is of a kind of its own, so none is folded.
@@ -302,7 +300,7 @@ func TestTheOldestMessagesGiveWay(t *testing.T) {
 	}
 	check(t, n.outbox.add(t.Context(), shop, notes, paces{}, time.Now().Add(time.Hour)))
 	for range 2 {
-		_, err = n.serve(t.Context(), to)
+		_, err := n.serve(t.Context(), to)
 		check(t, err)
 	}
 	if !slices.Equal(recorded, []string{"webhook.drop 1"}) {
