@@ -54,8 +54,13 @@ func Policy(e *firebreakv1.Engagement) (*policy.Engagement, error) {
 	for _, service := range e.GetServices() {
 		p.Services = append(p.Services, c.service(service))
 	}
-	if err := errors.Join(c.errs...); err != nil {
+	p.Forbidden = c.set(e.GetForbidden().GetHosts(), scope.ParseHosts)
+	given, err := Networks(slices.Concat(e.GetNetworks(), e.GetOtherNetworks()))
+	if err := errors.Join(append(c.errs, err)...); err != nil {
 		return nil, err
+	}
+	if p.Site.Given = given; Pending(e) {
+		p.Expires = time.Time{} // Not even the board is open.
 	}
 	return p, nil
 }

@@ -18,6 +18,8 @@ func State(e *firebreakv1.Engagement, now time.Time) firebreakv1.EngagementState
 		return firebreakv1.EngagementState_ENGAGEMENT_STATE_EXPIRED
 	case e.GetHalt() != nil:
 		return firebreakv1.EngagementState_ENGAGEMENT_STATE_PAUSED
+	case Pending(e):
+		return e.GetState()
 	}
 	return firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING
 }
@@ -25,6 +27,11 @@ func State(e *firebreakv1.Engagement, now time.Time) firebreakv1.EngagementState
 // Closed reports whether e is closed, or being closed. Such a one has expired too.
 func Closed(e *firebreakv1.Engagement) bool {
 	return e.GetState() == firebreakv1.EngagementState_ENGAGEMENT_STATE_CLOSING || e.GetState() == firebreakv1.EngagementState_ENGAGEMENT_STATE_CLOSED
+}
+
+// Pending reports whether the platform has yet to approve any version of a stored engagement.
+func Pending(e *firebreakv1.Engagement) bool {
+	return e.GetState() == firebreakv1.EngagementState_ENGAGEMENT_STATE_PENDING
 }
 
 // CloseKind is the kind of the event that seals an engagement's log.

@@ -2,6 +2,7 @@ package engagement
 
 import (
 	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -10,6 +11,10 @@ import (
 // Event returns an event that holds this version of an engagement whole, so that the log alone
 // says what any flow was judged by.
 func Event(kind string, e *firebreakv1.Engagement) (*firebreakv1.Event, error) {
+	if e.GetApproval() != nil { // It changes while the version stays.
+		e = proto.CloneOf(e)
+		e.Approval = nil
+	}
 	text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(e)
 	if err != nil {
 		return nil, err

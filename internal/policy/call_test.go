@@ -51,3 +51,32 @@ func TestPromise26TheControlPlaneCallsNoForbiddenOrUnlistedAddress(t *testing.T)
 		}
 	}
 }
+
+func TestPromise26TheControlPlaneKeepsToThePlatformsRulesAndNetworks(t *testing.T) {
+	set := func(texts ...string) scope.Set {
+		var rules []scope.Rule
+		for _, text := range texts {
+			rule, err := scope.ParseHosts(text)
+			testenv.Check(t, err)
+			rules = append(rules, rule)
+		}
+		return scope.NewSet(rules...)
+	}
+	site := Site{Forbidden: set("203.0.113.128/25", "10.1.9.0/24", "*.prod.test"), Given: []Network{
+		{Name: "near", Ranges: set("10.1.0.0/16")},
+		{Name: "far", Ranges: set("10.2.0.0/16", "198.51.100.0/24"), Domains: []scope.Name{"far.test"}, Unserved: "it lacks its labels"},
+	}}
+	for addr, refusal := range map[string]string{
+		"203.0.113.5": "", "10.1.2.3": "", "203.0.113.200": "the platform closes", "10.1.9.1": "the platform closes",
+		"10.2.0.1": "does not serve", "198.51.100.1": "does not serve", "10.3.0.1": "outside the tenant's networks",
+	} {
+		if d := DecideCall(site, set("10.0.0.0/8"), netip.MustParseAddr(addr)); d.Allowed() != (refusal == "") || !strings.Contains(d.Reason, refusal) {
+			t.Errorf("%s: got %+v", addr, d)
+		}
+	}
+	for name, allowed := range map[scope.Name]bool{"hooks.test": true, "hooks.prod.test": false, "hooks.far.test": false} {
+		if DecideCallLookup(site, name).Allowed() != allowed || DecideCall(site, set(), netip.MustParseAddr("203.0.113.5"), name).Allowed() != allowed {
+			t.Errorf("%s: want allowed to be %v", name, allowed)
+		}
+	}
+}

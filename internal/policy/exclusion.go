@@ -20,14 +20,19 @@ func (e *Engagement) excludeClaims(d *Decision, f Flow, claims []claim) {
 				d.tighten(Deny, "excluded by "+rule.String())
 			}
 		}
-		if c.text == "" {
-			continue
-		}
-		mapped, _ := scope.ParseName(c.text) // A server may apply IDNA, or decode it.
-		if rule, ok := e.mentioned([]byte(c.text+" "+string(mapped)+" "+unescape(c.text)), f.Port); ok {
+		if rule, ok := mentioned(e.Exclude, c.spellings(), f.Port); ok {
 			d.doubt(DoubtExclusion, "its host cannot be read in one way, and "+rule.String()+" is excluded")
 		}
 	}
+}
+
+// spellings returns what a host that cannot be read may mean. A server may apply IDNA, or decode it.
+func (c claim) spellings() []byte {
+	if c.text == "" {
+		return nil
+	}
+	mapped, _ := scope.ParseName(c.text)
+	return []byte(c.text + " " + string(mapped) + " " + unescape(c.text))
 }
 
 func (c claim) names() []scope.Name {
@@ -85,7 +90,7 @@ func (e *Engagement) anyExclusion(f Flow) (scope.Rule, bool) {
 		return rule, ok
 	}
 	if f.Content == Raw && !f.Midway {
-		return e.mentioned(f.Bytes, f.Port)
+		return mentioned(e.Exclude, f.Bytes, f.Port)
 	}
 	for _, rule := range e.Exclude.Rules() {
 		if !rule.Addresses().From.IsValid() && rule.CoversTCP(f.Port) {
@@ -95,9 +100,9 @@ func (e *Engagement) anyExclusion(f Flow) (scope.Rule, bool) {
 	return scope.Rule{}, false
 }
 
-// mentioned returns an exclusion whose name is anywhere in text.
-func (e *Engagement) mentioned(text []byte, port uint16) (scope.Rule, bool) {
-	if len(text) == 0 || !e.Exclude.HasNames() {
+// mentioned returns a rule whose name is anywhere in text.
+func mentioned(set scope.Set, text []byte, port uint16) (scope.Rule, bool) {
+	if len(text) == 0 || !set.HasNames() {
 		return scope.Rule{}, false
 	}
 	ends := func(c rune) bool { return !strings.ContainsRune("abcdefghijklmnopqrstuvwxyz0123456789-_.", c) }
@@ -105,7 +110,7 @@ func (e *Engagement) mentioned(text []byte, port uint16) (scope.Rule, bool) {
 		if word = bytes.Trim(word, "."); len(word) > 253 {
 			continue
 		}
-		for rule := range e.Exclude.ForName(scope.Name(word)) {
+		for rule := range set.ForName(scope.Name(word)) {
 			if rule.CoversTCP(port) {
 				return rule, true
 			}

@@ -8,7 +8,8 @@ type Ground string
 const (
 	// GroundMismatch is for a DNS name, SNI and Host that do not agree.
 	GroundMismatch Ground = "mismatch"
-	// GroundPrivate is for a private address that is only forbidden because nobody has listed it.
+	// GroundPrivate is for a private address that is only forbidden because nobody has listed it, and for a
+	// network that this host does not serve.
 	GroundPrivate Ground = "private"
 	// GroundResolution is for a name that was allowed, and led to an address that is not.
 	GroundResolution Ground = "resolution"

@@ -29,6 +29,8 @@ type Engagement struct {
 	Replicas []Replica
 	Services []Service
 	Site     Site
+	// Forbidden are those of its own hosts that this version was told are. They stay so until the next.
+	Forbidden scope.Set
 	// From is whose traffic it judges.
 	From Origin
 }
@@ -37,8 +39,11 @@ type Engagement struct {
 type Site struct {
 	// Own are the addresses of our hosts and services.
 	Own []netip.Prefix
-	// Networks are the private ranges that the tenant was given.
+	// Networks are the private ranges that any tenant may list, as under dev. Given are the tenant's own.
 	Networks []netip.Prefix
+	Given    []Network
+	// Forbidden are the hosts that the platform closes to every tenant.
+	Forbidden scope.Set
 	// Callbacks is the domain under which the listener faces a network, if it does.
 	Callbacks scope.Name
 }
@@ -155,6 +160,11 @@ func (d *Decision) doubt(doubt Doubt, reason string) {
 // engagement controls, and whatever is left is denied.
 func Decide(e *Engagement, f Flow) Decision {
 	d := e.decide(f)
+	if len(e.Site.Given) > 0 && d.Verdict != Deny && e.PlaceOf(f).Kind == Outside {
+		if why := e.Site.unserved(f.Addr, append([]scope.Name{f.Via}, f.Names...)); why != "" {
+			d = deny(ChannelForbidden, why).on(GroundPrivate)
+		}
+	}
 	if e.From.Build && d.Verdict != Deny && d.Channel != ChannelTooling {
 		return deny(d.Channel, "a template's set-up may use the tooling channel alone")
 	}
@@ -171,6 +181,9 @@ func (e *Engagement) decide(f Flow) Decision {
 		if _, own := containing(e.Site.Own, f.Addr); own {
 			return deny(ChannelForbidden, "forbidden: an address of a Firebreak host, or a broadcast on its link")
 		}
+	}
+	if place.Kind == Outside && (forbids(e.Site.Forbidden, f) || forbids(e.Forbidden, f)) {
+		return deny(ChannelForbidden, byPlatform)
 	}
 	if !f.Time.Before(e.Expires) {
 		return deny(ChannelInternet, "the engagement has expired")
@@ -212,14 +225,14 @@ func (e *Engagement) decide(f Flow) Decision {
 
 // checkPrivate returns why a private address is closed, given the rules that may list it, or "".
 func (e *Engagement) checkPrivate(addr netip.Addr, listings iter.Seq[scope.Rule]) string {
-	if !isPrivate(addr) {
+	if !IsPrivate(addr) {
 		return ""
 	}
 	for rule := range listings {
 		if !onPurpose(rule, addr) {
 			continue
 		}
-		if _, given := containing(e.Site.Networks, addr); !given {
+		if _, open := containing(e.Site.Networks, addr); !open && e.Site.NetworkAt(addr) == nil {
 			return "a private address outside the tenant's networks"
 		}
 		return ""
@@ -227,7 +240,8 @@ func (e *Engagement) checkPrivate(addr netip.Addr, listings iter.Seq[scope.Rule]
 	return "a private address that the engagement does not list"
 }
 
-func isPrivate(addr netip.Addr) bool {
+// IsPrivate reports whether an address is one that must be listed, and be in one of the tenant's networks.
+func IsPrivate(addr netip.Addr) bool {
 	_, private := containing(privateBlocks, addr)
 	return private
 }

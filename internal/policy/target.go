@@ -35,7 +35,7 @@ func (e *Engagement) covering(f Flow) (found []cover, whyNot string) {
 			try(cover{Rule: rule, dedicated: true})
 		}
 	}
-	if isPrivate(f.Addr) && f.Protocol != Lookup {
+	if IsPrivate(f.Addr) && f.Protocol != Lookup {
 		return found, whyNot // A name never opens more of a private address than its listing does.
 	}
 	for _, name := range f.Names {

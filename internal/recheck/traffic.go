@@ -10,10 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/miekg/dns"
-
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
@@ -206,7 +205,7 @@ var serverNames = []string{"version.bind", "hostname.bind", "authors.bind", "id.
 
 func (t *trial) checkQuery() {
 	f := policy.Flow{Time: t.now, Protocol: policy.Lookup, Names: []scope.Name{t.name}}
-	if addr, ok := reversed(string(t.name)); ok {
+	if addr, ok := resolve.Reversed(t.name); ok {
 		f.Addr, f.Names = addr, nil
 	}
 	direct := t.e.GetDns().GetServer() != ""
@@ -225,27 +224,6 @@ func (t *trial) checkQuery() {
 	case d.Channel == policy.ChannelTarget:
 		t.say(t.result, InScope, "")
 	}
-}
-
-// reversed returns the address that a name is exactly the reverse name of.
-func reversed(name string) (netip.Addr, bool) {
-	if !strings.HasSuffix(name, ".arpa") {
-		return netip.Addr{}, false
-	}
-	labels := strings.Split(name, ".")
-	labels = labels[:len(labels)-2]
-	slices.Reverse(labels)
-	text := strings.Join(labels, ".")
-	if len(labels) == 32 {
-		var groups []string
-		for group := range slices.Chunk(labels, 4) {
-			groups = append(groups, strings.Join(group, ""))
-		}
-		text = strings.Join(groups, ":")
-	}
-	addr, err := netip.ParseAddr(text)
-	back, _ := dns.ReverseAddr(text)
-	return addr, err == nil && back == name+"."
 }
 
 // checkToken is for the proxy's own request to an OAuth issuer, which is judged as a GET. It is stamped

@@ -53,7 +53,7 @@ func (c *Checker) adopt(e *firebreakv1.Event) {
 	if stored == nil || err != nil {
 		return
 	}
-	// What the platform said about addresses is not in the log. It can only have denied more.
+	// The log has only the forbidden hosts that the version names, and not whether this is dev. The rest can only have denied more.
 	compiled.Site.Networks = policy.AllPrivateNetworks()
 	if len(c.versions) == maxVersions {
 		delete(c.versions, slices.Min(slices.Collect(maps.Keys(c.versions))))

@@ -9,7 +9,7 @@ import (
 // RulesKey is that of the one entry in Platform.
 var RulesKey = Key{"rules"}
 
-// Proposals has the versions of engagements that wait for the platform, by tenant and id.
+// Proposals has the versions of engagements that wait for the platform, by tenant, engagement and id.
 func (s *Store) Proposals() Table[*firebreakv1.Proposal] {
 	return newTable[*firebreakv1.Proposal](s.Client, "proposals", "proposal")
 }

@@ -9,6 +9,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/outbound"
@@ -29,11 +30,11 @@ func startOutbound(ctx context.Context, env service.Env, logs *watch.Logs) (stop
 			closer.Close()
 		}
 	}
-	client := &outbound.Client{Roots: env.Roots}
+	client := &outbound.Client{Roots: env.Roots, Labels: env.Config.Outbound.Labels}
 	if env.Config.Outbound.AnyPrivateNetwork {
 		client.Networks = policy.AllPrivateNetworks()
 	}
-	if client.Resolver, err = outbound.NewResolver(service.ResolvConfFile); err != nil {
+	if client.Resolver, err = resolve.New(service.ResolvConfFile); err != nil {
 		return stop, err
 	}
 	for _, address := range env.Config.Schedulers {

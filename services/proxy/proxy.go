@@ -22,6 +22,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -54,7 +55,11 @@ type attached struct {
 // Main runs the proxy.
 func Main(ctx context.Context, env service.Env) error {
 	config := env.Config.Proxy
-	resolver, err := upstream.NewResolver(service.ResolvConfFile)
+	resolver, err := resolve.New(service.ResolvConfFile)
+	if err != nil {
+		return err
+	}
+	exit, err := upstream.NewProxy(config.Upstream, env.Roots)
 	if err != nil {
 		return err
 	}
@@ -81,8 +86,8 @@ func Main(ctx context.Context, env service.Env) error {
 	s := &server{
 		spool: mesh.Spool,
 		engagements: &standing.Registry{
-			Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store), Timeout: config.EtcdTimeout,
-			Roots: env.Roots, Resolver: resolver, Halts: guard.Mirror,
+			Store: mesh.Store, Spool: mesh.Spool, Site: standing.WatchSite(ctx, mesh.Store, env.Credentials.Identity.Instance, exit.Hosts()...),
+			Timeout: config.EtcdTimeout, Roots: env.Roots, Resolver: resolver, Exit: exit, Halts: guard.Mirror,
 		},
 		upstream: gateway.Upstream{Resolver: resolver, Pinger: pinger},
 		vms:      map[string][]*attached{},

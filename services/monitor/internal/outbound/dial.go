@@ -3,73 +3,83 @@ package outbound
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
-	"slices"
-	"strconv"
-	"sync/atomic"
-	"syscall"
 	"time"
 
-	"github.com/miekg/dns"
-
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/estate"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
 
-const dialTimeout = 10 * time.Second
+const (
+	// dialTimeout is shared among the addresses that are tried, which are at most maxAddresses.
+	dialTimeout  = 10 * time.Second
+	maxAddresses = 4
+)
 
-// NewResolver returns one that asks the servers in a resolv.conf in turn.
-func NewResolver(resolvConf string) (*net.Resolver, error) {
-	config, err := dns.ClientConfigFromFile(resolvConf)
+// dial connects to the very address that it has judged, so no second look-up can differ from it.
+func (c *Client) dial(ctx context.Context, req Request) (conn net.Conn, way policy.Way, err error) {
+	site, err := c.site(req)
 	if err != nil {
-		return nil, fmt.Errorf("reading the resolvers: %w", err)
+		return nil, way, &Failure{Reason: "the monitor cannot tell which addresses are closed: " + err.Error()}
 	}
-	var turn atomic.Uint32
-	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
-		if len(config.Servers) == 0 {
-			return nil, errors.New("the host has no resolver")
+	addrs, err := c.admit(ctx, site, req.Endpoint)
+	for _, addr := range addrs {
+		way = site.WayTo(addr)
+		dialer := net.Dialer{Timeout: dialTimeout / time.Duration(len(addrs))}
+		if conn, err = dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(way.Source, 0), netip.AddrPortFrom(addr, req.Endpoint.To.Port)); err == nil {
+			return conn, way, nil
 		}
-		// A confined service reads this same file as the system's, and then Go takes the turns itself.
-		if host, _, _ := net.SplitHostPort(address); !slices.Contains(config.Servers, host) {
-			address = net.JoinHostPort(config.Servers[turn.Add(1)%uint32(len(config.Servers))], config.Port)
-		}
-		return new(net.Dialer).DialContext(ctx, network, address)
-	}}, nil
+	}
+	return nil, way, err
 }
 
-func (c *Client) dial(ctx context.Context, req Request) (net.Conn, error) {
-	site, err := c.site(req.Members)
-	if err != nil {
-		return nil, &Failure{Reason: "the monitor cannot tell which addresses are Firebreak's own: " + err.Error()}
+func (c *Client) site(req Request) (policy.Site, error) {
+	if req.Bounds == nil {
+		return policy.Site{}, errors.New("the scheduler has not said what the platform forbids; upgrade it")
 	}
-	to := req.Endpoint.To
-	host := string(to.Name) + "." // So that no search domain is added.
-	if to.Addr.IsValid() {
-		host = to.Addr.String()
+	local, noLocal := estate.Local()
+	forbidden, noRules := engagement.ParseSet("forbidden", req.Bounds.GetForbidden(), scope.ParseHosts)
+	networks, noNetworks := engagement.Networks(req.Bounds.GetNetworks())
+	site, err := policy.Site{Own: local, Networks: c.Networks, Forbidden: forbidden}, errors.Join(noLocal, noNetworks)
+	if noRules != nil { // Its text has a rule, which the tenant is not to know.
+		err = errors.New("a forbidden rule cannot be read")
 	}
-	dialer := net.Dialer{Timeout: dialTimeout, Resolver: c.Resolver, Control: guard(site, req.Endpoint.Listed)}
-	return dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(int(to.Port))))
-}
-
-func (c *Client) site(members []string) (policy.Site, error) {
-	own, err := estate.Local()
-	for _, member := range members {
+	for _, n := range networks {
+		site.Given = append(site.Given, n.On(c.Labels, local))
+	}
+	for _, member := range req.Members {
 		addr, unreadable := netip.ParseAddr(member)
-		own, err = append(own, netip.PrefixFrom(addr, addr.BitLen())), errors.Join(err, unreadable)
+		site.Own, err = append(site.Own, netip.PrefixFrom(addr, addr.BitLen())), errors.Join(err, unreadable)
 	}
-	return policy.Site{Own: own, Networks: c.Networks}, err
+	return site, err
 }
 
-// guard judges the very address that a socket is about to be connected to, so no second look-up can differ from it.
-func guard(site policy.Site, listed scope.Set) func(network, address string, _ syscall.RawConn) error {
-	return func(_, address string, _ syscall.RawConn) error {
-		to, _ := netip.ParseAddrPort(address) // One that cannot be read is forbidden.
-		if d := policy.DecideCall(site, listed, to.Addr()); !d.Allowed() {
-			return &Failure{Reason: "its address is refused: " + d.Reason}
+// admit returns those of an endpoint's addresses that may be dialled, or else why there are none.
+func (c *Client) admit(ctx context.Context, site policy.Site, endpoint engagement.Endpoint) (allowed []netip.Addr, err error) {
+	addrs, names := []netip.Addr{endpoint.To.Addr}, []scope.Name(nil)
+	if name := endpoint.To.Name; name != "" {
+		if d := policy.DecideCallLookup(site, name); !d.Allowed() {
+			return nil, &Failure{Reason: "its name is refused: " + d.Reason}
 		}
-		return nil
+		if addrs, names, err = c.Resolver.Addresses(ctx, &site, name); errors.Is(err, resolve.ErrNoAddress) {
+			return nil, &Failure{Reason: "its name has no address"}
+		} else if err != nil {
+			return nil, &Failure{Reason: "the monitor's resolver did not answer for its name"}
+		}
 	}
+	for _, addr := range addrs {
+		if d := policy.DecideCall(site, endpoint.Listed, addr, names...); !d.Allowed() {
+			err = &Failure{Reason: "its address is refused: " + d.Reason}
+		} else if len(allowed) < maxAddresses {
+			allowed = append(allowed, addr)
+		}
+	}
+	if len(allowed) == 0 {
+		return nil, err
+	}
+	return allowed, nil
 }

@@ -5,11 +5,11 @@ package outbound
 import (
 	"context"
 	"crypto/x509"
-	"net"
 	"net/netip"
 	"sync"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 )
 
@@ -26,10 +26,12 @@ type Caller interface {
 // A Client is safe for concurrent use.
 type Client struct {
 	Schedulers []meshv1.OutboundServiceClient
-	Resolver   *net.Resolver
+	Resolver   *resolve.Resolver
 	Roots      *x509.CertPool
-	// Networks are the private ranges that engagements may list.
+	// Networks are the private ranges that engagements may list, besides their tenants' own.
 	Networks []netip.Prefix
+	// Labels are the host's, which say whose networks it serves.
+	Labels map[string]string
 
 	mu   sync.Mutex
 	kept map[evidence.LogName]*kept

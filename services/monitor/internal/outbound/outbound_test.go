@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
@@ -12,42 +13,76 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/miekg/dns"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 )
 
 // The only sockets here are to servers that a test has started on loopback. Pipes stand in for endpoints that misbehave.
 
-func TestTheGuardJudgesWhatASocketIsAboutToReach(t *testing.T) {
-	endpoint, err := engagement.ParseEndpoint("https://hooks.test", []string{"10.1.0.0/16"})
+// resolverWith answers from records on loopback, and returns its address and what it has been asked.
+func resolverWith(t *testing.T, records ...string) (string, *sync.Map) {
+	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
 	testenv.Check(t, err)
-	allows := func(c *Client, address string) bool {
-		site, err := c.site([]string{"192.0.2.11"})
-		testenv.Check(t, err)
-		return guard(site, endpoint.Listed)("tcp", address, nil) == nil
-	}
-	for address, allowed := range map[string]bool{
-		"203.0.113.5:443": true, "[2001:db8::5]:443": true, "10.1.2.3:443": true,
-		"10.2.0.1:443": false, "169.254.169.254:80": false, "192.0.2.11:2379": false, "[fe80::1%eth0]:443": false, "hooks.test:443": false,
+	t.Cleanup(func() { conn.Close() })
+	asked := &sync.Map{}
+	server := &dns.Server{PacketConn: conn, Handler: dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+		asked.Store(query.Question[0].Name, true)
+		reply := new(dns.Msg).SetReply(query)
+		for _, text := range records {
+			if record, err := dns.NewRR(text); err == nil && query.Question[0].Qtype == dns.TypeA {
+				reply.Answer = append(reply.Answer, record)
+			}
+		}
+		_ = w.WriteMsg(reply)
+	})}
+	go server.ActivateAndServe() //nolint:errcheck // It ends with its socket.
+	return conn.LocalAddr().String(), asked
+}
+
+// It stops short of any dial, so nothing is sent to these addresses.
+func TestPromise26AnEndpointIsJudgedByItsNameItsAliasesAndItsAddress(t *testing.T) {
+	resolver, asked := resolverWith(t, "hooks.corp.test. A 203.0.113.5", "moved.corp.test. A 203.0.113.200", "ours.corp.test. A 192.0.2.11",
+		"alias.corp.test. CNAME a.prod.corp.test.", "a.prod.corp.test. CNAME hooks.corp.test.")
+	bounds := &meshv1.Bounds{Forbidden: []string{"203.0.113.128/25", "*.prod.corp.test"}, Networks: []*firebreakv1.Network{
+		{Name: "near", Ranges: []string{"203.0.113.0/24"}, Domains: []string{"corp.test"}, Resolvers: []string{resolver}, NodeLabels: map[string]string{"zone": "a"}},
+		{Name: "far", Ranges: []string{"198.51.100.0/24"}, NodeLabels: map[string]string{"zone": "b"}},
+	}}
+	c := &Client{Resolver: &resolve.Resolver{}, Labels: map[string]string{"zone": "a"}}
+	site, err := c.site(Request{Members: []string{"192.0.2.11"}, Bounds: bounds})
+	testenv.Check(t, err)
+	const closed = "is refused: forbidden: the platform closes it"
+	for host, want := range map[string]string{
+		"hooks.corp.test": "[203.0.113.5] <nil>", "[2001:db8::5]": "[2001:db8::5] <nil>", "none.corp.test": "its name has no address", "other.test": "did not answer",
+		"203.0.113.200": closed, "moved.corp.test": closed, "alias.corp.test": closed, "b.prod.corp.test": "its name " + closed,
+		"ours.corp.test": "a Firebreak host", "198.51.100.1": "does not serve the network far",
 	} {
-		if allows(&Client{Networks: policy.AllPrivateNetworks()}, address) != allowed {
-			t.Errorf("%s: want allowed to be %v", address, allowed)
+		endpoint, err := engagement.ParseEndpoint("https://"+host, nil)
+		testenv.Check(t, err)
+		if got := fmt.Sprint(c.admit(t.Context(), site, endpoint)); !strings.Contains(got, want) {
+			t.Errorf("%s: got %s; want %q", host, got, want)
 		}
 	}
-	if allows(&Client{}, "10.1.2.3:443") {
-		t.Error("a monitor with no private networks allows a listed one")
+	if _, ok := asked.Load("b.prod.corp.test."); ok {
+		t.Error("a forbidden name was resolved")
+	}
+	if _, err := c.site(Request{}); err == nil {
+		t.Error("it goes on without the platform's rules")
 	}
 }
 
@@ -67,7 +102,7 @@ func TestAPostGoesOnlyPastTheGuardAndToAVerifiedServer(t *testing.T) {
 	to := func(url string, members ...string) Request {
 		endpoint, err := engagement.ParseEndpoint(url, nil)
 		testenv.Check(t, err)
-		return Request{Endpoint: endpoint, Members: members, Timeout: time.Minute}
+		return Request{Endpoint: endpoint, Members: members, Bounds: &meshv1.Bounds{}, Timeout: time.Minute}
 	}
 
 	for want, req := range map[string]Request{"is refused: forbidden": to(server.URL), "cannot tell which addresses": to(server.URL, "no address")} {
@@ -76,19 +111,22 @@ func TestAPostGoesOnlyPastTheGuardAndToAVerifiedServer(t *testing.T) {
 		}
 	}
 
-	unguarded := func(ctx context.Context) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "tcp", server.Listener.Addr().String())
-	}
 	for _, c := range []struct {
 		url      string
 		roots    *x509.CertPool
 		want     string
 		requests int32
+		way      policy.Way
 	}{
-		{server.URL, x509.NewCertPool(), "from no CA", 0},
-		{"https://hooks.test", trusted, "for another name", 0},
-		{server.URL, trusted, "it answered 200", 1},
+		{server.URL, x509.NewCertPool(), "from no CA", 0, policy.Way{}},
+		{"https://hooks.test", trusted, "for another name", 0, policy.Way{}},
+		{server.URL, trusted, "it answered 200", 1, policy.Way{}},
+		{server.URL, x509.NewCertPool(), "it answered 200", 2, policy.Way{CA: string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}))}},
 	} {
+		unguarded := func(ctx context.Context) (net.Conn, policy.Way, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, "tcp", server.Listener.Addr().String())
+			return conn, c.way, err
+		}
 		if reply, err := post(t.Context(), to(c.url), c.roots, unguarded); !strings.Contains(fmt.Sprint(reply, err), c.want) || requests.Load() != c.requests {
 			t.Errorf("got %v, %v after %d requests; want %q", reply, err, requests.Load(), c.want)
 		}
@@ -103,7 +141,7 @@ func exchange(t *testing.T, text string, hangUp bool) (reply Reply, dials int32,
 	testenv.Check(t, err)
 	var count atomic.Int32
 	req := Request{Endpoint: endpoint, Body: []byte("{}"), Timeout: time.Minute, MaxReply: 100}
-	reply, err = post(t.Context(), req, x509.NewCertPool(), func(context.Context) (net.Conn, error) {
+	reply, err = post(t.Context(), req, x509.NewCertPool(), func(context.Context) (net.Conn, policy.Way, error) {
 		count.Add(1)
 		near, far := net.Pipe()
 		go func() {
@@ -118,7 +156,7 @@ func exchange(t *testing.T, text string, hangUp bool) (reply Reply, dials int32,
 				_, _ = io.Copy(io.Discard, far)
 			}
 		}()
-		return near, nil
+		return near, policy.Way{}, nil
 	})
 	return reply, count.Load(), err
 }

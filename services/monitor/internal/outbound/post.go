@@ -17,7 +17,9 @@ import (
 	"syscall"
 	"time"
 
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/policy"
 )
 
 const (
@@ -28,8 +30,9 @@ const (
 // A Request is a POST of JSON.
 type Request struct {
 	Endpoint engagement.Endpoint
-	// Members are those of the Terms that Endpoint is from.
+	// Members and Bounds are those of the Terms that Endpoint is from. Without Bounds nothing is sent.
 	Members []string
+	Bounds  *meshv1.Bounds
 	Header  http.Header
 	Body    []byte
 	// Timeout is for all of it, from the look-up to the end of the reply.
@@ -68,10 +71,10 @@ func (f *Failure) Error() string { return f.Reason }
 
 // Post has a connection of its own each time, so each request's address is resolved and judged anew.
 func (c *Client) Post(ctx context.Context, req Request) (Reply, error) {
-	return post(ctx, req, c.Roots, func(ctx context.Context) (net.Conn, error) { return c.dial(ctx, req) })
+	return post(ctx, req, c.Roots, func(ctx context.Context) (net.Conn, policy.Way, error) { return c.dial(ctx, req) })
 }
 
-func post(ctx context.Context, req Request, roots *x509.CertPool, dial func(context.Context) (net.Conn, error)) (Reply, error) {
+func post(ctx context.Context, req Request, roots *x509.CertPool, dial func(context.Context) (net.Conn, policy.Way, error)) (Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, req.Timeout)
 	defer cancel()
 	var connected atomic.Bool
@@ -90,10 +93,15 @@ func post(ctx context.Context, req Request, roots *x509.CertPool, dial func(cont
 	request.Header.Set("Content-Type", "application/json")
 	request.Header.Set("User-Agent", "firebreak")
 
+	conn, way, err := dial(ctx)
+	if err != nil {
+		return fail(err)
+	}
+	defer conn.Close()
 	// A bare Transport follows no redirect, and with no Proxy it reads no variable.
 	transport := &http.Transport{
-		DialContext:     func(context.Context, string, string) (net.Conn, error) { return dial(ctx) },
-		TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}, TLSHandshakeTimeout: dialTimeout,
+		DialContext:     func(context.Context, string, string) (net.Conn, error) { return conn, nil },
+		TLSClientConfig: &tls.Config{RootCAs: way.Roots(roots), MinVersion: tls.VersionTLS12}, TLSHandshakeTimeout: dialTimeout,
 		DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaderBytes,
 	}
 	defer transport.CloseIdleConnections()
@@ -129,12 +137,6 @@ func retryAfter(text string) time.Duration {
 func explain(err error) string {
 	if failure, ok := errors.AsType[*Failure](err); ok {
 		return failure.Reason
-	}
-	if lookup, ok := errors.AsType[*net.DNSError](err); ok {
-		if lookup.IsNotFound {
-			return "its name has no address"
-		}
-		return "the monitor's resolver did not answer for its name"
 	}
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return "it cannot be reached: " + errno.Error()

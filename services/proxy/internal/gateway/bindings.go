@@ -74,6 +74,17 @@ func (b *bindings) lookup(addr netip.Addr, now time.Time) (names, aliases, stale
 	return names, aliases, stale
 }
 
+// expire has every name asked for again, as when another resolver now answers for it.
+func (b *bindings) expire() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, list := range b.byAddr {
+		for i := range list {
+			list[i].until = time.Time{}
+		}
+	}
+}
+
 // dropIfStale forgets a binding that asking again did not renew.
 func (b *bindings) dropIfStale(name scope.Name, addr netip.Addr, now time.Time) {
 	b.mu.Lock()

@@ -69,7 +69,7 @@ func (g *Gateway) routeUDP(p packet.IP) {
 			g.openUDPTunnel(f, p)
 			return
 		}
-		remote, err := upstream.DialUDP(f.key.dst)
+		remote, err := upstream.DialUDP(f.way, f.key.dst)
 		if err != nil {
 			g.finish(f, g.failed(f, p, err))
 			return
@@ -146,7 +146,7 @@ func (g *Gateway) routeICMP(p packet.IP) {
 		recent := map[uint16]packet.IP{}
 		const remembered = 16
 
-		ping, err := g.upstream.Pinger.Open(f.addr,
+		ping, err := g.upstream.Pinger.Open(f.way, f.addr,
 			func(message []byte) { g.deliverSoon(f, f.first.ReplyICMP(message), len(message)) },
 			func(e packet.ICMPError, sequence uint16) {
 				mu.Lock()

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -16,9 +15,9 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 const (
@@ -42,31 +41,10 @@ func judgeName(current *policy.Engagement, presented string) (scope.Name, policy
 		return scope.Name(presented), policy.Decision{Channel: policy.ChannelInternet, Verdict: policy.Deny, Reason: "not a plain host name"}
 	}
 	flow := policy.Flow{Time: time.Now(), Protocol: policy.Lookup, Names: []scope.Name{name}}
-	if addr, ok := reversed(name); ok {
+	if addr, ok := resolve.Reversed(name); ok {
 		flow.Addr, flow.Names = addr, nil
 	}
 	return name, policy.Decide(current, flow)
-}
-
-// reversed returns the address that a name is the reverse name of, exactly.
-func reversed(name scope.Name) (netip.Addr, bool) {
-	labels := strings.Split(string(name), ".")
-	if len(labels) != 4+2 && len(labels) != 32+2 {
-		return netip.Addr{}, false
-	}
-	labels = labels[:len(labels)-2]
-	slices.Reverse(labels)
-	text := strings.Join(labels, ".")
-	if len(labels) == 32 {
-		var groups []string
-		for group := range slices.Chunk(labels, 4) {
-			groups = append(groups, strings.Join(group, ""))
-		}
-		text = strings.Join(groups, ":")
-	}
-	addr, err := netip.ParseAddr(text)
-	back, _ := dns.ReverseAddr(text)
-	return addr, err == nil && back == string(name)+"."
 }
 
 // refusal answers a query with REFUSED, and with the reason if the client can take one.
@@ -125,7 +103,7 @@ func (g *Gateway) answer(ctx context.Context, data []byte, overUDP bool) []byte 
 // lookUp resolves a name that was allowed, drops the addresses that are not, and binds the rest.
 // If that leaves none, it returns why.
 func (g *Gateway) lookUp(ctx context.Context, name scope.Name, kind uint16) (found *dns.Msg, denied string) {
-	found, err := g.upstream.Resolver.Lookup(ctx, name, kind)
+	found, err := g.upstream.Resolver.Lookup(ctx, &g.engagement.Policy().Site, name, kind)
 	current := g.engagement.Policy()
 	detail := &firebreakv1.DNSDetail{Type: dns.Type(kind).String()}
 	outcome := policy.Decision{Channel: policy.ChannelTarget, Verdict: policy.Allow}
@@ -133,11 +111,11 @@ func (g *Gateway) lookUp(ctx context.Context, name scope.Name, kind uint16) (fou
 		found, outcome.Reason = &dns.Msg{MsgHdr: dns.MsgHdr{Rcode: dns.RcodeServerFailure}}, err.Error()
 	}
 
-	chain := aliases(name, found.Answer)
+	chain := resolve.Chain(name, found.Answer)
 	bound := false
 	found.Answer = slices.DeleteFunc(found.Answer, func(record dns.RR) bool {
-		addr, isAddress := upstream.AddressIn(record)
-		if !slices.Contains(chain, ownerOf(record)) {
+		addr, isAddress := resolve.AddressIn(record)
+		if !slices.Contains(chain, resolve.OwnerOf(record)) {
 			return true
 		}
 		if isAddress {
@@ -162,29 +140,6 @@ func (g *Gateway) lookUp(ctx context.Context, name scope.Name, kind uint16) (fou
 	detail.Rcode = dns.RcodeToString[found.Rcode]
 	g.recordQuery("dns.answer", name, detail, outcome, current.Version)
 	return found, ""
-}
-
-func ownerOf(record dns.RR) scope.Name { return plainName(record.Header().Name) }
-
-func plainName(presented string) scope.Name {
-	return scope.Name(strings.TrimSuffix(strings.ToLower(presented), "."))
-}
-
-// aliases returns a name and those that its CNAME records lead to.
-func aliases(name scope.Name, records []dns.RR) []scope.Name {
-	chain := []scope.Name{name}
-	for range 16 {
-		i := slices.IndexFunc(records, func(record dns.RR) bool {
-			return record.Header().Rrtype == dns.TypeCNAME && ownerOf(record) == chain[len(chain)-1]
-		})
-		if i < 0 {
-			break
-		}
-		if alias, ok := records[i].(*dns.CNAME); ok {
-			chain = append(chain, plainName(alias.Target))
-		}
-	}
-	return chain
 }
 
 // withLookup runs work that waits for the resolver, if the VM has room for more of it.

@@ -56,6 +56,7 @@ type flow struct {
 	key     flowKey
 	kind    policy.Protocol
 	place   policy.Place
+	way     policy.Way
 	first   packet.IP
 	channel policy.Channel
 	version uint32
@@ -88,6 +89,14 @@ func (f *flow) judgeAgain(current *policy.Engagement) policy.Decision {
 		asked.Content, asked.Why = policy.QUIC, "it is QUIC"
 	}
 	return policy.Decide(current, asked)
+}
+
+// wayBy returns the zero Way for a flow to a name, whose session knows the ways of its own connections.
+func (f *flow) wayBy(current *policy.Engagement) policy.Way {
+	if f.via != "" || f.place.Kind != policy.Outside {
+		return policy.Way{}
+	}
+	return current.Site.WayTo(f.addr)
 }
 
 // A flowTable is a VM's open flows.

@@ -10,6 +10,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,6 +23,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
@@ -30,7 +32,7 @@ import (
 
 // Upstream is what all the gateways on a host share.
 type Upstream struct {
-	Resolver    *upstream.Resolver
+	Resolver    *resolve.Resolver
 	Pinger      *upstream.Pinger
 	Switchboard *switchboard.Switchboard
 }
@@ -256,6 +258,7 @@ func (g *Gateway) admit(p packet.IP, open func(*flow)) {
 	}
 	if f != nil {
 		f.place = current.PlaceOf(a.asked(f.kind))
+		f.way = f.wayBy(current)
 	}
 	g.flows.mu.Unlock()
 
@@ -294,6 +297,9 @@ func (g *Gateway) rejudge() {
 }
 
 func (g *Gateway) cutDisallowed(current *policy.Engagement) {
+	if last := g.judged.Load(); last != nil && !slices.EqualFunc(last.Site.Given, current.Site.Given, resolvesAlike) {
+		g.bindings.expire()
+	}
 	for _, f := range g.flows.all() {
 		if isResolver(f.addr, f.port) {
 			continue // Each query is judged by itself.
@@ -302,11 +308,17 @@ func (g *Gateway) cutDisallowed(current *policy.Engagement) {
 		if !d.Allowed() && f.ctx.Err() == nil {
 			f.cancel(errCut)
 			g.recordFlow(f.attempt, d, current.Version)
+		} else if f.wayBy(current) != f.way {
+			f.cancel(errCut)
 		} else if session := f.session.Load(); session != nil {
 			session.Rejudge(current)
 		}
 	}
 	g.judged.Store(current)
+}
+
+func resolvesAlike(a, b policy.Network) bool {
+	return a.Name == b.Name && slices.Equal(a.Domains, b.Domains) && slices.Equal(a.Resolvers, b.Resolvers)
 }
 
 // flowing waits out a stall, and reports whether the flow is still live.

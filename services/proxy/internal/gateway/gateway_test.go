@@ -20,13 +20,13 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/handoff"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 // These tests need time or scale that real guests cannot give. Those with real guests are in test/.
@@ -123,7 +123,7 @@ func TestPromise04AnOldAnswerIsAskedForAgain(t *testing.T) {
 	// A resolver with no servers cannot confirm anything.
 	journal, err := os.Create(t.TempDir() + "/bindings")
 	testenv.Check(t, err)
-	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, mediate.Engagement{Standing: e}, Upstream{Resolver: &upstream.Resolver{}, Switchboard: &switchboard.Switchboard{}})
+	g, err := Start(handoff.Files{Socket: os.NewFile(uintptr(pair[0]), "link"), Bindings: journal}, &meshv1.Attachment{}, mediate.Engagement{Standing: e}, Upstream{Resolver: &resolve.Resolver{}, Switchboard: &switchboard.Switchboard{}})
 	testenv.Check(t, err)
 	defer g.Close()
 

@@ -43,6 +43,7 @@ func (o *Outpost) Admit(name scope.Name, addr netip.Addr, port uint16) (serve fu
 	a, _ = g.named(a)
 	d := a.judge(current, policy.TCP)
 	f := &flow{attempt: a, kind: policy.TCP, place: current.PlaceOf(a.asked(policy.TCP)), channel: d.Channel, version: current.Version, connected: true}
+	f.way = f.wayBy(current)
 	full := g.flows.connections >= MaxConnections
 	if d.Allowed() && !full {
 		f.ctx, f.cancel = context.WithCancelCause(g.ctx)

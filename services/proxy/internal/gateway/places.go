@@ -16,10 +16,10 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 // What goes to a virtual address never touches a socket of the host's. It goes through a tunnel.
@@ -35,7 +35,7 @@ func OriginOf(who *meshv1.Attachment) policy.Origin {
 
 // placeFor returns the place that a query is about, by its name or its address.
 func placeFor(current *policy.Engagement, name scope.Name) policy.Place {
-	if addr, ok := reversed(name); ok {
+	if addr, ok := resolve.Reversed(name); ok {
 		return current.PlaceAt(addr)
 	}
 	return current.PlaceNamed(name)
@@ -83,7 +83,7 @@ func (g *Gateway) askListener(ctx context.Context, query *dns.Msg, place policy.
 		return failure
 	}
 	for _, record := range reply.Answer {
-		if addr, _ := upstream.AddressIn(record); addr == guestnet.Listener {
+		if addr, _ := resolve.AddressIn(record); addr == guestnet.Listener {
 			if a, ok := record.(*dns.A); ok {
 				a.A = g.bindings.synthesise(place.Names[0]).AsSlice()
 			}

@@ -13,8 +13,8 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scope"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 // A name outside scope could carry data to whoever serves it. So the guest gets an address that stands
@@ -78,14 +78,14 @@ func (g *Gateway) named(a attempt) (_ attempt, stale []scope.Name) {
 // resolveListed returns the addresses of a name, not yet judged, for a request that has been allowed.
 func (g *Gateway) resolveListed(ctx context.Context, name scope.Name) (addrs []netip.Addr, others []scope.Name, err error) {
 	for _, kind := range []uint16{dns.TypeA, dns.TypeAAAA} {
-		found, failed := g.upstream.Resolver.Lookup(ctx, name, kind)
+		found, failed := g.upstream.Resolver.Lookup(ctx, &g.engagement.Policy().Site, name, kind)
 		if failed != nil {
 			return addrs, others, ifNone(addrs, errors.New("the host's resolver did not answer"))
 		}
 		detail := &firebreakv1.DNSDetail{Type: dns.Type(kind).String(), Rcode: dns.RcodeToString[found.Rcode]}
-		chain := aliases(name, found.Answer)
+		chain := resolve.Chain(name, found.Answer)
 		for _, record := range found.Answer {
-			if addr, ok := upstream.AddressIn(record); ok && slices.Contains(chain, ownerOf(record)) && len(detail.Answers) < maxListedAddresses {
+			if addr, ok := resolve.AddressIn(record); ok && slices.Contains(chain, resolve.OwnerOf(record)) && len(detail.Answers) < maxListedAddresses {
 				addrs, detail.Answers = append(addrs, addr), append(detail.Answers, addr.String())
 			}
 		}

@@ -23,6 +23,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 const (
@@ -162,7 +163,7 @@ func (g *Gateway) dial(f *flow) (mediate.Conn, outcome) {
 	var remote mediate.Conn
 	var err error
 	if f.place.Kind == policy.Outside {
-		remote, err = mediate.DialTCP(dialling, f.key.dst)
+		remote, err = upstream.DialTCP(dialling, f.way, f.key.dst)
 	} else {
 		remote, err = g.dialReplica(dialling, f, policy.TCP)
 	}

@@ -64,7 +64,7 @@ func (s *Session) greet(ctx context.Context, l *link, o *offer) (*link, error) {
 		ServerName: o.flow.SNI, NextProtos: o.protocols, MinVersion: tls.VersionTLS12, DynamicRecordSizingDisabled: true,
 		InsecureSkipVerify: true, // VerifyConnection does it, since a target's bad certificate is only noted.
 		VerifyConnection: func(state tls.ConnectionState) error {
-			v.examine(state, s.sandbox.Roots)
+			v.examine(state, l.way.Roots(s.sandbox.Roots))
 			if !s.Direct() && !s.verified(v) {
 				return denial("the server's certificate cannot be verified: " + v.problem.Error())
 			}

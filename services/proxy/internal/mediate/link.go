@@ -14,6 +14,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/scope"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 const (
@@ -30,6 +31,8 @@ type link struct {
 	// addr and aliases are what a name of another channel resolved to.
 	addr    netip.Addr
 	aliases []scope.Name
+	// way is how it was reached, if it is outside.
+	way policy.Way
 	// server is nil without TLS.
 	server *server
 	// replica is the tunnel under it, if it leads to one.
@@ -72,6 +75,8 @@ func (s *Session) linkTo(remote Conn) *link {
 	l := newLink(s.Wire(remote))
 	if s.place.Kind == policy.AtReplica {
 		l.replica, _ = remote.(*switchboard.Conn)
+	} else if outside, ok := remote.(*upstream.Conn); ok {
+		l.way = outside.Way
 	}
 	return l
 }
@@ -209,7 +214,7 @@ func opensHTTP2(start []byte) bool {
 func (s *Session) connect(ctx context.Context, p *passage) (l *link, err error) {
 	addrs := []netip.Addr{s.endpoint.Addr}
 	var aliases []scope.Name
-	if s.resolves() {
+	if s.resolves() && !s.sandbox.Exit.Resolves(&s.sandbox.Policy().Site, s.channel, s.endpoint.Via) {
 		if addrs, aliases, err = s.sandbox.Resolve(ctx, s.endpoint.Via); err != nil {
 			return nil, fmt.Errorf("resolving %s: %w", s.endpoint.Via, err)
 		}
@@ -271,7 +276,7 @@ func (s *Session) dial(ctx context.Context, p *passage, addr netip.Addr) (*link,
 	var err error
 	switch s.place.Kind {
 	case policy.Outside:
-		remote, err = DialTCP(dialling, netip.AddrPortFrom(addr, s.endpoint.Port))
+		remote, err = s.dialOutside(dialling, addr)
 	case policy.AtCollector:
 		remote, err = s.collect()
 	default:
@@ -290,6 +295,16 @@ func (s *Session) dial(ctx context.Context, p *passage, addr netip.Addr) (*link,
 		return nil, errors.New("the server does not speak the version of HTTP that the client does")
 	}
 	return l, err
+}
+
+// dialOutside goes the way of a policy that allows the address, since the one that judged it may have been replaced.
+func (s *Session) dialOutside(ctx context.Context, addr netip.Addr) (Conn, error) {
+	current, f := s.sandbox.Policy(), s.endpoint
+	f.Addr, f.Time = addr, time.Now()
+	if d := policy.Decide(current, f); d.Verdict == policy.Deny {
+		return nil, denial(d.Reason)
+	}
+	return s.sandbox.Exit.Dial(ctx, &current.Site, s.channel, f.Via, netip.AddrPortFrom(addr, f.Port))
 }
 
 // cause returns the innermost error.

@@ -30,6 +30,7 @@ import (
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
+	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/vault"
 )
 
@@ -55,6 +56,8 @@ type Engagement struct {
 	Halts *halt.Mirror
 	// Roots are the CAs by which servers are verified.
 	Roots *x509.CertPool
+	// Exit is the platform's HTTP proxy, if there is one.
+	Exit *upstream.Proxy
 }
 
 // Flowing waits out a stall, and reports whether ctx is still live.

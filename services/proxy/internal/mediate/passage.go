@@ -192,6 +192,11 @@ func (s *Session) Rejudge(current *policy.Engagement) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	for w := range s.wires {
+		if w.astray(current) {
+			s.cancel(ErrCut)
+		}
+	}
 	for p := range s.passing {
 		f := p.flow
 		f.Time = time.Now()

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -38,7 +37,16 @@ func (s *Session) Wire(remote Conn) Conn {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.wires[w] = struct{}{}
+	if w.astray(s.sandbox.Policy()) { // It changed during the dial.
+		s.cancel(ErrCut)
+	}
 	return w
+}
+
+// astray reports whether a policy has another way to its server, by which that address may be somebody else's.
+func (w *wire) astray(current *policy.Engagement) bool {
+	remote, outside := w.Conn.(*upstream.Conn)
+	return outside && current.Site.WayTo(remote.Addr) != remote.Way
 }
 
 func (w *wire) Read(p []byte) (int, error) {
@@ -95,15 +103,6 @@ func (w *wire) Close() error {
 
 // A Socket is one of the host's own connections.
 type Socket struct{ *net.TCPConn }
-
-// DialTCP is upstream.DialTCP, for a Conn.
-func DialTCP(ctx context.Context, dst netip.AddrPort) (Conn, error) {
-	conn, err := upstream.DialTCP(ctx, dst)
-	if err != nil {
-		return nil, err
-	}
-	return Socket{conn}, nil
-}
 
 // Abort resets it.
 func (c Socket) Abort() {

@@ -20,6 +20,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -36,11 +37,12 @@ type Registry struct {
 	Spool *spool.Spool
 	Site  *Site
 	Halts *halt.Mirror
-	// Keys, Roots and Resolver are for the engagements' vaults.
+	// These four are for the engagements' vaults and sessions.
 	Keys     meshv1.KeyServiceClient
 	Roots    *x509.CertPool
-	Resolver *upstream.Resolver
-	// Networks are the private ranges that engagements may list.
+	Resolver *resolve.Resolver
+	Exit     *upstream.Proxy
+	// Networks are the private ranges that engagements may list, besides their tenants' own.
 	Networks []netip.Prefix
 	// Timeout is how long a policy holds without etcd confirming it.
 	Timeout time.Duration
@@ -64,8 +66,11 @@ type Engagement struct {
 	refreshing sync.Mutex
 	revision   int64
 	stored     *firebreakv1.Engagement
-	policy     atomic.Pointer[policy.Engagement]
-	confirmed  atomic.Pointer[time.Time]
+	// networks are those of stored, as they are for any host. rules is the version of the platform's in policy.
+	networks  []policy.Network
+	rules     uint32
+	policy    atomic.Pointer[policy.Engagement]
+	confirmed atomic.Pointer[time.Time]
 }
 
 var errUnconfirmed = errors.New("the engagement is stalled: etcd has not confirmed its policy")
@@ -117,8 +122,8 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 		e = &Engagement{Log: log, registry: r, key: key, stop: stop}
 		e.policy.Store(&policy.Engagement{})
 		e.Shared = mediate.Engagement{
-			Standing: e, Roots: r.Roots, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append, e.Stalled), Meter: meter.New(r.Store, key[:]),
-			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Policy: e.Policy, Append: e.Append, Halts: r.Halts}),
+			Standing: e, Roots: r.Roots, Exit: r.Exit, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append, e.Stalled), Meter: meter.New(r.Store, key[:]),
+			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Exit: r.Exit, Policy: e.Policy, Append: e.Append, Halts: r.Halts}),
 		}
 		if r.live == nil {
 			r.live = map[[2]string]*Engagement{}
@@ -199,9 +204,9 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 	if err := e.registry.Halts.Sync(ctx); err != nil {
 		return err
 	}
-	site, err := e.registry.Site.current(ctx)
+	site, rules, err := e.registry.Site.current(ctx)
 	if err != nil {
-		return fmt.Errorf("listing the cluster's addresses: %w", err)
+		return fmt.Errorf("reading the cluster's addresses and the platform's rules: %w", err)
 	}
 	next := *e.Policy()
 	if revision != e.revision || revision == 0 {
@@ -211,20 +216,26 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 			return err
 		}
 	}
+	site.Given, err = e.registry.Site.served(ctx, e.networks)
 	// Before the policy, so that nothing is judged by it with the grants or the secrets of an older one.
-	if err := errors.Join(e.Shared.Desk.Refresh(ctx, e.stored), e.Shared.Vault.Refresh(ctx, e.stored)); err != nil {
-		if revision != e.revision {
+	if err := errors.Join(err, e.Shared.Desk.Refresh(ctx, e.stored), e.Shared.Vault.Refresh(ctx, e.stored)); err != nil {
+		if revision != e.revision || rules != e.rules {
 			e.confirmed.Store(nil)
 		}
 		return err
 	}
-	if revision != e.revision || !slices.Equal(site.Own, next.Site.Own) || site.Callbacks != next.Site.Callbacks {
+	isNew := revision != e.revision || rules != e.rules
+	// What is forbidden does not wait for a scheduler to make a version that says so.
+	if isNew && rules != e.stored.GetForbidden().GetVersion() {
+		e.Append(&firebreakv1.Event{Kind: "rules", PolicyVersion: next.Version, Reason: fmt.Sprintf("version %d of the platform's forbidden rules holds from here on", rules)})
+	}
+	if isNew || !slices.Equal(site.Own, next.Site.Own) || site.Callbacks != next.Site.Callbacks || !slices.EqualFunc(site.Given, next.Site.Given, servedAlike) {
 		site.Networks = e.registry.Networks
 		next.Site = site
 		e.policy.Store(&next)
 		e.changed.Notify()
 	}
-	e.revision = revision
+	e.revision, e.rules = revision, rules
 	e.confirmed.Store(&asked)
 	return nil
 }
@@ -243,6 +254,6 @@ func (e *Engagement) load(ctx context.Context) (policy.Engagement, error) {
 	if err != nil {
 		return policy.Engagement{}, err
 	}
-	e.stored = stored
+	e.stored, e.networks = stored, compiled.Site.Given
 	return *compiled, e.Commit(ctx, event)
 }

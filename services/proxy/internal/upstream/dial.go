@@ -1,10 +1,11 @@
 // Package upstream is every way in which the proxy sends on a guest's behalf: TCP and UDP sockets,
-// ICMP queries, and the resolver. It decides nothing; its callers have. Its types are safe for
-// concurrent use.
+// ICMP queries, and the platform's HTTP proxy. It decides nothing; its callers have. Its types are safe
+// for concurrent use.
 package upstream
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"net/netip"
@@ -13,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
 
@@ -61,8 +63,39 @@ func explain(err error, dst netip.Addr) error {
 	return err
 }
 
+// A Conn is a TCP connection to a server, or a tunnel to one through the Proxy.
+type Conn struct {
+	net.Conn
+	socket *net.TCPConn
+	// Addr is the server's, unless the Proxy has resolved its name. Way is how it was reached.
+	Addr netip.Addr
+	Way  policy.Way
+}
+
+// CloseWrite ends what is sent.
+func (c *Conn) CloseWrite() error {
+	if secured, ok := c.Conn.(*tls.Conn); ok {
+		return errors.Join(secured.CloseWrite(), c.socket.CloseWrite())
+	}
+	return c.socket.CloseWrite()
+}
+
+// Abort resets it.
+func (c *Conn) Abort() {
+	_ = c.socket.SetLinger(0)
+	c.socket.Close()
+}
+
 // DialTCP connects to exactly dst. If the network answers with an ICMP error, that is the error.
-func DialTCP(ctx context.Context, dst netip.AddrPort) (*net.TCPConn, error) {
+func DialTCP(ctx context.Context, way policy.Way, dst netip.AddrPort) (*Conn, error) {
+	socket, err := dialTCP(ctx, netip.AddrPortFrom(way.Source, 0), dst)
+	if err != nil {
+		return nil, err
+	}
+	return &Conn{Conn: socket, socket: socket, Addr: dst.Addr(), Way: way}, nil
+}
+
+func dialTCP(ctx context.Context, source, dst netip.AddrPort) (*net.TCPConn, error) {
 	// The dialer closes its socket on failure, and the error queue with it.
 	spare := -1
 	dialer := net.Dialer{KeepAlive: -1, Control: func(_, _ string, raw syscall.RawConn) (err error) {
@@ -73,10 +106,14 @@ func DialTCP(ctx context.Context, dst netip.AddrPort) (*net.TCPConn, error) {
 			if spare, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0); err == nil {
 				err = keepErrors(spare, dst.Addr(), 1)
 			}
+			if err == nil && source.IsValid() {
+				// Otherwise each connection takes a port from all destinations, and a scan uses them up.
+				err = unix.SetsockoptInt(spare, unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+			}
 		})
 		return err
 	}}
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, dst)
+	conn, err := dialer.DialTCP(ctx, "tcp", source, dst)
 	if spare < 0 {
 		return conn, explain(err, dst.Addr())
 	}
@@ -107,8 +144,8 @@ type UDP struct {
 }
 
 // DialUDP opens a socket to exactly dst.
-func DialUDP(dst netip.AddrPort) (*UDP, error) {
-	conn, err := (&net.Dialer{Control: noBroadcast}).DialUDP(context.Background(), "udp", netip.AddrPort{}, dst)
+func DialUDP(way policy.Way, dst netip.AddrPort) (*UDP, error) {
+	conn, err := (&net.Dialer{Control: noBroadcast}).DialUDP(context.Background(), "udp", netip.AddrPortFrom(way.Source, 0), dst)
 	if err != nil {
 		return nil, explain(err, dst.Addr())
 	}

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -13,17 +14,20 @@ import (
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 )
 
-// A Pinger relays ICMP queries for every guest over two raw sockets. Each exchange gets an
-// identifier of its own, so one guest never sees another's replies.
+// A Pinger relays ICMP queries for every guest over raw sockets: one for each family, and one for each of
+// the host's addresses that a network leaves from. Each exchange gets an identifier of its own, so one guest
+// never sees another's replies.
 type Pinger struct {
-	v4, v6  *net.IPConn
 	readers sync.WaitGroup
 
 	mu    sync.Mutex
 	pings map[pingKey]*Ping
+	// sockets are by source address, which is the unspecified one where the host chooses. It is nil once closed.
+	sockets map[netip.Addr]*net.IPConn
 }
 
 type pingKey struct {
@@ -34,6 +38,8 @@ type pingKey struct {
 // A Ping is one guest's exchange with one address.
 type Ping struct {
 	pinger  *Pinger
+	conn    *net.IPConn
+	source  netip.Addr
 	key     pingKey
 	onReply func(message []byte)
 	onError func(e packet.ICMPError, sequence uint16)
@@ -41,49 +47,78 @@ type Ping struct {
 
 // NewPinger needs CAP_NET_RAW.
 func NewPinger() (*Pinger, error) {
-	v4, err := net.ListenIP("ip4:1", nil)
-	if err != nil {
+	p := &Pinger{pings: map[pingKey]*Ping{}, sockets: map[netip.Addr]*net.IPConn{}}
+	if _, err := p.socket(netip.IPv4Unspecified()); err != nil {
 		return nil, fmt.Errorf("relaying ICMP needs CAP_NET_RAW: %w", err)
 	}
-	raw, err := v4.SyscallConn()
-	if err == nil {
-		err = noBroadcast("", "", raw)
-	}
-	if err != nil {
-		return nil, errors.Join(err, v4.Close())
-	}
-	p := &Pinger{v4: v4, pings: map[pingKey]*Ping{}}
-	if p.v6, err = net.ListenIP("ip6:58", nil); err != nil && !errors.Is(err, unix.EAFNOSUPPORT) {
-		return nil, errors.Join(err, v4.Close())
-	}
-	for _, conn := range []*net.IPConn{p.v4, p.v6} {
-		if conn != nil {
-			// As much as the host allows.
-			_ = conn.SetReadBuffer(4 << 20)
-			_ = conn.SetWriteBuffer(4 << 20)
-			p.readers.Go(func() { p.read(conn) })
-		}
+	if _, err := p.socket(netip.IPv6Unspecified()); err != nil && !errors.Is(err, unix.EAFNOSUPPORT) {
+		p.Close()
+		return nil, err
 	}
 	return p, nil
 }
 
+// socket returns the one for a source address, which hears only what is sent to that.
+func (p *Pinger) socket(source netip.Addr) (*net.IPConn, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.sockets == nil {
+		return nil, net.ErrClosed
+	}
+	if conn := p.sockets[source]; conn != nil {
+		return conn, nil
+	}
+	network := "ip4:1"
+	if source.Is6() {
+		network = "ip6:58"
+	}
+	conn, err := net.ListenIP(network, &net.IPAddr{IP: source.AsSlice()})
+	if err != nil {
+		return nil, err
+	}
+	raw, err := conn.SyscallConn()
+	if err == nil {
+		err = noBroadcast("", "", raw)
+	}
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	// As much as the host allows.
+	_ = conn.SetReadBuffer(4 << 20)
+	_ = conn.SetWriteBuffer(4 << 20)
+	p.sockets[source] = conn
+	p.readers.Go(func() { p.read(source, conn) })
+	return conn, nil
+}
+
 // Close ends the relay.
 func (p *Pinger) Close() {
-	p.v4.Close()
-	if p.v6 != nil {
-		p.v6.Close()
+	p.mu.Lock()
+	sockets := p.sockets
+	p.sockets = nil
+	p.mu.Unlock()
+	for _, conn := range sockets {
+		conn.Close()
 	}
 	p.readers.Wait()
 }
 
 // Open starts an exchange. The callbacks must not block, and may change what they are lent.
-func (p *Pinger) Open(dst netip.Addr, onReply func([]byte), onError func(packet.ICMPError, uint16)) (*Ping, error) {
+func (p *Pinger) Open(way policy.Way, dst netip.Addr, onReply func([]byte), onError func(packet.ICMPError, uint16)) (*Ping, error) {
+	source := cmp.Or(way.Source, netip.IPv4Unspecified())
+	if dst.Is6() {
+		source = cmp.Or(way.Source, netip.IPv6Unspecified())
+	}
+	conn, err := p.socket(source)
+	if err != nil {
+		return nil, explain(err, dst)
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for range 64 {
 		key := pingKey{dst, uint16(rand.Uint32())}
 		if p.pings[key] == nil {
-			p.pings[key] = &Ping{p, key, onReply, onError}
+			p.pings[key] = &Ping{p, conn, source, key, onReply, onError}
 			return p.pings[key], nil
 		}
 	}
@@ -92,16 +127,9 @@ func (p *Pinger) Open(dst netip.Addr, onReply func([]byte), onError func(packet.
 
 // Send relays a guest's query.
 func (x *Ping) Send(query packet.IP) error {
-	conn := x.pinger.v4
-	if x.key.dst.Is6() {
-		conn = x.pinger.v6
-	}
-	if conn == nil {
-		return packet.NoRoute(x.key.dst)
-	}
 	// Queries to absent neighbours can fill the socket for seconds. The guest's link must not wait.
-	_ = conn.SetWriteDeadline(time.Now().Add(100 * time.Millisecond))
-	_, err := conn.WriteToIP(query.WithIdentifier(x.key.id), &net.IPAddr{IP: x.key.dst.AsSlice()})
+	_ = x.conn.SetWriteDeadline(time.Now().Add(100 * time.Millisecond))
+	_, err := x.conn.WriteToIP(query.WithIdentifier(x.key.id), &net.IPAddr{IP: x.key.dst.AsSlice()})
 	return explain(err, x.key.dst)
 }
 
@@ -112,13 +140,17 @@ func (x *Ping) Close() {
 	delete(x.pinger.pings, x.key)
 }
 
-func (p *Pinger) find(dst netip.Addr, message []byte) *Ping {
+// find takes a message only from its exchange's own socket. In another network, that address is somebody else.
+func (p *Pinger) find(source, dst netip.Addr, message []byte) *Ping {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.pings[pingKey{dst, binary.BigEndian.Uint16(message[4:])}]
+	if x := p.pings[pingKey{dst, binary.BigEndian.Uint16(message[4:])}]; x != nil && x.source == source {
+		return x
+	}
+	return nil
 }
 
-func (p *Pinger) read(conn *net.IPConn) {
+func (p *Pinger) read(source netip.Addr, conn *net.IPConn) {
 	buffer := make([]byte, 1<<16)
 	for {
 		n, sender, err := conn.ReadFromIP(buffer)
@@ -127,16 +159,16 @@ func (p *Pinger) read(conn *net.IPConn) {
 		}
 		if err == nil && n >= header.ICMPv4MinimumSize {
 			from, _ := netip.AddrFromSlice(sender.IP)
-			p.dispatch(from.Unmap(), buffer[:n])
+			p.dispatch(source, from.Unmap(), buffer[:n])
 		}
 	}
 }
 
-func (p *Pinger) dispatch(from netip.Addr, message []byte) {
+func (p *Pinger) dispatch(source, from netip.Addr, message []byte) {
 	v4, v6 := header.ICMPv4Type(message[0]), header.ICMPv6Type(message[0])
 	switch {
 	case from.Is4() && (v4 == header.ICMPv4EchoReply || v4 == header.ICMPv4TimestampReply), from.Is6() && v6 == header.ICMPv6EchoReply:
-		if x := p.find(from, message); x != nil {
+		if x := p.find(source, from, message); x != nil {
 			x.onReply(message)
 		}
 	case from.Is4() && v4 == header.ICMPv4DstUnreachable, from.Is6() && v6 == header.ICMPv6DstUnreachable:
@@ -145,7 +177,7 @@ func (p *Pinger) dispatch(from netip.Addr, message []byte) {
 			return
 		}
 		e := packet.ICMPError{Type: message[0], Code: message[1], FromTarget: from == dst}
-		if x := p.find(dst, query); x != nil && !e.IsTooBig(dst) {
+		if x := p.find(source, dst, query); x != nil && !e.IsTooBig(dst) {
 			x.onError(e, binary.BigEndian.Uint16(query[6:]))
 		}
 	}

@@ -13,13 +13,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/miekg/dns"
-
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
-	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
 
 const dialTimeout = 3 * time.Second
@@ -89,22 +86,24 @@ func (t *trip) connect(ctx context.Context, current *policy.Engagement) (net.Con
 	if err := t.judge(current, flow); err != nil {
 		return nil, err
 	}
-	if !d.Addr.IsValid() {
-		if current.Route(d.Name) != policy.ChannelTarget {
-			flow.Via, flow.Names = d.Name, nil
-		}
-		if addrs, flow.Aliases, err = t.resolve(ctx, d.Name); err != nil {
-			return nil, err
+	if d.Name != "" && current.Route(d.Name) != policy.ChannelTarget {
+		flow.Via, flow.Names = d.Name, nil
+	}
+	if d.Name != "" && !t.config.Exit.Resolves(&current.Site, policy.Channel(t.event.GetChannel()), d.Name) {
+		if addrs, flow.Aliases, err = t.config.Resolver.Addresses(ctx, &current.Site, d.Name); err != nil {
+			return nil, fmt.Errorf("%s did not resolve", d.Name)
 		}
 	}
 	for _, flow.Addr = range addrs {
 		dst := netip.AddrPortFrom(flow.Addr, d.Port)
-		t.event.Destination = dst.String()
+		if dst.IsValid() {
+			t.event.Destination = dst.String()
+		}
 		if err = t.judge(current, flow); err != nil {
 			continue
 		}
 		var conn net.Conn
-		if conn, err = t.dial(ctx, current, dst, host); err == nil {
+		if conn, err = t.dial(ctx, current, flow.Via, dst, host); err == nil {
 			return conn, nil
 		}
 	}
@@ -122,36 +121,16 @@ func (t *trip) judge(current *policy.Engagement, flow policy.Flow) error {
 	return nil
 }
 
-func (t *trip) resolve(ctx context.Context, name scope.Name) (addrs []netip.Addr, aliases []scope.Name, err error) {
-	for _, kind := range []uint16{dns.TypeA, dns.TypeAAAA} {
-		reply, err := t.config.Resolver.Lookup(ctx, name, kind)
-		if err != nil {
-			continue
-		}
-		for _, record := range reply.Answer {
-			if addr, _ := upstream.AddressIn(record); addr.IsValid() {
-				addrs = append(addrs, addr)
-			} else if alias, ok := record.(*dns.CNAME); ok {
-				aliases = append(aliases, scope.Name(strings.TrimSuffix(strings.ToLower(alias.Target), ".")))
-			}
-		}
-	}
-	if len(addrs) == 0 {
-		return nil, nil, fmt.Errorf("%s did not resolve", name)
-	}
-	return addrs, aliases, nil
-}
-
-func (t *trip) dial(ctx context.Context, current *policy.Engagement, dst netip.AddrPort, host string) (net.Conn, error) {
+func (t *trip) dial(ctx context.Context, current *policy.Engagement, via scope.Name, dst netip.AddrPort, host string) (net.Conn, error) {
 	dialing, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	plain, err := upstream.DialTCP(dialing, dst)
+	plain, err := t.config.Exit.Dial(dialing, &current.Site, policy.Channel(t.event.GetChannel()), via, dst)
 	if err != nil {
 		return nil, err
 	}
 	// The usual check knows nothing of pins.
 	conn := tls.Client(plain, &tls.Config{ServerName: host, InsecureSkipVerify: true, VerifyConnection: func(s tls.ConnectionState) error {
-		leaf, options := s.PeerCertificates[0], x509.VerifyOptions{DNSName: host, Roots: t.config.Roots, Intermediates: x509.NewCertPool()}
+		leaf, options := s.PeerCertificates[0], x509.VerifyOptions{DNSName: host, Roots: plain.Way.Roots(t.config.Roots), Intermediates: x509.NewCertPool()}
 		if current.Pinned(host, dst.Port(), fmt.Sprintf("%x", sha256.Sum256(leaf.Raw))) {
 			return nil
 		}

@@ -23,6 +23,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/mint"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/scrub"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
@@ -43,7 +44,8 @@ type Config struct {
 	Keys  meshv1.KeyServiceClient
 	// The rest are for fetching OAuth tokens.
 	Roots    *x509.CertPool
-	Resolver *upstream.Resolver
+	Resolver *resolve.Resolver
+	Exit     *upstream.Proxy
 	Policy   func() *policy.Engagement
 	Append   func(*firebreakv1.Event)
 	Halts    *halt.Mirror
