@@ -2,18 +2,19 @@ package api
 
 import (
 	"context"
+	"log/slog"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // engagement returns one that the caller may see. Any other looks missing.
@@ -45,8 +46,8 @@ func withState(e *firebreakv1.Engagement) *firebreakv1.Engagement {
 	return e
 }
 
-// change reads a file, has store put it in etcd, and records that in the engagement's evidence.
-func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.EngagementFile, store func(state.Key, *firebreakv1.Engagement) error) (*firebreakv1.Engagement, error) {
+// submit reads a file, and opens its engagement or replaces it.
+func (s *Server) submit(ctx context.Context, file *firebreakv1.EngagementFile, update bool) (*remit.Change, error) {
 	caller := auth.From(ctx)
 	reading, err := engagement.Read(file, time.Now())
 	if err != nil {
@@ -59,25 +60,79 @@ func (s *Server) change(ctx context.Context, kind string, file *firebreakv1.Enga
 	if err := s.sendRoutes(ctx, state.Key{caller.Tenant, e.GetName()}, reading); err != nil {
 		return nil, err
 	}
-	e.Tenant, e.PolicyVersion, e.CreateTime = caller.Tenant, 1, timestamppb.Now()
+	if e.Tenant = caller.Tenant; update {
+		err = s.checkNotKilled(ctx, scopeOfEngagement(e))
+	} else if err = s.Fleet.Halts.Check(ctx, halt.Scope{Tenant: e.GetTenant()}); err != nil {
+		err = status.Errorf(status.Code(err), "no engagement can be opened until that is resumed: %s", status.Convert(err).Message())
+	}
+	if err != nil {
+		return nil, err
+	}
+	return s.recordChange(ctx, e, func(ctx context.Context) (*remit.Change, error) {
+		return s.Remit().Submit(ctx, withState(e), update, caller.Token.GetId())
+	})
+}
+
+// checkNotKilled leaves it to the change to say that an engagement is missing or closed.
+func (s *Server) checkNotKilled(ctx context.Context, scope halt.Scope) error {
+	view, err := s.Fleet.Halts.Confirmed(ctx)
+	if err != nil || !view.On(scope).GetKill() {
+		return err
+	}
+	stored, err := s.Store.Engagements.Get(ctx, state.Key{scope.Tenant, scope.Engagement})
+	if err != nil || engagement.Closed(stored) {
+		return state.IgnoreNotFound(err)
+	}
+	return view.Refusal(scope)
+}
+
+// recordChange has a change made to an engagement, and puts that in its evidence.
+func (s *Server) recordChange(ctx context.Context, e *firebreakv1.Engagement, change func(context.Context) (*remit.Change, error)) (*remit.Change, error) {
 	log, err := s.Spool.Hold(e.GetTenant(), e.GetName())
 	if err != nil {
 		return nil, err
 	}
 	defer log.Release()
-	if err := store(state.Key{e.GetTenant(), e.GetName()}, withState(e)); err != nil {
+	c, err := change(context.WithoutCancel(ctx))
+	if err != nil {
 		return nil, err
 	}
 	// Narrowing a scope must work even while the log is stalled. No flow is judged by this version
 	// before a proxy has put it on disk too.
-	event, err := engagement.Event(kind, e)
-	if err != nil {
-		return nil, err
+	for _, event := range c.Events {
+		log.Append(event)
 	}
-	event.Actor = caller.Token.GetId()
-	log.Append(event)
+	return c, log.Sync(ctx)
+}
+
+// replyTo returns the version in force, with the notices of any that waits.
+func (s *Server) replyTo(ctx context.Context, c *remit.Change) *firebreakv1.Engagement {
+	e := c.Engagement
 	s.noteMissingSecrets(ctx, e)
-	return e, log.Sync(ctx)
+	s.notePlatform(ctx, e)
+	if terms := c.Proposal.GetTerms(); terms != nil {
+		s.noteMissingSecrets(ctx, terms)
+		for _, notice := range append(terms.GetNotices(), engagement.PlatformNotices(terms)...) {
+			if !slices.Contains(e.GetNotices(), notice) {
+				e.Notices = append(e.Notices, notice)
+			}
+		}
+	}
+	return e
+}
+
+// enforce waits for the hosts to take up a change to an engagement that was open, and returns the reply.
+func (s *Server) enforce(ctx context.Context, c *remit.Change) *firebreakv1.Engagement {
+	e := s.replyTo(ctx, c)
+	flushing, cancel := context.WithTimeout(ctx, flushTimeout)
+	defer cancel()
+	if err := s.Fleet.Flush(flushing, e.GetTenant(), e.GetName()); err != nil {
+		e.Notices = append(e.Notices, "not every host has confirmed this version; one that cannot reach etcd stalls its traffic by itself")
+	}
+	if err := s.Fleet.FreeTemplates(ctx, e.GetTenant(), c.Freed); err != nil {
+		e.Notices = append(e.Notices, "the templates that its replicas had before may be left over; see `firebreak template list`")
+	}
+	return withHalt(ctx, s.Fleet.Halts.View(), e)
 }
 
 // checkTemplates refuses a replica whose template does not exist.
@@ -97,57 +152,32 @@ func (s *Server) checkTemplates(ctx context.Context, reading *engagement.Reading
 }
 
 func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEngagementRequest) (*firebreakv1.CreateEngagementResponse, error) {
-	e, err := s.change(ctx, "engagement.create", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
-		if err := s.Fleet.Halts.Check(ctx, halt.Scope{Tenant: e.GetTenant()}); err != nil {
-			return status.Errorf(status.Code(err), "no engagement can be opened until that is resumed: %s", status.Convert(err).Message())
-		}
-		return s.Store.Engagements.Create(context.WithoutCancel(ctx), key, e)
-	})
-	return &firebreakv1.CreateEngagementResponse{Engagement: e}, err
-}
-
-func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
-	var former []*firebreakv1.ReplicaSpec
-	e, err := s.change(ctx, "engagement.update", req.GetFile(), func(key state.Key, e *firebreakv1.Engagement) error {
-		view, err := s.Fleet.Halts.Confirmed(ctx)
-		if err != nil {
-			return err
-		}
-		_, err = s.Store.Engagements.Update(context.WithoutCancel(ctx), key, func(stored *firebreakv1.Engagement) error {
-			if engagement.Closed(stored) {
-				return errClosed(stored)
-			}
-			if scope := scopeOfEngagement(stored); view.On(scope).GetKill() {
-				return view.Refusal(scope)
-			}
-			e.PolicyVersion, e.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime()
-			engagement.AssignAddresses(e, stored)
-			former = stored.GetReplicas()
-			proto.Reset(stored)
-			proto.Merge(stored, e)
-			return nil
-		})
-		return err
-	})
+	c, err := s.submit(ctx, req.GetFile(), false)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.flush(ctx, e.GetName()); err != nil {
-		e.Notices = append(e.Notices, "not every host has confirmed this version; one that cannot reach etcd stalls its traffic by itself")
-	}
-	if err := s.Fleet.FreeTemplates(ctx, e.GetTenant(), former); err != nil {
-		e.Notices = append(e.Notices, "the templates that its replicas had before may be left over; see `firebreak template list`")
-	}
-	return &firebreakv1.UpdateEngagementResponse{Engagement: withHalt(ctx, s.Fleet.Halts.View(), e)}, nil
+	return &firebreakv1.CreateEngagementResponse{Engagement: s.replyTo(ctx, c)}, nil
 }
 
-func errClosed(e *firebreakv1.Engagement) error {
-	return status.Errorf(codes.FailedPrecondition, "the engagement %q is closed; open another, under a new name", e.GetName())
+func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
+	c, err := s.submit(ctx, req.GetFile(), true)
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.UpdateEngagementResponse{Engagement: s.enforce(ctx, c)}, nil
 }
+
+func errClosed(e *firebreakv1.Engagement) error { return remit.ErrClosed(e) }
 
 func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEngagementRequest) (*firebreakv1.CloseEngagementResponse, error) {
 	caller := auth.From(ctx)
 	e, err := s.Fleet.Close(ctx, state.Key{caller.Tenant, req.GetName()}, caller.Token.GetId())
+	if e.GetApproval() != nil {
+		e.Approval = nil
+		if err := s.Remit().Sweep(ctx, state.Key{caller.Tenant, req.GetName()}); err != nil {
+			slog.Warn("a closed engagement's proposal is left for later", "tenant", caller.Tenant, "engagement", req.GetName(), "error", err)
+		}
+	}
 	return &firebreakv1.CloseEngagementResponse{Engagement: e}, err
 }
 
@@ -155,7 +185,9 @@ func (s *Server) GetEngagement(ctx context.Context, req *firebreakv1.GetEngageme
 	e, err := s.engagement(ctx, req.GetName())
 	s.noteMissingSecrets(ctx, e)
 	s.countTokens(ctx, e)
+	s.notePlatform(ctx, e)
 	hideInsides(ctx, e)
+	hidePlatform(ctx, e)
 	return &firebreakv1.GetEngagementResponse{Engagement: e}, err
 }
 
@@ -169,5 +201,6 @@ func (s *Server) ListEngagements(ctx context.Context, req *firebreakv1.ListEngag
 		return caller.Sees(withHalt(ctx, view, e).GetName())
 	})
 	hideInsides(ctx, list...)
+	hidePlatform(ctx, list...)
 	return &firebreakv1.ListEngagementsResponse{Engagements: list, NextPageToken: next}, err
 }
