@@ -48,14 +48,7 @@ func (a *app) engagement() *cobra.Command {
 		e := reply.GetEngagement()
 		lines := details("name", e.GetName(), "state", word(e.GetState()), "halt", haltLine(e.GetHalt()), "expires", when(e.GetExpireTime()),
 			"authorized by", e.GetAuthorizedBy(), "environment", e.GetEnvironment(), "policy version", fmt.Sprint(e.GetPolicyVersion()))
-		for _, rule := range rulesOf(e) {
-			lines = append(lines, details(rule[0], rule[1])...)
-		}
-		lines = slices.Concat(lines, targetsOf(e), termsOf(e), monitorOf(e), outboundOf(e))
-		for _, notice := range e.GetNotices() {
-			lines = append(lines, details("note", notice)...)
-		}
-		return a.result(e, lines...)
+		return a.result(e, append(lines, wholeOf(e)...)...)
 	})
 	all := a.call("list", "List engagements", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		return list(a, client.ListEngagements(ctx), "NAME STATE EXPIRES RULES", func(e *firebreakv1.Engagement) []string {
@@ -73,6 +66,14 @@ func (a *app) engagement() *cobra.Command {
 		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagementFrom),
 		a.sendFile("update", "Replace an engagement's scope, terms and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagementFrom),
 		show, all, end, a.authority())
+}
+
+// wholeOf describes an engagement's scope, terms and notices.
+func wholeOf(e *firebreakv1.Engagement) (lines []string) {
+	for _, rule := range rulesOf(e) {
+		lines = append(lines, details(rule[0], rule[1])...)
+	}
+	return slices.Concat(lines, networksOf(e), targetsOf(e), termsOf(e), monitorOf(e), outboundOf(e), detailsOf("note", e.GetNotices()))
 }
 
 // rulesOf returns pairs of "include" or "exclude" and a rule.

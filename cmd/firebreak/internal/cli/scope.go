@@ -1,7 +1,11 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"os"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -9,6 +13,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 // parseEither reads an engagement file or a scope file.
@@ -85,5 +90,44 @@ func (a *app) scope() *cobra.Command {
 		}
 		return nil
 	})
-	return group("scope", "Read and try a scope offline", show, check)
+	return group("scope", "Try a scope offline, and approve those that wait for the platform", append([]*cobra.Command{show, check}, a.proposals()...)...)
+}
+
+func (a *app) proposals() []*cobra.Command {
+	pending := a.call("pending", "List the versions that wait for the platform: every tenant's, for a platform token with no --tenant", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		all := cmp.Or(a.tenant, os.Getenv("FIREBREAK_TENANT")) == ""
+		return list(a, client.ListProposals(ctx, all), "ID TENANT ENGAGEMENT SENT WIDENINGS", func(p *firebreakv1.Proposal) []string {
+			return []string{p.GetId(), p.GetTenant(), p.GetEngagement(), when(p.GetCreateTime()), fmt.Sprint(len(p.GetWidenings()))}
+		})
+	})
+	review := a.call("review ID", "Show what such a version widens, and all of its terms", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		reply, err := client.Engagements.GetProposal(ctx, &firebreakv1.GetProposalRequest{Id: args[0]})
+		if err != nil {
+			return err
+		}
+		p, e := reply.GetProposal(), reply.GetProposal().GetTerms()
+		lines := details("id", p.GetId(), "tenant", p.GetTenant(), "engagement", p.GetEngagement(), "sent", when(p.GetCreateTime())+" by "+p.GetActor(),
+			"expires", when(e.GetExpireTime()), "authorized by", e.GetAuthorizedBy(), "environment", e.GetEnvironment())
+		return a.result(p, slices.Concat(lines, detailsOf("widens", p.GetWidenings()), wholeOf(e))...)
+	})
+	var reason string
+	approve := a.call("approve ID", "Put exactly that version in force", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		reply, err := client.Engagements.ApproveProposal(ctx, &firebreakv1.ApproveProposalRequest{Id: args[0], Reason: reason})
+		if err != nil {
+			return err
+		}
+		e := reply.GetEngagement()
+		return a.result(e, fmt.Sprintf("version %d of %s is in force", e.GetPolicyVersion(), e.GetName()))
+	})
+	approve.Flags().StringVar(&reason, "reason", "", "a note for the evidence")
+	reject := a.call("reject ID --reason TEXT", "Drop it, and leave the engagement as it is", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		reply, err := client.Engagements.RejectProposal(ctx, &firebreakv1.RejectProposalRequest{Id: args[0], Reason: reason})
+		if err != nil {
+			return err
+		}
+		return a.result(reply.GetEngagement())
+	})
+	reject.Flags().StringVar(&reason, "reason", "", "why, which the tenant is shown")
+	required(reject, "reason")
+	return []*cobra.Command{pending, review, approve, reject}
 }

@@ -61,6 +61,15 @@ func termsOf(e *firebreakv1.Engagement) (lines []string) {
 	for _, limit := range e.GetLimits().GetTargets() {
 		add("limit", limitTerms(limit.GetHost()+": ", limit))
 	}
+	if n := e.GetCaps().GetSandboxes(); n > 0 {
+		add("cap", fmt.Sprint("sandboxes: ", n))
+	}
+	if n := e.GetCaps().GetSnapshots(); n > 0 {
+		add("cap", fmt.Sprint("snapshots: ", n))
+	}
+	if ttl := e.GetCaps().GetTtl(); ttl != nil {
+		add("cap", "ttl: "+ttl.AsDuration().String())
+	}
 	return lines
 }
 
