@@ -1,4 +1,5 @@
-// Package chunk turns streams of messages into io.Reader and io.Writer.
+// Package chunk turns streams of messages into io.Reader and io.Writer, and says where in object storage
+// the chunks of durable snapshots are.
 package chunk
 
 import (

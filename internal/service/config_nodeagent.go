@@ -2,6 +2,9 @@ package service
 
 import (
 	"errors"
+	"fmt"
+	"path"
+	"strings"
 	"time"
 )
 
@@ -25,6 +28,40 @@ type NodeAgentConfig struct {
 	StopVMs bool `yaml:"stop_vms,omitempty"`
 	// AssumeEmulationAllowed, as under dev, lets a host that has lost KVM emulate the sandboxes that it has.
 	AssumeEmulationAllowed bool `yaml:"assume_emulation_allowed,omitempty"`
+
+	VM VMConfig `yaml:"vm,omitempty"`
+	// AllowUnlimitedVMs, as under dev, lets a host on KVM run though it can make no cgroups.
+	AllowUnlimitedVMs bool `yaml:"allow_unlimited_vms,omitempty"`
+}
+
+// VMConfig is what a host holds each VM to, besides its template's CPUs and memory.
+type VMConfig struct {
+	// Cgroup has the VMs' groups: by default /firebreak. A relative path starts at the nodeagent's own
+	// group on cgroup v1, and at the one above that on v2.
+	Cgroup string `yaml:"cgroup,omitempty"`
+	// OverheadMiB is the memory that a VMM may use for itself: by default 256.
+	OverheadMiB int `yaml:"overhead_mib,omitempty"`
+	// These are for reads and writes together, of its disk and again of its image: by default 500 and 10,000.
+	DiskMiBPerSecond int `yaml:"disk_mib_per_second,omitempty"`
+	DiskOpsPerSecond int `yaml:"disk_ops_per_second,omitempty"`
+}
+
+func (c VMConfig) check() error {
+	for _, limit := range []struct {
+		key              string
+		value, low, high int
+	}{
+		{"overhead_mib", c.OverheadMiB, 64, 65_536}, {"disk_mib_per_second", c.DiskMiBPerSecond, 1, 1_000_000}, {"disk_ops_per_second", c.DiskOpsPerSecond, 10, 10_000_000},
+	} {
+		if limit.value != 0 && (limit.value < limit.low || limit.value > limit.high) {
+			return fmt.Errorf("nodeagent.vm.%s is %d, and must be from %d to %d", limit.key, limit.value, limit.low, limit.high)
+		}
+	}
+	// Empty groups in it are removed, so it must be the VMs' alone.
+	if c.Cgroup != "" && (path.Clean(c.Cgroup) != c.Cgroup || !strings.HasPrefix(path.Base(c.Cgroup), "firebreak") || strings.HasPrefix(c.Cgroup, "..")) {
+		return fmt.Errorf("nodeagent.vm.cgroup is %q, and must be a plain path whose last name starts with firebreak", c.Cgroup)
+	}
+	return nil
 }
 
 // Check names what a nodeagent cannot do without.
@@ -37,5 +74,5 @@ func (c NodeAgentConfig) Check() error {
 	case c.LostAfter < 5*time.Second:
 		return errors.New("nodeagent.lost_after must be at least 5s")
 	}
-	return nil
+	return c.VM.check()
 }

@@ -91,6 +91,18 @@ func (c *Client) Snapshot(ctx context.Context, sandbox, name string) (*firebreak
 	return reply.GetSnapshot(), err
 }
 
+// DurableSnapshot is Snapshot for one that outlives its host. The cluster needs object storage.
+func (c *Client) DurableSnapshot(ctx context.Context, sandbox, name string) (*firebreakv1.Snapshot, error) {
+	reply, err := c.Snapshots.CreateSnapshot(ctx, &firebreakv1.CreateSnapshotRequest{Sandbox: sandbox, Name: name, Durable: true})
+	return reply.GetSnapshot(), err
+}
+
+// MakeSnapshotDurable puts one in object storage, by its id. It is safe to repeat.
+func (c *Client) MakeSnapshotDurable(ctx context.Context, id string) (*firebreakv1.Snapshot, error) {
+	reply, err := c.Snapshots.MakeSnapshotDurable(ctx, &firebreakv1.MakeSnapshotDurableRequest{Id: id})
+	return reply.GetSnapshot(), err
+}
+
 // DeleteSnapshot deletes one by its id. The sandboxes made from it go on.
 func (c *Client) DeleteSnapshot(ctx context.Context, id string) error {
 	_, err := c.Snapshots.DeleteSnapshot(ctx, &firebreakv1.DeleteSnapshotRequest{Id: id})

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -19,6 +21,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sandbox"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
 const (
@@ -44,6 +47,9 @@ type census struct {
 
 // recover takes up what an earlier nodeagent left.
 func (c *census) recover(ctx context.Context) error {
+	if err := sandbox.TidyUnfiled(); err != nil {
+		return err
+	}
 	// First, so that no sandbox is declared lost after its claim has been read.
 	if err := c.register(ctx); err != nil {
 		return err
@@ -305,5 +311,25 @@ func (c *census) countSnapshots(ctx context.Context) error {
 			}
 		}
 	}
+	for id, tenant := range snapshots.Strays() {
+		wanted, err := c.mayWant(ctx, tenant, id)
+		if err == nil && !wanted && !slices.Contains(unfiled, id) {
+			err = snapshots.Drop(id)
+		}
+		if err != nil {
+			return err
+		}
+	}
 	return nil
+}
+
+// mayWant reports whether etcd has anything that a stray could be part of.
+func (c *census) mayWant(ctx context.Context, tenant, id string) (bool, error) {
+	if tenant == snapshot.UnknownTenant {
+		all, err := c.store.Snapshots.Names(ctx, nil)
+		return slices.ContainsFunc(slices.Collect(maps.Keys(all)), func(key string) bool { return strings.HasSuffix(key, "/"+id) }), err
+	}
+	engagements, engagementsErr := c.store.Engagements.Names(ctx, state.Key{tenant})
+	built, err := c.store.Images.Names(ctx, state.Key{tenant})
+	return len(engagements)+len(built) > 0, errors.Join(engagementsErr, err)
 }

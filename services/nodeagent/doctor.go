@@ -79,6 +79,9 @@ func Doctor(ctx context.Context, prefix install.Prefix, driver string, report fu
 		report(checkSeccomp(ctx, bin.Firecracker))
 	}
 
+	if chosen != nil {
+		report(examineLimits(*chosen))
+	}
 	switch {
 	case chosen == nil:
 		report(Finding{"driver", "failed", "no driver booted a guest", "apply one of the fixes above"})

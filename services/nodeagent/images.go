@@ -49,7 +49,7 @@ func (im *images) Get(ctx context.Context, tenant, digest string) (*snapshot.Sna
 	case err != nil:
 		return nil, err
 	default:
-		if image, err = im.pull(ctx, record); err != nil {
+		if image, err = im.pull(ctx, tenant, record); err != nil {
 			return nil, err
 		}
 	}
@@ -64,8 +64,8 @@ func (im *images) Get(ctx context.Context, tenant, digest string) (*snapshot.Sna
 	return image, nil
 }
 
-func (im *images) pull(ctx context.Context, record *meshv1.ImageRecord) (*snapshot.Snapshot, error) {
-	source, err := im.peers.named(ctx, im.store, record.GetSnapshot(), record.GetNodes())
+func (im *images) pull(ctx context.Context, tenant string, record *meshv1.ImageRecord) (*snapshot.Snapshot, error) {
+	source, err := im.peers.named(ctx, im.store, tenant, record.GetSnapshot(), record.GetNodes())
 	if err != nil {
 		return nil, err
 	}

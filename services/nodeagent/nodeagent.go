@@ -16,6 +16,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/blob"
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/install"
 	"github.com/firebreak-dev/firebreak/internal/pki"
@@ -43,7 +44,13 @@ func Main(ctx context.Context, env service.Env) (err error) {
 		return err
 	}
 	defer listener.Close()
-	host, err := chooseDriver(ctx, config)
+	storage, err := openStorage(ctx, env.Config.Storage)
+	if err != nil {
+		return err
+	} else if storage != nil {
+		defer storage.Close()
+	}
+	host, err := chooseDriver(ctx, config, storage)
 	if err != nil {
 		return err
 	}
@@ -53,6 +60,9 @@ func Main(ctx context.Context, env service.Env) (err error) {
 			err = errors.Join(err, sandbox.Contain(ctx, host))
 		}
 	}()
+	if err := checkLimits(config, host); err != nil {
+		return err
+	}
 	node, err := describe(env, host, listener.Addr())
 	if err != nil {
 		return err
@@ -143,7 +153,7 @@ func describe(env service.Env, host *machine.Host, listening net.Addr) (*meshv1.
 	return node, nil
 }
 
-func chooseDriver(ctx context.Context, config service.NodeAgentConfig) (*machine.Host, error) {
+func chooseDriver(ctx context.Context, config service.NodeAgentConfig, storage *blob.Store) (*machine.Host, error) {
 	prefix, err := install.Find()
 	if err != nil {
 		return nil, err
@@ -157,7 +167,7 @@ func chooseDriver(ctx context.Context, config service.NodeAgentConfig) (*machine
 		return nil, err
 	}
 	host, attempts, err := machine.Choose(ctx, machine.Config{
-		Dir: dir, Image: prefix.Image(template.BaseName), FirstUID: config.FirstUID, BootTimeout: machine.DefaultBootTimeout,
+		Dir: dir, Image: prefix.Image(template.BaseName), FirstUID: config.FirstUID, BootTimeout: machine.DefaultBootTimeout, Limits: limitsOf(config.VM), Storage: storage,
 	}, candidates, machine.SizeOf(template.Base()))
 	if err != nil {
 		return nil, err

@@ -31,8 +31,8 @@ func (p peers) list(hosts []*meshv1.Peer) (list []snapshot.Peer, err error) {
 }
 
 // named returns a source whose holders are those of the named hosts that are up.
-func (p peers) named(ctx context.Context, store *state.Store, ref *meshv1.SnapshotRef, names []string) (snapshot.Source, error) {
-	from := &meshv1.Source{Snapshot: ref}
+func (p peers) named(ctx context.Context, store *state.Store, tenant string, ref *meshv1.SnapshotRef, names []string) (snapshot.Source, error) {
+	from := &meshv1.Source{Tenant: tenant, Snapshot: ref}
 	for _, name := range names {
 		if node, err := store.Nodes.Get(ctx, state.Key{name}); err == nil {
 			from.Holders = append(from.Holders, &meshv1.Peer{Name: name, Address: node.GetAddress()})
@@ -42,7 +42,7 @@ func (p peers) named(ctx context.Context, store *state.Store, ref *meshv1.Snapsh
 }
 
 func (p peers) source(from *meshv1.Source) (source snapshot.Source, err error) {
-	source.Ref = from.GetSnapshot()
+	source.Tenant, source.Ref, source.Folders = from.GetTenant(), from.GetSnapshot(), from.GetFolders()
 	if source.Holders, err = p.list(from.GetHolders()); err == nil {
 		source.Fellows, err = p.list(from.GetFellows())
 	}

@@ -64,8 +64,9 @@ func (t *templates) get(ctx context.Context, tenant string, wanted *firebreakv1.
 // error: any template will do to run a sandbox.
 func (t *templates) agree(ctx context.Context, image state.Key, size machine.Size) error {
 	bakes, key := t.store.Bakes, slices.Concat(image, state.Key{t.host.Compatibility(), fmt.Sprintf("%d-%d-%d", size.CPUs, size.MemoryMiB, size.DiskMiB)})
+	tenant := "" // The host's own image gives public templates.
 	if image != nil {
-		bakes = t.store.ImageBakes
+		bakes, tenant = t.store.ImageBakes, image[0]
 	}
 	for range 3 {
 		known, err := bakes.Get(ctx, key)
@@ -74,7 +75,7 @@ func (t *templates) agree(ctx context.Context, image state.Key, size machine.Siz
 		}
 		var chosen *snapshot.Snapshot
 		if known != nil {
-			if chosen, err = t.pull(ctx, known); err != nil {
+			if chosen, err = t.pull(ctx, tenant, known); err != nil {
 				slog.Info("not using another host's template", "why", err)
 			}
 		}
@@ -118,8 +119,8 @@ func (t *templates) agree(ctx context.Context, image state.Key, size machine.Siz
 	return nil
 }
 
-func (t *templates) pull(ctx context.Context, known *meshv1.BakeRecord) (*snapshot.Snapshot, error) {
-	source, err := t.peers.named(ctx, t.store, known.GetSnapshot(), known.GetNodes())
+func (t *templates) pull(ctx context.Context, tenant string, known *meshv1.BakeRecord) (*snapshot.Snapshot, error) {
+	source, err := t.peers.named(ctx, t.store, tenant, known.GetSnapshot(), known.GetNodes())
 	if err != nil {
 		return nil, err
 	}

@@ -71,6 +71,9 @@ func (h *Host) Adopt(ctx context.Context, id string) (_ *Machine, err error) {
 		err = m.pause(ctx)
 	}
 	if err == nil {
+		err = m.confine(process.PID())
+	}
+	if err == nil {
 		err = m.connect()
 	}
 	if err != nil {

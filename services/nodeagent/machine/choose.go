@@ -68,6 +68,9 @@ type Attempt struct {
 	Info vmm.Info
 	Took time.Duration
 	Err  error
+	// These are as from Host.Enforcement.
+	Enforcement string
+	Unenforced  error
 }
 
 // Fix says what would make a failed candidate work.
@@ -106,6 +109,7 @@ func Try(ctx context.Context, config Config, c Candidate, size Size) (*Host, Att
 		attempt.Err = err
 		return nil, attempt
 	}
+	attempt.Enforcement, attempt.Unenforced = h.Enforcement()
 	if c.Patience > 0 {
 		h.config.BootTimeout = c.Patience
 	}

@@ -37,7 +37,7 @@ var (
 func testConfig(t *testing.T) Config {
 	// A long path, as users have: it does not fit in a Unix socket's address.
 	dir := filepath.Join(t.TempDir(), strings.Repeat("long-", 20))
-	return Config{Dir: dir, Image: testenv.Prefix().Image("base"), FirstUID: 1_890_000_000, BootTimeout: DefaultBootTimeout}
+	return Config{Dir: dir, Image: testenv.Prefix().Image("base"), FirstUID: 1_890_000_000, BootTimeout: DefaultBootTimeout, Limits: Limits{Cgroup: testCgroup(t)}}
 }
 
 // TestConformance is the one suite that every driver passes, on real guests.
@@ -225,6 +225,7 @@ func conform(t *testing.T, driver string) {
 		check(t, m.Destroy())
 		nothingLeft(t, host, m.id, m.Process().PID())
 	})
+	conformInLimits(t, host, create)
 	conformInSnapshots(t, host, func(t *testing.T) *Machine { return create(t, small) })
 }
 
@@ -280,17 +281,17 @@ func confined(t *testing.T, a, b *Machine) {
 	if _, err := os.Stat(proc + "/root/etc"); err == nil {
 		t.Error("it is not in a chroot")
 	}
-	if cgroups, _ := os.ReadFile(proc + "/cgroup"); !bytes.Contains(cgroups, []byte("/firebreak/"+a.id)) {
-		t.Errorf("its cgroups: %s", cgroups)
-	}
 }
 
 func nothingLeft(t *testing.T, host *Host, id string, pid int) {
 	t.Helper()
-	for _, pattern := range []string{host.Dir(id), fmt.Sprint("/proc/", pid), "/sys/fs/cgroup/firebreak/" + id, "/sys/fs/cgroup/*/firebreak/" + id} {
+	for _, pattern := range []string{host.Dir(id), fmt.Sprint("/proc/", pid)} {
 		if left, _ := filepath.Glob(pattern); len(left) > 0 {
 			t.Errorf("left behind: %v", left)
 		}
+	}
+	if left := cgroupsNamed("*-" + id); len(left) > 0 {
+		t.Errorf("left behind: %v", left)
 	}
 }
 

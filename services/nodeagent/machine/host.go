@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -15,7 +16,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/blob"
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/cgroup"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/vmm"
 )
@@ -44,6 +47,9 @@ type Config struct {
 	FirstUID int
 	// BootTimeout bounds one cold boot.
 	BootTimeout time.Duration
+	Limits      Limits
+	// Storage has durable snapshots. It may be nil.
+	Storage *blob.Store
 	// Bare leaves restored guests with their snapshot's entropy, clock and name. It is only for the
 	// baseline of benchmarks.
 	Bare bool
@@ -61,7 +67,10 @@ type Host struct {
 	compatibility string
 	// cannotSnapshot is why running machines cannot be saved here, or nil.
 	cannotSnapshot error
-	baking         singleflight.Group
+	// cgroups is nil if there is a reason in unenforced.
+	cgroups    *cgroup.Parent
+	unenforced error
+	baking     singleflight.Group
 	// starting has a semaphore for each snapshot's directory. More starts at once would only all
 	// finish later; with one for the whole host, copies of a guest that stalls would hold up the rest.
 	starting sync.Map
@@ -78,6 +87,10 @@ type Host struct {
 // NewHost prepares the directory. The machines that an earlier process left there are the caller's
 // to Adopt, Reboot or Remove.
 func NewHost(config Config, driver vmm.Driver) (*Host, error) {
+	limits := &config.Limits
+	limits.OverheadMiB = cmp.Or(limits.OverheadMiB, DefaultOverheadMiB)
+	limits.DiskMiBPerSecond = cmp.Or(limits.DiskMiBPerSecond, DefaultDiskMiBPerSecond)
+	limits.DiskOpsPerSecond = cmp.Or(limits.DiskOpsPerSecond, DefaultDiskOpsPerSecond)
 	h := &Host{
 		config: config, driver: driver, users: users{first: config.FirstUID, taken: map[int]bool{}},
 	}
@@ -89,7 +102,7 @@ func NewHost(config Config, driver vmm.Driver) (*Host, error) {
 		return nil, err
 	}
 	h.Snapshots, err = snapshot.Open(snapshot.Options{
-		Dir: filepath.Join(config.Dir, "snapshots"), Image: h.image.root, ImagePath: h.image.file(imageFile),
+		Dir: filepath.Join(config.Dir, "snapshots"), Image: h.image.root, ImagePath: h.image.file(imageFile), Storage: config.Storage,
 		Removed: func(dir string) {
 			driver.Forget(dir)
 			h.starting.Delete(dir)
@@ -106,6 +119,7 @@ func NewHost(config Config, driver vmm.Driver) (*Host, error) {
 		h.cannotSnapshot = status.Errorf(codes.FailedPrecondition, "the host cannot take snapshots in %s: %v", config.Dir, err)
 	}
 	h.findTemplates()
+	h.cgroups, h.unenforced = cgroup.Open(cmp.Or(limits.Cgroup, cgroup.DefaultParent), config.FirstUID)
 	stored, err := h.Stored()
 	if err != nil {
 		return nil, err
@@ -248,5 +262,5 @@ func (h *Host) End(id string) error {
 	}
 	h.users.release(h.ownerOf(id))
 	_ = os.Chown(filepath.Join(h.Dir(id), diskFile), 0, 0) // As in Stop.
-	return h.driver.Sweep(id)
+	return h.cgroups.Remove(id)
 }

@@ -108,9 +108,11 @@ func (m *Machine) assemble(ctx context.Context, who Start, memory *snapshot.Snap
 }
 
 func (m *Machine) spec() vmm.Spec {
+	limits := m.host.config.Limits
 	return vmm.Spec{
 		ID: m.id, Dir: m.dir, UID: m.uid, Network: m.network, CPUs: int(m.origin.GetCpus()), MemoryMiB: int(m.origin.GetMemoryMib()),
 		Kernel: m.host.image.file(kernelFile), Initramfs: m.host.image.file(initramfsFile), Image: m.path(imageFile), Disk: m.path(diskFile),
+		Rate: vmm.Rate{Bytes: int64(limits.DiskMiBPerSecond) << 20, Operations: int64(limits.DiskOpsPerSecond)}, Confine: m.confine,
 	}
 }
 
@@ -180,7 +182,7 @@ func (m *Machine) Stop() error {
 	m.base = nil
 	// A disk that is kept must not name a user that another machine may now be given.
 	_ = os.Chown(m.path(diskFile), 0, 0)
-	return errors.Join(m.host.driver.Sweep(m.id), os.RemoveAll(m.path(originMemory)))
+	return errors.Join(m.host.cgroups.Remove(m.id), os.RemoveAll(m.path(originMemory)))
 }
 
 // Destroy ends the VM and removes all that it had.

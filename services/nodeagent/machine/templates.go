@@ -105,7 +105,11 @@ func (h *Host) findTemplates() {
 	}
 	slices.SortFunc(found, func(a, b *snapshot.Snapshot) int { return used[a].Compare(used[b]) })
 	for _, template := range found {
-		_ = h.UseTemplate(template) // It refuses the others.
+		// Only its image's going would ever end one whose image has gone already.
+		image := sizeIn(template.Manifest).Image
+		if image == "" || slices.ContainsFunc(found, func(t *snapshot.Snapshot) bool { return t.ID() == image }) {
+			_ = h.UseTemplate(template) // It refuses the others.
+		}
 		template.Release()
 	}
 }

@@ -42,6 +42,9 @@ func wantsOf(files []*meshv1.File) (batches [][]*want) {
 	byHash := map[sum]*want{}
 	size := int64(batchBytes)
 	for _, file := range files {
+		if file.GetName() == ImageFile { // In object storage it is a part of its own.
+			size = batchBytes
+		}
 		for _, chunk := range file.GetChunks() {
 			hash, at := sum(chunk.GetSha256()), placeOf(file, chunk)
 			if w := byHash[hash]; w != nil && w.length() == at.length() {
@@ -124,11 +127,11 @@ func (p *pull) findLocally(ctx context.Context, batch []*want, kin []*Snapshot, 
 	return missing, nil
 }
 
-// fetch asks the fellow whose share it is, then the holders, and then any other fellow.
+// fetch asks the fellow whose share it is, then the holders, any other fellow, and object storage.
 func (p *pull) fetch(ctx context.Context, missing []*want, owner Peer) error {
 	var failed error // Ours, which no other host can mend.
 	get := func(ctx context.Context, from Peer, patient bool) error {
-		req := &meshv1.ReadChunksRequest{Id: p.source.Ref.GetId(), Wait: patient}
+		req := &meshv1.ReadChunksRequest{Tenant: p.source.Tenant, Id: p.source.Ref.GetId(), Wait: patient}
 		for _, w := range missing {
 			req.Sha256 = append(req.Sha256, w.hash[:])
 		}
@@ -167,7 +170,8 @@ func (p *pull) fetch(ctx context.Context, missing []*want, owner Peer) error {
 		p.tardy[owner.Name] = true
 		p.mu.Unlock()
 	}
-	err := p.ask(ctx, append(shuffled(p.source.Holders), p.source.Fellows...), func(ctx context.Context, from Peer) error { return get(ctx, from, false) })
+	err := p.askOrLoad(ctx, append(shuffled(p.source.Holders), p.source.Fellows...),
+		func(ctx context.Context, from Peer) error { return get(ctx, from, false) }, func() error { return p.loadChunks(ctx, missing) })
 	return cmp.Or(failed, err)
 }
 
@@ -178,8 +182,8 @@ func shuffled(peers []Peer) []Peer {
 }
 
 // ask tries each host in turn, round after round, until one has answered well or none is left.
-func (p *pull) ask(ctx context.Context, peers []Peer, try func(context.Context, Peer) error) error {
-	peers = slices.DeleteFunc(peers, func(peer Peer) bool { return peer.Client == nil })
+func (p *pull) ask(ctx context.Context, peers []Peer, patience time.Duration, try func(context.Context, Peer) error) error {
+	peers = slices.DeleteFunc(slices.Clone(peers), func(peer Peer) bool { return peer.Client == nil })
 	failure := status.Errorf(codes.Unavailable, "no host that is up has the snapshot %q", p.source.Ref.GetId())
 	corrupt := map[string]int{}
 	for began, pause := time.Now(), 20*time.Millisecond; len(peers) > 0; pause = min(2*pause, time.Second) {
@@ -204,7 +208,7 @@ func (p *pull) ask(ctx context.Context, peers []Peer, try func(context.Context, 
 				}
 			}
 		}
-		if peers = again; time.Since(began) > askPatience || !wait.Sleep(ctx, pause) {
+		if peers = again; time.Since(began) >= patience || !wait.Sleep(ctx, pause) {
 			break
 		}
 	}

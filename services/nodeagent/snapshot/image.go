@@ -61,7 +61,7 @@ func (s *Store) AddImage(ctx context.Context, tenant string, write func(io.Write
 		return nil, err
 	}
 	// As a pull, since another build or a pull may be bringing the very same image.
-	image, _, err := s.obtain(ctx, Source{Ref: &meshv1.SnapshotRef{Id: manifest.GetId()}}, func(*pull, context.Context) (*Snapshot, error) {
+	image, _, err := s.obtain(ctx, Source{Tenant: tenant, Ref: &meshv1.SnapshotRef{Id: manifest.GetId()}}, func(*pull, context.Context) (*Snapshot, error) {
 		if err := os.RemoveAll(s.path(partialPrefix + manifest.GetId())); err != nil {
 			return nil, err
 		}

@@ -66,7 +66,7 @@ func TestAHostWithLittleRoomTakesSnapshotsButNoImage(t *testing.T) {
 	defer unix.Unmount(dir, unix.MNT_DETACH) //nolint:errcheck // It was just mounted.
 	b.reopen(t, dir)
 	b.pull(t, a.take(t, nil, "", pagesOf(1, 0, 1, 1), []byte("state")), a.Peer)
-	_, _, err := b.Pull(t.Context(), Source{Ref: a.addImage(t, "tenant", noise(1, pageSize)).Ref, Holders: []Peer{a.Peer}})
+	_, _, err := b.Pull(t.Context(), Source{Tenant: "tenant", Ref: a.addImage(t, "tenant", noise(1, pageSize)).Ref, Holders: []Peer{a.Peer}})
 	if status.Code(err) != codes.ResourceExhausted {
 		t.Errorf("got %v; want it refused", err)
 	}

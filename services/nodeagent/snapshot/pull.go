@@ -8,7 +8,6 @@ import (
 	"errors"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -38,12 +37,16 @@ type Peer struct {
 
 // A Source says where a snapshot can be had.
 type Source struct {
-	Ref *meshv1.SnapshotRef
+	// Tenant is who it is for. With none, it must be a public template.
+	Tenant string
+	Ref    *meshv1.SnapshotRef
 	// Holders have it whole.
 	Holders []Peer
 	// Fellows are pulling it now, this host among them, and list each other in the same order. Each
 	// takes only its share from the holders, and the rest from the others.
 	Fellows []Peer
+	// Folders, for a durable one, has each part's in that tenant's object storage.
+	Folders map[string]string
 }
 
 // Received is the compressed bytes that each host sent.
@@ -58,6 +61,7 @@ type pull struct {
 	err    error
 	// snapshot is set once its files are there to be filled in.
 	snapshot atomic.Pointer[Snapshot]
+	stored   stored
 
 	mu       sync.Mutex
 	received Received
@@ -70,11 +74,24 @@ type pull struct {
 // Received that is not nil.
 func (s *Store) Pull(ctx context.Context, source Source) (*Snapshot, Received, error) {
 	n, received, err := s.obtain(ctx, source, (*pull).run)
+	if err == nil && !n.OpenTo(source.Tenant) {
+		n.Release()
+		return nil, nil, errForeign(n.ID())
+	}
 	if err == nil && !proto.Equal(n.Ref, source.Ref) {
 		n.Release()
 		return nil, nil, status.Errorf(codes.DataLoss, "this host's copy of the snapshot %q is damaged", n.ID())
 	}
 	return n, received, err
+}
+
+func errForeign(id string) error {
+	return status.Errorf(codes.FailedPrecondition, "the snapshot %q belongs to another tenant", id)
+}
+
+func isManifestOf(ref *meshv1.SnapshotRef, encoded []byte) bool {
+	digest := sha256.Sum256(encoded)
+	return bytes.Equal(digest[:], ref.GetManifestSha256())
 }
 
 // obtain returns the snapshot with the source's id, held. If the host lacks it, one caller at a time runs.
@@ -97,7 +114,8 @@ func (s *Store) obtain(ctx context.Context, source Source, run func(*pull, conte
 		case <-ctx.Done():
 			return nil, nil, context.Cause(ctx)
 		}
-		if p.err != nil {
+		// Why another's failed is no business of this tenant's, and with other folders may not apply.
+		if p.err != nil && p.source.Tenant == source.Tenant && p.source.Folders[id] == source.Folders[id] {
 			return nil, nil, p.err
 		}
 	}
@@ -117,7 +135,7 @@ func (s *Store) obtain(ctx context.Context, source Source, run func(*pull, conte
 		delete(s.partials, id)
 		_ = os.RemoveAll(s.path(partialPrefix + id))
 	} else if ok {
-		s.partials[id] = partial{left.tenant, time.Now()}
+		s.partials[id] = partial{left.manifest, time.Now()}
 	}
 	s.mu.Unlock()
 	if ctx.Err() == nil { // Otherwise the next caller takes over.
@@ -130,10 +148,7 @@ func (s *Store) obtain(ctx context.Context, source Source, run func(*pull, conte
 
 func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 	s, id := p.store, p.source.Ref.GetId()
-	encoded, err := p.readManifest(ctx, false, func(encoded []byte) bool {
-		digest := sha256.Sum256(encoded)
-		return bytes.Equal(digest[:], p.source.Ref.GetManifestSha256())
-	})
+	encoded, err := p.readManifest(ctx, id, func(encoded []byte) bool { return isManifestOf(p.source.Ref, encoded) })
 	if err != nil {
 		return nil, err
 	}
@@ -144,17 +159,27 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 	if n.ID() != id {
 		return nil, status.Errorf(codes.DataLoss, "the manifest of %q is another snapshot's", id)
 	}
+	if !n.OpenTo(p.source.Tenant) {
+		return nil, errForeign(id)
+	}
 	if ref := n.Manifest.GetBase(); ref != nil {
 		var received Received
-		if n.base, received, err = s.Pull(ctx, Source{ref, p.source.Holders, p.source.Fellows}); err != nil {
+		base := p.source
+		base.Ref = ref
+		if n.base, received, err = s.Pull(ctx, base); err != nil {
 			return nil, err
 		}
-		maps.Copy(p.received, received)
+		for from, size := range received {
+			p.received[from] += size
+		}
 		defer func() {
 			if err != nil {
 				n.base.Release()
 			}
 		}()
+		if !n.base.OpenTo(ownerIn(n.Manifest)) {
+			return nil, errForeign(ref.GetId())
+		}
 	}
 
 	// Chunks are never shared between tenants or engagements: a quick pull would say what another holds.
@@ -170,7 +195,7 @@ func (p *pull) run(ctx context.Context) (_ *Snapshot, err error) {
 	files, image := n.Manifest.GetFiles(), ""
 	if n.linksImage() {
 		if image = s.findImage(n.Manifest.GetImage(), kin); image == "" {
-			described, err := p.readImageFile(ctx)
+			described, err := p.readImageFile(ctx, n.Manifest.GetImage())
 			if err != nil {
 				return nil, err
 			}
@@ -212,17 +237,25 @@ func (s *Store) findImage(digest string, among []*Snapshot) (path string) {
 	return ""
 }
 
-func (p *pull) readImageFile(ctx context.Context) (*meshv1.File, error) {
+func isImageFile(encoded []byte) bool {
 	described := &meshv1.File{}
-	_, err := p.readManifest(ctx, true, func(encoded []byte) bool {
-		return proto.Unmarshal(encoded, described) == nil && checkFiles([]*meshv1.File{described}, ImageFile) == nil
-	})
+	return proto.Unmarshal(encoded, described) == nil && checkFiles([]*meshv1.File{described}, ImageFile) == nil
+}
+
+func (p *pull) readImageFile(ctx context.Context, digest string) (*meshv1.File, error) {
+	described := &meshv1.File{}
+	encoded, err := p.readManifest(ctx, imagePart(digest), isImageFile)
+	if err == nil {
+		err = proto.Unmarshal(encoded, described)
+	}
 	return described, err
 }
 
-func (p *pull) readManifest(ctx context.Context, image bool, valid func([]byte) bool) (encoded []byte, err error) {
-	err = p.ask(ctx, shuffled(p.source.Holders), func(ctx context.Context, from Peer) error {
-		stream, err := from.Client.ReadManifest(ctx, &meshv1.ReadManifestRequest{Id: p.source.Ref.GetId(), Image: image})
+// readManifest describes a part: the snapshot itself, or its image.
+func (p *pull) readManifest(ctx context.Context, part string, valid func([]byte) bool) (encoded []byte, err error) {
+	id := p.source.Ref.GetId()
+	err = p.askOrLoad(ctx, shuffled(p.source.Holders), func(ctx context.Context, from Peer) error {
+		stream, err := from.Client.ReadManifest(ctx, &meshv1.ReadManifestRequest{Tenant: p.source.Tenant, Id: id, Image: part != id})
 		if err != nil {
 			return err
 		}
@@ -234,6 +267,9 @@ func (p *pull) readManifest(ctx context.Context, image bool, valid func([]byte) 
 		if p.count(from, len(encoded)); err == nil && !valid(encoded) {
 			return errCorrupt
 		}
+		return err
+	}, func() (err error) {
+		encoded, err = p.loadIndex(ctx, part, valid)
 		return err
 	})
 	return encoded, err
@@ -290,7 +326,7 @@ func (n *Snapshot) layOut(manifest []byte, files []*meshv1.File, image string) (
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.partials[n.ID()] = partial{n.Manifest.GetTenant(), time.Now()}
+	s.partials[n.ID()] = partial{n.Manifest, time.Now()}
 	return false, nil
 }
 

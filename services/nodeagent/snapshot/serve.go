@@ -53,10 +53,10 @@ type Server struct {
 
 func (s Server) ReadManifest(req *meshv1.ReadManifestRequest, stream meshv1.PeerService_ReadManifestServer) error {
 	n := s.Store.Hold(req.GetId())
-	if n == nil {
+	defer n.Release()
+	if n == nil || !n.OpenTo(req.GetTenant()) {
 		return status.Errorf(codes.NotFound, "the host does not have the snapshot %q", req.GetId())
 	}
-	defer n.Release()
 	read := func() ([]byte, error) { return os.ReadFile(n.Path(manifestFile)) }
 	if req.GetImage() {
 		read = n.describeImage
@@ -98,7 +98,7 @@ func (s Server) ReadChunks(ctx context.Context, req *meshv1.ReadChunksRequest) (
 			arrived := s.Store.arrived.Next()
 			n, pulling := s.Store.find(req.GetId())
 			more, err := []byte(nil), errNoChunk
-			if n != nil {
+			if n != nil && n.OpenTo(req.GetTenant()) {
 				more, err = n.readChunk(sum(hash), data)
 			}
 			if err == nil {

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"sync"
@@ -47,6 +48,14 @@ func (n *Snapshot) File(name string) *meshv1.File {
 
 // IsTemplate reports whether it belongs to no engagement.
 func (n *Snapshot) IsTemplate() bool { return n.Manifest.GetTenant() == "" }
+
+// ownerIn returns the tenant whose data a manifest describes, or "" for a public template.
+func ownerIn(m *meshv1.Manifest) string { return cmp.Or(m.GetTenant(), m.GetImageTenant()) }
+
+// OpenTo reports whether it is a tenant's, or a public template. Only those are open to "".
+func (n *Snapshot) OpenTo(tenant string) bool {
+	return ownerIn(n.Manifest) == "" || ownerIn(n.Manifest) == tenant
+}
 
 // Size is the number of bytes in which it differs from its base.
 func (n *Snapshot) Size() int64 { return sizeOf(n.Manifest.GetFiles()) }

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -99,12 +100,15 @@ func pagesOf(seed uint64, first, count, step int) map[int][]byte {
 }
 
 // take makes the snapshot of a VM that was restored from origin and then wrote the pages. With no
-// origin it makes a template.
+// origin it makes a template. An engagement is that of "tenant", or else TENANT/NAME.
 func (h *host) take(t testing.TB, origin *Snapshot, engagement string, pages map[int][]byte, state []byte) *Snapshot {
 	m := &meshv1.Manifest{Id: ids.New("snap"), MemoryMib: memorySize >> 20, Image: "digest"}
 	path, old := "", []*meshv1.Chunk(nil)
 	if origin != nil {
 		m.Tenant, m.Engagement, m.Base, path = "tenant", engagement, origin.Ref, origin.Path(vmm.MemoryFile)
+		if tenant, name, ok := strings.Cut(engagement, "/"); ok {
+			m.Tenant, m.Engagement = tenant, name
+		}
 		if !origin.IsTemplate() {
 			m.Base, old = origin.Manifest.GetBase(), origin.File(vmm.MemoryFile).GetChunks()
 		}
@@ -128,7 +132,7 @@ func (h *host) take(t testing.TB, origin *Snapshot, engagement string, pages map
 
 func (h *host) pull(t testing.TB, n *Snapshot, from ...Peer) (*Snapshot, int) {
 	t.Helper()
-	pulled, received, err := h.Pull(t.Context(), Source{Ref: n.Ref, Holders: from})
+	pulled, received, err := h.Pull(t.Context(), Source{Tenant: ownerIn(n.Manifest), Ref: n.Ref, Holders: from})
 	check(t, err)
 	sameFiles(t, pulled, n)
 	total := 0
@@ -223,7 +227,7 @@ func TestAFanOutDoesNotQueueOnItsSource(t *testing.T) {
 	}
 	var pulls sync.WaitGroup
 	for _, h := range hosts {
-		from := Source{Ref: taken.Ref, Holders: []Peer{source.Peer}}
+		from := Source{Tenant: "tenant", Ref: taken.Ref, Holders: []Peer{source.Peer}}
 		for _, other := range hosts {
 			if from.Fellows = append(from.Fellows, other.Peer); other == h {
 				from.Fellows[len(from.Fellows)-1].Client = nil
@@ -245,7 +249,7 @@ func TestAFanOutDoesNotQueueOnItsSource(t *testing.T) {
 
 	// A fellow that never pulls costs a moment, and no more.
 	late := newHost(t, "late")
-	_, _, err := late.Pull(t.Context(), Source{taken.Ref, []Peer{source.Peer}, []Peer{newHost(t, "absent").Peer, {Name: "late"}}})
+	_, _, err := late.Pull(t.Context(), Source{Tenant: "tenant", Ref: taken.Ref, Holders: []Peer{source.Peer}, Fellows: []Peer{newHost(t, "absent").Peer, {Name: "late"}}})
 	check(t, err)
 }
 
@@ -272,7 +276,7 @@ func TestAnInterruptedPullResumes(t *testing.T) {
 		interrupt()
 		return status.Error(codes.Unavailable, "the link is down")
 	}))
-	if _, _, err := b.Pull(ctx, Source{Ref: taken.Ref, Holders: []Peer{a.Peer}}); err == nil || b.Hold(taken.ID()) != nil {
+	if _, _, err := b.Pull(ctx, Source{Tenant: "tenant", Ref: taken.Ref, Holders: []Peer{a.Peer}}); err == nil || b.Hold(taken.ID()) != nil {
 		t.Fatal("half a snapshot can be used")
 	}
 	a.fault.Store(nil)
@@ -307,14 +311,14 @@ func TestACorruptChunkIsFetchedAgain(t *testing.T) {
 	about(t, "with one chunk twice", sent, 256+regionPages)
 
 	corrupt(1000)
-	if _, _, err := c.Pull(t.Context(), Source{Ref: taken.Ref, Holders: []Peer{a.Peer}}); status.Code(err) != codes.DataLoss || c.Hold(taken.ID()) != nil {
+	if _, _, err := c.Pull(t.Context(), Source{Tenant: "tenant", Ref: taken.Ref, Holders: []Peer{a.Peer}}); status.Code(err) != codes.DataLoss || c.Hold(taken.ID()) != nil {
 		t.Errorf("from a host that is always wrong: %v", err)
 	}
 	c.pull(t, taken, a.Peer, b.Peer)
 
 	// Nor is a manifest taken on trust.
 	forged := &meshv1.SnapshotRef{Id: taken.ID(), ManifestSha256: make([]byte, sha256.Size)}
-	if _, _, err := newHost(t, "d").Pull(t.Context(), Source{Ref: forged, Holders: []Peer{b.Peer}}); status.Code(err) != codes.DataLoss {
+	if _, _, err := newHost(t, "d").Pull(t.Context(), Source{Tenant: "tenant", Ref: forged, Holders: []Peer{b.Peer}}); status.Code(err) != codes.DataLoss {
 		t.Errorf("with another manifest than the one vouched for: %v", err)
 	}
 }
@@ -326,7 +330,7 @@ func TestAnImageThatAHostLacksIsPulledAndChecked(t *testing.T) {
 	check(t, errors.Join(err, os.WriteFile(draft.Path(ImageFile), noise(2, len(image)), 0o600)))
 	taken, err := draft.Commit(false)
 	check(t, err)
-	source := Source{Ref: taken.Ref, Holders: []Peer{a.Peer}}
+	source := Source{Tenant: "tenant", Ref: taken.Ref, Holders: []Peer{a.Peer}}
 	if _, _, err := b.Pull(t.Context(), source); status.Code(err) != codes.DataLoss {
 		t.Errorf("with a damaged image: %v", err)
 	}

@@ -1,4 +1,4 @@
-// Package snapshot keeps a host's snapshots, and moves them between hosts.
+// Package snapshot keeps a host's snapshots, and moves them between hosts and to object storage.
 //
 // A snapshot is a directory of complete files that never change, so VMs map and clone them as they
 // are. Its manifest lists the pages in which they differ from those of its base, which is a
@@ -14,6 +14,7 @@ import (
 	"errors"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -26,6 +27,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/blob"
 	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/ids"
@@ -60,6 +62,8 @@ type Options struct {
 	Image, ImagePath string
 	// Removed is told the directory of each snapshot that goes.
 	Removed func(dir string)
+	// Storage has durable snapshots. It may be nil.
+	Storage *blob.Store
 }
 
 // A Store is one host's snapshots.
@@ -68,17 +72,21 @@ type Store struct {
 	boot    string
 	// arrived is notified when a chunk has been received, or a pull has ended.
 	arrived wait.Signal
+	// uploads has a channel for each folder that is being written, which is closed when that ends.
+	uploads sync.Map
 
 	mu       sync.Mutex
 	byID     map[string]*Snapshot
 	pulls    map[string]*pull
 	partials map[string]partial
+	// unreadable has the tenant of each directory that is damaged or from a later version, by id.
+	unreadable map[string]string
 }
 
 // A partial is the directory of a pull that has not finished.
 type partial struct {
-	tenant string
-	since  time.Time
+	manifest *meshv1.Manifest
+	since    time.Time
 }
 
 // Open finds what an earlier process left. All of it is kept until it is dropped.
@@ -94,7 +102,7 @@ func Open(options Options) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{options: options, boot: string(boot), byID: map[string]*Snapshot{}, pulls: map[string]*pull{}, partials: map[string]partial{}}
+	s := &Store{options: options, boot: string(boot), byID: map[string]*Snapshot{}, pulls: map[string]*pull{}, partials: map[string]partial{}, unreadable: map[string]string{}}
 	for _, entry := range entries {
 		if err := s.load(entry.Name()); err != nil {
 			return nil, err
@@ -126,15 +134,26 @@ func (s *Store) load(name string) error {
 	}
 	switch {
 	case err != nil:
-		slog.Error("leaving a snapshot alone: it is damaged or from a later version", "dir", dir, "error", err)
+		slog.Error("not using a snapshot: it is damaged or from a later version", "dir", dir, "error", err)
+		s.noteUnreadable(name, encoded)
 	case strings.HasPrefix(name, partialPrefix):
-		s.partials[found.ID()] = partial{found.Manifest.GetTenant(), time.Now()}
+		s.partials[found.ID()] = partial{found.Manifest, time.Now()}
 	default:
 		found.kept = true
 		found.index(found.Manifest.GetFiles()...)
 		s.byID[found.ID()] = found
 	}
 	return nil
+}
+
+func (s *Store) noteUnreadable(name string, encoded []byte) {
+	tenant, m := UnknownTenant, &meshv1.Manifest{}
+	if proto.Unmarshal(encoded, m) == nil && m.GetFormat() != 0 {
+		tenant = ownerIn(m)
+	}
+	if tenant != "" {
+		s.unreadable[strings.TrimPrefix(name, partialPrefix)] = tenant
+	}
 }
 
 func (s *Store) decode(encoded []byte, dir string) (*Snapshot, error) {
@@ -228,6 +247,12 @@ func (s *Store) Drop(id string) error {
 	found := s.byID[id]
 	delete(s.partials, id)
 	err := os.RemoveAll(s.path(partialPrefix + id))
+	if s.unreadable[id] != "" && found == nil {
+		err = errors.Join(err, os.RemoveAll(s.path(id)))
+	}
+	if err == nil {
+		delete(s.unreadable, id)
+	}
 	s.mu.Unlock()
 	if found != nil {
 		found.change(func() { found.kept = false })
@@ -247,8 +272,8 @@ func (s *Store) Kept() map[string]string {
 	for id, p := range s.partials {
 		if s.pulls[id] == nil && time.Since(p.since) > resumeWindow {
 			kept[id] = ""
-		} else if p.tenant != "" {
-			kept[id] = p.tenant
+		} else if tenant := p.manifest.GetTenant(); tenant != "" {
+			kept[id] = tenant
 		}
 	}
 	for id, found := range s.byID {
@@ -257,6 +282,23 @@ func (s *Store) Kept() map[string]string {
 		}
 	}
 	return kept
+}
+
+// UnknownTenant is that of a snapshot whose manifest is too damaged to say.
+const UnknownTenant = "*"
+
+// Strays returns the tenant of what else must be dropped when that tenant goes, by id: what cannot be read, and
+// the unfinished pulls of its images and their templates.
+func (s *Store) Strays() map[string]string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	strays := maps.Clone(s.unreadable)
+	for id, p := range s.partials {
+		if tenant := p.manifest.GetImageTenant(); tenant != "" {
+			strays[id] = tenant
+		}
+	}
+	return strays
 }
 
 // Reserve is the disk space that is kept free for the state, the evidence and guests' everyday writes.

@@ -53,6 +53,9 @@ func Start(cmd *exec.Cmd, spec Spec) (*Process, error) {
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
+	// A supervisor may have opted us in to the merging of like pages, which children inherit. One tenant
+	// could then time its writes to learn what another has. Kernels before 6.4 have no such setting.
+	_ = unix.Prctl(unix.PR_SET_MEMORY_MERGE, 0, 0, 0, 0)
 	cmd.SysProcAttr.Setsid = true // Out of reach of the terminal's signals.
 	err = spec.Network.Do(func() error {
 		_ = unix.Setpriority(unix.PRIO_PROCESS, 0, niceness) // Of this thread, and so of its child.
@@ -72,6 +75,11 @@ func Start(cmd *exec.Cmd, spec Spec) (*Process, error) {
 	}()
 	if err == nil {
 		err = os.WriteFile(filepath.Join(spec.Dir, pidFile), []byte(identity), 0o600)
+	}
+	if err == nil && spec.Confine != nil {
+		if err = spec.Confine(p.pid); err != nil {
+			return nil, p.Abandon(fmt.Errorf("limiting the VMM: %w", err))
+		}
 	}
 	if err != nil {
 		p.Kill()

@@ -52,19 +52,27 @@ type Spec struct {
 	Kernel, Initramfs string
 	// Image is attached read-only. Disk is writable, and owned by UID.
 	Image, Disk string
+	// Rate bounds each of those two, whatever a snapshot or an earlier Spec said.
+	Rate Rate
+
+	// Confine, if set, is given the VMM's process as soon as there is one. An error ends it.
+	Confine func(pid int) error
 }
+
+// A Rate is what a drive may read and write in a second. Neither is 0.
+type Rate struct{ Bytes, Operations int64 }
 
 // A Driver starts VMs with one VMM. The context bounds the start, not the VM's life.
 type Driver interface {
 	Info() Info
 	Boot(ctx context.Context, spec Spec) (VM, error)
 	Restore(ctx context.Context, spec Spec, snapshot string) (VM, error)
-	// Adopt takes over a VM that an earlier process started with the same Spec.
+	// Adopt takes over a VM that an earlier process started with the same Spec, its Rate aside.
 	Adopt(ctx context.Context, spec Spec, process *Process) (VM, error)
 	// Forget lets go of a snapshot that is being removed. VMs that were restored from it go on.
 	Forget(snapshot string)
-	// Sweep removes what the driver keeps outside a VM's directory, once its process has ended.
-	Sweep(id string) error
+	// ChargeMiB is the most that a guest with so much memory can make the kernel keep for its VMM.
+	ChargeMiB(memoryMiB int) int
 }
 
 // A VM is one running VMM process.

@@ -23,6 +23,7 @@ func (a *app) takeSnapshot() *cobra.Command {
 		return a.result(reply.GetSnapshot(), reply.GetSnapshot().GetId())
 	})
 	cmd.Flags().StringVar(&req.Name, "name", "", "a name for it, unique in its engagement")
+	cmd.Flags().BoolVar(&req.Durable, "durable", false, "put it in object storage too, so that it outlives its host")
 	cmd.Flags().StringVar(&req.RequestId, "request-id", "", "makes a retry return the same snapshot")
 	return cmd
 }
@@ -65,11 +66,20 @@ func (a *app) wake() *cobra.Command {
 
 func mebibytes(n uint64) string { return fmt.Sprintf("%.1fMiB", float64(n)/(1<<20)) }
 
+func durability(s *firebreakv1.Snapshot) string {
+	if s.GetDurable() {
+		return "yes"
+	}
+	return "no"
+}
+
 func (a *app) snapshots() *cobra.Command {
 	filter := &firebreakv1.ListSnapshotsRequest{}
 	all := a.call("list", "List snapshots", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		return list(a, client.ListSnapshots(ctx, filter), "ID NAME ENGAGEMENT SANDBOX STATE SIZE CREATED", func(s *firebreakv1.Snapshot) []string {
-			return []string{s.GetId(), cmp.Or(s.GetName(), s.GetHalt(), "-"), s.GetEngagement(), s.GetSandbox(), word(s.GetState()), mebibytes(s.GetSize()), when(s.GetCreateTime())}
+		return list(a, client.ListSnapshots(ctx, filter), "ID NAME ENGAGEMENT SANDBOX STATE SIZE DURABLE CREATED", func(s *firebreakv1.Snapshot) []string {
+			return []string{
+				s.GetId(), cmp.Or(s.GetName(), s.GetHalt(), "-"), s.GetEngagement(), s.GetSandbox(), word(s.GetState()), mebibytes(s.GetSize()), durability(s), when(s.GetCreateTime()),
+			}
 		})
 	})
 	all.Flags().StringVar(&filter.Sandbox, "sandbox", "", "only those taken of this sandbox")
@@ -81,15 +91,23 @@ func (a *app) snapshots() *cobra.Command {
 		s := reply.GetSnapshot()
 		return a.result(s, details("id", s.GetId(), "name", s.GetName(), "state", word(s.GetState()), "engagement", s.GetEngagement(),
 			"sandbox", s.GetSandbox(), "template", s.GetTemplate(), "size", mebibytes(s.GetSize()), "nodes", strings.Join(s.GetNodes(), " "),
-			"compatibility", s.GetCompatibility(), "forensic for", s.GetHalt(), "created", when(s.GetCreateTime()))...)
+			"durable", durability(s), "compatibility", s.GetCompatibility(), "forensic for", s.GetHalt(), "created", when(s.GetCreateTime()))...)
 	})
+	durable := a.call("make-durable ID|NAME", "Put a snapshot in object storage, so that it outlives its hosts", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		reply, err := client.Snapshots.MakeSnapshotDurable(ctx, &firebreakv1.MakeSnapshotDurableRequest{Id: args[0], Engagement: filter.GetEngagement()})
+		if err != nil {
+			return err
+		}
+		return a.result(reply.GetSnapshot())
+	})
+
 	remove := a.call("delete ID|NAME...", "Delete snapshots; the sandboxes made from them go on", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		return a.deleteEach(args, func(id string) error {
 			_, err := client.Snapshots.DeleteSnapshot(ctx, &firebreakv1.DeleteSnapshotRequest{Id: id, Engagement: filter.GetEngagement()})
 			return err
 		})
 	})
-	cmd := group("snapshot", "Manage the snapshots that `sandbox snapshot` or a halt took", all, show, remove, a.exportSnapshot())
+	cmd := group("snapshot", "Manage the snapshots that `sandbox snapshot` or a halt took", all, show, durable, remove, a.exportSnapshot())
 	cmd.PersistentFlags().StringVarP(&filter.Engagement, "engagement", "e", "", "only this engagement's; needed to find one by its name")
 	return cmd
 }

@@ -86,7 +86,7 @@ func (b *build) start(ctx context.Context, v *vm) (err error) {
 		for wait.Sleep(ctx, diskInterval) {
 			select {
 			case <-v.machine.Process().Done():
-				v.Fail("it stopped " + v.machine.Process().LastWords())
+				v.Fail("it stopped " + v.machine.LastWords())
 			default:
 				if err := b.host.Snapshots.CheckImageRoom(0); err != nil {
 					v.end(err)

@@ -146,6 +146,7 @@ func (s *Sandbox) snapshotFor(start *meshv1.Start, source snapshot.Source) (*sna
 	if start.GetSnapshot() == "" {
 		return s.set.Template(s.ctx, s.record.GetSandbox().GetTenant(), s.record.GetTemplate())
 	}
+	source.Tenant = s.record.GetSandbox().GetTenant()
 	from, err := s.set.Pull(s.ctx, source)
 	if err != nil {
 		return nil, err

@@ -14,7 +14,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -176,6 +175,15 @@ func Unfiled() (ids []string, err error) {
 	return ids, err
 }
 
+// TidyUnfiled removes the records that an earlier nodeagent had not finished writing.
+func TidyUnfiled() error {
+	paths, err := filepath.Glob(filepath.Join(unfiledDir, ".*"))
+	for _, path := range paths {
+		err = errors.Join(err, os.Remove(path))
+	}
+	return err
+}
+
 // FileForensics gives etcd the records of those that are finished.
 func (set *Set) FileForensics(ctx context.Context) error {
 	f := &set.forensics
@@ -207,15 +215,27 @@ func (set *Set) file(ctx context.Context, id string) error {
 		return os.Remove(path)
 	}
 	defer taken.Release()
-	record := &meshv1.SnapshotRecord{}
-	data, err := os.ReadFile(path)
-	if err = errors.Join(err, proto.Unmarshal(data, record)); err != nil || record.GetSnapshot() == nil {
-		return fmt.Errorf("%s cannot be read: %w", path, err)
-	}
-	about := record.GetSnapshot()
-	record.ManifestSha256 = taken.Ref.GetManifestSha256()
-	about.State, about.Compatibility, about.Size = firebreakv1.SnapshotState_SNAPSHOT_STATE_READY, taken.Manifest.GetCompatibility(), uint64(taken.Size())
-	if err := set.Store.Snapshots.Create(ctx, state.Key{about.GetTenant(), id}, record); err != nil && status.Code(err) != codes.AlreadyExists {
+	tenant := taken.Manifest.GetTenant()
+	err := set.Store.Transact(ctx, func(tx *state.Tx) error {
+		// Only a purge removes an engagement's record, and nothing may bring a purged tenant back.
+		if _, err := set.Store.Engagements.Read(tx, state.Key{tenant, taken.Manifest.GetEngagement()}); err != nil {
+			return state.IgnoreNotFound(err)
+		}
+		if _, err := set.Store.Snapshots.Read(tx, state.Key{tenant, id}); !state.IsNotFound(err) {
+			return err
+		}
+		record := &meshv1.SnapshotRecord{}
+		data, err := os.ReadFile(path)
+		if err = errors.Join(err, proto.Unmarshal(data, record)); err != nil || record.GetSnapshot() == nil {
+			return fmt.Errorf("%s cannot be read: %w", path, err)
+		}
+		about := record.GetSnapshot()
+		record.ManifestSha256 = taken.Ref.GetManifestSha256()
+		about.State, about.Compatibility, about.Size = firebreakv1.SnapshotState_SNAPSHOT_STATE_READY, taken.Manifest.GetCompatibility(), uint64(taken.Size())
+		set.Store.Snapshots.Write(tx, state.Key{tenant, id}, record)
+		return nil
+	})
+	if err != nil {
 		return err
 	}
 	return os.Remove(path)

@@ -182,7 +182,7 @@ func (s *Sandbox) await() {
 		case <-changed:
 		case <-expiry:
 		case <-s.machine.Process().Done():
-			s.Fail("its VM stopped " + s.machine.Process().LastWords())
+			s.Fail("its VM stopped " + s.machine.LastWords())
 		}
 	}
 }

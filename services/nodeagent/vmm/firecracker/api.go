@@ -76,11 +76,11 @@ func poll(ctx context.Context, try func() error) error {
 	}
 }
 
+// loadSnapshot leaves the VM paused.
 func (a *api) loadSnapshot(ctx context.Context, state, memory string) error {
 	body, err := json.Marshal(map[string]any{
 		"snapshot_path":     state,
 		"mem_backend":       map[string]string{"backend_type": "File", "backend_path": memory},
-		"resume_vm":         true,
 		"track_dirty_pages": true,
 	})
 	if err != nil {

@@ -1,5 +1,5 @@
-// Package firecracker runs VMs on Firecracker under its jailer: a chroot, a user and a cgroup for
-// each, with seccomp on.
+// Package firecracker runs VMs on Firecracker under its jailer: a chroot and a user for each, with
+// seccomp on.
 //
 // It uses the SDK's Client but not its Machine, which drops the jailer when it loads a snapshot.
 package firecracker
@@ -43,9 +43,8 @@ func Find(dir string) (Binaries, error) {
 }
 
 type driver struct {
-	bin     Binaries
-	info    vmm.Info
-	cgroups cgroups
+	bin  Binaries
+	info vmm.Info
 }
 
 // New checks what can be checked without starting a VM.
@@ -63,14 +62,15 @@ func New(bin Binaries) (vmm.Driver, error) {
 	if err := os.Setenv("FIRECRACKER_GO_SDK_REQUEST_TIMEOUT_MILLISECONDS", "600000"); err != nil {
 		return nil, err
 	}
-	return &driver{bin: bin, info: vmm.Info{Name: "firecracker", Version: string(version[1])}, cgroups: findCgroups()}, nil
+	return &driver{bin: bin, info: vmm.Info{Name: "firecracker", Version: string(version[1])}}, nil
 }
 
 func (d *driver) Info() vmm.Info { return d.info }
 
 func (d *driver) Forget(string) {}
 
-func (d *driver) Sweep(id string) error { return d.cgroups.remove(id) }
+// ChargeMiB adds nothing for a snapshot's memory, which is page cache that the kernel can take back.
+func (d *driver) ChargeMiB(memoryMiB int) int { return memoryMiB }
 
 // Files have the same names in every chroot, because a snapshot reopens them by name.
 const (
@@ -93,7 +93,7 @@ func (d *driver) Boot(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 		}
 		for _, name := range []string{imageFile, diskFile} {
 			drive := &models.Drive{
-				DriveID: &name, PathOnHost: &name, IsRootDevice: new(false), IsReadOnly: new(name == imageFile),
+				DriveID: &name, PathOnHost: &name, IsRootDevice: new(false), IsReadOnly: new(name == imageFile), RateLimiter: limiterFor(spec.Rate),
 				CacheType: new(models.DriveCacheTypeWriteback), // Otherwise a guest's fsync does nothing.
 			}
 			if _, err := api.PutGuestDriveByID(ctx, name, drive); err != nil {
@@ -120,7 +120,13 @@ func (d *driver) Restore(ctx context.Context, spec vmm.Spec, snapshot string) (v
 		vmm.MemoryFile: filepath.Join(snapshot, vmm.MemoryFile),
 	}
 	return d.start(ctx, spec, files, func(ctx context.Context, api *api) error {
-		return api.loadSnapshot(ctx, vmm.StateFile, vmm.MemoryFile)
+		if err := api.loadSnapshot(ctx, vmm.StateFile, vmm.MemoryFile); err != nil {
+			return err
+		}
+		if err := api.throttle(ctx, spec.Rate); err != nil {
+			return err
+		}
+		return (&vm{api: api}).Resume(ctx)
 	})
 }
 
@@ -133,6 +139,9 @@ func (d *driver) Adopt(ctx context.Context, spec vmm.Spec, process *vmm.Process)
 	}
 	root := filepath.Join(base, programs[0].Name(), spec.ID, "root")
 	api, err := connect(ctx, root, process.Done())
+	if err == nil {
+		err = api.throttle(ctx, spec.Rate)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -161,7 +170,6 @@ func (d *driver) start(ctx context.Context, spec vmm.Spec, files map[string]stri
 
 	user := strconv.Itoa(spec.UID)
 	args := []string{"--id", spec.ID, "--exec-file", d.bin.Firecracker, "--uid", user, "--gid", user, "--chroot-base-dir", base}
-	args = append(args, d.cgroups.jailerArgs(spec)...)
 	// The jailer execs Firecracker, so this one process is the VMM. It is already in the VM's
 	// network namespace.
 	process, err := vmm.Start(exec.Command(d.bin.Jailer, append(args, "--", "--api-sock", "/"+socketFile, "--level", "Warning")...), spec)

@@ -25,6 +25,9 @@ import (
 // Program is the name looked for on PATH.
 const Program = "qemu-system-x86_64"
 
+// translationMiB is for the code that emulation makes of a guest's.
+const translationMiB = 128
+
 type driver struct {
 	path string
 	info vmm.Info
@@ -66,7 +69,14 @@ var ErrKVMIsRootOnly = errors.New("only root may open /dev/kvm, and QEMU does no
 
 func (d *driver) Info() vmm.Info { return d.info }
 
-func (d *driver) Sweep(string) error { return nil }
+// ChargeMiB allows for the holes in a snapshot's sealed memory. The first guest to touch one has the
+// kernel put a page of zeros there, which it cannot take back, as well as making the guest's own copy.
+func (d *driver) ChargeMiB(memoryMiB int) int {
+	if d.info.Emulated {
+		return 2*memoryMiB + translationMiB
+	}
+	return 2 * memoryMiB
+}
 
 func (d *driver) Forget(snapshot string) { d.memories.forget(snapshot) }
 
@@ -113,6 +123,9 @@ func (d *driver) Restore(ctx context.Context, spec vmm.Spec, snapshot string) (v
 
 func (d *driver) Adopt(ctx context.Context, spec vmm.Spec, process *vmm.Process) (vmm.VM, error) {
 	v, err := connect(ctx, spec, process)
+	if err == nil {
+		err = v.throttle(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -123,22 +136,24 @@ func (d *driver) start(ctx context.Context, spec vmm.Spec, c *commandLine, memor
 	defer c.close()
 	if d.info.Emulated {
 		// x86-64-v2, which current distributions assume. Newer features are slow to emulate.
-		c.add("-accel", "tcg,tb-size=128", "-cpu", "Westmere,+rdrand")
+		c.add("-accel", fmt.Sprint("tcg,tb-size=", translationMiB), "-cpu", "Westmere,+rdrand")
 	} else {
 		c.add("-accel", "kvm", "-cpu", "host")
 	}
 	size := strconv.Itoa(spec.MemoryMiB) + "M"
+	throttling := fmt.Sprintf("throttling.bps-total=%d,throttling.iops-total=%d", spec.Rate.Bytes, spec.Rate.Operations)
 	c.add("-name", spec.ID, "-smp", strconv.Itoa(spec.CPUs), "-m", size,
 		// Save writes devices alone, with no configuration section and no description.
 		"-M", "microvm,acpi=on,pcie=off,usb=off,memory-backend=ram,suppress-vmdesc=on",
 		"-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=false",
 		"-global", "migration.announce-rounds=0", // These frames would be taken for the guest's.
-		"-object", memory+",id=ram,size="+size,
+		// By default QEMU lets the kernel merge a guest's pages with those of any other, whoever's it is.
+		"-machine", "mem-merge=off", "-object", memory+",id=ram,merge=off,size="+size,
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-		"-drive", "id=image,if=none,format=raw,readonly=on,file.locking=off,file.filename="+c.open(spec.Image, os.O_RDONLY),
+		"-drive", "id=image,if=none,format=raw,readonly=on,"+throttling+",file.locking=off,file.filename="+c.open(spec.Image, os.O_RDONLY),
 		"-device", "virtio-blk-device,drive=image",
-		"-drive", "id=disk,if=none,format=raw,werror=report,file.locking=off,file.filename="+c.open(spec.Disk, os.O_RDWR),
+		"-drive", "id=disk,if=none,format=raw,werror=report,"+throttling+",file.locking=off,file.filename="+c.open(spec.Disk, os.O_RDWR),
 		"-device", "virtio-blk-device,drive=disk",
 	)
 	for _, nic := range []struct {

@@ -40,6 +40,17 @@ func connect(ctx context.Context, spec vmm.Spec, process *vmm.Process) (*vm, err
 	return v, v.monitor.call(ctx, "query-status", nil, nil)
 }
 
+// throttle replaces the limits that QEMU was started with.
+func (v *vm) throttle(ctx context.Context) error {
+	for _, drive := range []string{"image", "disk"} {
+		limits := map[string]any{"device": drive, "bps": v.spec.Rate.Bytes, "bps_rd": 0, "bps_wr": 0, "iops": v.spec.Rate.Operations, "iops_rd": 0, "iops_wr": 0}
+		if err := v.monitor.call(ctx, "block_set_io_throttle", limits, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func (v *vm) Process() *vmm.Process { return v.process }
 
 func (v *vm) Leave() { v.monitor.close() }

@@ -62,8 +62,20 @@ func (s *Server) CreateSnapshot(ctx context.Context, req *firebreakv1.CreateSnap
 	if err != nil {
 		return nil, err
 	}
-	taken, err := s.Fleet.Snapshot(ctx, state.Key{sandbox.GetTenant(), sandbox.GetId()}, req.GetName(), auth.From(ctx).Token.GetId(), request)
+	take := s.Fleet.Snapshot
+	if req.GetDurable() {
+		take = s.Fleet.DurableSnapshot
+	}
+	taken, err := take(ctx, state.Key{sandbox.GetTenant(), sandbox.GetId()}, req.GetName(), auth.From(ctx).Token.GetId(), request)
 	return &firebreakv1.CreateSnapshotResponse{Snapshot: taken}, err
+}
+
+func (s *Server) MakeSnapshotDurable(ctx context.Context, req *firebreakv1.MakeSnapshotDurableRequest) (*firebreakv1.MakeSnapshotDurableResponse, error) {
+	found, err := s.snapshotIn(ctx, req.GetId(), req.GetEngagement())
+	if err == nil {
+		found, err = s.Fleet.MakeDurable(ctx, state.Key{found.GetTenant(), found.GetId()}, auth.From(ctx).Token.GetId())
+	}
+	return &firebreakv1.MakeSnapshotDurableResponse{Snapshot: found}, err
 }
 
 func (s *Server) GetSnapshot(ctx context.Context, req *firebreakv1.GetSnapshotRequest) (*firebreakv1.GetSnapshotResponse, error) {

@@ -142,7 +142,7 @@ func (f *Fleet) copyOff(ctx context.Context, key state.Key, from string) (string
 	if err != nil {
 		return "", err
 	}
-	req := &meshv1.CopySnapshotRequest{Source: &meshv1.Source{Snapshot: source.GetSnapshot(), Holders: source.GetHolders()}}
+	req := &meshv1.CopySnapshotRequest{Source: &meshv1.Source{Tenant: key[0], Snapshot: source.GetSnapshot(), Holders: source.GetHolders(), Folders: source.GetFolders()}}
 	if _, err := call(ctx, f, names[0], req, meshv1.NodeServiceClient.CopySnapshot); err != nil {
 		return "", err
 	}

@@ -33,6 +33,10 @@ func snapshotKey(about *firebreakv1.Snapshot) state.Key {
 	return state.Key{about.GetTenant(), about.GetId()}
 }
 
+func refOf(record *meshv1.SnapshotRecord) *meshv1.SnapshotRef {
+	return &meshv1.SnapshotRef{Id: record.GetSnapshot().GetId(), ManifestSha256: record.GetManifestSha256()}
+}
+
 func nameKey(about *firebreakv1.Snapshot) state.Key {
 	return state.Key{about.GetTenant(), about.GetEngagement(), cmp.Or(about.GetName(), about.GetId())}
 }
@@ -203,7 +207,10 @@ func (f *Fleet) source(ctx context.Context, key state.Key) (*meshv1.Source, erro
 		for _, c := range claims {
 			pulling[c.GetNode()] = pulling[c.GetNode()] || c.GetStart().GetSnapshot() == key[1]
 		}
-		source := &meshv1.Source{Snapshot: &meshv1.SnapshotRef{Id: key[1], ManifestSha256: record.GetManifestSha256()}}
+		source := &meshv1.Source{Tenant: key[0], Snapshot: refOf(record)}
+		if record.GetSnapshot().GetDurable() {
+			source.Folders = record.GetFolders()
+		}
 		for _, node := range nodes {
 			peer := &meshv1.Peer{Name: node.GetName(), Address: node.GetAddress()}
 			if slices.Contains(record.GetSnapshot().GetNodes(), node.GetName()) {
@@ -212,7 +219,7 @@ func (f *Fleet) source(ctx context.Context, key state.Key) (*meshv1.Source, erro
 				source.Fellows = append(source.Fellows, peer)
 			}
 		}
-		if len(source.GetHolders()) == 0 {
+		if len(source.GetHolders())+len(source.GetFolders()) == 0 {
 			// In doubt, since they may only be restarting.
 			return nil, cmp.Or(nodesErr, status.Errorf(codes.Unavailable, "the hosts that have the snapshot %q are down: %v", key[1], record.GetSnapshot().GetNodes()))
 		}
@@ -227,7 +234,7 @@ func (f *Fleet) eraseSnapshot(tx *state.Tx, record *meshv1.SnapshotRecord) {
 	f.Store.SnapshotNames.Erase(tx, nameKey(record.GetSnapshot()))
 }
 
-// DeleteSnapshot removes a snapshot's record, and then its copies.
+// DeleteSnapshot removes a snapshot's record, and then its copies, those in object storage too.
 func (f *Fleet) DeleteSnapshot(ctx context.Context, key state.Key, actor string) error {
 	return f.deleteSnapshot(ctx, key, func(record *meshv1.SnapshotRecord) (bool, error) {
 		if purpose := record.GetPurpose(); purpose != meshv1.Purpose_PURPOSE_KEEP && purpose != meshv1.Purpose_PURPOSE_FORENSIC {
@@ -272,6 +279,7 @@ func (f *Fleet) deleteSnapshot(ctx context.Context, key state.Key, agree func(*m
 	if err == nil {
 		fault.Point("drop.erased")
 		f.dropCopies(ctx, erased)
+		f.dropFolders(ctx, key[0], erased.GetFolders())
 	}
 	return err
 }

@@ -1,0 +1,109 @@
+package test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/blob"
+	"github.com/firebreak-dev/firebreak/internal/chunk"
+	"github.com/firebreak-dev/firebreak/internal/lab"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/storetest"
+)
+
+func TestADurableSnapshotNeedsObjectStorage(t *testing.T) {
+	w := shared(t)
+	g := w.guest(t)
+	contains(t, w.cli(t, "sandbox", "snapshot", g.GetId(), "--durable").stderr, "storage.s3")
+	equal(t, "what was taken", w.ok(t, "snapshot", "list", "-e", g.GetEngagement(), "--json"), "")
+}
+
+func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
+	w, ctx := private(t), t.Context()
+	site, err := w.AddNode("198.51.100.90")
+	check(t, err)
+	server, err := storetest.StartS3(ctx, storetest.Site{Namespace: site.Namespace, Addr: "198.51.100.90"})
+	check(t, err)
+	t.Cleanup(server.Close)
+	check(t, w.startCluster(1, 2, nil))
+	scheduler, first, second := w.servicesIn(pki.Scheduler)[0], w.cluster.Service(pki.NodeAgent, "host1"), w.cluster.Service(pki.NodeAgent, "host2")
+	for _, s := range []*lab.Service{scheduler, first, second} {
+		s.Stop()
+		s.Config.Storage.S3, err = server.ConfigIn(s.Config.Dir)
+		check(t, err)
+	}
+	w.revive(t, scheduler, first, second)
+	bucket, err := blob.OpenS3(ctx, server.Config(), chunk.Area+"/")
+	check(t, err)
+	defer bucket.Close()
+	awaitNone := func(prefix string) {
+		eventually(t, func() error {
+			for object, err := range bucket.List(ctx, "") {
+				if err != nil || strings.HasPrefix(object.Key, prefix) {
+					return fmt.Errorf("found %q, %w", object.Key, err)
+				}
+			}
+			return nil
+		})
+	}
+	// crash has the scheduler killed at a point in a command.
+	crash := func(point string, args ...string) {
+		p := armIn(t, point, scheduler)
+		cmd := w.access.Command(ctx, args...)
+		check(t, w.Host.Do(cmd.Start))
+		p.await()
+		scheduler.Kill()
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+		p.release()
+		w.revive(t, scheduler)
+	}
+
+	files := t.TempDir()
+	check(t, os.MkdirAll(files+"/etc", 0o755))
+	check(t, os.WriteFile(files+"/etc/built", []byte("built"), 0o644))
+	template := w.ok(t, "template", "build", "durable", "--copy", files+":/", "--memory", "256MiB")
+	name := w.engagement(t)
+	g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: name, Template: template})
+	g.startCounter()
+	equal(t, "the count", g.count(), "1")
+	g.sh("echo disk >/note")
+	kept := w.ok(t, "sandbox", "snapshot", g.GetId(), "--durable", "--name", "kept")
+	contains(t, w.ok(t, "snapshot", "show", kept, "--json"), `"durable"`)
+
+	later := w.ok(t, "sandbox", "snapshot", g.GetId())
+	crash("durable.planned", "snapshot", "make-durable", later)
+	eventually(t, func() error {
+		reply, err := w.Snapshots.GetSnapshot(ctx, &firebreakv1.GetSnapshotRequest{Id: later})
+		if !reply.GetSnapshot().GetDurable() {
+			return fmt.Errorf("%v, %w", reply, err)
+		}
+		return nil
+	})
+	crash("drop.erased", "snapshot", "delete", later)
+	awaitNone("default/" + later)
+
+	// One host goes for good, and the other is as good as new.
+	check(t, w.DeleteSandbox(ctx, g.GetId()))
+	first.Stop()
+	second.Stop()
+	check(t, os.RemoveAll(filepath.Join(second.Config.Dir, "snapshots")))
+	w.revive(t, second)
+	w.ok(t, "node", "remove", "host1")
+
+	child := w.fork(t, forkOf(kept, 1))[0]
+	equal(t, "its host", child.GetNode(), "host2")
+	equal(t, "the count in its memory", child.count(), "2")
+	cold := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name, Snapshot: "kept", Cold: true})
+	equal(t, "its files", cold.sh("cat /note /etc/built"), "disk\nbuilt")
+	if received := g.events("snapshot.transfer")[0].GetSnapshot().GetReceived(); len(received) != 1 || received["object storage"] == 0 {
+		t.Errorf("it came from %v", received)
+	}
+
+	w.ok(t, "engagement", "close", name)
+	awaitNone("")
+}
