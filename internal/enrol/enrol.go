@@ -72,6 +72,10 @@ func Issue(from, dir string, id pki.Identity, hosts []string) error {
 	if err == nil {
 		err = ca.Issue(dir, id, hosts...)
 	}
+	// During a rotation the mesh has two.
+	if roots, _ := pki.ReadRoots(from); err == nil && len(roots) > 1 {
+		err = pki.WriteRoots(dir, roots...)
+	}
 	if err != nil || id.Role != pki.Scheduler {
 		return err
 	}
@@ -125,10 +129,13 @@ func Join(ctx context.Context, secret string, schedulers []string, nodeagentDir,
 	if err != nil {
 		return "", fmt.Errorf("joining: %w", err)
 	}
-	ca := pki.EncodeCertificate(*root.Load())
+	roots := reply.GetRoots()
+	if len(roots) == 0 { // From a scheduler of an earlier version.
+		roots = [][]byte{*root.Load()}
+	}
 	return reply.GetName(), errors.Join(
-		pki.Save(nodeagentDir, nodeagentKey, reply.GetNodeagentCertificate()), disk.WriteFile(filepath.Join(nodeagentDir, pki.CAFile), ca),
-		pki.Save(proxyDir, proxyKey, reply.GetProxyCertificate()), disk.WriteFile(filepath.Join(proxyDir, pki.CAFile), ca),
+		pki.Save(nodeagentDir, nodeagentKey, reply.GetNodeagentCertificate()), pki.WriteRoots(nodeagentDir, roots...),
+		pki.Save(proxyDir, proxyKey, reply.GetProxyCertificate()), pki.WriteRoots(proxyDir, roots...),
 	)
 }
 
@@ -141,4 +148,21 @@ func ask(ctx context.Context, address string, secure credentials.TransportCreden
 	ctx, cancel := context.WithTimeout(ctx, joinTimeout)
 	defer cancel()
 	return firebreakv1.NewClusterServiceClient(conn).JoinNode(ctx, req)
+}
+
+// Administer calls do with credentials that etcd takes for its administrator's, from the CA that Init made.
+func Administer(from string, do func(*pki.Credentials) error) error {
+	dir, err := os.MkdirTemp(from, ".admin-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	if err := Issue(from, dir, pki.Identity{Role: pki.Etcd, Instance: "admin"}, []string{pki.Etcd.ServerName()}); err != nil {
+		return err
+	}
+	creds, err := pki.Load(dir)
+	if err != nil {
+		return err
+	}
+	return do(creds)
 }

@@ -3,15 +3,17 @@ package pki
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
+	"net"
 	"path/filepath"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 // Credentials are one member's means of proving and checking identities. They are safe for
@@ -19,26 +21,28 @@ import (
 type Credentials struct {
 	Identity Identity
 
-	dir   string
-	pair  atomic.Pointer[tls.Certificate]
-	root  []byte // In DER.
-	roots *x509.CertPool
+	dir     string
+	pair    atomic.Pointer[tls.Certificate]
+	trust   atomic.Pointer[trust]
+	callers callers
+	changed wait.Signal
+	writing sync.Mutex
 }
 
 // Load reads what Issue wrote.
 func Load(dir string) (*Credentials, error) {
-	ca, err := os.ReadFile(filepath.Join(dir, CAFile))
+	roots, err := ReadRoots(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("the service has no certificate; get one with `firebreak node join` or `firebreak cluster issue`: %w", err)
 	} else if err != nil {
 		return nil, err
 	}
-	c := &Credentials{dir: dir, roots: x509.NewCertPool()}
-	block, _ := pem.Decode(ca)
-	if !c.roots.AppendCertsFromPEM(ca) || block == nil {
-		return nil, fmt.Errorf("%s holds no certificate", filepath.Join(dir, CAFile))
+	trusted, err := newTrust(roots, "")
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, CAFile), err)
 	}
-	c.root = block.Bytes
+	c := &Credentials{dir: dir, callers: callers{roots: map[net.Conn]string{}}}
+	c.trust.Store(trusted)
 	if err := c.reload(); err != nil {
 		return nil, err
 	}
@@ -46,22 +50,33 @@ func Load(dir string) (*Credentials, error) {
 	return c, err
 }
 
+// Dir is the directory that they were loaded from.
+func (c *Credentials) Dir() string { return c.dir }
+
 func (c *Credentials) reload() error {
 	path := filepath.Join(c.dir, IdentityFile)
 	pair, err := tls.LoadX509KeyPair(path, path)
 	if err != nil {
 		return fmt.Errorf("loading the service's certificate: %w", err)
 	}
-	pair.Certificate = append(pair.Certificate, c.root) // A joining host knows only its fingerprint.
+	for _, root := range c.trust.Load().roots {
+		if pair.Leaf.CheckSignatureFrom(root) == nil {
+			pair.Certificate = append(pair.Certificate, root.Raw) // A joining host knows only its fingerprint.
+		}
+	}
 	c.pair.Store(&pair)
+	c.changed.Notify()
 	return nil
 }
 
 // Expiry is when the certificate ends.
 func (c *Credentials) Expiry() time.Time { return c.pair.Load().Leaf.NotAfter }
 
-// RenewalTime is half way through the certificate's life.
+// RenewalTime is half way through the certificate's life, or long past if another CA now signs.
 func (c *Credentials) RenewalTime() time.Time {
+	if signer := c.trust.Load().signer; signer != "" && signer != c.Issuer() {
+		return time.Unix(0, 0)
+	}
 	issued := c.pair.Load().Leaf.NotBefore.Add(clockSkew)
 	return issued.Add(c.Expiry().Sub(issued) / 2)
 }
@@ -77,8 +92,12 @@ func (c *Credentials) Renew(sign func(request []byte) (cert []byte, err error)) 
 		return err
 	}
 	// Checked before it replaces one that works.
-	if parsed, err := x509.ParseCertificate(cert); err != nil || !key.PublicKey.Equal(parsed.PublicKey) {
+	parsed, err := x509.ParseCertificate(cert)
+	if err != nil || !key.PublicKey.Equal(parsed.PublicKey) {
 		return errors.New("the new certificate is not for our key")
+	}
+	if !slices.ContainsFunc(c.trust.Load().roots, func(root *x509.Certificate) bool { return parsed.CheckSignatureFrom(root) == nil }) {
+		return errors.New("the new certificate is from a CA that we do not trust")
 	}
 	if err := Save(c.dir, key, cert); err != nil {
 		return err
@@ -89,10 +108,24 @@ func (c *Credentials) Renew(sign func(request []byte) (cert []byte, err error)) 
 // PublicServer is for the API, whose clients have tokens. Members show their certificates there to
 // renew them.
 func (c *Credentials) PublicServer() *tls.Config {
-	return &tls.Config{
-		MinVersion: tls.VersionTLS13, ClientAuth: tls.VerifyClientCertIfGiven, ClientCAs: c.roots,
+	config := &tls.Config{
+		MinVersion: tls.VersionTLS13, ClientAuth: tls.VerifyClientCertIfGiven, SessionTicketsDisabled: true,
 		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return c.pair.Load(), nil },
 	}
+	// Each handshake goes by the CAs of its moment, and by what the caller has set in config since.
+	config.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+		one := config.Clone()
+		one.ClientCAs = c.trust.Load().pool
+		one.VerifyConnection = func(conn tls.ConnectionState) error {
+			if len(conn.VerifiedChains) == 0 {
+				return nil
+			}
+			chain := conn.VerifiedChains[0]
+			return c.admit(hello.Conn, chain[len(chain)-1])
+		}
+		return one, nil
+	}
+	return config
 }
 
 // MeshServer accepts members of the mesh alone.
@@ -105,7 +138,12 @@ func (c *Credentials) MeshServer() *tls.Config {
 // Client accepts only a server in the given role.
 func (c *Credentials) Client(server Role) *tls.Config {
 	return &tls.Config{
-		MinVersion: tls.VersionTLS13, RootCAs: c.roots, ServerName: server.ServerName(),
+		MinVersion: tls.VersionTLS13, ServerName: server.ServerName(),
+		InsecureSkipVerify: true, // RootCAs could not change, so the chain is checked here instead.
+		VerifyConnection: func(conn tls.ConnectionState) error {
+			_, err := conn.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: c.trust.Load().pool, DNSName: server.ServerName()})
+			return err
+		},
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.pair.Load(), nil },
 	}
 }

@@ -5,6 +5,7 @@
 package pki
 
 import (
+	"crypto"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -68,6 +69,8 @@ const (
 	IdentityFile = "identity.pem"
 	// AuthorityFile holds the CA's certificate and key. Only schedulers have it.
 	AuthorityFile = "authority.pem"
+	// NextAuthorityFile holds the other CA's, while one is being rotated.
+	NextAuthorityFile = "authority.next.pem"
 )
 
 const (
@@ -77,7 +80,10 @@ const (
 )
 
 // An Authority signs certificates.
-type Authority struct{ pair tls.Certificate }
+type Authority struct {
+	pair tls.Certificate
+	text []byte
+}
 
 // OpenAuthority reads the CA in a file, which it makes first if there is none.
 func OpenAuthority(path string) (*Authority, error) {
@@ -89,7 +95,9 @@ func OpenAuthority(path string) (*Authority, error) {
 		return nil, err
 	}
 	root := &x509.Certificate{
-		Subject: pkix.Name{CommonName: "Firebreak mesh CA"}, NotBefore: time.Now().Add(-clockSkew), NotAfter: time.Now().Add(authorityLifetime),
+		// Some clients try only the first CA that has a name, and during a rotation there are two.
+		Subject:   pkix.Name{CommonName: "Firebreak mesh CA", SerialNumber: rand.Text()},
+		NotBefore: time.Now().Add(-clockSkew), NotAfter: time.Now().Add(authorityLifetime),
 		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
 	}
 	cert, err := x509.CreateCertificate(rand.Reader, root, root, key.Public(), key)
@@ -108,11 +116,51 @@ func OpenAuthority(path string) (*Authority, error) {
 
 // LoadAuthority reads the CA in a file that must exist.
 func LoadAuthority(path string) (*Authority, error) {
-	pair, err := tls.LoadX509KeyPair(path, path)
+	text, err := os.ReadFile(path)
 	if err != nil {
 		return nil, fmt.Errorf("loading the CA: %w", err)
 	}
-	return &Authority{pair}, nil
+	return ParseAuthority(text)
+}
+
+// ParseAuthority reads a CA's certificate and key in PEM.
+func ParseAuthority(text []byte) (*Authority, error) {
+	pair, err := tls.X509KeyPair(text, text)
+	if err == nil && !pair.Leaf.IsCA {
+		err = errors.New("its certificate is not a CA's")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("loading the CA: %w", err)
+	}
+	return &Authority{pair, text}, nil
+}
+
+// Reveal returns what ParseAuthority reads, with the key.
+func (a *Authority) Reveal() []byte { return a.text }
+
+// Root returns its certificate in DER.
+func (a *Authority) Root() []byte { return a.pair.Leaf.Raw }
+
+func succession(next *Authority) []byte {
+	return append([]byte("firebreak: the next mesh CA is\x00"), next.Root()...)
+}
+
+// Endorse signs another CA as its successor.
+func (a *Authority) Endorse(next *Authority) ([]byte, error) {
+	signer, ok := a.pair.PrivateKey.(crypto.Signer)
+	if !ok {
+		return nil, errors.New("the CA's key cannot sign")
+	}
+	return crypto.SignMessage(signer, rand.Reader, succession(next), crypto.SHA256)
+}
+
+// HasEndorsed checks what Endorse returned.
+func (a *Authority) HasEndorsed(next *Authority, endorsement []byte) bool {
+	algorithm := x509.ECDSAWithSHA256
+	if a.pair.Leaf.PublicKeyAlgorithm == x509.RSA {
+		algorithm = x509.SHA256WithRSA
+	}
+	return a.pair.Leaf.CheckSignature(algorithm, succession(next), endorsement) == nil
 }
 
 // PEM returns the certificate that members and clients trust.
@@ -132,7 +180,7 @@ func (a *Authority) Issue(dir string, id Identity, hosts ...string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(Save(dir, key, cert), disk.WriteFile(filepath.Join(dir, CAFile), a.PEM()))
+	return errors.Join(Save(dir, key, cert), WriteRoots(dir, a.Root()))
 }
 
 // Sign certifies the key in a request. Nothing else that the request says is used.

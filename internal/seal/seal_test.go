@@ -19,9 +19,9 @@ var check = testenv.Check
 func load(t *testing.T, dir string, provide func(string) error) *seal.Key {
 	t.Helper()
 	check(t, provide(dir))
-	key, err := seal.Load(dir)
+	ring, err := seal.Load(dir)
 	check(t, err)
-	return key
+	return ring[0]
 }
 
 func TestWhatIsSealedOpensOnlyInItsPlaceWithItsKey(t *testing.T) {

@@ -6,8 +6,11 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"sync"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -22,12 +25,17 @@ const (
 	announceInterval = 30 * time.Second
 )
 
-// keepRenewed renews the service's certificate half way through each one's life, until ctx ends.
+// keepRenewed renews the service's certificate half way through each one's life, and when another CA
+// begins to sign, until ctx ends.
 func (e Env) keepRenewed(ctx context.Context) {
 	for failing := false; len(e.Config.Schedulers) > 0; {
-		// Timers do not count time asleep or steps of the clock, so look again often.
-		if !wait.Sleep(ctx, min(max(time.Until(e.Credentials.RenewalTime()), time.Second), time.Minute)) {
+		changed := e.Credentials.Changed()
+		select {
+		case <-ctx.Done():
 			return
+		case <-changed:
+		// Timers do not count time asleep or steps of the clock, so look again often.
+		case <-time.After(min(max(time.Until(e.Credentials.RenewalTime()), time.Second), time.Minute)):
 		}
 		if time.Now().Before(e.Credentials.RenewalTime()) {
 			continue
@@ -84,16 +92,69 @@ func (e Env) announce(ctx context.Context, store *state.Store) error {
 	return store.Members.Put(ctx, key, record)
 }
 
-// keepAnnounced follows changes of address until ctx ends. It connects by itself, since the monitor
-// and etcd's own members have no other use for etcd, and must start without it.
+// keepAnnounced follows changes of address, and of the mesh's CAs, until ctx ends. It connects by itself,
+// since the monitor and etcd's own members must start without etcd.
 func (e Env) keepAnnounced(ctx context.Context) {
-	for pause := time.Duration(0); len(e.Config.Etcd) > 0 && wait.Sleep(ctx, pause); {
-		pause = time.Second
-		if store, err := state.Open(ctx, e.Config.Etcd, e.Credentials); err == nil {
-			if e.announce(ctx, store) == nil {
-				pause = announceInterval
-			}
-			store.Close()
+	if len(e.Config.Etcd) == 0 {
+		return
+	}
+	store, err := state.Open(ctx, e.Config.Etcd, e.Credentials)
+	for ; err != nil; store, err = state.Open(ctx, e.Config.Etcd, e.Credentials) {
+		if !wait.Sleep(ctx, time.Second) {
+			return
 		}
 	}
+	defer store.Close()
+	var following sync.WaitGroup
+	defer following.Wait()
+	if e.Credentials.Identity.Role != pki.Etcd { // Which has more to do before it may report.
+		following.Go(func() { e.FollowTrust(ctx, store, nil) })
+	}
+	for pause := time.Duration(0); wait.Sleep(ctx, pause); {
+		if pause = time.Second; e.announce(ctx, store) == nil {
+			pause = announceInterval
+		}
+	}
+}
+
+// FollowTrust has the service trust the CAs that etcd lists, and reports what it goes by, until ctx ends.
+// apply, if set, is called between the two.
+func (e Env) FollowTrust(ctx context.Context, store *state.Store, apply func(context.Context) error) {
+	changes := store.Trust.Changes(ctx, nil)
+	for failing := false; ; {
+		renewed, pause := e.Credentials.Changed(), announceInterval
+		err := e.takeTrust(ctx, store, apply)
+		if err != nil && !failing && status.Code(err) != codes.Unavailable && ctx.Err() == nil {
+			slog.Warn("cannot follow the mesh's CAs", "error", err)
+		}
+		if failing = err != nil; failing {
+			pause = time.Second
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-changes:
+		case <-renewed:
+		case <-time.After(pause):
+		}
+	}
+}
+
+func (e Env) takeTrust(ctx context.Context, store *state.Store, apply func(context.Context) error) error {
+	trust, err := store.Trust.Get(ctx, state.Only)
+	if err == nil {
+		err = e.Credentials.Trust(trust.GetRoots(), trust.GetSigner())
+	}
+	if err = state.IgnoreNotFound(err); err == nil && apply != nil {
+		err = apply(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	key := state.Key{string(e.Credentials.Identity.Role), e.Credentials.Identity.Instance}
+	report := &meshv1.TrustReport{Roots: e.Credentials.Roots(), Issuer: e.Credentials.Issuer(), Renews: len(e.Config.Schedulers) > 0}
+	if old, err := store.TrustReports().Get(ctx, key); err == nil && proto.Equal(old, report) {
+		return nil
+	}
+	return store.TrustReports().Put(ctx, key, report)
 }

@@ -1,12 +1,15 @@
 package state
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -22,10 +25,22 @@ type Key []string
 type Table[T proto.Message] struct {
 	client       *clientv3.Client
 	prefix, noun string
+	// marks, if set, is the prefix of an empty record that is written and removed with each of the table's.
+	// Revision reads that, since etcd shows a record's revision only to those who may read its value.
+	marks string
 }
 
 func newTable[T proto.Message](client *clientv3.Client, name, noun string) Table[T] {
-	return Table[T]{client: client, prefix: root + name + "/", noun: noun}
+	t := Table[T]{client: client, prefix: root + name + "/", noun: noun}
+	if name == "secrets" {
+		t.marks = root + secretMarks + "/"
+	}
+	return t
+}
+
+// public returns the table that has this one's revisions.
+func (t Table[T]) public() Table[T] {
+	return Table[T]{client: t.client, prefix: cmp.Or(t.marks, t.prefix), noun: t.noun}
 }
 
 func (t Table[T]) path(key Key) string { return t.prefix + strings.Join(key, "/") }
@@ -65,12 +80,16 @@ func unavailable(ctx context.Context, err error) error {
 func (t Table[T]) read(ctx context.Context, path string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	bounded, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	// The client asks another member if this one has no leader.
-	reply, err := t.client.Get(clientv3.WithRequireLeader(bounded), path, options...)
-	if err != nil {
-		return nil, unavailable(ctx, err)
+	for {
+		// The client asks another member if this one has no leader.
+		reply, err := t.client.Get(clientv3.WithRequireLeader(bounded), path, options...)
+		if err == nil {
+			return reply, nil
+		}
+		if !errors.Is(err, rpctypes.ErrAuthOldRevision) { // The roles changed meanwhile.
+			return nil, unavailable(ctx, err)
+		}
 	}
-	return reply, nil
 }
 
 // Get returns a record.
@@ -94,7 +113,7 @@ func (t Table[T]) get(ctx context.Context, key Key) (record T, revision int64, e
 // Revision returns a number that changes whenever the record does, and is 0 if there is none.
 // It has been confirmed by a quorum.
 func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
-	reply, err := t.read(ctx, t.path(key), clientv3.WithKeysOnly())
+	reply, err := t.read(ctx, t.public().path(key), clientv3.WithKeysOnly())
 	if err != nil || len(reply.Kvs) == 0 {
 		return 0, err
 	}
@@ -103,6 +122,7 @@ func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
 
 // Revisions is Revision for each record below a prefix, by the rest of its key.
 func (t Table[T]) Revisions(ctx context.Context, prefix Key) (map[string]int64, error) {
+	t = t.public()
 	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	if err != nil {
 		return nil, err
@@ -123,15 +143,31 @@ func (t Table[T]) putOp(key Key, record T, options ...clientv3.OpOption) clientv
 	return clientv3.OpPut(t.path(key), string(value), options...)
 }
 
+func (t Table[T]) putOps(key Key, record T, options ...clientv3.OpOption) []clientv3.Op {
+	ops := []clientv3.Op{t.putOp(key, record, options...)}
+	if t.marks != "" {
+		ops = append(ops, clientv3.OpPut(t.public().path(key), ""))
+	}
+	return ops
+}
+
+func (t Table[T]) deleteOps(path string, options ...clientv3.OpOption) []clientv3.Op {
+	ops := []clientv3.Op{clientv3.OpDelete(path, options...)}
+	if t.marks != "" {
+		ops = append(ops, clientv3.OpDelete(t.marks+strings.TrimPrefix(path, t.prefix), options...))
+	}
+	return ops
+}
+
 // Put stores a record, whether or not there is one.
 func (t Table[T]) Put(ctx context.Context, key Key, record T, options ...clientv3.OpOption) error {
-	_, err := commit(ctx, t.client, nil, t.putOp(key, record, options...))
+	_, err := commit(ctx, t.client, nil, t.putOps(key, record, options...)...)
 	return err
 }
 
 // Create stores a record that must be new.
 func (t Table[T]) Create(ctx context.Context, key Key, record T) error {
-	created, err := commit(ctx, t.client, []clientv3.Cmp{absent(t.path(key))}, t.putOp(key, record))
+	created, err := commit(ctx, t.client, []clientv3.Cmp{absent(t.path(key))}, t.putOps(key, record)...)
 	if err == nil && !created {
 		return status.Errorf(codes.AlreadyExists, "the %s %q already exists", t.noun, key[len(key)-1])
 	}
@@ -149,7 +185,7 @@ func (t Table[T]) Update(ctx context.Context, key Key, change func(T) error) (T,
 			return record, err
 		}
 		unchanged := clientv3.Compare(clientv3.ModRevision(t.path(key)), "=", revision)
-		if stored, err := commit(ctx, t.client, []clientv3.Cmp{unchanged}, t.putOp(key, record)); stored || err != nil {
+		if stored, err := commit(ctx, t.client, []clientv3.Cmp{unchanged}, t.putOps(key, record)...); stored || err != nil {
 			return record, err
 		}
 	}
@@ -158,7 +194,7 @@ func (t Table[T]) Update(ctx context.Context, key Key, change func(T) error) (T,
 // Delete removes a record that must exist.
 func (t Table[T]) Delete(ctx context.Context, key Key) error {
 	exists := clientv3.Compare(clientv3.CreateRevision(t.path(key)), ">", 0)
-	deleted, err := commit(ctx, t.client, []clientv3.Cmp{exists}, clientv3.OpDelete(t.path(key)))
+	deleted, err := commit(ctx, t.client, []clientv3.Cmp{exists}, t.deleteOps(t.path(key))...)
 	if err == nil && !deleted {
 		return t.NotFound(key[len(key)-1])
 	}
@@ -237,16 +273,17 @@ func (t Table[T]) below(prefix Key) string {
 }
 
 // Changes signals soon after the record at key changes, or with an empty key, any in the table.
-// It is a hint that may be lost or spurious: its reader must also poll.
+// It also signals whenever it begins to watch, at first and after a compaction or the loss of a leader,
+// so a reader that reads after each signal misses no change. It is silent while etcd cannot be reached.
 func (t Table[T]) Changes(ctx context.Context, key Key) <-chan struct{} {
-	var options []clientv3.OpOption
+	options := []clientv3.OpOption{clientv3.WithCreatedNotify()}
 	if len(key) == 0 {
 		options = append(options, clientv3.WithPrefix())
 	}
 	changed := make(chan struct{}, 1)
 	go func() {
 		for ctx.Err() == nil && t.client.Ctx().Err() == nil {
-			for range t.client.Watch(clientv3.WithRequireLeader(ctx), t.path(key), options...) {
+			for range t.client.Watch(clientv3.WithRequireLeader(ctx), t.public().path(key), options...) {
 				wait.Nudge(changed)
 			}
 			wait.Sleep(ctx, time.Second)

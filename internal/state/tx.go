@@ -56,15 +56,20 @@ func (t Table[T]) Survey(tx *Tx) (records []T, noneAdded func(prefix Key), err e
 
 // Write stores a record.
 func (t Table[T]) Write(tx *Tx, key Key, record T, options ...clientv3.OpOption) {
-	tx.changes = append(tx.changes, t.putOp(key, record, options...))
+	tx.changes = append(tx.changes, t.putOps(key, record, options...)...)
+}
+
+// Rewrite stores a secret whose meaning is as it was, so that its Revision stays.
+func (t Table[T]) Rewrite(tx *Tx, key Key, record T) {
+	tx.changes = append(tx.changes, t.putOp(key, record))
 }
 
 // Erase removes a record, if there is one.
 func (t Table[T]) Erase(tx *Tx, key Key) {
-	tx.changes = append(tx.changes, clientv3.OpDelete(t.path(key)))
+	tx.changes = append(tx.changes, t.deleteOps(t.path(key))...)
 }
 
 // EraseAll removes the records below a prefix.
 func (t Table[T]) EraseAll(tx *Tx, prefix Key) {
-	tx.changes = append(tx.changes, clientv3.OpDelete(t.below(prefix), clientv3.WithPrefix()))
+	tx.changes = append(tx.changes, t.deleteOps(t.below(prefix), clientv3.WithPrefix())...)
 }

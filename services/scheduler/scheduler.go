@@ -4,8 +4,6 @@ package scheduler
 
 import (
 	"context"
-	"errors"
-	"io/fs"
 	"os"
 	"strings"
 
@@ -13,7 +11,6 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
-	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/api"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
@@ -30,20 +27,22 @@ func Main(ctx context.Context, env service.Env) error {
 			return err
 		}
 	}
-	if err := seal.Inherit("."); err != nil {
-		return err
-	}
-	sealing, err := seal.Load(".")
-	if err != nil {
-		return err
-	}
 	mesh, err := env.Join(ctx)
 	if err != nil {
 		return err
 	}
 	defer mesh.Close()
+	sealed, err := keys.Open(mesh.Store, env.Credentials)
+	if err != nil {
+		return err
+	}
+	stopKeeping, err := sealed.Keep(ctx)
+	if err != nil {
+		return err
+	}
+	defer stopKeeping()
 	hosts := &fleet.Fleet{
-		Store: mesh.Store, Spool: mesh.Spool, Keys: &keys.Store{State: mesh.Store, Key: sealing}, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
+		Store: mesh.Store, Spool: mesh.Spool, Keys: sealed, Hosts: rpc.NewPool(env.Credentials, pki.NodeAgent),
 		Config: config, Name: env.Credentials.Identity.Instance, Stopping: ctx.Done(), Listener: mesh.Listener,
 		Monitor: mesh.Monitor, Storage: env.Config.Storage,
 	}
@@ -56,9 +55,6 @@ func Main(ctx context.Context, env service.Env) error {
 	hosts.Halts = halts.Mirror
 	handlers := &api.Server{Store: mesh.Store, Spool: mesh.Spool, Fleet: hosts, Monitor: firebreakv1.NewEventServiceClient(mesh.Monitor)}
 	handlers.Archive = firebreakv1.NewEvidenceServiceClient(mesh.Monitor)
-	if handlers.Authority, err = pki.LoadAuthority(pki.AuthorityFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
 	if err := handlers.Bootstrap(ctx, strings.TrimSpace(string(bootstrapToken))); err != nil {
 		return err
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/firebreak-dev/firebreak/internal/enrol"
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/state"
 )
 
 func (a *app) cluster() *cobra.Command {
@@ -30,5 +31,27 @@ func (a *app) cluster() *cobra.Command {
 	issue.Flags().StringSliceVar(&hosts, "host", nil, "a name or address by which clients, or etcd's other members, reach it; repeatable")
 	required(issue, "from")
 	required(issue, "dir")
-	return group("cluster", "Set up a cluster's control plane, offline", initialise, issue)
+	return group("cluster", "Set up a cluster, back it up, and rotate its keys",
+		initialise, issue, a.etcdRoles(), a.backUp(), a.restore(), a.rotate(), a.keyStatus())
+}
+
+func (a *app) etcdRoles() *cobra.Command {
+	var from string
+	cmd := command("etcd-roles ADDRESS... --from DIR", "Give an etcd that you run a role for each service, and turn its authentication on", 1, many, func(ctx context.Context, args []string) error {
+		err := enrol.Administer(from, func(creds *pki.Credentials) error {
+			store, err := state.Open(ctx, args, creds)
+			if err != nil {
+				return err
+			}
+			defer store.Close()
+			return store.Authorize(ctx)
+		})
+		if err != nil {
+			return err
+		}
+		return a.result(object{{"id", "etcd"}, {"state", "authenticating"}})
+	})
+	cmd.Flags().StringVar(&from, "from", "", "the directory that cluster init made")
+	required(cmd, "from")
+	return cmd
 }

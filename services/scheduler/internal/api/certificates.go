@@ -22,11 +22,10 @@ import (
 
 const defaultJoinTTL = time.Hour
 
-var errNoAuthority = status.Errorf(codes.FailedPrecondition, "this scheduler has no %s, so it signs no certificates; `firebreak dev` takes no other hosts", pki.AuthorityFile)
-
 func (s *Server) CreateJoinToken(ctx context.Context, req *firebreakv1.CreateJoinTokenRequest) (*firebreakv1.CreateJoinTokenResponse, error) {
-	if s.Authority == nil {
-		return nil, errNoAuthority
+	pin, err := s.Fleet.Keys.Pin()
+	if err != nil {
+		return nil, err
 	}
 	ttl := cmp.Or(req.GetTtl().AsDuration(), defaultJoinTTL)
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
@@ -40,7 +39,7 @@ func (s *Server) CreateJoinToken(ctx context.Context, req *firebreakv1.CreateJoi
 		Token:        &firebreakv1.Token{Id: t.ID, Tenant: t.Tenant, Role: firebreakv1.Role_ROLE_JOIN, CreateTime: timestamppb.Now()},
 		SecretSha256: t.Hash(), Node: req.GetName(), ExpireTime: timestamppb.New(time.Now().Add(ttl)),
 	}
-	reply := &firebreakv1.CreateJoinTokenResponse{Id: t.ID, Secret: t.Reveal() + "." + s.Authority.Fingerprint(), ExpireTime: record.GetExpireTime()}
+	reply := &firebreakv1.CreateJoinTokenResponse{Id: t.ID, Secret: t.Reveal() + "." + pin, ExpireTime: record.GetExpireTime()}
 	return reply, s.Store.Tokens.Put(ctx, state.Key{t.Tenant, t.ID}, record, clientv3.WithLease(lease.ID))
 }
 
@@ -67,11 +66,15 @@ func (s *Server) JoinNode(ctx context.Context, req *firebreakv1.JoinNodeRequest)
 		if len(claims) > 0 && !host.GetRemoved() {
 			return status.Errorf(codes.AlreadyExists, "a host named %q has sandboxes; if this is that host or replaces it, run `firebreak node remove %[1]s` first", name)
 		}
-		reply = &firebreakv1.JoinNodeResponse{Name: name}
-		if reply.NodeagentCertificate, err = s.sign(req.GetNodeagentRequest(), pki.Identity{Role: pki.NodeAgent, Instance: name}, nil); err != nil {
+		ca, roots, err := s.Fleet.Keys.Signer(tx)
+		if err != nil {
 			return err
 		}
-		if reply.ProxyCertificate, err = s.sign(req.GetProxyRequest(), pki.Identity{Role: pki.Proxy, Instance: name}, nil); err != nil {
+		reply = &firebreakv1.JoinNodeResponse{Name: name, Roots: roots}
+		if reply.NodeagentCertificate, err = s.sign(ca, req.GetNodeagentRequest(), pki.Identity{Role: pki.NodeAgent, Instance: name}, nil); err != nil {
+			return err
+		}
+		if reply.ProxyCertificate, err = s.sign(ca, req.GetProxyRequest(), pki.Identity{Role: pki.Proxy, Instance: name}, nil); err != nil {
 			return err
 		}
 		s.Store.Tokens.Erase(tx, key)
@@ -97,15 +100,18 @@ func (s *Server) RenewCertificate(ctx context.Context, req *meshv1.RenewCertific
 			return nil, err
 		}
 	}
-	cert, err := s.sign(req.GetRequest(), id, pki.HostsOf(old))
-	return &meshv1.RenewCertificateResponse{Certificate: cert}, err
+	reply := &meshv1.RenewCertificateResponse{}
+	return reply, s.Store.Transact(ctx, func(tx *state.Tx) error {
+		ca, _, err := s.Fleet.Keys.Signer(tx)
+		if err == nil {
+			reply.Certificate, err = s.sign(ca, req.GetRequest(), id, pki.HostsOf(old))
+		}
+		return err
+	})
 }
 
-func (s *Server) sign(request []byte, id pki.Identity, hosts []string) ([]byte, error) {
-	if s.Authority == nil {
-		return nil, errNoAuthority
-	}
-	cert, err := s.Authority.Sign(request, id, hosts, s.Fleet.Config.CertificateLifetime)
+func (s *Server) sign(ca *pki.Authority, request []byte, id pki.Identity, hosts []string) ([]byte, error) {
+	cert, err := ca.Sign(request, id, hosts, s.Fleet.Config.CertificateLifetime)
 	if errors.Is(err, pki.ErrBadRequest) {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}

@@ -21,7 +21,7 @@ func (s *Store) UnsealForMonitor(ctx context.Context, e *firebreakv1.Engagement)
 		if len(record.GetSealed()) == 0 {
 			continue
 		}
-		if values[name], err = s.Key.Open(placeOf("secret", key), record.GetSealed()[0]); err != nil {
+		if values[name], err = s.Ring().Open(placeOf("secret", key), record.GetSealed()[0]); err != nil {
 			return nil, err
 		}
 	}

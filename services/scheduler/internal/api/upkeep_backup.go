@@ -1,0 +1,107 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/backup"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/state"
+)
+
+// backupFlushTimeout is how long a backup waits, in all, for the events that hosts still hold.
+const backupFlushTimeout = 30 * time.Second
+
+// failedIn says which service an error is from, and keeps its code.
+func failedIn(role pki.Role, err error) error {
+	return status.Errorf(status.Code(err), "the %s: %s", role, status.Convert(err).Message())
+}
+
+// BackUp reads etcd before the dumps, so that the evidence is never older than the records.
+func (s *Server) BackUp(_ *firebreakv1.BackUpRequest, stream firebreakv1.UpkeepService_BackUpServer) error {
+	ctx := stream.Context()
+	if _, err := s.Store.Restoring().Get(ctx, state.Only); !state.IsNotFound(err) {
+		return cmp.Or(err, status.Error(codes.FailedPrecondition, "a restore has not finished; run `firebreak cluster restore` again"))
+	}
+	// One that has ever run counts, so that a listener which is down fails the backup.
+	listeners, err := s.Store.Members.Names(ctx, state.Key{string(pki.Listener)})
+	if err != nil {
+		return err
+	}
+	header := &meshv1.BackupHeader{Id: ids.New("backup"), CreateTime: timestamppb.Now(), HasListener: len(listeners) > 0}
+	if header.Revision, header.SealingKeys, err = s.Fleet.Keys.Moment(ctx); err != nil {
+		return err
+	}
+	w, err := backup.NewWriter(backup.Sender(func(data []byte) error { return stream.Send(&firebreakv1.BackUpResponse{Data: data}) }), header)
+	if err != nil {
+		return err
+	}
+	for record, err := range s.Store.Dump(ctx, header.GetRevision()) {
+		if err == nil {
+			err = w.Write(&meshv1.BackupPiece{Piece: &meshv1.BackupPiece_Record{Record: record}})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if !s.flushAll(ctx) {
+		if err := stream.Send(&firebreakv1.BackUpResponse{Notices: []string{"not every host confirmed that it had sent its events, so the latest may be missing"}}); err != nil {
+			return err
+		}
+	}
+	err = dump(ctx, pki.Monitor, s.Fleet.Monitor, func(data []byte) error {
+		return w.Write(&meshv1.BackupPiece{Piece: &meshv1.BackupPiece_Monitor{Monitor: data}})
+	})
+	if err == nil && header.GetHasListener() {
+		err = dump(ctx, pki.Listener, s.Fleet.Listener, func(data []byte) error {
+			return w.Write(&meshv1.BackupPiece{Piece: &meshv1.BackupPiece_Listener{Listener: data}})
+		})
+	}
+	if err != nil {
+		return err
+	}
+	return w.Close()
+}
+
+// flushAll reports whether the monitor has all that has been recorded for the open engagements.
+func (s *Server) flushAll(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, backupFlushTimeout)
+	defer cancel()
+	var flushing errgroup.Group
+	flushing.SetLimit(8)
+	listed := true
+	for entry, err := range s.Store.Engagements.List(ctx, nil, "") {
+		if listed = err == nil; listed && !engagement.Closed(entry.Record) {
+			flushing.Go(func() error { return s.Fleet.Flush(ctx, entry.Record.GetTenant(), entry.Record.GetName()) })
+		}
+	}
+	return flushing.Wait() == nil && listed
+}
+
+func dump(ctx context.Context, role pki.Role, conn grpc.ClientConnInterface, to backup.Sender) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := meshv1.NewStoreServiceClient(conn).DumpStore(ctx, &meshv1.DumpStoreRequest{})
+	if err == nil {
+		err = rpc.Relay(stream.Recv, func(part *meshv1.DumpStoreResponse) error {
+			_, err := to.Write(part.GetData())
+			return err
+		})
+	}
+	if err != nil {
+		return failedIn(role, err)
+	}
+	return nil
+}
