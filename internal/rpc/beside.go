@@ -38,4 +38,4 @@ func (b besideHTTP) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInf
 func (b besideHTTP) Clone() credentials.TransportCredentials { return b }
 
 // HTTPError gives the error of a request that came by HTTP the status that a call's would have.
-func HTTPError(r *http.Request, err error) error { return toStatus(r.URL.Path, err) }
+func HTTPError(r *http.Request, err error) error { return toStatus(r.Context(), r.URL.Path, err) }

@@ -15,7 +15,7 @@ import (
 
 // toStatus is the one mapping from errors to status codes. A handler that knows better returns a
 // status itself.
-func toStatus(method string, err error) error {
+func toStatus(ctx context.Context, method string, err error) error {
 	if _, isStatus := status.FromError(err); isStatus {
 		return err
 	}
@@ -30,7 +30,7 @@ func toStatus(method string, err error) error {
 	case hasCode:
 		code = coded.Code()
 	default:
-		slog.Error("call failed", "method", method, "error", err)
+		slog.ErrorContext(ctx, "call failed", "method", method, "error", err)
 	}
 	return status.Error(code, strings.ToValidUTF8(err.Error(), "?"))
 }
@@ -41,7 +41,7 @@ const finalReason = "FINAL"
 // could as well come from the network, after the handler has done its work.
 func Final(ctx context.Context, err error) error {
 	method, _ := grpc.Method(ctx)
-	s := status.Convert(toStatus(method, err))
+	s := status.Convert(toStatus(ctx, method, err))
 	if marked, err := s.WithDetails(&errdetails.ErrorInfo{Reason: finalReason, Domain: "firebreak"}); err == nil {
 		s = marked
 	}

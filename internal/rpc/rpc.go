@@ -1,5 +1,5 @@
 // Package rpc is the gRPC plumbing that every service shares: TLS, who may call what, validation,
-// tracing, health and reflection.
+// tracing, metrics, health, reflection and stopping in good order.
 package rpc
 
 import (
@@ -13,10 +13,8 @@ import (
 
 	"buf.build/go/protovalidate"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
-	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
 	validate "github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/protovalidate"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
-	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
@@ -42,7 +40,6 @@ const (
 	// A tunnel's is smaller, since a guest can open a thousand and read none.
 	tunnelWindow = 128 << 10
 	maxStreams   = 4096
-	drainTimeout = 2 * time.Second
 )
 
 // An Authorizer admits or refuses a call, and may add to its context.
@@ -50,79 +47,56 @@ type Authorizer func(ctx context.Context, method string) (context.Context, error
 
 // NewMeshServer serves other services, by their certificates.
 func NewMeshServer(creds *pki.Credentials) *grpc.Server {
-	return newServer(credentials.NewTLS(creds.MeshServer()), AuthorizeService, MaxMeshBytes, streamWindow)
+	return newServer(credentials.NewTLS(creds.MeshServer()), AuthorizeService, false, MaxMeshBytes, streamWindow)
 }
 
 // NewTunnelServer is NewMeshServer for a service that takes tunnels.
 func NewTunnelServer(creds *pki.Credentials) *grpc.Server {
-	return newServer(credentials.NewTLS(creds.MeshServer()), AuthorizeService, MaxMeshBytes, tunnelWindow)
+	return newServer(credentials.NewTLS(creds.MeshServer()), AuthorizeService, false, MaxMeshBytes, tunnelWindow)
 }
 
 // NewPublicServer serves clients that authorize admits. Those that do not speak gRPC go to serveHTTP.
 // Interceptors that more adds by grpc.ChainUnaryInterceptor and grpc.ChainStreamInterceptor run after
 // authorisation and validation. A stream's messages are validated as they are received.
 func NewPublicServer(creds *pki.Credentials, authorize Authorizer, serveHTTP func(net.Conn), more ...grpc.ServerOption) *grpc.Server {
-	return newServer(withHTTP(creds.PublicServer(), serveHTTP), authorize, MaxRequestBytes, streamWindow, more...)
+	return newServer(withHTTP(creds.PublicServer(), serveHTTP), authorize, true, MaxRequestBytes, streamWindow, more...)
 }
 
-func newServer(secure credentials.TransportCredentials, authorize Authorizer, maxBytes int, window int32, more ...grpc.ServerOption) *grpc.Server {
+func newServer(secure credentials.TransportCredentials, authorize Authorizer, public bool, maxBytes int, window int32, more ...grpc.ServerOption) *grpc.Server {
 	admit := func(ctx context.Context) (context.Context, error) {
 		method, _ := grpc.Method(ctx)
 		return authorize(ctx, method)
 	}
-	onPanic := recovery.WithRecoveryHandler(func(cause any) error {
-		slog.Error("panic in a handler", "cause", cause, "stack", string(debug.Stack()))
+	onPanic := recovery.WithRecoveryHandlerContext(func(ctx context.Context, cause any) error {
+		slog.ErrorContext(ctx, "panic in a handler", "cause", cause, "stack", string(debug.Stack()))
 		return status.Error(codes.Internal, "internal error; see the service's log")
 	})
-	logger := logging.LoggerFunc(func(ctx context.Context, _ logging.Level, message string, fields ...any) {
-		slog.DebugContext(ctx, message, fields...)
-	})
-	onFinish := logging.WithLogOnEvents(logging.FinishCall)
+	open, greeted, state := &calls{public: public, all: map[*call]bool{}}, &greetings{TransportCredentials: secure, conns: map[net.Conn]bool{}}, health.NewServer()
+	state.SetServingStatus(Liveness, grpc_health_v1.HealthCheckResponse_SERVING)
 
 	s := grpc.NewServer(append([]grpc.ServerOption{
-		grpc.Creds(secure),
-		grpc.StatsHandler(otelgrpc.NewServerHandler()),
-		grpc.MaxRecvMsgSize(maxBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(64<<10),
+		grpc.Creds(greeted),
+		grpc.MaxRecvMsgSize(maxBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(64 << 10),
 		grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(connWindow),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 30 * time.Second}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.ChainUnaryInterceptor(
-			logging.UnaryServerInterceptor(logger, onFinish),
-			func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
-				reply, err := next(ctx, req)
-				return reply, toStatus(info.FullMethod, err)
-			},
+			open.unary,
 			recovery.UnaryServerInterceptor(onPanic),
 			auth.UnaryServerInterceptor(admit),
 			validate.UnaryServerInterceptor(protovalidate.GlobalValidator),
 		),
 		grpc.ChainStreamInterceptor(
-			logging.StreamServerInterceptor(logger, onFinish),
-			func(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
-				return toStatus(info.FullMethod, next(server, stream))
-			},
+			open.stream,
 			recovery.StreamServerInterceptor(onPanic),
 			auth.StreamServerInterceptor(admit),
 			validate.StreamServerInterceptor(protovalidate.GlobalValidator),
 		),
 	}, more...)...)
-	grpc_health_v1.RegisterHealthServer(s, health.NewServer())
+	grpc_health_v1.RegisterHealthServer(s, state)
 	reflection.Register(s)
+	unserved.Store(s, &served{s, open, greeted, state})
 	return s
-}
-
-// Serve runs s until ctx ends, and then gives open calls a moment to finish.
-func Serve(ctx context.Context, s *grpc.Server, listener net.Listener) error {
-	failed := make(chan error, 1)
-	go func() { failed <- s.Serve(listener) }()
-	select {
-	case err := <-failed:
-		return err
-	case <-ctx.Done():
-	}
-	defer time.AfterFunc(drainTimeout, s.Stop).Stop()
-	s.GracefulStop()
-	return nil
 }
 
 // Dial returns a connection to a service, which must prove that it has the given role. It connects
@@ -133,7 +107,7 @@ func Dial(creds *pki.Credentials, role pki.Role, address string, options ...grpc
 		grpc.WithAuthority(role.ServerName()),
 		grpc.WithNoProxy(),
 		grpc.WithIdleTimeout(0), // A halt must find its connections open, however long ago the last one was.
-		grpc.WithStatsHandler(otelgrpc.NewClientHandler()),
+		grpc.WithChainUnaryInterceptor(traceUnary), grpc.WithChainStreamInterceptor(traceStream),
 		grpc.WithStaticStreamWindowSize(streamWindow), grpc.WithStaticConnWindowSize(connWindow),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMeshBytes)),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 15 * time.Second}),
