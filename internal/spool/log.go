@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -15,13 +16,15 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/metrics"
+	"github.com/firebreak-dev/firebreak/internal/tracing"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 const (
 	// syncDelay is how long an event that nobody waits for may stay in memory.
 	syncDelay = 25 * time.Millisecond
-	// idleTimeout is how long a log that nobody holds keeps its file.
+	// idleTimeout is how long a log that nobody holds keeps its file, and one that is held keeps what it has sent.
 	idleTimeout = 10 * time.Second
 	retryDelay  = 200 * time.Millisecond
 	shipTimeout = 30 * time.Second
@@ -40,6 +43,7 @@ type Log struct {
 	tenant, engagement string
 	holders            int // Guarded by the spool's lock.
 	cancel             context.CancelFunc
+	share              *share
 
 	dirty, urgent chan struct{} // Wake the syncer.
 	progress      wait.Signal   // synced, ring.Tail or err changed.
@@ -50,6 +54,12 @@ type Log struct {
 	// to reclaimed, the last tail that is on disk too: recovery starts reading there.
 	head, synced position
 	reclaimed    int64
+	// Before wiped, nothing is left of what the monitor has taken. wiping means that the disk may not say so yet.
+	wiped  int64
+	wiping bool
+	// cause is the trace of a commit that waits to be sent, and ends at causeAt.
+	cause        trace.SpanContext
+	causeAt      int64
 	waitingSince time.Time // Since when the oldest unsent event has waited; zero if there is none.
 	gap          *firebreakv1.Event
 	err          error // A failed write or sync. Nothing is recorded after it.
@@ -59,7 +69,7 @@ type Log struct {
 func (s *Spool) start(tenant, engagement string, r *ring, head position, crashed bool) *Log {
 	ctx, cancel := context.WithCancel(s.ctx)
 	l := &Log{
-		spool: s, tenant: tenant, engagement: engagement, cancel: cancel,
+		spool: s, tenant: tenant, engagement: engagement, cancel: cancel, share: s.join(tenant),
 		dirty: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
 		ring: r, head: head, synced: head, reclaimed: r.Tail.Offset,
 	}
@@ -67,6 +77,7 @@ func (s *Spool) start(tenant, engagement string, r *ring, head position, crashed
 		l.waitingSince = time.Now()
 	}
 	if crashed {
+		l.wiped = head.Offset - r.capacity // A torn record lies after the head.
 		l.gap = l.gapEvent("the service ended abruptly, so its last events may be missing")
 		l.writeGap()
 	}
@@ -114,7 +125,9 @@ func (l *Log) Append(e *firebreakv1.Event) {
 
 // append needs the lock.
 func (l *Log) append(e *firebreakv1.Event) {
+	metrics.Count(e)
 	if err := l.write(e); err != nil {
+		metrics.Events.Add(1, "lost")
 		if l.gap == nil {
 			slog.Error("evidence is being lost", "tenant", l.tenant, "engagement", l.engagement, "error", err)
 			l.gap = l.gapEvent("events were lost: " + status.Convert(err).Message())
@@ -157,11 +170,18 @@ func (l *Log) whenRoomy(ctx context.Context, do func()) error {
 func (l *Log) Commit(ctx context.Context, e *firebreakv1.Event) error { return l.CommitAll(ctx, e) }
 
 // CommitAll is Commit for several events, in order and with one sync.
-func (l *Log) CommitAll(ctx context.Context, events ...*firebreakv1.Event) error {
-	err := l.Stalled()
+func (l *Log) CommitAll(ctx context.Context, events ...*firebreakv1.Event) (err error) {
+	ctx, span := tracing.Start(ctx, "evidence.commit")
+	defer func() { tracing.End(span, err) }()
+	err = l.Stalled()
 	l.mu.Lock()
 	for i := 0; i < len(events) && err == nil; i++ {
-		err = l.write(events[i])
+		if err = l.write(events[i]); err == nil {
+			metrics.Count(events[i])
+		}
+	}
+	if err == nil && span.IsRecording() && !l.cause.IsValid() {
+		l.cause, l.causeAt = span.SpanContext(), l.head.Offset
 	}
 	l.mu.Unlock()
 	if err != nil {
@@ -233,6 +253,7 @@ func (l *Log) write(e *firebreakv1.Event) error {
 		l.waitingSince = time.Now()
 	}
 	l.head = next
+	metrics.Events.Add(1, "recorded")
 	wait.Nudge(l.dirty)
 	return nil
 }
@@ -279,7 +300,8 @@ func (l *Log) syncLoop(ctx context.Context) {
 			l.writeGap()
 		}
 		head, tail := l.head, l.ring.Tail.Offset
-		idle := head == l.synced && tail == l.reclaimed
+		idle := head == l.synced && tail == l.reclaimed && !l.wiping
+		l.wiping = false
 		l.mu.Unlock()
 		if idle {
 			continue
@@ -302,20 +324,21 @@ func (l *Log) syncLoop(ctx context.Context) {
 func (l *Log) shipLoop(ctx context.Context) {
 	failing := false
 	for ctx.Err() == nil {
-		var from, to position
 		idle, cancel := context.WithTimeout(ctx, idleTimeout)
 		err := l.progress.Until(idle, func() bool {
 			l.mu.Lock()
 			defer l.mu.Unlock()
-			from, to = l.ring.Tail, l.synced
-			return from != to
+			return l.ring.Tail != l.synced
 		})
 		cancel()
 		if err != nil {
-			l.spool.retire(l)
+			if ctx.Err() == nil && !l.spool.retire(l) {
+				l.wipe()
+			}
 			continue
 		}
-		if err = l.ship(ctx, from, to); err != nil {
+		if err = l.ship(ctx); err != nil {
+			metrics.SendFailures.Add(1)
 			if !failing && ctx.Err() == nil {
 				slog.Warn("cannot send evidence; it is kept", "tenant", l.tenant, "engagement", l.engagement, "error", err)
 			}
@@ -325,7 +348,12 @@ func (l *Log) shipLoop(ctx context.Context) {
 	}
 }
 
-func (l *Log) ship(ctx context.Context, from, to position) error {
+func (l *Log) ship(ctx context.Context) error {
+	from, to, done, err := l.takeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer done()
 	batch := &meshv1.IngestRequest{Tenant: l.tenant, Engagement: l.engagement, Stream: string(l.ring.Stream[:]), FirstSequence: from.Sequence}
 	at := from
 	for at != to && at.Offset-from.Offset < batchBytes {
@@ -339,11 +367,13 @@ func (l *Log) ship(ctx context.Context, from, to position) error {
 		}
 		batch.Events, at = append(batch.Events, event), next
 	}
-	ctx, cancel := context.WithTimeout(ctx, shipTimeout)
+	ctx, cancel := context.WithTimeout(trace.ContextWithSpanContext(ctx, l.takeCause(at)), shipTimeout)
 	defer cancel()
 	if _, err := l.spool.monitor.Ingest(ctx, batch); err != nil {
 		return err
 	}
+	metrics.Events.Add(uint64(len(batch.GetEvents())), "sent")
+	l.spool.sent.Notify()
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -357,6 +387,16 @@ func (l *Log) ship(ctx context.Context, from, to position) error {
 	wait.Nudge(l.dirty)
 	l.progress.Notify()
 	return nil
+}
+
+// takeCause returns the trace that a batch belongs to, if any. It does so once, so that retries add no spans.
+func (l *Log) takeCause(end position) (cause trace.SpanContext) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.causeAt <= end.Offset {
+		cause, l.cause = l.cause, cause
+	}
+	return cause
 }
 
 func (l *Log) close() {
