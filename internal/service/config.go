@@ -30,6 +30,10 @@ type Config struct {
 
 	Storage StorageConfig `yaml:"storage,omitempty"`
 
+	Metrics  MetricsConfig  `yaml:"metrics,omitempty"`
+	Log      LogConfig      `yaml:"log,omitempty"`
+	Shutdown ShutdownConfig `yaml:"shutdown,omitempty"`
+
 	Scheduler  SchedulerConfig  `yaml:"scheduler,omitempty"`
 	NodeAgent  NodeAgentConfig  `yaml:"nodeagent,omitempty"`
 	Proxy      ProxyConfig      `yaml:"proxy,omitempty"`
@@ -43,6 +47,7 @@ type Config struct {
 func LoadConfig(path string) (Config, error) {
 	config := Config{
 		SpoolMiB: 32, MonitorTimeout: 30 * time.Second,
+		Shutdown:  ShutdownConfig{Timeout: 10 * time.Second},
 		Scheduler: SchedulerConfig{CertificateLifetime: 30 * 24 * time.Hour, CloseAfter: 24 * time.Hour},
 		NodeAgent: NodeAgentConfig{LostAfter: time.Minute},
 		Proxy:     ProxyConfig{ResolvConf: hostResolvConf, EtcdTimeout: 5 * time.Second},
@@ -70,7 +75,7 @@ func LoadConfig(path string) (Config, error) {
 	case !config.Listener.Board.areSound():
 		err = errors.New("each quota in listener.board must be from 1 to a billion, and topics at most 10000")
 	default:
-		if err = errors.Join(config.Listener.settleCallbacks(), config.Console.Check()); err == nil {
+		if err = errors.Join(config.Listener.settleCallbacks(), config.Console.Check(), config.Metrics.check(), config.Log.check(), config.Shutdown.check()); err == nil {
 			return config, nil
 		}
 	}

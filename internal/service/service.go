@@ -1,5 +1,5 @@
 // Package service is how every service starts: configuration, certificates, its listener, giving up
-// root, tracing, and its connections to etcd and the monitor.
+// root, tracing, metrics, readiness, its connections to etcd and the monitor, and how it stops.
 package service
 
 import (
@@ -7,14 +7,15 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
-	"reflect"
 	"sync"
 	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/confine"
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 // An Env is what a service is given. The working directory is Config.Dir.
@@ -26,21 +27,21 @@ type Env struct {
 	Roots *x509.CertPool
 	// Ready announces that the service takes calls at an address.
 	Ready func(address string)
+
+	health *health
 }
 
-// A Main runs a service until ctx ends.
+// A Main runs a service until ctx ends. That is only after the calls in progress have had their time.
 type Main func(ctx context.Context, env Env) error
 
 // Run sets the process up for a service and runs it. keep are the capabilities that it keeps if it
 // gives up root.
 func Run(ctx context.Context, role pki.Role, config Config, ready func(string), main Main, keep ...int) error {
-	if storage, ok := any(&config.Storage).(interface{ Check() error }); ok {
-		if err := storage.Check(); err != nil {
-			return err
-		}
+	if err := config.Storage.Check(); err != nil {
+		return err
 	}
 	var roots *x509.CertPool
-	callsOut := role == pki.Proxy || role == pki.Scheduler || !reflect.ValueOf(config.Storage).IsZero()
+	callsOut := role == pki.Proxy || role == pki.Scheduler || config.Storage.HasPostgres() || config.Storage.HasS3()
 	caFile, resolvConf := config.Proxy.CAFile, config.Proxy.ResolvConf
 	if role == pki.Monitor {
 		callsOut, caFile, resolvConf = true, config.Outbound.CAFile, config.Outbound.ResolvConf
@@ -69,6 +70,13 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 	if time.Now().After(creds.Expiry()) {
 		return fmt.Errorf("the certificate in %s expired at %s; get another with `firebreak node join` or `firebreak cluster issue`", config.Dir, creds.Expiry().Format(time.RFC3339))
 	}
+	slog.SetDefault(slog.Default().With("instance", creds.Identity.Instance))
+	probes, err := config.Metrics.listen(ctx)
+	if err != nil {
+		return err
+	} else if probes != nil {
+		defer probes.Close()
+	}
 	stopTracing, err := startTracing(ctx, creds.Identity)
 	if err != nil {
 		return err
@@ -94,14 +102,52 @@ func Run(ctx context.Context, role pki.Role, config Config, ready func(string), 
 	}
 	defer stopProfile()
 
-	env := Env{Config: config, Credentials: creds, Roots: roots, Ready: ready}
+	return Env{Config: config, Credentials: creds, Roots: roots, Ready: ready}.run(ctx, probes, main)
+}
+
+// run runs main, and stops it in good order when asked ends. probes may be nil.
+func (e Env) run(asked context.Context, probes net.Listener, main Main) error {
+	ctx, stop := context.WithCancel(context.WithoutCancel(asked))
+	defer stop()
+	e.health = newHealth(ctx)
+	announce := e.Ready
+	e.Ready = func(address string) {
+		e.health.start()
+		announce(address)
+	}
+	defer e.serveProbes(probes)()
+	defer e.requireBasics()()
+
 	var duties sync.WaitGroup
 	defer duties.Wait()
-	ctx, stop := context.WithCancel(ctx)
+	defer e.health.wait()
 	defer stop()
-	duties.Go(func() { env.keepRenewed(ctx) })
-	duties.Go(func() { env.keepAnnounced(ctx) })
-	return main(ctx, env)
+	duties.Go(func() { e.keepRenewed(ctx) })
+	duties.Go(func() { e.keepAnnounced(ctx) })
+	duties.Go(func() {
+		select {
+		case <-asked.Done():
+			e.drain(ctx)
+			stop()
+		case <-ctx.Done():
+		}
+	})
+	return main(e.health.servers.In(ctx), e)
+}
+
+// drain turns work away, and lets what has begun finish. ctx is the service's.
+func (e Env) drain(ctx context.Context) {
+	if !e.health.stop() {
+		return // It has not begun any.
+	}
+	config := e.Config.Shutdown
+	slog.Info("stopping", "delay", config.Delay.String(), "timeout", config.Timeout.String())
+	wait.Sleep(ctx, config.Delay)
+	ctx, cancel := context.WithTimeout(ctx, config.Timeout)
+	defer cancel()
+	if left := e.health.servers.Drain(ctx); left > 0 {
+		slog.Warn("cutting short the calls that have not finished", "calls", left)
+	}
 }
 
 // Listen opens the service's address.

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
@@ -30,6 +31,8 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler"
 )
 
+const devShutdownTimeout = 2 * time.Second
+
 // becomeRoot runs this command line again under sudo, unless we are root already.
 func (a *app) becomeRoot() error {
 	if os.Geteuid() == 0 {
@@ -46,7 +49,7 @@ func (a *app) becomeRoot() error {
 	a.tell("asking for sudo, to make network namespaces")
 	argv := []string{"sudo", "env", "FIREBREAK_DATA_DIR=" + a.dataDir}
 	for _, variable := range os.Environ() {
-		if name, _, _ := strings.Cut(variable, "="); name == "PATH" || name == "FIREBREAK_LOG" || strings.HasPrefix(name, "OTEL_") || strings.HasPrefix(name, "SSL_CERT_") {
+		if name, _, _ := strings.Cut(variable, "="); name == "PATH" || name == service.LogVariable || strings.HasPrefix(name, "OTEL_") || strings.HasPrefix(name, "SSL_CERT_") {
 			argv = append(argv, variable)
 		}
 	}
@@ -61,16 +64,16 @@ func driverFlag(cmd *cobra.Command, to *string) {
 	}
 }
 
-// startLog logs to standard error, at the level in FIREBREAK_LOG.
-func (a *app) startLog(name string) {
-	var level slog.Level
-	_ = level.UnmarshalText([]byte(os.Getenv("FIREBREAK_LOG")))
-	options := &slog.HandlerOptions{Level: level}
-	var handler slog.Handler = slog.NewTextHandler(a.stderr, options)
+// startLog logs to standard error.
+func (a *app) startLog(name string, config service.LogConfig) error {
 	if a.json {
-		handler = slog.NewJSONHandler(a.stderr, options)
+		config.Format = service.LogJSON
 	}
-	slog.SetDefault(slog.New(handler).With("service", name))
+	logger, err := config.Logger(a.stderr, name)
+	if err == nil {
+		slog.SetDefault(logger)
+	}
+	return err
 }
 
 func (a *app) dev() *cobra.Command {
@@ -86,7 +89,9 @@ func (a *app) dev() *cobra.Command {
 		if err := a.becomeRoot(); err != nil {
 			return err
 		}
-		a.startLog("dev")
+		if err := a.startLog("dev", service.LogConfig{Format: service.LogText}); err != nil {
+			return err
+		}
 		options.DataDir = a.dataDir
 		slog.Info("starting; the first start boots a guest", "data_dir", a.dataDir)
 		return dev.Run(ctx, options, func(address string) {
@@ -129,13 +134,20 @@ func (a *app) serve() *cobra.Command {
 			if ctx, err = dev.Supervised(ctx); err != nil {
 				return err
 			}
+			// A person reads dev's log, and waits for it to stop. No other copy could take a call over.
+			config.Log.Format, config.Shutdown.Timeout = service.LogText, devShutdownTimeout
 		}
-		a.startLog(args[0])
+		if err := a.startLog(args[0], config.Log); err != nil {
+			return err
+		}
 		err = service.Run(ctx, role, config, func(address string) {
 			_ = a.result(object{{"id", role}, {"state", "ready"}, {"address", address}}, "ready "+address)
 		}, main, keep...)
 		if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 			return nil
+		}
+		if err != nil && config.Log.Format != service.LogText {
+			slog.Error("failed", "error", err) // What the CLI prints of it is no line of the log.
 		}
 		return err
 	})
