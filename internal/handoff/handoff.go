@@ -1,6 +1,6 @@
 // Package handoff passes a VM's packet socket from the nodeagent to the proxy, over a Unix socket.
 //
-// Each VM has a connection of its own. The nodeagent sends an Attachment with the descriptors, and
+// Each VM has a connection of its own. The nodeagent sends an Attachment and a HandoffHeader with the descriptors, and
 // the proxy answers "ok" or an error. The VM has a network for as long as the connection lasts.
 package handoff
 
@@ -14,11 +14,13 @@ import (
 	"os"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/tracing"
 )
 
 // SocketFile is the socket's name in the proxy's directory.
@@ -32,7 +34,11 @@ const (
 )
 
 // A Link is one end of a VM's connection.
-type Link struct{ conn *net.UnixConn }
+type Link struct {
+	conn *net.UnixConn
+	// attaching is the proxy's span, from Receive to Answer.
+	attaching trace.Span
+}
 
 // Wait returns once the other end has let go, or Close was called.
 func (l *Link) Wait() { _, _ = io.Copy(io.Discard, l.conn) }
@@ -64,6 +70,9 @@ func (f Files) Close() {
 func Send(ctx context.Context, path string, who *meshv1.Attachment, files Files) (*Link, error) {
 	message, err := proto.Marshal(who)
 	if err != nil {
+		return nil, err
+	}
+	if message, err = (proto.MarshalOptions{}).MarshalAppend(message, &meshv1.HandoffHeader{Traceparent: tracing.Parent(ctx)}); err != nil {
 		return nil, err
 	}
 	l := &Link{}
@@ -113,7 +122,7 @@ func Listen(path string) (*net.UnixListener, error) {
 // Receive reads an attachment from a new connection. Only root, which is to say the nodeagent, may
 // say whose traffic a socket carries.
 func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, Files, error) {
-	l := &Link{conn}
+	l := &Link{conn: conn}
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return l, nil, Files{}, err
@@ -135,14 +144,15 @@ func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, Files, error) {
 			files = append(files, os.NewFile(uintptr(fd), "vm"))
 		}
 	}
-	who := &meshv1.Attachment{}
+	who, header := &meshv1.Attachment{}, &meshv1.HandoffHeader{}
 	switch {
 	case peer == nil || peer.Uid != 0:
 		err = errors.New("only the nodeagent may attach a VM")
 	case len(files) != 2:
 		err = errors.New("expected two descriptors")
 	default:
-		err = proto.Unmarshal(message[:n], who)
+		ownFields := proto.UnmarshalOptions{DiscardUnknown: true}
+		err = errors.Join(ownFields.Unmarshal(message[:n], who), ownFields.Unmarshal(message[:n], header))
 	}
 	if err != nil {
 		for _, file := range files {
@@ -150,11 +160,16 @@ func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, Files, error) {
 		}
 		return l, nil, Files{}, err
 	}
+	_, l.attaching = tracing.Start(tracing.Resume(context.Background(), header.GetTraceparent()), "attach", trace.WithSpanKind(trace.SpanKindServer))
+	tracing.Identify(l.attaching, "id", who)
 	return l, who, Files{files[0], files[1]}, nil
 }
 
 // Answer tells the nodeagent whether the VM is attached.
 func (l *Link) Answer(err error) {
+	if l.attaching != nil {
+		tracing.End(l.attaching, err)
+	}
 	reply := accepted
 	if err != nil {
 		reply = fmt.Sprintf("%.1000s", err)

@@ -133,11 +133,14 @@ type Answer struct {
 
 // Report puts the outcome of the request that a hold showed where its approver can read it.
 func (d *Desk) Report(hold string, status int, response []byte, failure string) {
+	var reported *firebreakv1.Hold
+	defer func() { traceRelease(reported, status, failure != "") }()
 	err := d.transact(func(tx *state.Tx, current *docket.Docket) error {
 		h, err := current.Hold(hold)
 		if err != nil {
 			return err
 		}
+		reported = h
 		where := state.Key{d.key[0], hold}
 		content, err := d.store.HoldContents.Read(tx, where)
 		if err != nil {

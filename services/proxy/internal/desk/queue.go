@@ -12,6 +12,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/ids"
+	"github.com/firebreak-dev/firebreak/internal/metrics"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -34,6 +35,8 @@ type queue struct {
 	place
 	// nextID is for the hold that it may open. By it, a write whose reply was lost is recognised.
 	nextID string
+	// stay is for the hold in place, if there is one.
+	stay *stay
 }
 
 // A place is the hold that a queue waits in.
@@ -79,6 +82,8 @@ func (d *Desk) Wait(ctx context.Context, question Question) (Answer, error) {
 func (d *Desk) ask(ctx context.Context, question Question) (Answer, error) {
 	w := &waiter{Question: question, since: time.Now(), answer: make(chan Answer, 1)}
 	group := question.Subject.Group()
+	metrics.HeldRequests.Add(1)
+	defer metrics.HeldRequests.Add(-1)
 	d.mu.Lock()
 	q := d.queues[group]
 	if q == nil {
@@ -116,6 +121,7 @@ func (d *Desk) serve(q *queue) {
 		if len(waiters) == 0 {
 			delete(d.queues, q.group)
 			d.mu.Unlock()
+			q.stay.end(nil)
 			return
 		}
 		d.mu.Unlock()
@@ -165,6 +171,7 @@ func (d *Desk) apply(q *queue, s *step) {
 	if s.hold.GetAbandoned() && !q.hold.GetAbandoned() && s.shown != nil {
 		s.shown.Abandoned(s.hold.GetId())
 	}
+	q.follow(s)
 	if q.place = s.place; q.hold.GetId() == q.nextID {
 		q.nextID = ids.New("hold")
 	}

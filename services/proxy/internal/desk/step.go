@@ -39,6 +39,9 @@ type step struct {
 	answers map[*waiter]Answer
 	joined  []*waiter
 	events  []*firebreakv1.Event
+	// opened is for the hold that it opened, and seen is the queue's hold as it read and left it.
+	opened *stay
+	seen   *firebreakv1.Hold
 }
 
 // run ends a hold or opens one, never both.
@@ -48,7 +51,7 @@ func (s *step) run() error {
 		if state.IgnoreNotFound(err) != nil {
 			return err
 		}
-		switch s.hold = h; {
+		switch s.hold, s.seen = h, h; {
 		case docket.Overdue(h, s.desk.clock(h)):
 			s.end(docket.TimedOut, "nobody answered in time")
 		case h.GetState() == docket.Pending && s.shown != nil && s.shown.left.Load():
@@ -183,6 +186,7 @@ func (s *step) open(w *waiter) {
 		Replica: w.Who.GetReplica(), FromTarget: w.Subject.FromTarget,
 		CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
 	}
+	s.opened = open(s.hold)
 	event := docket.Event("hold.open", s.hold)
 	event.Verdict, event.Reason, event.Branch, event.PolicyVersion = string(policy.Hold), s.hold.GetReason(), w.Who.GetBranch(), w.Version
 	event.Serving = w.Serving

@@ -164,7 +164,7 @@ func (s *Server) WatchHolds(req *firebreakv1.WatchHoldsRequest, stream firebreak
 func (s *Server) answer(ctx context.Context, id, note string, outcome firebreakv1.HoldState,
 	amend func(*docket.Docket, *firebreakv1.Hold, *meshv1.HoldContent) (*firebreakv1.Event, error),
 ) (h *firebreakv1.Hold, err error) {
-	caller := auth.From(ctx)
+	caller, began := auth.From(ctx), time.Now()
 	content, err := s.holdContent(ctx, id)
 	if err != nil {
 		return nil, err
@@ -209,6 +209,7 @@ func (s *Server) answer(ctx context.Context, id, note string, outcome firebreakv
 		}
 		return nil, err
 	}
+	docket.TraceAnswer(ctx, h, began)
 	return withContent(ctx, h, content), nil
 }
 
