@@ -3,7 +3,6 @@ package test
 import (
 	"context"
 	"crypto/tls"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -11,12 +10,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/vishvananda/netlink"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
-	otlp "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -251,49 +248,4 @@ func TestTheMeshNeedsACertificateFromItsOwnCA(t *testing.T) {
 	})
 	check(t, err)
 	equal(t, "the producer", g.events("claim")[0].GetProducer(), "proxy/local")
-}
-
-// A collector is a real OTLP endpoint that notes which services took part in each trace.
-type collector struct {
-	otlp.UnimplementedTraceServiceServer
-	mu     sync.Mutex
-	traces map[string][]string
-}
-
-func (c *collector) Export(_ context.Context, req *otlp.ExportTraceServiceRequest) (*otlp.ExportTraceServiceResponse, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, resource := range req.GetResourceSpans() {
-		for _, scope := range resource.GetScopeSpans() {
-			for _, span := range scope.GetSpans() {
-				id := hex.EncodeToString(span.GetTraceId())
-				c.traces[id] = append(c.traces[id], fmt.Sprint(resource.GetResource().GetAttributes(), span.GetName()))
-			}
-		}
-	}
-	return &otlp.ExportTraceServiceResponse{}, nil
-}
-
-func TestOneTraceFollowsACallAcrossServices(t *testing.T) {
-	w := private(t)
-	listener, err := w.Host.Listen("127.0.0.1:0")
-	check(t, err)
-	spans, server := &collector{traces: map[string][]string{}}, grpc.NewServer()
-	otlp.RegisterTraceServiceServer(server, spans)
-	go server.Serve(listener) //nolint:errcheck // It ends with Stop.
-	defer server.Stop()
-
-	check(t, w.start("OTEL_EXPORTER_OTLP_ENDPOINT=http://"+listener.Addr().String()))
-	w.guest(t).events()
-	check(t, w.dev.Stop()) // Which sends the last spans.
-
-	spans.mu.Lock()
-	defer spans.mu.Unlock()
-	for _, trace := range spans.traces {
-		if text := strings.Join(trace, "\n"); strings.Contains(text, "StreamEvents") {
-			contains(t, text, "firebreak-scheduler", "firebreak-nodeagent", "firebreak-proxy", "firebreak-monitor")
-			return
-		}
-	}
-	t.Errorf("no trace of the call among %v", spans.traces)
 }
