@@ -5,14 +5,14 @@ export CGO_ENABLED := 0
 TOOLS := build/tools
 GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(TOOLS)/printvalidate
 
-.PHONY: setup demo demo-cluster test test-long test-firecracker bench verify generate clean
+.PHONY: setup demo demo-cluster test test-long test-firecracker bench deb verify generate api-baseline clean
 
 setup: ## Install what is missing; build bin/firebreak and the base image.
 	@scripts/setup.sh
 
-# Set-up runs once, so it can leave out the tests' programs only if every goal is a demo.
-ifeq ($(filter-out demo demo-cluster,$(MAKECMDGOALS)),)
-demo demo-cluster: export FIREBREAK_SETUP := demo
+# Set-up runs once, so it can leave out the tests' programs only if every goal is a demo or the package.
+ifeq ($(filter-out demo demo-cluster deb,$(MAKECMDGOALS)),)
+demo demo-cluster deb: export FIREBREAK_SETUP := demo
 endif
 
 demo: setup ## Run a scoped scan from a microVM, in a lab with no uplink.
@@ -26,6 +26,7 @@ test: setup ## One small case of every promise. RUN=Pattern picks tests.
 	@scripts/test.sh '$(RUN)'
 
 test-long: setup ## The same tests at full size.
+	@scripts/install-deploy-programs.sh --long
 	@FIREBREAK_TEST_LONG=1 scripts/test.sh '$(RUN)'
 
 test-firecracker: setup ## The VM layer's tests on Firecracker.
@@ -34,13 +35,19 @@ test-firecracker: setup ## The VM layer's tests on Firecracker.
 bench: setup ## Write bench.json. ONLY=create picks one measure; PROFILES=dir profiles the proxy.
 	@scripts/bench.sh -only '$(ONLY)' -profiles '$(PROFILES)'
 
-verify: setup $(GENERATORS) $(TOOLS)/golangci-lint ## Run the linters, and check generated code.
+deb: setup ## Write the Debian package, build/deb/firebreak.deb.
+	@scripts/build-deb.sh
+
+verify: setup $(GENERATORS) $(TOOLS)/golangci-lint ## Run the linters, and check generated code and the API.
 	@scripts/verify.sh
 
 generate: $(GENERATORS) ## Regenerate gen/ after changing proto/.
 	$(TOOLS)/printvalidate >third_party/protovalidate/buf/validate/validate.proto
 	$(TOOLS)/buf format --write proto
 	$(TOOLS)/buf generate
+
+api-baseline: $(TOOLS)/buf ## Make proto/ as it is the API that later changes may not break.
+	@scripts/check-api.sh --accept
 
 clean:
 	rm -rf bin build share libexec bench.json

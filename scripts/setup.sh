@@ -17,6 +17,7 @@ apt_install ca-certificates qemu-system-x86 e2fsprogs \
   shellcheck python3-venv
 [ "${FIREBREAK_SETUP:-}" = demo ] || scripts/install-test-programs.sh
 scripts/install-go.sh
+[ "${FIREBREAK_SETUP:-}" = demo ] || scripts/install-deploy-programs.sh
 
 key=$(digest go.sum tools/*/go.sum)
 if ! fresh modules "$key"; then

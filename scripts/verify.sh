@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the linters, and checks that generated code is what its sources give. Changes nothing.
+# Runs the linters, and checks that generated code is what its sources give and that the API is not broken.
+# Changes nothing.
 . "$(dirname "$0")/lib.sh"
 cd "$repo"
 tools=build/tools
@@ -7,6 +8,7 @@ tools=build/tools
 step "buf"
 $tools/buf lint
 $tools/buf format --diff --exit-code proto
+scripts/check-api.sh
 
 step "Generated code"
 fresh=$(mktemp -d)
@@ -23,4 +25,5 @@ build/venv/bin/ruff check --no-cache
 build/venv/bin/ruff format --no-cache --diff
 
 step "shellcheck"
-shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091 scripts/*.sh .ci/run
+shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091 scripts/*.sh .ci/run \
+  deploy/debian/{postinst,prerm,postrm} deploy/helm/firebreak/files/*.sh
