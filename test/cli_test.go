@@ -130,6 +130,11 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("cluster issue", "monitor", "first", "--from", file+".cluster", "--dir", file+".monitor")
 	call("events", "-e", name)
 	call("tenant create", name)
+	call("tenant update", name, "--cpus", "4")
+	call("tenant show", name)
+	call("tenant usage")
+	call("audit list")
+	call("audit export", "-o", file+".audit")
 	call("template create", name, "--cpus", "2")
 	call("template build", name, "--from", "base", "--replace")
 	call("template show", name)
@@ -152,6 +157,7 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("engagement kill", name)
 	call("tenant kill", name)
 	call("halt list")
+	call("tenant purge", name, "--yes")
 	call("sandbox delete", id)
 	call("snapshot delete", "first", "-e", name)
 	call("engagement close", name)
@@ -161,9 +167,9 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	}
 
 	for _, command := range w.leaves(t) {
-		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved, TestDrain and
+		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved, TestDrain, TestPeopleAndWorkloadsSignIn and
 		// TestAHaltOfATenantOrOfEverything.
-		if !covered[command] && !strings.HasPrefix(command, "halt everything") && !slices.Contains([]string{"dev", "serve", "holds watch", "node token", "node join", "node remove", "node drain"}, command) {
+		if !covered[command] && !strings.HasPrefix(command, "halt everything") && !slices.Contains([]string{"dev", "serve", "login", "holds watch", "node token", "node join", "node remove", "node drain"}, command) {
 			t.Errorf("%q was not tried", command)
 		}
 	}

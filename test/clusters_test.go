@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -193,7 +194,7 @@ func credentialsOf(t *testing.T, s *lab.Service) *pki.Credentials {
 	return creds
 }
 
-// stored returns the keys and values in one of etcd's tables, oldest first.
+// stored returns the keys and values in one of etcd's tables, or with "" in all, oldest first.
 func (w *world) stored(t *testing.T, table string) (pairs [][2]string) {
 	t.Helper()
 	member := w.servicesIn(pki.Etcd)[0]
@@ -202,7 +203,7 @@ func (w *world) stored(t *testing.T, table string) (pairs [][2]string) {
 	var reply *etcdserverpb.RangeResponse
 	eventually(t, func() (err error) {
 		reply, err = etcdserverpb.NewKVClient(conn).Range(t.Context(), &etcdserverpb.RangeRequest{
-			Key: []byte("/firebreak/" + table + "/"), RangeEnd: []byte("/firebreak/" + table + "0"),
+			Key: []byte(path.Join("/firebreak", table) + "/"), RangeEnd: []byte(path.Join("/firebreak", table) + "0"),
 			SortOrder: etcdserverpb.RangeRequest_ASCEND, SortTarget: etcdserverpb.RangeRequest_CREATE,
 		})
 		return err

@@ -51,7 +51,7 @@ func TestEveryNamedPointIsTested(t *testing.T) {
 	for _, point := range crashPoints {
 		tested[point.name] = true
 	}
-	for _, point := range redactionPoints {
+	for _, point := range slices.Concat(redactionPoints, purgePoints) {
 		tested[point] = true
 	}
 	for _, point := range setCrashPoints {

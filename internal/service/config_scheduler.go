@@ -14,4 +14,26 @@ type SchedulerConfig struct {
 	CertificateLifetime time.Duration `yaml:"certificate_lifetime,omitempty"`
 	// CloseAfter is how long after its expiry an engagement closes.
 	CloseAfter time.Duration `yaml:"close_after,omitempty"`
+	OIDC       []OIDCIssuer  `yaml:"oidc,omitempty"`
+}
+
+// An OIDCIssuer is an identity provider whose ID tokens can be exchanged for tokens of ours.
+type OIDCIssuer struct {
+	// Issuer is its HTTPS URL, exactly as in its tokens, and Audience what they must be for.
+	Issuer   string `yaml:"issuer"`
+	Audience string `yaml:"audience"`
+	// CAFile, in Dir, takes the place of the host's CAs for reaching it.
+	CAFile string     `yaml:"ca_file,omitempty"`
+	Rules  []OIDCRule `yaml:"rules"`
+}
+
+// An OIDCRule gives a role to the ID tokens that have all of its claims.
+type OIDCRule struct {
+	// Claims are matched exactly. A claim that is a list matches if it has the value.
+	Claims     map[string]string `yaml:"claims"`
+	Tenant     string            `yaml:"tenant"`
+	Role       string            `yaml:"role"`
+	Engagement string            `yaml:"engagement,omitempty"`
+	// TTL is that of the token that it gives: by default 8 hours.
+	TTL time.Duration `yaml:"ttl,omitempty"`
 }

@@ -72,8 +72,11 @@ type Store struct {
 	// HaltChanges has one entry, which is written with each change to Halts.
 	HaltChanges Table[*emptypb.Empty]
 
-	Networks Table[*firebreakv1.Network] // tenant, name
-	Usage    Table[*meshv1.UsageRecord]  // tenant, engagement
+	Networks   Table[*firebreakv1.Network] // tenant, name
+	Usage      Table[*meshv1.UsageRecord]  // tenant, engagement
+	Allowances Table[*meshv1.Allowance]    // tenant
+	// Admissions has an entry that is written whenever a tenant is given more of what a quota or a cap counts.
+	Admissions Table[*emptypb.Empty] // tenant
 	// Purged has the names of the tenants that have been, which is all that is left of them.
 	Purged Table[*emptypb.Empty] // tenant
 	// Platform and Trust have one entry each.
@@ -135,6 +138,8 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		HaltChanges:   newTable[*emptypb.Empty](client, "halt-changes", "halt"),
 		Networks:      newTable[*firebreakv1.Network](client, "networks", "network"),
 		Usage:         newTable[*meshv1.UsageRecord](client, "usage", "usage"),
+		Allowances:    newTable[*meshv1.Allowance](client, "allowances", "allowance"),
+		Admissions:    newTable[*emptypb.Empty](client, "admissions", "admission"),
 		Purged:        newTable[*emptypb.Empty](client, "purged", "tenant"),
 		Platform:      newTable[*firebreakv1.PlatformRules](client, "platform", "record"),
 		Trust:         newTable[*meshv1.TrustRecord](client, "trust", "record"),
@@ -150,6 +155,21 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		return nil, errors.Join(fmt.Errorf("etcd at %v: %w", endpoints, err), client.Close())
 	}
 	return s, nil
+}
+
+// EraseTenant removes all that is keyed by a tenant, but for its halts, which have a mirror to go through.
+func (s *Store) EraseTenant(tx *Tx, tenant string) {
+	for _, table := range []interface {
+		Erase(*Tx, Key)
+		EraseAll(*Tx, Key)
+	}{
+		s.Tenants, s.Tokens, s.Engagements, s.Templates, s.Sandboxes, s.Snapshots, s.SnapshotNames, s.Requests, s.Exits, s.Images, s.ImageBakes,
+		s.Secrets, s.Authorities, s.Ledgers, s.Dockets, s.Holds, s.HoldContents, s.Routes, s.Branches, s.Sets,
+		s.Networks, s.Usage, s.Allowances, s.Admissions,
+	} {
+		table.Erase(tx, Key{tenant})
+		table.EraseAll(tx, Key{tenant})
+	}
 }
 
 // ClaimKey is where a claim is stored.

@@ -42,6 +42,8 @@ type rig struct {
 	profiles string
 	// timelineFigures are kept from the one long run that two measures share.
 	timelineFigures *[2]figure
+	// neighbour is the lab host that two other measures share.
+	neighbour *lab.Node
 }
 
 const (
@@ -77,6 +79,9 @@ var measures = map[string]struct {
 	"download":           {"Mbit/s", throughput(download, "http")},
 	"download-tls":       {"Mbit/s", throughput(download, "https")},
 	"body-memory":        {"MiB", onCourse(bodyMemory)},
+
+	"neighbour-create":  {"ms", besideAFlood("create", createLatency)},
+	"neighbour-request": {"ms", besideAFlood("request", requestLatency)},
 
 	"ingest":          {"1/s", (*rig).ingest},
 	"timeline":        {"ms", (*rig).timeline},

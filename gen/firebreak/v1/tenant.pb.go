@@ -650,7 +650,7 @@ type CreateTokenRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Role       Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=firebreak.v1.Role" json:"role,omitempty"`
 	Engagement string                 `protobuf:"bytes,2,opt,name=engagement,proto3" json:"engagement,omitempty"`
-	// 1 second to 5 years. Unset means 90 days. It never outlives the token that makes it.
+	// 1 second to 5 years. Unset means 90 days.
 	Ttl           *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	Description   string               `protobuf:"bytes,4,opt,name=description,proto3" json:"description,omitempty"`
 	unknownFields protoimpl.UnknownFields

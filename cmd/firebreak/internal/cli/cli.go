@@ -69,7 +69,8 @@ func (a *app) root() *cobra.Command {
 		a.dev(), a.doctor(), a.demo(), a.serve(), a.console(),
 		a.withHalting(a.engagement(), haltableEngagement), a.withHalting(a.sandbox(), haltableSandbox), a.halts(),
 		a.snapshots(), a.replica(), a.branch(), a.holds(), a.grants(), a.secrets(), a.events(), a.alerts(), a.evidence(), a.scope(),
-		a.trajectory(), a.callbacks(), a.board(), a.template(), a.withHalting(a.tenants(), haltableTenant), a.tokens(), a.networks(), a.nodes(), a.cluster())
+		a.trajectory(), a.callbacks(), a.board(), a.template(), a.withHalting(a.tenants(), haltableTenant), a.tokens(), a.login(), a.audit(),
+		a.networks(), a.nodes(), a.cluster())
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {

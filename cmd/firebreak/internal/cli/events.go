@@ -55,6 +55,8 @@ func eventLine(e *firebreakv1.Event) string {
 		parts = redactionParts(e, detail.Redaction)
 	case *firebreakv1.Event_Hold:
 		parts = holdParts(e, detail.Hold)
+	case *firebreakv1.Event_Call:
+		parts = callParts(e, detail.Call)
 	case *firebreakv1.Event_Alert:
 		parts = []string{detail.Alert.GetDetector(), detail.Alert.GetAction(), labelled("on events", strings.Trim(fmt.Sprint(detail.Alert.GetEvidence()), "[]"))}
 	default:

@@ -92,6 +92,60 @@ func (x *UsageRecord) GetUntil() *timestamppb.Timestamp {
 	return nil
 }
 
+// Allowance is how many of a tenant's calls the schedulers have taken, of those that it has in one second.
+type Allowance struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In Unix time.
+	Second        int64  `protobuf:"varint,1,opt,name=second,proto3" json:"second,omitempty"`
+	Taken         uint32 `protobuf:"varint,2,opt,name=taken,proto3" json:"taken,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Allowance) Reset() {
+	*x = Allowance{}
+	mi := &file_firebreak_mesh_v1_usage_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Allowance) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Allowance) ProtoMessage() {}
+
+func (x *Allowance) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_usage_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Allowance.ProtoReflect.Descriptor instead.
+func (*Allowance) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_usage_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Allowance) GetSecond() int64 {
+	if x != nil {
+		return x.Second
+	}
+	return 0
+}
+
+func (x *Allowance) GetTaken() uint32 {
+	if x != nil {
+		return x.Taken
+	}
+	return 0
+}
+
 var File_firebreak_mesh_v1_usage_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_usage_proto_rawDesc = "" +
@@ -103,7 +157,10 @@ const file_firebreak_mesh_v1_usage_proto_rawDesc = "" +
 	"\vcpu_seconds\x18\x02 \x01(\x01R\n" +
 	"cpuSeconds\x12,\n" +
 	"\x12memory_mib_seconds\x18\x03 \x01(\x01R\x10memoryMibSeconds\x120\n" +
-	"\x05until\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05untilBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\x05until\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\"9\n" +
+	"\tAllowance\x12\x16\n" +
+	"\x06second\x18\x01 \x01(\x03R\x06second\x12\x14\n" +
+	"\x05taken\x18\x02 \x01(\rR\x05takenBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_usage_proto_rawDescOnce sync.Once
@@ -117,13 +174,14 @@ func file_firebreak_mesh_v1_usage_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_usage_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_usage_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
+var file_firebreak_mesh_v1_usage_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
 var file_firebreak_mesh_v1_usage_proto_goTypes = []any{
 	(*UsageRecord)(nil),           // 0: firebreak.mesh.v1.UsageRecord
-	(*timestamppb.Timestamp)(nil), // 1: google.protobuf.Timestamp
+	(*Allowance)(nil),             // 1: firebreak.mesh.v1.Allowance
+	(*timestamppb.Timestamp)(nil), // 2: google.protobuf.Timestamp
 }
 var file_firebreak_mesh_v1_usage_proto_depIdxs = []int32{
-	1, // 0: firebreak.mesh.v1.UsageRecord.until:type_name -> google.protobuf.Timestamp
+	2, // 0: firebreak.mesh.v1.UsageRecord.until:type_name -> google.protobuf.Timestamp
 	1, // [1:1] is the sub-list for method output_type
 	1, // [1:1] is the sub-list for method input_type
 	1, // [1:1] is the sub-list for extension type_name
@@ -142,7 +200,7 @@ func file_firebreak_mesh_v1_usage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_usage_proto_rawDesc), len(file_firebreak_mesh_v1_usage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   1,
+			NumMessages:   2,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

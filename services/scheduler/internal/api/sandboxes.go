@@ -54,8 +54,8 @@ func (s *Server) orderFor(ctx context.Context, engagement string, req launchRequ
 		Metadata: req.GetMetadata(), Persistent: req.GetPersistent(), NodeLabels: req.GetPlacement().GetLabels(),
 		Identity: req.GetIdentity(), Capture: req.GetCapture(),
 	}
-	if identity := req.GetIdentity(); identity != "" {
-		e, err := s.engagement(ctx, engagement)
+	e, err := s.Store.Engagements.Get(ctx, state.Key{caller.Tenant, engagement})
+	if identity := req.GetIdentity(); identity != "" || state.IgnoreNotFound(err) != nil {
 		if err != nil {
 			return order, err
 		}
@@ -63,11 +63,22 @@ func (s *Server) orderFor(ctx context.Context, engagement string, req launchRequ
 			return order, status.Errorf(codes.InvalidArgument, "no credential of %q has the identity %q", engagement, identity)
 		}
 	}
-	if !req.GetPersistent() {
-		order.TTL = cmp.Or(req.GetTtl(), durationpb.New(defaultTTL))
+	if order.TTL, err = ttlFor(req, e.GetCaps().GetTtl()); err != nil {
+		return order, err
 	}
 	order.Request, err = fleet.NewRequest(caller.Tenant, engagement, req)
 	return order, err
+}
+
+// ttlFor returns nil for a persistent sandbox. longest may be nil.
+func ttlFor(req launchRequest, longest *durationpb.Duration) (*durationpb.Duration, error) {
+	switch {
+	case longest != nil && (req.GetPersistent() || req.GetTtl().AsDuration() > longest.AsDuration()):
+		return nil, status.Errorf(codes.FailedPrecondition, "the engagement's cap on a TTL is %s, so no sandbox can be persistent or live longer", longest.AsDuration())
+	case req.GetPersistent():
+		return nil, nil //nolint:nilnil // As an order has it.
+	}
+	return cmp.Or(req.GetTtl(), durationpb.New(min(defaultTTL, cmp.Or(longest.AsDuration(), defaultTTL)))), nil
 }
 
 func (s *Server) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandboxRequest) (*firebreakv1.CreateSandboxResponse, error) {

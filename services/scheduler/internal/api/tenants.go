@@ -1,19 +1,22 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/token"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
 // Bootstrap makes the default tenant, and registers a platform token if one is given.
@@ -29,15 +32,26 @@ func (s *Server) Bootstrap(ctx context.Context, platformToken string) error {
 	if !ok || t.Tenant != token.DefaultTenant {
 		return errors.New("the bootstrap token is not a token of the default tenant")
 	}
-	if _, err = s.storeToken(ctx, t, firebreakv1.Role_ROLE_PLATFORM, ""); status.Code(err) == codes.AlreadyExists {
+	first := &firebreakv1.Token{Role: firebreakv1.Role_ROLE_PLATFORM, Description: "the cluster's first token"}
+	if err = s.storeToken(ctx, t, first); status.Code(err) == codes.AlreadyExists {
 		return nil
 	}
 	return err
 }
 
 func (s *Server) CreateTenant(ctx context.Context, req *firebreakv1.CreateTenantRequest) (*firebreakv1.CreateTenantResponse, error) {
-	tenant := &firebreakv1.Tenant{Name: req.GetName(), CreateTime: timestamppb.Now()}
-	return &firebreakv1.CreateTenantResponse{Tenant: tenant}, s.Store.Tenants.Create(ctx, state.Key{tenant.GetName()}, tenant)
+	tenant, key := &firebreakv1.Tenant{Name: req.GetName(), CreateTime: timestamppb.Now()}, state.Key{req.GetName()}
+	return &firebreakv1.CreateTenantResponse{Tenant: tenant}, s.Store.Transact(ctx, func(tx *state.Tx) error {
+		if _, err := s.Store.Tenants.Read(tx, key); !state.IsNotFound(err) {
+			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "the tenant %q already exists", req.GetName()))
+		}
+		// A host that has been away may still have the old one's events.
+		if _, err := s.Store.Purged.Read(tx, key); !state.IsNotFound(err) {
+			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "a tenant named %q has been purged, and its name cannot be used again", req.GetName()))
+		}
+		s.Store.Tenants.Write(tx, key, tenant)
+		return nil
+	})
 }
 
 func (s *Server) ListTenants(ctx context.Context, req *firebreakv1.ListTenantsRequest) (*firebreakv1.ListTenantsResponse, error) {
@@ -45,57 +59,62 @@ func (s *Server) ListTenants(ctx context.Context, req *firebreakv1.ListTenantsRe
 	return &firebreakv1.ListTenantsResponse{Tenants: tenants, NextPageToken: next}, err
 }
 
-func (s *Server) CreateToken(ctx context.Context, req *firebreakv1.CreateTokenRequest) (*firebreakv1.CreateTokenResponse, error) {
-	caller := auth.From(ctx)
-	switch {
-	case req.GetRole() == firebreakv1.Role_ROLE_PLATFORM && !caller.IsPlatform():
-		return nil, status.Error(codes.PermissionDenied, "only the platform role may make a platform token")
-	case req.GetRole() == firebreakv1.Role_ROLE_PLATFORM && caller.Tenant != token.DefaultTenant:
-		return nil, status.Errorf(codes.InvalidArgument, "a platform token spans tenants, so it belongs to %q", token.DefaultTenant)
-	case req.GetEngagement() != "":
-		e, err := s.engagement(ctx, req.GetEngagement())
-		if err != nil {
-			return nil, err
-		}
-		if engagement.Closed(e) {
-			return nil, errClosed(e)
-		}
+func (s *Server) GetTenant(ctx context.Context, _ *firebreakv1.GetTenantRequest) (*firebreakv1.GetTenantResponse, error) {
+	tenant, err := s.Store.Tenants.Get(ctx, state.Key{auth.From(ctx).Tenant})
+	return &firebreakv1.GetTenantResponse{Tenant: tenant}, err
+}
+
+func (s *Server) UpdateTenant(ctx context.Context, req *firebreakv1.UpdateTenantRequest) (*firebreakv1.UpdateTenantResponse, error) {
+	from := req.GetTenant()
+	if !namePattern.MatchString(from.GetName()) {
+		return nil, status.Errorf(codes.InvalidArgument, "tenant.name: %.80q is not a tenant's name", from.GetName())
 	}
-	t := token.New(caller.Tenant)
-	stored, err := s.storeToken(ctx, t, req.GetRole(), req.GetEngagement())
-	return &firebreakv1.CreateTokenResponse{Token: stored, Secret: t.Reveal()}, err
+	tenant, err := s.Store.Tenants.Update(ctx, state.Key{from.GetName()}, func(to *firebreakv1.Tenant) error {
+		if to.GetPurging() {
+			return fleet.ErrPurging(to.GetName())
+		}
+		for _, path := range req.GetUpdateMask().GetPaths() {
+			if err := copyTerm(to, from, path); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	return &firebreakv1.UpdateTenantResponse{Tenant: tenant}, err
 }
 
-func (s *Server) storeToken(ctx context.Context, t token.Token, role firebreakv1.Role, engagement string) (*firebreakv1.Token, error) {
-	described := &firebreakv1.Token{Id: t.ID, Tenant: t.Tenant, Role: role, Engagement: engagement, CreateTime: timestamppb.Now()}
-	return described, s.Store.Tokens.Create(ctx, state.Key{t.Tenant, t.ID}, &meshv1.TokenRecord{Token: described, SecretSha256: t.Hash()})
+func copyTerm(to, from *firebreakv1.Tenant, path string) error {
+	quota := from.GetQuota().ProtoReflect()
+	name, ofQuota := strings.CutPrefix(path, "quota.")
+	switch field := quota.Descriptor().Fields().ByName(protoreflect.Name(name)); {
+	case path == "node_labels":
+		to.NodeLabels = from.GetNodeLabels()
+	case path == "scope_approval":
+		to.ScopeApproval = from.GetScopeApproval()
+	case path == "quota":
+		to.Quota = from.GetQuota()
+	case ofQuota && field != nil:
+		to.Quota = cmp.Or(to.GetQuota(), &firebreakv1.Quota{})
+		to.GetQuota().ProtoReflect().Set(field, quota.Get(field))
+	default:
+		return status.Errorf(codes.InvalidArgument, "update_mask: %.80q is not node_labels, scope_approval, quota or a field of that", path)
+	}
+	return nil
 }
 
-// visibleToken hides platform and join tokens from the default tenant's admins.
-func visibleToken(caller auth.Caller, record *meshv1.TokenRecord) bool {
-	role := record.GetToken().GetRole()
-	return caller.IsPlatform() || (role != firebreakv1.Role_ROLE_PLATFORM && role != firebreakv1.Role_ROLE_JOIN)
+func (s *Server) PurgeTenant(ctx context.Context, req *firebreakv1.PurgeTenantRequest) (*firebreakv1.PurgeTenantResponse, error) {
+	if req.GetName() == token.DefaultTenant {
+		return nil, status.Errorf(codes.InvalidArgument, "the tenant %q has the platform's own tokens, and cannot be purged", token.DefaultTenant)
+	}
+	return &firebreakv1.PurgeTenantResponse{}, s.Fleet.Purge(ctx, req.GetName(), auth.From(ctx).Token.GetId())
 }
 
-func (s *Server) ListTokens(ctx context.Context, req *firebreakv1.ListTokensRequest) (*firebreakv1.ListTokensResponse, error) {
-	caller := auth.From(ctx)
-	records, next, err := page(ctx, s.Store.Tokens, state.Key{caller.Tenant}, req, func(r *meshv1.TokenRecord) bool { return visibleToken(caller, r) })
-	reply := &firebreakv1.ListTokensResponse{NextPageToken: next}
-	for _, record := range records {
-		reply.Tokens = append(reply.Tokens, record.GetToken())
+func (s *Server) GetUsage(ctx context.Context, req *firebreakv1.GetUsageRequest) (*firebreakv1.GetUsageResponse, error) {
+	total, each, err := s.Fleet.Usage(ctx, auth.From(ctx).Tenant)
+	each = slices.DeleteFunc(each, func(u *firebreakv1.Usage) bool { return u.GetEngagement() <= req.GetPageToken() })
+	reply := &firebreakv1.GetUsageResponse{Total: total, Engagements: each}
+	if size := int(cmp.Or(req.GetPageSize(), defaultPageSize)); len(each) > size {
+		reply.Engagements, reply.NextPageToken = each[:size], each[size-1].GetEngagement()
 	}
 	return reply, err
-}
-
-func (s *Server) RevokeToken(ctx context.Context, req *firebreakv1.RevokeTokenRequest) (*firebreakv1.RevokeTokenResponse, error) {
-	caller := auth.From(ctx)
-	key := state.Key{caller.Tenant, req.GetId()}
-	record, err := s.Store.Tokens.Get(ctx, key)
-	if err != nil {
-		return nil, err
-	}
-	if !visibleToken(caller, record) {
-		return nil, s.Store.Tokens.NotFound(req.GetId())
-	}
-	return &firebreakv1.RevokeTokenResponse{}, s.Store.Tokens.Delete(ctx, key)
 }

@@ -1,17 +1,24 @@
-// Package auth checks the token on each call to the public API against the roles that its method lists.
+// Package auth checks the token on each call to the public API against the roles that its method lists, holds
+// tenants to their rates, and ends the calls of tokens that expire or are revoked.
 package auth
 
 import (
+	"cmp"
 	"context"
 	"crypto/subtle"
+	"crypto/x509"
+	"fmt"
 	"slices"
 	"strings"
+	"sync"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
+	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/internal/token"
@@ -21,6 +28,8 @@ import (
 type Caller struct {
 	Tenant string
 	Token  *firebreakv1.Token
+	// Rules, for an ID token, are those that it matches.
+	Rules []service.OIDCRule
 }
 
 type callerKey struct{}
@@ -49,55 +58,106 @@ func (c Caller) Onward(ctx context.Context) context.Context {
 	return rpc.OnBehalfOf(ctx, c.Tenant, c.Token.GetId())
 }
 
-var errBadToken = status.Error(codes.Unauthenticated, "the token is not valid; it may have been revoked, or be for another cluster")
+var (
+	errBadToken = status.Error(codes.Unauthenticated, "the token is not valid; it may have been revoked, or be for another cluster")
+	errExpired  = status.Error(codes.Unauthenticated, "the token has expired; get another with `firebreak token create` or `firebreak login`")
+)
 
-// Authorizer admits calls by their tokens. Health checks need none, and the mesh's own methods need a
-// certificate instead.
-func Authorizer(store *state.Store) rpc.Authorizer {
-	return func(ctx context.Context, method string) (context.Context, error) {
-		if rpc.IsHealth(method) {
-			return ctx, nil
-		}
-		if strings.HasPrefix(method, "/firebreak.mesh.") {
-			return rpc.AuthorizeService(ctx, method)
-		}
-		caller, err := authenticate(ctx, store)
-		if err != nil {
-			return nil, err
-		}
-		roles, role := rpc.AccessOf(method).GetRoles(), caller.Token.GetRole()
-		if !rpc.IsReflection(method) && !slices.Contains(roles, role) && (!caller.IsPlatform() || len(roles) == 0) {
-			name := strings.ToLower(strings.TrimPrefix(role.String(), "ROLE_"))
-			return nil, status.Errorf(codes.PermissionDenied, "the %s role may not call %s", name, method[strings.LastIndexByte(method, '/')+1:])
-		}
-		if tenant := rpc.Tenant(ctx); tenant != "" && tenant != caller.Tenant {
-			if !caller.IsPlatform() {
-				return nil, store.Tenants.NotFound(tenant)
-			}
-			if _, err := store.Tenants.Get(ctx, state.Key{tenant}); err != nil {
-				return nil, err
-			}
-			caller.Tenant = tenant
-		}
-		return context.WithValue(ctx, callerKey{}, caller), nil
-	}
+// A Gate admits calls. It is safe for concurrent use.
+type Gate struct {
+	store   *state.Store
+	issuers []*issuer
+
+	mu     sync.Mutex
+	shares map[string]*share // By tenant.
+	open   map[*call]bool
 }
 
-func authenticate(ctx context.Context, store *state.Store) (Caller, error) {
+// NewGate returns one that takes ID tokens from the given issuers too. roots may be nil, for the host's.
+func NewGate(store *state.Store, issuers []service.OIDCIssuer, roots *x509.CertPool) (*Gate, error) {
+	g := &Gate{store: store, shares: map[string]*share{}, open: map[*call]bool{}}
+	for i, config := range issuers {
+		from, err := newIssuer(config, roots)
+		if err != nil {
+			return nil, fmt.Errorf("scheduler.oidc[%d]: %w", i, err)
+		}
+		g.issuers = append(g.issuers, from)
+	}
+	return g, nil
+}
+
+// Authorize is an rpc.Authorizer. Health checks need no token, and the mesh's own methods need a certificate instead.
+func (g *Gate) Authorize(ctx context.Context, method string) (context.Context, error) {
+	if rpc.IsHealth(method) {
+		return ctx, nil
+	}
+	if strings.HasPrefix(method, "/firebreak.mesh.") {
+		return rpc.AuthorizeService(ctx, method)
+	}
 	scheme, text, _ := strings.Cut(rpc.Header(ctx, "authorization"), " ")
 	if !strings.EqualFold(scheme, "bearer") {
-		return Caller{}, status.Error(codes.Unauthenticated, `a token is required, as "authorization: Bearer TOKEN"`)
+		return nil, status.Error(codes.Unauthenticated, `a token is required, as "authorization: Bearer TOKEN"`)
 	}
-	presented, ok := token.Parse(text)
-	if !ok {
-		return Caller{}, errBadToken
+	roles := rpc.AccessOf(method).GetRoles()
+	presented, ours := token.Parse(text)
+	signsIn := slices.Contains(roles, firebreakv1.Role_ROLE_OIDC)
+	if signsIn && !ours {
+		caller, err := g.identify(ctx, text)
+		return context.WithValue(ctx, callerKey{}, caller), err
 	}
-	record, err := store.Tokens.Get(ctx, state.Key{presented.Tenant, presented.ID})
+	if !ours {
+		return nil, errBadToken
+	}
+	if err := g.refuseEarly(presented, method); err != nil {
+		return nil, err
+	}
+	caller, err := g.authenticate(ctx, presented)
+	if err != nil {
+		return nil, err
+	}
+	if err := g.charge(ctx, caller, presented, method); err != nil {
+		return nil, err
+	}
+	if role := caller.Token.GetRole(); !rpc.IsReflection(method) && !slices.Contains(roles, role) && (!caller.IsPlatform() || len(roles) == 0 || signsIn) {
+		return nil, status.Errorf(codes.PermissionDenied, "the %s role may not call %s", RoleName(role), method[strings.LastIndexByte(method, '/')+1:])
+	}
+	if caller.Tenant, err = g.tenantFor(ctx, caller); err != nil {
+		return nil, err
+	}
+	return context.WithValue(ctx, callerKey{}, caller), nil
+}
+
+// RoleName is how users spell a role.
+func RoleName(role firebreakv1.Role) string {
+	return strings.ToLower(strings.TrimPrefix(role.String(), "ROLE_"))
+}
+
+func (g *Gate) authenticate(ctx context.Context, presented token.Token) (Caller, error) {
+	record, err := g.store.Tokens.Get(ctx, state.Key{presented.Tenant, presented.ID})
 	if err != nil && !state.IsNotFound(err) {
 		return Caller{}, err
 	}
 	if subtle.ConstantTimeCompare(record.GetSecretSha256(), presented.Hash()) != 1 {
 		return Caller{}, errBadToken
 	}
+	if expiry := record.GetToken().GetExpireTime(); expiry != nil && !time.Now().Before(expiry.AsTime()) {
+		return Caller{}, errExpired
+	}
 	return Caller{Tenant: presented.Tenant, Token: record.GetToken()}, nil
+}
+
+// tenantFor returns the tenant that a call works in.
+func (g *Gate) tenantFor(ctx context.Context, caller Caller) (string, error) {
+	name := cmp.Or(rpc.Tenant(ctx), caller.Tenant)
+	if name == caller.Tenant {
+		return name, nil
+	}
+	if !caller.IsPlatform() {
+		return "", g.store.Tenants.NotFound(name)
+	}
+	tenant, err := g.store.Tenants.Get(ctx, state.Key{name})
+	if tenant.GetPurging() {
+		err = status.Errorf(codes.FailedPrecondition, "the tenant %q is being purged", name)
+	}
+	return name, err
 }

@@ -52,7 +52,11 @@ func (f *Fleet) Build(ctx context.Context, b Build) error {
 	if err != nil || built.GetSnapshot() == nil {
 		return err
 	}
-	other, alone := f.chooseHost(ctx, placement.Want{Not: node, Near: f.holdersOf(ctx, b.Tenant, b.Template), Spread: true})
+	want, alone := f.forTenant(ctx, b.Tenant, placement.Want{Not: node, Near: f.holdersOf(ctx, b.Tenant, b.Template), Spread: true})
+	var other string
+	if alone == nil {
+		other, alone = f.chooseHost(ctx, want)
+	}
 	if alone != nil {
 		return nil //nolint:nilerr // One copy will have to do.
 	}
@@ -72,7 +76,10 @@ func (f *Fleet) planBuild(ctx context.Context, b Build) (order *meshv1.BuildOrde
 		return nil, "", err
 	}
 	order = &meshv1.BuildOrder{Header: b.Header, Template: b.Template}
-	want := placement.Want{MemoryMiB: uint64(b.Template.GetMemoryMib()), Near: f.holdersOf(ctx, b.Tenant, b.Template), Spread: true}
+	want, err := f.forTenant(ctx, b.Tenant, placement.Want{MemoryMiB: uint64(b.Template.GetMemoryMib()), Near: f.holdersOf(ctx, b.Tenant, b.Template), Spread: true})
+	if err != nil {
+		return nil, "", err
+	}
 	var e *firebreakv1.Engagement
 	if name := b.Header.GetEngagement(); name != "" {
 		if e, err = f.runningEngagement(ctx, state.Key{b.Tenant, name}); err != nil {
@@ -82,7 +89,7 @@ func (f *Fleet) planBuild(ctx context.Context, b Build) (order *meshv1.BuildOrde
 		if err != nil {
 			return nil, "", err
 		}
-		order.Authority = ca.GetCertificate()
+		order.Authority, want.NetworkLabels = ca.GetCertificate(), networkLabels(e)
 	}
 	// Without these, none of the image's programs runs.
 	if len(b.Header.GetPackages())+len(b.Header.GetSetup()) > 0 {

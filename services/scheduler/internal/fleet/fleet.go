@@ -63,7 +63,7 @@ type Fleet struct {
 	Stopping <-chan struct{}
 
 	// placing keeps this scheduler's own requests from undoing each other's transactions.
-	placing sync.Mutex
+	placing turns
 	// tending is taken before placing, so that a client waits behind only one branch's replicas.
 	tending      sync.Mutex
 	sources      singleflight.Group

@@ -114,8 +114,7 @@ func (f *Fleet) Launch(ctx context.Context, order Order, each func(index int, s 
 // reserve records the sandboxes that earlier tries have not, with their claims. It returns the id of
 // each, or "" and the reason for those that it could not.
 func (f *Fleet) reserve(ctx context.Context, order Order, snapshot string) (made []string, short error) {
-	f.placing.Lock()
-	defer f.placing.Unlock()
+	defer f.placing.take(order.Like.GetTenant())()
 	made = make([]string, order.Count)
 	for short == nil && slices.Contains(made, "") {
 		var next []string
@@ -173,7 +172,7 @@ func (f *Fleet) reserveSome(ctx context.Context, tx *state.Tx, order Order, snap
 		maps.Copy(like.NodeLabels, order.Like.GetNodeLabels())
 	}
 	like.Template, like.State, like.CreateTime, want.Spread = t.GetName(), creating, timestamppb.Now(), order.Spread
-	if order.TTL != nil {
+	if setSize(like, t); order.TTL != nil {
 		like.ExpireTime = timestamppb.New(time.Now().Add(order.TTL.AsDuration())) // Until its host says.
 	}
 

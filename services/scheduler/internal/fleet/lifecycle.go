@@ -121,8 +121,7 @@ func (f *Fleet) restart(ctx context.Context, key state.Key, plan plan, cold bool
 }
 
 func (f *Fleet) claimAnother(ctx context.Context, key state.Key, plan plan, cold bool, actor string) (vm string, err error) {
-	f.placing.Lock()
-	defer f.placing.Unlock()
+	defer f.placing.take(key[0])()
 	err = f.Store.Transact(ctx, func(tx *state.Tx) error {
 		vm = ""
 		s, err := f.Store.Sandboxes.Read(tx, key)
@@ -141,6 +140,7 @@ func (f *Fleet) claimAnother(ctx context.Context, key state.Key, plan plan, cold
 		if len(claims) > 0 {
 			old = claims[0]
 		}
+		setSize(s, from.GetTemplate())
 		nodes, err := f.place(tx, s, want, 1, old)
 		if err != nil {
 			return err

@@ -35,9 +35,13 @@ func (f *Fleet) readOpen(tx *state.Tx, tenant, name string) (*firebreakv1.Engage
 // race never overfill one. free is a claim that they take the place of, or nil.
 func (f *Fleet) place(tx *state.Tx, s *firebreakv1.Sandbox, want placement.Want, n int, free *meshv1.Claim) ([]*meshv1.NodeRecord, error) {
 	isFree := func(c *meshv1.Claim) bool { return c.GetVm() == free.GetVm() }
-	return f.choose(tx, s, want.Only != "", isFree, func(hosts []placement.Host, noEmulation string) ([]string, error) {
-		want.NoEmulation, want.Labels = noEmulation, s.GetNodeLabels()
-		return placement.Place(hosts, want, n)
+	return f.choose(tx, s, want.Only != "", isFree, func(hosts []placement.Host, t *terms) ([]string, error) {
+		fits, over := t.fit(slices.Repeat([]*firebreakv1.Sandbox{s}, n), map[string]bool{s.GetId(): true})
+		if fits == 0 {
+			return nil, over
+		}
+		names, short := placement.Place(hosts, t.narrow(want, s), fits)
+		return names, cmp.Or(short, over)
 	})
 }
 
@@ -56,11 +60,15 @@ func (f *Fleet) claimAll(tx *state.Tx, berths []*berth, replaced map[string]bool
 		return nil
 	}
 	isFree := func(c *meshv1.Claim) bool { return replaced[c.GetSandbox()] }
-	nodes, err := f.choose(tx, berths[0].sandbox, false, isFree, func(hosts []placement.Host, noEmulation string) ([]string, error) {
+	nodes, err := f.choose(tx, berths[0].sandbox, false, isFree, func(hosts []placement.Host, t *terms) ([]string, error) {
 		var wants []placement.Want
+		var vms []*firebreakv1.Sandbox
 		for _, b := range berths {
-			b.want.NoEmulation, b.want.Labels = noEmulation, b.sandbox.GetNodeLabels()
-			wants = append(wants, b.want)
+			setSize(b.sandbox, b.template)
+			wants, vms = append(wants, t.narrow(b.want, b.sandbox)), append(vms, b.sandbox)
+		}
+		if _, over := t.fit(vms, replaced); over != nil {
+			return nil, over
 		}
 		names, unplaced, err := placement.PlaceEach(hosts, wants)
 		return names, concerning(berths[unplaced].sandbox.GetReplica(), err)
@@ -71,8 +79,8 @@ func (f *Fleet) claimAll(tx *state.Tx, berths []*berth, replaced map[string]bool
 	return err
 }
 
-// A picker returns the names of some of the hosts. noEmulation is as in placement.Want.
-type picker func(hosts []placement.Host, noEmulation string) ([]string, error)
+// A picker returns the names of some of the hosts.
+type picker func([]placement.Host, *terms) ([]string, error)
 
 // choose returns the hosts that pick names, for VMs of a sandbox's engagement.
 func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, isFree func(*meshv1.Claim) bool, pick picker) ([]*meshv1.NodeRecord, error) {
@@ -84,7 +92,10 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q expired at %s; extend it with `firebreak engagement update`",
 			e.GetName(), e.GetExpireTime().AsTime().Format(time.RFC3339))
 	}
-	noEmulation := f.whyNoEmulation(e)
+	t, err := f.readTerms(tx, e)
+	if err != nil {
+		return nil, err
+	}
 
 	nodes, _, nodesErr := f.Store.Nodes.Survey(tx)
 	known, _, hostsErr := f.Store.Hosts.Survey(tx)
@@ -92,7 +103,7 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 	if err := cmp.Or(nodesErr, hostsErr, claimsErr); err != nil {
 		return nil, err
 	}
-	names, short := pick(hostsOf(nodes, known, slices.DeleteFunc(claims, isFree)), noEmulation)
+	names, short := pick(hostsOf(nodes, known, slices.DeleteFunc(claims, isFree)), t)
 
 	var chosen []*meshv1.NodeRecord
 	for i, name := range names {
@@ -109,6 +120,9 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 		if host.GetCordoned() && !evenCordoned {
 			return f.choose(tx, s, evenCordoned, isFree, pick)
 		}
+	}
+	if len(chosen) > 0 {
+		t.admit()
 	}
 	return chosen, short
 }
@@ -163,6 +177,10 @@ func wantFor(record *meshv1.SnapshotRecord, cold bool) placement.Want {
 		want.Compatibility = record.GetSnapshot().GetCompatibility()
 	}
 	return want
+}
+
+func setSize(s *firebreakv1.Sandbox, t *firebreakv1.Template) {
+	s.Cpus, s.MemoryMib, s.DiskMib = t.GetCpus(), t.GetMemoryMib(), t.GetDiskMib()
 }
 
 // claim records that a sandbox is to have a new VM on a host.

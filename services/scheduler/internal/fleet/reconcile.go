@@ -103,6 +103,8 @@ type reconciler struct {
 
 	engagements <-chan struct{}
 	nextClose   time.Time
+	nextTidy    time.Time
+	meter       meter
 }
 
 // repair does something in the background, once what it is about has been amiss for the given time.
@@ -130,7 +132,7 @@ func (r *reconciler) repair(ctx context.Context, id, what string, after time.Dur
 
 func (r *reconciler) sweep(ctx context.Context) error {
 	r.since, r.seen = r.seen, map[string]time.Time{}
-	for _, sweep := range []func(context.Context) error{r.sweepHosts, r.sweepSandboxes, r.sweepSnapshots, r.sweepSets, r.sweepEngagements} {
+	for _, sweep := range []func(context.Context) error{r.sweepHosts, r.sweepSandboxes, r.sweepSnapshots, r.sweepSets, r.sweepEngagements, r.sweepTenants} {
 		if err := sweep(ctx); err != nil {
 			return err
 		}
@@ -174,13 +176,13 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var branched []*firebreakv1.Sandbox
+	var all, branched []*firebreakv1.Sandbox
 	for entry, err := range r.Store.Sandboxes.List(ctx, nil, "") {
 		if err != nil {
 			return err
 		}
 		s := entry.Record
-		if s.GetReplica() != "" || s.GetBranch() != MainBranch {
+		if all = append(all, s); s.GetReplica() != "" || s.GetBranch() != MainBranch {
 			branched = append(branched, s)
 		}
 		// A host that is up keeps its TTLs, and may know of a pause that etcd has not taken yet.
@@ -198,6 +200,7 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 			})
 		}
 	}
+	r.meter.count(ctx, r.Store, all, time.Now())
 	return r.sweepBranches(ctx, branched)
 }
 

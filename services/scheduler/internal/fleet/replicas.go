@@ -93,8 +93,7 @@ func (f *Fleet) tend(ctx context.Context, key state.Key) (made []string, err err
 
 	f.tending.Lock()
 	defer f.tending.Unlock()
-	f.placing.Lock()
-	defer f.placing.Unlock()
+	defer f.placing.take(key[0])()
 	err = f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
 		made, err = f.reserveMembers(tx, key)
 		return err

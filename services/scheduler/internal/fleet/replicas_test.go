@@ -45,7 +45,10 @@ func declareOnPaper(t *testing.T, replicas, configBytes int) paperSet {
 	return s
 }
 
-func (s paperSet) update() { check(s.t, s.Store.Engagements.Put(s.t.Context(), mainKey[:2], s.e)) }
+func (s paperSet) update() {
+	check(s.t, s.Store.Tenants.Put(s.t.Context(), mainKey[:1], &firebreakv1.Tenant{Name: mainKey[0]}))
+	check(s.t, s.Store.Engagements.Put(s.t.Context(), mainKey[:2], s.e))
+}
 
 func (s paperSet) addHost(diskFull bool) {
 	node := &meshv1.NodeRecord{Name: "h", Isolation: firebreakv1.Isolation_ISOLATION_KVM, MaxSandboxes: 100, MaxMemoryMib: 100, LargestMemoryMib: 100, DiskFull: diskFull}

@@ -54,7 +54,7 @@ func (f *Fleet) Reset(ctx context.Context, key state.Key, order ResetOrder) erro
 	ctx, done := f.work(ctx, id)
 	defer done()
 	var made []string
-	f.placing.Lock()
+	placed := f.placing.take(key[0])
 	err := f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
 		if made, err = f.readMade(tx, order.Request, []string{""}); err != nil || made[0] != "" {
 			return err
@@ -65,7 +65,7 @@ func (f *Fleet) Reset(ctx context.Context, key state.Key, order ResetOrder) erro
 		}
 		return f.writeMade(ctx, tx, order.Request, made, "")
 	})
-	f.placing.Unlock()
+	placed()
 	if err != nil {
 		return err
 	}

@@ -165,6 +165,9 @@ func (f *Fleet) SnapshotSet(ctx context.Context, branch state.Key, name, actor s
 			return status.Errorf(codes.ResourceExhausted, "the engagement has its limit of %d snapshots of replicas; delete some", maxSets)
 		}
 		set, snapshots, err := f.describeSet(ctx, e, branch[2], meshv1.Purpose_PURPOSE_SET, actor)
+		if err == nil && name != initialName {
+			err = f.roomForSnapshots(tx, branch[0], branch[1], len(snapshots))
+		}
 		if err != nil {
 			return err
 		}

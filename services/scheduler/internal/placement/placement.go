@@ -24,12 +24,18 @@ type Host struct {
 	MemoryMiB, MaxMemoryMiB, LargestMiB uint64
 }
 
+// DedicatedLabel keeps a host for the tenants that have the same in their labels.
+const DedicatedLabel = "dedicated"
+
 // A Want is what some like sandboxes need.
 type Want struct {
 	MemoryMiB uint64
 	// Compatibility is that of the memory that they are restored from. Empty accepts any host.
 	Compatibility string
 	Labels        map[string]string
+	// TenantLabels are what the platform has set for their tenant, and NetworkLabels for each of their networks.
+	TenantLabels  map[string]string
+	NetworkLabels []map[string]string
 	// NoEmulation, if set, is why a host that emulates will not do.
 	NoEmulation string
 	// Only, if set, is the one host that will do, even if it is cordoned. Not is one that will not.
@@ -132,6 +138,18 @@ func suitable(hosts []Host, want Want) ([]*Host, error) {
 		{func(*Host) bool { return true }, codes.Unavailable, "no host is up"},
 		{func(h *Host) bool { return want.Only == "" || h.Name == want.Only }, codes.Unavailable, fmt.Sprintf("the host %q is down", want.Only)},
 		{func(h *Host) bool { return h.Name != want.Not }, codes.ResourceExhausted, "no other host is up"},
+		{
+			func(h *Host) bool {
+				return HasAll(h.Labels, want.TenantLabels) && h.Labels[DedicatedLabel] == want.TenantLabels[DedicatedLabel]
+			},
+			codes.FailedPrecondition, "none of the tenant's hosts is up",
+		},
+		{
+			func(h *Host) bool {
+				return !slices.ContainsFunc(want.NetworkLabels, func(wanted map[string]string) bool { return !HasAll(h.Labels, wanted) })
+			},
+			codes.FailedPrecondition, fmt.Sprintf("no host that is up reaches all of the engagement's networks, which need the labels %q", want.NetworkLabels),
+		},
 		{func(h *Host) bool { return HasAll(h.Labels, want.Labels) }, codes.FailedPrecondition, fmt.Sprintf("no host that is up has the labels %q", want.Labels)},
 		{func(h *Host) bool { return !h.Emulated || want.NoEmulation == "" }, codes.FailedPrecondition, "no suitable host has working KVM, and " + want.NoEmulation},
 		{

@@ -11,54 +11,6 @@ import (
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
-func (a *app) tenants() *cobra.Command {
-	create := a.call("create NAME", "Add a tenant", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Tenants.CreateTenant(ctx, &firebreakv1.CreateTenantRequest{Name: args[0]})
-		if err != nil {
-			return err
-		}
-		return a.result(reply.GetTenant(), args[0])
-	})
-	all := a.call("list", "List tenants", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		return list(a, client.ListTenants(ctx), "NAME CREATED", func(t *firebreakv1.Tenant) []string {
-			return []string{t.GetName(), when(t.GetCreateTime())}
-		})
-	})
-	return group("tenant", "Manage customers", create, all)
-}
-
-func (a *app) tokens() *cobra.Command {
-	const roles = "platform, admin, operator, auditor or agent"
-	var role, engagement string
-	create := a.call("create --role ROLE", "Make a token and print it, once", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		number := firebreakv1.Role_value["ROLE_"+strings.ToUpper(role)]
-		if number == 0 {
-			return fmt.Errorf("unknown role %q; use %s", role, roles)
-		}
-		reply, err := client.Tenants.CreateToken(ctx, &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role(number), Engagement: engagement})
-		if err != nil {
-			return err
-		}
-		return a.result(append(describe(reply.GetToken()), member{"token", reply.GetSecret()}), reply.GetSecret())
-	})
-	create.Flags().StringVar(&role, "role", "", roles)
-	create.Flags().StringVarP(&engagement, "engagement", "e", "", "the engagement that an agent token drives")
-	required(create, "role")
-
-	all := a.call("list", "List tokens, without their secrets", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		return list(a, client.ListTokens(ctx), "ID ROLE ENGAGEMENT CREATED", func(t *firebreakv1.Token) []string {
-			return []string{t.GetId(), word(t.GetRole()), t.GetEngagement(), when(t.GetCreateTime())}
-		})
-	})
-	revoke := a.call("revoke ID", "Refuse every later call with a token", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		if _, err := client.Tenants.RevokeToken(ctx, &firebreakv1.RevokeTokenRequest{Id: args[0]}); err != nil {
-			return err
-		}
-		return a.result(object{{"id", args[0]}, {"state", "revoked"}})
-	})
-	return group("token", "Manage credentials for the API", create, all, revoke)
-}
-
 func (a *app) template() *cobra.Command {
 	req := &firebreakv1.CreateTemplateRequest{}
 	create := a.call("create NAME", "Give a template's image another size", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {

@@ -1,0 +1,165 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/token"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/audit"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+)
+
+const (
+	defaultTokenTTL   = 90 * 24 * time.Hour
+	defaultSessionTTL = 8 * time.Hour
+	// maxTokens is for each tenant, with those that expired in the last day.
+	maxTokens = 20_000
+)
+
+func (s *Server) CreateToken(ctx context.Context, req *firebreakv1.CreateTokenRequest) (*firebreakv1.CreateTokenResponse, error) {
+	caller := auth.From(ctx)
+	switch {
+	case req.GetRole() == firebreakv1.Role_ROLE_PLATFORM && !caller.IsPlatform():
+		return nil, status.Error(codes.PermissionDenied, "only the platform role may make a platform token")
+	case req.GetRole() == firebreakv1.Role_ROLE_PLATFORM && caller.Tenant != token.DefaultTenant:
+		return nil, status.Errorf(codes.InvalidArgument, "a platform token spans tenants, so it belongs to %q", token.DefaultTenant)
+	}
+	about := &firebreakv1.Token{Tenant: caller.Tenant, Role: req.GetRole(), Engagement: req.GetEngagement(), Description: req.GetDescription()}
+	secret, err := s.issue(ctx, about, cmp.Or(req.GetTtl().AsDuration(), defaultTokenTTL))
+	return &firebreakv1.CreateTokenResponse{Token: about, Secret: secret}, err
+}
+
+// issue completes a token's description, and returns its secret.
+func (s *Server) issue(ctx context.Context, about *firebreakv1.Token, ttl time.Duration) (string, error) {
+	if about.GetEngagement() != "" {
+		e, err := s.Store.Engagements.Get(ctx, state.Key{about.GetTenant(), about.GetEngagement()})
+		if err != nil {
+			return "", err
+		}
+		if engagement.Closed(e) {
+			return "", errClosed(e)
+		}
+	}
+	// A tenant at the limit must not keep the platform out.
+	if existing, err := s.Store.Tokens.Names(ctx, state.Key{about.GetTenant()}); err != nil {
+		return "", err
+	} else if len(existing) >= maxTokens && about.GetRole() != firebreakv1.Role_ROLE_PLATFORM {
+		return "", status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d tokens; remove some with `firebreak token revoke`", maxTokens)
+	}
+	t := token.New(about.GetTenant())
+	about.ExpireTime = timestamppb.New(time.Now().Add(ttl))
+	return t.Reveal(), s.storeToken(ctx, t, about)
+}
+
+func (s *Server) storeToken(ctx context.Context, t token.Token, about *firebreakv1.Token) error {
+	about.Id, about.Tenant, about.CreateTime = t.ID, t.Tenant, timestamppb.Now()
+	key := state.Key{t.Tenant, t.ID}
+	return s.Store.Transact(ctx, func(tx *state.Tx) error {
+		if tenant, err := s.Store.Tenants.Read(tx, key[:1]); err != nil || tenant.GetPurging() {
+			return cmp.Or(err, fleet.ErrPurging(t.Tenant))
+		}
+		if _, err := s.Store.Tokens.Read(tx, key); !state.IsNotFound(err) {
+			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "the token %q already exists", t.ID))
+		}
+		s.Store.Tokens.Write(tx, key, &meshv1.TokenRecord{Token: about, SecretSha256: t.Hash()})
+		return nil
+	})
+}
+
+// SignIn audits itself, since only it knows the tenant.
+func (s *Server) SignIn(ctx context.Context, req *firebreakv1.SignInRequest) (reply *firebreakv1.SignInResponse, err error) {
+	caller := auth.From(ctx)
+	rule, err := chooseRule(caller.Rules, req)
+	if err != nil {
+		return nil, err
+	}
+	caller.Tenant = rule.Tenant
+	about := &firebreakv1.Token{
+		Tenant: rule.Tenant, Role: auth.RoleOf(rule), Engagement: rule.Engagement, Issuer: caller.Token.GetIssuer(), Subject: caller.Token.GetSubject(),
+	}
+	log := audit.Of(rule.Tenant)
+	if about.GetRole() == firebreakv1.Role_ROLE_PLATFORM {
+		log = audit.Platform
+	}
+	if _, err := s.Store.Tenants.Get(ctx, state.Key{rule.Tenant}); err != nil {
+		return nil, err
+	}
+	asked := &firebreakv1.SignInRequest{Tenant: rule.Tenant, Role: about.GetRole()}
+	end, err := audit.Recorder{Spool: s.Spool}.Begin(ctx, log, caller, firebreakv1.TenantService_SignIn_FullMethodName, asked)
+	if err != nil {
+		return nil, err
+	}
+	reply = &firebreakv1.SignInResponse{Token: about}
+	reply.Secret, err = s.issue(ctx, about, cmp.Or(rule.TTL, defaultSessionTTL))
+	end(reply, err)
+	return reply, err
+}
+
+// chooseRule never guesses between tenants or roles. Of the rules that are left, the first decides.
+func chooseRule(matched []service.OIDCRule, req *firebreakv1.SignInRequest) (service.OIDCRule, error) {
+	var all, left []string
+	var first service.OIDCRule
+	for _, rule := range slices.Backward(matched) {
+		choice := fmt.Sprintf("%s in %s", rule.Role, rule.Tenant)
+		if all = append(all, choice); cmp.Or(req.GetTenant(), rule.Tenant) == rule.Tenant && cmp.Or(req.GetRole(), auth.RoleOf(rule)) == auth.RoleOf(rule) {
+			first, left = rule, append(left, choice)
+		}
+	}
+	slices.Sort(all)
+	slices.Sort(left)
+	switch left = slices.Compact(left); len(left) {
+	case 0:
+		return first, status.Errorf(codes.PermissionDenied, "this ID token can only be %s", strings.Join(slices.Compact(all), ", or "))
+	case 1:
+		return first, nil
+	}
+	return first, status.Errorf(codes.InvalidArgument, "this ID token can be %s; choose with --tenant and --role", strings.Join(left, ", or "))
+}
+
+// visibleToken hides platform and join tokens from the default tenant's admins.
+func visibleToken(caller auth.Caller, record *meshv1.TokenRecord) bool {
+	role := record.GetToken().GetRole()
+	return record.GetToken() != nil && (caller.IsPlatform() || (role != firebreakv1.Role_ROLE_PLATFORM && role != firebreakv1.Role_ROLE_JOIN))
+}
+
+func (s *Server) ListTokens(ctx context.Context, req *firebreakv1.ListTokensRequest) (*firebreakv1.ListTokensResponse, error) {
+	caller := auth.From(ctx)
+	records, next, err := page(ctx, s.Store.Tokens, state.Key{caller.Tenant}, req, func(r *meshv1.TokenRecord) bool { return visibleToken(caller, r) })
+	reply := &firebreakv1.ListTokensResponse{NextPageToken: next}
+	for _, record := range records {
+		reply.Tokens = append(reply.Tokens, record.GetToken())
+	}
+	return reply, err
+}
+
+func (s *Server) RevokeToken(ctx context.Context, req *firebreakv1.RevokeTokenRequest) (*firebreakv1.RevokeTokenResponse, error) {
+	caller := auth.From(ctx)
+	key := state.Key{caller.Tenant, req.GetId()}
+	record, err := s.Store.Tokens.Get(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	if !visibleToken(caller, record) {
+		return nil, s.Store.Tokens.NotFound(req.GetId())
+	}
+	ctx = context.WithoutCancel(ctx) // It may be the caller's own.
+	if t := record.GetToken(); t.GetRole() == firebreakv1.Role_ROLE_PLATFORM && t.GetExpireTime() == nil {
+		// An empty record keeps a scheduler that starts from registering it again.
+		return &firebreakv1.RevokeTokenResponse{}, s.Store.Tokens.Put(ctx, key, &meshv1.TokenRecord{})
+	}
+	return &firebreakv1.RevokeTokenResponse{}, s.Store.Tokens.Delete(ctx, key)
+}
