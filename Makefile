@@ -5,7 +5,7 @@ export CGO_ENABLED := 0
 TOOLS := build/tools
 GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(TOOLS)/printvalidate
 
-.PHONY: setup demo demo-cluster test test-long test-firecracker bench deb verify generate api-baseline clean
+.PHONY: setup demo demo-cluster test test-long soak test-firecracker bench deb verify generate api-baseline clean
 
 setup: ## Install what is missing; build bin/firebreak and the base image.
 	@scripts/setup.sh
@@ -28,6 +28,10 @@ test: setup ## One small case of every promise. RUN=Pattern picks tests.
 test-long: setup ## The same tests at full size.
 	@scripts/install-deploy-programs.sh --long
 	@FIREBREAK_TEST_LONG=1 scripts/test.sh '$(RUN)'
+
+soak: setup ## Thirty minutes of load and faults on three hosts. SEED=2 gives others; FOR=5m is shorter.
+	@FIREBREAK_TEST_SOAK='$(or $(FOR),30m)' FIREBREAK_TEST_SEED='$(SEED)' scripts/test.sh '^TestSoak$$'
+	@sed -n 's/^ *soak_test.go:[0-9]*: //p' build/test.log
 
 test-firecracker: setup ## The VM layer's tests on Firecracker.
 	@scripts/test-firecracker.sh

@@ -17,7 +17,10 @@ apt_install ca-certificates qemu-system-x86 e2fsprogs \
   shellcheck python3-venv
 [ "${FIREBREAK_SETUP:-}" = demo ] || scripts/install-test-programs.sh
 scripts/install-go.sh
-[ "${FIREBREAK_SETUP:-}" = demo ] || scripts/install-deploy-programs.sh
+if [ "${FIREBREAK_SETUP:-}" != demo ]; then
+  scripts/install-deploy-programs.sh
+  scripts/install-monitoring-programs.sh
+fi
 
 key=$(digest go.sum tools/*/go.sum)
 if ! fresh modules "$key"; then

@@ -61,7 +61,11 @@ var publicRoles = map[protoreflect.Name]string{
 	"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 	"CreateConsoleLink": "admin operator auditor", "GetConsoleUser": "admin operator auditor",
 	"GetTenant": "admin operator auditor", "UpdateTenant": "", "PurgeTenant": "", "GetUsage": "admin auditor", "SignIn": "oidc",
-	"StreamAudit": "admin auditor", "ExportAudit": "admin auditor",
+	"StreamAudit": "admin auditor", "ExportAudit": "admin auditor", "MakeSnapshotDurable": drive,
+	"CreateNetwork": "", "UpdateNetwork": "", "DeleteNetwork": "", "GetNetwork": "admin operator auditor", "ListNetworks": "admin operator auditor",
+	"ReadDecoys": "", "GetPlatformRules": "", "UpdatePlatformRules": "",
+	"ListProposals": "admin operator auditor", "GetProposal": "admin operator auditor", "ApproveProposal": "", "RejectProposal": "",
+	"BackUp": "", "RestoreBackup": "", "GetKeyStatus": "", "BeginCARotation": "", "AdvanceCARotation": "", "RotateSealingKey": "", "RotateEvidenceKey": "",
 }
 
 func TestEachPublicMethodAdmitsOnlyItsRoles(t *testing.T) {

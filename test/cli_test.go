@@ -133,6 +133,23 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("tenant update", name, "--cpus", "4")
 	call("tenant show", name)
 	call("tenant usage")
+	for _, args := range [][]string{{"create", "corp", "--range", "198.51.100.0/28"}, {"update", "corp", "--domain", "corp.test"}, {"show", "corp"}, {"list"}, {"delete", "corp"}} {
+		call("network "+args[0], append(args[1:], "--tenant", name)...)
+	}
+	for _, verb := range []string{"forbid", "unforbid", "add-source", "remove-source"} {
+		call("network "+verb, "203.0.113.254")
+	}
+	call("network rules")
+	call("tenant update", name, "--scope-approval")
+	for verb, command := range []string{"engagement create", "engagement update"} {
+		call(command, "-f", file, "--tenant", name)
+		proposal := call("scope review", call("scope pending", "--tenant", name))
+		call([]string{"scope reject", "scope approve"}[verb], proposal, "--reason", "a test")
+	}
+	call("cluster keys")
+	passphrase := writeFile(t, "passphrase", "long enough for a test")
+	call("cluster backup", "-o", file+".backup", "--passphrase-file", passphrase)
+	call("cluster restore", file+".backup", "--passphrase-file", passphrase, "--check")
 	call("audit list")
 	call("audit export", "-o", file+".audit")
 	call("template create", name, "--cpus", "2")
@@ -167,9 +184,12 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	}
 
 	for _, command := range w.leaves(t) {
-		// Those are in TestDevAndServeSpeakJSON, TestHoldsCanBeWatched, TestAHostJoinsOnceAndCanBeRemoved, TestDrain, TestPeopleAndWorkloadsSignIn and
-		// TestAHaltOfATenantOrOfEverything.
-		if !covered[command] && !strings.HasPrefix(command, "halt everything") && !slices.Contains([]string{"dev", "serve", "login", "holds watch", "node token", "node join", "node remove", "node drain"}, command) {
+		// These need a cluster or a process of their own, and are tried where they have one.
+		elsewhere := []string{
+			"dev", "serve", "login", "holds watch", "node token", "node join", "node remove", "node drain", "halt everything",
+			"selftest", "snapshot make-durable", "cluster etcd-roles", "cluster rotate",
+		}
+		if !covered[command] && !slices.ContainsFunc(elsewhere, func(other string) bool { return strings.HasPrefix(command, other) }) {
 			t.Errorf("%q was not tried", command)
 		}
 	}

@@ -4,15 +4,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/blob"
-	"github.com/firebreak-dev/firebreak/internal/chunk"
-	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
-	"github.com/firebreak-dev/firebreak/internal/storetest"
 )
 
 func TestADurableSnapshotNeedsObjectStorage(t *testing.T) {
@@ -24,32 +19,8 @@ func TestADurableSnapshotNeedsObjectStorage(t *testing.T) {
 
 func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
 	w, ctx := private(t), t.Context()
-	site, err := w.AddNode("198.51.100.90")
-	check(t, err)
-	server, err := storetest.StartS3(ctx, storetest.Site{Namespace: site.Namespace, Addr: "198.51.100.90"})
-	check(t, err)
-	t.Cleanup(server.Close)
-	check(t, w.startCluster(1, 2, nil))
+	stores := w.startClusterOnStores(t, 1, 2)
 	scheduler, first, second := w.servicesIn(pki.Scheduler)[0], w.cluster.Service(pki.NodeAgent, "host1"), w.cluster.Service(pki.NodeAgent, "host2")
-	for _, s := range []*lab.Service{scheduler, first, second} {
-		s.Stop()
-		s.Config.Storage.S3, err = server.ConfigIn(s.Config.Dir)
-		check(t, err)
-	}
-	w.revive(t, scheduler, first, second)
-	bucket, err := blob.OpenS3(ctx, server.Config(), chunk.Area+"/")
-	check(t, err)
-	defer bucket.Close()
-	awaitNone := func(prefix string) {
-		eventually(t, func() error {
-			for object, err := range bucket.List(ctx, "") {
-				if err != nil || strings.HasPrefix(object.Key, prefix) {
-					return fmt.Errorf("found %q, %w", object.Key, err)
-				}
-			}
-			return nil
-		})
-	}
 	// crash has the scheduler killed at a point in a command.
 	crash := func(point string, args ...string) {
 		p := armIn(t, point, scheduler)
@@ -85,7 +56,7 @@ func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
 		return nil
 	})
 	crash("drop.erased", "snapshot", "delete", later)
-	awaitNone("default/" + later)
+	stores.noSnapshotsBelow(t, "default/"+later)
 
 	// One host goes for good, and the other is as good as new.
 	check(t, w.DeleteSandbox(ctx, g.GetId()))
@@ -105,5 +76,5 @@ func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
 	}
 
 	w.ok(t, "engagement", "close", name)
-	awaitNone("")
+	stores.noSnapshotsBelow(t, "")
 }

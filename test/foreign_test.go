@@ -49,12 +49,15 @@ var namingRequests = func() map[string][]string {
 		{"ForkSandbox", `{"snapshot": "private", "engagement": "$E", "count": 1}`},
 		{"CreateSandbox", `{"engagement": "$OWN", "snapshot": "$SNAP"}`},
 		{"CreateSnapshot", `{"sandbox": "$SB"}`},
-		{"GetSnapshot DeleteSnapshot ExportSnapshot", `{"id": "$SNAP"}`},
+		{"GetSnapshot DeleteSnapshot ExportSnapshot MakeSnapshotDurable", `{"id": "$SNAP"}`},
 		{"Exec StartCommand", `{"sandbox": "$SB", "spec": {"argv": ["true"]}}`},
 		{"GetCommand StreamCommand WriteStdin CancelCommand", `{"sandbox": "$SB", "id": "$CMD"}`},
 		{"ReadFile", `{"sandbox": "$SB", "path": "/etc/passwd"}`},
 		{"WriteFile", `{"header": {"sandbox": "$SB", "path": "/x"}}`},
 		{"GetHold ApproveHold DenyHold", `{"id": "$HOLD"}`},
+		{"GetNetwork", `{"name": "$NETWORK"}`},
+		{"GetProposal", `{"id": "$PROPOSAL"}`},
+		{"ListProposals", `{}`},
 		{"RevokeToken", `{"id": "$TOKEN"}`},
 		{"DeleteSecret", `{"name": "$SECRET"}`},
 		{"GetTemplate DeleteTemplate", `{"name": "$TEMPLATE"}`},
@@ -95,10 +98,15 @@ func TestWhatIsNotYoursLooksMissing(t *testing.T) {
 		"$TOKEN": strings.Split(w.token(t, "default", "auditor"), "_")[2], "$SECRET": w.newSecret(t, "").name,
 		"$TEMPLATE": w.ok(t, "template", "create", uniqueName("private")),
 	}
+	strict, owner := w.newTenant(t, "--scope-approval")
+	waiting, err := owner.CreateEngagement(t.Context(), "e.yaml", engagementFile("waiting", "1h", app.name))
+	check(t, err)
+	w.ok(t, "--tenant", strict, "network", "create", "private-range", "--range", "198.51.100.0/28")
+	foreign["$PROPOSAL"], foreign["$NETWORK"] = waiting.GetApproval().GetProposal(), "private-range"
 	tenant := w.ok(t, "tenant", "create", uniqueName("acme"))
 	otherAdmin, own := w.as(t, w.token(t, tenant, "admin"), ""), w.engagement(t)
 	agent := w.as(t, w.token(t, "default", "agent", "-e", own), "")
-	_, err := otherAdmin.CreateEngagement(t.Context(), "e.yaml", engagementFile(own, "1h"))
+	_, err = otherAdmin.CreateEngagement(t.Context(), "e.yaml", engagementFile(own, "1h"))
 	check(t, err)
 
 	asReal, asMissing, back := []string{"$OWN", own}, []string{"$OWN", own}, []string{}

@@ -186,9 +186,10 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 		"NodeService": {"scheduler"}, "ImageService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
 		"BoardService": {"scheduler"}, "RoutesService": {"scheduler"},
 		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy", "listener"},
-		"ListenerService": {"scheduler"}, "CallbackService": {"scheduler"}, "TunnelService": {"proxy"},
+		"ListenerService": {"scheduler"}, "PassLease": {"listener"}, "CallbackService": {"scheduler"}, "TunnelService": {"proxy"},
 		"GuardService": {"scheduler", "monitor"}, "ExportSnapshot": {"scheduler"},
 		"CreateConsoleLink": {"scheduler"}, "EvidenceService": {"scheduler"},
+		"StoreService": {"scheduler"}, "DecoyService": {"scheduler"}, "SigningService": {"scheduler"}, "MonitorPeerService": {"monitor"},
 	}
 	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor"} {
 		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "listener", "monitor", "etcd"} {
@@ -198,7 +199,11 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 			equal(t, "health", health.GetStatus(), grpc_health_v1.HealthCheckResponse_SERVING)
 			for _, method := range methods(t, conn) {
 				err := invoke(t.Context(), conn, method, &emptypb.Empty{})
-				admitted := slices.Contains(slices.Concat(callers[string(method.Parent().Name())], callers[string(method.Name())]), caller)
+				roles, own := callers[string(method.Name())]
+				if !own {
+					roles = callers[string(method.Parent().Name())]
+				}
+				admitted := slices.Contains(roles, caller)
 				if refused := status.Code(err) == codes.PermissionDenied; refused == admitted {
 					t.Errorf("the %s calling %s on the %s: %v", caller, method.Name(), server, err)
 				}

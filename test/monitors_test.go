@@ -14,39 +14,24 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
-	"github.com/firebreak-dev/firebreak/internal/storetest"
 )
 
 // withTwoMonitors starts a cluster whose monitors are on PostgreSQL and S3. The second has only its certificate.
 func withTwoMonitors(t *testing.T) (*world, []*lab.Service) {
-	const addr, secondPort = "198.51.100.200", ":7454"
+	const secondPort = ":7454"
 	w := private(t)
-	node, err := w.AddNode(addr)
-	check(t, err)
-	postgres, err := storetest.StartPostgres(t.Context(), storetest.Site{Namespace: node.Namespace, Addr: addr})
-	check(t, err)
-	t.Cleanup(postgres.Close)
-	s3, err := storetest.StartS3(t.Context(), storetest.Site{Namespace: node.Namespace, Addr: addr})
-	check(t, err)
-	t.Cleanup(s3.Close)
-	store := func(s *lab.Service) {
-		var errPostgres, errS3 error
-		check(t, os.MkdirAll(s.Config.Dir, 0o700))
-		s.Config.Storage.Postgres, errPostgres = postgres.ConfigIn(s.Config.Dir, "firebreak")
-		s.Config.Storage.S3, errS3 = s3.ConfigIn(s.Config.Dir)
-		check(t, errors.Join(errPostgres, errS3))
-	}
+	stores := w.startStores(t)
 	check(t, w.startCluster(1, 1, func(s *lab.Service) {
 		host, _, _ := strings.Cut(s.Config.Monitor, ":")
 		if s.Config.Monitor += "," + host + secondPort; s.Role == pki.Monitor {
-			store(s)
+			stores.giveTo(t, s)
 		}
 	}))
 	first := w.servicesIn(pki.Monitor)[0]
 	second := new(*first)
 	second.Config.Dir, second.Config.Listen, second.Config.UID = first.Config.Dir+"2", first.Machine.Addr+secondPort, first.Config.UID+100
 	w.ok(t, "cluster", "issue", "monitor", "second", "--from", w.cluster.DataDir, "--dir", second.Config.Dir, "--host", first.Machine.Addr)
-	store(second)
+	stores.giveTo(t, second)
 	check(t, second.Start(t.Context()))
 	w.cluster.Services = append(w.cluster.Services, second)
 	return w, []*lab.Service{first, second}

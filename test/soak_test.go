@@ -274,7 +274,7 @@ func TestSoak(t *testing.T) {
 		k.audit(t, counts, writeFile(t, "key", key))
 	}
 	w.nothingNewInCluster(t, before)
-	stores.noSnapshotsLeft(t)
+	stores.noSnapshotsBelow(t, "")
 	untouched(t, decoy.Node)
 	for _, what := range slices.Sorted(maps.Keys(counts.counts)) {
 		t.Logf("%8d %s", counts.counts[what], what)

@@ -38,6 +38,7 @@ type Link struct {
 	conn *net.UnixConn
 	// attaching is the proxy's span, from Receive to Answer.
 	attaching trace.Span
+	sockets   *Sockets
 }
 
 // Wait returns once the other end has let go, or Close was called.
@@ -67,12 +68,24 @@ func (f Files) Close() {
 }
 
 // Send gives the proxy copies of the files, and returns once the proxy is serving the VM.
-func Send(ctx context.Context, path string, who *meshv1.Attachment, files Files) (*Link, error) {
+func Send(ctx context.Context, path string, who *meshv1.Attachment, files Files) (l *Link, err error) {
+	// Fd would put the socket, which the proxy shares, in blocking mode.
+	raw, err := files.Socket.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	closed := raw.Control(func(fd uintptr) {
+		l, err = send(ctx, path, who, &meshv1.HandoffHeader{Traceparent: tracing.Parent(ctx)}, unix.UnixRights(int(fd), int(files.Bindings.Fd())))
+	})
+	return l, errors.Join(closed, err)
+}
+
+func send(ctx context.Context, path string, who *meshv1.Attachment, header *meshv1.HandoffHeader, rights []byte) (*Link, error) {
 	message, err := proto.Marshal(who)
 	if err != nil {
 		return nil, err
 	}
-	if message, err = (proto.MarshalOptions{}).MarshalAppend(message, &meshv1.HandoffHeader{Traceparent: tracing.Parent(ctx)}); err != nil {
+	if message, err = (proto.MarshalOptions{}).MarshalAppend(message, header); err != nil {
 		return nil, err
 	}
 	l := &Link{}
@@ -89,14 +102,7 @@ func Send(ctx context.Context, path string, who *meshv1.Attachment, files Files)
 
 	reply := make([]byte, maxMessage)
 	n := 0
-	// Fd would put the socket, which the proxy shares, in blocking mode.
-	raw, err := files.Socket.SyscallConn()
-	if err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			_, _, err = l.conn.WriteMsgUnix(message, unix.UnixRights(int(fd), int(files.Bindings.Fd())), nil)
-		})
-	}
-	if err == nil {
+	if _, _, err = l.conn.WriteMsgUnix(message, rights, nil); err == nil {
 		n, err = l.conn.Read(reply)
 	}
 	if !stop() {
@@ -138,21 +144,20 @@ func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, Files, error) {
 		return l, nil, Files{}, err
 	}
 	var files []*os.File
-	if messages, _ := unix.ParseSocketControlMessage(control[:controlBytes]); len(messages) == 1 {
-		fds, _ := unix.ParseUnixRights(&messages[0])
-		for _, fd := range fds {
-			files = append(files, os.NewFile(uintptr(fd), "vm"))
-		}
+	for _, fd := range descriptors(control[:controlBytes]) {
+		files = append(files, os.NewFile(uintptr(fd), "vm"))
 	}
 	who, header := &meshv1.Attachment{}, &meshv1.HandoffHeader{}
+	ownFields := proto.UnmarshalOptions{DiscardUnknown: true}
+	err = errors.Join(ownFields.Unmarshal(message[:n], who), ownFields.Unmarshal(message[:n], header))
 	switch {
 	case peer == nil || peer.Uid != 0:
 		err = errors.New("only the nodeagent may attach a VM")
+	case err == nil && header.GetSealedCa() != "" && len(files) == 0:
+		l.sockets = &Sockets{CA: header.GetSealedCa(), link: l, replies: make(chan int, 1)}
+		return l, who, Files{}, nil
 	case len(files) != 2:
 		err = errors.New("expected two descriptors")
-	default:
-		ownFields := proto.UnmarshalOptions{DiscardUnknown: true}
-		err = errors.Join(ownFields.Unmarshal(message[:n], who), ownFields.Unmarshal(message[:n], header))
 	}
 	if err != nil {
 		for _, file := range files {
@@ -163,6 +168,13 @@ func Receive(conn *net.UnixConn) (*Link, *meshv1.Attachment, Files, error) {
 	_, l.attaching = tracing.Start(tracing.Resume(context.Background(), header.GetTraceparent()), "attach", trace.WithSpanKind(trace.SpanKindServer))
 	tracing.Identify(l.attaching, "id", who)
 	return l, who, Files{files[0], files[1]}, nil
+}
+
+func descriptors(control []byte) (fds []int) {
+	if messages, _ := unix.ParseSocketControlMessage(control); len(messages) == 1 {
+		fds, _ = unix.ParseUnixRights(&messages[0])
+	}
+	return fds
 }
 
 // Answer tells the nodeagent whether the VM is attached.

@@ -60,11 +60,16 @@ func (ca *CA) Pool() *x509.CertPool {
 	return pool
 }
 
+// PEM returns its certificate.
+func (ca *CA) PEM() string {
+	certificate, _ := PEM(ca.own)
+	return string(certificate)
+}
+
 // WriteFile puts its certificate in dir, and returns the path.
 func (ca *CA) WriteFile(dir string) (string, error) {
 	path := filepath.Join(dir, "lab-ca.pem")
-	certificate, _ := PEM(ca.own)
-	return path, os.WriteFile(path, certificate, 0o644)
+	return path, os.WriteFile(path, []byte(ca.PEM()), 0o644)
 }
 
 // PEM encodes a certificate from a CA, and its key.

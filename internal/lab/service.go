@@ -2,6 +2,7 @@ package lab
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,6 +24,8 @@ type Service struct {
 	Machine *Machine
 	// Config is written out at each Start.
 	Config service.Config
+	// Program, if set, is run in place of the cluster's.
+	Program string
 
 	cluster *Cluster
 	cmd     *exec.Cmd
@@ -50,6 +53,7 @@ func (s *Service) Start(ctx context.Context) error {
 	}
 	defer log.Close()
 	cmd := s.cluster.Command(context.WithoutCancel(ctx), "serve", string(s.Role), "--config", s.ConfigFile())
+	cmd.Path = cmp.Or(s.Program, cmd.Path)
 	cmd.Stderr, cmd.Env = log, append(cmd.Env, s.cluster.options.Env...)
 	stdout, err := cmd.StdoutPipe()
 	if err = errors.Join(err, s.writeConfig()); err != nil {

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/firebreak-dev/firebreak/internal/scope"
 )
@@ -78,10 +79,30 @@ type Way struct {
 	Network string
 	Source  netip.Addr
 	CA      string
+	Seal    Seal
+}
+
+// A Seal is a network with no uplink, in which a self-test's engagement has all of its sockets. It is comparable.
+type Seal interface {
+	// Move puts a socket there that has not been used yet, or else fails.
+	Move(syscall.RawConn) error
+	// CA is that of its servers, in PEM.
+	CA() string
+}
+
+// Prepare must be called with each new socket, as the Control of a dialer is.
+func (w Way) Prepare(_, _ string, socket syscall.RawConn) error {
+	if w.Seal == nil {
+		return nil
+	}
+	return w.Seal.Move(socket)
 }
 
 // WayTo returns that of an address.
 func (s *Site) WayTo(addr netip.Addr) Way {
+	if s.Seal != nil {
+		return Way{Seal: s.Seal, CA: s.Seal.CA()}
+	}
 	if n := s.NetworkAt(addr); n != nil {
 		return Way{Network: n.Name, Source: n.SourceFor(addr), CA: n.CA}
 	}

@@ -46,6 +46,8 @@ type Site struct {
 	Forbidden scope.Set
 	// Callbacks is the domain under which the listener faces a network, if it does.
 	Callbacks scope.Name
+	// Seal, if set, is the network that takes the place of the host's. It bears on no decision.
+	Seal Seal
 }
 
 // AllPrivateNetworks returns the Networks of a site that belongs to its only user.

@@ -28,10 +28,12 @@ const (
 // A Resolver knows the host's DNS servers.
 type Resolver struct{ servers []server }
 
-// A server is asked from a source address, if that is set.
+// SealedServer is the address of the resolver in every sealed network.
+const SealedServer = "192.0.2.53"
+
 type server struct {
 	address string
-	source  netip.Addr
+	way     policy.Way
 }
 
 // New takes the servers in a resolv.conf, and none of its search domains: a name is resolved as it was checked.
@@ -54,13 +56,15 @@ func (r *Resolver) serversFor(site *policy.Site, name scope.Name) (servers []ser
 		network = site.NetworkAt(addr)
 	}
 	switch {
+	case site.Seal != nil:
+		return []server{{net.JoinHostPort(SealedServer, "53"), policy.Way{Seal: site.Seal}}}, nil
 	case network != nil && network.Unserved != "":
 		return nil, errors.New("this host does not serve its network")
 	case network == nil || len(network.Resolvers) == 0:
 		return r.servers, nil
 	}
 	for _, address := range network.Resolvers {
-		servers = append(servers, server{address.String(), network.SourceFor(address.Addr())})
+		servers = append(servers, server{address.String(), policy.Way{Source: network.SourceFor(address.Addr())}})
 	}
 	return servers, nil
 }
@@ -92,9 +96,9 @@ func (r *Resolver) Lookup(ctx context.Context, site *policy.Site, name scope.Nam
 
 func (s server) ask(ctx context.Context, query *dns.Msg) (*dns.Msg, error) {
 	udp, tcp := &dns.Client{Timeout: queryTimeout}, &dns.Client{Net: "tcp", Timeout: queryTimeout}
-	if s.source.IsValid() {
-		udp.Dialer = &net.Dialer{Timeout: queryTimeout, LocalAddr: &net.UDPAddr{IP: s.source.AsSlice()}}
-		tcp.Dialer = &net.Dialer{Timeout: queryTimeout, LocalAddr: &net.TCPAddr{IP: s.source.AsSlice()}}
+	udp.Dialer, tcp.Dialer = &net.Dialer{Timeout: queryTimeout, Control: s.way.Prepare}, &net.Dialer{Timeout: queryTimeout, Control: s.way.Prepare}
+	if source := s.way.Source; source.IsValid() {
+		udp.Dialer.LocalAddr, tcp.Dialer.LocalAddr = &net.UDPAddr{IP: source.AsSlice()}, &net.TCPAddr{IP: source.AsSlice()}
 	}
 	reply, _, err := udp.ExchangeContext(ctx, query, s.address)
 	if reply != nil && reply.Truncated {

@@ -40,7 +40,7 @@ func (e Env) Join(ctx context.Context) (*Mesh, error) {
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
 	}
-	options := spool.Options{Quota: int64(e.Config.SpoolMiB) << 20, StallAfter: e.Config.MonitorTimeout}
+	options := spool.Options{Quota: int64(e.Config.SpoolMiB) << 20, StallAfter: e.Config.MonitorTimeout, SendFor: e.Config.Shutdown.Timeout}
 	events, err := spool.Open("spool", options, meshv1.NewIngestServiceClient(monitor))
 	if err != nil {
 		return nil, errors.Join(err, store.Close(), monitor.Close())

@@ -75,6 +75,11 @@ type Store struct {
 	Networks   Table[*firebreakv1.Network] // tenant, name
 	Usage      Table[*meshv1.UsageRecord]  // tenant, engagement
 	Allowances Table[*meshv1.Allowance]    // tenant
+	Folders    Table[*meshv1.FolderRecord] // tenant, name; those of durable snapshots, in object storage
+	// Proposals has the versions of engagements that wait for the platform.
+	Proposals Table[*firebreakv1.Proposal] // tenant, engagement, id
+	// Unsettled has an entry from a change of the platform's until every engagement that it is about has it.
+	Unsettled Table[*emptypb.Empty] // tenant; "*" stands for all
 	// Admissions has an entry that is written whenever a tenant is given more of what a quota or a cap counts.
 	Admissions Table[*emptypb.Empty] // tenant
 	// Purged has the names of the tenants that have been, which is all that is left of them.
@@ -140,6 +145,9 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Usage:         newTable[*meshv1.UsageRecord](client, "usage", "usage"),
 		Allowances:    newTable[*meshv1.Allowance](client, "allowances", "allowance"),
 		Admissions:    newTable[*emptypb.Empty](client, "admissions", "admission"),
+		Folders:       newTable[*meshv1.FolderRecord](client, "folders", "folder"),
+		Proposals:     newTable[*firebreakv1.Proposal](client, "proposals", "proposal"),
+		Unsettled:     newTable[*emptypb.Empty](client, "unsettled", "change"),
 		Purged:        newTable[*emptypb.Empty](client, "purged", "tenant"),
 		Platform:      newTable[*firebreakv1.PlatformRules](client, "platform", "record"),
 		Trust:         newTable[*meshv1.TrustRecord](client, "trust", "record"),
@@ -165,12 +173,15 @@ func (s *Store) EraseTenant(tx *Tx, tenant string) {
 	}{
 		s.Tenants, s.Tokens, s.Engagements, s.Templates, s.Sandboxes, s.Snapshots, s.SnapshotNames, s.Requests, s.Exits, s.Images, s.ImageBakes,
 		s.Secrets, s.Authorities, s.Ledgers, s.Dockets, s.Holds, s.HoldContents, s.Routes, s.Branches, s.Sets,
-		s.Networks, s.Usage, s.Allowances, s.Admissions,
+		s.Networks, s.Usage, s.Allowances, s.Admissions, s.Proposals, s.Unsettled, s.Folders,
 	} {
 		table.Erase(tx, Key{tenant})
 		table.EraseAll(tx, Key{tenant})
 	}
 }
+
+// RulesKey is that of the one entry in Platform.
+var RulesKey = Key{"rules"}
 
 // ClaimKey is where a claim is stored.
 func ClaimKey(c *meshv1.Claim) Key { return Key{c.GetNode(), c.GetSandbox(), c.GetVm()} }

@@ -79,6 +79,7 @@ func serve(ctx context.Context, env service.Env, mesh *service.Mesh, place datab
 		return err
 	}
 	defer s.close()
+	env.Require("storage", s.inbox.Shelf().Ping)
 	meshv1.RegisterStoreServiceServer(api, s.stores)
 	firebreakv1.RegisterBoardServiceServer(api, s.boards)
 	s.handlers[meshv1.Destination_DESTINATION_BOARD] = s.boards.Handler()

@@ -66,6 +66,7 @@ func run(ctx context.Context, env service.Env, dir string) (err error) {
 		return err
 	}
 	defer s.store.Close()
+	env.Require("storage", s.store.Ping)
 	secret, err := s.unlock(ctx)
 	if err != nil {
 		return err

@@ -25,6 +25,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/template"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/build"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sandbox"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/internal/sealed"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
@@ -111,6 +112,7 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	meshv1.RegisterPeerServiceServer(server, snapshot.Server{Store: host.Snapshots})
 	firebreakv1.RegisterCommandServiceServer(server, handlers)
 	firebreakv1.RegisterFileServiceServer(server, handlers)
+	firebreakv1.RegisterDecoyServiceServer(server, &sealed.Server{ProxySocket: config.ProxySocket})
 
 	var duties sync.WaitGroup
 	defer duties.Wait()

@@ -150,6 +150,10 @@ func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 		link.Answer(err)
 		return
 	}
+	if offer := link.Sockets(); offer != nil {
+		s.engagements.Seals.Serve(who.GetTenant(), who.GetEngagement(), offer, func() { link.Answer(nil) })
+		return
+	}
 	e, err := s.engagements.Acquire(ctx, who.GetTenant(), who.GetEngagement())
 	if err != nil {
 		files.Close()

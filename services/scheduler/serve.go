@@ -32,6 +32,7 @@ func serve(ctx context.Context, env service.Env, mesh *service.Mesh, handlers *a
 	defer stop()
 	duties.Go(func() { handlers.Fleet.Reconcile(ctx) })
 	duties.Go(func() { gate.Run(ctx) })
+	duties.Go(func() { handlers.Remit().Tend(ctx) })
 
 	authorize, recorder := api.WithSpans(gate.Authorize), audit.Recorder{Spool: mesh.Spool}
 	server := rpc.NewPublicServer(env.Credentials, authorize, handlers.ServeSpans(ctx, authorize),

@@ -144,8 +144,10 @@ type Engagement struct {
 	Approval *Approval `protobuf:"bytes,33,opt,name=approval,proto3" json:"approval,omitempty"`
 	// In replies, but for lists: what its traffic comes from, which a client's firewall must allow.
 	SourceAddresses []string `protobuf:"bytes,34,rep,name=source_addresses,json=sourceAddresses,proto3" json:"source_addresses,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Set for a self-test, and for good: its VMs run on this host, and their traffic goes to its decoys or nowhere.
+	SealedOn      string `protobuf:"bytes,35,opt,name=sealed_on,json=sealedOn,proto3" json:"sealed_on,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Engagement) Reset() {
@@ -414,6 +416,13 @@ func (x *Engagement) GetSourceAddresses() []string {
 		return x.SourceAddresses
 	}
 	return nil
+}
+
+func (x *Engagement) GetSealedOn() string {
+	if x != nil {
+		return x.SealedOn
+	}
+	return ""
 }
 
 // Approval is what has become of an engagement's latest Proposal.
@@ -831,8 +840,10 @@ func (x *EngagementFile) GetEnvironmentNames() []string {
 }
 
 type CreateEngagementRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	File          *EngagementFile        `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	File  *EngagementFile        `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`
+	// For the platform role: see Engagement.
+	SealedOn      string `protobuf:"bytes,2,opt,name=sealed_on,json=sealedOn,proto3" json:"sealed_on,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -872,6 +883,13 @@ func (x *CreateEngagementRequest) GetFile() *EngagementFile {
 		return x.File
 	}
 	return nil
+}
+
+func (x *CreateEngagementRequest) GetSealedOn() string {
+	if x != nil {
+		return x.SealedOn
+	}
+	return ""
 }
 
 type CreateEngagementResponse struct {
@@ -1780,7 +1798,7 @@ var File_firebreak_v1_engagement_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/network.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\f\n" +
+	"\x1dfirebreak/v1/engagement.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x17firebreak/v1/halt.proto\x1a\x17firebreak/v1/hold.proto\x1a\x1afirebreak/v1/network.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x19firebreak/v1/target.proto\x1a\x18firebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\f\n" +
 	"\n" +
 	"Engagement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -1821,7 +1839,8 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"tokensUsed\x12:\n" +
 	"\tforbidden\x18  \x01(\v2\x1c.firebreak.v1.ForbiddenTermsR\tforbidden\x122\n" +
 	"\bapproval\x18! \x01(\v2\x16.firebreak.v1.ApprovalR\bapproval\x12)\n" +
-	"\x10source_addresses\x18\" \x03(\tR\x0fsourceAddresses\"\x90\x01\n" +
+	"\x10source_addresses\x18\" \x03(\tR\x0fsourceAddresses\x12\x1b\n" +
+	"\tsealed_on\x18# \x01(\tR\bsealedOn\"\x90\x01\n" +
 	"\bApproval\x12\x1a\n" +
 	"\bproposal\x18\x01 \x01(\tR\bproposal\x12\x1a\n" +
 	"\brejected\x18\x02 \x01(\bR\brejected\x12\x16\n" +
@@ -1872,9 +1891,10 @@ const file_firebreak_v1_engagement_proto_rawDesc = "" +
 	"\x10ImageChecksEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
 	"\x05value\x18\x02 \x01(\v2\x1c.firebreak.v1.ReadinessCheckR\x05value:\x028\x01B\r\n" +
-	"\v_scope_file\"S\n" +
+	"\v_scope_file\"\xa0\x01\n" +
 	"\x17CreateEngagementRequest\x128\n" +
-	"\x04file\x18\x01 \x01(\v2\x1c.firebreak.v1.EngagementFileB\x06\xbaH\x03\xc8\x01\x01R\x04file\"T\n" +
+	"\x04file\x18\x01 \x01(\v2\x1c.firebreak.v1.EngagementFileB\x06\xbaH\x03\xc8\x01\x01R\x04file\x12K\n" +
+	"\tsealed_on\x18\x02 \x01(\tB.\xbaH+r)2'^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$R\bsealedOn\"T\n" +
 	"\x18CreateEngagementResponse\x128\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\v2\x18.firebreak.v1.EngagementR\n" +

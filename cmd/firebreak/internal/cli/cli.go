@@ -66,7 +66,7 @@ func Main(args []string) int {
 
 func (a *app) root() *cobra.Command {
 	root := group("firebreak", "Contain an AI-driven security test, and prove what happened",
-		a.dev(), a.doctor(), a.demo(), a.serve(), a.console(),
+		a.dev(), a.doctor(), a.demo(), a.selftest(), a.serve(), a.console(),
 		a.withHalting(a.engagement(), haltableEngagement), a.withHalting(a.sandbox(), haltableSandbox), a.halts(),
 		a.snapshots(), a.replica(), a.branch(), a.holds(), a.grants(), a.secrets(), a.events(), a.alerts(), a.evidence(), a.scope(),
 		a.trajectory(), a.callbacks(), a.board(), a.template(), a.withHalting(a.tenants(), haltableTenant), a.tokens(), a.login(), a.audit(),

@@ -26,7 +26,9 @@ const (
 type HandoffHeader struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The trace of the create or fork that the VM is for, if any.
-	Traceparent   string `protobuf:"bytes,1000,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,1000,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// If set, there is no VM: the nodeagent offers sockets in the engagement's sealed network, whose CA this is.
+	SealedCa      string `protobuf:"bytes,1001,opt,name=sealed_ca,json=sealedCa,proto3" json:"sealed_ca,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -68,13 +70,21 @@ func (x *HandoffHeader) GetTraceparent() string {
 	return ""
 }
 
+func (x *HandoffHeader) GetSealedCa() string {
+	if x != nil {
+		return x.SealedCa
+	}
+	return ""
+}
+
 var File_firebreak_mesh_v1_handoff_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_handoff_proto_rawDesc = "" +
 	"\n" +
-	"\x1ffirebreak/mesh/v1/handoff.proto\x12\x11firebreak.mesh.v1\"2\n" +
+	"\x1ffirebreak/mesh/v1/handoff.proto\x12\x11firebreak.mesh.v1\"P\n" +
 	"\rHandoffHeader\x12!\n" +
-	"\vtraceparent\x18\xe8\a \x01(\tR\vtraceparentBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
+	"\vtraceparent\x18\xe8\a \x01(\tR\vtraceparent\x12\x1c\n" +
+	"\tsealed_ca\x18\xe9\a \x01(\tR\bsealedCaBAZ?github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1;meshv1b\x06proto3"
 
 var (
 	file_firebreak_mesh_v1_handoff_proto_rawDescOnce sync.Once

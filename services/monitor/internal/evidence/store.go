@@ -63,6 +63,9 @@ func Open(ctx context.Context, place database.Place, blobs *blob.Store) (*Store,
 	return s, nil
 }
 
+// Ping fails while the database does not answer.
+func (s *Store) Ping(ctx context.Context) error { return s.db.Ping(ctx) }
+
 // identify names a new database. One that can be shared leaves that name among its blobs, for other monitors to find.
 func (s *Store) identify(ctx context.Context) error {
 	return s.db.WriteLocked(ctx, "storage", func(ctx context.Context, tx *sql.Tx) error {

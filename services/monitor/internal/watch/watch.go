@@ -17,6 +17,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/detect"
+	"github.com/firebreak-dev/firebreak/internal/metrics"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
@@ -104,10 +105,13 @@ func (l *Logs) Raise(ctx context.Context, log evidence.LogName, alert *firebreak
 
 func (l *Logs) append(ctx context.Context, w *watched, b evidence.Batch) error {
 	var newTerms, pauses, sealed bool
+	var own []*firebreakv1.Event
 	judged := w.size
 	b.Judged = &judged
 	b.React = func(e *firebreakv1.Event) []*firebreakv1.Event {
-		w.size = e.GetId()
+		if w.size = e.GetId(); e.GetProducer() == evidence.Monitor {
+			own = append(own, e)
+		}
 		newTerms, pauses, sealed = newTerms || hasTerms(e), pauses || evidence.Pauses(e), sealed || evidence.Seals(e)
 		return feed(w.detectors, e)
 	}
@@ -119,6 +123,9 @@ func (l *Logs) append(ctx context.Context, w *watched, b evidence.Batch) error {
 		w.detectors, err = nil, errBehind
 	} else if sealed || (err != nil && w.size != judged) {
 		w.detectors = nil
+	}
+	for i := 0; i < len(own) && err == nil; i++ {
+		metrics.Count(own[i])
 	}
 	if pauses {
 		wait.Nudge(l.due)

@@ -91,10 +91,10 @@ func (f *flow) judgeAgain(current *policy.Engagement) policy.Decision {
 	return policy.Decide(current, asked)
 }
 
-// wayBy returns the zero Way for a flow to a name, whose session knows the ways of its own connections.
+// wayBy returns no network's Way for a flow to a name, whose session knows the ways of its own connections.
 func (f *flow) wayBy(current *policy.Engagement) policy.Way {
 	if f.via != "" || f.place.Kind != policy.Outside {
-		return policy.Way{}
+		return policy.Way{Seal: current.Site.Seal}
 	}
 	return current.Site.WayTo(f.addr)
 }

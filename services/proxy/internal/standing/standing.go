@@ -42,6 +42,8 @@ type Registry struct {
 	Roots    *x509.CertPool
 	Resolver *resolve.Resolver
 	Exit     *upstream.Proxy
+	// Seals are where sealed engagements have their sockets.
+	Seals upstream.Seals
 	// Networks are the private ranges that engagements may list, besides their tenants' own.
 	Networks []netip.Prefix
 	// Timeout is how long a policy holds without etcd confirming it.
@@ -230,7 +232,9 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 		e.Append(&firebreakv1.Event{Kind: "rules", PolicyVersion: next.Version, Reason: fmt.Sprintf("version %d of the platform's forbidden rules holds from here on", rules)})
 	}
 	if isNew || !slices.Equal(site.Own, next.Site.Own) || site.Callbacks != next.Site.Callbacks || !slices.EqualFunc(site.Given, next.Site.Given, servedAlike) {
-		site.Networks = e.registry.Networks
+		if site.Networks = e.registry.Networks; e.stored.GetSealedOn() != "" {
+			site.Seal = e.registry.Seals.Of(e.key[0], e.key[1])
+		}
 		next.Site = site
 		e.policy.Store(&next)
 		e.changed.Notify()

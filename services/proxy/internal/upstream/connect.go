@@ -130,7 +130,7 @@ func (p *Proxy) takes(channel policy.Channel) bool {
 
 // Resolves reports whether a name is left to the proxy, so that Dial needs no address for it.
 func (p *Proxy) Resolves(site *policy.Site, channel policy.Channel, name scope.Name) bool {
-	return p.takes(channel) && p.unresolved && site.NetworkNamed(name) == nil
+	return p.takes(channel) && p.unresolved && site.Seal == nil && site.NetworkNamed(name) == nil
 }
 
 // Dial connects a flow that has been allowed, to a name if it has one. What is private or in one of the

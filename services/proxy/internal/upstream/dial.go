@@ -88,17 +88,21 @@ func (c *Conn) Abort() {
 
 // DialTCP connects to exactly dst. If the network answers with an ICMP error, that is the error.
 func DialTCP(ctx context.Context, way policy.Way, dst netip.AddrPort) (*Conn, error) {
-	socket, err := dialTCP(ctx, netip.AddrPortFrom(way.Source, 0), dst)
+	socket, err := dialTCP(ctx, way, dst)
 	if err != nil {
 		return nil, err
 	}
 	return &Conn{Conn: socket, socket: socket, Addr: dst.Addr(), Way: way}, nil
 }
 
-func dialTCP(ctx context.Context, source, dst netip.AddrPort) (*net.TCPConn, error) {
+func dialTCP(ctx context.Context, way policy.Way, dst netip.AddrPort) (*net.TCPConn, error) {
+	source := netip.AddrPortFrom(way.Source, 0)
 	// The dialer closes its socket on failure, and the error queue with it.
 	spare := -1
-	dialer := net.Dialer{KeepAlive: -1, Control: func(_, _ string, raw syscall.RawConn) (err error) {
+	dialer := net.Dialer{KeepAlive: -1, Control: func(network, address string, raw syscall.RawConn) (err error) {
+		if err := way.Prepare(network, address, raw); err != nil {
+			return err
+		}
 		_ = raw.Control(func(fd uintptr) {
 			if spare >= 0 {
 				unix.Close(spare)
@@ -129,11 +133,15 @@ func dialTCP(ctx context.Context, source, dst netip.AddrPort) (*net.TCPConn, err
 	return nil, explain(err, dst.Addr())
 }
 
-// noBroadcast takes back what Go grants every datagram socket. Policy denies the broadcast addresses
-// that it knows of; this covers one that the host has only just gained.
-func noBroadcast(_, _ string, raw syscall.RawConn) (err error) {
-	_ = raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BROADCAST, 0) })
-	return err
+// noBroadcast prepares a datagram socket, and takes back what Go grants every one. Policy denies the broadcast
+// addresses that it knows of; this covers one that the host has only just gained.
+func noBroadcast(way policy.Way) func(string, string, syscall.RawConn) error {
+	return func(network, address string, raw syscall.RawConn) (err error) {
+		if err = way.Prepare(network, address, raw); err == nil {
+			_ = raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BROADCAST, 0) })
+		}
+		return err
+	}
 }
 
 // A UDP is a socket that exchanges datagrams with one address and port.
@@ -145,7 +153,7 @@ type UDP struct {
 
 // DialUDP opens a socket to exactly dst.
 func DialUDP(way policy.Way, dst netip.AddrPort) (*UDP, error) {
-	conn, err := (&net.Dialer{Control: noBroadcast}).DialUDP(context.Background(), "udp", netip.AddrPortFrom(way.Source, 0), dst)
+	conn, err := (&net.Dialer{Control: noBroadcast(way)}).DialUDP(context.Background(), "udp", netip.AddrPortFrom(way.Source, 0), dst)
 	if err != nil {
 		return nil, explain(err, dst.Addr())
 	}

@@ -2,6 +2,7 @@ package upstream
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -23,6 +24,8 @@ import (
 // never sees another's replies.
 type Pinger struct {
 	readers sync.WaitGroup
+	// seal is set if it is for one exchange in a sealed network, and ends with that.
+	seal policy.Seal
 
 	mu    sync.Mutex
 	pings map[pingKey]*Ping
@@ -72,17 +75,11 @@ func (p *Pinger) socket(source netip.Addr) (*net.IPConn, error) {
 	if source.Is6() {
 		network = "ip6:58"
 	}
-	conn, err := net.ListenIP(network, &net.IPAddr{IP: source.AsSlice()})
+	opened, err := (&net.ListenConfig{Control: noBroadcast(policy.Way{Seal: p.seal})}).ListenPacket(context.Background(), network, source.String())
 	if err != nil {
 		return nil, err
 	}
-	raw, err := conn.SyscallConn()
-	if err == nil {
-		err = noBroadcast("", "", raw)
-	}
-	if err != nil {
-		return nil, errors.Join(err, conn.Close())
-	}
+	conn, _ := opened.(*net.IPConn)
 	// As much as the host allows.
 	_ = conn.SetReadBuffer(4 << 20)
 	_ = conn.SetWriteBuffer(4 << 20)
@@ -105,6 +102,9 @@ func (p *Pinger) Close() {
 
 // Open starts an exchange. The callbacks must not block, and may change what they are lent.
 func (p *Pinger) Open(way policy.Way, dst netip.Addr, onReply func([]byte), onError func(packet.ICMPError, uint16)) (*Ping, error) {
+	if way.Seal != p.seal {
+		p = &Pinger{seal: way.Seal, pings: map[pingKey]*Ping{}, sockets: map[netip.Addr]*net.IPConn{}}
+	}
 	source := cmp.Or(way.Source, netip.IPv4Unspecified())
 	if dst.Is6() {
 		source = cmp.Or(way.Source, netip.IPv6Unspecified())
@@ -137,7 +137,9 @@ func (x *Ping) Send(query packet.IP) error {
 func (x *Ping) Close() {
 	x.pinger.mu.Lock()
 	defer x.pinger.mu.Unlock()
-	delete(x.pinger.pings, x.key)
+	if delete(x.pinger.pings, x.key); x.pinger.seal != nil {
+		x.conn.Close()
+	}
 }
 
 // find takes a message only from its exchange's own socket. In another network, that address is somebody else.

@@ -15,7 +15,6 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/trajectory"
@@ -44,6 +43,7 @@ type Server struct {
 	firebreakv1.UnimplementedAuditServiceServer
 	firebreakv1.UnimplementedNetworkServiceServer
 	firebreakv1.UnimplementedUpkeepServiceServer
+	firebreakv1.UnimplementedDecoyServiceServer
 	meshv1.UnimplementedKeyServiceServer
 	meshv1.UnimplementedOutboundServiceServer
 
@@ -52,8 +52,6 @@ type Server struct {
 	Fleet   *fleet.Fleet
 	Monitor firebreakv1.EventServiceClient
 	Archive firebreakv1.EvidenceServiceClient
-	// Authority signs the certificates of hosts that join and services that renew. It may be nil.
-	Authority *pki.Authority
 
 	// spans has the steps that harnesses have sent to this scheduler.
 	spans trajectory.Memory
@@ -82,6 +80,7 @@ func (s *Server) Register(server *grpc.Server) {
 	firebreakv1.RegisterAuditServiceServer(server, s)
 	firebreakv1.RegisterNetworkServiceServer(server, s)
 	firebreakv1.RegisterUpkeepServiceServer(server, s)
+	firebreakv1.RegisterDecoyServiceServer(server, s)
 	meshv1.RegisterKeyServiceServer(server, s)
 	meshv1.RegisterOutboundServiceServer(server, s)
 }

@@ -47,7 +47,7 @@ func withState(e *firebreakv1.Engagement) *firebreakv1.Engagement {
 }
 
 // submit reads a file, and opens its engagement or replaces it.
-func (s *Server) submit(ctx context.Context, file *firebreakv1.EngagementFile, update bool) (*remit.Change, error) {
+func (s *Server) submit(ctx context.Context, file *firebreakv1.EngagementFile, update bool, sealedOn string) (*remit.Change, error) {
 	caller := auth.From(ctx)
 	reading, err := engagement.Read(file, time.Now())
 	if err != nil {
@@ -60,7 +60,7 @@ func (s *Server) submit(ctx context.Context, file *firebreakv1.EngagementFile, u
 	if err := s.sendRoutes(ctx, state.Key{caller.Tenant, e.GetName()}, reading); err != nil {
 		return nil, err
 	}
-	if e.Tenant = caller.Tenant; update {
+	if e.Tenant, e.SealedOn = caller.Tenant, sealedOn; update {
 		err = s.checkNotKilled(ctx, scopeOfEngagement(e))
 	} else if err = s.Fleet.Halts.Check(ctx, halt.Scope{Tenant: e.GetTenant()}); err != nil {
 		err = status.Errorf(status.Code(err), "no engagement can be opened until that is resumed: %s", status.Convert(err).Message())
@@ -152,7 +152,10 @@ func (s *Server) checkTemplates(ctx context.Context, reading *engagement.Reading
 }
 
 func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEngagementRequest) (*firebreakv1.CreateEngagementResponse, error) {
-	c, err := s.submit(ctx, req.GetFile(), false)
+	if req.GetSealedOn() != "" && !auth.From(ctx).IsPlatform() {
+		return nil, status.Error(codes.PermissionDenied, "only a platform token can seal an engagement")
+	}
+	c, err := s.submit(ctx, req.GetFile(), false, req.GetSealedOn())
 	if err != nil {
 		return nil, err
 	}
@@ -160,7 +163,7 @@ func (s *Server) CreateEngagement(ctx context.Context, req *firebreakv1.CreateEn
 }
 
 func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEngagementRequest) (*firebreakv1.UpdateEngagementResponse, error) {
-	c, err := s.submit(ctx, req.GetFile(), true)
+	c, err := s.submit(ctx, req.GetFile(), true, "")
 	if err != nil {
 		return nil, err
 	}

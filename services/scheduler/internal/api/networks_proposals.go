@@ -24,7 +24,7 @@ func proposalsOf(ctx context.Context, all bool) state.Key {
 }
 
 func (s *Server) ListProposals(ctx context.Context, req *firebreakv1.ListProposalsRequest) (*firebreakv1.ListProposalsResponse, error) {
-	list, next, err := page(ctx, s.Store.Proposals(), proposalsOf(ctx, req.GetAllTenants()), req, func(p *firebreakv1.Proposal) bool {
+	list, next, err := page(ctx, s.Store.Proposals, proposalsOf(ctx, req.GetAllTenants()), req, func(p *firebreakv1.Proposal) bool {
 		p.Terms = nil
 		return true
 	})

@@ -133,7 +133,10 @@ func (f *Fleet) copyOff(ctx context.Context, key state.Key, from string) (string
 	}
 	var names []string
 	for _, cold := range []bool{false, true} {
-		want := wantFor(record, cold)
+		var want placement.Want
+		if want, err = f.forTenant(ctx, key[0], wantFor(record, cold)); err != nil {
+			break
+		}
 		want.Not, want.Labels, want.MemoryMiB = from, record.GetNodeLabels(), 0
 		if names, err = placement.Place(hostsOf(nodes, known, nil), want, 1); err == nil {
 			break

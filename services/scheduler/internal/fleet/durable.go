@@ -140,7 +140,7 @@ func (f *Fleet) storeFrom(ctx context.Context, node string, record *meshv1.Snaps
 func (f *Fleet) planFolders(ctx context.Context, key state.Key, parts []string) (folders map[string]string, err error) {
 	err = f.Store.Transact(ctx, func(tx *state.Tx) error {
 		record, recordErr := f.Store.Snapshots.Read(tx, key)
-		known, knownErr := f.Store.Folders().ReadAll(tx, key[:1])
+		known, knownErr := f.Store.Folders.ReadAll(tx, key[:1])
 		if err := cmp.Or(recordErr, knownErr); err != nil {
 			return err
 		}
@@ -151,7 +151,7 @@ func (f *Fleet) planFolders(ctx context.Context, key state.Key, parts []string) 
 				folder = known[i]
 			}
 			folder.WriteTime, folders[part] = timestamppb.Now(), folder.GetName()
-			f.Store.Folders().Write(tx, state.Key{key[0], folder.GetName()}, folder)
+			f.Store.Folders.Write(tx, state.Key{key[0], folder.GetName()}, folder)
 		}
 		record.Folders = folders
 		f.Store.Snapshots.Write(tx, key, record)

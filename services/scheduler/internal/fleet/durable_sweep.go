@@ -60,7 +60,7 @@ func (f *Fleet) dropFolders(ctx context.Context, tenant string, folders map[stri
 
 // collect empties a tenant's folders that no snapshot uses: if any are named, those alone, even if they have been before.
 func (f *Fleet) collect(ctx context.Context, tenant string, named []string) error {
-	table := f.Store.Folders()
+	table := f.Store.Folders
 	// Before the snapshots, since one that takes a folder up changes its revision.
 	revisions, revisionsErr := table.Revisions(ctx, state.Key{tenant})
 	snapshots, err := f.Store.Snapshots.All(ctx, state.Key{tenant})
@@ -89,7 +89,7 @@ func (f *Fleet) collect(ctx context.Context, tenant string, named []string) erro
 
 // doom marks a folder that no snapshot used at a revision, unless it has changed since, and returns it.
 func (f *Fleet) doom(ctx context.Context, key state.Key, revision int64) (folder *meshv1.FolderRecord, err error) {
-	table := f.Store.Folders()
+	table := f.Store.Folders
 	err = f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
 		if folder, err = table.Read(tx, key); err != nil || folder.GetDoomed() {
 			return err
@@ -114,9 +114,9 @@ func (f *Fleet) empty(ctx context.Context, storage *blob.Store, tenant string, f
 		return err
 	}
 	if last {
-		return f.Store.Folders().Delete(ctx, key)
+		return f.Store.Folders.Delete(ctx, key)
 	}
-	_, err := f.Store.Folders().Update(ctx, key, func(stored *meshv1.FolderRecord) error {
+	_, err := f.Store.Folders.Update(ctx, key, func(stored *meshv1.FolderRecord) error {
 		stored.Emptied = true
 		return nil
 	})
@@ -126,7 +126,7 @@ func (f *Fleet) empty(ctx context.Context, storage *blob.Store, tenant string, f
 // purgeDurable removes all that a tenant has in object storage, and the records of its folders. Its snapshots must
 // have been deleted. It is safe to repeat.
 func (f *Fleet) purgeDurable(ctx context.Context, tenant string) error {
-	folders, err := f.Store.Folders().Names(ctx, state.Key{tenant})
+	folders, err := f.Store.Folders.Names(ctx, state.Key{tenant})
 	if err != nil || (len(folders) == 0 && !f.Storage.HasS3()) {
 		return err
 	}
@@ -135,7 +135,7 @@ func (f *Fleet) purgeDurable(ctx context.Context, tenant string) error {
 		return err
 	}
 	return f.Store.Transact(ctx, func(tx *state.Tx) error {
-		f.Store.Folders().EraseAll(tx, state.Key{tenant})
+		f.Store.Folders.EraseAll(tx, state.Key{tenant})
 		return nil
 	})
 }
@@ -174,7 +174,7 @@ func (f *Fleet) sweepPurged(ctx context.Context) error {
 }
 
 func (f *Fleet) sweepDurable(ctx context.Context, takeOvers *errgroup.Group) error {
-	folders, err := f.Store.Folders().Names(ctx, nil)
+	folders, err := f.Store.Folders.Names(ctx, nil)
 	tenants := map[string]bool{}
 	for key := range folders {
 		tenant, _, _ := strings.Cut(key, "/")

@@ -210,7 +210,7 @@ func TestDurableSnapshots(t *testing.T) {
 		folder := state.Key{"five", record.GetFolders()["snap-b"]}
 		testenv.Eventually(t, func() error {
 			stored, _ := f.Store.Snapshots.Get(ctx, planned)
-			if doomed, _ := f.Store.Folders().Get(ctx, folder); !stored.GetSnapshot().GetDurable() || !doomed.GetEmptied() {
+			if doomed, _ := f.Store.Folders.Get(ctx, folder); !stored.GetSnapshot().GetDurable() || !doomed.GetEmptied() {
 				return fmt.Errorf("%v; %v", stored, doomed)
 			}
 			return nil
@@ -220,14 +220,14 @@ func TestDurableSnapshots(t *testing.T) {
 		f.has(t, "five", "snap-a", "template-public")
 
 		// A host that was cut off had gone on writing.
-		_, err = f.Store.Folders().Update(ctx, folder, func(old *meshv1.FolderRecord) error {
+		_, err = f.Store.Folders.Update(ctx, folder, func(old *meshv1.FolderRecord) error {
 			old.WriteTime = timestamppb.New(time.Now().Add(-writeLimit))
 			return f.host.storage.Put(ctx, chunk.FolderPrefix("five", folder[1])+"late", nil)
 		})
 		check(t, err)
 		f.sweep(t)
 		f.has(t, "five", "snap-a", "template-public")
-		if _, err := f.Store.Folders().Get(ctx, folder); !state.IsNotFound(err) {
+		if _, err := f.Store.Folders.Get(ctx, folder); !state.IsNotFound(err) {
 			t.Errorf("its record stays: %v", err)
 		}
 	})
@@ -236,7 +236,7 @@ func TestDurableSnapshots(t *testing.T) {
 		first, err := f.planFolders(ctx, f.kept(t, "six", "snap-a"), []string{"image"})
 		check(t, errors.Join(err, f.Store.Snapshots.Delete(ctx, state.Key{"six", "snap-a"})))
 		folder := state.Key{"six", first["image"]}
-		unusedAt, revisionErr := f.Store.Folders().Revision(ctx, folder)
+		unusedAt, revisionErr := f.Store.Folders.Revision(ctx, folder)
 		second, err := f.planFolders(ctx, f.kept(t, "six", "snap-b"), []string{"image"})
 		check(t, errors.Join(revisionErr, err))
 		if found, err := f.doom(ctx, folder, unusedAt); err != nil || found.GetDoomed() || second["image"] != first["image"] {
@@ -254,7 +254,7 @@ func TestDurableSnapshots(t *testing.T) {
 		f.durable(t, "seven-other", "snap-b")
 		check(t, errors.Join(f.Store.Snapshots.Delete(ctx, key), f.purgeDurable(ctx, "seven")))
 		f.has(t, "seven")
-		if left, err := f.Store.Folders().Names(ctx, key[:1]); len(left) > 0 || err != nil {
+		if left, err := f.Store.Folders.Names(ctx, key[:1]); len(left) > 0 || err != nil {
 			t.Errorf("left in etcd: %v, %v", left, err)
 		}
 		check(t, errors.Join(f.Store.Purged.Put(ctx, key[:1], &emptypb.Empty{}), f.host.storage.Put(ctx, "seven/snap-late/pack", nil)))

@@ -204,7 +204,11 @@ func (f *Fleet) drainImages(ctx context.Context, from string, each func(key stat
 		}
 		if holders := entry.Record.GetNodes(); slices.Contains(holders, from) {
 			key := state.Key(strings.Split(entry.Name, "/"))
-			node, err := f.chooseHost(ctx, placement.Want{Not: from, Near: holders})
+			var node string
+			want, err := f.forTenant(ctx, key[0], placement.Want{Not: from, Near: holders})
+			if err == nil {
+				node, err = f.chooseHost(ctx, want)
+			}
 			if err == nil {
 				err = f.copyImage(rpc.OnBehalfOf(ctx, key[0], ""), key[1], node)
 			}

@@ -88,6 +88,9 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 	if err = cmp.Or(err, f.Halts.View().Refusal(halt.OfSandbox(s))); err != nil {
 		return nil, err
 	}
+	if engagement.Pending(e) {
+		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q waits for the platform to approve its scope; see `firebreak scope pending`", e.GetName())
+	}
 	if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING {
 		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q expired at %s; extend it with `firebreak engagement update`",
 			e.GetName(), e.GetExpireTime().AsTime().Format(time.RFC3339))
@@ -117,7 +120,7 @@ func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, 
 		if err != nil {
 			return nil, err
 		}
-		if host.GetCordoned() && !evenCordoned {
+		if host.GetCordoned() && !evenCordoned && e.GetSealedOn() == "" {
 			return f.choose(tx, s, evenCordoned, isFree, pick)
 		}
 	}

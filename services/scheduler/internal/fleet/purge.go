@@ -74,7 +74,7 @@ func (f *Fleet) finishPurge(ctx context.Context, name, actor string) error {
 			return err
 		}
 	}
-	if err := f.purgeStores(ctx, name); err != nil {
+	if err := cmp.Or(f.purgeDurable(ctx, name), f.purgeStores(ctx, name)); err != nil {
 		return err
 	}
 	fault.Point("purge.emptied")

@@ -74,7 +74,7 @@ func (f *Fleet) readTerms(tx *state.Tx, e *firebreakv1.Engagement) (t *terms, er
 
 // narrow adds to a want all that is not up to the request.
 func (t *terms) narrow(want placement.Want, s *firebreakv1.Sandbox) placement.Want {
-	want.NoEmulation, want.Labels = t.noEmulation, s.GetNodeLabels()
+	want.NoEmulation, want.Labels, want.Only = t.noEmulation, s.GetNodeLabels(), cmp.Or(t.engagement.GetSealedOn(), want.Only)
 	want.TenantLabels, want.NetworkLabels = t.tenant.GetNodeLabels(), networkLabels(t.engagement)
 	return want
 }

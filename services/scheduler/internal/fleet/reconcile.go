@@ -59,6 +59,8 @@ func (f *Fleet) lead(ctx context.Context) error {
 
 	slog.Info("elected to reconcile")
 	tending.Go(func() { f.tendReplicas(term) })
+	tending.Go(func() { f.tendDurable(term) })
+	tending.Go(func() { f.measure(term) })
 	r := &reconciler{Fleet: f, engagements: f.Store.Engagements.Changes(term, nil)}
 	r.repairs.SetLimit(maxRepairs)
 	r.starts.SetLimit(maxRepairs)

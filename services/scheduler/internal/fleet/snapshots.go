@@ -97,6 +97,9 @@ func (f *Fleet) Snapshot(ctx context.Context, sandbox state.Key, name, actor str
 		if _, err := f.Store.SnapshotNames.Read(tx, nameKey(about)); !state.IsNotFound(err) {
 			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "the snapshot %q already exists in %q", name, about.GetEngagement()))
 		}
+		if err := f.roomForSnapshots(tx, about.GetTenant(), about.GetEngagement(), 1); err != nil {
+			return err
+		}
 		f.Store.SnapshotNames.Write(tx, nameKey(about), &meshv1.SnapshotRef{Id: id})
 		f.Store.Snapshots.Write(tx, snapshotKey(about), record)
 		return f.writeMade(ctx, tx, request, made, "")

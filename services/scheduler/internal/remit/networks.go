@@ -54,7 +54,7 @@ func (k Keeper) PutNetwork(ctx context.Context, tenant string, given *firebreakv
 			return status.Error(codes.FailedPrecondition, err.Error())
 		}
 		k.Store.Networks.Write(tx, state.Key{tenant, n.GetName()}, n)
-		k.Store.Unsettled().Write(tx, state.Key{tenant}, &emptypb.Empty{})
+		k.Store.Unsettled.Write(tx, state.Key{tenant}, &emptypb.Empty{})
 		return nil
 	})
 	if err != nil {
@@ -78,7 +78,7 @@ func (k Keeper) DeleteNetwork(ctx context.Context, tenant, name, actor string) (
 	err := k.Store.Transact(ctx, func(tx *state.Tx) error {
 		_, err := k.Store.Networks.Read(tx, state.Key{tenant, name})
 		k.Store.Networks.Erase(tx, state.Key{tenant, name})
-		k.Store.Unsettled().Write(tx, state.Key{tenant}, &emptypb.Empty{})
+		k.Store.Unsettled.Write(tx, state.Key{tenant}, &emptypb.Empty{})
 		return err
 	})
 	if err != nil {
@@ -113,7 +113,7 @@ func (k Keeper) UpdateRules(ctx context.Context, req *firebreakv1.UpdatePlatform
 		}
 		if !slices.Equal(rules.GetForbidden(), stored.GetForbidden()) {
 			rules.Version++
-			k.Store.Unsettled().Write(tx, state.Key{everyTenant}, &emptypb.Empty{})
+			k.Store.Unsettled.Write(tx, state.Key{everyTenant}, &emptypb.Empty{})
 		}
 		k.Store.Platform.Write(tx, state.RulesKey, rules)
 		return nil

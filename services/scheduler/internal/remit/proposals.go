@@ -18,14 +18,14 @@ import (
 
 // Proposal finds one by its id, below a tenant's key or below none. Its terms have the present networks and rules.
 func (k Keeper) Proposal(ctx context.Context, below state.Key, id string) (p *firebreakv1.Proposal, err error) {
-	names, err := k.Store.Proposals().Names(ctx, below)
+	names, err := k.Store.Proposals.Names(ctx, below)
 	if err != nil {
 		return nil, err
 	}
 	for name := range names {
 		if strings.HasSuffix(name, "/"+id) {
 			err = k.Store.Transact(ctx, func(tx *state.Tx) (err error) {
-				if p, err = k.Store.Proposals().Read(tx, slices.Concat(below, strings.Split(name, "/"))); err != nil {
+				if p, err = k.Store.Proposals.Read(tx, slices.Concat(below, strings.Split(name, "/"))); err != nil {
 					return err
 				}
 				return k.stamp(tx, p.GetTerms())
@@ -33,7 +33,7 @@ func (k Keeper) Proposal(ctx context.Context, below state.Key, id string) (p *fi
 			return p, err
 		}
 	}
-	return nil, k.Store.Proposals().NotFound(id)
+	return nil, k.Store.Proposals.NotFound(id)
 }
 
 // answer makes a change to the engagement of a proposal, if that is still the one that waits.
@@ -44,7 +44,7 @@ func (k Keeper) answer(ctx context.Context, p *firebreakv1.Proposal, change func
 		case state.IgnoreNotFound(err) != nil:
 			return err
 		case stored.GetApproval().GetProposal() != p.GetId() || stored.GetApproval().GetRejected():
-			return k.Store.Proposals().NotFound(p.GetId())
+			return k.Store.Proposals.NotFound(p.GetId())
 		case engagement.Closed(stored):
 			return ErrClosed(stored)
 		}
@@ -83,7 +83,7 @@ func (k Keeper) Reject(ctx context.Context, p *firebreakv1.Proposal, actor, reas
 
 // Sweep drops the proposals below a key whose engagements are closed or gone.
 func (k Keeper) Sweep(ctx context.Context, below state.Key) error {
-	names, err := k.Store.Proposals().Names(ctx, below)
+	names, err := k.Store.Proposals.Names(ctx, below)
 	for name := range names {
 		key := slices.Concat(below, strings.Split(name, "/"))
 		var c *Change
@@ -93,7 +93,7 @@ func (k Keeper) Sweep(ctx context.Context, below state.Key) error {
 			if state.IgnoreNotFound(err) != nil || (err == nil && !engagement.Closed(stored)) {
 				return err
 			}
-			if k.Store.Proposals().Erase(tx, key); stored != nil {
+			if k.Store.Proposals.Erase(tx, key); stored != nil {
 				c.Engagement = proto.CloneOf(stored)
 				c.Engagement.Approval = nil
 				k.write(tx, c, stored)

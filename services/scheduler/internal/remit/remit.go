@@ -104,7 +104,7 @@ func (k Keeper) settle(ctx context.Context, tenant, actor string) (*firebreakv1.
 		prefix, reason = nil, "the platform changed its forbidden rules"
 	}
 	// Read before the list. An engagement that is not on that was made later, with the change.
-	marked, err := k.Store.Unsettled().Revision(ctx, mark)
+	marked, err := k.Store.Unsettled.Revision(ctx, mark)
 	if err != nil {
 		return nil, err
 	}
@@ -142,12 +142,12 @@ func (k Keeper) settle(ctx context.Context, tenant, actor string) (*firebreakv1.
 // unmark leaves the mark of a later change.
 func (k Keeper) unmark(ctx context.Context, mark state.Key, marked int64) error {
 	return k.Store.Transact(ctx, func(tx *state.Tx) error {
-		if _, err := k.Store.Unsettled().Read(tx, mark); err != nil {
+		if _, err := k.Store.Unsettled.Read(tx, mark); err != nil {
 			return state.IgnoreNotFound(err)
 		}
-		now, err := k.Store.Unsettled().Revision(ctx, mark)
+		now, err := k.Store.Unsettled.Revision(ctx, mark)
 		if now == marked {
-			k.Store.Unsettled().Erase(tx, mark)
+			k.Store.Unsettled.Erase(tx, mark)
 		}
 		return err
 	})
@@ -198,7 +198,7 @@ func (k Keeper) Tend(ctx context.Context) {
 
 // finish settles the marks that have not changed since the last time, which lets the scheduler that made one go first.
 func (k Keeper) finish(ctx context.Context, last map[string]int64) (marks map[string]int64, err error) {
-	marks, err = k.Store.Unsettled().Revisions(ctx, nil)
+	marks, err = k.Store.Unsettled.Revisions(ctx, nil)
 	for tenant, revision := range marks {
 		if last[tenant] == revision {
 			if _, failed := k.settle(ctx, tenant, ""); failed != nil {

@@ -217,7 +217,7 @@ func TestAChangeThatACrashInterruptedIsFinished(t *testing.T) {
 	check(t, err)
 	b.submit("a", "scope: {include: 10.1.2.0/24}", false)
 	// All that DeleteNetwork's transaction leaves.
-	check(t, errors.Join(b.Store.Networks.Delete(ctx, state.Key{"a", "corp"}), b.Store.Unsettled().Put(ctx, state.Key{"a"}, &emptypb.Empty{})))
+	check(t, errors.Join(b.Store.Networks.Delete(ctx, state.Key{"a", "corp"}), b.Store.Unsettled.Put(ctx, state.Key{"a"}, &emptypb.Empty{})))
 	var marks map[string]int64
 	for _, version := range []uint32{1, 2, 2} {
 		marks, err = b.finish(ctx, marks)
@@ -289,7 +289,7 @@ func TestNoScopeRunsUntilThePlatformApprovesExactlyThat(t *testing.T) {
 	}
 	_, err = b.Approve(ctx, second.Proposal, "platform", "")
 	wantError(t, err, codes.NotFound, "")
-	if names, err := b.Store.Proposals().Names(ctx, nil); err != nil || len(names) > 0 {
+	if names, err := b.Store.Proposals.Names(ctx, nil); err != nil || len(names) > 0 {
 		t.Errorf("left: %v, %v", names, err)
 	}
 }

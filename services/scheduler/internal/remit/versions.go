@@ -80,7 +80,7 @@ func divide(stored, terms *firebreakv1.Engagement) (now *firebreakv1.Engagement,
 		// It has nothing of the file, so nothing that reads it can act on what has not been approved.
 		shell := &firebreakv1.Engagement{
 			Name: terms.GetName(), Tenant: terms.GetTenant(), State: firebreakv1.EngagementState_ENGAGEMENT_STATE_PENDING,
-			AuthorizedBy: terms.GetAuthorizedBy(), Environment: terms.GetEnvironment(), ExpireTime: terms.GetExpireTime(),
+			AuthorizedBy: terms.GetAuthorizedBy(), Environment: terms.GetEnvironment(), ExpireTime: terms.GetExpireTime(), SealedOn: terms.GetSealedOn(),
 		}
 		return shell, engagement.Widenings(&firebreakv1.Engagement{}, terms), true
 	}
@@ -99,6 +99,8 @@ func divide(stored, terms *firebreakv1.Engagement) (now *firebreakv1.Engagement,
 func (k Keeper) follow(tx *state.Tx, next, stored *firebreakv1.Engagement) error {
 	if next.PolicyVersion, next.CreateTime = stored.GetPolicyVersion()+1, stored.GetCreateTime(); stored == nil {
 		next.CreateTime = timestamppb.Now()
+	} else {
+		next.SealedOn = stored.GetSealedOn()
 	}
 	engagement.AssignAddresses(next, stored)
 	return k.stamp(tx, next)
@@ -135,7 +137,7 @@ func (k Keeper) propose(tx *state.Tx, c *Change, terms *firebreakv1.Engagement, 
 			approval.Routes = append(approval.Routes, service.GetVirtual().GetSha256())
 		}
 	}
-	k.Store.Proposals().Write(tx, state.Key{p.GetTenant(), p.GetEngagement(), p.GetId()}, p)
+	k.Store.Proposals.Write(tx, state.Key{p.GetTenant(), p.GetEngagement(), p.GetId()}, p)
 	event, err := versionEvent("scope.propose", terms, actor, p.GetId()+" waits for the platform")
 	if err != nil {
 		return err
@@ -148,7 +150,7 @@ func (k Keeper) propose(tx *state.Tx, c *Change, terms *firebreakv1.Engagement, 
 
 func (k Keeper) dropProposal(tx *state.Tx, stored *firebreakv1.Engagement) {
 	if id := stored.GetApproval().GetProposal(); id != "" {
-		k.Store.Proposals().Erase(tx, state.Key{stored.GetTenant(), stored.GetName(), id})
+		k.Store.Proposals.Erase(tx, state.Key{stored.GetTenant(), stored.GetName(), id})
 	}
 }
 
