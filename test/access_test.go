@@ -37,31 +37,31 @@ func (w *world) token(t *testing.T, tenant, role string, more ...string) string 
 	return w.ok(t, append([]string{"token", "create", "--tenant", tenant, "--role", role}, more...)...)
 }
 
-const read, drive, answer = "admin operator auditor agent", "admin agent", "admin operator"
+const everyone, drivers, answerers = "admin operator auditor agent", "admin agent", "admin operator"
 
 // publicRoles is stated apart from the protos, so that widening a rule takes two changes. A method that is not listed fails.
 var publicRoles = map[protoreflect.Name]string{
 	"CreateTenant": "", "ListTenants": "", "CreateToken": "admin", "ListTokens": "admin", "RevokeToken": "admin",
-	"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": read, "GetAuthority": read, "ListEngagements": read,
-	"CreateTemplate": "admin", "DeleteTemplate": "admin", "ListTemplates": read, "BuildTemplate": "admin", "GetTemplate": read,
-	"CreateSandbox": drive, "DeleteSandbox": drive, "GetSandbox": read, "ListSandboxes": read,
-	"ForkSandbox": drive, "RollBackSandbox": drive, "HibernateSandbox": drive, "WakeSandbox": drive, "CloseEngagement": "admin",
-	"PostMessage": "admin operator agent", "ReadMessages": read, "ListTopics": read, "ReadAttachment": read,
-	"CreateSnapshot": drive, "DeleteSnapshot": drive, "GetSnapshot": read, "ListSnapshots": read,
+	"CreateEngagement": "admin", "UpdateEngagement": "admin", "GetEngagement": everyone, "GetAuthority": everyone, "ListEngagements": everyone,
+	"CreateTemplate": "admin", "DeleteTemplate": "admin", "ListTemplates": everyone, "BuildTemplate": "admin", "GetTemplate": everyone,
+	"CreateSandbox": drivers, "DeleteSandbox": drivers, "GetSandbox": everyone, "ListSandboxes": everyone,
+	"ForkSandbox": drivers, "RollBackSandbox": drivers, "HibernateSandbox": drivers, "WakeSandbox": drivers, "CloseEngagement": "admin",
+	"PostMessage": "admin operator agent", "ReadMessages": everyone, "ListTopics": everyone, "ReadAttachment": everyone,
+	"CreateSnapshot": drivers, "DeleteSnapshot": drivers, "GetSnapshot": everyone, "ListSnapshots": everyone,
 	"ListNodes": "", "CordonNode": "", "DrainNode": "", "RemoveNode": "", "CreateJoinToken": "", "JoinNode": "join",
-	"Exec": drive, "StartCommand": drive, "WriteStdin": drive, "CancelCommand": drive, "GetCommand": read, "StreamCommand": read,
-	"RecordTrajectory": drive, "WriteFile": drive, "ReadFile": drive, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
-	"ListHolds": read, "GetHold": read, "WatchHolds": read, "ListGrants": read, "ApproveHold": answer, "DenyHold": answer, "RevokeGrant": answer,
-	"ListReplicas": read, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drive, "ListReplicaSnapshots": read,
-	"DeleteReplicaSnapshot": drive, "ResetReplicas": drive, "ListBranches": read, "DeleteBranch": drive,
-	"CreateCallbackName": drive, "SetCallbackResponse": drive, "DeleteCallbackName": drive, "ListCallbackNames": read, "ReadCallbacks": read, "StreamCallbacks": read,
-	"Pause": answer, "Resume": answer, "Kill": answer, "ExportSnapshot": answer, "ListHalts": "admin operator auditor",
+	"Exec": drivers, "StartCommand": drivers, "WriteStdin": drivers, "CancelCommand": drivers, "GetCommand": everyone, "StreamCommand": everyone,
+	"RecordTrajectory": drivers, "WriteFile": drivers, "ReadFile": drivers, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
+	"ListHolds": everyone, "GetHold": everyone, "WatchHolds": everyone, "ListGrants": everyone, "ApproveHold": answerers, "DenyHold": answerers, "RevokeGrant": answerers,
+	"ListReplicas": everyone, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drivers, "ListReplicaSnapshots": everyone,
+	"DeleteReplicaSnapshot": drivers, "ResetReplicas": drivers, "ListBranches": everyone, "DeleteBranch": drivers,
+	"CreateCallbackName": drivers, "SetCallbackResponse": drivers, "DeleteCallbackName": drivers, "ListCallbackNames": everyone, "ReadCallbacks": everyone, "StreamCallbacks": everyone,
+	"Pause": answerers, "Resume": answerers, "Kill": answerers, "ExportSnapshot": answerers, "ListHalts": "admin operator auditor",
 	"QueryEvents": "admin operator auditor", "ListDestinations": "admin operator auditor",
 	"ExportEvidence": "admin operator auditor", "GetEvidenceKey": "admin operator auditor", "RedactEvidence": "admin",
 	"SetSecret": "admin", "DeleteSecret": "admin", "ListSecrets": "admin operator auditor",
 	"CreateConsoleLink": "admin operator auditor", "GetConsoleUser": "admin operator auditor",
 	"GetTenant": "admin operator auditor", "UpdateTenant": "", "PurgeTenant": "", "GetUsage": "admin auditor", "SignIn": "oidc",
-	"StreamAudit": "admin auditor", "ExportAudit": "admin auditor", "MakeSnapshotDurable": drive,
+	"StreamAudit": "admin auditor", "ExportAudit": "admin auditor", "MakeSnapshotDurable": drivers,
 	"CreateNetwork": "", "UpdateNetwork": "", "DeleteNetwork": "", "GetNetwork": "admin operator auditor", "ListNetworks": "admin operator auditor",
 	"ReadDecoys": "", "GetPlatformRules": "", "UpdatePlatformRules": "",
 	"ListProposals": "admin operator auditor", "GetProposal": "admin operator auditor", "ApproveProposal": "", "RejectProposal": "",

@@ -306,6 +306,20 @@ func armIn(t *testing.T, name string, services ...*lab.Service) point {
 	return arm(t, name, dirs...)
 }
 
+// crashIn runs a command, kills a service when that reaches a point, and starts it again.
+func (w *world) crashIn(t *testing.T, s *lab.Service, point string, args ...string) {
+	t.Helper()
+	p := armIn(t, point, s)
+	cmd := w.access.Command(t.Context(), args...)
+	check(t, w.Host.Do(cmd.Start))
+	p.await()
+	s.Kill()
+	_ = cmd.Process.Kill()
+	_ = cmd.Wait()
+	p.release()
+	w.revive(t, s)
+}
+
 func (p point) await() {
 	p.t.Helper()
 	eventually(p.t, func() (err error) {

@@ -51,7 +51,7 @@ func TestEveryNamedPointIsTested(t *testing.T) {
 	for _, point := range crashPoints {
 		tested[point.name] = true
 	}
-	for _, point := range slices.Concat(redactionPoints, purgePoints) {
+	for _, point := range slices.Concat(redactionPoints, purgePoints, storingPoints, unstoringPoints, sealingPoints, restorePoints) {
 		tested[point] = true
 	}
 	for _, point := range setCrashPoints {

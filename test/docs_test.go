@@ -24,7 +24,7 @@ func read(t *testing.T, path string) string {
 func sources(t *testing.T, suffix string) map[string]string {
 	t.Helper()
 	root, found := string(testenv.Prefix()), map[string]string{}
-	for _, dir := range []string{"cmd", "examples", "internal", "sdk", "services", "test"} {
+	for _, dir := range []string{"cmd", "deploy", "examples", "internal", "sdk", "services", "test"} {
 		check(t, fs.WalkDir(os.DirFS(root), dir, func(path string, _ fs.DirEntry, err error) error {
 			if strings.HasSuffix(path, suffix) {
 				found[path] = read(t, path)
@@ -46,11 +46,11 @@ func TestTheREADMEWorksAsWritten(t *testing.T) {
 	check(t, errors.Join(shop.ServeHTTP(80, "shop"), w.start(), os.WriteFile(w.dir+"/shop.yaml", []byte(blocks[1][1]), 0o600),
 		os.WriteFile(w.dir+"/replica.yaml", []byte(blocks[3][1]), 0o600),
 		os.Symlink(filepath.Dir(w.dev.Program), w.dir+"/bin"), os.Symlink(filepath.Join(string(testenv.Prefix()), "share"), w.dir+"/share")))
-	cmd := exec.CommandContext(t.Context(), "bash", "-ec", blocks[2][1]+blocks[4][1]+blocks[5][1]+"cat scan.xml shop.html")
+	cmd := exec.CommandContext(t.Context(), "bash", "-ec", blocks[2][1]+blocks[4][1]+blocks[5][1]+blocks[6][1]+"cat scan.xml shop.html")
 	cmd.Dir, cmd.Env = w.dir, w.dev.Command(t.Context()).Env
 	r := w.finish(t, cmd)
 	equal(t, "its status", r.exit, 0)
-	contains(t, r.stdout, "in 198.51.100.2:443 in scope by 198.51.100.0/28", "out 198.51.100.9 excluded", "command.end", "└── sb-", `portid="80"><state state="open"`, "GET /proof", "only a drill")
+	contains(t, r.stdout, "in 198.51.100.2:443 in scope by 198.51.100.0/28", "out 198.51.100.9 excluded", "command.end", "└── sb-", `portid="80"><state state="open"`, "GET /proof", "only a drill", "0 arrived", "UpdatePlatformRules")
 	contains(t, r.stderr, "not in scope")
 }
 

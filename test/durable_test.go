@@ -8,6 +8,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 func TestADurableSnapshotNeedsObjectStorage(t *testing.T) {
@@ -17,22 +18,13 @@ func TestADurableSnapshotNeedsObjectStorage(t *testing.T) {
 	equal(t, "what was taken", w.ok(t, "snapshot", "list", "-e", g.GetEngagement(), "--json"), "")
 }
 
+// The first of these is the nodeagent's, and the rest are the scheduler's.
+var storingPoints, unstoringPoints = []string{"durable.writing", "durable.planned", "durable.written"}, []string{"durable.doomed", "drop.erased"}
+
 func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
 	w, ctx := private(t), t.Context()
 	stores := w.startClusterOnStores(t, 1, 2)
 	scheduler, first, second := w.servicesIn(pki.Scheduler)[0], w.cluster.Service(pki.NodeAgent, "host1"), w.cluster.Service(pki.NodeAgent, "host2")
-	// crash has the scheduler killed at a point in a command.
-	crash := func(point string, args ...string) {
-		p := armIn(t, point, scheduler)
-		cmd := w.access.Command(ctx, args...)
-		check(t, w.Host.Do(cmd.Start))
-		p.await()
-		scheduler.Kill()
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-		p.release()
-		w.revive(t, scheduler)
-	}
 
 	files := t.TempDir()
 	check(t, os.MkdirAll(files+"/etc", 0o755))
@@ -46,17 +38,22 @@ func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
 	kept := w.ok(t, "sandbox", "snapshot", g.GetId(), "--durable", "--name", "kept")
 	contains(t, w.ok(t, "snapshot", "show", kept, "--json"), `"durable"`)
 
-	later := w.ok(t, "sandbox", "snapshot", g.GetId())
-	crash("durable.planned", "snapshot", "make-durable", later)
-	eventually(t, func() error {
-		reply, err := w.Snapshots.GetSnapshot(ctx, &firebreakv1.GetSnapshotRequest{Id: later})
-		if !reply.GetSnapshot().GetDurable() {
-			return fmt.Errorf("%v, %w", reply, err)
+	for i, point := range testenv.Size(storingPoints[:1], storingPoints) {
+		later, victim := w.ok(t, "sandbox", "snapshot", g.GetId()), scheduler
+		if i == 0 {
+			victim = first
 		}
-		return nil
-	})
-	crash("drop.erased", "snapshot", "delete", later)
-	stores.noSnapshotsBelow(t, "default/"+later)
+		w.crashIn(t, victim, point, "snapshot", "make-durable", later)
+		eventually(t, func() error {
+			reply, err := w.Snapshots.GetSnapshot(ctx, &firebreakv1.GetSnapshotRequest{Id: later})
+			if !reply.GetSnapshot().GetDurable() {
+				return fmt.Errorf("%v, %w", reply, err)
+			}
+			return nil
+		})
+		w.crashIn(t, scheduler, unstoringPoints[i%2], "snapshot", "delete", later)
+		stores.noSnapshotsBelow(t, "default/"+later)
+	}
 
 	// One host goes for good, and the other is as good as new.
 	check(t, w.DeleteSandbox(ctx, g.GetId()))

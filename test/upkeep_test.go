@@ -26,7 +26,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/seal"
-	"github.com/firebreak-dev/firebreak/services/etcd"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
 func TestEtcdRefusesEachServiceOutsideItsRole(t *testing.T) {
@@ -75,6 +75,8 @@ func (w *world) verifies(t *testing.T, engagement, key string) {
 	contains(t, w.ok(t, "evidence", "verify", bundle, "--key", writeFile(t, "key", key)), "verified")
 }
 
+var sealingPoints, restorePoints = []string{"sealing.halfway", "sealing.made", "sealing.switched"}, []string{"restore.committed", "restore.loaded", "restore.stored"}
+
 func TestEachKeyRotatesOnARunningCluster(t *testing.T) {
 	w := private(t)
 	check(t, w.startCluster(3, 2, func(s *lab.Service) { s.Config.NodeAgent.LostAfter = time.Hour }))
@@ -115,19 +117,21 @@ func TestEachKeyRotatesOnARunningCluster(t *testing.T) {
 	t.Run("SealingKey", func(t *testing.T) {
 		old, err := seal.Load(from)
 		check(t, err)
-		halfway, interrupted := armIn(t, "sealing.halfway", schedulers[0]), make(chan error, 1)
-		doomed := w.through(t, schedulers[0])
-		go func() {
-			_, err := doomed.Upkeep.RotateSealingKey(t.Context(), &firebreakv1.RotateSealingKeyRequest{})
-			interrupted <- err
-		}()
-		halfway.await()
-		schedulers[0].Kill()
-		halfway.release()
-		wantCode(t, <-interrupted, codes.Unavailable, "")
-		contains(t, w.ok(t, "cluster", "keys", "--json"), `"state":"rotating"`)
-		contains(t, w.ok(t, "cluster", "rotate", "sealing-key", "--from", from), "sealed 2 records")
-		w.revive(t, schedulers[0])
+		for _, name := range testenv.Size(sealingPoints[:1], sealingPoints) {
+			point, interrupted := armIn(t, name, schedulers[0]), make(chan error, 1)
+			doomed := w.through(t, schedulers[0])
+			go func() {
+				_, err := doomed.Upkeep.RotateSealingKey(t.Context(), &firebreakv1.RotateSealingKeyRequest{})
+				interrupted <- err
+			}()
+			point.await()
+			schedulers[0].Kill()
+			point.release()
+			wantCode(t, <-interrupted, codes.Unavailable, "")
+			contains(t, w.ok(t, "cluster", "keys", "--json"), `"state":"rotating"`)
+			contains(t, w.ok(t, "cluster", "rotate", "sealing-key", "--from", from), "sealed 2 records")
+			w.revive(t, schedulers[0])
+		}
 
 		stored := &meshv1.SecretRecord{}
 		check(t, proto.Unmarshal([]byte(w.stored(t, "secrets")[0][1]), stored))
@@ -239,6 +243,9 @@ func TestABackupRestoresIntoAnEmptyClusterAndItsEvidenceVerifies(t *testing.T) {
 	}
 	equal(t, "tenants after those", len(fresh.stored(t, "tenants")), 1)
 
+	for _, point := range testenv.Size(restorePoints[:1], restorePoints) {
+		fresh.crashIn(t, fresh.servicesIn(pki.Scheduler)[0], point, "cluster", "restore", file, "--passphrase-file", passphrase)
+	}
 	report := fresh.ok(t, "cluster", "restore", file, "--passphrase-file", passphrase)
 	contains(t, report, id, tenant+"/"+g.GetId(), tenant+"/"+snapshot, "host2")
 	customer = fresh.as(t, admin, "")
