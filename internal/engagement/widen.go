@@ -22,7 +22,7 @@ var (
 	freeFields = []protoreflect.Name{
 		"name", "tenant", "state", "authorized_by", "environment", "policy_version", "create_time", "notices", "allow_emulation", "limits",
 		"credentials", "grants", "hold_timeout", "monitor", "keep_bodies", "halt", "caps", "networks", "other_networks", "freed_addresses",
-		"tokens_used", "forbidden", "approval", "source_addresses",
+		"tokens_used", "forbidden", "approval", "source_addresses", "sealed_on",
 	}
 )
 

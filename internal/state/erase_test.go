@@ -36,8 +36,10 @@ func TestEraseTenantCoversEveryTableThatIsKeyedByOne(t *testing.T) {
 	left, err := store.Client.Get(ctx, "/firebreak/", clientv3.WithPrefix())
 	testenv.Check(t, err)
 	for _, kv := range left.Kvs {
-		if strings.Contains(string(kv.Key), "/acme-2") {
-			wanted--
+		if key := string(kv.Key); strings.Contains(key, "/acme-2") {
+			if !strings.Contains(key, "/secret-marks/") { // One goes with each secret.
+				wanted--
+			}
 		} else if strings.Contains(string(kv.Key), "/acme") {
 			t.Errorf("%s is left", kv.Key)
 		}

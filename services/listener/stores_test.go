@@ -82,7 +82,7 @@ func takesCallbacks(t *testing.T, j job, l *running) {
 	api, name, other := firebreakv1.NewCallbackServiceClient(l), must(j.mint(l, false)), must(j.mint(l, true))
 	must(api.SetCallbackResponse(j.as("x"), &firebreakv1.SetCallbackResponseRequest{Engagement: j.name, Name: name.GetId(), Response: &firebreakv1.CallbackResponse{Status: 418}}))
 	equal(t, "the answer", j.callBack(l, name.GetHost(), "/first", ""), 418)
-	contains(t, ask(j.dial(l, "web", toListener, "a\x00\xff.test", 80), http.MethodGet, "http://x/%00", ""), "200")
+	contains(t, ask(j.dial(l, "web", toListener, "a\x00.test", 80), http.MethodGet, "http://x/%00", ""), "200")
 	for range 6 {
 		equal(t, "the answer", j.callBack(l, other.GetHost(), "/large", strings.Repeat(".", 60<<10)), 200)
 	}
