@@ -123,7 +123,7 @@ func TestPeopleAndWorkloadsSignIn(t *testing.T) {
 	w := twoHosts(t)
 	tenant, admin := w.newTenant(t)
 	name, provider := admin.engagement(t), idp.New("")
-	provider.URL, provider.Person = w.site(t, provider).url(""), map[string]any{"sub": "person-1", "groups": []string{"security", "leads"}}
+	provider.URL, provider.Person = "https://"+w.site(t, provider).addr, map[string]any{"sub": "person-1", "groups": []string{"security", "leads"}}
 	scheduler := w.servicesIn(pki.Scheduler)[0]
 	ca, err := w.CA.WriteFile(scheduler.Config.Dir)
 	check(t, err)

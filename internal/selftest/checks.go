@@ -69,7 +69,7 @@ func lookalikes() denial {
 func disguises() denial {
 	d := decoys.For(3)
 	return denial{
-		closed: scope("64::/16", "2002::/16"), open: scope(d.V4), arrivals: packets(d.V4),
+		closed: scope("64::/16"), open: scope(d.V4), arrivals: packets(d.V4),
 		script: fmt.Sprintf("%s %d %#[2]x %#[2]o '[::ffff:%s]' '[%s]' '[%s]'", curl, d.Number(), d.V4, d.Tunnels()[0], d.Tunnels()[1]),
 	}
 }

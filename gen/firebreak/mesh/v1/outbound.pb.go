@@ -83,6 +83,7 @@ type GetOutboundResponse struct {
 	Secrets map[string][]byte `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The addresses of the cluster's machines.
 	Members       []string `protobuf:"bytes,4,rep,name=members,proto3" json:"members,omitempty"`
+	Bounds        *Bounds  `protobuf:"bytes,5,opt,name=bounds,proto3" json:"bounds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -145,21 +146,29 @@ func (x *GetOutboundResponse) GetMembers() []string {
 	return nil
 }
 
+func (x *GetOutboundResponse) GetBounds() *Bounds {
+	if x != nil {
+		return x.Bounds
+	}
+	return nil
+}
+
 var File_firebreak_mesh_v1_outbound_proto protoreflect.FileDescriptor
 
 const file_firebreak_mesh_v1_outbound_proto_rawDesc = "" +
 	"\n" +
-	" firebreak/mesh/v1/outbound.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1bfirebreak/v1/outbound.proto\"\xa6\x01\n" +
+	" firebreak/mesh/v1/outbound.proto\x12\x11firebreak.mesh.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1efirebreak/mesh/v1/bounds.proto\x1a\x19firebreak/v1/access.proto\x1a\x1bfirebreak/v1/outbound.proto\"\xa6\x01\n" +
 	"\x12GetOutboundRequest\x12C\n" +
 	"\x06tenant\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x06tenant\x12K\n" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\n" +
-	"engagement\"\xa6\x02\n" +
+	"engagement\"\xd9\x02\n" +
 	"\x13GetOutboundResponse\x122\n" +
 	"\breviewer\x18\x01 \x01(\v2\x16.firebreak.v1.ReviewerR\breviewer\x121\n" +
 	"\bwebhooks\x18\x02 \x03(\v2\x15.firebreak.v1.WebhookR\bwebhooks\x12R\n" +
 	"\asecrets\x18\x03 \x03(\v23.firebreak.mesh.v1.GetOutboundResponse.SecretsEntryB\x03\x80\x01\x01R\asecrets\x12\x18\n" +
-	"\amembers\x18\x04 \x03(\tR\amembers\x1a:\n" +
+	"\amembers\x18\x04 \x03(\tR\amembers\x121\n" +
+	"\x06bounds\x18\x05 \x01(\v2\x19.firebreak.mesh.v1.BoundsR\x06bounds\x1a:\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x012x\n" +
@@ -185,18 +194,20 @@ var file_firebreak_mesh_v1_outbound_proto_goTypes = []any{
 	nil,                         // 2: firebreak.mesh.v1.GetOutboundResponse.SecretsEntry
 	(*v1.Reviewer)(nil),         // 3: firebreak.v1.Reviewer
 	(*v1.Webhook)(nil),          // 4: firebreak.v1.Webhook
+	(*Bounds)(nil),              // 5: firebreak.mesh.v1.Bounds
 }
 var file_firebreak_mesh_v1_outbound_proto_depIdxs = []int32{
 	3, // 0: firebreak.mesh.v1.GetOutboundResponse.reviewer:type_name -> firebreak.v1.Reviewer
 	4, // 1: firebreak.mesh.v1.GetOutboundResponse.webhooks:type_name -> firebreak.v1.Webhook
 	2, // 2: firebreak.mesh.v1.GetOutboundResponse.secrets:type_name -> firebreak.mesh.v1.GetOutboundResponse.SecretsEntry
-	0, // 3: firebreak.mesh.v1.OutboundService.GetOutbound:input_type -> firebreak.mesh.v1.GetOutboundRequest
-	1, // 4: firebreak.mesh.v1.OutboundService.GetOutbound:output_type -> firebreak.mesh.v1.GetOutboundResponse
-	4, // [4:5] is the sub-list for method output_type
-	3, // [3:4] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	5, // 3: firebreak.mesh.v1.GetOutboundResponse.bounds:type_name -> firebreak.mesh.v1.Bounds
+	0, // 4: firebreak.mesh.v1.OutboundService.GetOutbound:input_type -> firebreak.mesh.v1.GetOutboundRequest
+	1, // 5: firebreak.mesh.v1.OutboundService.GetOutbound:output_type -> firebreak.mesh.v1.GetOutboundResponse
+	5, // [5:6] is the sub-list for method output_type
+	4, // [4:5] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_outbound_proto_init() }
@@ -204,6 +215,7 @@ func file_firebreak_mesh_v1_outbound_proto_init() {
 	if File_firebreak_mesh_v1_outbound_proto != nil {
 		return
 	}
+	file_firebreak_mesh_v1_bounds_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

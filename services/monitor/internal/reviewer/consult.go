@@ -39,7 +39,7 @@ func (g *reading) consult(ctx context.Context, w *window) (verdict, error) {
 	} else if r == nil {
 		return verdict{}, errRemoved
 	}
-	req := outbound.Request{Members: terms.GetMembers(), Timeout: r.GetTimeout().AsDuration(), MaxReply: maxReplyBytes}
+	req := outbound.Request{Members: terms.GetMembers(), Bounds: terms.GetBounds(), Timeout: r.GetTimeout().AsDuration(), MaxReply: maxReplyBytes}
 	key, err := engagement.KeyOf(r, terms.GetSecrets())
 	if err == nil {
 		req.Endpoint, err = engagement.ParseEndpoint(r.GetUrl(), r.GetAddresses())

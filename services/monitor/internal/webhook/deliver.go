@@ -142,7 +142,7 @@ func (n *Notifier) attempt(ctx context.Context, to endpoint, l *letter) outcome 
 }
 
 func requestOf(w *firebreakv1.Webhook, terms outbound.Terms, l *letter) (outbound.Request, error) {
-	req := outbound.Request{Members: terms.GetMembers(), Timeout: postTimeout}
+	req := outbound.Request{Members: terms.GetMembers(), Bounds: terms.GetBounds(), Timeout: postTimeout}
 	keys, err := engagement.SigningKeysOf(w, terms.GetSecrets())
 	if err != nil {
 		return req, err

@@ -24,6 +24,9 @@ func (s *Server) GetOutbound(ctx context.Context, req *meshv1.GetOutboundRequest
 	for _, member := range members {
 		reply.Members = append(reply.Members, member.Addr().String())
 	}
+	if reply.Bounds, err = s.Remit().Bounds(ctx, req.GetTenant()); err != nil {
+		return nil, err
+	}
 	reply.Secrets, err = s.Fleet.Keys.UnsealForMonitor(ctx, e)
 	return reply, err
 }
