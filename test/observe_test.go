@@ -205,7 +205,7 @@ func TestAClusterCanBeWatched(t *testing.T) {
 				`firebreak_hold_duration_seconds_count{outcome="approved"}`,
 			},
 			pki.Listener: {`firebreak_check_passing{check="storage"}`},
-			pki.Monitor:  {`firebreak_check_passing{check="storage"}`, `firebreak_alerts_total{action="alert",detector="denied"}`},
+			pki.Monitor:  {`firebreak_check_passing{check="storage"}`, `firebreak_alerts_total{action="alert",detector="held"}`},
 		} {
 			var text string
 			eventually(t, func() error {

@@ -57,6 +57,11 @@ func Resume(ctx context.Context, traceparent string) context.Context {
 	return propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier{Header: traceparent})
 }
 
+// Carry returns ctx in the trace of another context, for work that outlasts the call that asked for it.
+func Carry(ctx, from context.Context) context.Context {
+	return trace.ContextWithSpanContext(ctx, trace.SpanContextFromContext(from))
+}
+
 // Outcome is an attribute for one of a few words of our own.
 func Outcome(word string) attribute.KeyValue { return attribute.String("firebreak.outcome", word) }
 

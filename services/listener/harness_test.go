@@ -177,10 +177,11 @@ func (c *cluster) job(t *testing.T, tenant string) job {
 }
 
 func (j job) save(now firebreakv1.EngagementState) {
+	open := &firebreakv1.Channel{Name: "listener", Mode: "auto", Mutating: "auto", Opaque: "auto"}
 	testenv.Check(j.t, j.cluster.etcd.Engagements.Put(j.t.Context(), state.Key{j.tenant, j.name}, &firebreakv1.Engagement{
 		Name: j.name, State: now, ExpireTime: timestamppb.New(time.Now().Add(time.Hour)), Staging: &firebreakv1.Staging{Sources: []string{outsider}},
-		Channels: []*firebreakv1.Channel{{Name: "listener", Mode: "auto", Mutating: "auto", Opaque: "auto"}},
-		Services: []*firebreakv1.ServiceSpec{{Host: "pay.test", Virtual: &firebreakv1.VirtualService{Address: "198.18.130.1", Sha256: routes.Digest(j.routes)}}},
+		Channels: []*firebreakv1.Channel{open},
+		Services: []*firebreakv1.ServiceSpec{{Host: "pay.test", Terms: open, Virtual: &firebreakv1.VirtualService{Address: "198.18.130.1", Sha256: routes.Digest(j.routes)}}},
 	}))
 }
 

@@ -13,6 +13,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/fault"
+	"github.com/firebreak-dev/firebreak/internal/tracing"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
@@ -27,7 +28,7 @@ func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source 
 	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), Authority: req.GetAuthority(), Replica: req.GetReplica()}
 	s, err := set.add(claim.GetVm(), record, func(s *Sandbox) error {
 		set.noteTerms(engagementOf(req.GetSandbox()), Terms{req.GetEngagementExpireTime().AsTime(), req.GetCredentials(), req.GetReplicaCredentials()})
-		return s.create(claim.GetStart(), source)
+		return s.create(tracing.Carry(s.ctx, ctx), claim.GetStart(), source)
 	})
 	if err == nil {
 		err = s.awaitStart(ctx)
@@ -52,7 +53,8 @@ func (s *Sandbox) checkIsolation() error {
 	return nil
 }
 
-func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error) {
+// create takes the sandbox's own context, in the trace of the call that asked for it.
+func (s *Sandbox) create(ctx context.Context, start *meshv1.Start, source snapshot.Source) (err error) {
 	kind := "sandbox.create"
 	if s.takesOver = start.GetPreviousState() != firebreakv1.SandboxState_SANDBOX_STATE_UNSPECIFIED; s.takesOver {
 		if kind = "sandbox.rollback"; start.GetPreviousState() == firebreakv1.SandboxState_SANDBOX_STATE_HIBERNATED {
@@ -64,11 +66,11 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	}
 	started, stop := s.failIfHalted()
 	defer stop()
-	if err := s.Commit(s.ctx, s.vmEvent(kind, start)); err != nil {
+	if err := s.Commit(ctx, s.vmEvent(kind, start)); err != nil {
 		return err
 	}
 	fault.Point("create.recorded")
-	from, err := s.snapshotFor(start, source)
+	from, err := s.snapshotFor(ctx, start, source)
 	if err != nil {
 		return err
 	}
@@ -86,7 +88,7 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	if !plan.GetGated() {
 		who.Attach = func(m *machine.Machine) error {
 			s.machine = m
-			return s.attach()
+			return s.attach(ctx)
 		}
 	}
 	if start.GetCold() {
@@ -100,7 +102,7 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 	}
 	if plan.GetGated() { // Its kernel has run, so it gets its network only once nothing does.
 		if err = s.enterMode(anyMode); err == nil {
-			err = s.attach()
+			err = s.attach(ctx)
 		}
 		if err != nil {
 			return err
@@ -142,12 +144,12 @@ func (s *Sandbox) create(start *meshv1.Start, source snapshot.Source) (err error
 }
 
 // snapshotFor returns what the VM starts from, held.
-func (s *Sandbox) snapshotFor(start *meshv1.Start, source snapshot.Source) (*snapshot.Snapshot, error) {
+func (s *Sandbox) snapshotFor(ctx context.Context, start *meshv1.Start, source snapshot.Source) (*snapshot.Snapshot, error) {
 	if start.GetSnapshot() == "" {
-		return s.set.Template(s.ctx, s.record.GetSandbox().GetTenant(), s.record.GetTemplate())
+		return s.set.Template(ctx, s.record.GetSandbox().GetTenant(), s.record.GetTemplate())
 	}
 	source.Tenant = s.record.GetSandbox().GetTenant()
-	from, err := s.set.Pull(s.ctx, source)
+	from, err := s.set.Pull(ctx, source)
 	if err != nil {
 		return nil, err
 	}

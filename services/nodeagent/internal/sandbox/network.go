@@ -45,9 +45,9 @@ func (set *Set) Attach(ctx context.Context, m *machine.Machine, who *meshv1.Atta
 	return handoff.Send(ctx, set.ProxySocket, who, files)
 }
 
-func (s *Sandbox) attachOnce() (err error) {
+func (s *Sandbox) attachOnce(ctx context.Context) (err error) {
 	who := s.record.GetSandbox()
-	s.link, err = s.set.Attach(s.ctx, s.machine, &meshv1.Attachment{
+	s.link, err = s.set.Attach(ctx, s.machine, &meshv1.Attachment{
 		Tenant: who.GetTenant(), Engagement: who.GetEngagement(), Branch: who.GetBranch(), Sandbox: who.GetId(),
 		Identity: who.GetIdentity(), Capture: who.GetCapture(), Replica: who.GetReplica(), Lineage: who.GetLineage(),
 	})
@@ -55,13 +55,13 @@ func (s *Sandbox) attachOnce() (err error) {
 }
 
 // attach gives a new guest its network.
-func (s *Sandbox) attach() error {
+func (s *Sandbox) attach(ctx context.Context) error {
 	for began := time.Now(); ; {
-		err := s.attachOnce()
+		err := s.attachOnce(ctx)
 		if err == nil {
 			return nil
 		}
-		if time.Since(began) > attachPatience || !wait.Sleep(s.ctx, 200*time.Millisecond) {
+		if time.Since(began) > attachPatience || !wait.Sleep(ctx, 200*time.Millisecond) {
 			return status.Error(codes.Unavailable, err.Error())
 		}
 	}
@@ -83,7 +83,7 @@ func (s *Sandbox) stayAttached() {
 		}
 		// Before there can be a new connection to end by mistake.
 		_ = s.machine.ResetConnections(s.ctx)
-		for s.ctx.Err() == nil && s.attachOnce() != nil {
+		for s.ctx.Err() == nil && s.attachOnce(s.ctx) != nil {
 			wait.Sleep(s.ctx, 200*time.Millisecond)
 		}
 	}

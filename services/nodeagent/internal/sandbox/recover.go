@@ -68,7 +68,7 @@ func (set *Set) Recover(ctx context.Context, vm string) error {
 			s.machine = adopted
 			s.Append(s.vmEvent("sandbox.adopt", nil))
 			s.recoverParking()
-			_ = s.attachOnce() // If the proxy is down too, that comes later.
+			_ = s.attachOnce(s.ctx) // If the proxy is down too, that comes later.
 			s.heedHalts()
 			if err := machine.IgnoreUnreleased(s.enterMode(anyMode)); err != nil {
 				return err
@@ -129,7 +129,7 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 		if s.machine, err = set.Host.Reboot(s.ctx, vm, machine.Start{Hostname: s.hostname(), Authority: record.GetAuthority()}, machine.SizeOf(record.GetTemplate())); err != nil {
 			return err
 		}
-		_ = s.attachOnce() // As for one that is adopted.
+		_ = s.attachOnce(s.ctx) // As for one that is adopted.
 		if err := s.newCommands(false); err != nil {
 			return err
 		}
