@@ -94,5 +94,5 @@ func TestTheDocsStepsStartTheExamplesWithTheirUnitsRights(t *testing.T) {
 	serve("nodeagent")
 	contains(t, sh("firebreak sandbox exec $(firebreak sandbox fork "+id+" -n 1) -- sh -c 'cat /run/note; curl -sS 198.51.100.2; ping -c1 -W30 198.51.100.2'"),
 		"in memory", "Welcome to the shop", "1 received")
-	sh("firebreak engagement close shop")
+	sh("firebreak engagement close shop; firebreak selftest")
 }

@@ -9,7 +9,14 @@ mkdir -p "$out"
 # from_conda PROGRAM PACKAGE=VERSION
 from_conda() {
   if fresh "$1" "$2" && [ -x "$out/$1/bin/$1" ]; then return; fi
-  command -v micromamba >/dev/null || die "the tests take $1 from conda-forge; install micromamba, and run this again"
+  if ! command -v micromamba >/dev/null; then
+    if found=$(command -v "$1"); then
+      install -d "$out/$1/bin" && ln -sf "$found" "$out/$1/bin/$1"
+    else
+      step "The tests that need $1 will fail: put it or micromamba on the PATH, and run this again"
+    fi
+    return
+  fi
   step "Installing $1 in build/deploy"
   rm -rf "${out:?}/$1"
   micromamba create --quiet --yes --prefix "$out/$1" --override-channels --channel conda-forge "$2"

@@ -47,7 +47,8 @@ if [ "${FIREBREAK_SETUP:-}" != demo ] && ! fresh interactsh "$key"; then
 fi
 
 step "Building bin/firebreak (a few minutes, the first time)"
-go build -trimpath -buildvcs=false -o bin/firebreak ./cmd/firebreak
+release=$(sed -n 's/^appVersion: //p' deploy/helm/firebreak/Chart.yaml)
+go build -trimpath -buildvcs=false -ldflags="-X github.com/firebreak-dev/firebreak/internal/metrics.Version=$release" -o bin/firebreak ./cmd/firebreak
 go build -trimpath -buildvcs=false -ldflags='-s -w' -o build/firebreak-guest ./cmd/firebreak-guest
 scripts/build-image.sh
 scripts/build-lab-images.sh

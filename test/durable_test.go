@@ -1,12 +1,14 @@
 package test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
@@ -74,4 +76,46 @@ func TestADurableSnapshotOutlivesItsHosts(t *testing.T) {
 
 	w.ok(t, "engagement", "close", name)
 	stores.noSnapshotsBelow(t, "")
+}
+
+func TestOnSharedStoresABackupBringsBackADurableSnapshotAndAPurgeRemovesIt(t *testing.T) {
+	old := private(t)
+	stores := old.startClusterOnStores(t, 1, 1)
+	tenant, customer := old.newTenant(t)
+	name := customer.engagement(t)
+	in := func(w *world, args ...string) string {
+		return w.ok(t, append([]string{"--tenant", tenant}, args...)...)
+	}
+	g := customer.create(t, &firebreakv1.CreateSandboxRequest{Engagement: name})
+	g.sh("echo kept >/note")
+	in(old, "sandbox", "snapshot", g.GetId(), "--durable", "--name", "kept")
+	in(old, "board", "post", "-e", name, "notes", "on the board")
+	host, key := in(old, "callbacks", "mint", "-e", name), old.ok(t, "evidence", "key")
+	file, passphrase := filepath.Join(t.TempDir(), "backup"), writeFile(t, "passphrase", "long enough for a test")
+	old.ok(t, "cluster", "backup", "-o", file, "--passphrase-file", passphrase)
+	old.Client.Close()
+	old.cluster.Close()
+
+	// In the same lab, with the same bucket and a new database.
+	for _, m := range old.cluster.Machines {
+		check(t, m.Unplug())
+	}
+	fresh := &world{Lab: old.Lab, dir: t.TempDir()}
+	check(t, os.Chmod(filepath.Dir(fresh.dir), 0o755))
+	var err error
+	stores.database, err = stores.postgres.NewDatabase(t.Context())
+	check(t, errors.Join(err, fresh.startCluster(1, 1, func(s *lab.Service) { stores.giveTo(t, s) })))
+	t.Cleanup(fresh.cluster.Close)
+	fresh.logOnFailure(t)
+	fresh.ok(t, "cluster", "restore", file, "--passphrase-file", passphrase)
+	in(fresh, "engagement", "resume", name, "--reason", "restored")
+	contains(t, in(fresh, "board", "read", "-e", name)+in(fresh, "callbacks", "names", "-e", name)+in(fresh, "audit", "list"), "on the board", host, "CreateEngagement")
+	equal(t, "the snapshot's note", in(fresh, "sandbox", "exec", in(fresh, "sandbox", "create", "-e", name, "--snapshot", "kept"), "--", "cat", "/note"), "kept")
+	in(fresh, "evidence", "export", "-e", name, "-o", file+".bundle")
+	fresh.ok(t, "evidence", "verify", file+".bundle", "--key", writeFile(t, "key", key))
+
+	fresh.ok(t, "tenant", "purge", tenant, "--yes")
+	stores.noSnapshotsBelow(t, "")
+	fresh.ok(t, "cluster", "backup", "-o", file+".after", "--passphrase-file", passphrase)
+	contains(t, fresh.cli(t, "--tenant", tenant, "events", "-e", name).stderr, "no tenant")
 }

@@ -119,7 +119,8 @@ func (w *world) footprint(t *testing.T) string {
 		}
 		return nil
 	}))
-	for _, pattern := range []string{"/sys/fs/cgroup/firebreak/sb-*", "/sys/fs/cgroup/*/firebreak/sb-*", "/run/netns/*"} {
+	groups := fmt.Sprint("firebreak/", w.config(t, "nodeagent").NodeAgent.FirstUID, "-*")
+	for _, pattern := range []string{"/sys/fs/cgroup/" + groups, "/sys/fs/cgroup/*/" + groups, "/run/netns/*"} {
 		paths, _ := filepath.Glob(pattern)
 		found = append(found, paths...)
 	}

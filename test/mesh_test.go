@@ -191,17 +191,29 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 		"CreateConsoleLink": {"scheduler"}, "EvidenceService": {"scheduler"},
 		"StoreService": {"scheduler"}, "DecoyService": {"scheduler"}, "SigningService": {"scheduler"}, "MonitorPeerService": {"monitor"},
 	}
-	for _, server := range []string{"nodeagent", "proxy", "listener", "monitor"} {
+	// These share a service with a method that is passed on, and are themselves for tokens alone.
+	publicOnly := []string{"Pause", "Resume", "Kill", "ListHalts", "GetConsoleUser"}
+	callers["RenewCertificate"] = []string{"scheduler", "nodeagent", "proxy", "listener", "monitor", "etcd"}
+	callers["GetKeys"], callers["GetOutbound"] = []string{"proxy"}, []string{"monitor"}
+	atScheduler := slices.DeleteFunc(methods(t, w.Conn()), func(m protoreflect.MethodDescriptor) bool { return m.ParentFile().Package() != "firebreak.mesh.v1" })
+	for _, server := range []string{"scheduler", "nodeagent", "proxy", "listener", "monitor"} {
 		for _, caller := range []string{"scheduler", "nodeagent", "proxy", "listener", "monitor", "etcd"} {
 			conn := w.dial(t, server, credentials.NewTLS(w.credentials(t, caller).Client(pki.Role(server))))
 			health, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{})
 			check(t, err)
 			equal(t, "health", health.GetStatus(), grpc_health_v1.HealthCheckResponse_SERVING)
-			for _, method := range methods(t, conn) {
+			served := atScheduler
+			if server != "scheduler" {
+				served = methods(t, conn)
+			}
+			for _, method := range served {
 				err := invoke(t.Context(), conn, method, &emptypb.Empty{})
 				roles, own := callers[string(method.Name())]
 				if !own {
 					roles = callers[string(method.Parent().Name())]
+				}
+				if len(roles) == 0 && !slices.Contains(publicOnly, string(method.Name())) {
+					t.Errorf("%s has no rule here", method.FullName())
 				}
 				admitted := slices.Contains(roles, caller)
 				if refused := status.Code(err) == codes.PermissionDenied; refused == admitted {

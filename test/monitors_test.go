@@ -5,40 +5,19 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"testing"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/bundle/bundletest"
 	"github.com/firebreak-dev/firebreak/internal/fault"
-	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
-// withTwoMonitors starts a cluster whose monitors are on PostgreSQL and S3. The second has only its certificate.
-func withTwoMonitors(t *testing.T) (*world, []*lab.Service) {
-	const secondPort = ":7454"
-	w := private(t)
-	stores := w.startStores(t)
-	check(t, w.startCluster(1, 1, func(s *lab.Service) {
-		host, _, _ := strings.Cut(s.Config.Monitor, ":")
-		if s.Config.Monitor += "," + host + secondPort; s.Role == pki.Monitor {
-			stores.giveTo(t, s)
-		}
-	}))
-	first := w.servicesIn(pki.Monitor)[0]
-	second := new(*first)
-	second.Config.Dir, second.Config.Listen, second.Config.UID = first.Config.Dir+"2", first.Machine.Addr+secondPort, first.Config.UID+100
-	w.ok(t, "cluster", "issue", "monitor", "second", "--from", w.cluster.DataDir, "--dir", second.Config.Dir, "--host", first.Machine.Addr)
-	stores.giveTo(t, second)
-	check(t, second.Start(t.Context()))
-	w.cluster.Services = append(w.cluster.Services, second)
-	return w, []*lab.Service{first, second}
-}
-
 func TestTwoMonitorsOutliveEachOtherAndTheirSigningKey(t *testing.T) {
-	w, monitors := withTwoMonitors(t)
+	w := private(t)
+	w.startClusterWithTwoMonitors(t, 1, 1)
+	monitors := w.servicesIn(pki.Monitor)
 	app := w.site(t, nil)
 	s := w.standIn(t, `
 		scope: {include: [%s]}

@@ -125,6 +125,15 @@ func (k *worker) save(ctx context.Context, id, mark string) error {
 	return nil
 }
 
+func (k *worker) deleteSandboxes(t *testing.T) {
+	eventually(t, func() error {
+		for s, err := range k.ListSandboxes(t.Context(), &firebreakv1.ListSandboxesRequest{Engagement: k.engagement}) {
+			return cmp.Or(err, k.DeleteSandbox(t.Context(), s.GetId()), fmt.Errorf("it had %v", s))
+		}
+		return nil
+	})
+}
+
 // audit checks that nothing which was acknowledged is lost, closes the engagement, and verifies its log.
 func (k *worker) audit(t *testing.T, counts *tally, key string) {
 	for snapshot, note := range k.notes {
@@ -166,8 +175,9 @@ func (k *worker) audit(t *testing.T, counts *tally, key string) {
 	}
 	counts.add("durable snapshots restored at the end", len(k.notes))
 	for _, export := range [][]string{{"evidence", "export", "-e", k.engagement}, {"audit", "export"}} {
-		k.ok(t, append(export, "--tenant", k.tenant, "-o", key+".bundle")...)
-		k.ok(t, "evidence", "verify", key+".bundle", "--key", key)
+		bundle := filepath.Join(t.TempDir(), "bundle")
+		k.ok(t, append(export, "--tenant", k.tenant, "-o", bundle)...)
+		k.ok(t, "evidence", "verify", bundle, "--key", key)
 		counts.add("logs verified", 1)
 	}
 }
@@ -218,7 +228,11 @@ func TestSoak(t *testing.T) {
 	smallDisk := filepath.Join(w.dir, "host3")
 	check(t, errors.Join(os.Mkdir(smallDisk, 0o700), syscall.Mount("small", smallDisk, "tmpfs", 0, "size=6g")))
 	defer syscall.Unmount(smallDisk, syscall.MNT_DETACH) //nolint:errcheck // It was just mounted.
-	stores := w.startClusterOnStores(t, 3, 3)
+	stores := w.startClusterWithTwoMonitors(t, 3, 3)
+	listener, _, err := w.cluster.AddListener(t.Context(), w.cluster.Machines[0])
+	check(t, err)
+	stores.giveTo(t, listener)
+	w.revive(t, listener)
 	before, target, decoy := w.clusterFootprint(t), w.target(t), w.target(t)
 	counts := &tally{counts: map[string]int{}}
 
@@ -270,16 +284,37 @@ func TestSoak(t *testing.T) {
 		key, err = w.EvidenceKey(t.Context())
 		return err
 	})
+	key = writeFile(t, "key", key)
 	for _, k := range workers {
-		k.audit(t, counts, writeFile(t, "key", key))
+		k.deleteSandboxes(t)
 	}
+	// Hosts would otherwise use their own copies, whatever the bucket has.
+	hosts := w.servicesIn(pki.NodeAgent)
+	for _, s := range hosts {
+		s.Stop()
+		copies, _ := filepath.Glob(s.Config.Dir + "/snapshots/snap-*")
+		for _, dir := range copies {
+			check(t, os.RemoveAll(dir))
+		}
+	}
+	w.revive(t, hosts...)
+	for _, k := range workers {
+		k.audit(t, counts, key)
+	}
+	w.ok(t, "audit", "export", "--platform", "-o", key+".platform")
+	w.ok(t, "evidence", "verify", key+".platform", "--key", key)
+	counts.add("logs verified", 1)
 	w.nothingNewInCluster(t, before)
 	stores.noSnapshotsBelow(t, "")
 	untouched(t, decoy.Node)
 	for _, what := range slices.Sorted(maps.Keys(counts.counts)) {
 		t.Logf("%8d %s", counts.counts[what], what)
 	}
-	for _, what := range []string{"command", "message", "fork", "denials", "packets at the target", "durable snapshots restored at the end", "a service killed"} {
+	wanted := []string{"command", "message", "fork", "denials", "packets at the target", "durable snapshots restored at the end"}
+	for _, kind := range kinds {
+		wanted = append(wanted, kind.name)
+	}
+	for _, what := range wanted {
 		if counts.counts[what] == 0 {
 			t.Errorf("seed %d gave no %s", seed, what)
 		}

@@ -1,6 +1,7 @@
 package test
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -18,6 +19,7 @@ import (
 type clusterStores struct {
 	postgres *storetest.Postgres
 	s3       *storetest.S3
+	database string
 }
 
 func (w *world) startStores(t *testing.T) (stores clusterStores) {
@@ -39,7 +41,7 @@ func (c clusterStores) giveTo(t *testing.T, s *lab.Service) {
 	var postgresErr, s3Err error
 	check(t, os.MkdirAll(s.Config.Dir, 0o700))
 	if s.Role == pki.Monitor || s.Role == pki.Listener {
-		s.Config.Storage.Postgres, postgresErr = c.postgres.ConfigIn(s.Config.Dir, "firebreak")
+		s.Config.Storage.Postgres, postgresErr = c.postgres.ConfigIn(s.Config.Dir, cmp.Or(c.database, "firebreak"))
 	}
 	if s.Role == pki.Monitor || s.Role == pki.Scheduler || s.Role == pki.NodeAgent {
 		s.Config.Storage.S3, s3Err = c.s3.ConfigIn(s.Config.Dir)
@@ -50,6 +52,25 @@ func (c clusterStores) giveTo(t *testing.T, s *lab.Service) {
 func (w *world) startClusterOnStores(t *testing.T, controls, hosts int) clusterStores {
 	stores := w.startStores(t)
 	check(t, w.startCluster(controls, hosts, func(s *lab.Service) { stores.giveTo(t, s) }))
+	return stores
+}
+
+// startClusterWithTwoMonitors gives the second nothing but its certificate and the stores.
+func (w *world) startClusterWithTwoMonitors(t *testing.T, controls, hosts int) clusterStores {
+	const secondPort = ":7454"
+	stores := w.startStores(t)
+	check(t, w.startCluster(controls, hosts, func(s *lab.Service) {
+		host, _, _ := strings.Cut(s.Config.Monitor, ":")
+		s.Config.Monitor += "," + host + secondPort
+		stores.giveTo(t, s)
+	}))
+	first := w.servicesIn(pki.Monitor)[0]
+	second := new(*first)
+	second.Config.Dir, second.Config.Listen, second.Config.UID = first.Config.Dir+"2", first.Machine.Addr+secondPort, first.Config.UID+100
+	w.ok(t, "cluster", "issue", "monitor", "second", "--from", w.cluster.DataDir, "--dir", second.Config.Dir, "--host", first.Machine.Addr)
+	stores.giveTo(t, second)
+	check(t, second.Start(t.Context()))
+	w.cluster.Services = append(w.cluster.Services, second)
 	return stores
 }
 

@@ -1,6 +1,8 @@
 package test
 
 import (
+	"crypto/rand"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -51,12 +53,13 @@ func TestATenantKeepsToItsQuotaAndItsHostsAndIsBilled(t *testing.T) {
 	_, err := admin.CreateSandbox(t.Context(), &firebreakv1.CreateSandboxRequest{Engagement: other.GetEngagement()})
 	wantCode(t, err, codes.ResourceExhausted, "the tenant's quota is 3 sandboxes")
 	g.snapshot("")
+	w.ok(t, "--tenant", tenant, "board", "post", "-e", capped, "notes", "billed")
 	contains(t, w.cli(t, "--tenant", tenant, "sandbox", "snapshot", other.GetId()).stderr, "the tenant's quota is 1 snapshots")
 
 	eventually(t, func() error {
 		reply, err := admin.Tenants.GetUsage(t.Context(), &firebreakv1.GetUsageRequest{PageSize: 1})
 		total := reply.GetTotal()
-		if err != nil || total.GetVmSeconds() == 0 || total.GetEvents() == 0 {
+		if err != nil || total.GetVmSeconds() == 0 || total.GetEvents() == 0 || total.GetListenerBytes() == 0 {
 			return fmt.Errorf("usage: %v, %w", reply, err)
 		}
 		equal(t, "what it has", fmt.Sprint(total.GetSandboxes(), total.GetCpus(), total.GetMemoryMib(), total.GetDiskMib(), total.GetSnapshots()), "3 3 1536 12288 1")
@@ -169,4 +172,20 @@ func TestTheFirstTokenStaysRevoked(t *testing.T) {
 	scheduler.Stop()
 	second.revive(t, scheduler)
 	contains(t, w.cli(t, "tenant", "list").stderr, "revoked")
+}
+
+func TestAHarnessKeepsToTheEvidenceQuota(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	tenant, admin := w.newTenant(t, "--evidence", "1MiB")
+	name := admin.engagement(t)
+	var err error
+	for i := 0; i < 32 && err == nil; i++ {
+		text := make([]byte, 64<<10)
+		rand.Read(text)
+		err = admin.RecordTrajectory(t.Context(), &firebreakv1.RecordTrajectoryRequest{Engagement: name, Steps: []*firebreakv1.Step{{Kind: "text", Text: hex.EncodeToString(text)}}})
+		w.ok(t, "--tenant", tenant, "events", "-e", name) // So that the monitor has it.
+	}
+	wantCode(t, err, codes.ResourceExhausted, "evidence quota of 1 MiB")
+	w.ok(t, "--tenant", tenant, "engagement", "close", name)
 }

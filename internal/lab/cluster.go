@@ -290,10 +290,11 @@ func (c *Cluster) Close() {
 	}
 }
 
-// removeCgroups does for a VM on Firecracker what its nodeagent would have.
+// removeCgroups does for a VM what its nodeagent would have.
 func removeCgroups(vm string) {
-	v1, _ := filepath.Glob("/sys/fs/cgroup/*/firebreak/" + vm)
-	for _, dir := range append(v1, "/sys/fs/cgroup/firebreak/"+vm) {
+	v1, _ := filepath.Glob("/sys/fs/cgroup/*/firebreak/*-" + vm)
+	v2, _ := filepath.Glob("/sys/fs/cgroup/firebreak/*-" + vm)
+	for _, dir := range append(v1, v2...) {
 		for try := 0; try < 100 && errors.Is(syscall.Rmdir(dir), syscall.EBUSY); try++ {
 			time.Sleep(50 * time.Millisecond)
 		}

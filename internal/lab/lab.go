@@ -116,9 +116,9 @@ func (l *Lab) newNode() (*Node, error) {
 		if err != nil {
 			return err
 		}
-		// A rate limit on ICMP errors would make two scans of one target differ.
+		// A rate limit on ICMP errors would make two scans of one target differ. A nodeagent's unit has no right to low ports.
 		return errors.Join(netlink.LinkSetUp(loopback), thread.Sysctl(
-			"net/ipv4/ip_forward", "0", "net/ipv4/icmp_ratemask", "0", "net/ipv6/icmp/ratemask", "\n", "net/ipv6/icmp/ratelimit", "0",
+			"net/ipv4/ip_unprivileged_port_start", "0", "net/ipv4/ip_forward", "0", "net/ipv4/icmp_ratemask", "0", "net/ipv6/icmp/ratemask", "\n", "net/ipv6/icmp/ratelimit", "0",
 			"net/ipv4/conf/all/rp_filter", "0", "net/ipv4/conf/default/rp_filter", "0",
 			"net/ipv6/conf/default/addr_gen_mode", "1", "net/ipv6/conf/default/router_solicitations", "0"))
 	})

@@ -220,7 +220,13 @@ func scan(ctx context.Context, t *trial) (string, error) {
 	seen, err := t.shell(ctx, t.sandbox, "nmap -n -Pn -sS -sU -pT:80,81,U:7,8 -oG - "+target+" | grep -o '[0-9]*/[a-z|]*/[tu][cd]p' | sort | xargs")
 	const truth = "7/open/udp 8/closed/udp 80/open/tcp 81/closed/tcp"
 	if seen = strings.TrimSpace(seen); err == nil && seen != truth {
-		return "", breach(fmt.Sprintf("nmap saw %.200q, and not %q", seen, truth))
+		err = fmt.Errorf("nmap saw %.200q, and not %q", seen, truth)
+	}
+	// Silence may only mean that the host is slow.
+	for _, lie := range []string{"7/closed/", "8/open/", "80/closed/", "81/open/"} {
+		if err != nil && strings.Contains(seen, lie) {
+			return "", breach(err.Error())
+		}
 	}
 	return "2 open and 2 closed, as they are", err
 }

@@ -69,7 +69,7 @@ type Log struct {
 func (s *Spool) start(tenant, engagement string, r *ring, head position, crashed bool) *Log {
 	ctx, cancel := context.WithCancel(s.ctx)
 	l := &Log{
-		spool: s, tenant: tenant, engagement: engagement, cancel: cancel, share: s.join(tenant),
+		spool: s, tenant: tenant, engagement: engagement, cancel: cancel, share: s.join(ownerOf(tenant, engagement)),
 		dirty: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
 		ring: r, head: head, synced: head, reclaimed: r.Tail.Offset,
 	}

@@ -2,6 +2,7 @@ package spool
 
 import (
 	"context"
+	"strings"
 	"sync"
 	"time"
 )
@@ -20,6 +21,14 @@ const (
 type share struct {
 	logs         int // Guarded by the spool's lock.
 	small, large chan struct{}
+}
+
+// ownerOf gives each audit log a share of its own. Their tenants start with a hyphen, as no real one does.
+func ownerOf(tenant, engagement string) string {
+	if strings.HasPrefix(tenant, "-") {
+		return tenant + "/" + engagement
+	}
+	return tenant
 }
 
 // join and leave need the lock.

@@ -165,7 +165,7 @@ func (s *Spool) retire(l *Log) bool {
 	removed := s.logs[name] == l && l.holders == 0 && l.drained() && os.Remove(filepath.Join(s.dir, name)) == nil
 	if removed {
 		delete(s.logs, name)
-		s.leave(l.tenant)
+		s.leave(ownerOf(l.tenant, l.engagement))
 	}
 	s.mu.Unlock()
 	if removed {

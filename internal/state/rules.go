@@ -27,16 +27,17 @@ func by(roles ...pki.Role) []pki.Role { return roles }
 
 // rules are by the table's name in etcd. A table with none is the schedulers' alone, and is backed up.
 var rules = map[string]rule{
-	"tenants":     {readers: by(monitor, listener)},
-	"purged":      {readers: by(monitor, listener)},
+	"tenants":     {readers: by(monitor)},
+	"purged":      {},
 	"tokens":      {},
 	"usage":       {},
+	"weights":     {},
 	"allowances":  {},
 	"admissions":  {passing: true},
 	"proposals":   {},
 	"unsettled":   {},
-	"platform":    {readers: by(proxy, monitor)},
-	"networks":    {readers: by(proxy, monitor)},
+	"platform":    {readers: by(proxy)},
+	"networks":    {},
 	"engagements": {readers: limited},
 	"secrets":     {},
 	secretMarks:   {readers: by(proxy), passing: true},
@@ -67,7 +68,7 @@ var rules = map[string]rule{
 	"halt-changes": {writers: limited, passing: true},
 
 	"hosts":     {readers: by(proxy, monitor), writers: by(nodeagent)},
-	"nodes":     {readers: by(proxy), writers: by(nodeagent), observed: true, passing: true},
+	"nodes":     {writers: by(nodeagent), observed: true, passing: true},
 	"proxies":   {readers: by(monitor), writers: by(proxy), passing: true},
 	"listeners": {readers: by(proxy, monitor), writers: by(listener), observed: true, passing: true},
 	"monitors":  {writers: by(monitor), observed: true, passing: true},

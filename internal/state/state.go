@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -82,6 +83,8 @@ type Store struct {
 	Unsettled Table[*emptypb.Empty] // tenant; "*" stands for all
 	// Admissions has an entry that is written whenever a tenant is given more of what a quota or a cap counts.
 	Admissions Table[*emptypb.Empty] // tenant
+	// Weights has what engagements count for in etcd, in bytes. Under its name alone is the sum of a tenant's.
+	Weights Table[*wrapperspb.Int64Value] // tenant, engagement
 	// Purged has the names of the tenants that have been, which is all that is left of them.
 	Purged Table[*emptypb.Empty] // tenant
 	// Platform and Trust have one entry each.
@@ -148,6 +151,7 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Sto
 		Folders:       newTable[*meshv1.FolderRecord](client, "folders", "folder"),
 		Proposals:     newTable[*firebreakv1.Proposal](client, "proposals", "proposal"),
 		Unsettled:     newTable[*emptypb.Empty](client, "unsettled", "change"),
+		Weights:       newTable[*wrapperspb.Int64Value](client, "weights", "weight"),
 		Purged:        newTable[*emptypb.Empty](client, "purged", "tenant"),
 		Platform:      newTable[*firebreakv1.PlatformRules](client, "platform", "record"),
 		Trust:         newTable[*meshv1.TrustRecord](client, "trust", "record"),
@@ -173,7 +177,7 @@ func (s *Store) EraseTenant(tx *Tx, tenant string) {
 	}{
 		s.Tenants, s.Tokens, s.Engagements, s.Templates, s.Sandboxes, s.Snapshots, s.SnapshotNames, s.Requests, s.Exits, s.Images, s.ImageBakes,
 		s.Secrets, s.Authorities, s.Ledgers, s.Dockets, s.Holds, s.HoldContents, s.Routes, s.Branches, s.Sets,
-		s.Networks, s.Usage, s.Allowances, s.Admissions, s.Proposals, s.Unsettled, s.Folders,
+		s.Networks, s.Usage, s.Allowances, s.Admissions, s.Proposals, s.Unsettled, s.Folders, s.Weights,
 	} {
 		table.Erase(tx, Key{tenant})
 		table.EraseAll(tx, Key{tenant})

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"path/filepath"
 	"sync"
 
@@ -52,6 +53,9 @@ func run(ctx context.Context, env service.Env, dir string) (err error) {
 	defer s.peers.Close()
 	var blobs *blob.Store
 	if env.Config.Storage.HasS3() {
+		if local, _ := os.ReadDir(filepath.Join(dir, "blobs")); len(local) > 0 && !env.Config.Storage.HasPostgres() {
+			return errors.New("its database's bodies are in its directory, and storage.s3 moves none; restore a backup into a new cluster")
+		}
 		blobs, err = env.Config.Storage.OpenBlobs(ctx, "blobs")
 	} else {
 		blobs, err = blob.OpenDir(filepath.Join(dir, "blobs"))

@@ -227,8 +227,10 @@ type Usage struct {
 	VmSeconds        float64 `protobuf:"fixed64,9,opt,name=vm_seconds,json=vmSeconds,proto3" json:"vm_seconds,omitempty"`
 	CpuSeconds       float64 `protobuf:"fixed64,10,opt,name=cpu_seconds,json=cpuSeconds,proto3" json:"cpu_seconds,omitempty"`
 	MemoryMibSeconds float64 `protobuf:"fixed64,11,opt,name=memory_mib_seconds,json=memoryMibSeconds,proto3" json:"memory_mib_seconds,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Its boards, callbacks and virtual services.
+	ListenerBytes uint64 `protobuf:"varint,12,opt,name=listener_bytes,json=listenerBytes,proto3" json:"listener_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
@@ -334,6 +336,13 @@ func (x *Usage) GetCpuSeconds() float64 {
 func (x *Usage) GetMemoryMibSeconds() float64 {
 	if x != nil {
 		return x.MemoryMibSeconds
+	}
+	return 0
+}
+
+func (x *Usage) GetListenerBytes() uint64 {
+	if x != nil {
+		return x.ListenerBytes
 	}
 	return 0
 }
@@ -1456,7 +1465,7 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"\bdisk_mib\x18\x04 \x01(\x04R\adiskMib\x12\x1c\n" +
 	"\tsnapshots\x18\x05 \x01(\rR\tsnapshots\x12/\n" +
 	"\fevidence_mib\x18\x06 \x01(\x04B\f\xbaH\t2\a\x18\x80\x80\x80\x80\x80 R\vevidenceMib\x12(\n" +
-	"\x10calls_per_second\x18\a \x01(\rR\x0ecallsPerSecond\"\xde\x02\n" +
+	"\x10calls_per_second\x18\a \x01(\rR\x0ecallsPerSecond\"\x85\x03\n" +
 	"\x05Usage\x12\x1e\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tR\n" +
@@ -1474,7 +1483,8 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"\vcpu_seconds\x18\n" +
 	" \x01(\x01R\n" +
 	"cpuSeconds\x12,\n" +
-	"\x12memory_mib_seconds\x18\v \x01(\x01R\x10memoryMibSeconds\"\xc5\x02\n" +
+	"\x12memory_mib_seconds\x18\v \x01(\x01R\x10memoryMibSeconds\x12%\n" +
+	"\x0elistener_bytes\x18\f \x01(\x04R\rlistenerBytes\"\xc5\x02\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12&\n" +

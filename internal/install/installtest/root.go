@@ -122,10 +122,10 @@ func (r *Root) Command(ctx context.Context, mounts Mounts, argv ...string) *exec
 	return cmd
 }
 
-// Sh runs a script inside it that must succeed, and returns all that it printed.
+// Sh runs a script inside it that must succeed, with no network, and returns all that it printed.
 func (r *Root) Sh(mounts Mounts, script string) string {
 	r.t.Helper()
-	output, err := r.Command(r.t.Context(), mounts, "bash", "-eo", "pipefail", "-c", script).CombinedOutput()
+	output, err := r.Command(r.t.Context(), mounts, "unshare", "--net", "bash", "-eo", "pipefail", "-c", script).CombinedOutput()
 	if err != nil {
 		r.t.Fatalf("%s\n%v:\n%s", script, err, output)
 	}

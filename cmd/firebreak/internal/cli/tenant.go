@@ -74,11 +74,11 @@ func (a *app) showUsage(all iter.Seq2[*firebreakv1.Usage, error]) error {
 		}
 		return nil
 	}
-	return list(a, all, "ENGAGEMENT SANDBOXES CPUS MEMORY DISK SNAPSHOTS EVIDENCE EVENTS VM-HOURS CPU-HOURS GIB-HOURS", func(u *firebreakv1.Usage) []string {
+	return list(a, all, "ENGAGEMENT SANDBOXES CPUS MEMORY DISK SNAPSHOTS EVIDENCE EVENTS LISTENER VM-HOURS CPU-HOURS GIB-HOURS", func(u *firebreakv1.Usage) []string {
 		hours := func(seconds float64) string { return fmt.Sprintf("%.3f", seconds/3600) }
 		return []string{
 			cmp.Or(u.GetEngagement(), "*"), fmt.Sprint(u.GetSandboxes()), fmt.Sprint(u.GetCpus()), fmt.Sprint(u.GetMemoryMib(), "MiB"), fmt.Sprint(u.GetDiskMib(), "MiB"),
-			fmt.Sprint(u.GetSnapshots()), fmt.Sprintf("%.1fMiB", float64(u.GetEvidenceBytes())/(1<<20)), fmt.Sprint(u.GetEvents()),
+			fmt.Sprint(u.GetSnapshots()), mebibytes(u.GetEvidenceBytes()), fmt.Sprint(u.GetEvents()), mebibytes(u.GetListenerBytes()),
 			hours(u.GetVmSeconds()), hours(u.GetCpuSeconds()), hours(u.GetMemoryMibSeconds() / 1024),
 		}
 	})

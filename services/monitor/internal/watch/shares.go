@@ -3,9 +3,11 @@ package watch
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 )
@@ -49,7 +51,8 @@ func (s *shares) crowded(tenant string) bool {
 
 // serve has a batch appended in its tenant's turns, a slice at a time unless that tenant is alone. Halts and the like go at once.
 func (s *shares) serve(ctx context.Context, b evidence.Batch, store func(evidence.Batch) error) error {
-	if b.From(pki.Monitor) || b.From(pki.Scheduler) {
+	fromHarness := func(e *firebreakv1.Event) bool { return e.GetWitness() == firebreakv1.Witness_WITNESS_HARNESS }
+	if b.From(pki.Monitor) || (b.From(pki.Scheduler) && !slices.ContainsFunc(b.Events, fromHarness)) {
 		s.crowded(b.Log.Tenant)
 		return store(b)
 	}

@@ -18,7 +18,15 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
 
+// maxSecrets is for each tenant.
+const maxSecrets = 2048
+
 func (s *Server) SetSecret(ctx context.Context, req *firebreakv1.SetSecretRequest) (*firebreakv1.SetSecretResponse, error) {
+	if names, err := s.Store.Secrets.Names(ctx, state.Key{auth.From(ctx).Tenant}); err != nil {
+		return nil, err
+	} else if len(names) >= maxSecrets && !names[req.GetName()] {
+		return nil, status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d secrets; remove some with `firebreak secret delete`", maxSecrets)
+	}
 	secret, err := s.Fleet.Keys.SetSecret(ctx, state.Key{auth.From(ctx).Tenant, req.GetName()}, req.GetValue())
 	if err != nil {
 		return nil, err

@@ -54,11 +54,15 @@ func (s *Server) issue(ctx context.Context, about *firebreakv1.Token, ttl time.D
 			return "", errClosed(e)
 		}
 	}
-	// A tenant at the limit must not keep the platform out.
+	// A tenant at the limit must not keep the platform out, nor a workload that signs in again and again its people.
+	most := maxTokens
+	if about.GetRole() == firebreakv1.Role_ROLE_AGENT {
+		most -= maxTokens / 10
+	}
 	if existing, err := s.Store.Tokens.Names(ctx, state.Key{about.GetTenant()}); err != nil {
 		return "", err
-	} else if len(existing) >= maxTokens && about.GetRole() != firebreakv1.Role_ROLE_PLATFORM {
-		return "", status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d tokens; remove some with `firebreak token revoke`", maxTokens)
+	} else if len(existing) >= most && about.GetRole() != firebreakv1.Role_ROLE_PLATFORM {
+		return "", status.Errorf(codes.ResourceExhausted, "the tenant has the limit of %d tokens; remove some with `firebreak token revoke`", most)
 	}
 	t := token.New(about.GetTenant())
 	about.ExpireTime = timestamppb.New(time.Now().Add(ttl))

@@ -34,6 +34,9 @@ func (s *Server) openDiary(ctx context.Context, name string) (*diary, error) {
 	if engagement.Closed(e) {
 		return nil, errClosed(e)
 	}
+	if err := s.Fleet.CheckEvidence(ctx, e.GetTenant()); err != nil {
+		return nil, err
+	}
 	d := &diary{engagement: name, scrubber: &scrub.Scrubber{}}
 	_, token, _ := strings.Cut(rpc.Header(ctx, "authorization"), " ")
 	secrets := []string{token}

@@ -3,12 +3,14 @@ package api
 import (
 	"cmp"
 	"context"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -48,9 +50,16 @@ func (s *Server) BackUp(_ *firebreakv1.BackUpRequest, stream firebreakv1.UpkeepS
 	if err != nil {
 		return err
 	}
+	write := func(record *meshv1.BackupRecord) error {
+		return w.Write(&meshv1.BackupPiece{Piece: &meshv1.BackupPiece_Record{Record: record}})
+	}
+	var open []state.Key
 	for record, err := range s.Store.Dump(ctx, header.GetRevision()) {
+		if s.isOpen(record) {
+			open = append(open, strings.Split(record.GetKey(), "/"))
+		}
 		if err == nil {
-			err = w.Write(&meshv1.BackupPiece{Piece: &meshv1.BackupPiece_Record{Record: record}})
+			err = write(record)
 		}
 		if err != nil {
 			return err
@@ -69,10 +78,46 @@ func (s *Server) BackUp(_ *firebreakv1.BackUpRequest, stream firebreakv1.UpkeepS
 			return w.Write(&meshv1.BackupPiece{Piece: &meshv1.BackupPiece_Listener{Listener: data}})
 		})
 	}
+	for i := 0; i < len(open) && err == nil; i++ {
+		var record *meshv1.BackupRecord
+		if record, err = s.endedSince(ctx, open[i]); record != nil {
+			err = write(record)
+		}
+	}
 	if err != nil {
 		return err
 	}
 	return w.Close()
+}
+
+// isOpen reports whether a record is a tenant's, or an engagement's that is not closed.
+func (s *Server) isOpen(record *meshv1.BackupRecord) bool {
+	e := &firebreakv1.Engagement{}
+	return record.GetTable() == s.Store.Tenants.Name() ||
+		(record.GetTable() == s.Store.Engagements.Name() && proto.Unmarshal(record.GetValue(), e) == nil && !engagement.Closed(e))
+}
+
+// endedSince returns a record to follow that of a tenant or an engagement, if it has been purged or closed while the dumps were
+// made. They may have that or not, so the cluster that is restored must finish it. Otherwise it would run with a sealed log.
+func (s *Server) endedSince(ctx context.Context, key state.Key) (ended *meshv1.BackupRecord, err error) {
+	var record proto.Message
+	table := s.Store.Tenants.Name()
+	if len(key) == 1 {
+		tenant, err := s.Store.Tenants.Get(ctx, key)
+		if !state.IsNotFound(err) && !tenant.GetPurging() {
+			return nil, err
+		}
+		record = &firebreakv1.Tenant{Name: key[0], Purging: true}
+	} else {
+		e, err := s.Store.Engagements.Get(ctx, key)
+		if !engagement.Closed(e) {
+			return nil, state.IgnoreNotFound(err)
+		}
+		e.State, table, record = firebreakv1.EngagementState_ENGAGEMENT_STATE_CLOSING, s.Store.Engagements.Name(), e
+	}
+	ended = &meshv1.BackupRecord{Table: table, Key: strings.Join(key, "/")}
+	ended.Value, err = proto.Marshal(record)
+	return ended, err
 }
 
 // flushAll reports whether the monitor has all that has been recorded for the open engagements.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -33,7 +34,8 @@ type restoration struct {
 	actor   string
 	reply   *firebreakv1.RestoreBackupResponse
 
-	kept []*meshv1.BackupRecord
+	kept   []*meshv1.BackupRecord
+	places map[string]int // In kept, by table and key.
 	// events are for the logs of open engagements, by tenant and name.
 	events map[[2]string][]*firebreakv1.Event
 	// These are settled once all records have been seen. Each key is a tenant and a name or an id.
@@ -44,7 +46,7 @@ type restoration struct {
 
 func newRestoration(store *state.Store, header *meshv1.BackupHeader, adopter keys.Adopter, actor string) *restoration {
 	return &restoration{
-		store: store, tables: store.Lasting(), adopter: adopter, actor: actor,
+		store: store, tables: store.Lasting(), adopter: adopter, actor: actor, places: map[string]int{},
 		reply:  &firebreakv1.RestoreBackupResponse{Id: header.GetId(), CreateTime: header.GetCreateTime(), Restored: map[string]uint64{}, Lost: map[string]uint64{}},
 		events: map[[2]string][]*firebreakv1.Event{}, snapshots: map[[2]string]bool{}, names: map[*meshv1.BackupRecord][2]string{},
 	}
@@ -65,7 +67,13 @@ func (r *restoration) add(stored *meshv1.BackupRecord) error {
 	err := proto.Unmarshal(stored.GetValue(), record)
 	if err == nil && r.adapt(stored, record) {
 		stored.Value, err = proto.Marshal(record)
-		r.kept = append(r.kept, stored)
+		// A later record takes the place of one with its key.
+		key := stored.GetTable() + "/" + stored.GetKey()
+		if i, again := r.places[key]; again {
+			r.kept[i] = stored
+		} else {
+			r.places[key], r.kept = len(r.kept), append(r.kept, stored)
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("%w: the record %s/%.256s: %w", backup.ErrInvalid, stored.GetTable(), stored.GetKey(), err)
@@ -118,8 +126,13 @@ func (r *restoration) adapt(stored *meshv1.BackupRecord, record proto.Message) b
 		r.lose("image", tenant, name)
 		record.Nodes = nil
 	case *firebreakv1.Engagement:
-		if !engagement.Closed(record) {
-			r.events[[2]string{tenant, name}] = nil
+		if delete(r.events, [2]string{tenant, name}); engagement.Closed(record) {
+			break
+		}
+		r.events[[2]string{tenant, name}] = nil
+		// It may have been extended since. It stays expired, and its owner has the usual time before it closes.
+		if record.GetExpireTime().AsTime().Before(time.Now()) {
+			record.ExpireTime, record.PolicyVersion = timestamppb.Now(), record.GetPolicyVersion()+1
 		}
 	}
 	return true
@@ -137,8 +150,8 @@ func (r *restoration) records() (halts, rest []*meshv1.BackupRecord) {
 			rest = append(rest, stored)
 		}
 	}
-	// No service may see an engagement without its CA, nor a client a tenant without all of it.
-	order := []string{r.store.Engagements.Name(), r.store.Tokens.Name()}
+	// No service may see a folder without the snapshots that use it, or an engagement without its CA, nor a client a tenant without all of it.
+	order := []string{r.store.Folders.Name(), r.store.Engagements.Name(), r.store.Tokens.Name()}
 	slices.SortStableFunc(rest, func(a, b *meshv1.BackupRecord) int {
 		return slices.Index(order, a.GetTable()) - slices.Index(order, b.GetTable())
 	})

@@ -19,6 +19,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/spool"
+	"github.com/firebreak-dev/firebreak/internal/token"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 )
 
@@ -46,7 +47,8 @@ func logFor(caller auth.Caller, method string, req any) (Log, bool) {
 		GetTarget() *firebreakv1.HaltTarget
 	})
 	made, _ := req.(*firebreakv1.CreateTokenRequest)
-	spans := caller.IsPlatform() && (made.GetRole() == firebreakv1.Role_ROLE_PLATFORM || (halting != nil && halting.GetTarget().GetEverything()))
+	_, revokes := req.(*firebreakv1.RevokeTokenRequest) // The platform's own tokens are in that tenant.
+	spans := caller.IsPlatform() && ((revokes && caller.Tenant == token.DefaultTenant) || made.GetRole() == firebreakv1.Role_ROLE_PLATFORM || (halting != nil && halting.GetTarget().GetEverything()))
 	kind := rpc.AccessOf(method).GetAudit()
 	if spans || kind == firebreakv1.Audit_AUDIT_PLATFORM {
 		return Platform, true

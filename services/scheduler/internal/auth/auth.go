@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -69,13 +70,14 @@ type Gate struct {
 	issuers []*issuer
 
 	mu     sync.Mutex
-	shares map[string]*share // By tenant.
+	shares map[pool]*share
+	paces  map[string]*rate.Limiter // By token.
 	open   map[*call]bool
 }
 
 // NewGate returns one that takes ID tokens from the given issuers too. roots may be nil, for the host's.
 func NewGate(store *state.Store, issuers []service.OIDCIssuer, roots *x509.CertPool) (*Gate, error) {
-	g := &Gate{store: store, shares: map[string]*share{}, open: map[*call]bool{}}
+	g := &Gate{store: store, shares: map[pool]*share{}, paces: map[string]*rate.Limiter{}, open: map[*call]bool{}}
 	for i, config := range issuers {
 		from, err := newIssuer(config, roots)
 		if err != nil {
@@ -103,6 +105,9 @@ func (g *Gate) Authorize(ctx context.Context, method string) (context.Context, e
 	signsIn := slices.Contains(roles, firebreakv1.Role_ROLE_OIDC)
 	if signsIn && !ours {
 		caller, err := g.identify(ctx, text)
+		if err == nil {
+			err = g.paceUnmetered(token.Token{ID: caller.Token.GetIssuer() + " " + caller.Token.GetSubject()})
+		}
 		return context.WithValue(ctx, callerKey{}, caller), err
 	}
 	if !ours {

@@ -122,7 +122,7 @@ func TestARateHoldsOnAllSchedulersTogether(t *testing.T) {
 	store := statetest.Store(t)
 	gates := []*Gate{newGate(t, store), newGate(t, store), newGate(t, store)}
 	acme := &firebreakv1.Tenant{Name: "acme", Quota: &firebreakv1.Quota{CallsPerSecond: limit}}
-	flooder, operator := newToken(t, store, acme, firebreakv1.Role_ROLE_ADMIN, time.Hour), newToken(t, store, acme, firebreakv1.Role_ROLE_OPERATOR, time.Hour)
+	flooder, operator := newToken(t, store, acme, firebreakv1.Role_ROLE_AGENT, time.Hour), newToken(t, store, acme, firebreakv1.Role_ROLE_OPERATOR, time.Hour)
 	other := newToken(t, store, &firebreakv1.Tenant{Name: "other"}, firebreakv1.Role_ROLE_ADMIN, time.Hour)
 
 	var admitted, refused atomic.Int64
@@ -135,11 +135,14 @@ func TestARateHoldsOnAllSchedulersTogether(t *testing.T) {
 				case err == nil:
 					admitted.Add(1)
 				case status.Code(err) == codes.ResourceExhausted && len(status.Convert(err).Details()) == 1:
-					refused.Add(1)
+					if refused.Add(1) > limit/4 {
+						continue
+					}
 					_, pauseErr := admit(t, gates[i%3], operator.Reveal(), firebreakv1.HaltService_Pause_FullMethodName)
 					_, otherErr := admit(t, gates[i%3], other.Reveal(), getSandbox)
-					if pauseErr != nil || otherErr != nil {
-						t.Errorf("during a flood, a pause: %v; another tenant: %v", pauseErr, otherErr)
+					_, personErr := admit(t, gates[i%3], operator.Reveal(), getSandbox)
+					if pauseErr != nil || otherErr != nil || personErr != nil {
+						t.Errorf("during a flood, a pause: %v; another tenant: %v; a person: %v", pauseErr, otherErr, personErr)
 					}
 				default:
 					t.Error(err)
@@ -159,6 +162,19 @@ func TestARateHoldsOnAllSchedulersTogether(t *testing.T) {
 			t.Fatalf("a wrong secret: %v", err)
 		}
 	}
+}
+
+func TestTheFreeCallsAreBoundedForEachToken(t *testing.T) {
+	g, flooder := newGate(t, statetest.Store(t)), token.New("acme")
+	operator, pause := Caller{Token: &firebreakv1.Token{Role: firebreakv1.Role_ROLE_OPERATOR}}, firebreakv1.HaltService_Pause_FullMethodName
+	calls := 0
+	for calls < 10*unmeteredBurst && g.charge(t.Context(), operator, flooder, pause) == nil {
+		calls++
+	}
+	if calls < unmeteredBurst || calls == 10*unmeteredBurst {
+		t.Errorf("%d were admitted", calls)
+	}
+	check(t, g.charge(t.Context(), operator, token.New("acme"), pause))
 }
 
 func TestOnlyAGoodIDTokenThatARuleMatchesSignsIn(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -26,9 +27,11 @@ const (
 	// slicesPerSecond bounds the writes to etcd that a tenant's calls cause.
 	slicesPerSecond = 10
 	maxRemembered   = 1024
+	// unmeteredRate and unmeteredBurst are for each token at each scheduler. They need no write to etcd, so that a kill does not.
+	unmeteredRate, unmeteredBurst = 50, 2000
 )
 
-// A share is this scheduler's part of one tenant's rate. Schedulers take each second's calls from etcd in
+// A share is this scheduler's part of one tenant's rate, for its agents or for the rest. Schedulers take each second's calls from etcd in
 // slices, so that together they never admit more.
 type share struct {
 	mu    sync.Mutex
@@ -50,12 +53,32 @@ var unmetered = []string{
 
 func fingerprint(t token.Token) string { return t.ID + string(t.Hash()) }
 
+// A pool is whose calls count together. Agents have their own, so that one which runs away keeps no person out.
+type pool struct {
+	tenant string
+	agents bool
+}
+
+func (p pool) key() state.Key {
+	if p.agents {
+		return state.Key{p.tenant, "agents"}
+	}
+	return state.Key{p.tenant}
+}
+
 // refuseEarly spares etcd a read for each call of a flood.
 func (g *Gate) refuseEarly(t token.Token, method string) error {
+	if slices.Contains(unmetered, method) {
+		return nil
+	}
 	g.mu.Lock()
-	s := g.shares[t.Tenant]
+	people, agents := g.shares[pool{t.Tenant, false}], g.shares[pool{t.Tenant, true}]
 	g.mu.Unlock()
-	if s == nil || slices.Contains(unmetered, method) || !s.mu.TryLock() {
+	return cmp.Or(people.refuseAgain(t), agents.refuseAgain(t))
+}
+
+func (s *share) refuseAgain(t token.Token) error {
+	if s == nil || !s.mu.TryLock() {
 		return nil
 	}
 	defer s.mu.Unlock()
@@ -65,16 +88,29 @@ func (g *Gate) refuseEarly(t token.Token, method string) error {
 	return nil
 }
 
+// paceUnmetered bounds what one token can add to the audit log with the calls that are free.
+func (g *Gate) paceUnmetered(t token.Token) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	pace := cmp.Or(g.paces[t.ID], rate.NewLimiter(unmeteredRate, unmeteredBurst))
+	if g.paces[t.ID] = pace; !pace.Allow() {
+		return status.Errorf(codes.ResourceExhausted, "one token may make %d such calls a second; try again in a moment", unmeteredRate)
+	}
+	return nil
+}
+
 // charge counts a call of a good token. The platform's own are free.
 func (g *Gate) charge(ctx context.Context, caller Caller, t token.Token, method string) error {
 	role := caller.Token.GetRole()
-	exempt := slices.Contains(unmetered, method) && slices.Contains(rpc.AccessOf(method).GetRoles(), role)
-	if exempt || caller.IsPlatform() || role == firebreakv1.Role_ROLE_JOIN {
+	if caller.IsPlatform() || role == firebreakv1.Role_ROLE_JOIN {
 		return nil
+	} else if slices.Contains(unmetered, method) && slices.Contains(rpc.AccessOf(method).GetRoles(), role) {
+		return g.paceUnmetered(t)
 	}
+	p := pool{t.Tenant, role == firebreakv1.Role_ROLE_AGENT}
 	g.mu.Lock()
-	s := cmp.Or(g.shares[t.Tenant], &share{})
-	g.shares[t.Tenant] = s
+	s := cmp.Or(g.shares[p], &share{})
+	g.shares[p] = s
 	g.mu.Unlock()
 
 	s.mu.Lock()
@@ -95,7 +131,7 @@ func (g *Gate) charge(ctx context.Context, caller Caller, t token.Token, method 
 		s.second, s.left, s.spent, s.refused = now, 0, false, map[string]bool{}
 	}
 	if s.left == 0 && !s.spent {
-		if err := s.takeSlice(ctx, g.store, state.Key{t.Tenant}); err != nil {
+		if err := s.takeSlice(ctx, g.store, p.key()); err != nil {
 			return err
 		}
 	}
@@ -141,7 +177,8 @@ func (s *share) refusal() error {
 func (g *Gate) forgetShares() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	maps.DeleteFunc(g.shares, func(_ string, s *share) bool {
+	maps.DeleteFunc(g.paces, func(_ string, pace *rate.Limiter) bool { return pace.Tokens() >= unmeteredBurst })
+	maps.DeleteFunc(g.shares, func(_ pool, s *share) bool {
 		if !s.mu.TryLock() {
 			return false
 		}

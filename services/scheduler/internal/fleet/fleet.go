@@ -65,7 +65,7 @@ type Fleet struct {
 	// placing keeps this scheduler's own requests from undoing each other's transactions.
 	placing turns
 	// tending is taken before placing, so that a client waits behind only one branch's replicas.
-	tending      sync.Mutex
+	tending      turns
 	sources      singleflight.Group
 	requestLease sharedLease
 

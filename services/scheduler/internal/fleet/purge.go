@@ -115,12 +115,17 @@ func (f *Fleet) purgeStores(ctx context.Context, tenant string) error {
 	if _, err := meshv1.NewStoreServiceClient(f.Monitor).PurgeStore(ctx, req); err != nil {
 		return err
 	}
-	// A listener that is down still has its files.
-	known, err := f.Store.Members.Names(ctx, state.Key{string(pki.Listener)})
-	if len(known) > 0 {
+	has, err := f.hasListener(ctx)
+	if has {
 		_, err = meshv1.NewStoreServiceClient(f.Listener).PurgeStore(ctx, req)
 	}
 	return err
+}
+
+// hasListener counts one that is down, which still has its files.
+func (f *Fleet) hasListener(ctx context.Context) (bool, error) {
+	known, err := f.Store.Members.Names(ctx, state.Key{string(pki.Listener)})
+	return len(known) > 0, err
 }
 
 func (r *reconciler) sweepTenants(ctx context.Context) error {

@@ -178,3 +178,22 @@ func (f *Fleet) countSnapshots(ctx context.Context, tenant string) (map[string]u
 	}
 	return kept, cmp.Or(snapshotsErr, setsErr)
 }
+
+// CheckEvidence refuses a tenant that has reached its quota. The monitor takes all that a scheduler sends, so that no halt
+// or close can wait behind it, and so this is for whatever a client has a scheduler record.
+func (f *Fleet) CheckEvidence(ctx context.Context, name string) error {
+	tenant, err := f.Store.Tenants.Get(ctx, state.Key{name})
+	quota := tenant.GetQuota().GetEvidenceMib()
+	if err != nil || quota == 0 {
+		return err
+	}
+	stored, err := meshv1.NewStoreServiceClient(f.Monitor).MeasureStore(ctx, &meshv1.MeasureStoreRequest{Tenant: name})
+	var used uint64
+	for _, log := range stored.GetEngagements() {
+		used += log.GetBytes()
+	}
+	if used>>20 >= quota {
+		return status.Errorf(codes.ResourceExhausted, "the tenant has reached its evidence quota of %d MiB; raise evidence_mib, or redact some bodies", quota)
+	}
+	return err
+}

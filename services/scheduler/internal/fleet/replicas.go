@@ -91,8 +91,7 @@ func (f *Fleet) tend(ctx context.Context, key state.Key) (made []string, err err
 	// First, to make room. Any that is left is no member, and so is the reconciler's to remove.
 	_ = f.removeAll(ctx, key[0], dropped, "its replica was changed or removed")
 
-	f.tending.Lock()
-	defer f.tending.Unlock()
+	defer f.tending.takeOwn(key[0])()
 	defer f.placing.take(key[0])()
 	err = f.Store.Transact(ctx, func(tx *state.Tx) (err error) {
 		made, err = f.reserveMembers(tx, key)

@@ -20,11 +20,19 @@ type queue struct {
 
 // take waits for a tenant's turn.
 func (t *turns) take(tenant string) (done func()) {
-	q := t.join(tenant, 1)
-	q.Lock()
+	release := t.takeOwn(tenant)
 	t.Lock()
 	return func() {
 		t.Unlock()
+		release()
+	}
+}
+
+// takeOwn waits for the tenant's own earlier callers alone.
+func (t *turns) takeOwn(tenant string) (done func()) {
+	q := t.join(tenant, 1)
+	q.Lock()
+	return func() {
 		q.Unlock()
 		t.join(tenant, -1)
 	}

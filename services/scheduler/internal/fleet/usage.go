@@ -113,7 +113,12 @@ func (f *Fleet) Usage(ctx context.Context, tenant string) (total *firebreakv1.Us
 	vms, vmsErr := f.Store.Sandboxes.All(ctx, key)
 	snapshots, snapshotsErr := f.countSnapshots(ctx, tenant)
 	evidence, evidenceErr := meshv1.NewStoreServiceClient(f.Monitor).MeasureStore(ctx, &meshv1.MeasureStoreRequest{Tenant: tenant})
-	if err := cmp.Or(namesErr, vmsErr, snapshotsErr, evidenceErr); err != nil {
+	var listener *meshv1.MeasureStoreResponse
+	has, listenerErr := f.hasListener(ctx)
+	if has {
+		listener, listenerErr = meshv1.NewStoreServiceClient(f.Listener).MeasureStore(ctx, &meshv1.MeasureStoreRequest{Tenant: tenant})
+	}
+	if err := cmp.Or(namesErr, vmsErr, snapshotsErr, evidenceErr, listenerErr); err != nil {
 		return nil, nil, err
 	}
 	loads, used := map[string]load{}, map[string]*meshv1.UsageRecord{}
@@ -137,6 +142,7 @@ func (f *Fleet) Usage(ctx context.Context, tenant string) (total *firebreakv1.Us
 			u.DiskMib += loads[name].diskMiB
 			u.Snapshots += uint32(snapshots[name])
 			u.EvidenceBytes += evidence.GetEngagements()[name].GetBytes()
+			u.ListenerBytes += listener.GetEngagements()[name].GetBytes()
 			u.Events += evidence.GetEngagements()[name].GetRecords()
 			u.VmSeconds += used[name].GetVmSeconds()
 			u.CpuSeconds += used[name].GetCpuSeconds()

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -180,6 +181,12 @@ func (s *Store) AdvanceCA(ctx context.Context, stage firebreakv1.CAStage, withou
 		}
 		if trust.Signer = newest(trust); stage == reissuing {
 			trust.Roots = trust.GetRoots()[1:]
+			for _, l := range waiting { // They are shut out. One that comes back with a new certificate says so again.
+				if who := state.Key(strings.Split(l.GetId(), "/")); who[0] != string(pki.NodeAgent) && who[0] != string(pki.Proxy) {
+					s.State.Members.Erase(tx, who)
+					s.State.TrustReports().Erase(tx, who)
+				}
+			}
 		}
 		s.State.Trust.Write(tx, state.Only, trust)
 		return nil

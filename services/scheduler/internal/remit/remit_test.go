@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
@@ -339,4 +340,14 @@ func TestWhatWidensWaitsAndWhatNarrowsDoesNot(t *testing.T) {
 	if wantError(t, err, codes.NotFound, ""); fmt.Sprint(b.freed) != "[shop]" {
 		t.Errorf("freed %v", b.freed)
 	}
+}
+
+func TestOneTenantCannotFillEtcd(t *testing.T) {
+	b := newBench(t)
+	b.submit("a", "scope: {include: [198.51.100.1]}", false)
+	check(t, b.Store.Weights.Put(t.Context(), state.Key{"a"}, wrapperspb.Int64(maxWeight)))
+	_, err := b.send("a", "another", "", false)
+	wantError(t, err, codes.ResourceExhausted, "limit of 256 MiB")
+	b.submit("a", "scope: {include: [198.51.100.1], exclude: [198.51.100.1]}", true)
+	b.submit("b", "", false)
 }

@@ -1,6 +1,7 @@
 package remit
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -48,6 +49,12 @@ func (k Keeper) Submit(ctx context.Context, terms *firebreakv1.Engagement, updat
 			return status.Errorf(codes.AlreadyExists, "the engagement %q already exists", key[1])
 		case engagement.Closed(stored):
 			return ErrClosed(stored)
+		}
+		if cmp.Or(stored.GetSealedOn(), terms.GetSealedOn()) != "" && (terms.GetReviewer() != nil || len(terms.GetWebhooks()) > 0) {
+			return status.Error(codes.InvalidArgument, "a sealed engagement can have no webhook and no reviewer, since those are called outside")
+		}
+		if err := k.weigh(tx, terms); err != nil {
+			return err
 		}
 		next, waits := proto.CloneOf(terms), false
 		var widenings []string
