@@ -130,8 +130,15 @@ func (m *member) configure() (*embed.Config, error) {
 		members = append(members, other+"=https://"+address)
 	}
 	config.Name, config.InitialCluster = name, strings.Join(members, ",")
-	config.ListenPeerUrls = []url.URL{{Scheme: "https", Host: peers[name]}}
-	config.AdvertisePeerUrls = config.ListenPeerUrls
+	host, port, err := net.SplitHostPort(peers[name])
+	if err == nil && net.ParseIP(host) == nil {
+		host, _, err = net.SplitHostPort(m.address)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("etcd_member.peers: %w", err)
+	}
+	config.ListenPeerUrls = []url.URL{{Scheme: "https", Host: net.JoinHostPort(cmp.Or(host, "0.0.0.0"), port)}}
+	config.AdvertisePeerUrls = []url.URL{{Scheme: "https", Host: peers[name]}}
 	// No other service may pass for a member.
 	config.PeerTLSInfo = config.ClientTLSInfo
 	config.PeerTLSInfo.AllowedCNs = []string{string(pki.Etcd)}

@@ -69,7 +69,7 @@ func conformInLimits(t *testing.T, host *Host, create func(*testing.T, Size) *Ma
 		size := Size{CPUs: 1, MemoryMiB: 640, DiskMiB: 64}
 		m := create(t, size)
 		sh(t, m, "mount -t tmpfs -o size=100% all /mnt")
-		for i := range 9 {
+		for i := range 8 { // The rest is its kernel's and its agent's.
 			if got := sh(t, m, fmt.Sprintf("dd if=/dev/zero of=/mnt/%d bs=1M count=60", i)); !strings.Contains(got, "60+0 records out") {
 				t.Fatal(got)
 			}
