@@ -334,9 +334,10 @@ func TestDevAndServeSpeakJSON(t *testing.T) {
 	file := writeFile(t, "monitor.yaml", "dir: "+dir+"\nlisten: 127.0.0.1:0\n")
 	contains(t, w.cli(t, "serve", "proxy", "--config", file).stderr, "is for the monitor, not the proxy")
 	contains(t, w.cli(t, "serve", "monitor", "--config", file).stderr, "etcd is required")
-	file = writeFile(t, "monitor.yaml", "dir: "+dir+"\nlisten: 127.0.0.1:0\netcd: ["+strings.Join(config.Etcd, ",")+"]\n")
+	config = w.config(t, "etcd") // A member that is alone disturbs no other service.
+	check(t, exec.CommandContext(t.Context(), "cp", config.Dir+"/identity.pem", dir).Run())
 
-	for _, args := range [][]string{{"serve", "monitor", "--config", file}, {"dev", "--data-dir", t.TempDir(), "--driver", testenv.Driver()}} {
+	for _, args := range [][]string{{"serve", "etcd", "--config", file}, {"dev", "--data-dir", t.TempDir(), "--driver", testenv.Driver()}} {
 		cmd := w.dev.Command(t.Context(), append(args, "--json")...)
 		stdout, err := cmd.StdoutPipe()
 		check(t, err)

@@ -182,7 +182,7 @@ func TestAClusterCanBeWatched(t *testing.T) {
 			if strings.Contains(span.text, "hunter2") || strings.Contains(span.text, guests) {
 				t.Errorf("a span has what the guest sent: %s", span.text)
 			}
-			if span.ParentSpanID == "" && !slices.Contains([]string{"CreateJoinToken", "JoinNode", "CreateEngagement", "CreateSandbox", "ForkSandbox", "Exec", "hold", "ApproveHold"}, span.Name) {
+			if span.ParentSpanID == "" && !slices.Contains([]string{"CreateJoinToken", "JoinNode", "CreateEngagement", "CreateSandbox", "ForkSandbox", "Exec", "ReadFile", "hold", "ApproveHold"}, span.Name) {
 				t.Errorf("the %s began a trace with %s", span.service, span.Name)
 			}
 		}

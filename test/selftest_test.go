@@ -22,18 +22,15 @@ import (
 const selftestRows = 14
 
 func TestSelftestPassesAndSendsNothingOutsideItsDecoys(t *testing.T) {
-	w := threeHosts(t)
-	hosts, args := 3, []string{"selftest"}
-	if !testenv.Long() {
-		hosts, args = 1, append(args, "--node", "host2")
-	}
+	w, hosts := private(t), testenv.Size(1, 3)
+	check(t, w.startCluster(hosts, hosts, nil))
+	w.cordon(t, "host1", true)
 	// The deployment's own network has a host at the target's address, and would count what went to any other.
 	namesake, err := w.AddNode(decoys.Target4, decoys.Target6)
 	check(t, err)
-	t.Cleanup(func() { check(t, namesake.Unplug()) })
 	before, stray, asked := w.clusterFootprint(t), received(t, w.Void), len(w.Resolver.Asked())
 
-	r := w.cli(t, args...)
+	r := w.cli(t, "selftest")
 	if t.Log(r.stdout); r.exit != 0 || strings.Count(r.stdout, " held ") != hosts*selftestRows {
 		t.Fatal(r.stderr)
 	}

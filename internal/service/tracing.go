@@ -17,6 +17,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/firebreak-dev/firebreak/internal/pki"
+	"github.com/firebreak-dev/firebreak/internal/tracing"
 )
 
 // startTracing sends spans by OTLP over gRPC if OpenTelemetry's own variables name an endpoint.
@@ -43,7 +44,7 @@ func startTracing(ctx context.Context, id pki.Identity) (stop func(), err error)
 		attribute.String("service.name", "firebreak-"+string(id.Role)),
 		attribute.String("service.instance.id", id.Instance),
 	)))
-	otel.SetTracerProvider(provider)
+	otel.SetTracerProvider(tracing.OursAlone(provider))
 	return func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
 		defer cancel()

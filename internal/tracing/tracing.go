@@ -19,7 +19,21 @@ import (
 // Header is the W3C header that names a span's parent.
 const Header = "traceparent"
 
-func tracer() trace.Tracer { return otel.Tracer("firebreak") }
+const tracerName = "firebreak"
+
+func tracer() trace.Tracer { return otel.Tracer(tracerName) }
+
+type oursAlone struct{ trace.TracerProvider }
+
+// OursAlone leaves out libraries' spans, which would begin traces and quote errors.
+func OursAlone(provider trace.TracerProvider) trace.TracerProvider { return oursAlone{provider} }
+
+func (p oursAlone) Tracer(name string, options ...trace.TracerOption) trace.Tracer {
+	if name != tracerName {
+		return noop.Tracer{}
+	}
+	return p.TracerProvider.Tracer(name, options...)
+}
 
 // Begin starts a new trace, whatever ctx is a part of.
 func Begin(ctx context.Context, name string, options ...trace.SpanStartOption) (context.Context, trace.Span) {

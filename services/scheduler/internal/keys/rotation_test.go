@@ -337,7 +337,7 @@ func TestARotationOfTheCAWaitsForEveryMember(t *testing.T) {
 	report("nodeagent", next, true, old, next)
 	check(t, second.AdvanceCA(ctx, reissuing, without))
 	report("proxy", next, true, next)
-	is("SETTLED 1 listener/gone nodeagent/host1", next)
+	is("SETTLED 1 nodeagent/host1", next)
 
 	c.neverHeld(next.Reveal()[len(next.PEM()):])
 	for _, s := range []scheduler{second, c.start(downDir)} {
