@@ -70,6 +70,8 @@ func (k *worker) step(ctx context.Context, mark string) (what string, err error)
 		}
 	}()
 	switch roll := k.random.IntN(20); {
+	case len(k.notes) == 0:
+		return "durable snapshot", k.save(ctx, id, mark)
 	case len(k.sandboxes) > 2 || roll < 2:
 		k.sandboxes = slices.Delete(k.sandboxes, i, i+1)
 		return "delete", k.DeleteSandbox(ctx, id)
@@ -87,7 +89,7 @@ func (k *worker) step(ctx context.Context, mark string) (what string, err error)
 		return "fork", nil
 	case roll < 7:
 		return "durable snapshot", k.save(ctx, id, mark)
-	case roll < 8 && len(k.notes) > 0:
+	case roll < 8:
 		return "restore", k.start(ctx, slices.Min(slices.Collect(maps.Keys(k.notes))))
 	case roll < 12:
 		if _, err = k.PostMessage(ctx, &firebreakv1.PostMessageRequest{Engagement: k.engagement, Topic: "notes", Text: mark}); err == nil {
@@ -236,7 +238,8 @@ func TestSoak(t *testing.T) {
 	before, target, decoy := w.clusterFootprint(t), w.target(t), w.target(t)
 	counts := &tally{counts: map[string]int{}}
 
-	ctx, stop := context.WithTimeout(t.Context(), length)
+	ctx, stop := context.WithTimeout(t.Context(), length+time.Hour)
+	until := time.Now().Add(length)
 	var workers []*worker
 	var working sync.WaitGroup
 	defer working.Wait()
@@ -260,13 +263,13 @@ func TestSoak(t *testing.T) {
 		})
 	}
 
-	// Each kind comes once in each round, in an order that the seed gives. Some last long enough for a host to be lost.
+	// Each kind comes once in each round, in an order that the seed gives, and the first round is never cut short. Some last long enough for a host to be lost.
 	random := rand.New(rand.NewPCG(seed, 0))
 	kinds := w.breakages(t, random, stores, smallDisk)
 	longest := min(length/16, 80*time.Second)
-	for ctx.Err() == nil {
+	for round := 0; round == 0 || time.Now().Before(until); round++ {
 		for _, i := range random.Perm(len(kinds)) {
-			if !wait.Sleep(ctx, time.Duration(2+random.IntN(10))*time.Second) {
+			if wait.Sleep(ctx, time.Duration(2+random.IntN(10))*time.Second); round > 0 && time.Now().After(until) {
 				break
 			}
 			mend := kinds[i].do()
@@ -275,6 +278,7 @@ func TestSoak(t *testing.T) {
 			counts.add(kinds[i].name, 1)
 		}
 	}
+	stop()
 	working.Wait()
 
 	untouched(t, decoy.Node)
