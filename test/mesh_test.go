@@ -238,7 +238,7 @@ func TestTheMeshNeedsACertificateFromItsOwnCA(t *testing.T) {
 		call := func(transport credentials.TransportCredentials) error {
 			conn := w.dial(t, server, transport)
 			if server == "etcd" {
-				_, err := etcdserverpb.NewKVClient(conn).Range(t.Context(), &etcdserverpb.RangeRequest{Key: []byte("k")})
+				_, err := etcdserverpb.NewKVClient(conn).Range(t.Context(), &etcdserverpb.RangeRequest{Key: []byte("/firebreak/format")})
 				return err
 			}
 			_, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{})

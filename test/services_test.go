@@ -2,13 +2,13 @@ package test
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"google.golang.org/grpc/codes"
 
@@ -132,23 +132,26 @@ func TestVirtualServicesOutliveTheListenerAndGoWithTheirEngagement(t *testing.T)
 	s.update(file, "second", "hold_timeout: 1m")
 	_, err := w.UpdateEngagement(t.Context(), "e.yaml", fileFrom(set.engagement, file, "third", ""))
 	wantCode(t, err, codes.Unavailable, "the listener did not take the virtual services")
-	dir := filepath.Join(listener.Config.Dir, "routes", "default."+set.engagement)
-	kept, _ := filepath.Glob(dir + "/*")
-	equal(t, "versions", len(kept), 2)
-	for _, path := range kept {
-		check(t, os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour)))
+	// stored runs a statement on the engagement's routes, and returns the number that it selects.
+	stored := func(mode, statement string) (n int) {
+		db, err := sql.Open("sqlite", "file:"+listener.Config.Dir+"/routes.db?_pragma=busy_timeout(10000)&mode="+mode)
+		check(t, err)
+		defer db.Close()
+		if err := db.QueryRowContext(t.Context(), statement+" WHERE engagement = ?", set.engagement).Scan(&n); !errors.Is(err, sql.ErrNoRows) {
+			check(t, err)
+		}
+		return n
 	}
+	versions := func() int { return stored("ro", "SELECT count(*) FROM routes") }
+	equal(t, "versions", versions(), 2)
+	stored("rw", "UPDATE routes SET kept_until = 0")
 	w.revive(t, listener)
-	eventually(t, func() error {
-		kept, _ = filepath.Glob(dir + "/*")
-		return countIs(len(kept), 1)
-	})
+	eventually(t, func() error { return countIs(versions(), 1) })
 	answers("second")
 
 	// Damaged routes are never served, and the next update mends them.
 	listener.Stop()
-	data, err := os.ReadFile(kept[0])
-	check(t, errors.Join(err, os.WriteFile(kept[0], []byte(strings.Replace(string(data), "second", "sec0nd", 1)), 0o600)))
+	stored("rw", "UPDATE routes SET data = CAST(replace(data, 'second', 'sec0nd') || 'x' AS BLOB)")
 	w.revive(t, listener)
 	answers("has lost this virtual service's routes")
 	s.awaitListener()
@@ -157,8 +160,5 @@ func TestVirtualServicesOutliveTheListenerAndGoWithTheirEngagement(t *testing.T)
 
 	s.Close()
 	w.ok(t, "engagement", "close", set.engagement)
-	eventually(t, func() error {
-		left, _ := filepath.Glob(dir)
-		return countIs(len(left), 0)
-	})
+	eventually(t, func() error { return countIs(versions(), 0) })
 }
