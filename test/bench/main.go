@@ -80,8 +80,10 @@ var measures = map[string]struct {
 	"download-tls":       {"Mbit/s", throughput(download, "https")},
 	"body-memory":        {"MiB", onCourse(bodyMemory)},
 
-	"neighbour-create":  {"ms", besideAFlood("create", createLatency)},
-	"neighbour-request": {"ms", besideAFlood("request", requestLatency)},
+	"neighbour-create":            {"ms", besideAFlood("create", 100, createLatency)},
+	"neighbour-request":           {"ms", besideAFlood("request", 100, requestLatency)},
+	"neighbour-create-unlimited":  {"ms", besideAFlood("create-unlimited", 0, createLatency)},
+	"neighbour-request-unlimited": {"ms", besideAFlood("request-unlimited", 0, requestLatency)},
 
 	"ingest":          {"1/s", (*rig).ingest},
 	"timeline":        {"ms", (*rig).timeline},

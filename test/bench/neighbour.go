@@ -13,11 +13,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/grpc/metadata"
-
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
-	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
@@ -43,7 +40,13 @@ func (r *rig) moveIn(ctx context.Context, name string, quota *firebreakv1.Quota)
 	}
 	_, createErr := r.client.Tenants.CreateTenant(ctx, &firebreakv1.CreateTenantRequest{Name: name})
 	_, updateErr := r.client.UpdateTenant(ctx, &firebreakv1.Tenant{Name: name, Quota: quota}, "quota")
-	made, err := r.client.Tenants.CreateToken(metadata.AppendToOutgoingContext(ctx, rpc.TenantHeader, name), &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role_ROLE_ADMIN})
+	config.Tenant = name
+	platform, err := firebreak.Connect(config)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer platform.Close()
+	made, err := platform.Tenants.CreateToken(ctx, &firebreakv1.CreateTokenRequest{Role: firebreakv1.Role_ROLE_ADMIN})
 	if err := errors.Join(createErr, updateErr, err); err != nil {
 		return nil, nil, err
 	}
@@ -111,7 +114,8 @@ func (t *tenancy) flood(ctx context.Context, sent *atomic.Int64) (stop func()) {
 }
 
 // besideAFlood compares what one tenant measures while another floods with the same while that is idle.
-func besideAFlood(name string, measure func(context.Context, *tenancy) sample) func(*rig, context.Context) (figure, error) {
+// callsPerSecond is the flooder's only quota, or 0.
+func besideAFlood(name string, callsPerSecond uint32, measure func(context.Context, *tenancy) sample) func(*rig, context.Context) (figure, error) {
 	return func(r *rig, ctx context.Context) (figure, error) {
 		site, err := r.neighbourSite()
 		if err != nil {
@@ -123,7 +127,7 @@ func besideAFlood(name string, measure func(context.Context, *tenancy) sample) f
 			return figure{}, err
 		}
 		defer leave()
-		noisy, leave, err := r.moveIn(ctx, "noisy-"+name, &firebreakv1.Quota{CallsPerSecond: 100})
+		noisy, leave, err := r.moveIn(ctx, "noisy-"+name, &firebreakv1.Quota{CallsPerSecond: callsPerSecond})
 		if err != nil {
 			return figure{}, err
 		}
