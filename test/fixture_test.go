@@ -20,7 +20,7 @@ const fixtureVariable = "FIREBREAK_TEST_WRITE_FIXTURE"
 
 const (
 	storedSite, storedAddr, storedValue = "stored.test", "198.51.100.77", "the secret that was stored"
-	storedFile                           = `
+	storedFile                          = `
 name: kept
 expires: 1825d
 scope: {include: [stored.test]}

@@ -26,7 +26,9 @@ type Handover struct {
 }
 
 // text starts unlike a checkpoint or a header, which the same key signs.
-func (h Handover) text() []byte { return fmt.Appendf(nil, "firebreak-handover\n%s\n%s\n", h.From, h.To) }
+func (h Handover) text() []byte {
+	return fmt.Appendf(nil, "firebreak-handover\n%s\n%s\n", h.From, h.To)
+}
 
 // HandOver names the key's successor.
 func (k Key) HandOver(to string) (h Handover, err error) {

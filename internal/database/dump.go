@@ -233,6 +233,20 @@ func (db *DB) Load(ctx context.Context, r io.Reader, before, after func(*sql.Tx)
 	})
 }
 
+// HasRows reports whether any table has one.
+func (db *DB) HasRows(ctx context.Context, tx *sql.Tx) (used bool, err error) {
+	tables, err := db.tables(ctx, tx)
+	for i := 0; i < len(tables) && err == nil && !used; i++ {
+		used, err = hasRows(ctx, tx, tables[i])
+	}
+	return used, err
+}
+
+func hasRows(ctx context.Context, tx *sql.Tx, table string) (used bool, err error) {
+	err = tx.QueryRowContext(ctx, "SELECT EXISTS (SELECT 1 FROM "+quote(table)+")").Scan(&used)
+	return used, err
+}
+
 // emptyAt keeps other writers out, makes sure that there is no row, and takes the tables back to a format.
 func (db *DB) emptyAt(ctx context.Context, tx *sql.Tx, format int) error {
 	tables, err := db.tables(ctx, tx)
@@ -245,8 +259,7 @@ func (db *DB) emptyAt(ctx context.Context, tx *sql.Tx, format int) error {
 				return err
 			}
 		}
-		var used bool
-		if err := tx.QueryRowContext(ctx, "SELECT EXISTS (SELECT 1 FROM "+quote(table)+")").Scan(&used); err != nil {
+		if used, err := hasRows(ctx, tx, table); err != nil {
 			return err
 		} else if used {
 			return ErrNotEmpty

@@ -68,7 +68,7 @@ func Main(outer context.Context, env service.Env) error {
 		m.stop()
 	}
 	if outer.Err() != nil {
-		return nil //nolint:nilerr // It was asked to stop.
+		return nil // It was asked to stop.
 	}
 	return context.Cause(ctx)
 }

@@ -148,7 +148,19 @@ func (s *stores) LoadStore(stream meshv1.StoreService_LoadStoreServer) error {
 	}
 	for _, one := range slices.Backward(s.all) {
 		rest := load
-		load = func(*sql.Tx) error { return one.Shelf().Load(ctx, from, nil, rest) }
+		load = func(*sql.Tx) error {
+			return one.Shelf().Load(ctx, from, nil, func(tx *sql.Tx) error {
+				filled, err := one.Shelf().HasRows(ctx, tx)
+				if err == nil {
+					err = rest(tx)
+				}
+				// A plain refusal would be taken to mean that an earlier try had loaded all of it.
+				if filled && errors.Is(err, database.ErrNotEmpty) {
+					return status.Error(codes.DataLoss, "some of its databases are not empty, and others lack the dump; empty its storage, and restore again")
+				}
+				return err
+			})
+		}
 	}
 	if err := load(nil); err != nil {
 		return err

@@ -214,6 +214,11 @@ func movesByDump(t *testing.T, c *cluster, from, to database.Place) {
 		l := c.start(t, from, nil)
 		name, data = j.fill(l), dump(t, l)
 	})
+	t.Run("after a part", func(t *testing.T) {
+		l := c.start(t, storetest.SQLite(t), nil)
+		testenv.Check(t, j.putRoutes(l))
+		equal(t, "the code", status.Code(load(t, l, data)), codes.DataLoss)
+	})
 	l := c.start(t, to, nil)
 	contains(t, load(t, l, data[:len(data)-1]), "cut short")
 	contains(t, load(t, l, append(slices.Clone(data), 0)), "goes on after its end")

@@ -63,7 +63,7 @@ func (u usher) dial(ctx context.Context, address string, v catch.Visit) (*tunnel
 	header, client := v.Who.TunnelHeader, passClient{client: meshv1.NewListenerServiceClient(conn)}
 	if header == nil {
 		e := v.Who.Engagement
-		header, client.source = &meshv1.TunnelHeader{From: &meshv1.Attachment{Tenant: e.Tenant, Engagement: e.Key.Engagement}, Port: v.Name.GetLease().GetPort()}, v.Source
+		header, client.source = &meshv1.TunnelHeader{From: &meshv1.Attachment{Tenant: e.Tenant, Engagement: e.Engagement}, Port: v.Name.GetLease().GetPort()}, v.Source
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, passTimeout, status.Error(codes.Unavailable, "the other listener does not answer"))
 	defer cancel()

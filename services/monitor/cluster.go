@@ -106,11 +106,12 @@ func (s *server) attend(ctx context.Context, address string, secret []byte, admi
 			})
 			etcd.Close()
 		}
-		if errors.Is(err, errStranger) {
+		switch {
+		case errors.Is(err, errStranger):
 			return err
-		} else if !wait.Sleep(ctx, time.Second) {
+		case !wait.Sleep(ctx, time.Second):
 			return nil
-		} else if !failing {
+		case !failing:
 			slog.Warn("the monitor is not listed in etcd, and goes by the quotas that it last read", "error", err)
 		}
 		failing = true

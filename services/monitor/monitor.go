@@ -103,7 +103,7 @@ func run(ctx context.Context, env service.Env, dir string) (err error) {
 	if cause := context.Cause(ctx); errors.Is(cause, errStranger) {
 		return cause
 	} else if ctx.Err() != nil {
-		return nil //nolint:nilerr // It was asked to stop.
+		return nil // It was asked to stop.
 	}
 	return err
 }

@@ -103,13 +103,14 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	spec, table, err := s.find(r.Context(), who.Engagement, who.GetName())
-	if errors.Is(err, errNotVirtual) {
+	switch {
+	case errors.Is(err, errNotVirtual):
 		refuse(http.StatusBadGateway, err.Error())
 		return
-	} else if errors.Is(err, database.ErrUnavailable) {
+	case errors.Is(err, database.ErrUnavailable):
 		refuse(http.StatusServiceUnavailable, "the listener cannot read this virtual service's routes for now; try again")
 		return
-	} else if err != nil {
+	case err != nil:
 		if !errors.Is(err, sql.ErrNoRows) && r.Context().Err() == nil {
 			slog.Error("cannot load a virtual service", "tenant", who.Engagement.Tenant, "engagement", who.Engagement.Engagement, "error", err)
 		}

@@ -86,7 +86,8 @@ func (f *Fleet) store(ctx context.Context, key state.Key) (*firebreakv1.Snapshot
 		if err == nil {
 			doubt, refused = nil, nil
 			break
-		} else if rpc.InDoubt(err) {
+		}
+		if rpc.InDoubt(err) {
 			doubt = err
 		} else if refused == nil || state.IsNotFound(refused) {
 			refused = err
