@@ -153,9 +153,10 @@ func TestEachExampleLoadsWithAndWithoutItsOptionalKeys(t *testing.T) {
 }
 
 func TestLintianAcceptsThePackage(t *testing.T) {
+	const uncompressed = "uses-no-compression-for-control-tarball,uses-no-compression-for-data-tarball" // As only the tests' is.
 	deb := installtest.Package(t, string(testenv.Prefix()))
 	t.Log(installtest.OfDebian(t, "validators").Sh(installtest.Mounts{"/mnt": deb},
-		"TMPDIR=/var/tmp lintian --allow-root --fail-on error,warning --tag-display-limit 0 /mnt/firebreak.deb"))
+		"TMPDIR=/var/tmp lintian --allow-root --fail-on error,warning --tag-display-limit 0 --suppress-tags "+uncompressed+" /mnt/firebreak.deb"))
 }
 
 // Buildah is given set-up's Debian as the base, which has the package's dependencies, since tests have no network.
