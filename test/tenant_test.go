@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -17,6 +18,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/lab/idp"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/service"
@@ -83,6 +85,44 @@ func TestATenantKeepsToItsQuotaAndItsHostsAndIsBilled(t *testing.T) {
 	})
 	for _, name := range []string{capped, other.GetEngagement()} {
 		w.ok(t, "--tenant", tenant, "engagement", "close", name)
+	}
+}
+
+func TestATenantsRequestsWaitForItsQuotaAndNoOthersDo(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	flooded, quiet := w.site(t, nil), w.site(t, nil)
+	const file, each = "scope: {include: [%s]}", 30
+	tenant, admin := w.newTenant(t, "--requests-per-second", "2")
+	contains(t, w.ok(t, "tenant", "show", tenant), "2 a second")
+	flooders, neighbour := []standIn{admin.standIn(t, file, flooded.name), admin.standIn(t, file, flooded.name)}, w.standIn(t, file, quiet.name)
+
+	// Its engagements have one quota, which a connection and a request each count against.
+	began := time.Now()
+	first := flooders[0].begin(http.MethodGet, flooded.url("/"), "")
+	flooders[1].get(flooded.url("/")).passed(t)
+	(<-first).passed(t)
+	if took := time.Since(began); took < 3*time.Second/2 {
+		t.Errorf("two connections and their requests took %s", took)
+	}
+
+	// Over one connection, which its first request has made.
+	flooder := flooders[0].over(t, lab.HTTP2)
+	flooder.get(flooded.url("/")).passed(t)
+	before := flooded.secure.Count()
+	var flood []<-chan answer
+	for range 2 * each {
+		flood = append(flood, flooder.begin(http.MethodGet, flooded.url("/"), ""))
+	}
+	for range each {
+		neighbour.get(quiet.url("/")).passed(t)
+	}
+	if passed := flooded.secure.Count() - before; passed >= each {
+		t.Errorf("%d of the flood passed during %d requests of another tenant", passed, each)
+	}
+	w.ok(t, "tenant", "update", tenant, "--requests-per-second", "0")
+	for _, request := range flood {
+		(<-request).passed(t)
 	}
 }
 

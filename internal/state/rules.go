@@ -27,7 +27,7 @@ func by(roles ...pki.Role) []pki.Role { return roles }
 
 // rules are by the table's name in etcd. A table with none is the schedulers' alone, and is backed up.
 var rules = map[string]rule{
-	"tenants":     {readers: by(monitor)},
+	"tenants":     {readers: by(monitor, proxy)},
 	"purged":      {},
 	"tokens":      {},
 	"usage":       {},

@@ -20,8 +20,6 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
-	"github.com/firebreak-dev/firebreak/internal/pki"
-	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
@@ -78,15 +76,11 @@ func onCourse(measure func(context.Context, *rig, *course) (figure, error)) func
 			return figure{}, err
 		}
 		defer c.lab.Close()
-		var env []string
-		if r.profiles != "" {
-			env = append(env, service.ProfileVariable+"=1")
-		}
-		if c.dev, err = c.lab.StartDev(ctx, r.prefix.Program(), c.dir, r.driver, env...); err != nil {
+		if c.dev, err = c.lab.StartDev(ctx, r.prefix.Program(), c.dir, r.driver, profiling(r.profiles)...); err != nil {
 			return figure{}, err
 		}
 		defer func() {
-			if err = errors.Join(err, c.dev.Stop(), c.keepProfiles(r.profiles)); err != nil {
+			if err = errors.Join(err, c.dev.Stop(), keepProfiles(c.dev, r.profiles)); err != nil {
 				log.Print(c.dev.Log())
 			}
 		}()
@@ -217,19 +211,4 @@ func (c *course) proxyPID() (int, error) {
 		}
 	}
 	return 0, errors.New("dev has no proxy")
-}
-
-// keepProfiles copies those of the two services that traffic keeps busy, once they have stopped.
-func (c *course) keepProfiles(dir string) error {
-	if dir == "" {
-		return nil
-	}
-	errs := []error{os.MkdirAll(dir, 0o755)}
-	for _, role := range []pki.Role{pki.Proxy, pki.Monitor} {
-		for _, name := range []string{service.CPUProfileFile, service.AllocProfileFile} {
-			profile, err := os.ReadFile(filepath.Join(c.dev.DataDir, string(role), name))
-			errs = append(errs, err, os.WriteFile(filepath.Join(dir, string(role)+"-"+name), profile, 0o644))
-		}
-	}
-	return errors.Join(errs...)
 }

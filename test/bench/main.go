@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -80,10 +81,10 @@ var measures = map[string]struct {
 	"download-tls":       {"Mbit/s", throughput(download, "https")},
 	"body-memory":        {"MiB", onCourse(bodyMemory)},
 
-	"neighbour-create":            {"ms", besideAFlood("create", 100, createLatency)},
-	"neighbour-request":           {"ms", besideAFlood("request", 100, requestLatency)},
-	"neighbour-create-unlimited":  {"ms", besideAFlood("create-unlimited", 0, createLatency)},
-	"neighbour-request-unlimited": {"ms", besideAFlood("request-unlimited", 0, requestLatency)},
+	"neighbour-create":            {"ms", besideAFlood("create", floodQuota, createLatency)},
+	"neighbour-request":           {"ms", besideAFlood("request", floodQuota, requestLatency)},
+	"neighbour-create-unlimited":  {"ms", besideAFlood("create-unlimited", nil, createLatency)},
+	"neighbour-request-unlimited": {"ms", besideAFlood("request-unlimited", nil, requestLatency)},
 
 	"ingest":          {"1/s", (*rig).ingest},
 	"timeline":        {"ms", (*rig).timeline},
@@ -101,7 +102,7 @@ func main() {
 	only := flag.String("only", "", "one measure, or several with commas between")
 	driver := flag.String("driver", "auto", "the driver")
 	rounds := flag.Int("rounds", 31, "samples of each; the slow ones take a quarter as many")
-	profiles := flag.String("profiles", "", "a directory for profiles of the proxy and the monitor, in the proxy's measures")
+	profiles := flag.String("profiles", "", "a directory for profiles of the services: of each of the proxy's measures, and of the rest together")
 	flag.Parse()
 	names := slices.Sorted(maps.Keys(measures))
 	if *only != "" {
@@ -117,7 +118,7 @@ func main() {
 	}
 }
 
-func run(prefix install.Prefix, driver string, rounds int, names []string, profiles string) error {
+func run(prefix install.Prefix, driver string, rounds int, names []string, profiles string) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
 	dir, err := os.MkdirTemp("/var/tmp", "firebreak-bench-")
@@ -143,11 +144,15 @@ func run(prefix install.Prefix, driver string, rounds int, names []string, profi
 		return err
 	}
 	defer l.Close()
-	dev, err := l.StartDev(ctx, prefix.Program(), dir, driver)
+	dev, err := l.StartDev(ctx, prefix.Program(), dir, driver, profiling(profiles)...)
 	if err != nil {
 		return err
 	}
-	defer dev.Stop() //nolint:errcheck // The results are in by then.
+	defer func() {
+		if _ = dev.Stop(); profiles != "" { // The results are in by then.
+			err = errors.Join(err, keepProfiles(dev, filepath.Join(profiles, "rest")))
+		}
+	}()
 	r := &rig{prefix: prefix, dir: dir, driver: driver, lab: l, dev: dev, bare: bare, rounds: rounds}
 	if r.client, err = dev.Client(); err != nil {
 		return err

@@ -26,6 +26,8 @@ const (
 	floodWarmUp = time.Second
 )
 
+var floodQuota = &firebreakv1.Quota{CallsPerSecond: 100, RequestsPerSecond: 500}
+
 // A tenancy is a tenant with one engagement, and a stand-in for a sandbox of it.
 type tenancy struct {
 	*firebreak.Client
@@ -114,8 +116,8 @@ func (t *tenancy) flood(ctx context.Context, sent *atomic.Int64) (stop func()) {
 }
 
 // besideAFlood compares what one tenant measures while another floods with the same while that is idle.
-// callsPerSecond is the flooder's only quota, or 0.
-func besideAFlood(name string, callsPerSecond uint32, measure func(context.Context, *tenancy) sample) func(*rig, context.Context) (figure, error) {
+// The quota is the flooder's.
+func besideAFlood(name string, quota *firebreakv1.Quota, measure func(context.Context, *tenancy) sample) func(*rig, context.Context) (figure, error) {
 	return func(r *rig, ctx context.Context) (figure, error) {
 		site, err := r.neighbourSite()
 		if err != nil {
@@ -127,7 +129,7 @@ func besideAFlood(name string, callsPerSecond uint32, measure func(context.Conte
 			return figure{}, err
 		}
 		defer leave()
-		noisy, leave, err := r.moveIn(ctx, "noisy-"+name, &firebreakv1.Quota{CallsPerSecond: callsPerSecond})
+		noisy, leave, err := r.moveIn(ctx, "noisy-"+name, quota)
 		if err != nil {
 			return figure{}, err
 		}

@@ -127,8 +127,10 @@ type Quota struct {
 	EvidenceMib uint64 `protobuf:"varint,6,opt,name=evidence_mib,json=evidenceMib,proto3" json:"evidence_mib,omitempty"`
 	// On all schedulers together.
 	CallsPerSecond uint32 `protobuf:"varint,7,opt,name=calls_per_second,json=callsPerSecond,proto3" json:"calls_per_second,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Requests and new TCP connections through each host's proxy. Those over it wait.
+	RequestsPerSecond uint32 `protobuf:"varint,8,opt,name=requests_per_second,json=requestsPerSecond,proto3" json:"requests_per_second,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Quota) Reset() {
@@ -206,6 +208,13 @@ func (x *Quota) GetEvidenceMib() uint64 {
 func (x *Quota) GetCallsPerSecond() uint32 {
 	if x != nil {
 		return x.CallsPerSecond
+	}
+	return 0
+}
+
+func (x *Quota) GetRequestsPerSecond() uint32 {
+	if x != nil {
+		return x.RequestsPerSecond
 	}
 	return 0
 }
@@ -1456,7 +1465,7 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"\apurging\x18\x06 \x01(\bR\apurging\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xec\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9c\x02\n" +
 	"\x05Quota\x12\x1c\n" +
 	"\tsandboxes\x18\x01 \x01(\rR\tsandboxes\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\rR\x04cpus\x12\x1d\n" +
@@ -1465,7 +1474,8 @@ const file_firebreak_v1_tenant_proto_rawDesc = "" +
 	"\bdisk_mib\x18\x04 \x01(\x04R\adiskMib\x12\x1c\n" +
 	"\tsnapshots\x18\x05 \x01(\rR\tsnapshots\x12/\n" +
 	"\fevidence_mib\x18\x06 \x01(\x04B\f\xbaH\t2\a\x18\x80\x80\x80\x80\x80 R\vevidenceMib\x12(\n" +
-	"\x10calls_per_second\x18\a \x01(\rR\x0ecallsPerSecond\"\x85\x03\n" +
+	"\x10calls_per_second\x18\a \x01(\rR\x0ecallsPerSecond\x12.\n" +
+	"\x13requests_per_second\x18\b \x01(\rR\x11requestsPerSecond\"\x85\x03\n" +
 	"\x05Usage\x12\x1e\n" +
 	"\n" +
 	"engagement\x18\x01 \x01(\tR\n" +

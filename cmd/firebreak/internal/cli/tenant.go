@@ -58,8 +58,8 @@ func (a *app) showTenant(t *firebreakv1.Tenant, err error) error {
 	return a.result(t, details("name", t.GetName(), "created", when(t.GetCreateTime()),
 		"sandboxes", limit(uint64(q.GetSandboxes()), ""), "cpus", limit(uint64(q.GetCpus()), ""), "memory", limit(q.GetMemoryMib(), "MiB"),
 		"disk", limit(q.GetDiskMib(), "MiB"), "snapshots", limit(uint64(q.GetSnapshots()), ""), "evidence", limit(q.GetEvidenceMib(), "MiB"),
-		"calls", limit(uint64(q.GetCallsPerSecond()), " a second"), "node labels", pairsText(t.GetNodeLabels()),
-		"scope approval", map[bool]string{true: "required"}[t.GetScopeApproval()])...)
+		"calls", limit(uint64(q.GetCallsPerSecond()), " a second"), "requests", limit(uint64(q.GetRequestsPerSecond()), " a second"),
+		"node labels", pairsText(t.GetNodeLabels()), "scope approval", map[bool]string{true: "required"}[t.GetScopeApproval()])...)
 }
 
 func (a *app) showUsage(all iter.Seq2[*firebreakv1.Usage, error]) error {
@@ -107,8 +107,8 @@ func (a *app) updateTenant() *cobra.Command {
 		var fields []string
 		for flag, field := range map[string]string{
 			"sandboxes": "quota.sandboxes", "cpus": "quota.cpus", "memory": "quota.memory_mib", "disk": "quota.disk_mib", "snapshots": "quota.snapshots",
-			"evidence": "quota.evidence_mib", "calls-per-second": "quota.calls_per_second", "scope-approval": "scope_approval",
-			"node-label": "node_labels", "no-node-labels": "node_labels",
+			"evidence": "quota.evidence_mib", "calls-per-second": "quota.calls_per_second", "requests-per-second": "quota.requests_per_second",
+			"scope-approval": "scope_approval", "node-label": "node_labels", "no-node-labels": "node_labels",
 		} {
 			if cmd.Flags().Changed(flag) {
 				fields = append(fields, field)
@@ -129,6 +129,7 @@ func (a *app) updateTenant() *cobra.Command {
 	flags.Uint32Var(&q.Snapshots, "snapshots", 0, "how many it may keep")
 	flags.Var(quotaFlag{&q.EvidenceMib}, "evidence", "how much it may store")
 	flags.Uint32Var(&q.CallsPerSecond, "calls-per-second", 0, "to the API")
+	flags.Uint32Var(&q.RequestsPerSecond, "requests-per-second", 0, "and new connections, through each host's proxy")
 	flags.BoolVar(&tenant.ScopeApproval, "scope-approval", false, "have the platform approve each scope before it runs")
 	flags.Var(pairsFlag(tenant.GetNodeLabels()), "node-label", "run only on hosts with this label, such as dedicated=NAME; replaces all earlier ones")
 	flags.Bool("no-node-labels", false, "run on any host that is not dedicated")

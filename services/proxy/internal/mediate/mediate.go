@@ -53,6 +53,7 @@ type Engagement struct {
 	Desk  *desk.Desk
 	Vault *vault.Vault
 	Meter *meter.Meter
+	Share *meter.Share
 	Halts *halt.Mirror
 	// Roots are the CAs by which servers are verified.
 	Roots *x509.CertPool

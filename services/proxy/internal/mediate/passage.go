@@ -207,8 +207,13 @@ func (s *Session) Rejudge(current *policy.Engagement) {
 	}
 }
 
-// pace waits until the rates allow n more.
+// pace waits until the rates allow n more. The engagement's come last, so that nothing bunches after them.
 func (s *Session) pace(ctx context.Context, kind meter.Kind, n int) error {
+	if kind != meter.Packets {
+		if err := s.sandbox.Share.Wait(ctx, n); err != nil {
+			return err
+		}
+	}
 	return s.sandbox.Meter.Follow(ctx, s.sandbox.Who.GetSandbox(), kind, n, s.sandbox.Changed, s.budgets)
 }
 

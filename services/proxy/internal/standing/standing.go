@@ -79,7 +79,7 @@ var errUnconfirmed = errors.New("the engagement is stalled: etcd has not confirm
 
 // Acquire returns an engagement whose policy has just been confirmed. Release it afterwards.
 func (r *Registry) Acquire(ctx context.Context, tenant, name string) (*Engagement, error) {
-	e, err := r.share([2]string{tenant, name})
+	e, err := r.use([2]string{tenant, name})
 	if err != nil {
 		return nil, err
 	}
@@ -111,7 +111,7 @@ func (r *Registry) InUse() (scopes []halt.Scope) {
 	return scopes
 }
 
-func (r *Registry) share(key [2]string) (*Engagement, error) {
+func (r *Registry) use(key [2]string) (*Engagement, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	e := r.live[key]
@@ -124,7 +124,7 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 		e = &Engagement{Log: log, registry: r, key: key, stop: stop}
 		e.policy.Store(&policy.Engagement{})
 		e.Shared = mediate.Engagement{
-			Standing: e, Roots: r.Roots, Exit: r.Exit, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append, e.Stalled), Meter: meter.New(r.Store, key[:]),
+			Standing: e, Roots: r.Roots, Exit: r.Exit, Halts: r.Halts, Desk: desk.New(r.Store, key[:], r.Halts, e.Append, e.Stalled), Meter: meter.New(r.Store, key[:]), Share: r.shareOf(key[0]),
 			Vault: vault.New(vault.Config{Key: key[:], Store: r.Store, Keys: r.Keys, Roots: r.Roots, Resolver: r.Resolver, Exit: r.Exit, Policy: e.Policy, Append: e.Append, Halts: r.Halts}),
 		}
 		if r.live == nil {
@@ -135,6 +135,16 @@ func (r *Registry) share(key [2]string) (*Engagement, error) {
 	}
 	e.users++
 	return e, nil
+}
+
+// shareOf returns the one that a tenant's engagements have in common. It needs the lock.
+func (r *Registry) shareOf(tenant string) *meter.Share {
+	for key, e := range r.live {
+		if key[0] == tenant {
+			return e.Shared.Share
+		}
+	}
+	return meter.NewShare()
 }
 
 // Release undoes one Acquire.
@@ -210,6 +220,11 @@ func (e *Engagement) Refresh(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("reading the cluster's addresses and the platform's rules: %w", err)
 	}
+	tenant, err := e.registry.Store.Tenants.Get(ctx, e.key[:1])
+	if state.IgnoreNotFound(err) != nil {
+		return fmt.Errorf("reading the tenant's quota: %w", err)
+	}
+	e.Shared.Share.Set(tenant.GetQuota().GetRequestsPerSecond())
 	next := *e.Policy()
 	if revision != e.revision || revision == 0 {
 		// What we have is known to be out of date, so it must not outlive a failure to load.

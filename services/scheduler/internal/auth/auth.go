@@ -113,7 +113,7 @@ func (g *Gate) Authorize(ctx context.Context, method string) (context.Context, e
 	if !ours {
 		return nil, errBadToken
 	}
-	if err := g.refuseEarly(presented, method); err != nil {
+	if err := g.refuseEarly(ctx, presented, method); err != nil {
 		return nil, err
 	}
 	caller, err := g.authenticate(ctx, presented)

@@ -154,6 +154,9 @@ func TestARateHoldsOnAllSchedulersTogether(t *testing.T) {
 	if seconds := time.Now().Unix() - began.Unix() + 1; admitted.Load() > limit*seconds || admitted.Load() < limit/2 || refused.Load() == 0 {
 		t.Errorf("%d calls were admitted and %d refused in %d seconds", admitted.Load(), refused.Load(), seconds)
 	}
+	if most := 5 * 12 * int64(time.Since(began)/refusalDelay); refused.Load() > most {
+		t.Errorf("callers that tried again at once were refused %d times, want at most %d", refused.Load(), most)
+	}
 
 	// Nobody can spend a tenant's rate, or learn of it, by naming it.
 	guess := flooder.Reveal()[:len(flooder.Reveal())-26] + strings.Repeat("A", 26)

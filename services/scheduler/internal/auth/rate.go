@@ -19,6 +19,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/token"
+	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
 const (
@@ -27,6 +28,8 @@ const (
 	// slicesPerSecond bounds the writes to etcd that a tenant's calls cause.
 	slicesPerSecond = 10
 	maxRemembered   = 1024
+	// refusalDelay is how long a token's refusals take, after its first in a second.
+	refusalDelay = 200 * time.Millisecond
 	// unmeteredRate and unmeteredBurst are for each token at each scheduler. They need no write to etcd, so that a kill does not.
 	unmeteredRate, unmeteredBurst = 50, 2000
 )
@@ -66,15 +69,19 @@ func (p pool) key() state.Key {
 	return state.Key{p.tenant}
 }
 
-// refuseEarly spares etcd a read for each call of a flood.
-func (g *Gate) refuseEarly(t token.Token, method string) error {
+// refuseEarly spares etcd a read for each call of a flood, and answers slowly, so that a caller which tries again at once cannot keep us busy.
+func (g *Gate) refuseEarly(ctx context.Context, t token.Token, method string) error {
 	if slices.Contains(unmetered, method) {
 		return nil
 	}
 	g.mu.Lock()
 	people, agents := g.shares[pool{t.Tenant, false}], g.shares[pool{t.Tenant, true}]
 	g.mu.Unlock()
-	return cmp.Or(people.refuseAgain(t), agents.refuseAgain(t))
+	err := cmp.Or(people.refuseAgain(t), agents.refuseAgain(t))
+	if err != nil {
+		wait.Sleep(ctx, refusalDelay)
+	}
+	return err
 }
 
 func (s *share) refuseAgain(t token.Token) error {
