@@ -144,14 +144,14 @@ func tablesOf(store *state.Store) (names []string) {
 // access is stated here apart from the rules, so that widening one takes two changes. Its letters are for the
 // scheduler, nodeagent, proxy, monitor and listener: r reads, w reads and writes, and - does neither.
 var access = map[string]string{
-	"tenants": "w--rr", "purged": "w--rr", "tokens": "w----", "usage": "w----", "allowances": "w----", "admissions": "w----",
-	"platform": "w-rr-", "networks": "w-rr-", "proposals": "w----", "unsettled": "w----", "engagements": "wrrrr",
+	"tenants": "w-rr-", "purged": "w----", "tokens": "w----", "usage": "w----", "weights": "w----", "allowances": "w----", "admissions": "w----",
+	"platform": "w-r--", "networks": "w----", "proposals": "w----", "unsettled": "w----", "engagements": "wrrrr",
 	"secrets": "w----", "secret-marks": "w-r--", "authorities": "w----",
 	"templates": "w----", "images": "ww---", "image-bakes": "ww---", "bakes": "rw---", "builds": "w----",
 	"sandboxes": "wr---", "claims": "ww---", "exits": "ww---", "requests": "w----",
 	"snapshots": "ww---", "snapshot-names": "w----", "folders": "w----", "branches": "ww---", "routes": "w-r--", "sets": "w----",
 	"ledgers": "w-w--", "dockets": "w-w--", "holds": "w-w-r", "hold-contents": "w-w--", "halts": "wwwww", "halt-changes": "wwwww",
-	"hosts": "wwrr-", "nodes": "rwr--", "proxies": "w-wr-", "listeners": "r-rrw", "monitors": "r--w-",
+	"hosts": "wwrr-", "nodes": "rw---", "proxies": "w-wr-", "listeners": "r-rrw", "monitors": "r--w-",
 	"members": "w-r--", "members/proxy": "w-w--", "members/monitor": "w-rw-", "members/nodeagent": "wwr--", "members/listener": "w-r-w",
 	"trust": "wrrrr", "trust-reports": "w----", "trust-reports/proxy": "w-w--", "trust-reports/etcd": "w----",
 	"sealing": "w----", "keepers": "w----", "restoring": "w----", "election": "w----", "locks": "w----",
@@ -232,7 +232,7 @@ func TestALeaseIsItsRolesAloneAndStillRunsOut(t *testing.T) {
 	_, err := nodeagent.Client.KeepAliveOnce(ctx, kept)
 	check(t, err)
 	testenv.Eventually(t, func() error {
-		if names, err := proxy.Nodes.Names(ctx, nil); len(names) != 1 || !names["kept"] {
+		if names, err := nodeagent.Nodes.Names(ctx, nil); len(names) != 1 || !names["kept"] {
 			return errors.Join(err, fmt.Errorf("%v are up", names))
 		}
 		return nil
