@@ -92,7 +92,7 @@ func TestATenantsRequestsWaitForItsQuotaAndNoOthersDo(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
 	flooded, quiet := w.site(t, nil), w.site(t, nil)
-	const file, each = "scope: {include: [%s]}", 30
+	const file, each = `scope: {include: [%[1]s], exclude: ["https://%[1]s/closed"]}`, 30
 	tenant, admin := w.newTenant(t, "--requests-per-second", "2")
 	contains(t, w.ok(t, "tenant", "show", tenant), "2 a second")
 	flooders, neighbour := []standIn{admin.standIn(t, file, flooded.name), admin.standIn(t, file, flooded.name)}, w.standIn(t, file, quiet.name)
@@ -106,9 +106,16 @@ func TestATenantsRequestsWaitForItsQuotaAndNoOthersDo(t *testing.T) {
 		t.Errorf("two connections and their requests took %s", took)
 	}
 
-	// Over one connection, which its first request has made.
+	// Over one connection, which its first request has made. One that is denied counts too.
 	flooder := flooders[0].over(t, lab.HTTP2)
 	flooder.get(flooded.url("/")).passed(t)
+	began = time.Now()
+	for range 4 {
+		equal(t, "an excluded path", flooder.get(flooded.url("/closed")).status, http.StatusForbidden)
+	}
+	if took := time.Since(began); took < 3*time.Second/2 {
+		t.Errorf("four denials took %s", took)
+	}
 	before := flooded.secure.Count()
 	var flood []<-chan answer
 	for range 2 * each {
@@ -123,6 +130,23 @@ func TestATenantsRequestsWaitForItsQuotaAndNoOthersDo(t *testing.T) {
 	w.ok(t, "tenant", "update", tenant, "--requests-per-second", "0")
 	for _, request := range flood {
 		(<-request).passed(t)
+	}
+
+	// What waits is judged when its turn comes.
+	w.ok(t, "tenant", "update", tenant, "--requests-per-second", "1")
+	flooder.update(file, flooded.name) // Which returns once the proxy has read the quota too.
+	flood = nil
+	for range 2 * each {
+		flood = append(flood, flooder.begin(http.MethodGet, flooded.url("/"), ""))
+	}
+	flooder.update(`scope: {include: [%[1]s], exclude: ["https://%[1]s/*"]}`, flooded.name)
+	before = flooded.secure.Count()
+	w.ok(t, "tenant", "update", tenant, "--requests-per-second", "0")
+	for _, request := range flood {
+		<-request
+	}
+	if passed := flooded.secure.Count() - before; passed > 1 { // One may have been on its way.
+		t.Errorf("%d requests passed after their exclusion", passed)
 	}
 }
 

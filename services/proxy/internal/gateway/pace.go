@@ -37,7 +37,10 @@ func awaitDial(f *flow, session *mediate.Session) error {
 			f.cancel(errStaleProbe)
 		}
 	}).Stop()
-	err := session.AwaitDial(f.ctx)
+	err := session.AwaitShare(f.ctx, 1)
+	if err == nil {
+		err = session.AwaitDial(f.ctx)
+	}
 	switch cause := context.Cause(f.ctx); {
 	case errors.Is(cause, errSilent):
 		return errProbes

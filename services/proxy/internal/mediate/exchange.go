@@ -99,10 +99,11 @@ func (x *exchange) content() []byte {
 
 // admit returns nil once a request may be sent: policy has allowed it or a person has, and its turn has come.
 func (s *Session) admit(ctx context.Context, x *exchange) (err error) {
+	err = s.unsent(s.AwaitShare(ctx, 1))
 	// A form can override its method, which matters unless whatever mutates may pass.
 	current := s.sandbox.Policy()
 	terms, isForm := current.TermsFor(s.channel, s.endpoint), policy.IsForm(x.request)
-	if terms.NeedsBody() || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0)) {
+	if err == nil && (terms.NeedsBody() || (isForm && (terms.Mutating != policy.Allow || len(terms.Rules) > 0))) {
 		err = x.gather(maxShown)
 	}
 	if x.flow.Content == policy.HTTP {

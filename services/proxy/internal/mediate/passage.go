@@ -207,13 +207,14 @@ func (s *Session) Rejudge(current *policy.Engagement) {
 	}
 }
 
-// pace waits until the rates allow n more. The engagement's come last, so that nothing bunches after them.
+// AwaitShare waits until the tenant's quota allows n more requests, or a connection of the guest's. It comes before
+// a request is judged, so that a denial counts too, and no verdict grows old while it waits.
+func (s *Session) AwaitShare(ctx context.Context, n int) error {
+	return s.sandbox.Share.Wait(ctx, s.sandbox.Who.GetSandbox(), n)
+}
+
+// pace waits until the rates allow n more.
 func (s *Session) pace(ctx context.Context, kind meter.Kind, n int) error {
-	if kind != meter.Packets {
-		if err := s.sandbox.Share.Wait(ctx, n); err != nil {
-			return err
-		}
-	}
 	return s.sandbox.Meter.Follow(ctx, s.sandbox.Who.GetSandbox(), kind, n, s.sandbox.Changed, s.budgets)
 }
 

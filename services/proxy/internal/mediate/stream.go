@@ -55,6 +55,7 @@ func (s *Session) pass(f policy.Flow, piece []byte) error {
 	if f.Content == policy.Raw { // Its Bytes start with the end of the piece before.
 		requests = http1.RequestLines(f.Bytes) - http1.RequestLines(f.Bytes[:len(f.Bytes)-len(piece)])
 	}
+	_ = s.AwaitShare(s.ctx, requests) // It fails only with the session, which clear sees.
 	p := &passage{flow: f, cost: uint64(max(1, requests)), cut: s.cancel, serving: s.sandbox.Serving()}
 	s.stream.begin(p, contentNames[f.Content])
 	err := s.clear(s.ctx, p, func() (showing, error) {
