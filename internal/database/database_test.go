@@ -194,6 +194,19 @@ func TestScrubbingLeavesNoDeletedByteInTheFile(t *testing.T) {
 	has(t, db, "SELECT count(*) FROM words", "201")
 }
 
+func TestNoCallFailsOnAConnectionThatPostgresHasJustClosed(t *testing.T) {
+	place := storetest.NewPostgres(t).Place(t)
+	db, other := open(t, place, numbers), open(t, place, numbers)
+	for n := range 3 {
+		testenv.Check(t, exec(t, db, fmt.Sprintf("INSERT INTO numbers VALUES (%d)", n)))
+		for range 2 { // pgx does try a connection the first time that it is used again.
+			has(t, db, "SELECT count(*) FROM numbers", fmt.Sprint(n+1))
+		}
+		// This returns once they have gone.
+		testenv.Check(t, exec(t, other, "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = current_user AND pid <> pg_backend_pid()"))
+	}
+}
+
 func TestPostgresFailsClosedAndComesBack(t *testing.T) {
 	server := storetest.NewPostgres(t)
 	place := server.Place(t)

@@ -3,6 +3,7 @@ package database
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -113,6 +114,28 @@ func insistOnSync(ctx context.Context, conn *pgx.Conn) error {
 	return err
 }
 
+// mayBeClosed picks the pooled connections to try before they are used. By itself pgx tries only those that have been idle
+// for a second, so after a quick restart of the server each of the others would fail a call. A server that hangs up leaves
+// something to read.
+func mayBeClosed(_ context.Context, pooled stdlib.ShouldPingParams) bool {
+	conn := pooled.Conn.PgConn().Conn()
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	socket, ok := conn.(syscall.Conn)
+	if !ok || pooled.IdleDuration > time.Second {
+		return true
+	}
+	quiet := false
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			_, _, err := unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+			quiet = errors.Is(err, unix.EAGAIN)
+		})
+	}
+	return !quiet
+}
+
 func (db *DB) openSchema(ctx context.Context, p Postgres) (*DB, error) {
 	config, err := p.config(db.schema)
 	if err != nil {
@@ -121,9 +144,10 @@ func (db *DB) openSchema(ctx context.Context, p Postgres) (*DB, error) {
 	readOnly := config.Copy()
 	readOnly.RuntimeParams["default_transaction_read_only"] = "on"
 	outage, connections := &outage{schema: db.schema}, cmp.Or(p.Connections, 8)
-	db.server = &connector{stdlib.GetConnector(*config, stdlib.OptionBeforeConnect(p.readPassword), stdlib.OptionAfterConnect(insistOnSync)), outage}
+	password, check := stdlib.OptionBeforeConnect(p.readPassword), stdlib.OptionShouldPing(mayBeClosed)
+	db.server = &connector{stdlib.GetConnector(*config, password, check, stdlib.OptionAfterConnect(insistOnSync)), outage}
 	db.writer = sql.OpenDB(db.server)
-	db.Reader = sql.OpenDB(&connector{stdlib.GetConnector(*readOnly, stdlib.OptionBeforeConnect(p.readPassword)), outage})
+	db.Reader = sql.OpenDB(&connector{stdlib.GetConnector(*readOnly, password, check), outage})
 	for _, pool := range []*sql.DB{db.writer, db.Reader} {
 		pool.SetMaxOpenConns(connections)
 		pool.SetMaxIdleConns(connections)
