@@ -112,6 +112,7 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	meshv1.RegisterPeerServiceServer(server, snapshot.Server{Store: host.Snapshots})
 	firebreakv1.RegisterCommandServiceServer(server, handlers)
 	firebreakv1.RegisterFileServiceServer(server, handlers)
+	firebreakv1.RegisterPortServiceServer(server, handlers)
 	firebreakv1.RegisterDecoyServiceServer(server, &sealed.Server{ProxySocket: config.ProxySocket})
 
 	var duties sync.WaitGroup

@@ -208,8 +208,16 @@ type Command struct {
 	// Output that is missing: it was on its way when the host's nodeagent restarted, or when the
 	// snapshot that the sandbox came from was taken.
 	MissingOutputSize uint64 `protobuf:"varint,15,opt,name=missing_output_size,json=missingOutputSize,proto3" json:"missing_output_size,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The start of its arguments: at most 64, with 1 KiB between them. The evidence has them all.
+	Argv []string `protobuf:"bytes,16,rep,name=argv,proto3" json:"argv,omitempty"`
+	// It has a terminal, so all of its output is in stdout.
+	Terminal bool `protobuf:"varint,17,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// WriteStdin can feed it.
+	StdinOpen bool `protobuf:"varint,18,opt,name=stdin_open,json=stdinOpen,proto3" json:"stdin_open,omitempty"`
+	// How much input it has been given, which is the offset of the next.
+	StdinSize     uint64 `protobuf:"varint,19,opt,name=stdin_size,json=stdinSize,proto3" json:"stdin_size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Command) Reset() {
@@ -347,6 +355,87 @@ func (x *Command) GetMissingOutputSize() uint64 {
 	return 0
 }
 
+func (x *Command) GetArgv() []string {
+	if x != nil {
+		return x.Argv
+	}
+	return nil
+}
+
+func (x *Command) GetTerminal() bool {
+	if x != nil {
+		return x.Terminal
+	}
+	return false
+}
+
+func (x *Command) GetStdinOpen() bool {
+	if x != nil {
+		return x.StdinOpen
+	}
+	return false
+}
+
+func (x *Command) GetStdinSize() uint64 {
+	if x != nil {
+		return x.StdinSize
+	}
+	return 0
+}
+
+// TerminalSize is in characters.
+type TerminalSize struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Columns       uint32                 `protobuf:"varint,1,opt,name=columns,proto3" json:"columns,omitempty"`
+	Rows          uint32                 `protobuf:"varint,2,opt,name=rows,proto3" json:"rows,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TerminalSize) Reset() {
+	*x = TerminalSize{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TerminalSize) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TerminalSize) ProtoMessage() {}
+
+func (x *TerminalSize) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
+func (*TerminalSize) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *TerminalSize) GetColumns() uint32 {
+	if x != nil {
+		return x.Columns
+	}
+	return 0
+}
+
+func (x *TerminalSize) GetRows() uint32 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
 // Denial counts attempts on one address or name that were stopped for one reason.
 type Denial struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -359,7 +448,7 @@ type Denial struct {
 
 func (x *Denial) Reset() {
 	*x = Denial{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[2]
+	mi := &file_firebreak_v1_command_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -371,7 +460,7 @@ func (x *Denial) String() string {
 func (*Denial) ProtoMessage() {}
 
 func (x *Denial) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[2]
+	mi := &file_firebreak_v1_command_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -384,7 +473,7 @@ func (x *Denial) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Denial.ProtoReflect.Descriptor instead.
 func (*Denial) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{2}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Denial) GetDestination() string {
@@ -409,16 +498,18 @@ func (x *Denial) GetCount() uint64 {
 }
 
 type ExecRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Spec          *CommandSpec           `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Spec    *CommandSpec           `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
+	// As in StartCommandRequest.
+	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[3]
+	mi := &file_firebreak_v1_command_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -430,7 +521,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[3]
+	mi := &file_firebreak_v1_command_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -443,7 +534,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{3}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ExecRequest) GetSandbox() string {
@@ -460,6 +551,13 @@ func (x *ExecRequest) GetSpec() *CommandSpec {
 	return nil
 }
 
+func (x *ExecRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
 type ExecResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Command *Command               `protobuf:"bytes,1,opt,name=command,proto3" json:"command,omitempty"`
@@ -472,7 +570,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[4]
+	mi := &file_firebreak_v1_command_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -484,7 +582,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[4]
+	mi := &file_firebreak_v1_command_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -497,7 +595,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ExecResponse) GetCommand() *Command {
@@ -526,14 +624,19 @@ type StartCommandRequest struct {
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Spec    *CommandSpec           `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
 	// Keep standard input open after spec.stdin, for WriteStdin.
-	OpenStdin     bool `protobuf:"varint,3,opt,name=open_stdin,json=openStdin,proto3" json:"open_stdin,omitempty"`
+	OpenStdin bool `protobuf:"varint,3,opt,name=open_stdin,json=openStdin,proto3" json:"open_stdin,omitempty"`
+	// For as long as the sandbox keeps the command, the same request with the same id returns it, and starts no other.
+	RequestId string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Give it a terminal of this size, which implies open_stdin. TERM is xterm-256color unless spec.env sets it.
+	// What is typed and what is shown go into the evidence as they happen.
+	Terminal      *TerminalSize `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StartCommandRequest) Reset() {
 	*x = StartCommandRequest{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[5]
+	mi := &file_firebreak_v1_command_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -545,7 +648,7 @@ func (x *StartCommandRequest) String() string {
 func (*StartCommandRequest) ProtoMessage() {}
 
 func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[5]
+	mi := &file_firebreak_v1_command_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -558,7 +661,7 @@ func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandRequest.ProtoReflect.Descriptor instead.
 func (*StartCommandRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StartCommandRequest) GetSandbox() string {
@@ -582,6 +685,20 @@ func (x *StartCommandRequest) GetOpenStdin() bool {
 	return false
 }
 
+func (x *StartCommandRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *StartCommandRequest) GetTerminal() *TerminalSize {
+	if x != nil {
+		return x.Terminal
+	}
+	return nil
+}
+
 type StartCommandResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Command       *Command               `protobuf:"bytes,1,opt,name=command,proto3" json:"command,omitempty"`
@@ -591,7 +708,7 @@ type StartCommandResponse struct {
 
 func (x *StartCommandResponse) Reset() {
 	*x = StartCommandResponse{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[6]
+	mi := &file_firebreak_v1_command_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -603,7 +720,7 @@ func (x *StartCommandResponse) String() string {
 func (*StartCommandResponse) ProtoMessage() {}
 
 func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[6]
+	mi := &file_firebreak_v1_command_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -616,7 +733,7 @@ func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandResponse.ProtoReflect.Descriptor instead.
 func (*StartCommandResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *StartCommandResponse) GetCommand() *Command {
@@ -636,7 +753,7 @@ type GetCommandRequest struct {
 
 func (x *GetCommandRequest) Reset() {
 	*x = GetCommandRequest{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[7]
+	mi := &file_firebreak_v1_command_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -648,7 +765,7 @@ func (x *GetCommandRequest) String() string {
 func (*GetCommandRequest) ProtoMessage() {}
 
 func (x *GetCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[7]
+	mi := &file_firebreak_v1_command_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -661,7 +778,7 @@ func (x *GetCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCommandRequest.ProtoReflect.Descriptor instead.
 func (*GetCommandRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetCommandRequest) GetSandbox() string {
@@ -687,7 +804,7 @@ type GetCommandResponse struct {
 
 func (x *GetCommandResponse) Reset() {
 	*x = GetCommandResponse{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[8]
+	mi := &file_firebreak_v1_command_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -699,7 +816,7 @@ func (x *GetCommandResponse) String() string {
 func (*GetCommandResponse) ProtoMessage() {}
 
 func (x *GetCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[8]
+	mi := &file_firebreak_v1_command_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -712,7 +829,7 @@ func (x *GetCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCommandResponse.ProtoReflect.Descriptor instead.
 func (*GetCommandResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetCommandResponse) GetCommand() *Command {
@@ -734,7 +851,7 @@ type StreamCommandRequest struct {
 
 func (x *StreamCommandRequest) Reset() {
 	*x = StreamCommandRequest{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[9]
+	mi := &file_firebreak_v1_command_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -746,7 +863,7 @@ func (x *StreamCommandRequest) String() string {
 func (*StreamCommandRequest) ProtoMessage() {}
 
 func (x *StreamCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[9]
+	mi := &file_firebreak_v1_command_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -759,7 +876,7 @@ func (x *StreamCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamCommandRequest.ProtoReflect.Descriptor instead.
 func (*StreamCommandRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StreamCommandRequest) GetSandbox() string {
@@ -804,7 +921,7 @@ type StreamCommandResponse struct {
 
 func (x *StreamCommandResponse) Reset() {
 	*x = StreamCommandResponse{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[10]
+	mi := &file_firebreak_v1_command_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -816,7 +933,7 @@ func (x *StreamCommandResponse) String() string {
 func (*StreamCommandResponse) ProtoMessage() {}
 
 func (x *StreamCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[10]
+	mi := &file_firebreak_v1_command_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -829,7 +946,7 @@ func (x *StreamCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamCommandResponse.ProtoReflect.Descriptor instead.
 func (*StreamCommandResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StreamCommandResponse) GetItem() isStreamCommandResponse_Item {
@@ -892,16 +1009,19 @@ type WriteStdinRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Id      string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
-	Data    []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	// End the input after data.
-	Close         bool `protobuf:"varint,4,opt,name=close,proto3" json:"close,omitempty"`
+	// At most 2 MiB, or 64 KiB for a terminal.
+	Data []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	// End the input after data. A terminal is hung up.
+	Close bool `protobuf:"varint,4,opt,name=close,proto3" json:"close,omitempty"`
+	// Where data begins in the input. With it, what has already been given is skipped, so a retry is safe.
+	Offset        *uint64 `protobuf:"varint,5,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteStdinRequest) Reset() {
 	*x = WriteStdinRequest{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[11]
+	mi := &file_firebreak_v1_command_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -913,7 +1033,7 @@ func (x *WriteStdinRequest) String() string {
 func (*WriteStdinRequest) ProtoMessage() {}
 
 func (x *WriteStdinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[11]
+	mi := &file_firebreak_v1_command_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -926,7 +1046,7 @@ func (x *WriteStdinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteStdinRequest.ProtoReflect.Descriptor instead.
 func (*WriteStdinRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WriteStdinRequest) GetSandbox() string {
@@ -957,6 +1077,13 @@ func (x *WriteStdinRequest) GetClose() bool {
 	return false
 }
 
+func (x *WriteStdinRequest) GetOffset() uint64 {
+	if x != nil && x.Offset != nil {
+		return *x.Offset
+	}
+	return 0
+}
+
 type WriteStdinResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -965,7 +1092,7 @@ type WriteStdinResponse struct {
 
 func (x *WriteStdinResponse) Reset() {
 	*x = WriteStdinResponse{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[12]
+	mi := &file_firebreak_v1_command_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -977,7 +1104,7 @@ func (x *WriteStdinResponse) String() string {
 func (*WriteStdinResponse) ProtoMessage() {}
 
 func (x *WriteStdinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[12]
+	mi := &file_firebreak_v1_command_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -990,7 +1117,7 @@ func (x *WriteStdinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteStdinResponse.ProtoReflect.Descriptor instead.
 func (*WriteStdinResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{13}
 }
 
 type CancelCommandRequest struct {
@@ -1003,7 +1130,7 @@ type CancelCommandRequest struct {
 
 func (x *CancelCommandRequest) Reset() {
 	*x = CancelCommandRequest{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[13]
+	mi := &file_firebreak_v1_command_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1015,7 +1142,7 @@ func (x *CancelCommandRequest) String() string {
 func (*CancelCommandRequest) ProtoMessage() {}
 
 func (x *CancelCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[13]
+	mi := &file_firebreak_v1_command_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1028,7 +1155,7 @@ func (x *CancelCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelCommandRequest.ProtoReflect.Descriptor instead.
 func (*CancelCommandRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CancelCommandRequest) GetSandbox() string {
@@ -1054,7 +1181,7 @@ type CancelCommandResponse struct {
 
 func (x *CancelCommandResponse) Reset() {
 	*x = CancelCommandResponse{}
-	mi := &file_firebreak_v1_command_proto_msgTypes[14]
+	mi := &file_firebreak_v1_command_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1066,7 +1193,7 @@ func (x *CancelCommandResponse) String() string {
 func (*CancelCommandResponse) ProtoMessage() {}
 
 func (x *CancelCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_command_proto_msgTypes[14]
+	mi := &file_firebreak_v1_command_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1079,7 +1206,7 @@ func (x *CancelCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelCommandResponse.ProtoReflect.Descriptor instead.
 func (*CancelCommandResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CancelCommandResponse) GetCommand() *Command {
@@ -1087,6 +1214,323 @@ func (x *CancelCommandResponse) GetCommand() *Command {
 		return x.Command
 	}
 	return nil
+}
+
+type ListCommandsRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Leave out those that have ended.
+	RunningOnly bool `protobuf:"varint,2,opt,name=running_only,json=runningOnly,proto3" json:"running_only,omitempty"`
+	// At most 1,000; 0 means 100.
+	PageSize uint32 `protobuf:"varint,14,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the page before.
+	PageToken     string `protobuf:"bytes,15,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListCommandsRequest) Reset() {
+	*x = ListCommandsRequest{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListCommandsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListCommandsRequest) ProtoMessage() {}
+
+func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
+func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ListCommandsRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ListCommandsRequest) GetRunningOnly() bool {
+	if x != nil {
+		return x.RunningOnly
+	}
+	return false
+}
+
+func (x *ListCommandsRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListCommandsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListCommandsResponse struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Commands []*Command             `protobuf:"bytes,1,rep,name=commands,proto3" json:"commands,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListCommandsResponse) Reset() {
+	*x = ListCommandsResponse{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListCommandsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListCommandsResponse) ProtoMessage() {}
+
+func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
+func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ListCommandsResponse) GetCommands() []*Command {
+	if x != nil {
+		return x.Commands
+	}
+	return nil
+}
+
+func (x *ListCommandsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type SignalCommandRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Id      string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	// Linux's number for it, such as 2 for SIGINT or 15 for SIGTERM.
+	Signal        int32 `protobuf:"varint,3,opt,name=signal,proto3" json:"signal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalCommandRequest) Reset() {
+	*x = SignalCommandRequest{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalCommandRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalCommandRequest) ProtoMessage() {}
+
+func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalCommandRequest.ProtoReflect.Descriptor instead.
+func (*SignalCommandRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *SignalCommandRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *SignalCommandRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *SignalCommandRequest) GetSignal() int32 {
+	if x != nil {
+		return x.Signal
+	}
+	return 0
+}
+
+type SignalCommandResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalCommandResponse) Reset() {
+	*x = SignalCommandResponse{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalCommandResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalCommandResponse) ProtoMessage() {}
+
+func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalCommandResponse.ProtoReflect.Descriptor instead.
+func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{19}
+}
+
+type ResizeTerminalRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Id            string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	Size          *TerminalSize          `protobuf:"bytes,3,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeTerminalRequest) Reset() {
+	*x = ResizeTerminalRequest{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeTerminalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeTerminalRequest) ProtoMessage() {}
+
+func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
+func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *ResizeTerminalRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ResizeTerminalRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ResizeTerminalRequest) GetSize() *TerminalSize {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+type ResizeTerminalResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeTerminalResponse) Reset() {
+	*x = ResizeTerminalResponse{}
+	mi := &file_firebreak_v1_command_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeTerminalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeTerminalResponse) ProtoMessage() {}
+
+func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_command_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
+func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_command_proto_rawDescGZIP(), []int{21}
 }
 
 var File_firebreak_v1_command_proto protoreflect.FileDescriptor
@@ -1107,7 +1551,7 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:Y\xbaHV\x1aT\n" +
-	"\aprogram\x12\x1eargv must start with a program\x1a)size(this.argv) > 0 && this.argv[0] != ''\"\xb1\x04\n" +
+	"\aprogram\x12\x1eargv must start with a program\x1a)size(this.argv) > 0 && this.argv[0] != ''\"\x9f\x05\n" +
 	"\aCommand\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\asandbox\x18\x02 \x01(\tR\asandbox\x120\n" +
@@ -1128,23 +1572,39 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\n" +
 	"shed_count\x18\r \x01(\x04R\tshedCount\x12'\n" +
 	"\x0fdenials_unknown\x18\x0e \x01(\bR\x0edenialsUnknown\x12.\n" +
-	"\x13missing_output_size\x18\x0f \x01(\x04R\x11missingOutputSize\"X\n" +
+	"\x13missing_output_size\x18\x0f \x01(\x04R\x11missingOutputSize\x12\x12\n" +
+	"\x04argv\x18\x10 \x03(\tR\x04argv\x12\x1a\n" +
+	"\bterminal\x18\x11 \x01(\bR\bterminal\x12\x1d\n" +
+	"\n" +
+	"stdin_open\x18\x12 \x01(\bR\tstdinOpen\x12\x1d\n" +
+	"\n" +
+	"stdin_size\x18\x13 \x01(\x04R\tstdinSize\"T\n" +
+	"\fTerminalSize\x12$\n" +
+	"\acolumns\x18\x01 \x01(\rB\n" +
+	"\xbaH\a*\x05\x18\x90N(\x01R\acolumns\x12\x1e\n" +
+	"\x04rows\x18\x02 \x01(\rB\n" +
+	"\xbaH\a*\x05\x18\x90N(\x01R\x04rows\"X\n" +
 	"\x06Denial\x12 \n" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n" +
-	"\x05count\x18\x03 \x01(\x04R\x05count\"\x8b\x01\n" +
+	"\x05count\x18\x03 \x01(\x04R\x05count\"\xb4\x01\n" +
 	"\vExecRequest\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x125\n" +
-	"\x04spec\x18\x02 \x01(\v2\x19.firebreak.v1.CommandSpecB\x06\xbaH\x03\xc8\x01\x01R\x04spec\"o\n" +
+	"\x04spec\x18\x02 \x01(\v2\x19.firebreak.v1.CommandSpecB\x06\xbaH\x03\xc8\x01\x01R\x04spec\x12'\n" +
+	"\n" +
+	"request_id\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\"o\n" +
 	"\fExecResponse\x12/\n" +
 	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\fR\x06stdout\x12\x16\n" +
-	"\x06stderr\x18\x03 \x01(\fR\x06stderr\"\xb2\x01\n" +
+	"\x06stderr\x18\x03 \x01(\fR\x06stderr\"\x93\x02\n" +
 	"\x13StartCommandRequest\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x125\n" +
 	"\x04spec\x18\x02 \x01(\v2\x19.firebreak.v1.CommandSpecB\x06\xbaH\x03\xc8\x01\x01R\x04spec\x12\x1d\n" +
 	"\n" +
-	"open_stdin\x18\x03 \x01(\bR\topenStdin\"G\n" +
+	"open_stdin\x18\x03 \x01(\bR\topenStdin\x12'\n" +
+	"\n" +
+	"request_id\x18\x04 \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\trequestId\x126\n" +
+	"\bterminal\x18\x05 \x01(\v2\x1a.firebreak.v1.TerminalSizeR\bterminal\"G\n" +
 	"\x14StartCommandResponse\x12/\n" +
 	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\"\x97\x01\n" +
 	"\x11GetCommandRequest\x12E\n" +
@@ -1161,19 +1621,40 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\x06stdout\x18\x01 \x01(\fH\x00R\x06stdout\x12\x18\n" +
 	"\x06stderr\x18\x02 \x01(\fH\x00R\x06stderr\x123\n" +
 	"\bfinished\x18\x03 \x01(\v2\x15.firebreak.v1.CommandH\x00R\bfinishedB\x06\n" +
-	"\x04item\"\xcd\x01\n" +
+	"\x04item\"\xf5\x01\n" +
 	"\x11WriteStdinRequest\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12;\n" +
 	"\x02id\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12\x1e\n" +
 	"\x04data\x18\x03 \x01(\fB\n" +
 	"\xbaH\az\x05\x18\x80\x80\x80\x01R\x04data\x12\x14\n" +
-	"\x05close\x18\x04 \x01(\bR\x05close\"\x14\n" +
+	"\x05close\x18\x04 \x01(\bR\x05close\x12\x1b\n" +
+	"\x06offset\x18\x05 \x01(\x04H\x00R\x06offset\x88\x01\x01B\t\n" +
+	"\a_offset\"\x14\n" +
 	"\x12WriteStdinResponse\"\x9a\x01\n" +
 	"\x14CancelCommandRequest\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12;\n" +
 	"\x02id\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"H\n" +
 	"\x15CancelCommandResponse\x12/\n" +
-	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand*\xf0\x01\n" +
+	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\"\xcf\x01\n" +
+	"\x13ListCommandsRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12!\n" +
+	"\frunning_only\x18\x02 \x01(\bR\vrunningOnly\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
+	"\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\tpageToken\"q\n" +
+	"\x14ListCommandsResponse\x121\n" +
+	"\bcommands\x18\x01 \x03(\v2\x15.firebreak.v1.CommandR\bcommands\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xbd\x01\n" +
+	"\x14SignalCommandRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12;\n" +
+	"\x02id\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12!\n" +
+	"\x06signal\x18\x03 \x01(\x05B\t\xbaH\x06\x1a\x04\x18@(\x01R\x06signal\"\x17\n" +
+	"\x15SignalCommandResponse\"\xd3\x01\n" +
+	"\x15ResizeTerminalRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12;\n" +
+	"\x02id\x18\x02 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x126\n" +
+	"\x04size\x18\x03 \x01(\v2\x1a.firebreak.v1.TerminalSizeB\x06\xbaH\x03\xc8\x01\x01R\x04size\"\x18\n" +
+	"\x16ResizeTerminalResponse*\xf0\x01\n" +
 	"\fCommandState\x12\x1d\n" +
 	"\x19COMMAND_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15COMMAND_STATE_RUNNING\x10\x01\x12\x18\n" +
@@ -1182,7 +1663,7 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\x17COMMAND_STATE_TIMED_OUT\x10\x04\x12\x1b\n" +
 	"\x17COMMAND_STATE_CANCELLED\x10\x05\x12\x1e\n" +
 	"\x1aCOMMAND_STATE_OUTPUT_LIMIT\x10\x06\x12\x16\n" +
-	"\x12COMMAND_STATE_LOST\x10\a2\xd0\x04\n" +
+	"\x12COMMAND_STATE_LOST\x10\a2\x87\a\n" +
 	"\x0eCommandService\x12J\n" +
 	"\x04Exec\x12\x19.firebreak.v1.ExecRequest\x1a\x1a.firebreak.v1.ExecResponse\"\v\xa2\x9f\x19\a\n" +
 	"\x02\x02\x05\x12\x01\x01\x12b\n" +
@@ -1190,11 +1671,17 @@ const file_firebreak_v1_command_proto_rawDesc = "" +
 	"\x02\x02\x05\x12\x01\x01\x12^\n" +
 	"\n" +
 	"GetCommand\x12\x1f.firebreak.v1.GetCommandRequest\x1a .firebreak.v1.GetCommandResponse\"\r\xa2\x9f\x19\t\n" +
+	"\x04\x02\x03\x04\x05\x12\x01\x01\x12d\n" +
+	"\fListCommands\x12!.firebreak.v1.ListCommandsRequest\x1a\".firebreak.v1.ListCommandsResponse\"\r\xa2\x9f\x19\t\n" +
 	"\x04\x02\x03\x04\x05\x12\x01\x01\x12i\n" +
 	"\rStreamCommand\x12\".firebreak.v1.StreamCommandRequest\x1a#.firebreak.v1.StreamCommandResponse\"\r\xa2\x9f\x19\t\n" +
 	"\x04\x02\x03\x04\x05\x12\x01\x010\x01\x12\\\n" +
 	"\n" +
 	"WriteStdin\x12\x1f.firebreak.v1.WriteStdinRequest\x1a .firebreak.v1.WriteStdinResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x05\x12\x01\x01\x12e\n" +
+	"\rSignalCommand\x12\".firebreak.v1.SignalCommandRequest\x1a#.firebreak.v1.SignalCommandResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x05\x12\x01\x01\x12h\n" +
+	"\x0eResizeTerminal\x12#.firebreak.v1.ResizeTerminalRequest\x1a$.firebreak.v1.ResizeTerminalResponse\"\v\xa2\x9f\x19\a\n" +
 	"\x02\x02\x05\x12\x01\x01\x12e\n" +
 	"\rCancelCommand\x12\".firebreak.v1.CancelCommandRequest\x1a#.firebreak.v1.CancelCommandResponse\"\v\xa2\x9f\x19\a\n" +
 	"\x02\x02\x05\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
@@ -1212,59 +1699,75 @@ func file_firebreak_v1_command_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_command_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_command_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_firebreak_v1_command_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_firebreak_v1_command_proto_goTypes = []any{
-	(CommandState)(0),             // 0: firebreak.v1.CommandState
-	(*CommandSpec)(nil),           // 1: firebreak.v1.CommandSpec
-	(*Command)(nil),               // 2: firebreak.v1.Command
-	(*Denial)(nil),                // 3: firebreak.v1.Denial
-	(*ExecRequest)(nil),           // 4: firebreak.v1.ExecRequest
-	(*ExecResponse)(nil),          // 5: firebreak.v1.ExecResponse
-	(*StartCommandRequest)(nil),   // 6: firebreak.v1.StartCommandRequest
-	(*StartCommandResponse)(nil),  // 7: firebreak.v1.StartCommandResponse
-	(*GetCommandRequest)(nil),     // 8: firebreak.v1.GetCommandRequest
-	(*GetCommandResponse)(nil),    // 9: firebreak.v1.GetCommandResponse
-	(*StreamCommandRequest)(nil),  // 10: firebreak.v1.StreamCommandRequest
-	(*StreamCommandResponse)(nil), // 11: firebreak.v1.StreamCommandResponse
-	(*WriteStdinRequest)(nil),     // 12: firebreak.v1.WriteStdinRequest
-	(*WriteStdinResponse)(nil),    // 13: firebreak.v1.WriteStdinResponse
-	(*CancelCommandRequest)(nil),  // 14: firebreak.v1.CancelCommandRequest
-	(*CancelCommandResponse)(nil), // 15: firebreak.v1.CancelCommandResponse
-	nil,                           // 16: firebreak.v1.CommandSpec.EnvEntry
-	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
+	(CommandState)(0),              // 0: firebreak.v1.CommandState
+	(*CommandSpec)(nil),            // 1: firebreak.v1.CommandSpec
+	(*Command)(nil),                // 2: firebreak.v1.Command
+	(*TerminalSize)(nil),           // 3: firebreak.v1.TerminalSize
+	(*Denial)(nil),                 // 4: firebreak.v1.Denial
+	(*ExecRequest)(nil),            // 5: firebreak.v1.ExecRequest
+	(*ExecResponse)(nil),           // 6: firebreak.v1.ExecResponse
+	(*StartCommandRequest)(nil),    // 7: firebreak.v1.StartCommandRequest
+	(*StartCommandResponse)(nil),   // 8: firebreak.v1.StartCommandResponse
+	(*GetCommandRequest)(nil),      // 9: firebreak.v1.GetCommandRequest
+	(*GetCommandResponse)(nil),     // 10: firebreak.v1.GetCommandResponse
+	(*StreamCommandRequest)(nil),   // 11: firebreak.v1.StreamCommandRequest
+	(*StreamCommandResponse)(nil),  // 12: firebreak.v1.StreamCommandResponse
+	(*WriteStdinRequest)(nil),      // 13: firebreak.v1.WriteStdinRequest
+	(*WriteStdinResponse)(nil),     // 14: firebreak.v1.WriteStdinResponse
+	(*CancelCommandRequest)(nil),   // 15: firebreak.v1.CancelCommandRequest
+	(*CancelCommandResponse)(nil),  // 16: firebreak.v1.CancelCommandResponse
+	(*ListCommandsRequest)(nil),    // 17: firebreak.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),   // 18: firebreak.v1.ListCommandsResponse
+	(*SignalCommandRequest)(nil),   // 19: firebreak.v1.SignalCommandRequest
+	(*SignalCommandResponse)(nil),  // 20: firebreak.v1.SignalCommandResponse
+	(*ResizeTerminalRequest)(nil),  // 21: firebreak.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil), // 22: firebreak.v1.ResizeTerminalResponse
+	nil,                            // 23: firebreak.v1.CommandSpec.EnvEntry
+	(*durationpb.Duration)(nil),    // 24: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 25: google.protobuf.Timestamp
 }
 var file_firebreak_v1_command_proto_depIdxs = []int32{
-	16, // 0: firebreak.v1.CommandSpec.env:type_name -> firebreak.v1.CommandSpec.EnvEntry
-	17, // 1: firebreak.v1.CommandSpec.timeout:type_name -> google.protobuf.Duration
+	23, // 0: firebreak.v1.CommandSpec.env:type_name -> firebreak.v1.CommandSpec.EnvEntry
+	24, // 1: firebreak.v1.CommandSpec.timeout:type_name -> google.protobuf.Duration
 	0,  // 2: firebreak.v1.Command.state:type_name -> firebreak.v1.CommandState
-	18, // 3: firebreak.v1.Command.start_time:type_name -> google.protobuf.Timestamp
-	18, // 4: firebreak.v1.Command.end_time:type_name -> google.protobuf.Timestamp
-	3,  // 5: firebreak.v1.Command.denials:type_name -> firebreak.v1.Denial
+	25, // 3: firebreak.v1.Command.start_time:type_name -> google.protobuf.Timestamp
+	25, // 4: firebreak.v1.Command.end_time:type_name -> google.protobuf.Timestamp
+	4,  // 5: firebreak.v1.Command.denials:type_name -> firebreak.v1.Denial
 	1,  // 6: firebreak.v1.ExecRequest.spec:type_name -> firebreak.v1.CommandSpec
 	2,  // 7: firebreak.v1.ExecResponse.command:type_name -> firebreak.v1.Command
 	1,  // 8: firebreak.v1.StartCommandRequest.spec:type_name -> firebreak.v1.CommandSpec
-	2,  // 9: firebreak.v1.StartCommandResponse.command:type_name -> firebreak.v1.Command
-	2,  // 10: firebreak.v1.GetCommandResponse.command:type_name -> firebreak.v1.Command
-	2,  // 11: firebreak.v1.StreamCommandResponse.finished:type_name -> firebreak.v1.Command
-	2,  // 12: firebreak.v1.CancelCommandResponse.command:type_name -> firebreak.v1.Command
-	4,  // 13: firebreak.v1.CommandService.Exec:input_type -> firebreak.v1.ExecRequest
-	6,  // 14: firebreak.v1.CommandService.StartCommand:input_type -> firebreak.v1.StartCommandRequest
-	8,  // 15: firebreak.v1.CommandService.GetCommand:input_type -> firebreak.v1.GetCommandRequest
-	10, // 16: firebreak.v1.CommandService.StreamCommand:input_type -> firebreak.v1.StreamCommandRequest
-	12, // 17: firebreak.v1.CommandService.WriteStdin:input_type -> firebreak.v1.WriteStdinRequest
-	14, // 18: firebreak.v1.CommandService.CancelCommand:input_type -> firebreak.v1.CancelCommandRequest
-	5,  // 19: firebreak.v1.CommandService.Exec:output_type -> firebreak.v1.ExecResponse
-	7,  // 20: firebreak.v1.CommandService.StartCommand:output_type -> firebreak.v1.StartCommandResponse
-	9,  // 21: firebreak.v1.CommandService.GetCommand:output_type -> firebreak.v1.GetCommandResponse
-	11, // 22: firebreak.v1.CommandService.StreamCommand:output_type -> firebreak.v1.StreamCommandResponse
-	13, // 23: firebreak.v1.CommandService.WriteStdin:output_type -> firebreak.v1.WriteStdinResponse
-	15, // 24: firebreak.v1.CommandService.CancelCommand:output_type -> firebreak.v1.CancelCommandResponse
-	19, // [19:25] is the sub-list for method output_type
-	13, // [13:19] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	3,  // 9: firebreak.v1.StartCommandRequest.terminal:type_name -> firebreak.v1.TerminalSize
+	2,  // 10: firebreak.v1.StartCommandResponse.command:type_name -> firebreak.v1.Command
+	2,  // 11: firebreak.v1.GetCommandResponse.command:type_name -> firebreak.v1.Command
+	2,  // 12: firebreak.v1.StreamCommandResponse.finished:type_name -> firebreak.v1.Command
+	2,  // 13: firebreak.v1.CancelCommandResponse.command:type_name -> firebreak.v1.Command
+	2,  // 14: firebreak.v1.ListCommandsResponse.commands:type_name -> firebreak.v1.Command
+	3,  // 15: firebreak.v1.ResizeTerminalRequest.size:type_name -> firebreak.v1.TerminalSize
+	5,  // 16: firebreak.v1.CommandService.Exec:input_type -> firebreak.v1.ExecRequest
+	7,  // 17: firebreak.v1.CommandService.StartCommand:input_type -> firebreak.v1.StartCommandRequest
+	9,  // 18: firebreak.v1.CommandService.GetCommand:input_type -> firebreak.v1.GetCommandRequest
+	17, // 19: firebreak.v1.CommandService.ListCommands:input_type -> firebreak.v1.ListCommandsRequest
+	11, // 20: firebreak.v1.CommandService.StreamCommand:input_type -> firebreak.v1.StreamCommandRequest
+	13, // 21: firebreak.v1.CommandService.WriteStdin:input_type -> firebreak.v1.WriteStdinRequest
+	19, // 22: firebreak.v1.CommandService.SignalCommand:input_type -> firebreak.v1.SignalCommandRequest
+	21, // 23: firebreak.v1.CommandService.ResizeTerminal:input_type -> firebreak.v1.ResizeTerminalRequest
+	15, // 24: firebreak.v1.CommandService.CancelCommand:input_type -> firebreak.v1.CancelCommandRequest
+	6,  // 25: firebreak.v1.CommandService.Exec:output_type -> firebreak.v1.ExecResponse
+	8,  // 26: firebreak.v1.CommandService.StartCommand:output_type -> firebreak.v1.StartCommandResponse
+	10, // 27: firebreak.v1.CommandService.GetCommand:output_type -> firebreak.v1.GetCommandResponse
+	18, // 28: firebreak.v1.CommandService.ListCommands:output_type -> firebreak.v1.ListCommandsResponse
+	12, // 29: firebreak.v1.CommandService.StreamCommand:output_type -> firebreak.v1.StreamCommandResponse
+	14, // 30: firebreak.v1.CommandService.WriteStdin:output_type -> firebreak.v1.WriteStdinResponse
+	20, // 31: firebreak.v1.CommandService.SignalCommand:output_type -> firebreak.v1.SignalCommandResponse
+	22, // 32: firebreak.v1.CommandService.ResizeTerminal:output_type -> firebreak.v1.ResizeTerminalResponse
+	16, // 33: firebreak.v1.CommandService.CancelCommand:output_type -> firebreak.v1.CancelCommandResponse
+	25, // [25:34] is the sub-list for method output_type
+	16, // [16:25] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_command_proto_init() }
@@ -1273,18 +1776,19 @@ func file_firebreak_v1_command_proto_init() {
 		return
 	}
 	file_firebreak_v1_access_proto_init()
-	file_firebreak_v1_command_proto_msgTypes[10].OneofWrappers = []any{
+	file_firebreak_v1_command_proto_msgTypes[11].OneofWrappers = []any{
 		(*StreamCommandResponse_Stdout)(nil),
 		(*StreamCommandResponse_Stderr)(nil),
 		(*StreamCommandResponse_Finished)(nil),
 	}
+	file_firebreak_v1_command_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_command_proto_rawDesc), len(file_firebreak_v1_command_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

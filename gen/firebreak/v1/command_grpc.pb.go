@@ -19,12 +19,15 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	CommandService_Exec_FullMethodName          = "/firebreak.v1.CommandService/Exec"
-	CommandService_StartCommand_FullMethodName  = "/firebreak.v1.CommandService/StartCommand"
-	CommandService_GetCommand_FullMethodName    = "/firebreak.v1.CommandService/GetCommand"
-	CommandService_StreamCommand_FullMethodName = "/firebreak.v1.CommandService/StreamCommand"
-	CommandService_WriteStdin_FullMethodName    = "/firebreak.v1.CommandService/WriteStdin"
-	CommandService_CancelCommand_FullMethodName = "/firebreak.v1.CommandService/CancelCommand"
+	CommandService_Exec_FullMethodName           = "/firebreak.v1.CommandService/Exec"
+	CommandService_StartCommand_FullMethodName   = "/firebreak.v1.CommandService/StartCommand"
+	CommandService_GetCommand_FullMethodName     = "/firebreak.v1.CommandService/GetCommand"
+	CommandService_ListCommands_FullMethodName   = "/firebreak.v1.CommandService/ListCommands"
+	CommandService_StreamCommand_FullMethodName  = "/firebreak.v1.CommandService/StreamCommand"
+	CommandService_WriteStdin_FullMethodName     = "/firebreak.v1.CommandService/WriteStdin"
+	CommandService_SignalCommand_FullMethodName  = "/firebreak.v1.CommandService/SignalCommand"
+	CommandService_ResizeTerminal_FullMethodName = "/firebreak.v1.CommandService/ResizeTerminal"
+	CommandService_CancelCommand_FullMethodName  = "/firebreak.v1.CommandService/CancelCommand"
 )
 
 // CommandServiceClient is the client API for CommandService service.
@@ -39,10 +42,17 @@ type CommandServiceClient interface {
 	// StartCommand returns as soon as the command is running.
 	StartCommand(ctx context.Context, in *StartCommandRequest, opts ...grpc.CallOption) (*StartCommandResponse, error)
 	GetCommand(ctx context.Context, in *GetCommandRequest, opts ...grpc.CallOption) (*GetCommandResponse, error)
+	// ListCommands returns those that the sandbox still keeps, oldest first, without their denials. A copy of a
+	// sandbox has those that were running when it was made, under the same ids, with their output from then on.
+	ListCommands(ctx context.Context, in *ListCommandsRequest, opts ...grpc.CallOption) (*ListCommandsResponse, error)
 	// StreamCommand sends output from the given offsets, and last the finished command.
 	StreamCommand(ctx context.Context, in *StreamCommandRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamCommandResponse], error)
 	// WriteStdin feeds a command that was started with open_stdin.
 	WriteStdin(ctx context.Context, in *WriteStdinRequest, opts ...grpc.CallOption) (*WriteStdinResponse, error)
+	// SignalCommand sends a signal to a running command's process group.
+	SignalCommand(ctx context.Context, in *SignalCommandRequest, opts ...grpc.CallOption) (*SignalCommandResponse, error)
+	// ResizeTerminal changes the size of a running command's terminal.
+	ResizeTerminal(ctx context.Context, in *ResizeTerminalRequest, opts ...grpc.CallOption) (*ResizeTerminalResponse, error)
 	// CancelCommand ends the command and all that it started, even after the command itself exited.
 	CancelCommand(ctx context.Context, in *CancelCommandRequest, opts ...grpc.CallOption) (*CancelCommandResponse, error)
 }
@@ -85,6 +95,16 @@ func (c *commandServiceClient) GetCommand(ctx context.Context, in *GetCommandReq
 	return out, nil
 }
 
+func (c *commandServiceClient) ListCommands(ctx context.Context, in *ListCommandsRequest, opts ...grpc.CallOption) (*ListCommandsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListCommandsResponse)
+	err := c.cc.Invoke(ctx, CommandService_ListCommands_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *commandServiceClient) StreamCommand(ctx context.Context, in *StreamCommandRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamCommandResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &CommandService_ServiceDesc.Streams[0], CommandService_StreamCommand_FullMethodName, cOpts...)
@@ -114,6 +134,26 @@ func (c *commandServiceClient) WriteStdin(ctx context.Context, in *WriteStdinReq
 	return out, nil
 }
 
+func (c *commandServiceClient) SignalCommand(ctx context.Context, in *SignalCommandRequest, opts ...grpc.CallOption) (*SignalCommandResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SignalCommandResponse)
+	err := c.cc.Invoke(ctx, CommandService_SignalCommand_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *commandServiceClient) ResizeTerminal(ctx context.Context, in *ResizeTerminalRequest, opts ...grpc.CallOption) (*ResizeTerminalResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResizeTerminalResponse)
+	err := c.cc.Invoke(ctx, CommandService_ResizeTerminal_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *commandServiceClient) CancelCommand(ctx context.Context, in *CancelCommandRequest, opts ...grpc.CallOption) (*CancelCommandResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CancelCommandResponse)
@@ -136,10 +176,17 @@ type CommandServiceServer interface {
 	// StartCommand returns as soon as the command is running.
 	StartCommand(context.Context, *StartCommandRequest) (*StartCommandResponse, error)
 	GetCommand(context.Context, *GetCommandRequest) (*GetCommandResponse, error)
+	// ListCommands returns those that the sandbox still keeps, oldest first, without their denials. A copy of a
+	// sandbox has those that were running when it was made, under the same ids, with their output from then on.
+	ListCommands(context.Context, *ListCommandsRequest) (*ListCommandsResponse, error)
 	// StreamCommand sends output from the given offsets, and last the finished command.
 	StreamCommand(*StreamCommandRequest, grpc.ServerStreamingServer[StreamCommandResponse]) error
 	// WriteStdin feeds a command that was started with open_stdin.
 	WriteStdin(context.Context, *WriteStdinRequest) (*WriteStdinResponse, error)
+	// SignalCommand sends a signal to a running command's process group.
+	SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error)
+	// ResizeTerminal changes the size of a running command's terminal.
+	ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error)
 	// CancelCommand ends the command and all that it started, even after the command itself exited.
 	CancelCommand(context.Context, *CancelCommandRequest) (*CancelCommandResponse, error)
 	mustEmbedUnimplementedCommandServiceServer()
@@ -161,11 +208,20 @@ func (UnimplementedCommandServiceServer) StartCommand(context.Context, *StartCom
 func (UnimplementedCommandServiceServer) GetCommand(context.Context, *GetCommandRequest) (*GetCommandResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetCommand not implemented")
 }
+func (UnimplementedCommandServiceServer) ListCommands(context.Context, *ListCommandsRequest) (*ListCommandsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListCommands not implemented")
+}
 func (UnimplementedCommandServiceServer) StreamCommand(*StreamCommandRequest, grpc.ServerStreamingServer[StreamCommandResponse]) error {
 	return status.Error(codes.Unimplemented, "method StreamCommand not implemented")
 }
 func (UnimplementedCommandServiceServer) WriteStdin(context.Context, *WriteStdinRequest) (*WriteStdinResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method WriteStdin not implemented")
+}
+func (UnimplementedCommandServiceServer) SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SignalCommand not implemented")
+}
+func (UnimplementedCommandServiceServer) ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResizeTerminal not implemented")
 }
 func (UnimplementedCommandServiceServer) CancelCommand(context.Context, *CancelCommandRequest) (*CancelCommandResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CancelCommand not implemented")
@@ -245,6 +301,24 @@ func _CommandService_GetCommand_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _CommandService_ListCommands_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListCommandsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CommandServiceServer).ListCommands(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: CommandService_ListCommands_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CommandServiceServer).ListCommands(ctx, req.(*ListCommandsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _CommandService_StreamCommand_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(StreamCommandRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -270,6 +344,42 @@ func _CommandService_WriteStdin_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(CommandServiceServer).WriteStdin(ctx, req.(*WriteStdinRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _CommandService_SignalCommand_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SignalCommandRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CommandServiceServer).SignalCommand(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: CommandService_SignalCommand_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CommandServiceServer).SignalCommand(ctx, req.(*SignalCommandRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _CommandService_ResizeTerminal_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResizeTerminalRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CommandServiceServer).ResizeTerminal(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: CommandService_ResizeTerminal_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CommandServiceServer).ResizeTerminal(ctx, req.(*ResizeTerminalRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -312,8 +422,20 @@ var CommandService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _CommandService_GetCommand_Handler,
 		},
 		{
+			MethodName: "ListCommands",
+			Handler:    _CommandService_ListCommands_Handler,
+		},
+		{
 			MethodName: "WriteStdin",
 			Handler:    _CommandService_WriteStdin_Handler,
+		},
+		{
+			MethodName: "SignalCommand",
+			Handler:    _CommandService_SignalCommand_Handler,
+		},
+		{
+			MethodName: "ResizeTerminal",
+			Handler:    _CommandService_ResizeTerminal_Handler,
 		},
 		{
 			MethodName: "CancelCommand",

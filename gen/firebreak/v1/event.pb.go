@@ -134,6 +134,7 @@ type Event struct {
 	//	*Event_Redaction
 	//	*Event_Webhook
 	//	*Event_Call
+	//	*Event_Port
 	Detail        isEvent_Detail `protobuf_oneof:"detail"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -496,6 +497,15 @@ func (x *Event) GetCall() *CallDetail {
 	return nil
 }
 
+func (x *Event) GetPort() *PortDetail {
+	if x != nil {
+		if x, ok := x.Detail.(*Event_Port); ok {
+			return x.Port
+		}
+	}
+	return nil
+}
+
 type isEvent_Detail interface {
 	isEvent_Detail()
 }
@@ -580,6 +590,10 @@ type Event_Call struct {
 	Call *CallDetail `protobuf:"bytes,42,opt,name=call,proto3,oneof"`
 }
 
+type Event_Port struct {
+	Port *PortDetail `protobuf:"bytes,43,opt,name=port,proto3,oneof"`
+}
+
 func (*Event_Flow) isEvent_Detail() {}
 
 func (*Event_Dns) isEvent_Detail() {}
@@ -619,6 +633,8 @@ func (*Event_Redaction) isEvent_Detail() {}
 func (*Event_Webhook) isEvent_Detail() {}
 
 func (*Event_Call) isEvent_Detail() {}
+
+func (*Event_Port) isEvent_Detail() {}
 
 // Body is content that goes with an event. The Merkle leaf holds its hashes, not its data.
 type Body struct {
@@ -1204,12 +1220,14 @@ type CommandDetail struct {
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Argv  []string               `protobuf:"bytes,2,rep,name=argv,proto3" json:"argv,omitempty"`
 	// Names alone, since values are often secret.
-	Env           []string     `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty"`
-	Directory     string       `protobuf:"bytes,4,opt,name=directory,proto3" json:"directory,omitempty"`
-	User          string       `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
-	State         CommandState `protobuf:"varint,6,opt,name=state,proto3,enum=firebreak.v1.CommandState" json:"state,omitempty"`
-	ExitCode      int32        `protobuf:"varint,7,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
-	Signal        int32        `protobuf:"varint,8,opt,name=signal,proto3" json:"signal,omitempty"`
+	Env       []string     `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty"`
+	Directory string       `protobuf:"bytes,4,opt,name=directory,proto3" json:"directory,omitempty"`
+	User      string       `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
+	State     CommandState `protobuf:"varint,6,opt,name=state,proto3,enum=firebreak.v1.CommandState" json:"state,omitempty"`
+	ExitCode  int32        `protobuf:"varint,7,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
+	Signal    int32        `protobuf:"varint,8,opt,name=signal,proto3" json:"signal,omitempty"`
+	// The size of its terminal, when that is made or changed.
+	Terminal      *TerminalSize `protobuf:"bytes,9,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1300,6 +1318,13 @@ func (x *CommandDetail) GetSignal() int32 {
 	return 0
 }
 
+func (x *CommandDetail) GetTerminal() *TerminalSize {
+	if x != nil {
+		return x.Terminal
+	}
+	return nil
+}
+
 type FileDetail struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Path      string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -1308,7 +1333,9 @@ type FileDetail struct {
 	Size      uint64                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
 	Sha256    string                 `protobuf:"bytes,5,opt,name=sha256,proto3" json:"sha256,omitempty"`
 	// The name that it was given inside path, if that was a directory.
-	Name          string `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
+	Name string `protobuf:"bytes,6,opt,name=name,proto3" json:"name,omitempty"`
+	// Where it was moved to.
+	Destination   string `protobuf:"bytes,7,opt,name=destination,proto3" json:"destination,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1385,6 +1412,66 @@ func (x *FileDetail) GetName() string {
 	return ""
 }
 
+func (x *FileDetail) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
+// PortDetail is a client's connection into a guest.
+type PortDetail struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Port          uint32                 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PortDetail) Reset() {
+	*x = PortDetail{}
+	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PortDetail) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PortDetail) ProtoMessage() {}
+
+func (x *PortDetail) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PortDetail.ProtoReflect.Descriptor instead.
+func (*PortDetail) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *PortDetail) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *PortDetail) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
 type SandboxDetail struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Template  string                 `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
@@ -1406,7 +1493,7 @@ type SandboxDetail struct {
 
 func (x *SandboxDetail) Reset() {
 	*x = SandboxDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	mi := &file_firebreak_v1_event_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1418,7 +1505,7 @@ func (x *SandboxDetail) String() string {
 func (*SandboxDetail) ProtoMessage() {}
 
 func (x *SandboxDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[9]
+	mi := &file_firebreak_v1_event_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1431,7 +1518,7 @@ func (x *SandboxDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxDetail.ProtoReflect.Descriptor instead.
 func (*SandboxDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SandboxDetail) GetTemplate() string {
@@ -1510,7 +1597,7 @@ type SnapshotDetail struct {
 
 func (x *SnapshotDetail) Reset() {
 	*x = SnapshotDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[10]
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1522,7 +1609,7 @@ func (x *SnapshotDetail) String() string {
 func (*SnapshotDetail) ProtoMessage() {}
 
 func (x *SnapshotDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[10]
+	mi := &file_firebreak_v1_event_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1535,7 +1622,7 @@ func (x *SnapshotDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotDetail.ProtoReflect.Descriptor instead.
 func (*SnapshotDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SnapshotDetail) GetId() string {
@@ -1579,7 +1666,7 @@ type ReplicaSetDetail struct {
 
 func (x *ReplicaSetDetail) Reset() {
 	*x = ReplicaSetDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1591,7 +1678,7 @@ func (x *ReplicaSetDetail) String() string {
 func (*ReplicaSetDetail) ProtoMessage() {}
 
 func (x *ReplicaSetDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[11]
+	mi := &file_firebreak_v1_event_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1604,7 +1691,7 @@ func (x *ReplicaSetDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaSetDetail.ProtoReflect.Descriptor instead.
 func (*ReplicaSetDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ReplicaSetDetail) GetSnapshot() string {
@@ -1654,7 +1741,7 @@ type CallDetail struct {
 
 func (x *CallDetail) Reset() {
 	*x = CallDetail{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +1753,7 @@ func (x *CallDetail) String() string {
 func (*CallDetail) ProtoMessage() {}
 
 func (x *CallDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[12]
+	mi := &file_firebreak_v1_event_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +1766,7 @@ func (x *CallDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallDetail.ProtoReflect.Descriptor instead.
 func (*CallDetail) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CallDetail) GetId() string {
@@ -1773,7 +1860,7 @@ type StreamEventsRequest struct {
 
 func (x *StreamEventsRequest) Reset() {
 	*x = StreamEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[13]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1785,7 +1872,7 @@ func (x *StreamEventsRequest) String() string {
 func (*StreamEventsRequest) ProtoMessage() {}
 
 func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[13]
+	mi := &file_firebreak_v1_event_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1798,7 +1885,7 @@ func (x *StreamEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsRequest.ProtoReflect.Descriptor instead.
 func (*StreamEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *StreamEventsRequest) GetEngagement() string {
@@ -1859,7 +1946,7 @@ type StreamEventsResponse struct {
 
 func (x *StreamEventsResponse) Reset() {
 	*x = StreamEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1871,7 +1958,7 @@ func (x *StreamEventsResponse) String() string {
 func (*StreamEventsResponse) ProtoMessage() {}
 
 func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[14]
+	mi := &file_firebreak_v1_event_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1884,7 +1971,7 @@ func (x *StreamEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamEventsResponse.ProtoReflect.Descriptor instead.
 func (*StreamEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StreamEventsResponse) GetEvents() []*Event {
@@ -1922,7 +2009,7 @@ type QueryEventsRequest struct {
 
 func (x *QueryEventsRequest) Reset() {
 	*x = QueryEventsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	mi := &file_firebreak_v1_event_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1934,7 +2021,7 @@ func (x *QueryEventsRequest) String() string {
 func (*QueryEventsRequest) ProtoMessage() {}
 
 func (x *QueryEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[15]
+	mi := &file_firebreak_v1_event_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1947,7 +2034,7 @@ func (x *QueryEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueryEventsRequest.ProtoReflect.Descriptor instead.
 func (*QueryEventsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *QueryEventsRequest) GetEngagement() string {
@@ -2062,7 +2149,7 @@ type QueryEventsResponse struct {
 
 func (x *QueryEventsResponse) Reset() {
 	*x = QueryEventsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[16]
+	mi := &file_firebreak_v1_event_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2074,7 +2161,7 @@ func (x *QueryEventsResponse) String() string {
 func (*QueryEventsResponse) ProtoMessage() {}
 
 func (x *QueryEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[16]
+	mi := &file_firebreak_v1_event_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2087,7 +2174,7 @@ func (x *QueryEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueryEventsResponse.ProtoReflect.Descriptor instead.
 func (*QueryEventsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *QueryEventsResponse) GetEvents() []*Event {
@@ -2130,7 +2217,7 @@ type Destination struct {
 
 func (x *Destination) Reset() {
 	*x = Destination{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[17]
+	mi := &file_firebreak_v1_event_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2142,7 +2229,7 @@ func (x *Destination) String() string {
 func (*Destination) ProtoMessage() {}
 
 func (x *Destination) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[17]
+	mi := &file_firebreak_v1_event_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2155,7 +2242,7 @@ func (x *Destination) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Destination.ProtoReflect.Descriptor instead.
 func (*Destination) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Destination) GetHost() string {
@@ -2220,7 +2307,7 @@ type ListDestinationsRequest struct {
 
 func (x *ListDestinationsRequest) Reset() {
 	*x = ListDestinationsRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[18]
+	mi := &file_firebreak_v1_event_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2232,7 +2319,7 @@ func (x *ListDestinationsRequest) String() string {
 func (*ListDestinationsRequest) ProtoMessage() {}
 
 func (x *ListDestinationsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[18]
+	mi := &file_firebreak_v1_event_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2245,7 +2332,7 @@ func (x *ListDestinationsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDestinationsRequest.ProtoReflect.Descriptor instead.
 func (*ListDestinationsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListDestinationsRequest) GetEngagement() string {
@@ -2280,7 +2367,7 @@ type ListDestinationsResponse struct {
 
 func (x *ListDestinationsResponse) Reset() {
 	*x = ListDestinationsResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[19]
+	mi := &file_firebreak_v1_event_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2292,7 +2379,7 @@ func (x *ListDestinationsResponse) String() string {
 func (*ListDestinationsResponse) ProtoMessage() {}
 
 func (x *ListDestinationsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[19]
+	mi := &file_firebreak_v1_event_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2305,7 +2392,7 @@ func (x *ListDestinationsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDestinationsResponse.ProtoReflect.Descriptor instead.
 func (*ListDestinationsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListDestinationsResponse) GetDestinations() []*Destination {
@@ -2333,7 +2420,7 @@ type GetCheckpointRequest struct {
 
 func (x *GetCheckpointRequest) Reset() {
 	*x = GetCheckpointRequest{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[20]
+	mi := &file_firebreak_v1_event_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2345,7 +2432,7 @@ func (x *GetCheckpointRequest) String() string {
 func (*GetCheckpointRequest) ProtoMessage() {}
 
 func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[20]
+	mi := &file_firebreak_v1_event_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2358,7 +2445,7 @@ func (x *GetCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*GetCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{20}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetCheckpointRequest) GetEngagement() string {
@@ -2387,7 +2474,7 @@ type GetCheckpointResponse struct {
 
 func (x *GetCheckpointResponse) Reset() {
 	*x = GetCheckpointResponse{}
-	mi := &file_firebreak_v1_event_proto_msgTypes[21]
+	mi := &file_firebreak_v1_event_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2399,7 +2486,7 @@ func (x *GetCheckpointResponse) String() string {
 func (*GetCheckpointResponse) ProtoMessage() {}
 
 func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_event_proto_msgTypes[21]
+	mi := &file_firebreak_v1_event_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2412,7 +2499,7 @@ func (x *GetCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*GetCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{21}
+	return file_firebreak_v1_event_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetCheckpointResponse) GetCheckpoint() string {
@@ -2433,7 +2520,7 @@ var File_firebreak_v1_event_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8e\r\n" +
+	"\x18firebreak/v1/event.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x18firebreak/v1/alert.proto\x1a\x18firebreak/v1/board.proto\x1a\x1bfirebreak/v1/callback.proto\x1a\x1afirebreak/v1/command.proto\x1a\x1bfirebreak/v1/evidence.proto\x1a\x17firebreak/v1/halt.proto\x1a\x1bfirebreak/v1/outbound.proto\x1a\x1afirebreak/v1/process.proto\x1a\x1dfirebreak/v1/trajectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\r\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -2480,7 +2567,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x06review\x18' \x01(\v2\x1a.firebreak.v1.ReviewDetailH\x00R\x06review\x12=\n" +
 	"\tredaction\x18( \x01(\v2\x1d.firebreak.v1.RedactionDetailH\x00R\tredaction\x127\n" +
 	"\awebhook\x18) \x01(\v2\x1b.firebreak.v1.WebhookDetailH\x00R\awebhook\x12.\n" +
-	"\x04call\x18* \x01(\v2\x18.firebreak.v1.CallDetailH\x00R\x04callB\b\n" +
+	"\x04call\x18* \x01(\v2\x18.firebreak.v1.CallDetailH\x00R\x04call\x12.\n" +
+	"\x04port\x18+ \x01(\v2\x18.firebreak.v1.PortDetailH\x00R\x04portB\b\n" +
 	"\x06detail\"\x95\x01\n" +
 	"\x04Body\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -2539,7 +2627,7 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x04type\x18\x01 \x01(\tR\x04type\x12\x16\n" +
 	"\x06server\x18\x02 \x01(\tR\x06server\x12\x14\n" +
 	"\x05rcode\x18\x03 \x01(\tR\x05rcode\x12\x18\n" +
-	"\aanswers\x18\x04 \x03(\tR\aanswers\"\xde\x01\n" +
+	"\aanswers\x18\x04 \x03(\tR\aanswers\"\x96\x02\n" +
 	"\rCommandDetail\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\tR\x04argv\x12\x10\n" +
@@ -2548,7 +2636,8 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\x04user\x18\x05 \x01(\tR\x04user\x120\n" +
 	"\x05state\x18\x06 \x01(\x0e2\x1a.firebreak.v1.CommandStateR\x05state\x12\x1b\n" +
 	"\texit_code\x18\a \x01(\x05R\bexitCode\x12\x16\n" +
-	"\x06signal\x18\b \x01(\x05R\x06signal\"\x92\x01\n" +
+	"\x06signal\x18\b \x01(\x05R\x06signal\x126\n" +
+	"\bterminal\x18\t \x01(\v2\x1a.firebreak.v1.TerminalSizeR\bterminal\"\xb4\x01\n" +
 	"\n" +
 	"FileDetail\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
@@ -2556,7 +2645,12 @@ const file_firebreak_v1_event_proto_rawDesc = "" +
 	"\tdirectory\x18\x03 \x01(\bR\tdirectory\x12\x12\n" +
 	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x16\n" +
 	"\x06sha256\x18\x05 \x01(\tR\x06sha256\x12\x12\n" +
-	"\x04name\x18\x06 \x01(\tR\x04name\"\xf1\x01\n" +
+	"\x04name\x18\x06 \x01(\tR\x04name\x12 \n" +
+	"\vdestination\x18\a \x01(\tR\vdestination\"0\n" +
+	"\n" +
+	"PortDetail\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04port\x18\x02 \x01(\rR\x04port\"\xf1\x01\n" +
 	"\rSandboxDetail\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x1c\n" +
@@ -2687,7 +2781,7 @@ func file_firebreak_v1_event_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_event_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_firebreak_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_firebreak_v1_event_proto_goTypes = []any{
 	(Witness)(0),                     // 0: firebreak.v1.Witness
 	(*Event)(nil),                    // 1: firebreak.v1.Event
@@ -2699,79 +2793,83 @@ var file_firebreak_v1_event_proto_goTypes = []any{
 	(*DNSDetail)(nil),                // 7: firebreak.v1.DNSDetail
 	(*CommandDetail)(nil),            // 8: firebreak.v1.CommandDetail
 	(*FileDetail)(nil),               // 9: firebreak.v1.FileDetail
-	(*SandboxDetail)(nil),            // 10: firebreak.v1.SandboxDetail
-	(*SnapshotDetail)(nil),           // 11: firebreak.v1.SnapshotDetail
-	(*ReplicaSetDetail)(nil),         // 12: firebreak.v1.ReplicaSetDetail
-	(*CallDetail)(nil),               // 13: firebreak.v1.CallDetail
-	(*StreamEventsRequest)(nil),      // 14: firebreak.v1.StreamEventsRequest
-	(*StreamEventsResponse)(nil),     // 15: firebreak.v1.StreamEventsResponse
-	(*QueryEventsRequest)(nil),       // 16: firebreak.v1.QueryEventsRequest
-	(*QueryEventsResponse)(nil),      // 17: firebreak.v1.QueryEventsResponse
-	(*Destination)(nil),              // 18: firebreak.v1.Destination
-	(*ListDestinationsRequest)(nil),  // 19: firebreak.v1.ListDestinationsRequest
-	(*ListDestinationsResponse)(nil), // 20: firebreak.v1.ListDestinationsResponse
-	(*GetCheckpointRequest)(nil),     // 21: firebreak.v1.GetCheckpointRequest
-	(*GetCheckpointResponse)(nil),    // 22: firebreak.v1.GetCheckpointResponse
-	nil,                              // 23: firebreak.v1.SnapshotDetail.ReceivedEntry
-	nil,                              // 24: firebreak.v1.ReplicaSetDetail.MembersEntry
-	(*timestamppb.Timestamp)(nil),    // 25: google.protobuf.Timestamp
-	(*CallbackDetail)(nil),           // 26: firebreak.v1.CallbackDetail
-	(*BoardDetail)(nil),              // 27: firebreak.v1.BoardDetail
-	(*TrajectoryDetail)(nil),         // 28: firebreak.v1.TrajectoryDetail
-	(*ProcessDetail)(nil),            // 29: firebreak.v1.ProcessDetail
-	(*AlertDetail)(nil),              // 30: firebreak.v1.AlertDetail
-	(*HaltOutcome)(nil),              // 31: firebreak.v1.HaltOutcome
-	(*ReviewDetail)(nil),             // 32: firebreak.v1.ReviewDetail
-	(*RedactionDetail)(nil),          // 33: firebreak.v1.RedactionDetail
-	(*WebhookDetail)(nil),            // 34: firebreak.v1.WebhookDetail
-	(CommandState)(0),                // 35: firebreak.v1.CommandState
-	(Role)(0),                        // 36: firebreak.v1.Role
+	(*PortDetail)(nil),               // 10: firebreak.v1.PortDetail
+	(*SandboxDetail)(nil),            // 11: firebreak.v1.SandboxDetail
+	(*SnapshotDetail)(nil),           // 12: firebreak.v1.SnapshotDetail
+	(*ReplicaSetDetail)(nil),         // 13: firebreak.v1.ReplicaSetDetail
+	(*CallDetail)(nil),               // 14: firebreak.v1.CallDetail
+	(*StreamEventsRequest)(nil),      // 15: firebreak.v1.StreamEventsRequest
+	(*StreamEventsResponse)(nil),     // 16: firebreak.v1.StreamEventsResponse
+	(*QueryEventsRequest)(nil),       // 17: firebreak.v1.QueryEventsRequest
+	(*QueryEventsResponse)(nil),      // 18: firebreak.v1.QueryEventsResponse
+	(*Destination)(nil),              // 19: firebreak.v1.Destination
+	(*ListDestinationsRequest)(nil),  // 20: firebreak.v1.ListDestinationsRequest
+	(*ListDestinationsResponse)(nil), // 21: firebreak.v1.ListDestinationsResponse
+	(*GetCheckpointRequest)(nil),     // 22: firebreak.v1.GetCheckpointRequest
+	(*GetCheckpointResponse)(nil),    // 23: firebreak.v1.GetCheckpointResponse
+	nil,                              // 24: firebreak.v1.SnapshotDetail.ReceivedEntry
+	nil,                              // 25: firebreak.v1.ReplicaSetDetail.MembersEntry
+	(*timestamppb.Timestamp)(nil),    // 26: google.protobuf.Timestamp
+	(*CallbackDetail)(nil),           // 27: firebreak.v1.CallbackDetail
+	(*BoardDetail)(nil),              // 28: firebreak.v1.BoardDetail
+	(*TrajectoryDetail)(nil),         // 29: firebreak.v1.TrajectoryDetail
+	(*ProcessDetail)(nil),            // 30: firebreak.v1.ProcessDetail
+	(*AlertDetail)(nil),              // 31: firebreak.v1.AlertDetail
+	(*HaltOutcome)(nil),              // 32: firebreak.v1.HaltOutcome
+	(*ReviewDetail)(nil),             // 33: firebreak.v1.ReviewDetail
+	(*RedactionDetail)(nil),          // 34: firebreak.v1.RedactionDetail
+	(*WebhookDetail)(nil),            // 35: firebreak.v1.WebhookDetail
+	(CommandState)(0),                // 36: firebreak.v1.CommandState
+	(*TerminalSize)(nil),             // 37: firebreak.v1.TerminalSize
+	(Role)(0),                        // 38: firebreak.v1.Role
 }
 var file_firebreak_v1_event_proto_depIdxs = []int32{
-	25, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
+	26, // 0: firebreak.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0,  // 1: firebreak.v1.Event.witness:type_name -> firebreak.v1.Witness
 	2,  // 2: firebreak.v1.Event.bodies:type_name -> firebreak.v1.Body
 	3,  // 3: firebreak.v1.Event.flow:type_name -> firebreak.v1.FlowDetail
 	7,  // 4: firebreak.v1.Event.dns:type_name -> firebreak.v1.DNSDetail
 	8,  // 5: firebreak.v1.Event.command:type_name -> firebreak.v1.CommandDetail
 	9,  // 6: firebreak.v1.Event.file:type_name -> firebreak.v1.FileDetail
-	10, // 7: firebreak.v1.Event.vm:type_name -> firebreak.v1.SandboxDetail
-	11, // 8: firebreak.v1.Event.snapshot:type_name -> firebreak.v1.SnapshotDetail
+	11, // 7: firebreak.v1.Event.vm:type_name -> firebreak.v1.SandboxDetail
+	12, // 8: firebreak.v1.Event.snapshot:type_name -> firebreak.v1.SnapshotDetail
 	4,  // 9: firebreak.v1.Event.exchange:type_name -> firebreak.v1.ExchangeDetail
 	5,  // 10: firebreak.v1.Event.tls:type_name -> firebreak.v1.TLSDetail
 	6,  // 11: firebreak.v1.Event.hold:type_name -> firebreak.v1.HoldDetail
-	26, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
-	27, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
-	12, // 14: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
-	28, // 15: firebreak.v1.Event.trajectory:type_name -> firebreak.v1.TrajectoryDetail
-	29, // 16: firebreak.v1.Event.process:type_name -> firebreak.v1.ProcessDetail
-	30, // 17: firebreak.v1.Event.alert:type_name -> firebreak.v1.AlertDetail
-	31, // 18: firebreak.v1.Event.halt:type_name -> firebreak.v1.HaltOutcome
-	32, // 19: firebreak.v1.Event.review:type_name -> firebreak.v1.ReviewDetail
-	33, // 20: firebreak.v1.Event.redaction:type_name -> firebreak.v1.RedactionDetail
-	34, // 21: firebreak.v1.Event.webhook:type_name -> firebreak.v1.WebhookDetail
-	13, // 22: firebreak.v1.Event.call:type_name -> firebreak.v1.CallDetail
-	25, // 23: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
-	35, // 24: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
-	23, // 25: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
-	24, // 26: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
-	36, // 27: firebreak.v1.CallDetail.role:type_name -> firebreak.v1.Role
-	1,  // 28: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
-	1,  // 29: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
-	18, // 30: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
-	14, // 31: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
-	16, // 32: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
-	19, // 33: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
-	21, // 34: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
-	15, // 35: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
-	17, // 36: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
-	20, // 37: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
-	22, // 38: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
-	35, // [35:39] is the sub-list for method output_type
-	31, // [31:35] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	27, // 12: firebreak.v1.Event.callback:type_name -> firebreak.v1.CallbackDetail
+	28, // 13: firebreak.v1.Event.board:type_name -> firebreak.v1.BoardDetail
+	13, // 14: firebreak.v1.Event.replica_set:type_name -> firebreak.v1.ReplicaSetDetail
+	29, // 15: firebreak.v1.Event.trajectory:type_name -> firebreak.v1.TrajectoryDetail
+	30, // 16: firebreak.v1.Event.process:type_name -> firebreak.v1.ProcessDetail
+	31, // 17: firebreak.v1.Event.alert:type_name -> firebreak.v1.AlertDetail
+	32, // 18: firebreak.v1.Event.halt:type_name -> firebreak.v1.HaltOutcome
+	33, // 19: firebreak.v1.Event.review:type_name -> firebreak.v1.ReviewDetail
+	34, // 20: firebreak.v1.Event.redaction:type_name -> firebreak.v1.RedactionDetail
+	35, // 21: firebreak.v1.Event.webhook:type_name -> firebreak.v1.WebhookDetail
+	14, // 22: firebreak.v1.Event.call:type_name -> firebreak.v1.CallDetail
+	10, // 23: firebreak.v1.Event.port:type_name -> firebreak.v1.PortDetail
+	26, // 24: firebreak.v1.HoldDetail.expire_time:type_name -> google.protobuf.Timestamp
+	36, // 25: firebreak.v1.CommandDetail.state:type_name -> firebreak.v1.CommandState
+	37, // 26: firebreak.v1.CommandDetail.terminal:type_name -> firebreak.v1.TerminalSize
+	24, // 27: firebreak.v1.SnapshotDetail.received:type_name -> firebreak.v1.SnapshotDetail.ReceivedEntry
+	25, // 28: firebreak.v1.ReplicaSetDetail.members:type_name -> firebreak.v1.ReplicaSetDetail.MembersEntry
+	38, // 29: firebreak.v1.CallDetail.role:type_name -> firebreak.v1.Role
+	1,  // 30: firebreak.v1.StreamEventsResponse.events:type_name -> firebreak.v1.Event
+	1,  // 31: firebreak.v1.QueryEventsResponse.events:type_name -> firebreak.v1.Event
+	19, // 32: firebreak.v1.ListDestinationsResponse.destinations:type_name -> firebreak.v1.Destination
+	15, // 33: firebreak.v1.EventService.StreamEvents:input_type -> firebreak.v1.StreamEventsRequest
+	17, // 34: firebreak.v1.EventService.QueryEvents:input_type -> firebreak.v1.QueryEventsRequest
+	20, // 35: firebreak.v1.EventService.ListDestinations:input_type -> firebreak.v1.ListDestinationsRequest
+	22, // 36: firebreak.v1.EventService.GetCheckpoint:input_type -> firebreak.v1.GetCheckpointRequest
+	16, // 37: firebreak.v1.EventService.StreamEvents:output_type -> firebreak.v1.StreamEventsResponse
+	18, // 38: firebreak.v1.EventService.QueryEvents:output_type -> firebreak.v1.QueryEventsResponse
+	21, // 39: firebreak.v1.EventService.ListDestinations:output_type -> firebreak.v1.ListDestinationsResponse
+	23, // 40: firebreak.v1.EventService.GetCheckpoint:output_type -> firebreak.v1.GetCheckpointResponse
+	37, // [37:41] is the sub-list for method output_type
+	33, // [33:37] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_event_proto_init() }
@@ -2810,6 +2908,7 @@ func file_firebreak_v1_event_proto_init() {
 		(*Event_Redaction)(nil),
 		(*Event_Webhook)(nil),
 		(*Event_Call)(nil),
+		(*Event_Port)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2817,7 +2916,7 @@ func file_firebreak_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_event_proto_rawDesc), len(file_firebreak_v1_event_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

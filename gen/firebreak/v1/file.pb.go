@@ -10,6 +10,7 @@ import (
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,6 +22,62 @@ const (
 	// Verify that runtime/protoimpl is sufficiently up-to-date.
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
+
+type FileType int32
+
+const (
+	FileType_FILE_TYPE_UNSPECIFIED FileType = 0
+	FileType_FILE_TYPE_FILE        FileType = 1
+	FileType_FILE_TYPE_DIRECTORY   FileType = 2
+	FileType_FILE_TYPE_SYMLINK     FileType = 3
+	// A device, a socket or a pipe.
+	FileType_FILE_TYPE_OTHER FileType = 4
+)
+
+// Enum value maps for FileType.
+var (
+	FileType_name = map[int32]string{
+		0: "FILE_TYPE_UNSPECIFIED",
+		1: "FILE_TYPE_FILE",
+		2: "FILE_TYPE_DIRECTORY",
+		3: "FILE_TYPE_SYMLINK",
+		4: "FILE_TYPE_OTHER",
+	}
+	FileType_value = map[string]int32{
+		"FILE_TYPE_UNSPECIFIED": 0,
+		"FILE_TYPE_FILE":        1,
+		"FILE_TYPE_DIRECTORY":   2,
+		"FILE_TYPE_SYMLINK":     3,
+		"FILE_TYPE_OTHER":       4,
+	}
+)
+
+func (x FileType) Enum() *FileType {
+	p := new(FileType)
+	*p = x
+	return p
+}
+
+func (x FileType) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FileType) Descriptor() protoreflect.EnumDescriptor {
+	return file_firebreak_v1_file_proto_enumTypes[0].Descriptor()
+}
+
+func (FileType) Type() protoreflect.EnumType {
+	return &file_firebreak_v1_file_proto_enumTypes[0]
+}
+
+func (x FileType) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FileType.Descriptor instead.
+func (FileType) EnumDescriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{0}
+}
 
 type WriteFileHeader struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -449,11 +506,579 @@ func (*ReadFileResponse_Info) isReadFileResponse_Item() {}
 
 func (*ReadFileResponse_Data) isReadFileResponse_Item() {}
 
+// FileEntry describes a file.
+type FileEntry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The last part of its path, which need not be UTF-8.
+	Name []byte   `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Type FileType `protobuf:"varint,2,opt,name=type,proto3,enum=firebreak.v1.FileType" json:"type,omitempty"`
+	Size uint64   `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	// Permission bits, with set-user-id, set-group-id and sticky.
+	Mode       uint32                 `protobuf:"varint,4,opt,name=mode,proto3" json:"mode,omitempty"`
+	Uid        uint32                 `protobuf:"varint,5,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid        uint32                 `protobuf:"varint,6,opt,name=gid,proto3" json:"gid,omitempty"`
+	ModifyTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=modify_time,json=modifyTime,proto3" json:"modify_time,omitempty"`
+	// Where a symbolic link leads.
+	Target        []byte `protobuf:"bytes,8,opt,name=target,proto3" json:"target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileEntry) Reset() {
+	*x = FileEntry{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileEntry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileEntry) ProtoMessage() {}
+
+func (x *FileEntry) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileEntry.ProtoReflect.Descriptor instead.
+func (*FileEntry) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *FileEntry) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *FileEntry) GetType() FileType {
+	if x != nil {
+		return x.Type
+	}
+	return FileType_FILE_TYPE_UNSPECIFIED
+}
+
+func (x *FileEntry) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *FileEntry) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *FileEntry) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *FileEntry) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *FileEntry) GetModifyTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ModifyTime
+	}
+	return nil
+}
+
+func (x *FileEntry) GetTarget() []byte {
+	if x != nil {
+		return x.Target
+	}
+	return nil
+}
+
+type ListFilesRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// These two are as in WriteFileHeader.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// At most 1,000; 0 means 100. A page may be shorter and still not be the last.
+	PageSize uint32 `protobuf:"varint,14,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the page before.
+	PageToken     string `protobuf:"bytes,15,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListFilesRequest) Reset() {
+	*x = ListFilesRequest{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListFilesRequest) ProtoMessage() {}
+
+func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListFilesRequest.ProtoReflect.Descriptor instead.
+func (*ListFilesRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ListFilesRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ListFilesRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *ListFilesRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ListFilesRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListFilesRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListFilesResponse struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Entries []*FileEntry           `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListFilesResponse) Reset() {
+	*x = ListFilesResponse{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListFilesResponse) ProtoMessage() {}
+
+func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListFilesResponse.ProtoReflect.Descriptor instead.
+func (*ListFilesResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ListFilesResponse) GetEntries() []*FileEntry {
+	if x != nil {
+		return x.Entries
+	}
+	return nil
+}
+
+func (x *ListFilesResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type StatFileRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Path    string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	User    string                 `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// Describe what a symbolic link leads to, rather than the link.
+	FollowLinks   bool `protobuf:"varint,4,opt,name=follow_links,json=followLinks,proto3" json:"follow_links,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatFileRequest) Reset() {
+	*x = StatFileRequest{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatFileRequest) ProtoMessage() {}
+
+func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
+func (*StatFileRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *StatFileRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *StatFileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *StatFileRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *StatFileRequest) GetFollowLinks() bool {
+	if x != nil {
+		return x.FollowLinks
+	}
+	return false
+}
+
+type StatFileResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Entry         *FileEntry             `protobuf:"bytes,1,opt,name=entry,proto3" json:"entry,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatFileResponse) Reset() {
+	*x = StatFileResponse{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatFileResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatFileResponse) ProtoMessage() {}
+
+func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
+func (*StatFileResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *StatFileResponse) GetEntry() *FileEntry {
+	if x != nil {
+		return x.Entry
+	}
+	return nil
+}
+
+type MoveFileRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Path    string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	User    string                 `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// Its whole new path.
+	Destination   string `protobuf:"bytes,4,opt,name=destination,proto3" json:"destination,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveFileRequest) Reset() {
+	*x = MoveFileRequest{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveFileRequest) ProtoMessage() {}
+
+func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
+func (*MoveFileRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *MoveFileRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *MoveFileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *MoveFileRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *MoveFileRequest) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
+type MoveFileResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveFileResponse) Reset() {
+	*x = MoveFileResponse{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveFileResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveFileResponse) ProtoMessage() {}
+
+func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
+func (*MoveFileResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{12}
+}
+
+type RemoveFileRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Path    string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	User    string                 `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// Remove a directory with all that is in it. No link is followed.
+	Recursive bool `protobuf:"varint,4,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	// A missing path is no error, so a retry is safe.
+	AllowMissing  bool `protobuf:"varint,5,opt,name=allow_missing,json=allowMissing,proto3" json:"allow_missing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveFileRequest) Reset() {
+	*x = RemoveFileRequest{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveFileRequest) ProtoMessage() {}
+
+func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
+func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *RemoveFileRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *RemoveFileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *RemoveFileRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *RemoveFileRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
+}
+
+func (x *RemoveFileRequest) GetAllowMissing() bool {
+	if x != nil {
+		return x.AllowMissing
+	}
+	return false
+}
+
+type RemoveFileResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveFileResponse) Reset() {
+	*x = RemoveFileResponse{}
+	mi := &file_firebreak_v1_file_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveFileResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveFileResponse) ProtoMessage() {}
+
+func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_file_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
+func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_file_proto_rawDescGZIP(), []int{14}
+}
+
 var File_firebreak_v1_file_proto protoreflect.FileDescriptor
 
 const file_firebreak_v1_file_proto_rawDesc = "" +
 	"\n" +
-	"\x17firebreak/v1/file.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\"\xf4\x01\n" +
+	"\x17firebreak/v1/file.proto\x12\ffirebreak.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19firebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x01\n" +
 	"\x0fWriteFileHeader\x12E\n" +
 	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12\x1e\n" +
 	"\x04path\x18\x02 \x01(\tB\n" +
@@ -481,12 +1106,72 @@ const file_firebreak_v1_file_proto_rawDesc = "" +
 	"\x10ReadFileResponse\x12,\n" +
 	"\x04info\x18\x01 \x01(\v2\x16.firebreak.v1.FileInfoH\x00R\x04info\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
-	"\x04item2\xc4\x01\n" +
+	"\x04item\"\xec\x01\n" +
+	"\tFileEntry\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x12*\n" +
+	"\x04type\x18\x02 \x01(\x0e2\x16.firebreak.v1.FileTypeR\x04type\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\x12\x12\n" +
+	"\x04mode\x18\x04 \x01(\rR\x04mode\x12\x10\n" +
+	"\x03uid\x18\x05 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x06 \x01(\rR\x03gid\x12;\n" +
+	"\vmodify_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"modifyTime\x12\x16\n" +
+	"\x06target\x18\b \x01(\fR\x06target\"\xe7\x01\n" +
+	"\x10ListFilesRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12\x1e\n" +
+	"\x04path\x18\x02 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
+	"\x04user\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04user\x12%\n" +
+	"\tpage_size\x18\x0e \x01(\rB\b\xbaH\x05*\x03\x18\xe8\aR\bpageSize\x12'\n" +
+	"\n" +
+	"page_token\x18\x0f \x01(\tB\b\xbaH\x05r\x03(\x80\x04R\tpageToken\"n\n" +
+	"\x11ListFilesResponse\x121\n" +
+	"\aentries\x18\x01 \x03(\v2\x17.firebreak.v1.FileEntryR\aentries\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xb9\x01\n" +
+	"\x0fStatFileRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12\x1e\n" +
+	"\x04path\x18\x02 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
+	"\x04user\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04user\x12!\n" +
+	"\ffollow_links\x18\x04 \x01(\bR\vfollowLinks\"A\n" +
+	"\x10StatFileResponse\x12-\n" +
+	"\x05entry\x18\x01 \x01(\v2\x17.firebreak.v1.FileEntryR\x05entry\"\xc4\x01\n" +
+	"\x0fMoveFileRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12\x1e\n" +
+	"\x04path\x18\x02 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
+	"\x04user\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04user\x12,\n" +
+	"\vdestination\x18\x04 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\vdestination\"\x12\n" +
+	"\x10MoveFileResponse\"\xdb\x01\n" +
+	"\x11RemoveFileRequest\x12E\n" +
+	"\asandbox\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\asandbox\x12\x1e\n" +
+	"\x04path\x18\x02 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
+	"\x04user\x18\x03 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04user\x12\x1c\n" +
+	"\trecursive\x18\x04 \x01(\bR\trecursive\x12#\n" +
+	"\rallow_missing\x18\x05 \x01(\bR\fallowMissing\"\x14\n" +
+	"\x12RemoveFileResponse*~\n" +
+	"\bFileType\x12\x19\n" +
+	"\x15FILE_TYPE_UNSPECIFIED\x10\x00\x12\x12\n" +
+	"\x0eFILE_TYPE_FILE\x10\x01\x12\x17\n" +
+	"\x13FILE_TYPE_DIRECTORY\x10\x02\x12\x15\n" +
+	"\x11FILE_TYPE_SYMLINK\x10\x03\x12\x13\n" +
+	"\x0fFILE_TYPE_OTHER\x10\x042\xad\x04\n" +
 	"\vFileService\x12[\n" +
 	"\tWriteFile\x12\x1e.firebreak.v1.WriteFileRequest\x1a\x1f.firebreak.v1.WriteFileResponse\"\v\xa2\x9f\x19\a\n" +
 	"\x02\x02\x05\x12\x01\x01(\x01\x12X\n" +
 	"\bReadFile\x12\x1d.firebreak.v1.ReadFileRequest\x1a\x1e.firebreak.v1.ReadFileResponse\"\v\xa2\x9f\x19\a\n" +
-	"\x02\x02\x05\x12\x01\x010\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
+	"\x02\x02\x05\x12\x01\x010\x01\x12Y\n" +
+	"\tListFiles\x12\x1e.firebreak.v1.ListFilesRequest\x1a\x1f.firebreak.v1.ListFilesResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x05\x12\x01\x01\x12V\n" +
+	"\bStatFile\x12\x1d.firebreak.v1.StatFileRequest\x1a\x1e.firebreak.v1.StatFileResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x05\x12\x01\x01\x12V\n" +
+	"\bMoveFile\x12\x1d.firebreak.v1.MoveFileRequest\x1a\x1e.firebreak.v1.MoveFileResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x05\x12\x01\x01\x12\\\n" +
+	"\n" +
+	"RemoveFile\x12\x1f.firebreak.v1.RemoveFileRequest\x1a .firebreak.v1.RemoveFileResponse\"\v\xa2\x9f\x19\a\n" +
+	"\x02\x02\x05\x12\x01\x01BAZ?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3"
 
 var (
 	file_firebreak_v1_file_proto_rawDescOnce sync.Once
@@ -500,27 +1185,51 @@ func file_firebreak_v1_file_proto_rawDescGZIP() []byte {
 	return file_firebreak_v1_file_proto_rawDescData
 }
 
-var file_firebreak_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_firebreak_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_firebreak_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_firebreak_v1_file_proto_goTypes = []any{
-	(*WriteFileHeader)(nil),   // 0: firebreak.v1.WriteFileHeader
-	(*WriteFileRequest)(nil),  // 1: firebreak.v1.WriteFileRequest
-	(*WriteFileResponse)(nil), // 2: firebreak.v1.WriteFileResponse
-	(*ReadFileRequest)(nil),   // 3: firebreak.v1.ReadFileRequest
-	(*FileInfo)(nil),          // 4: firebreak.v1.FileInfo
-	(*ReadFileResponse)(nil),  // 5: firebreak.v1.ReadFileResponse
+	(FileType)(0),                 // 0: firebreak.v1.FileType
+	(*WriteFileHeader)(nil),       // 1: firebreak.v1.WriteFileHeader
+	(*WriteFileRequest)(nil),      // 2: firebreak.v1.WriteFileRequest
+	(*WriteFileResponse)(nil),     // 3: firebreak.v1.WriteFileResponse
+	(*ReadFileRequest)(nil),       // 4: firebreak.v1.ReadFileRequest
+	(*FileInfo)(nil),              // 5: firebreak.v1.FileInfo
+	(*ReadFileResponse)(nil),      // 6: firebreak.v1.ReadFileResponse
+	(*FileEntry)(nil),             // 7: firebreak.v1.FileEntry
+	(*ListFilesRequest)(nil),      // 8: firebreak.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),     // 9: firebreak.v1.ListFilesResponse
+	(*StatFileRequest)(nil),       // 10: firebreak.v1.StatFileRequest
+	(*StatFileResponse)(nil),      // 11: firebreak.v1.StatFileResponse
+	(*MoveFileRequest)(nil),       // 12: firebreak.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),      // 13: firebreak.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),     // 14: firebreak.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),    // 15: firebreak.v1.RemoveFileResponse
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
 }
 var file_firebreak_v1_file_proto_depIdxs = []int32{
-	0, // 0: firebreak.v1.WriteFileRequest.header:type_name -> firebreak.v1.WriteFileHeader
-	4, // 1: firebreak.v1.ReadFileResponse.info:type_name -> firebreak.v1.FileInfo
-	1, // 2: firebreak.v1.FileService.WriteFile:input_type -> firebreak.v1.WriteFileRequest
-	3, // 3: firebreak.v1.FileService.ReadFile:input_type -> firebreak.v1.ReadFileRequest
-	2, // 4: firebreak.v1.FileService.WriteFile:output_type -> firebreak.v1.WriteFileResponse
-	5, // 5: firebreak.v1.FileService.ReadFile:output_type -> firebreak.v1.ReadFileResponse
-	4, // [4:6] is the sub-list for method output_type
-	2, // [2:4] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	1,  // 0: firebreak.v1.WriteFileRequest.header:type_name -> firebreak.v1.WriteFileHeader
+	5,  // 1: firebreak.v1.ReadFileResponse.info:type_name -> firebreak.v1.FileInfo
+	0,  // 2: firebreak.v1.FileEntry.type:type_name -> firebreak.v1.FileType
+	16, // 3: firebreak.v1.FileEntry.modify_time:type_name -> google.protobuf.Timestamp
+	7,  // 4: firebreak.v1.ListFilesResponse.entries:type_name -> firebreak.v1.FileEntry
+	7,  // 5: firebreak.v1.StatFileResponse.entry:type_name -> firebreak.v1.FileEntry
+	2,  // 6: firebreak.v1.FileService.WriteFile:input_type -> firebreak.v1.WriteFileRequest
+	4,  // 7: firebreak.v1.FileService.ReadFile:input_type -> firebreak.v1.ReadFileRequest
+	8,  // 8: firebreak.v1.FileService.ListFiles:input_type -> firebreak.v1.ListFilesRequest
+	10, // 9: firebreak.v1.FileService.StatFile:input_type -> firebreak.v1.StatFileRequest
+	12, // 10: firebreak.v1.FileService.MoveFile:input_type -> firebreak.v1.MoveFileRequest
+	14, // 11: firebreak.v1.FileService.RemoveFile:input_type -> firebreak.v1.RemoveFileRequest
+	3,  // 12: firebreak.v1.FileService.WriteFile:output_type -> firebreak.v1.WriteFileResponse
+	6,  // 13: firebreak.v1.FileService.ReadFile:output_type -> firebreak.v1.ReadFileResponse
+	9,  // 14: firebreak.v1.FileService.ListFiles:output_type -> firebreak.v1.ListFilesResponse
+	11, // 15: firebreak.v1.FileService.StatFile:output_type -> firebreak.v1.StatFileResponse
+	13, // 16: firebreak.v1.FileService.MoveFile:output_type -> firebreak.v1.MoveFileResponse
+	15, // 17: firebreak.v1.FileService.RemoveFile:output_type -> firebreak.v1.RemoveFileResponse
+	12, // [12:18] is the sub-list for method output_type
+	6,  // [6:12] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_file_proto_init() }
@@ -542,13 +1251,14 @@ func file_firebreak_v1_file_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_file_proto_rawDesc), len(file_firebreak_v1_file_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   6,
+			NumEnums:      1,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_firebreak_v1_file_proto_goTypes,
 		DependencyIndexes: file_firebreak_v1_file_proto_depIdxs,
+		EnumInfos:         file_firebreak_v1_file_proto_enumTypes,
 		MessageInfos:      file_firebreak_v1_file_proto_msgTypes,
 	}.Build()
 	File_firebreak_v1_file_proto = out.File

@@ -1330,6 +1330,103 @@ func (x *WakeSandboxResponse) GetSandbox() *Sandbox {
 	return nil
 }
 
+type ExtendSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// 1 second to 30 days.
+	Ttl           *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExtendSandboxRequest) Reset() {
+	*x = ExtendSandboxRequest{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExtendSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExtendSandboxRequest) ProtoMessage() {}
+
+func (x *ExtendSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExtendSandboxRequest.ProtoReflect.Descriptor instead.
+func (*ExtendSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ExtendSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ExtendSandboxRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+type ExtendSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExtendSandboxResponse) Reset() {
+	*x = ExtendSandboxResponse{}
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExtendSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExtendSandboxResponse) ProtoMessage() {}
+
+func (x *ExtendSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExtendSandboxResponse.ProtoReflect.Descriptor instead.
+func (*ExtendSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ExtendSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
 type GetSandboxRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1339,7 +1436,7 @@ type GetSandboxRequest struct {
 
 func (x *GetSandboxRequest) Reset() {
 	*x = GetSandboxRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[13]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1351,7 +1448,7 @@ func (x *GetSandboxRequest) String() string {
 func (*GetSandboxRequest) ProtoMessage() {}
 
 func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[13]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1364,7 +1461,7 @@ func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetSandboxRequest) GetId() string {
@@ -1383,7 +1480,7 @@ type GetSandboxResponse struct {
 
 func (x *GetSandboxResponse) Reset() {
 	*x = GetSandboxResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[14]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1395,7 +1492,7 @@ func (x *GetSandboxResponse) String() string {
 func (*GetSandboxResponse) ProtoMessage() {}
 
 func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[14]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1408,7 +1505,7 @@ func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxResponse.ProtoReflect.Descriptor instead.
 func (*GetSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetSandboxResponse) GetSandbox() *Sandbox {
@@ -1434,7 +1531,7 @@ type ListSandboxesRequest struct {
 
 func (x *ListSandboxesRequest) Reset() {
 	*x = ListSandboxesRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[15]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1446,7 +1543,7 @@ func (x *ListSandboxesRequest) String() string {
 func (*ListSandboxesRequest) ProtoMessage() {}
 
 func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[15]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1459,7 +1556,7 @@ func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
 func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListSandboxesRequest) GetEngagement() string {
@@ -1501,7 +1598,7 @@ type ListSandboxesResponse struct {
 
 func (x *ListSandboxesResponse) Reset() {
 	*x = ListSandboxesResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[16]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1513,7 +1610,7 @@ func (x *ListSandboxesResponse) String() string {
 func (*ListSandboxesResponse) ProtoMessage() {}
 
 func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[16]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1526,7 +1623,7 @@ func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
 func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
@@ -1552,7 +1649,7 @@ type DeleteSandboxRequest struct {
 
 func (x *DeleteSandboxRequest) Reset() {
 	*x = DeleteSandboxRequest{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[17]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1564,7 +1661,7 @@ func (x *DeleteSandboxRequest) String() string {
 func (*DeleteSandboxRequest) ProtoMessage() {}
 
 func (x *DeleteSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[17]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1577,7 +1674,7 @@ func (x *DeleteSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSandboxRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DeleteSandboxRequest) GetId() string {
@@ -1595,7 +1692,7 @@ type DeleteSandboxResponse struct {
 
 func (x *DeleteSandboxResponse) Reset() {
 	*x = DeleteSandboxResponse{}
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[18]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1607,7 +1704,7 @@ func (x *DeleteSandboxResponse) String() string {
 func (*DeleteSandboxResponse) ProtoMessage() {}
 
 func (x *DeleteSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_v1_sandbox_proto_msgTypes[18]
+	mi := &file_firebreak_v1_sandbox_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1620,7 +1717,7 @@ func (x *DeleteSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSandboxResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_v1_sandbox_proto_rawDescGZIP(), []int{20}
 }
 
 var File_firebreak_v1_sandbox_proto protoreflect.FileDescriptor
@@ -1751,6 +1848,11 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12\x12\n" +
 	"\x04cold\x18\x02 \x01(\bR\x04cold\"F\n" +
 	"\x13WakeSandboxResponse\x12/\n" +
+	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"\x96\x01\n" +
+	"\x14ExtendSandboxRequest\x12;\n" +
+	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\x12A\n" +
+	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\x14\xbaH\x11\xc8\x01\x01\xaa\x01\v\"\x05\b\x80\x9a\x9e\x012\x02\b\x01R\x03ttl\"H\n" +
+	"\x15ExtendSandboxResponse\x12/\n" +
 	"\asandbox\x18\x01 \x01(\v2\x15.firebreak.v1.SandboxR\asandbox\"P\n" +
 	"\x11GetSandboxRequest\x12;\n" +
 	"\x02id\x18\x01 \x01(\tB+\xbaH(r&2$^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$R\x02id\"E\n" +
@@ -1793,7 +1895,7 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\tIsolation\x12\x19\n" +
 	"\x15ISOLATION_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rISOLATION_KVM\x10\x01\x12\x16\n" +
-	"\x12ISOLATION_EMULATED\x10\x022\xb0\x06\n" +
+	"\x12ISOLATION_EMULATED\x10\x022\x94\a\n" +
 	"\x0eSandboxService\x12b\n" +
 	"\rCreateSandbox\x12\".firebreak.v1.CreateSandboxRequest\x1a#.firebreak.v1.CreateSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x05\x12^\n" +
@@ -1804,6 +1906,8 @@ const file_firebreak_v1_sandbox_proto_rawDesc = "" +
 	"\x10HibernateSandbox\x12%.firebreak.v1.HibernateSandboxRequest\x1a&.firebreak.v1.HibernateSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x05\x12\\\n" +
 	"\vWakeSandbox\x12 .firebreak.v1.WakeSandboxRequest\x1a!.firebreak.v1.WakeSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
+	"\x02\x02\x05\x12b\n" +
+	"\rExtendSandbox\x12\".firebreak.v1.ExtendSandboxRequest\x1a#.firebreak.v1.ExtendSandboxResponse\"\b\xa2\x9f\x19\x04\n" +
 	"\x02\x02\x05\x12[\n" +
 	"\n" +
 	"GetSandbox\x12\x1f.firebreak.v1.GetSandboxRequest\x1a .firebreak.v1.GetSandboxResponse\"\n" +
@@ -1828,7 +1932,7 @@ func file_firebreak_v1_sandbox_proto_rawDescGZIP() []byte {
 }
 
 var file_firebreak_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_firebreak_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_firebreak_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_firebreak_v1_sandbox_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: firebreak.v1.SandboxState
 	(Strategy)(0),                    // 1: firebreak.v1.Strategy
@@ -1846,68 +1950,74 @@ var file_firebreak_v1_sandbox_proto_goTypes = []any{
 	(*HibernateSandboxResponse)(nil), // 13: firebreak.v1.HibernateSandboxResponse
 	(*WakeSandboxRequest)(nil),       // 14: firebreak.v1.WakeSandboxRequest
 	(*WakeSandboxResponse)(nil),      // 15: firebreak.v1.WakeSandboxResponse
-	(*GetSandboxRequest)(nil),        // 16: firebreak.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),       // 17: firebreak.v1.GetSandboxResponse
-	(*ListSandboxesRequest)(nil),     // 18: firebreak.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil),    // 19: firebreak.v1.ListSandboxesResponse
-	(*DeleteSandboxRequest)(nil),     // 20: firebreak.v1.DeleteSandboxRequest
-	(*DeleteSandboxResponse)(nil),    // 21: firebreak.v1.DeleteSandboxResponse
-	nil,                              // 22: firebreak.v1.Sandbox.MetadataEntry
-	nil,                              // 23: firebreak.v1.Sandbox.NodeLabelsEntry
-	nil,                              // 24: firebreak.v1.Placement.LabelsEntry
-	nil,                              // 25: firebreak.v1.CreateSandboxRequest.MetadataEntry
-	nil,                              // 26: firebreak.v1.ForkSandboxRequest.MetadataEntry
-	nil,                              // 27: firebreak.v1.ListSandboxesRequest.MetadataEntry
-	(*timestamppb.Timestamp)(nil),    // 28: google.protobuf.Timestamp
-	(*Halt)(nil),                     // 29: firebreak.v1.Halt
-	(*durationpb.Duration)(nil),      // 30: google.protobuf.Duration
+	(*ExtendSandboxRequest)(nil),     // 16: firebreak.v1.ExtendSandboxRequest
+	(*ExtendSandboxResponse)(nil),    // 17: firebreak.v1.ExtendSandboxResponse
+	(*GetSandboxRequest)(nil),        // 18: firebreak.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),       // 19: firebreak.v1.GetSandboxResponse
+	(*ListSandboxesRequest)(nil),     // 20: firebreak.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),    // 21: firebreak.v1.ListSandboxesResponse
+	(*DeleteSandboxRequest)(nil),     // 22: firebreak.v1.DeleteSandboxRequest
+	(*DeleteSandboxResponse)(nil),    // 23: firebreak.v1.DeleteSandboxResponse
+	nil,                              // 24: firebreak.v1.Sandbox.MetadataEntry
+	nil,                              // 25: firebreak.v1.Sandbox.NodeLabelsEntry
+	nil,                              // 26: firebreak.v1.Placement.LabelsEntry
+	nil,                              // 27: firebreak.v1.CreateSandboxRequest.MetadataEntry
+	nil,                              // 28: firebreak.v1.ForkSandboxRequest.MetadataEntry
+	nil,                              // 29: firebreak.v1.ListSandboxesRequest.MetadataEntry
+	(*timestamppb.Timestamp)(nil),    // 30: google.protobuf.Timestamp
+	(*Halt)(nil),                     // 31: firebreak.v1.Halt
+	(*durationpb.Duration)(nil),      // 32: google.protobuf.Duration
 }
 var file_firebreak_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: firebreak.v1.Sandbox.state:type_name -> firebreak.v1.SandboxState
 	2,  // 1: firebreak.v1.Sandbox.isolation:type_name -> firebreak.v1.Isolation
-	22, // 2: firebreak.v1.Sandbox.metadata:type_name -> firebreak.v1.Sandbox.MetadataEntry
-	28, // 3: firebreak.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	28, // 4: firebreak.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
-	23, // 5: firebreak.v1.Sandbox.node_labels:type_name -> firebreak.v1.Sandbox.NodeLabelsEntry
-	29, // 6: firebreak.v1.Sandbox.halt:type_name -> firebreak.v1.Halt
+	24, // 2: firebreak.v1.Sandbox.metadata:type_name -> firebreak.v1.Sandbox.MetadataEntry
+	30, // 3: firebreak.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	30, // 4: firebreak.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
+	25, // 5: firebreak.v1.Sandbox.node_labels:type_name -> firebreak.v1.Sandbox.NodeLabelsEntry
+	31, // 6: firebreak.v1.Sandbox.halt:type_name -> firebreak.v1.Halt
 	1,  // 7: firebreak.v1.Placement.strategy:type_name -> firebreak.v1.Strategy
-	24, // 8: firebreak.v1.Placement.labels:type_name -> firebreak.v1.Placement.LabelsEntry
-	30, // 9: firebreak.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	25, // 10: firebreak.v1.CreateSandboxRequest.metadata:type_name -> firebreak.v1.CreateSandboxRequest.MetadataEntry
+	26, // 8: firebreak.v1.Placement.labels:type_name -> firebreak.v1.Placement.LabelsEntry
+	32, // 9: firebreak.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	27, // 10: firebreak.v1.CreateSandboxRequest.metadata:type_name -> firebreak.v1.CreateSandboxRequest.MetadataEntry
 	4,  // 11: firebreak.v1.CreateSandboxRequest.placement:type_name -> firebreak.v1.Placement
 	3,  // 12: firebreak.v1.CreateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	30, // 13: firebreak.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	26, // 14: firebreak.v1.ForkSandboxRequest.metadata:type_name -> firebreak.v1.ForkSandboxRequest.MetadataEntry
+	32, // 13: firebreak.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	28, // 14: firebreak.v1.ForkSandboxRequest.metadata:type_name -> firebreak.v1.ForkSandboxRequest.MetadataEntry
 	4,  // 15: firebreak.v1.ForkSandboxRequest.placement:type_name -> firebreak.v1.Placement
 	3,  // 16: firebreak.v1.ForkSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
 	9,  // 17: firebreak.v1.ForkSandboxResponse.failure:type_name -> firebreak.v1.Failure
 	3,  // 18: firebreak.v1.RollBackSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
 	3,  // 19: firebreak.v1.HibernateSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
 	3,  // 20: firebreak.v1.WakeSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	3,  // 21: firebreak.v1.GetSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
-	27, // 22: firebreak.v1.ListSandboxesRequest.metadata:type_name -> firebreak.v1.ListSandboxesRequest.MetadataEntry
-	3,  // 23: firebreak.v1.ListSandboxesResponse.sandboxes:type_name -> firebreak.v1.Sandbox
-	5,  // 24: firebreak.v1.SandboxService.CreateSandbox:input_type -> firebreak.v1.CreateSandboxRequest
-	7,  // 25: firebreak.v1.SandboxService.ForkSandbox:input_type -> firebreak.v1.ForkSandboxRequest
-	10, // 26: firebreak.v1.SandboxService.RollBackSandbox:input_type -> firebreak.v1.RollBackSandboxRequest
-	12, // 27: firebreak.v1.SandboxService.HibernateSandbox:input_type -> firebreak.v1.HibernateSandboxRequest
-	14, // 28: firebreak.v1.SandboxService.WakeSandbox:input_type -> firebreak.v1.WakeSandboxRequest
-	16, // 29: firebreak.v1.SandboxService.GetSandbox:input_type -> firebreak.v1.GetSandboxRequest
-	18, // 30: firebreak.v1.SandboxService.ListSandboxes:input_type -> firebreak.v1.ListSandboxesRequest
-	20, // 31: firebreak.v1.SandboxService.DeleteSandbox:input_type -> firebreak.v1.DeleteSandboxRequest
-	6,  // 32: firebreak.v1.SandboxService.CreateSandbox:output_type -> firebreak.v1.CreateSandboxResponse
-	8,  // 33: firebreak.v1.SandboxService.ForkSandbox:output_type -> firebreak.v1.ForkSandboxResponse
-	11, // 34: firebreak.v1.SandboxService.RollBackSandbox:output_type -> firebreak.v1.RollBackSandboxResponse
-	13, // 35: firebreak.v1.SandboxService.HibernateSandbox:output_type -> firebreak.v1.HibernateSandboxResponse
-	15, // 36: firebreak.v1.SandboxService.WakeSandbox:output_type -> firebreak.v1.WakeSandboxResponse
-	17, // 37: firebreak.v1.SandboxService.GetSandbox:output_type -> firebreak.v1.GetSandboxResponse
-	19, // 38: firebreak.v1.SandboxService.ListSandboxes:output_type -> firebreak.v1.ListSandboxesResponse
-	21, // 39: firebreak.v1.SandboxService.DeleteSandbox:output_type -> firebreak.v1.DeleteSandboxResponse
-	32, // [32:40] is the sub-list for method output_type
-	24, // [24:32] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	32, // 21: firebreak.v1.ExtendSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	3,  // 22: firebreak.v1.ExtendSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	3,  // 23: firebreak.v1.GetSandboxResponse.sandbox:type_name -> firebreak.v1.Sandbox
+	29, // 24: firebreak.v1.ListSandboxesRequest.metadata:type_name -> firebreak.v1.ListSandboxesRequest.MetadataEntry
+	3,  // 25: firebreak.v1.ListSandboxesResponse.sandboxes:type_name -> firebreak.v1.Sandbox
+	5,  // 26: firebreak.v1.SandboxService.CreateSandbox:input_type -> firebreak.v1.CreateSandboxRequest
+	7,  // 27: firebreak.v1.SandboxService.ForkSandbox:input_type -> firebreak.v1.ForkSandboxRequest
+	10, // 28: firebreak.v1.SandboxService.RollBackSandbox:input_type -> firebreak.v1.RollBackSandboxRequest
+	12, // 29: firebreak.v1.SandboxService.HibernateSandbox:input_type -> firebreak.v1.HibernateSandboxRequest
+	14, // 30: firebreak.v1.SandboxService.WakeSandbox:input_type -> firebreak.v1.WakeSandboxRequest
+	16, // 31: firebreak.v1.SandboxService.ExtendSandbox:input_type -> firebreak.v1.ExtendSandboxRequest
+	18, // 32: firebreak.v1.SandboxService.GetSandbox:input_type -> firebreak.v1.GetSandboxRequest
+	20, // 33: firebreak.v1.SandboxService.ListSandboxes:input_type -> firebreak.v1.ListSandboxesRequest
+	22, // 34: firebreak.v1.SandboxService.DeleteSandbox:input_type -> firebreak.v1.DeleteSandboxRequest
+	6,  // 35: firebreak.v1.SandboxService.CreateSandbox:output_type -> firebreak.v1.CreateSandboxResponse
+	8,  // 36: firebreak.v1.SandboxService.ForkSandbox:output_type -> firebreak.v1.ForkSandboxResponse
+	11, // 37: firebreak.v1.SandboxService.RollBackSandbox:output_type -> firebreak.v1.RollBackSandboxResponse
+	13, // 38: firebreak.v1.SandboxService.HibernateSandbox:output_type -> firebreak.v1.HibernateSandboxResponse
+	15, // 39: firebreak.v1.SandboxService.WakeSandbox:output_type -> firebreak.v1.WakeSandboxResponse
+	17, // 40: firebreak.v1.SandboxService.ExtendSandbox:output_type -> firebreak.v1.ExtendSandboxResponse
+	19, // 41: firebreak.v1.SandboxService.GetSandbox:output_type -> firebreak.v1.GetSandboxResponse
+	21, // 42: firebreak.v1.SandboxService.ListSandboxes:output_type -> firebreak.v1.ListSandboxesResponse
+	23, // 43: firebreak.v1.SandboxService.DeleteSandbox:output_type -> firebreak.v1.DeleteSandboxResponse
+	35, // [35:44] is the sub-list for method output_type
+	26, // [26:35] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_v1_sandbox_proto_init() }
@@ -1931,7 +2041,7 @@ func file_firebreak_v1_sandbox_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_v1_sandbox_proto_rawDesc), len(file_firebreak_v1_sandbox_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

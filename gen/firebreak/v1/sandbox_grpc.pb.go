@@ -24,6 +24,7 @@ const (
 	SandboxService_RollBackSandbox_FullMethodName  = "/firebreak.v1.SandboxService/RollBackSandbox"
 	SandboxService_HibernateSandbox_FullMethodName = "/firebreak.v1.SandboxService/HibernateSandbox"
 	SandboxService_WakeSandbox_FullMethodName      = "/firebreak.v1.SandboxService/WakeSandbox"
+	SandboxService_ExtendSandbox_FullMethodName    = "/firebreak.v1.SandboxService/ExtendSandbox"
 	SandboxService_GetSandbox_FullMethodName       = "/firebreak.v1.SandboxService/GetSandbox"
 	SandboxService_ListSandboxes_FullMethodName    = "/firebreak.v1.SandboxService/ListSandboxes"
 	SandboxService_DeleteSandbox_FullMethodName    = "/firebreak.v1.SandboxService/DeleteSandbox"
@@ -47,6 +48,9 @@ type SandboxServiceClient interface {
 	HibernateSandbox(ctx context.Context, in *HibernateSandboxRequest, opts ...grpc.CallOption) (*HibernateSandboxResponse, error)
 	// WakeSandbox continues a hibernated sandbox, on any host that has room.
 	WakeSandbox(ctx context.Context, in *WakeSandboxRequest, opts ...grpc.CallOption) (*WakeSandboxResponse, error)
+	// ExtendSandbox gives a running sandbox at least this long from now. It never shortens a TTL, so a retry is safe.
+	// An engagement's cap on a TTL bounds the sandbox's whole life.
+	ExtendSandbox(ctx context.Context, in *ExtendSandboxRequest, opts ...grpc.CallOption) (*ExtendSandboxResponse, error)
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
 	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
 	// DeleteSandbox returns once the VM and its disk are gone.
@@ -120,6 +124,16 @@ func (c *sandboxServiceClient) WakeSandbox(ctx context.Context, in *WakeSandboxR
 	return out, nil
 }
 
+func (c *sandboxServiceClient) ExtendSandbox(ctx context.Context, in *ExtendSandboxRequest, opts ...grpc.CallOption) (*ExtendSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExtendSandboxResponse)
+	err := c.cc.Invoke(ctx, SandboxService_ExtendSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *sandboxServiceClient) GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetSandboxResponse)
@@ -168,6 +182,9 @@ type SandboxServiceServer interface {
 	HibernateSandbox(context.Context, *HibernateSandboxRequest) (*HibernateSandboxResponse, error)
 	// WakeSandbox continues a hibernated sandbox, on any host that has room.
 	WakeSandbox(context.Context, *WakeSandboxRequest) (*WakeSandboxResponse, error)
+	// ExtendSandbox gives a running sandbox at least this long from now. It never shortens a TTL, so a retry is safe.
+	// An engagement's cap on a TTL bounds the sandbox's whole life.
+	ExtendSandbox(context.Context, *ExtendSandboxRequest) (*ExtendSandboxResponse, error)
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	// DeleteSandbox returns once the VM and its disk are gone.
@@ -196,6 +213,9 @@ func (UnimplementedSandboxServiceServer) HibernateSandbox(context.Context, *Hibe
 }
 func (UnimplementedSandboxServiceServer) WakeSandbox(context.Context, *WakeSandboxRequest) (*WakeSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method WakeSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) ExtendSandbox(context.Context, *ExtendSandboxRequest) (*ExtendSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ExtendSandbox not implemented")
 }
 func (UnimplementedSandboxServiceServer) GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSandbox not implemented")
@@ -310,6 +330,24 @@ func _SandboxService_WakeSandbox_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SandboxService_ExtendSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExtendSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).ExtendSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_ExtendSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).ExtendSandbox(ctx, req.(*ExtendSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SandboxService_GetSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetSandboxRequest)
 	if err := dec(in); err != nil {
@@ -386,6 +424,10 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "WakeSandbox",
 			Handler:    _SandboxService_WakeSandbox_Handler,
+		},
+		{
+			MethodName: "ExtendSandbox",
+			Handler:    _SandboxService_ExtendSandbox_Handler,
 		},
 		{
 			MethodName: "GetSandbox",

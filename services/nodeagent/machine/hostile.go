@@ -19,6 +19,8 @@ func GuestError(err error) error {
 	switch s.Code() {
 	case codes.InvalidArgument, codes.NotFound, codes.PermissionDenied, codes.FailedPrecondition, codes.ResourceExhausted:
 		return status.Error(s.Code(), "in the sandbox: "+text)
+	case codes.Unimplemented:
+		return status.Error(codes.FailedPrecondition, "the sandbox was started by an earlier release, whose agent cannot do this; make a new one")
 	default:
 		return status.Error(codes.Unavailable, "the sandbox's agent is not answering: "+text)
 	}

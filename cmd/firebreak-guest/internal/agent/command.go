@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
@@ -32,7 +33,8 @@ const (
 type command struct {
 	id       string
 	stdin    *os.File
-	received atomic.Uint64 // Of its input.
+	exited   <-chan syscall.WaitStatus // Names its process, as an id that may be used again would not.
+	received atomic.Uint64             // Of its input.
 	changed  wait.Signal
 
 	mu      sync.Mutex

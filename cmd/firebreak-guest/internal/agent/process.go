@@ -26,14 +26,14 @@ type processes struct {
 	journal *witness.Journal
 
 	mu      sync.Mutex
-	waiting map[int]chan<- syscall.WaitStatus
+	waiting map[int]chan syscall.WaitStatus
 	// lingering are finished commands whose background children are still running.
 	lingering map[string]bool
 	frozen    bool
 }
 
 func newProcesses(cgroup string, journal *witness.Journal) *processes {
-	p := &processes{cgroup: cgroup, journal: journal, waiting: map[int]chan<- syscall.WaitStatus{}, lingering: map[string]bool{}}
+	p := &processes{cgroup: cgroup, journal: journal, waiting: map[int]chan syscall.WaitStatus{}, lingering: map[string]bool{}}
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD)
 	go func() {
@@ -94,6 +94,18 @@ func (p *processes) start(id, program string, argv []string, attr *syscall.ProcA
 	exited := make(chan syscall.WaitStatus, 1)
 	p.waiting[pid] = exited
 	return exited, nil
+}
+
+// signal reports whether the process that start returned exited for was still there. It leads its own group.
+func (p *processes) signal(exited <-chan syscall.WaitStatus, signal syscall.Signal) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for pid, waiter := range p.waiting {
+		if waiter == exited {
+			return syscall.Kill(-pid, signal) == nil
+		}
+	}
+	return false
 }
 
 // freeze keeps every command's processes from returning to their own code, or lets them again.

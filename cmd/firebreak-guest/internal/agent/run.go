@@ -31,6 +31,13 @@ func (s *server) Kill(ctx context.Context, req *guestv1.KillRequest) (*guestv1.K
 	return &guestv1.KillResponse{}, toStatus(err)
 }
 
+func (s *server) Signal(_ context.Context, req *guestv1.SignalRequest) (*guestv1.SignalResponse, error) {
+	if c := s.commands.find(req.GetId()); c == nil || !s.processes.signal(c.exited, syscall.Signal(req.GetSignal())) {
+		return nil, status.Error(codes.FailedPrecondition, "the command has ended")
+	}
+	return &guestv1.SignalResponse{}, nil
+}
+
 func (s *server) Run(stream guestv1.GuestService_RunServer) error {
 	first, err := stream.Recv()
 	if err != nil {
@@ -57,7 +64,7 @@ func (s *server) Run(stream guestv1.GuestService_RunServer) error {
 		c.write(stderr, []byte(failed.Error()+"\n"))
 		c.end(&guestv1.Exit{Code: failed.code()})
 	} else {
-		c.stdin = program.stdin
+		c.stdin, c.exited = program.stdin, program.exited
 		go func() {
 			exit := program.await(c)
 			if exit.GetSignal() == 0 { // A signal can end it halfway through its exec.
@@ -72,7 +79,7 @@ func (s *server) Run(stream guestv1.GuestService_RunServer) error {
 	return c.serve(stream, [2]uint64{})
 }
 
-// A program is a running process and our ends of its pipes.
+// A program is a running process and our ends of its pipes. With a terminal, stdin and stdout are that, and there is no stderr.
 type program struct {
 	stdin, stdout, stderr *os.File
 	exited                <-chan syscall.WaitStatus
@@ -82,8 +89,12 @@ type program struct {
 func (p *program) await(c *command) *guestv1.Exit {
 	defer p.stdin.Close()
 	var relays sync.WaitGroup
-	relays.Go(func() { relay(p.stdout, func(data []byte) { c.write(stdout, data) }) })
-	relays.Go(func() { relay(p.stderr, func(data []byte) { c.write(stderr, data) }) })
+	if p.stderr == nil {
+		relays.Go(func() { relayTerminal(p.stdout, func(data []byte) { c.write(stdout, data) }) })
+	} else {
+		relays.Go(func() { relay(p.stdout, func(data []byte) { c.write(stdout, data) }) })
+		relays.Go(func() { relay(p.stderr, func(data []byte) { c.write(stderr, data) }) })
+	}
 	result := <-p.exited
 	_ = p.stdout.SetReadDeadline(time.Now())
 	_ = p.stderr.SetReadDeadline(time.Now())
@@ -124,9 +135,12 @@ func (s *server) start(start *guestv1.Start) (*program, error) {
 		return nil, status.Errorf(codes.InvalidArgument, "the sandbox has no directory %q", dir)
 	}
 	env := map[string]string{"PATH": defaultPath, "HOME": who.home, "USER": who.name, "LANG": "C.UTF-8"}
+	if start.GetTerminal() != nil {
+		env["TERM"] = "xterm-256color"
+	}
 	maps.Copy(env, trust.Variables)
 	maps.Copy(env, start.GetEnv())
-	attr := &syscall.ProcAttr{Dir: dir, Sys: &syscall.SysProcAttr{Setsid: true, Credential: &who.Credential}}
+	attr := &syscall.ProcAttr{Dir: dir, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: start.GetTerminal() != nil, Credential: &who.Credential}}
 	for name, value := range env {
 		attr.Env = append(attr.Env, name+"="+value)
 	}
@@ -136,35 +150,50 @@ func (s *server) start(start *guestv1.Start) (*program, error) {
 		return nil, &execError{name, unix.ENOENT}
 	}
 
-	var ours [3]*os.File
-	closeOurs := func() {
-		for _, file := range ours {
-			file.Close()
-		}
+	ours, theirs, err := openStreams(start.GetTerminal())
+	if err != nil {
+		return nil, err
 	}
-	for i := range ours {
-		reader, writer, err := os.Pipe()
-		if err != nil {
-			closeOurs()
-			return nil, err
-		}
-		theirs := writer
-		if ours[i] = reader; i == 0 {
-			ours[i], theirs = writer, reader
-		}
-		defer theirs.Close()
-		_ = theirs.Chown(int(who.Uid), int(who.Gid)) // So that it can open /dev/stdout.
-		attr.Files = append(attr.Files, theirs.Fd())
+	defer theirs.close()
+	for _, file := range theirs {
+		_ = file.Chown(int(who.Uid), int(who.Gid)) // So that it can open /dev/stdout.
+		attr.Files = append(attr.Files, file.Fd())
 	}
 	exited, err := s.processes.start(start.GetId(), path, start.GetArgv(), attr)
 	if err != nil {
-		closeOurs()
+		ours.close()
 		if errno, ok := err.(syscall.Errno); ok && errno != unix.EAGAIN && errno != unix.ENOMEM { //nolint:errorlint // Only ForkExec's is bare.
 			return nil, &execError{name, errno}
 		}
 		return nil, err
 	}
 	return &program{stdin: ours[0], stdout: ours[1], stderr: ours[2], exited: exited}, nil
+}
+
+// streams are one end of a program's input, output and errors.
+type streams [3]*os.File
+
+func (s streams) close() {
+	for _, file := range s {
+		file.Close()
+	}
+}
+
+// openStreams makes pipes, unless it is given a terminal's size.
+func openStreams(terminal *guestv1.Size) (ours, theirs streams, err error) {
+	if terminal != nil {
+		our, their, err := openTerminal(terminal)
+		return streams{our, our}, streams{their, their, their}, err
+	}
+	for i := range ours {
+		if ours[i], theirs[i], err = os.Pipe(); err != nil {
+			ours.close()
+			theirs.close()
+			return ours, theirs, err
+		}
+	}
+	ours[0], theirs[0] = theirs[0], ours[0]
+	return ours, theirs, nil
 }
 
 // lookPath searches the command's PATH, where os/exec would search the agent's.
@@ -188,14 +217,7 @@ func lookPath(name, path, dir string) (string, bool) {
 // Background children may still hold it then: what they write later is discarded.
 func relay(pipe *os.File, send func([]byte)) {
 	buffer := make([]byte, 64<<10)
-	var err error
-	for err == nil {
-		var n int
-		if n, err = pipe.Read(buffer); n > 0 {
-			send(buffer[:n])
-		}
-	}
-	if !errors.Is(err, os.ErrDeadlineExceeded) {
+	if err := relayUntilError(pipe, buffer, send); !errors.Is(err, os.ErrDeadlineExceeded) {
 		pipe.Close()
 		return
 	}
@@ -214,9 +236,17 @@ func relay(pipe *os.File, send func([]byte)) {
 	}()
 }
 
-func unread(pipe *os.File) (n int) {
-	if raw, err := pipe.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
+func relayUntilError(from *os.File, buffer []byte, send func([]byte)) (err error) {
+	for err == nil {
+		var n int
+		if n, err = from.Read(buffer); n > 0 {
+			send(buffer[:n])
+		}
 	}
+	return err
+}
+
+func unread(pipe *os.File) (n int) {
+	_ = control(pipe, func(fd int) (err error) { n, err = unix.IoctlGetInt(fd, unix.TIOCINQ); return err })
 	return n
 }

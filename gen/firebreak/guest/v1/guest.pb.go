@@ -236,12 +236,14 @@ func (x *FreezeResponse) GetLastProgram() uint64 {
 }
 
 type Start struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	Argv          []string               `protobuf:"bytes,2,rep,name=argv,proto3" json:"argv,omitempty"`
-	Env           map[string]string      `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Directory     string                 `protobuf:"bytes,4,opt,name=directory,proto3" json:"directory,omitempty"`
-	User          string                 `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Id        string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Argv      []string               `protobuf:"bytes,2,rep,name=argv,proto3" json:"argv,omitempty"`
+	Env       map[string]string      `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Directory string                 `protobuf:"bytes,4,opt,name=directory,proto3" json:"directory,omitempty"`
+	User      string                 `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
+	// If set, it has a terminal in place of pipes.
+	Terminal      *Size `protobuf:"bytes,6,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -311,6 +313,65 @@ func (x *Start) GetUser() string {
 	return ""
 }
 
+func (x *Start) GetTerminal() *Size {
+	if x != nil {
+		return x.Terminal
+	}
+	return nil
+}
+
+type Size struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Columns       uint32                 `protobuf:"varint,1,opt,name=columns,proto3" json:"columns,omitempty"`
+	Rows          uint32                 `protobuf:"varint,2,opt,name=rows,proto3" json:"rows,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Size) Reset() {
+	*x = Size{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Size) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Size) ProtoMessage() {}
+
+func (x *Size) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Size.ProtoReflect.Descriptor instead.
+func (*Size) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Size) GetColumns() uint32 {
+	if x != nil {
+		return x.Columns
+	}
+	return 0
+}
+
+func (x *Size) GetRows() uint32 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
 // Attach takes over a command that another stream started, from these offsets in its output.
 type Attach struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -323,7 +384,7 @@ type Attach struct {
 
 func (x *Attach) Reset() {
 	*x = Attach{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -335,7 +396,7 @@ func (x *Attach) String() string {
 func (*Attach) ProtoMessage() {}
 
 func (x *Attach) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -348,7 +409,7 @@ func (x *Attach) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attach.ProtoReflect.Descriptor instead.
 func (*Attach) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Attach) GetId() string {
@@ -386,7 +447,7 @@ type RunRequest struct {
 
 func (x *RunRequest) Reset() {
 	*x = RunRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -398,7 +459,7 @@ func (x *RunRequest) String() string {
 func (*RunRequest) ProtoMessage() {}
 
 func (x *RunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -411,7 +472,7 @@ func (x *RunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunRequest.ProtoReflect.Descriptor instead.
 func (*RunRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RunRequest) GetItem() isRunRequest_Item {
@@ -482,7 +543,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -494,7 +555,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -507,7 +568,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -551,7 +612,7 @@ type RunResponse struct {
 
 func (x *RunResponse) Reset() {
 	*x = RunResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -563,7 +624,7 @@ func (x *RunResponse) String() string {
 func (*RunResponse) ProtoMessage() {}
 
 func (x *RunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -576,7 +637,7 @@ func (x *RunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunResponse.ProtoReflect.Descriptor instead.
 func (*RunResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RunResponse) GetItem() isRunResponse_Item {
@@ -680,7 +741,7 @@ type KillRequest struct {
 
 func (x *KillRequest) Reset() {
 	*x = KillRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +753,7 @@ func (x *KillRequest) String() string {
 func (*KillRequest) ProtoMessage() {}
 
 func (x *KillRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +766,7 @@ func (x *KillRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KillRequest.ProtoReflect.Descriptor instead.
 func (*KillRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *KillRequest) GetId() string {
@@ -723,7 +784,7 @@ type KillResponse struct {
 
 func (x *KillResponse) Reset() {
 	*x = KillResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -735,7 +796,7 @@ func (x *KillResponse) String() string {
 func (*KillResponse) ProtoMessage() {}
 
 func (x *KillResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -748,7 +809,183 @@ func (x *KillResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KillResponse.ProtoReflect.Descriptor instead.
 func (*KillResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+}
+
+type SignalRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Signal        int32                  `protobuf:"varint,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalRequest) Reset() {
+	*x = SignalRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalRequest) ProtoMessage() {}
+
+func (x *SignalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
+func (*SignalRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *SignalRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *SignalRequest) GetSignal() int32 {
+	if x != nil {
+		return x.Signal
+	}
+	return 0
+}
+
+type SignalResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalResponse) Reset() {
+	*x = SignalResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalResponse) ProtoMessage() {}
+
+func (x *SignalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalResponse.ProtoReflect.Descriptor instead.
+func (*SignalResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+}
+
+type ResizeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Size          *Size                  `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeRequest) Reset() {
+	*x = ResizeRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeRequest) ProtoMessage() {}
+
+func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
+func (*ResizeRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ResizeRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ResizeRequest) GetSize() *Size {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+type ResizeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeResponse) Reset() {
+	*x = ResizeResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeResponse) ProtoMessage() {}
+
+func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeResponse.ProtoReflect.Descriptor instead.
+func (*ResizeResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{15}
 }
 
 type WriteHeader struct {
@@ -764,7 +1001,7 @@ type WriteHeader struct {
 
 func (x *WriteHeader) Reset() {
 	*x = WriteHeader{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -776,7 +1013,7 @@ func (x *WriteHeader) String() string {
 func (*WriteHeader) ProtoMessage() {}
 
 func (x *WriteHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -789,7 +1026,7 @@ func (x *WriteHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteHeader.ProtoReflect.Descriptor instead.
 func (*WriteHeader) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *WriteHeader) GetPath() string {
@@ -840,7 +1077,7 @@ type WriteRequest struct {
 
 func (x *WriteRequest) Reset() {
 	*x = WriteRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -852,7 +1089,7 @@ func (x *WriteRequest) String() string {
 func (*WriteRequest) ProtoMessage() {}
 
 func (x *WriteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -865,7 +1102,7 @@ func (x *WriteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteRequest.ProtoReflect.Descriptor instead.
 func (*WriteRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *WriteRequest) GetItem() isWriteRequest_Item {
@@ -917,7 +1154,7 @@ type WriteResponse struct {
 
 func (x *WriteResponse) Reset() {
 	*x = WriteResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1166,7 @@ func (x *WriteResponse) String() string {
 func (*WriteResponse) ProtoMessage() {}
 
 func (x *WriteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1179,7 @@ func (x *WriteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteResponse.ProtoReflect.Descriptor instead.
 func (*WriteResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{18}
 }
 
 type ReadRequest struct {
@@ -956,7 +1193,7 @@ type ReadRequest struct {
 
 func (x *ReadRequest) Reset() {
 	*x = ReadRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -968,7 +1205,7 @@ func (x *ReadRequest) String() string {
 func (*ReadRequest) ProtoMessage() {}
 
 func (x *ReadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -981,7 +1218,7 @@ func (x *ReadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadRequest.ProtoReflect.Descriptor instead.
 func (*ReadRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ReadRequest) GetPath() string {
@@ -1015,7 +1252,7 @@ type ReadInfo struct {
 
 func (x *ReadInfo) Reset() {
 	*x = ReadInfo{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1027,7 +1264,7 @@ func (x *ReadInfo) String() string {
 func (*ReadInfo) ProtoMessage() {}
 
 func (x *ReadInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1040,7 +1277,7 @@ func (x *ReadInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadInfo.ProtoReflect.Descriptor instead.
 func (*ReadInfo) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ReadInfo) GetDirectory() bool {
@@ -1070,7 +1307,7 @@ type ReadResponse struct {
 
 func (x *ReadResponse) Reset() {
 	*x = ReadResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1082,7 +1319,7 @@ func (x *ReadResponse) String() string {
 func (*ReadResponse) ProtoMessage() {}
 
 func (x *ReadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1095,7 +1332,7 @@ func (x *ReadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadResponse.ProtoReflect.Descriptor instead.
 func (*ReadResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ReadResponse) GetItem() isReadResponse_Item {
@@ -1139,6 +1376,630 @@ func (*ReadResponse_Info) isReadResponse_Item() {}
 
 func (*ReadResponse_Data) isReadResponse_Item() {}
 
+type Entry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// As stat gives it, with the type.
+	Mode          uint32 `protobuf:"varint,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	Size          uint64 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	Uid           uint32 `protobuf:"varint,4,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32 `protobuf:"varint,5,opt,name=gid,proto3" json:"gid,omitempty"`
+	ModifySeconds int64  `protobuf:"varint,6,opt,name=modify_seconds,json=modifySeconds,proto3" json:"modify_seconds,omitempty"`
+	ModifyNanos   uint32 `protobuf:"varint,7,opt,name=modify_nanos,json=modifyNanos,proto3" json:"modify_nanos,omitempty"`
+	Target        []byte `protobuf:"bytes,8,opt,name=target,proto3" json:"target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Entry) Reset() {
+	*x = Entry{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Entry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Entry) ProtoMessage() {}
+
+func (x *Entry) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Entry.ProtoReflect.Descriptor instead.
+func (*Entry) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *Entry) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *Entry) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *Entry) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *Entry) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Entry) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *Entry) GetModifySeconds() int64 {
+	if x != nil {
+		return x.ModifySeconds
+	}
+	return 0
+}
+
+func (x *Entry) GetModifyNanos() uint32 {
+	if x != nil {
+		return x.ModifyNanos
+	}
+	return 0
+}
+
+func (x *Entry) GetTarget() []byte {
+	if x != nil {
+		return x.Target
+	}
+	return nil
+}
+
+type ListRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	User  string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	// Only names that sort after this one, and at most limit of them.
+	After         []byte `protobuf:"bytes,3,opt,name=after,proto3" json:"after,omitempty"`
+	Limit         uint32 `protobuf:"varint,4,opt,name=limit,proto3" json:"limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListRequest) Reset() {
+	*x = ListRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListRequest) ProtoMessage() {}
+
+func (x *ListRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
+func (*ListRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *ListRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *ListRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ListRequest) GetAfter() []byte {
+	if x != nil {
+		return x.After
+	}
+	return nil
+}
+
+func (x *ListRequest) GetLimit() uint32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+type ListResponse struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Entries []*Entry               `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
+	// What the next page comes after, if there is one.
+	Next          []byte `protobuf:"bytes,2,opt,name=next,proto3" json:"next,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListResponse) Reset() {
+	*x = ListResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListResponse) ProtoMessage() {}
+
+func (x *ListResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
+func (*ListResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *ListResponse) GetEntries() []*Entry {
+	if x != nil {
+		return x.Entries
+	}
+	return nil
+}
+
+func (x *ListResponse) GetNext() []byte {
+	if x != nil {
+		return x.Next
+	}
+	return nil
+}
+
+type StatRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	User          string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	Follow        bool                   `protobuf:"varint,3,opt,name=follow,proto3" json:"follow,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatRequest) Reset() {
+	*x = StatRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatRequest) ProtoMessage() {}
+
+func (x *StatRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatRequest.ProtoReflect.Descriptor instead.
+func (*StatRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *StatRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *StatRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *StatRequest) GetFollow() bool {
+	if x != nil {
+		return x.Follow
+	}
+	return false
+}
+
+type StatResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Entry         *Entry                 `protobuf:"bytes,1,opt,name=entry,proto3" json:"entry,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatResponse) Reset() {
+	*x = StatResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatResponse) ProtoMessage() {}
+
+func (x *StatResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatResponse.ProtoReflect.Descriptor instead.
+func (*StatResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *StatResponse) GetEntry() *Entry {
+	if x != nil {
+		return x.Entry
+	}
+	return nil
+}
+
+type MoveRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	User          string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	Destination   string                 `protobuf:"bytes,3,opt,name=destination,proto3" json:"destination,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveRequest) Reset() {
+	*x = MoveRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveRequest) ProtoMessage() {}
+
+func (x *MoveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveRequest.ProtoReflect.Descriptor instead.
+func (*MoveRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *MoveRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *MoveRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *MoveRequest) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
+type MoveResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveResponse) Reset() {
+	*x = MoveResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveResponse) ProtoMessage() {}
+
+func (x *MoveResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveResponse.ProtoReflect.Descriptor instead.
+func (*MoveResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{28}
+}
+
+type RemoveRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	User          string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	Recursive     bool                   `protobuf:"varint,3,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveRequest) Reset() {
+	*x = RemoveRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveRequest) ProtoMessage() {}
+
+func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
+func (*RemoveRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *RemoveRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *RemoveRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *RemoveRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
+}
+
+type RemoveResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveResponse) Reset() {
+	*x = RemoveResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveResponse) ProtoMessage() {}
+
+func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
+func (*RemoveResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+}
+
+type ConnectRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Port          uint32                 `protobuf:"varint,1,opt,name=port,proto3" json:"port,omitempty"`
+	Data          []byte                 `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConnectRequest) Reset() {
+	*x = ConnectRequest{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConnectRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConnectRequest) ProtoMessage() {}
+
+func (x *ConnectRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConnectRequest.ProtoReflect.Descriptor instead.
+func (*ConnectRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *ConnectRequest) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *ConnectRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type ConnectResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Data  []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// No more data follows.
+	Closed        bool `protobuf:"varint,2,opt,name=closed,proto3" json:"closed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConnectResponse) Reset() {
+	*x = ConnectResponse{}
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConnectResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConnectResponse) ProtoMessage() {}
+
+func (x *ConnectResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConnectResponse.ProtoReflect.Descriptor instead.
+func (*ConnectResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *ConnectResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *ConnectResponse) GetClosed() bool {
+	if x != nil {
+		return x.Closed
+	}
+	return false
+}
+
 type SyncRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1147,7 +2008,7 @@ type SyncRequest struct {
 
 func (x *SyncRequest) Reset() {
 	*x = SyncRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1159,7 +2020,7 @@ func (x *SyncRequest) String() string {
 func (*SyncRequest) ProtoMessage() {}
 
 func (x *SyncRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1172,7 +2033,7 @@ func (x *SyncRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
 func (*SyncRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{33}
 }
 
 type SyncResponse struct {
@@ -1183,7 +2044,7 @@ type SyncResponse struct {
 
 func (x *SyncResponse) Reset() {
 	*x = SyncResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1195,7 +2056,7 @@ func (x *SyncResponse) String() string {
 func (*SyncResponse) ProtoMessage() {}
 
 func (x *SyncResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1208,7 +2069,7 @@ func (x *SyncResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncResponse.ProtoReflect.Descriptor instead.
 func (*SyncResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{34}
 }
 
 type ProbeRequest struct {
@@ -1224,7 +2085,7 @@ type ProbeRequest struct {
 
 func (x *ProbeRequest) Reset() {
 	*x = ProbeRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1236,7 +2097,7 @@ func (x *ProbeRequest) String() string {
 func (*ProbeRequest) ProtoMessage() {}
 
 func (x *ProbeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1249,7 +2110,7 @@ func (x *ProbeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbeRequest.ProtoReflect.Descriptor instead.
 func (*ProbeRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ProbeRequest) GetProbe() isProbeRequest_Probe {
@@ -1306,7 +2167,7 @@ type ProbeResponse struct {
 
 func (x *ProbeResponse) Reset() {
 	*x = ProbeResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1318,7 +2179,7 @@ func (x *ProbeResponse) String() string {
 func (*ProbeResponse) ProtoMessage() {}
 
 func (x *ProbeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1331,7 +2192,7 @@ func (x *ProbeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbeResponse.ProtoReflect.Descriptor instead.
 func (*ProbeResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{20}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ProbeResponse) GetFailure() string {
@@ -1349,7 +2210,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1361,7 +2222,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1374,7 +2235,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{21}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{37}
 }
 
 type ExportResponse struct {
@@ -1386,7 +2247,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1398,7 +2259,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1411,7 +2272,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{22}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ExportResponse) GetData() []byte {
@@ -1431,7 +2292,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1443,7 +2304,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1456,7 +2317,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *WatchRequest) GetAfter() uint64 {
@@ -1479,7 +2340,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1491,7 +2352,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1504,7 +2365,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *WatchResponse) GetAfter() uint64 {
@@ -1555,7 +2416,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +2428,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +2441,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Program) GetPid() uint32 {
@@ -1654,7 +2515,7 @@ type Signs struct {
 
 func (x *Signs) Reset() {
 	*x = Signs{}
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +2527,7 @@ func (x *Signs) String() string {
 func (*Signs) ProtoMessage() {}
 
 func (x *Signs) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_firebreak_guest_v1_guest_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +2540,7 @@ func (x *Signs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Signs.ProtoReflect.Descriptor instead.
 func (*Signs) Descriptor() ([]byte, []int) {
-	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+	return file_firebreak_guest_v1_guest_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Signs) GetTraced() uint64 {
@@ -1721,16 +2582,20 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x0fPrepareResponse\"\x0f\n" +
 	"\rFreezeRequest\"3\n" +
 	"\x0eFreezeResponse\x12!\n" +
-	"\flast_program\x18\x01 \x01(\x04R\vlastProgram\"\xcb\x01\n" +
+	"\flast_program\x18\x01 \x01(\x04R\vlastProgram\"\x81\x02\n" +
 	"\x05Start\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\tR\x04argv\x124\n" +
 	"\x03env\x18\x03 \x03(\v2\".firebreak.guest.v1.Start.EnvEntryR\x03env\x12\x1c\n" +
 	"\tdirectory\x18\x04 \x01(\tR\tdirectory\x12\x12\n" +
-	"\x04user\x18\x05 \x01(\tR\x04user\x1a6\n" +
+	"\x04user\x18\x05 \x01(\tR\x04user\x124\n" +
+	"\bterminal\x18\x06 \x01(\v2\x18.firebreak.guest.v1.SizeR\bterminal\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"b\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"4\n" +
+	"\x04Size\x12\x18\n" +
+	"\acolumns\x18\x01 \x01(\rR\acolumns\x12\x12\n" +
+	"\x04rows\x18\x02 \x01(\rR\x04rows\"b\n" +
 	"\x06Attach\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12#\n" +
 	"\rstdout_offset\x18\x02 \x01(\x04R\fstdoutOffset\x12#\n" +
@@ -1757,7 +2622,15 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x04item\"\x1d\n" +
 	"\vKillRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\x0e\n" +
-	"\fKillResponse\"{\n" +
+	"\fKillResponse\"7\n" +
+	"\rSignalRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06signal\x18\x02 \x01(\x05R\x06signal\"\x10\n" +
+	"\x0eSignalResponse\"M\n" +
+	"\rResizeRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12,\n" +
+	"\x04size\x18\x02 \x01(\v2\x18.firebreak.guest.v1.SizeR\x04size\"\x10\n" +
+	"\x0eResizeResponse\"{\n" +
 	"\vWriteHeader\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x12\n" +
@@ -1779,7 +2652,46 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\fReadResponse\x122\n" +
 	"\x04info\x18\x01 \x01(\v2\x1c.firebreak.guest.v1.ReadInfoH\x00R\x04info\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
-	"\x04item\"\r\n" +
+	"\x04item\"\xc9\x01\n" +
+	"\x05Entry\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\x12\x10\n" +
+	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x05 \x01(\rR\x03gid\x12%\n" +
+	"\x0emodify_seconds\x18\x06 \x01(\x03R\rmodifySeconds\x12!\n" +
+	"\fmodify_nanos\x18\a \x01(\rR\vmodifyNanos\x12\x16\n" +
+	"\x06target\x18\b \x01(\fR\x06target\"a\n" +
+	"\vListRequest\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12\x14\n" +
+	"\x05after\x18\x03 \x01(\fR\x05after\x12\x14\n" +
+	"\x05limit\x18\x04 \x01(\rR\x05limit\"W\n" +
+	"\fListResponse\x123\n" +
+	"\aentries\x18\x01 \x03(\v2\x19.firebreak.guest.v1.EntryR\aentries\x12\x12\n" +
+	"\x04next\x18\x02 \x01(\fR\x04next\"M\n" +
+	"\vStatRequest\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12\x16\n" +
+	"\x06follow\x18\x03 \x01(\bR\x06follow\"?\n" +
+	"\fStatResponse\x12/\n" +
+	"\x05entry\x18\x01 \x01(\v2\x19.firebreak.guest.v1.EntryR\x05entry\"W\n" +
+	"\vMoveRequest\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12 \n" +
+	"\vdestination\x18\x03 \x01(\tR\vdestination\"\x0e\n" +
+	"\fMoveResponse\"U\n" +
+	"\rRemoveRequest\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12\x1c\n" +
+	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x10\n" +
+	"\x0eRemoveResponse\"8\n" +
+	"\x0eConnectRequest\x12\x12\n" +
+	"\x04port\x18\x01 \x01(\rR\x04port\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"=\n" +
+	"\x0fConnectResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x16\n" +
+	"\x06closed\x18\x02 \x01(\bR\x06closed\"\r\n" +
 	"\vSyncRequest\"\x0e\n" +
 	"\fSyncResponse\"H\n" +
 	"\fProbeRequest\x12\x1b\n" +
@@ -1814,14 +2726,22 @@ const file_firebreak_guest_v1_guest_proto_rawDesc = "" +
 	"\x05Signs\x12\x16\n" +
 	"\x06traced\x18\x01 \x01(\x04R\x06traced\x12!\n" +
 	"\flink_changed\x18\x02 \x01(\x04R\vlinkChanged\x12+\n" +
-	"\x11reporting_changed\x18\x03 \x01(\x04R\x10reportingChanged2\xa3\x06\n" +
+	"\x11reporting_changed\x18\x03 \x01(\x04R\x10reportingChanged2\xcf\n" +
+	"\n" +
 	"\fGuestService\x12R\n" +
 	"\aPrepare\x12\".firebreak.guest.v1.PrepareRequest\x1a#.firebreak.guest.v1.PrepareResponse\x12O\n" +
 	"\x06Freeze\x12!.firebreak.guest.v1.FreezeRequest\x1a\".firebreak.guest.v1.FreezeResponse\x12J\n" +
 	"\x03Run\x12\x1e.firebreak.guest.v1.RunRequest\x1a\x1f.firebreak.guest.v1.RunResponse(\x010\x01\x12I\n" +
-	"\x04Kill\x12\x1f.firebreak.guest.v1.KillRequest\x1a .firebreak.guest.v1.KillResponse\x12N\n" +
+	"\x04Kill\x12\x1f.firebreak.guest.v1.KillRequest\x1a .firebreak.guest.v1.KillResponse\x12O\n" +
+	"\x06Signal\x12!.firebreak.guest.v1.SignalRequest\x1a\".firebreak.guest.v1.SignalResponse\x12O\n" +
+	"\x06Resize\x12!.firebreak.guest.v1.ResizeRequest\x1a\".firebreak.guest.v1.ResizeResponse\x12N\n" +
 	"\x05Write\x12 .firebreak.guest.v1.WriteRequest\x1a!.firebreak.guest.v1.WriteResponse(\x01\x12K\n" +
 	"\x04Read\x12\x1f.firebreak.guest.v1.ReadRequest\x1a .firebreak.guest.v1.ReadResponse0\x01\x12I\n" +
+	"\x04List\x12\x1f.firebreak.guest.v1.ListRequest\x1a .firebreak.guest.v1.ListResponse\x12I\n" +
+	"\x04Stat\x12\x1f.firebreak.guest.v1.StatRequest\x1a .firebreak.guest.v1.StatResponse\x12I\n" +
+	"\x04Move\x12\x1f.firebreak.guest.v1.MoveRequest\x1a .firebreak.guest.v1.MoveResponse\x12O\n" +
+	"\x06Remove\x12!.firebreak.guest.v1.RemoveRequest\x1a\".firebreak.guest.v1.RemoveResponse\x12V\n" +
+	"\aConnect\x12\".firebreak.guest.v1.ConnectRequest\x1a#.firebreak.guest.v1.ConnectResponse(\x010\x01\x12I\n" +
 	"\x04Sync\x12\x1f.firebreak.guest.v1.SyncRequest\x1a .firebreak.guest.v1.SyncResponse\x12L\n" +
 	"\x05Probe\x12 .firebreak.guest.v1.ProbeRequest\x1a!.firebreak.guest.v1.ProbeResponse\x12Q\n" +
 	"\x06Export\x12!.firebreak.guest.v1.ExportRequest\x1a\".firebreak.guest.v1.ExportResponse0\x01\x12N\n" +
@@ -1839,71 +2759,105 @@ func file_firebreak_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_firebreak_guest_v1_guest_proto_rawDescData
 }
 
-var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_firebreak_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_firebreak_guest_v1_guest_proto_goTypes = []any{
 	(*PrepareRequest)(nil),  // 0: firebreak.guest.v1.PrepareRequest
 	(*PrepareResponse)(nil), // 1: firebreak.guest.v1.PrepareResponse
 	(*FreezeRequest)(nil),   // 2: firebreak.guest.v1.FreezeRequest
 	(*FreezeResponse)(nil),  // 3: firebreak.guest.v1.FreezeResponse
 	(*Start)(nil),           // 4: firebreak.guest.v1.Start
-	(*Attach)(nil),          // 5: firebreak.guest.v1.Attach
-	(*RunRequest)(nil),      // 6: firebreak.guest.v1.RunRequest
-	(*Exit)(nil),            // 7: firebreak.guest.v1.Exit
-	(*RunResponse)(nil),     // 8: firebreak.guest.v1.RunResponse
-	(*KillRequest)(nil),     // 9: firebreak.guest.v1.KillRequest
-	(*KillResponse)(nil),    // 10: firebreak.guest.v1.KillResponse
-	(*WriteHeader)(nil),     // 11: firebreak.guest.v1.WriteHeader
-	(*WriteRequest)(nil),    // 12: firebreak.guest.v1.WriteRequest
-	(*WriteResponse)(nil),   // 13: firebreak.guest.v1.WriteResponse
-	(*ReadRequest)(nil),     // 14: firebreak.guest.v1.ReadRequest
-	(*ReadInfo)(nil),        // 15: firebreak.guest.v1.ReadInfo
-	(*ReadResponse)(nil),    // 16: firebreak.guest.v1.ReadResponse
-	(*SyncRequest)(nil),     // 17: firebreak.guest.v1.SyncRequest
-	(*SyncResponse)(nil),    // 18: firebreak.guest.v1.SyncResponse
-	(*ProbeRequest)(nil),    // 19: firebreak.guest.v1.ProbeRequest
-	(*ProbeResponse)(nil),   // 20: firebreak.guest.v1.ProbeResponse
-	(*ExportRequest)(nil),   // 21: firebreak.guest.v1.ExportRequest
-	(*ExportResponse)(nil),  // 22: firebreak.guest.v1.ExportResponse
-	(*WatchRequest)(nil),    // 23: firebreak.guest.v1.WatchRequest
-	(*WatchResponse)(nil),   // 24: firebreak.guest.v1.WatchResponse
-	(*Program)(nil),         // 25: firebreak.guest.v1.Program
-	(*Signs)(nil),           // 26: firebreak.guest.v1.Signs
-	nil,                     // 27: firebreak.guest.v1.Start.EnvEntry
+	(*Size)(nil),            // 5: firebreak.guest.v1.Size
+	(*Attach)(nil),          // 6: firebreak.guest.v1.Attach
+	(*RunRequest)(nil),      // 7: firebreak.guest.v1.RunRequest
+	(*Exit)(nil),            // 8: firebreak.guest.v1.Exit
+	(*RunResponse)(nil),     // 9: firebreak.guest.v1.RunResponse
+	(*KillRequest)(nil),     // 10: firebreak.guest.v1.KillRequest
+	(*KillResponse)(nil),    // 11: firebreak.guest.v1.KillResponse
+	(*SignalRequest)(nil),   // 12: firebreak.guest.v1.SignalRequest
+	(*SignalResponse)(nil),  // 13: firebreak.guest.v1.SignalResponse
+	(*ResizeRequest)(nil),   // 14: firebreak.guest.v1.ResizeRequest
+	(*ResizeResponse)(nil),  // 15: firebreak.guest.v1.ResizeResponse
+	(*WriteHeader)(nil),     // 16: firebreak.guest.v1.WriteHeader
+	(*WriteRequest)(nil),    // 17: firebreak.guest.v1.WriteRequest
+	(*WriteResponse)(nil),   // 18: firebreak.guest.v1.WriteResponse
+	(*ReadRequest)(nil),     // 19: firebreak.guest.v1.ReadRequest
+	(*ReadInfo)(nil),        // 20: firebreak.guest.v1.ReadInfo
+	(*ReadResponse)(nil),    // 21: firebreak.guest.v1.ReadResponse
+	(*Entry)(nil),           // 22: firebreak.guest.v1.Entry
+	(*ListRequest)(nil),     // 23: firebreak.guest.v1.ListRequest
+	(*ListResponse)(nil),    // 24: firebreak.guest.v1.ListResponse
+	(*StatRequest)(nil),     // 25: firebreak.guest.v1.StatRequest
+	(*StatResponse)(nil),    // 26: firebreak.guest.v1.StatResponse
+	(*MoveRequest)(nil),     // 27: firebreak.guest.v1.MoveRequest
+	(*MoveResponse)(nil),    // 28: firebreak.guest.v1.MoveResponse
+	(*RemoveRequest)(nil),   // 29: firebreak.guest.v1.RemoveRequest
+	(*RemoveResponse)(nil),  // 30: firebreak.guest.v1.RemoveResponse
+	(*ConnectRequest)(nil),  // 31: firebreak.guest.v1.ConnectRequest
+	(*ConnectResponse)(nil), // 32: firebreak.guest.v1.ConnectResponse
+	(*SyncRequest)(nil),     // 33: firebreak.guest.v1.SyncRequest
+	(*SyncResponse)(nil),    // 34: firebreak.guest.v1.SyncResponse
+	(*ProbeRequest)(nil),    // 35: firebreak.guest.v1.ProbeRequest
+	(*ProbeResponse)(nil),   // 36: firebreak.guest.v1.ProbeResponse
+	(*ExportRequest)(nil),   // 37: firebreak.guest.v1.ExportRequest
+	(*ExportResponse)(nil),  // 38: firebreak.guest.v1.ExportResponse
+	(*WatchRequest)(nil),    // 39: firebreak.guest.v1.WatchRequest
+	(*WatchResponse)(nil),   // 40: firebreak.guest.v1.WatchResponse
+	(*Program)(nil),         // 41: firebreak.guest.v1.Program
+	(*Signs)(nil),           // 42: firebreak.guest.v1.Signs
+	nil,                     // 43: firebreak.guest.v1.Start.EnvEntry
 }
 var file_firebreak_guest_v1_guest_proto_depIdxs = []int32{
-	27, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
-	4,  // 1: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
-	5,  // 2: firebreak.guest.v1.RunRequest.attach:type_name -> firebreak.guest.v1.Attach
-	7,  // 3: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
-	11, // 4: firebreak.guest.v1.WriteRequest.header:type_name -> firebreak.guest.v1.WriteHeader
-	15, // 5: firebreak.guest.v1.ReadResponse.info:type_name -> firebreak.guest.v1.ReadInfo
-	25, // 6: firebreak.guest.v1.WatchResponse.programs:type_name -> firebreak.guest.v1.Program
-	26, // 7: firebreak.guest.v1.WatchResponse.signs:type_name -> firebreak.guest.v1.Signs
-	0,  // 8: firebreak.guest.v1.GuestService.Prepare:input_type -> firebreak.guest.v1.PrepareRequest
-	2,  // 9: firebreak.guest.v1.GuestService.Freeze:input_type -> firebreak.guest.v1.FreezeRequest
-	6,  // 10: firebreak.guest.v1.GuestService.Run:input_type -> firebreak.guest.v1.RunRequest
-	9,  // 11: firebreak.guest.v1.GuestService.Kill:input_type -> firebreak.guest.v1.KillRequest
-	12, // 12: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
-	14, // 13: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
-	17, // 14: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
-	19, // 15: firebreak.guest.v1.GuestService.Probe:input_type -> firebreak.guest.v1.ProbeRequest
-	21, // 16: firebreak.guest.v1.GuestService.Export:input_type -> firebreak.guest.v1.ExportRequest
-	23, // 17: firebreak.guest.v1.GuestService.Watch:input_type -> firebreak.guest.v1.WatchRequest
-	1,  // 18: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
-	3,  // 19: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
-	8,  // 20: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
-	10, // 21: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
-	13, // 22: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
-	16, // 23: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
-	18, // 24: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
-	20, // 25: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
-	22, // 26: firebreak.guest.v1.GuestService.Export:output_type -> firebreak.guest.v1.ExportResponse
-	24, // 27: firebreak.guest.v1.GuestService.Watch:output_type -> firebreak.guest.v1.WatchResponse
-	18, // [18:28] is the sub-list for method output_type
-	8,  // [8:18] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	43, // 0: firebreak.guest.v1.Start.env:type_name -> firebreak.guest.v1.Start.EnvEntry
+	5,  // 1: firebreak.guest.v1.Start.terminal:type_name -> firebreak.guest.v1.Size
+	4,  // 2: firebreak.guest.v1.RunRequest.start:type_name -> firebreak.guest.v1.Start
+	6,  // 3: firebreak.guest.v1.RunRequest.attach:type_name -> firebreak.guest.v1.Attach
+	8,  // 4: firebreak.guest.v1.RunResponse.exited:type_name -> firebreak.guest.v1.Exit
+	5,  // 5: firebreak.guest.v1.ResizeRequest.size:type_name -> firebreak.guest.v1.Size
+	16, // 6: firebreak.guest.v1.WriteRequest.header:type_name -> firebreak.guest.v1.WriteHeader
+	20, // 7: firebreak.guest.v1.ReadResponse.info:type_name -> firebreak.guest.v1.ReadInfo
+	22, // 8: firebreak.guest.v1.ListResponse.entries:type_name -> firebreak.guest.v1.Entry
+	22, // 9: firebreak.guest.v1.StatResponse.entry:type_name -> firebreak.guest.v1.Entry
+	41, // 10: firebreak.guest.v1.WatchResponse.programs:type_name -> firebreak.guest.v1.Program
+	42, // 11: firebreak.guest.v1.WatchResponse.signs:type_name -> firebreak.guest.v1.Signs
+	0,  // 12: firebreak.guest.v1.GuestService.Prepare:input_type -> firebreak.guest.v1.PrepareRequest
+	2,  // 13: firebreak.guest.v1.GuestService.Freeze:input_type -> firebreak.guest.v1.FreezeRequest
+	7,  // 14: firebreak.guest.v1.GuestService.Run:input_type -> firebreak.guest.v1.RunRequest
+	10, // 15: firebreak.guest.v1.GuestService.Kill:input_type -> firebreak.guest.v1.KillRequest
+	12, // 16: firebreak.guest.v1.GuestService.Signal:input_type -> firebreak.guest.v1.SignalRequest
+	14, // 17: firebreak.guest.v1.GuestService.Resize:input_type -> firebreak.guest.v1.ResizeRequest
+	17, // 18: firebreak.guest.v1.GuestService.Write:input_type -> firebreak.guest.v1.WriteRequest
+	19, // 19: firebreak.guest.v1.GuestService.Read:input_type -> firebreak.guest.v1.ReadRequest
+	23, // 20: firebreak.guest.v1.GuestService.List:input_type -> firebreak.guest.v1.ListRequest
+	25, // 21: firebreak.guest.v1.GuestService.Stat:input_type -> firebreak.guest.v1.StatRequest
+	27, // 22: firebreak.guest.v1.GuestService.Move:input_type -> firebreak.guest.v1.MoveRequest
+	29, // 23: firebreak.guest.v1.GuestService.Remove:input_type -> firebreak.guest.v1.RemoveRequest
+	31, // 24: firebreak.guest.v1.GuestService.Connect:input_type -> firebreak.guest.v1.ConnectRequest
+	33, // 25: firebreak.guest.v1.GuestService.Sync:input_type -> firebreak.guest.v1.SyncRequest
+	35, // 26: firebreak.guest.v1.GuestService.Probe:input_type -> firebreak.guest.v1.ProbeRequest
+	37, // 27: firebreak.guest.v1.GuestService.Export:input_type -> firebreak.guest.v1.ExportRequest
+	39, // 28: firebreak.guest.v1.GuestService.Watch:input_type -> firebreak.guest.v1.WatchRequest
+	1,  // 29: firebreak.guest.v1.GuestService.Prepare:output_type -> firebreak.guest.v1.PrepareResponse
+	3,  // 30: firebreak.guest.v1.GuestService.Freeze:output_type -> firebreak.guest.v1.FreezeResponse
+	9,  // 31: firebreak.guest.v1.GuestService.Run:output_type -> firebreak.guest.v1.RunResponse
+	11, // 32: firebreak.guest.v1.GuestService.Kill:output_type -> firebreak.guest.v1.KillResponse
+	13, // 33: firebreak.guest.v1.GuestService.Signal:output_type -> firebreak.guest.v1.SignalResponse
+	15, // 34: firebreak.guest.v1.GuestService.Resize:output_type -> firebreak.guest.v1.ResizeResponse
+	18, // 35: firebreak.guest.v1.GuestService.Write:output_type -> firebreak.guest.v1.WriteResponse
+	21, // 36: firebreak.guest.v1.GuestService.Read:output_type -> firebreak.guest.v1.ReadResponse
+	24, // 37: firebreak.guest.v1.GuestService.List:output_type -> firebreak.guest.v1.ListResponse
+	26, // 38: firebreak.guest.v1.GuestService.Stat:output_type -> firebreak.guest.v1.StatResponse
+	28, // 39: firebreak.guest.v1.GuestService.Move:output_type -> firebreak.guest.v1.MoveResponse
+	30, // 40: firebreak.guest.v1.GuestService.Remove:output_type -> firebreak.guest.v1.RemoveResponse
+	32, // 41: firebreak.guest.v1.GuestService.Connect:output_type -> firebreak.guest.v1.ConnectResponse
+	34, // 42: firebreak.guest.v1.GuestService.Sync:output_type -> firebreak.guest.v1.SyncResponse
+	36, // 43: firebreak.guest.v1.GuestService.Probe:output_type -> firebreak.guest.v1.ProbeResponse
+	38, // 44: firebreak.guest.v1.GuestService.Export:output_type -> firebreak.guest.v1.ExportResponse
+	40, // 45: firebreak.guest.v1.GuestService.Watch:output_type -> firebreak.guest.v1.WatchResponse
+	29, // [29:46] is the sub-list for method output_type
+	12, // [12:29] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_guest_v1_guest_proto_init() }
@@ -1911,26 +2865,26 @@ func file_firebreak_guest_v1_guest_proto_init() {
 	if File_firebreak_guest_v1_guest_proto != nil {
 		return
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[6].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[7].OneofWrappers = []any{
 		(*RunRequest_Start)(nil),
 		(*RunRequest_Stdin)(nil),
 		(*RunRequest_Attach)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[8].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[9].OneofWrappers = []any{
 		(*RunResponse_Started)(nil),
 		(*RunResponse_Stdout)(nil),
 		(*RunResponse_Stderr)(nil),
 		(*RunResponse_Exited)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[12].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[17].OneofWrappers = []any{
 		(*WriteRequest_Header)(nil),
 		(*WriteRequest_Data)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[16].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[21].OneofWrappers = []any{
 		(*ReadResponse_Info)(nil),
 		(*ReadResponse_Data)(nil),
 	}
-	file_firebreak_guest_v1_guest_proto_msgTypes[19].OneofWrappers = []any{
+	file_firebreak_guest_v1_guest_proto_msgTypes[35].OneofWrappers = []any{
 		(*ProbeRequest_TcpPort)(nil),
 		(*ProbeRequest_Url)(nil),
 	}
@@ -1940,7 +2894,7 @@ func file_firebreak_guest_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_guest_v1_guest_proto_rawDesc), len(file_firebreak_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   28,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -307,6 +307,103 @@ func (x *CreateVMResponse) GetExpireTime() *timestamppb.Timestamp {
 	return nil
 }
 
+type ExtendVMRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Vm      string                 `protobuf:"bytes,2,opt,name=vm,proto3" json:"vm,omitempty"`
+	// As in a stored sandbox: without the time that it has been paused.
+	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExtendVMRequest) Reset() {
+	*x = ExtendVMRequest{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExtendVMRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExtendVMRequest) ProtoMessage() {}
+
+func (x *ExtendVMRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExtendVMRequest.ProtoReflect.Descriptor instead.
+func (*ExtendVMRequest) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ExtendVMRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ExtendVMRequest) GetVm() string {
+	if x != nil {
+		return x.Vm
+	}
+	return ""
+}
+
+func (x *ExtendVMRequest) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
+type ExtendVMResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExtendVMResponse) Reset() {
+	*x = ExtendVMResponse{}
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExtendVMResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExtendVMResponse) ProtoMessage() {}
+
+func (x *ExtendVMResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExtendVMResponse.ProtoReflect.Descriptor instead.
+func (*ExtendVMResponse) Descriptor() ([]byte, []int) {
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{5}
+}
+
 type DeleteVMsRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -319,7 +416,7 @@ type DeleteVMsRequest struct {
 
 func (x *DeleteVMsRequest) Reset() {
 	*x = DeleteVMsRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -331,7 +428,7 @@ func (x *DeleteVMsRequest) String() string {
 func (*DeleteVMsRequest) ProtoMessage() {}
 
 func (x *DeleteVMsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[4]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -344,7 +441,7 @@ func (x *DeleteVMsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteVMsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteVMsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{4}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DeleteVMsRequest) GetSandbox() string {
@@ -376,7 +473,7 @@ type DeleteVMsResponse struct {
 
 func (x *DeleteVMsResponse) Reset() {
 	*x = DeleteVMsResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -388,7 +485,7 @@ func (x *DeleteVMsResponse) String() string {
 func (*DeleteVMsResponse) ProtoMessage() {}
 
 func (x *DeleteVMsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[5]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -401,7 +498,7 @@ func (x *DeleteVMsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteVMsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteVMsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{5}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{7}
 }
 
 type TakeSnapshotRequest struct {
@@ -413,7 +510,7 @@ type TakeSnapshotRequest struct {
 
 func (x *TakeSnapshotRequest) Reset() {
 	*x = TakeSnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[6]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -425,7 +522,7 @@ func (x *TakeSnapshotRequest) String() string {
 func (*TakeSnapshotRequest) ProtoMessage() {}
 
 func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[6]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -438,7 +535,7 @@ func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{6}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *TakeSnapshotRequest) GetRecord() *SnapshotRecord {
@@ -460,7 +557,7 @@ type TakeSnapshotResponse struct {
 
 func (x *TakeSnapshotResponse) Reset() {
 	*x = TakeSnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[7]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -472,7 +569,7 @@ func (x *TakeSnapshotResponse) String() string {
 func (*TakeSnapshotResponse) ProtoMessage() {}
 
 func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[7]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -485,7 +582,7 @@ func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{7}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *TakeSnapshotResponse) GetSnapshot() *SnapshotRef {
@@ -527,7 +624,7 @@ type PauseVMRequest struct {
 
 func (x *PauseVMRequest) Reset() {
 	*x = PauseVMRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -539,7 +636,7 @@ func (x *PauseVMRequest) String() string {
 func (*PauseVMRequest) ProtoMessage() {}
 
 func (x *PauseVMRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[8]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -552,7 +649,7 @@ func (x *PauseVMRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseVMRequest.ProtoReflect.Descriptor instead.
 func (*PauseVMRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{8}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *PauseVMRequest) GetVm() string {
@@ -586,7 +683,7 @@ type PauseVMResponse struct {
 
 func (x *PauseVMResponse) Reset() {
 	*x = PauseVMResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -598,7 +695,7 @@ func (x *PauseVMResponse) String() string {
 func (*PauseVMResponse) ProtoMessage() {}
 
 func (x *PauseVMResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[9]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -611,7 +708,7 @@ func (x *PauseVMResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseVMResponse.ProtoReflect.Descriptor instead.
 func (*PauseVMResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{9}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *PauseVMResponse) GetPause() string {
@@ -631,7 +728,7 @@ type ResumeVMRequest struct {
 
 func (x *ResumeVMRequest) Reset() {
 	*x = ResumeVMRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +740,7 @@ func (x *ResumeVMRequest) String() string {
 func (*ResumeVMRequest) ProtoMessage() {}
 
 func (x *ResumeVMRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[10]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +753,7 @@ func (x *ResumeVMRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeVMRequest.ProtoReflect.Descriptor instead.
 func (*ResumeVMRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{10}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ResumeVMRequest) GetVm() string {
@@ -681,7 +778,7 @@ type ResumeVMResponse struct {
 
 func (x *ResumeVMResponse) Reset() {
 	*x = ResumeVMResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -693,7 +790,7 @@ func (x *ResumeVMResponse) String() string {
 func (*ResumeVMResponse) ProtoMessage() {}
 
 func (x *ResumeVMResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[11]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -706,7 +803,7 @@ func (x *ResumeVMResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeVMResponse.ProtoReflect.Descriptor instead.
 func (*ResumeVMResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{11}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 type ReadLogRequest struct {
@@ -723,7 +820,7 @@ type ReadLogRequest struct {
 
 func (x *ReadLogRequest) Reset() {
 	*x = ReadLogRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -735,7 +832,7 @@ func (x *ReadLogRequest) String() string {
 func (*ReadLogRequest) ProtoMessage() {}
 
 func (x *ReadLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[12]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -748,7 +845,7 @@ func (x *ReadLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadLogRequest.ProtoReflect.Descriptor instead.
 func (*ReadLogRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ReadLogRequest) GetVm() string {
@@ -789,7 +886,7 @@ type ReadLogResponse struct {
 
 func (x *ReadLogResponse) Reset() {
 	*x = ReadLogResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -801,7 +898,7 @@ func (x *ReadLogResponse) String() string {
 func (*ReadLogResponse) ProtoMessage() {}
 
 func (x *ReadLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[13]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -814,7 +911,7 @@ func (x *ReadLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadLogResponse.ProtoReflect.Descriptor instead.
 func (*ReadLogResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ReadLogResponse) GetData() []byte {
@@ -840,7 +937,7 @@ type CopySnapshotRequest struct {
 
 func (x *CopySnapshotRequest) Reset() {
 	*x = CopySnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -852,7 +949,7 @@ func (x *CopySnapshotRequest) String() string {
 func (*CopySnapshotRequest) ProtoMessage() {}
 
 func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[14]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -865,7 +962,7 @@ func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotRequest.ProtoReflect.Descriptor instead.
 func (*CopySnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{14}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CopySnapshotRequest) GetSource() *Source {
@@ -883,7 +980,7 @@ type CopySnapshotResponse struct {
 
 func (x *CopySnapshotResponse) Reset() {
 	*x = CopySnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +992,7 @@ func (x *CopySnapshotResponse) String() string {
 func (*CopySnapshotResponse) ProtoMessage() {}
 
 func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[15]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +1005,7 @@ func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotResponse.ProtoReflect.Descriptor instead.
 func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{15}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 type ListPartsRequest struct {
@@ -921,7 +1018,7 @@ type ListPartsRequest struct {
 
 func (x *ListPartsRequest) Reset() {
 	*x = ListPartsRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -933,7 +1030,7 @@ func (x *ListPartsRequest) String() string {
 func (*ListPartsRequest) ProtoMessage() {}
 
 func (x *ListPartsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[16]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -946,7 +1043,7 @@ func (x *ListPartsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListPartsRequest.ProtoReflect.Descriptor instead.
 func (*ListPartsRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{16}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListPartsRequest) GetTenant() string {
@@ -972,7 +1069,7 @@ type ListPartsResponse struct {
 
 func (x *ListPartsResponse) Reset() {
 	*x = ListPartsResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -984,7 +1081,7 @@ func (x *ListPartsResponse) String() string {
 func (*ListPartsResponse) ProtoMessage() {}
 
 func (x *ListPartsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[17]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -997,7 +1094,7 @@ func (x *ListPartsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListPartsResponse.ProtoReflect.Descriptor instead.
 func (*ListPartsResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{17}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListPartsResponse) GetParts() []string {
@@ -1019,7 +1116,7 @@ type StoreSnapshotRequest struct {
 
 func (x *StoreSnapshotRequest) Reset() {
 	*x = StoreSnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1031,7 +1128,7 @@ func (x *StoreSnapshotRequest) String() string {
 func (*StoreSnapshotRequest) ProtoMessage() {}
 
 func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[18]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,7 +1141,7 @@ func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{18}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StoreSnapshotRequest) GetTenant() string {
@@ -1076,7 +1173,7 @@ type StoreSnapshotResponse struct {
 
 func (x *StoreSnapshotResponse) Reset() {
 	*x = StoreSnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1088,7 +1185,7 @@ func (x *StoreSnapshotResponse) String() string {
 func (*StoreSnapshotResponse) ProtoMessage() {}
 
 func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[19]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1101,7 +1198,7 @@ func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{19}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{21}
 }
 
 type DropSnapshotRequest struct {
@@ -1113,7 +1210,7 @@ type DropSnapshotRequest struct {
 
 func (x *DropSnapshotRequest) Reset() {
 	*x = DropSnapshotRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[20]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1125,7 +1222,7 @@ func (x *DropSnapshotRequest) String() string {
 func (*DropSnapshotRequest) ProtoMessage() {}
 
 func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[20]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1138,7 +1235,7 @@ func (x *DropSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DropSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*DropSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{20}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DropSnapshotRequest) GetId() string {
@@ -1156,7 +1253,7 @@ type DropSnapshotResponse struct {
 
 func (x *DropSnapshotResponse) Reset() {
 	*x = DropSnapshotResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[21]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1168,7 +1265,7 @@ func (x *DropSnapshotResponse) String() string {
 func (*DropSnapshotResponse) ProtoMessage() {}
 
 func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[21]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1181,7 +1278,7 @@ func (x *DropSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DropSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*DropSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{21}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{23}
 }
 
 type FlushNodeRequest struct {
@@ -1194,7 +1291,7 @@ type FlushNodeRequest struct {
 
 func (x *FlushNodeRequest) Reset() {
 	*x = FlushNodeRequest{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[22]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1206,7 +1303,7 @@ func (x *FlushNodeRequest) String() string {
 func (*FlushNodeRequest) ProtoMessage() {}
 
 func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[22]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1219,7 +1316,7 @@ func (x *FlushNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeRequest.ProtoReflect.Descriptor instead.
 func (*FlushNodeRequest) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{22}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *FlushNodeRequest) GetTenant() string {
@@ -1244,7 +1341,7 @@ type FlushNodeResponse struct {
 
 func (x *FlushNodeResponse) Reset() {
 	*x = FlushNodeResponse{}
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[23]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1256,7 +1353,7 @@ func (x *FlushNodeResponse) String() string {
 func (*FlushNodeResponse) ProtoMessage() {}
 
 func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[23]
+	mi := &file_firebreak_mesh_v1_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1269,7 +1366,7 @@ func (x *FlushNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushNodeResponse.ProtoReflect.Descriptor instead.
 func (*FlushNodeResponse) Descriptor() ([]byte, []int) {
-	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{23}
+	return file_firebreak_mesh_v1_node_proto_rawDescGZIP(), []int{25}
 }
 
 var File_firebreak_mesh_v1_node_proto protoreflect.FileDescriptor
@@ -1301,7 +1398,13 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\x13replica_credentials\x18\v \x03(\v2\x18.firebreak.v1.CredentialR\x12replicaCredentials\"O\n" +
 	"\x10CreateVMResponse\x12;\n" +
 	"\vexpire_time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"n\n" +
+	"expireTime\"x\n" +
+	"\x0fExtendVMRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x0e\n" +
+	"\x02vm\x18\x02 \x01(\tR\x02vm\x12;\n" +
+	"\vexpire_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\"\x12\n" +
+	"\x10ExtendVMResponse\"n\n" +
 	"\x10DeleteVMsRequest\x122\n" +
 	"\asandbox\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\asandbox\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x0e\n" +
@@ -1357,10 +1460,11 @@ const file_firebreak_mesh_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"engagement\x18\x02 \x01(\tR\n" +
 	"engagement\"\x13\n" +
-	"\x11FlushNodeResponse2\xcf\b\n" +
+	"\x11FlushNodeResponse2\xad\t\n" +
 	"\vNodeService\x12\\\n" +
 	"\bCreateVM\x12\".firebreak.mesh.v1.CreateVMRequest\x1a#.firebreak.mesh.v1.CreateVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12_\n" +
-	"\tDeleteVMs\x12#.firebreak.mesh.v1.DeleteVMsRequest\x1a$.firebreak.mesh.v1.DeleteVMsResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
+	"\tDeleteVMs\x12#.firebreak.mesh.v1.DeleteVMsRequest\x1a$.firebreak.mesh.v1.DeleteVMsResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12\\\n" +
+	"\bExtendVM\x12\".firebreak.mesh.v1.ExtendVMRequest\x1a#.firebreak.mesh.v1.ExtendVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12h\n" +
 	"\fTakeSnapshot\x12&.firebreak.mesh.v1.TakeSnapshotRequest\x1a'.firebreak.mesh.v1.TakeSnapshotResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12Y\n" +
 	"\aPauseVM\x12!.firebreak.mesh.v1.PauseVMRequest\x1a\".firebreak.mesh.v1.PauseVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12\\\n" +
 	"\bResumeVM\x12\".firebreak.mesh.v1.ResumeVMRequest\x1a#.firebreak.mesh.v1.ResumeVMResponse\"\a\xa2\x9f\x19\x03\x12\x01\x01\x12[\n" +
@@ -1383,90 +1487,95 @@ func file_firebreak_mesh_v1_node_proto_rawDescGZIP() []byte {
 	return file_firebreak_mesh_v1_node_proto_rawDescData
 }
 
-var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_firebreak_mesh_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_firebreak_mesh_v1_node_proto_goTypes = []any{
 	(*Source)(nil),                // 0: firebreak.mesh.v1.Source
 	(*Peer)(nil),                  // 1: firebreak.mesh.v1.Peer
 	(*CreateVMRequest)(nil),       // 2: firebreak.mesh.v1.CreateVMRequest
 	(*CreateVMResponse)(nil),      // 3: firebreak.mesh.v1.CreateVMResponse
-	(*DeleteVMsRequest)(nil),      // 4: firebreak.mesh.v1.DeleteVMsRequest
-	(*DeleteVMsResponse)(nil),     // 5: firebreak.mesh.v1.DeleteVMsResponse
-	(*TakeSnapshotRequest)(nil),   // 6: firebreak.mesh.v1.TakeSnapshotRequest
-	(*TakeSnapshotResponse)(nil),  // 7: firebreak.mesh.v1.TakeSnapshotResponse
-	(*PauseVMRequest)(nil),        // 8: firebreak.mesh.v1.PauseVMRequest
-	(*PauseVMResponse)(nil),       // 9: firebreak.mesh.v1.PauseVMResponse
-	(*ResumeVMRequest)(nil),       // 10: firebreak.mesh.v1.ResumeVMRequest
-	(*ResumeVMResponse)(nil),      // 11: firebreak.mesh.v1.ResumeVMResponse
-	(*ReadLogRequest)(nil),        // 12: firebreak.mesh.v1.ReadLogRequest
-	(*ReadLogResponse)(nil),       // 13: firebreak.mesh.v1.ReadLogResponse
-	(*CopySnapshotRequest)(nil),   // 14: firebreak.mesh.v1.CopySnapshotRequest
-	(*CopySnapshotResponse)(nil),  // 15: firebreak.mesh.v1.CopySnapshotResponse
-	(*ListPartsRequest)(nil),      // 16: firebreak.mesh.v1.ListPartsRequest
-	(*ListPartsResponse)(nil),     // 17: firebreak.mesh.v1.ListPartsResponse
-	(*StoreSnapshotRequest)(nil),  // 18: firebreak.mesh.v1.StoreSnapshotRequest
-	(*StoreSnapshotResponse)(nil), // 19: firebreak.mesh.v1.StoreSnapshotResponse
-	(*DropSnapshotRequest)(nil),   // 20: firebreak.mesh.v1.DropSnapshotRequest
-	(*DropSnapshotResponse)(nil),  // 21: firebreak.mesh.v1.DropSnapshotResponse
-	(*FlushNodeRequest)(nil),      // 22: firebreak.mesh.v1.FlushNodeRequest
-	(*FlushNodeResponse)(nil),     // 23: firebreak.mesh.v1.FlushNodeResponse
-	nil,                           // 24: firebreak.mesh.v1.Source.FoldersEntry
-	nil,                           // 25: firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntry
-	(*SnapshotRef)(nil),           // 26: firebreak.mesh.v1.SnapshotRef
-	(*v1.Sandbox)(nil),            // 27: firebreak.v1.Sandbox
-	(*Claim)(nil),                 // 28: firebreak.mesh.v1.Claim
-	(*timestamppb.Timestamp)(nil), // 29: google.protobuf.Timestamp
-	(*v1.Credential)(nil),         // 30: firebreak.v1.Credential
-	(*ReplicaPlan)(nil),           // 31: firebreak.mesh.v1.ReplicaPlan
-	(*SnapshotRecord)(nil),        // 32: firebreak.mesh.v1.SnapshotRecord
-	(*durationpb.Duration)(nil),   // 33: google.protobuf.Duration
+	(*ExtendVMRequest)(nil),       // 4: firebreak.mesh.v1.ExtendVMRequest
+	(*ExtendVMResponse)(nil),      // 5: firebreak.mesh.v1.ExtendVMResponse
+	(*DeleteVMsRequest)(nil),      // 6: firebreak.mesh.v1.DeleteVMsRequest
+	(*DeleteVMsResponse)(nil),     // 7: firebreak.mesh.v1.DeleteVMsResponse
+	(*TakeSnapshotRequest)(nil),   // 8: firebreak.mesh.v1.TakeSnapshotRequest
+	(*TakeSnapshotResponse)(nil),  // 9: firebreak.mesh.v1.TakeSnapshotResponse
+	(*PauseVMRequest)(nil),        // 10: firebreak.mesh.v1.PauseVMRequest
+	(*PauseVMResponse)(nil),       // 11: firebreak.mesh.v1.PauseVMResponse
+	(*ResumeVMRequest)(nil),       // 12: firebreak.mesh.v1.ResumeVMRequest
+	(*ResumeVMResponse)(nil),      // 13: firebreak.mesh.v1.ResumeVMResponse
+	(*ReadLogRequest)(nil),        // 14: firebreak.mesh.v1.ReadLogRequest
+	(*ReadLogResponse)(nil),       // 15: firebreak.mesh.v1.ReadLogResponse
+	(*CopySnapshotRequest)(nil),   // 16: firebreak.mesh.v1.CopySnapshotRequest
+	(*CopySnapshotResponse)(nil),  // 17: firebreak.mesh.v1.CopySnapshotResponse
+	(*ListPartsRequest)(nil),      // 18: firebreak.mesh.v1.ListPartsRequest
+	(*ListPartsResponse)(nil),     // 19: firebreak.mesh.v1.ListPartsResponse
+	(*StoreSnapshotRequest)(nil),  // 20: firebreak.mesh.v1.StoreSnapshotRequest
+	(*StoreSnapshotResponse)(nil), // 21: firebreak.mesh.v1.StoreSnapshotResponse
+	(*DropSnapshotRequest)(nil),   // 22: firebreak.mesh.v1.DropSnapshotRequest
+	(*DropSnapshotResponse)(nil),  // 23: firebreak.mesh.v1.DropSnapshotResponse
+	(*FlushNodeRequest)(nil),      // 24: firebreak.mesh.v1.FlushNodeRequest
+	(*FlushNodeResponse)(nil),     // 25: firebreak.mesh.v1.FlushNodeResponse
+	nil,                           // 26: firebreak.mesh.v1.Source.FoldersEntry
+	nil,                           // 27: firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntry
+	(*SnapshotRef)(nil),           // 28: firebreak.mesh.v1.SnapshotRef
+	(*v1.Sandbox)(nil),            // 29: firebreak.v1.Sandbox
+	(*Claim)(nil),                 // 30: firebreak.mesh.v1.Claim
+	(*timestamppb.Timestamp)(nil), // 31: google.protobuf.Timestamp
+	(*v1.Credential)(nil),         // 32: firebreak.v1.Credential
+	(*ReplicaPlan)(nil),           // 33: firebreak.mesh.v1.ReplicaPlan
+	(*SnapshotRecord)(nil),        // 34: firebreak.mesh.v1.SnapshotRecord
+	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
 }
 var file_firebreak_mesh_v1_node_proto_depIdxs = []int32{
-	26, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	28, // 0: firebreak.mesh.v1.Source.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
 	1,  // 1: firebreak.mesh.v1.Source.holders:type_name -> firebreak.mesh.v1.Peer
 	1,  // 2: firebreak.mesh.v1.Source.fellows:type_name -> firebreak.mesh.v1.Peer
-	24, // 3: firebreak.mesh.v1.Source.folders:type_name -> firebreak.mesh.v1.Source.FoldersEntry
-	27, // 4: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
-	28, // 5: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
+	26, // 3: firebreak.mesh.v1.Source.folders:type_name -> firebreak.mesh.v1.Source.FoldersEntry
+	29, // 4: firebreak.mesh.v1.CreateVMRequest.sandbox:type_name -> firebreak.v1.Sandbox
+	30, // 5: firebreak.mesh.v1.CreateVMRequest.claim:type_name -> firebreak.mesh.v1.Claim
 	0,  // 6: firebreak.mesh.v1.CreateVMRequest.source:type_name -> firebreak.mesh.v1.Source
-	29, // 7: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
-	30, // 8: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
-	31, // 9: firebreak.mesh.v1.CreateVMRequest.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
-	30, // 10: firebreak.mesh.v1.CreateVMRequest.replica_credentials:type_name -> firebreak.v1.Credential
-	29, // 11: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
-	32, // 12: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
-	26, // 13: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	33, // 14: firebreak.mesh.v1.PauseVMRequest.limit:type_name -> google.protobuf.Duration
-	0,  // 15: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
-	26, // 16: firebreak.mesh.v1.ListPartsRequest.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	26, // 17: firebreak.mesh.v1.StoreSnapshotRequest.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
-	25, // 18: firebreak.mesh.v1.StoreSnapshotRequest.folders:type_name -> firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntry
-	2,  // 19: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
-	4,  // 20: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
-	6,  // 21: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
-	8,  // 22: firebreak.mesh.v1.NodeService.PauseVM:input_type -> firebreak.mesh.v1.PauseVMRequest
-	10, // 23: firebreak.mesh.v1.NodeService.ResumeVM:input_type -> firebreak.mesh.v1.ResumeVMRequest
-	12, // 24: firebreak.mesh.v1.NodeService.ReadLog:input_type -> firebreak.mesh.v1.ReadLogRequest
-	14, // 25: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
-	16, // 26: firebreak.mesh.v1.NodeService.ListParts:input_type -> firebreak.mesh.v1.ListPartsRequest
-	18, // 27: firebreak.mesh.v1.NodeService.StoreSnapshot:input_type -> firebreak.mesh.v1.StoreSnapshotRequest
-	20, // 28: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
-	22, // 29: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
-	3,  // 30: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
-	5,  // 31: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
-	7,  // 32: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
-	9,  // 33: firebreak.mesh.v1.NodeService.PauseVM:output_type -> firebreak.mesh.v1.PauseVMResponse
-	11, // 34: firebreak.mesh.v1.NodeService.ResumeVM:output_type -> firebreak.mesh.v1.ResumeVMResponse
-	13, // 35: firebreak.mesh.v1.NodeService.ReadLog:output_type -> firebreak.mesh.v1.ReadLogResponse
-	15, // 36: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
-	17, // 37: firebreak.mesh.v1.NodeService.ListParts:output_type -> firebreak.mesh.v1.ListPartsResponse
-	19, // 38: firebreak.mesh.v1.NodeService.StoreSnapshot:output_type -> firebreak.mesh.v1.StoreSnapshotResponse
-	21, // 39: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
-	23, // 40: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
-	30, // [30:41] is the sub-list for method output_type
-	19, // [19:30] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	31, // 7: firebreak.mesh.v1.CreateVMRequest.engagement_expire_time:type_name -> google.protobuf.Timestamp
+	32, // 8: firebreak.mesh.v1.CreateVMRequest.credentials:type_name -> firebreak.v1.Credential
+	33, // 9: firebreak.mesh.v1.CreateVMRequest.replica:type_name -> firebreak.mesh.v1.ReplicaPlan
+	32, // 10: firebreak.mesh.v1.CreateVMRequest.replica_credentials:type_name -> firebreak.v1.Credential
+	31, // 11: firebreak.mesh.v1.CreateVMResponse.expire_time:type_name -> google.protobuf.Timestamp
+	31, // 12: firebreak.mesh.v1.ExtendVMRequest.expire_time:type_name -> google.protobuf.Timestamp
+	34, // 13: firebreak.mesh.v1.TakeSnapshotRequest.record:type_name -> firebreak.mesh.v1.SnapshotRecord
+	28, // 14: firebreak.mesh.v1.TakeSnapshotResponse.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	35, // 15: firebreak.mesh.v1.PauseVMRequest.limit:type_name -> google.protobuf.Duration
+	0,  // 16: firebreak.mesh.v1.CopySnapshotRequest.source:type_name -> firebreak.mesh.v1.Source
+	28, // 17: firebreak.mesh.v1.ListPartsRequest.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	28, // 18: firebreak.mesh.v1.StoreSnapshotRequest.snapshot:type_name -> firebreak.mesh.v1.SnapshotRef
+	27, // 19: firebreak.mesh.v1.StoreSnapshotRequest.folders:type_name -> firebreak.mesh.v1.StoreSnapshotRequest.FoldersEntry
+	2,  // 20: firebreak.mesh.v1.NodeService.CreateVM:input_type -> firebreak.mesh.v1.CreateVMRequest
+	6,  // 21: firebreak.mesh.v1.NodeService.DeleteVMs:input_type -> firebreak.mesh.v1.DeleteVMsRequest
+	4,  // 22: firebreak.mesh.v1.NodeService.ExtendVM:input_type -> firebreak.mesh.v1.ExtendVMRequest
+	8,  // 23: firebreak.mesh.v1.NodeService.TakeSnapshot:input_type -> firebreak.mesh.v1.TakeSnapshotRequest
+	10, // 24: firebreak.mesh.v1.NodeService.PauseVM:input_type -> firebreak.mesh.v1.PauseVMRequest
+	12, // 25: firebreak.mesh.v1.NodeService.ResumeVM:input_type -> firebreak.mesh.v1.ResumeVMRequest
+	14, // 26: firebreak.mesh.v1.NodeService.ReadLog:input_type -> firebreak.mesh.v1.ReadLogRequest
+	16, // 27: firebreak.mesh.v1.NodeService.CopySnapshot:input_type -> firebreak.mesh.v1.CopySnapshotRequest
+	18, // 28: firebreak.mesh.v1.NodeService.ListParts:input_type -> firebreak.mesh.v1.ListPartsRequest
+	20, // 29: firebreak.mesh.v1.NodeService.StoreSnapshot:input_type -> firebreak.mesh.v1.StoreSnapshotRequest
+	22, // 30: firebreak.mesh.v1.NodeService.DropSnapshot:input_type -> firebreak.mesh.v1.DropSnapshotRequest
+	24, // 31: firebreak.mesh.v1.NodeService.FlushNode:input_type -> firebreak.mesh.v1.FlushNodeRequest
+	3,  // 32: firebreak.mesh.v1.NodeService.CreateVM:output_type -> firebreak.mesh.v1.CreateVMResponse
+	7,  // 33: firebreak.mesh.v1.NodeService.DeleteVMs:output_type -> firebreak.mesh.v1.DeleteVMsResponse
+	5,  // 34: firebreak.mesh.v1.NodeService.ExtendVM:output_type -> firebreak.mesh.v1.ExtendVMResponse
+	9,  // 35: firebreak.mesh.v1.NodeService.TakeSnapshot:output_type -> firebreak.mesh.v1.TakeSnapshotResponse
+	11, // 36: firebreak.mesh.v1.NodeService.PauseVM:output_type -> firebreak.mesh.v1.PauseVMResponse
+	13, // 37: firebreak.mesh.v1.NodeService.ResumeVM:output_type -> firebreak.mesh.v1.ResumeVMResponse
+	15, // 38: firebreak.mesh.v1.NodeService.ReadLog:output_type -> firebreak.mesh.v1.ReadLogResponse
+	17, // 39: firebreak.mesh.v1.NodeService.CopySnapshot:output_type -> firebreak.mesh.v1.CopySnapshotResponse
+	19, // 40: firebreak.mesh.v1.NodeService.ListParts:output_type -> firebreak.mesh.v1.ListPartsResponse
+	21, // 41: firebreak.mesh.v1.NodeService.StoreSnapshot:output_type -> firebreak.mesh.v1.StoreSnapshotResponse
+	23, // 42: firebreak.mesh.v1.NodeService.DropSnapshot:output_type -> firebreak.mesh.v1.DropSnapshotResponse
+	25, // 43: firebreak.mesh.v1.NodeService.FlushNode:output_type -> firebreak.mesh.v1.FlushNodeResponse
+	32, // [32:44] is the sub-list for method output_type
+	20, // [20:32] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_firebreak_mesh_v1_node_proto_init() }
@@ -1482,7 +1591,7 @@ func file_firebreak_mesh_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_firebreak_mesh_v1_node_proto_rawDesc), len(file_firebreak_mesh_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

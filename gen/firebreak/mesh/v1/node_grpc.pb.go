@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	NodeService_CreateVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/CreateVM"
 	NodeService_DeleteVMs_FullMethodName     = "/firebreak.mesh.v1.NodeService/DeleteVMs"
+	NodeService_ExtendVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/ExtendVM"
 	NodeService_TakeSnapshot_FullMethodName  = "/firebreak.mesh.v1.NodeService/TakeSnapshot"
 	NodeService_PauseVM_FullMethodName       = "/firebreak.mesh.v1.NodeService/PauseVM"
 	NodeService_ResumeVM_FullMethodName      = "/firebreak.mesh.v1.NodeService/ResumeVM"
@@ -37,7 +38,7 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // NodeService is a nodeagent's control of its VMs. The nodeagent also serves the public
-// CommandService and FileService, to the scheduler alone.
+// CommandService, FileService and PortService, to the scheduler alone.
 //
 // Every call is safe to repeat. An error with the detail that rpc.Final adds is the host's answer;
 // after any other, the caller cannot know what happened. Only DeleteVMs and DropSnapshot destroy
@@ -47,6 +48,8 @@ type NodeServiceClient interface {
 	CreateVM(ctx context.Context, in *CreateVMRequest, opts ...grpc.CallOption) (*CreateVMResponse, error)
 	// DeleteVMs removes all that a sandbox has on the host. An unknown one is no error.
 	DeleteVMs(ctx context.Context, in *DeleteVMsRequest, opts ...grpc.CallOption) (*DeleteVMsResponse, error)
+	// ExtendVM puts off the end of a VM's TTL, and never brings it forward.
+	ExtendVM(ctx context.Context, in *ExtendVMRequest, opts ...grpc.CallOption) (*ExtendVMResponse, error)
 	// TakeSnapshot for a hibernation leaves the VM frozen, for as long as that snapshot has a record.
 	TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error)
 	// PauseVM returns once a VM stands still for a set's snapshot. It goes on by itself unless the call is
@@ -90,6 +93,16 @@ func (c *nodeServiceClient) DeleteVMs(ctx context.Context, in *DeleteVMsRequest,
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DeleteVMsResponse)
 	err := c.cc.Invoke(ctx, NodeService_DeleteVMs_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeServiceClient) ExtendVM(ctx context.Context, in *ExtendVMRequest, opts ...grpc.CallOption) (*ExtendVMResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExtendVMResponse)
+	err := c.cc.Invoke(ctx, NodeService_ExtendVM_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -200,7 +213,7 @@ func (c *nodeServiceClient) FlushNode(ctx context.Context, in *FlushNodeRequest,
 // for forward compatibility.
 //
 // NodeService is a nodeagent's control of its VMs. The nodeagent also serves the public
-// CommandService and FileService, to the scheduler alone.
+// CommandService, FileService and PortService, to the scheduler alone.
 //
 // Every call is safe to repeat. An error with the detail that rpc.Final adds is the host's answer;
 // after any other, the caller cannot know what happened. Only DeleteVMs and DropSnapshot destroy
@@ -210,6 +223,8 @@ type NodeServiceServer interface {
 	CreateVM(context.Context, *CreateVMRequest) (*CreateVMResponse, error)
 	// DeleteVMs removes all that a sandbox has on the host. An unknown one is no error.
 	DeleteVMs(context.Context, *DeleteVMsRequest) (*DeleteVMsResponse, error)
+	// ExtendVM puts off the end of a VM's TTL, and never brings it forward.
+	ExtendVM(context.Context, *ExtendVMRequest) (*ExtendVMResponse, error)
 	// TakeSnapshot for a hibernation leaves the VM frozen, for as long as that snapshot has a record.
 	TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error)
 	// PauseVM returns once a VM stands still for a set's snapshot. It goes on by itself unless the call is
@@ -244,6 +259,9 @@ func (UnimplementedNodeServiceServer) CreateVM(context.Context, *CreateVMRequest
 }
 func (UnimplementedNodeServiceServer) DeleteVMs(context.Context, *DeleteVMsRequest) (*DeleteVMsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteVMs not implemented")
+}
+func (UnimplementedNodeServiceServer) ExtendVM(context.Context, *ExtendVMRequest) (*ExtendVMResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ExtendVM not implemented")
 }
 func (UnimplementedNodeServiceServer) TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method TakeSnapshot not implemented")
@@ -325,6 +343,24 @@ func _NodeService_DeleteVMs_Handler(srv interface{}, ctx context.Context, dec fu
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(NodeServiceServer).DeleteVMs(ctx, req.(*DeleteVMsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeService_ExtendVM_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExtendVMRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServiceServer).ExtendVM(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeService_ExtendVM_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServiceServer).ExtendVM(ctx, req.(*ExtendVMRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -498,6 +534,10 @@ var NodeService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DeleteVMs",
 			Handler:    _NodeService_DeleteVMs_Handler,
+		},
+		{
+			MethodName: "ExtendVM",
+			Handler:    _NodeService_ExtendVM_Handler,
 		},
 		{
 			MethodName: "TakeSnapshot",

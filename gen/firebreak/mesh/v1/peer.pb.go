@@ -487,7 +487,10 @@ type CommandRecord struct {
 	// How much input it had been given.
 	StdinSize uint64 `protobuf:"varint,7,opt,name=stdin_size,json=stdinSize,proto3" json:"stdin_size,omitempty"`
 	// For a replica's own command: the end of its log.
-	Log           []byte `protobuf:"bytes,8,opt,name=log,proto3" json:"log,omitempty"`
+	Log []byte `protobuf:"bytes,8,opt,name=log,proto3" json:"log,omitempty"`
+	// The id that its request had, if any, and the SHA-256 of that request. No snapshot has these.
+	RequestId     string `protobuf:"bytes,9,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestDigest []byte `protobuf:"bytes,10,opt,name=request_digest,json=requestDigest,proto3" json:"request_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -574,6 +577,20 @@ func (x *CommandRecord) GetStdinSize() uint64 {
 func (x *CommandRecord) GetLog() []byte {
 	if x != nil {
 		return x.Log
+	}
+	return nil
+}
+
+func (x *CommandRecord) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *CommandRecord) GetRequestDigest() []byte {
+	if x != nil {
+		return x.RequestDigest
 	}
 	return nil
 }
@@ -838,7 +855,7 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\x05packs\x18\x03 \x03(\v2\x17.firebreak.mesh.v1.PackR\x05packs\"8\n" +
 	"\x04Pack\x12\x16\n" +
 	"\x06sha256\x18\x01 \x03(\fR\x06sha256\x12\x18\n" +
-	"\alengths\x18\x02 \x03(\rR\alengths\"\xa5\x02\n" +
+	"\alengths\x18\x02 \x03(\rR\alengths\"\xeb\x02\n" +
 	"\rCommandRecord\x12/\n" +
 	"\acommand\x18\x01 \x01(\v2\x15.firebreak.v1.CommandR\acommand\x12\x14\n" +
 	"\x05actor\x18\x02 \x01(\tR\x05actor\x123\n" +
@@ -849,7 +866,11 @@ const file_firebreak_mesh_v1_peer_proto_rawDesc = "" +
 	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\x12\x1d\n" +
 	"\n" +
 	"stdin_size\x18\a \x01(\x04R\tstdinSize\x12\x10\n" +
-	"\x03log\x18\b \x01(\fR\x03log\"m\n" +
+	"\x03log\x18\b \x01(\fR\x03log\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\t \x01(\tR\trequestId\x12%\n" +
+	"\x0erequest_digest\x18\n" +
+	" \x01(\fR\rrequestDigest\"m\n" +
 	"\x13ReadManifestRequest\x12(\n" +
 	"\x02id\x18\x01 \x01(\tB\x18\xbaH\x15r\x132\x11^[a-z0-9-]{1,63}$R\x02id\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\bR\x05image\x12\x16\n" +

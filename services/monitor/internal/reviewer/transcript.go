@@ -18,7 +18,8 @@ const maxInputBytes, maxOutputBytes = 4 << 10, 1 << 10
 var (
 	toldKinds    = []string{"trajectory", "command.start", "command.stdin", "command.end", "board.post"}
 	talliedKinds = []string{
-		"flow", "dns", "http", "stream", "hold.open", "hold.approve", "hold.deny", "file.write.start", "file.read.start", "process", "process.gap", "gap",
+		"flow", "dns", "http", "stream", "hold.open", "hold.approve", "hold.deny", "file.write.start", "file.read.start", "file.move.start", "file.remove.start",
+		"port.start", "process", "process.gap", "gap",
 	}
 )
 

@@ -76,7 +76,7 @@ func (b *build) setUp(ctx context.Context, steps []step) (err error) {
 func (b *build) run(ctx context.Context, v *vm, s step) error {
 	// By number, since an image need have no names.
 	spec := &firebreakv1.CommandSpec{Argv: s.argv, Env: s.env, User: "0:0", Timeout: durationpb.New(commandTimeout)}
-	c, err := v.commands.Start(ctx, rpc.Actor(ctx), spec, false)
+	c, err := v.commands.Start(ctx, rpc.Actor(ctx), &firebreakv1.StartCommandRequest{Spec: spec})
 	if err != nil {
 		return err
 	}

@@ -53,6 +53,13 @@ type Command struct {
 	table     *Table
 	id, actor string
 	began     time.Time
+	argv      []string // Abridged.
+	request   request
+	// refused means that it certainly never ran, so a retry may start another.
+	refused atomic.Bool
+
+	terminal  bool
+	recording recording
 
 	// stream changes only under the turn of stdin. stops is how often the VM had paused when it was opened.
 	stream guestv1.GuestService_RunClient
@@ -81,9 +88,18 @@ type Command struct {
 	reserved int64
 }
 
-// Start runs a command once it is in the evidence. It goes on when ctx ends.
-func (t *Table) Start(ctx context.Context, actor string, spec *firebreakv1.CommandSpec, openStdin bool) (*Command, error) {
-	return t.start(ctx, ids.New("cmd"), actor, spec, openStdin)
+// Start runs a command once it is in the evidence, or returns the one that the same request started. It goes on when ctx ends.
+func (t *Table) Start(ctx context.Context, actor string, req *firebreakv1.StartCommandRequest) (*Command, error) {
+	r := requestOf(req)
+	earlier, release, err := t.claim(ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	if earlier != nil {
+		return earlier, nil
+	}
+	return t.start(ctx, ids.New("cmd"), actor, req, r)
 }
 
 // StartMain starts the image's own command, if it has one.
@@ -92,12 +108,12 @@ func (t *Table) StartMain(ctx context.Context, actor string) error {
 	if len(argv) == 0 {
 		return nil
 	}
-	_, err := t.start(ctx, MainID, actor, &firebreakv1.CommandSpec{Argv: argv, Timeout: durationpb.New(never)}, false)
+	_, err := t.start(ctx, MainID, actor, &firebreakv1.StartCommandRequest{Spec: &firebreakv1.CommandSpec{Argv: argv, Timeout: durationpb.New(never)}}, request{})
 	return err
 }
 
-func (t *Table) start(ctx context.Context, id, actor string, spec *firebreakv1.CommandSpec, openStdin bool) (*Command, error) {
-	spec = template.Apply(t.sandbox.Config(), spec)
+func (t *Table) start(ctx context.Context, id, actor string, req *firebreakv1.StartCommandRequest, r request) (*Command, error) {
+	spec, openStdin := template.Apply(t.sandbox.Config(), req.GetSpec()), req.GetOpenStdin() || req.GetTerminal() != nil
 	if size := proto.Size(spec) - len(spec.GetStdin()); size > maxSpecBytes {
 		return nil, status.Errorf(codes.InvalidArgument, "the arguments and environment come to %d bytes, and the limit is %d", size, maxSpecBytes)
 	}
@@ -111,6 +127,7 @@ func (t *Table) start(ctx context.Context, id, actor string, spec *firebreakv1.C
 		timeout = spec.GetTimeout().AsDuration()
 	}
 	c := t.newCommand(id, actor, time.Now(), timeout, openStdin)
+	c.argv, c.request, c.terminal = abridged(spec.GetArgv()), r, req.GetTerminal() != nil
 	c.stdin.given.Store(uint64(len(spec.GetStdin())))
 	if err := t.add(c); err != nil {
 		c.hangUp(nil)
@@ -119,19 +136,21 @@ func (t *Table) start(ctx context.Context, id, actor string, spec *firebreakv1.C
 	// A nodeagent that takes over must know of every command that the guest may have.
 	err := c.saveRecord()
 	if err == nil {
-		err = t.sandbox.Commit(ctx, c.startEvent(spec))
+		err = t.sandbox.Commit(ctx, c.startEvent(spec, req.GetTerminal()))
 	}
 	if err != nil {
+		c.refused.Store(true)
 		c.conclude(&firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"})
 		_ = os.Remove(c.recordPath())
 		return nil, err
 	}
 	c.openTally(ctx)
-	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: t.sandbox.Variables(), Directory: spec.GetDirectory(), User: spec.GetUser()}
+	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: t.sandbox.Variables(), Directory: spec.GetDirectory(), User: spec.GetUser(), Terminal: guestSize(req.GetTerminal())}
 	maps.Copy(start.Env, spec.GetEnv())
 	if _, err := c.open(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil {
 		if c.finish(nil, err); status.Code(err) != codes.Unavailable {
-			_ = os.Remove(c.recordPath()) // The guest has refused it.
+			c.refused.Store(true) // By the guest.
+			_ = os.Remove(c.recordPath())
 		}
 		return nil, err
 	}
@@ -221,7 +240,9 @@ func (c *Command) collect() (*guestv1.Exit, error) {
 		}
 		out, data := &c.stdout, reply.GetStdout()
 		if reply.GetStderr() != nil {
-			out, data = &c.stderr, reply.GetStderr()
+			if data = reply.GetStderr(); !c.terminal { // Or else nothing that is shown may miss the recording.
+				out = &c.stderr
+			}
 		}
 		switch {
 		case reply.GetExited() != nil:
@@ -229,6 +250,7 @@ func (c *Command) collect() (*guestv1.Exit, error) {
 		case full:
 		case c.table.reserve(c, int64(len(data))) && out.write(data) == nil:
 			c.changed.Notify()
+			c.recordShown(data)
 		default:
 			full = true
 			c.markStopping(outputLimit) // Before it can exit by itself, with output missing.
@@ -283,6 +305,7 @@ func (c *Command) Cancel(actor string) error {
 }
 
 func (c *Command) finish(exit *guestv1.Exit, err error) {
+	c.flushShown()
 	if exit == nil && errors.Is(context.Cause(c.table.sandbox.Context()), ErrLeft) {
 		c.table.retire(c)
 		return
@@ -344,6 +367,8 @@ func (c *Command) State() *firebreakv1.Command {
 	c.mu.Unlock()
 	state.Id, state.Sandbox, state.StartTime = c.id, c.table.sandbox.ID(), timestamppb.New(c.began)
 	state.StdoutSize, state.StderrSize, state.MissingOutputSize = c.stdout.size.Load(), c.stderr.size.Load(), c.missing.Load()
+	state.Argv, state.Terminal, state.StdinSize = c.argv, c.terminal, c.stdin.given.Load()
+	state.StdinOpen = state.GetState() == running && c.stdin.isOpen()
 	return state
 }
 
@@ -363,9 +388,9 @@ func (c *Command) closeTally(final *firebreakv1.Command) {
 	final.DenialsUnknown = err != nil || !c.tallied
 }
 
-func (c *Command) startEvent(spec *firebreakv1.CommandSpec) *firebreakv1.Event {
+func (c *Command) startEvent(spec *firebreakv1.CommandSpec, terminal *firebreakv1.TerminalSize) *firebreakv1.Event {
 	return c.event("command.start", &firebreakv1.CommandDetail{
-		Argv: spec.GetArgv(), Env: slices.Sorted(maps.Keys(spec.GetEnv())), Directory: spec.GetDirectory(), User: spec.GetUser(),
+		Argv: spec.GetArgv(), Env: slices.Sorted(maps.Keys(spec.GetEnv())), Directory: spec.GetDirectory(), User: spec.GetUser(), Terminal: terminal,
 	}, spool.BodyOf("stdin", spec.GetStdin(), EvidenceBytes))
 }
 

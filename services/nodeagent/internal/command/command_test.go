@@ -106,7 +106,7 @@ func withGuest(t *testing.T, replies []*guestv1.RunResponse, test func(*testing.
 
 func run(t *testing.T, table *Table) *firebreakv1.Command {
 	t.Helper()
-	c, err := table.Start(t.Context(), "", spec, false)
+	c, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -116,7 +116,7 @@ func run(t *testing.T, table *Table) *firebreakv1.Command {
 
 func TestAGuestThatNeverStartsACommandGivesAnError(t *testing.T) {
 	withGuest(t, nil, func(t *testing.T, _ *liar, table *Table) {
-		if _, err := table.Start(t.Context(), "", spec, false); !errors.Is(err, errNoStart) {
+		if _, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec}); !errors.Is(err, errNoStart) {
 			t.Errorf("got %v", err)
 		}
 	})
@@ -148,12 +148,12 @@ func TestOutputIsBoundedAndNeverSilentlyCut(t *testing.T) {
 func TestNothingRunsUnrecordedOrPastTheLimit(t *testing.T) {
 	withGuest(t, []*guestv1.RunResponse{started}, func(t *testing.T, l *liar, table *Table) {
 		l.stalled = errors.New("stalled")
-		if _, err := table.Start(t.Context(), "", spec, false); !errors.Is(err, l.stalled) || l.runs > 0 {
+		if _, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec}); !errors.Is(err, l.stalled) || l.runs > 0 {
 			t.Errorf("got %v after %d runs", err, l.runs)
 		}
 		l.stalled = nil
 		for _, want := range []codes.Code{codes.OK, codes.OK, codes.ResourceExhausted} {
-			if _, err := table.Start(t.Context(), "", spec, false); status.Code(err) != want {
+			if _, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec}); status.Code(err) != want {
 				t.Errorf("got %v, want %s", err, want)
 			}
 		}
@@ -162,7 +162,7 @@ func TestNothingRunsUnrecordedOrPastTheLimit(t *testing.T) {
 
 func TestATimeoutDoesNotRunWhileTheVMIsPaused(t *testing.T) {
 	withGuest(t, []*guestv1.RunResponse{started}, func(t *testing.T, l *liar, table *Table) {
-		c, err := table.Start(t.Context(), "", spec, false)
+		c, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec})
 		l.clock.Stop()
 		time.Sleep(time.Hour)
 		if err != nil || c.State().GetState() != running || l.ctx.Err() != nil {

@@ -34,8 +34,10 @@ func (in *input) body() *firebreakv1.Body {
 	return in.evidence.Proto()
 }
 
-// WriteStdin returns once the guest has room for data.
-func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error {
+func (in *input) isOpen() bool { return in.streamed && !in.closed.Load() }
+
+// WriteStdin returns once the guest has room for data. With an offset, it leaves out what has already been given.
+func (c *Command) WriteStdin(ctx context.Context, actor string, req *firebreakv1.WriteStdinRequest) error {
 	select {
 	case c.stdin.turn <- struct{}{}:
 	case <-c.done:
@@ -43,17 +45,27 @@ func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error 
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if c.stdin.closed.Load() {
-		<-c.stdin.turn
+	data, last := req.GetData(), req.GetClose()
+	var err error
+	if c.terminal && len(data) > EvidenceBytes {
+		err = status.Errorf(codes.InvalidArgument, "a terminal takes at most %d bytes at once", EvidenceBytes)
+	} else if given := c.stdin.given.Load(); req.Offset != nil && req.GetOffset() > given {
+		err = status.Errorf(codes.OutOfRange, "the command has been given %d bytes, so its input cannot go on at %d", given, req.GetOffset())
+	} else if req.Offset != nil {
+		data = data[min(uint64(len(data)), given-req.GetOffset()):]
+	}
+	if err == nil && c.stdin.closed.Load() {
+		if <-c.stdin.turn; req.Offset != nil && len(data) == 0 {
+			return nil // A retry of the last.
+		}
 		return errStdinClosed
 	}
-	if c.stdin.body().GetSize() < EvidenceBytes && len(data) > 0 {
-		// As with the command itself, this is on disk before the guest sees it.
-		event := c.event("command.stdin", &firebreakv1.CommandDetail{}, spool.BodyOf("stdin", data, EvidenceBytes))
-		if err := c.table.sandbox.Commit(ctx, event); err != nil {
-			<-c.stdin.turn
-			return err
-		}
+	if err == nil {
+		err = c.recordInput(ctx, actor, data)
+	}
+	if err != nil {
+		<-c.stdin.turn
+		return err
 	}
 	c.stdin.given.Add(uint64(len(data)))
 	_ = c.saveRecord() // Otherwise a nodeagent that takes over cannot tell if this went missing.
@@ -65,6 +77,18 @@ func (c *Command) WriteStdin(ctx context.Context, data []byte, last bool) error 
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+// recordInput puts data on disk before the guest sees it, as with the command itself: all that is typed at a terminal,
+// and otherwise the start.
+func (c *Command) recordInput(ctx context.Context, actor string, data []byte) error {
+	if len(data) == 0 || (!c.terminal && c.stdin.body().GetSize() >= EvidenceBytes) {
+		return nil
+	}
+	c.flushShown()
+	event := c.event("command.stdin", &firebreakv1.CommandDetail{}, spool.BodyOf("stdin", data, EvidenceBytes))
+	event.Actor = actor
+	return c.table.sandbox.Commit(ctx, event)
 }
 
 var errStdinClosed = status.Error(codes.FailedPrecondition, "the command's standard input is closed")

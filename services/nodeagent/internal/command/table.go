@@ -5,8 +5,10 @@ package command
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -73,11 +75,14 @@ type Table struct {
 	commands []*Command // Oldest first.
 	running  int
 	bytes    int64
+	// claims are the ids of the requests that are being started. claimed is notified when one no longer is.
+	claims  map[string]bool
+	claimed wait.Signal
 }
 
 // NewTable keeps commands in dir, which it makes if need be.
 func NewTable(sandbox Sandbox, proxy meshv1.ProxyServiceClient, dir string, limits Limits) (*Table, error) {
-	return &Table{sandbox: sandbox, proxy: proxy, dir: dir, limits: limits}, os.MkdirAll(dir, 0o700)
+	return &Table{sandbox: sandbox, proxy: proxy, dir: dir, limits: limits, claims: map[string]bool{}}, os.MkdirAll(dir, 0o700)
 }
 
 // HoldLaunches waits until no command is half started, and keeps others waiting until release is called.
@@ -104,6 +109,28 @@ func (t *Table) Get(id string) (*Command, error) {
 		return t.commands[i], nil
 	}
 	return nil, status.Errorf(codes.NotFound, "no command %q in this sandbox; old ones are forgotten", id)
+}
+
+// List describes up to n commands, oldest first and without their denials. next is for the call that goes on from there.
+func (t *Table) List(token string, n int, runningOnly bool) (page []*firebreakv1.Command, next string) {
+	t.mu.Lock()
+	commands := slices.Clone(t.commands)
+	t.mu.Unlock()
+	// Not a place in the table, since commands are forgotten between pages.
+	place := func(c *Command) string { return fmt.Sprintf("%020d-%s", c.began.UnixNano(), c.id) }
+	slices.SortFunc(commands, func(a, b *Command) int { return strings.Compare(place(a), place(b)) })
+	for _, c := range commands {
+		state := c.State()
+		if place(c) <= token || c.refused.Load() || (runningOnly && state.GetState() != running) {
+			continue
+		}
+		if len(page) == n {
+			return page, next
+		}
+		state.Denials = nil
+		page, next = append(page, state), place(c)
+	}
+	return page, ""
 }
 
 // OutputBytes is the space that the commands' output takes.

@@ -37,8 +37,8 @@ func (c *Command) recordPath() string { return filepath.Join(c.table.dir, c.id+r
 func (c *Command) record() *meshv1.CommandRecord {
 	return &meshv1.CommandRecord{
 		Command: c.State(), Actor: c.actor, Timeout: durationpb.New(c.due.Sub(c.table.sandbox.Clock().Now())),
-		StdinOpen: c.stdin.streamed && !c.stdin.closed.Load(), StdoutOffset: c.stdout.skipped.Load(), StderrOffset: c.stderr.skipped.Load(),
-		StdinSize: c.stdin.given.Load(),
+		StdinOpen: c.stdin.isOpen(), StdoutOffset: c.stdout.skipped.Load(), StderrOffset: c.stderr.skipped.Load(),
+		StdinSize: c.stdin.given.Load(), RequestId: c.request.id, RequestDigest: c.request.digest,
 	}
 }
 
@@ -61,7 +61,8 @@ func (t *Table) Running() []*meshv1.CommandRecord {
 	var records []*meshv1.CommandRecord
 	for _, c := range commands {
 		if record := c.record(); record.GetCommand().GetState() == running {
-			record.Command = &firebreakv1.Command{Id: c.id, State: running, StartTime: timestamppb.New(c.began)}
+			record.Command = &firebreakv1.Command{Id: c.id, State: running, StartTime: timestamppb.New(c.began), Argv: c.argv, Terminal: c.terminal}
+			record.RequestId, record.RequestDigest = "", nil
 			record.StdoutOffset, record.StderrOffset = c.stdout.offset(), c.stderr.offset()
 			records = append(records, record)
 		}
@@ -134,6 +135,7 @@ func (t *Table) restore(record *meshv1.CommandRecord, timeout time.Duration) (*C
 		return nil, fmt.Errorf("%.64q is not a command's id", state.GetId())
 	}
 	c := t.newCommand(state.GetId(), record.GetActor(), state.GetStartTime().AsTime(), timeout, record.GetStdinOpen())
+	c.argv, c.terminal, c.request = state.GetArgv(), state.GetTerminal(), request{record.GetRequestId(), record.GetRequestDigest()}
 	c.stdin.closed.Store(!record.GetStdinOpen())
 	c.stdout.skipped.Store(record.GetStdoutOffset())
 	c.stderr.skipped.Store(record.GetStderrOffset())

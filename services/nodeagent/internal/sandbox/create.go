@@ -136,7 +136,7 @@ func (s *Sandbox) create(ctx context.Context, start *meshv1.Start, source snapsh
 		return err
 	}
 	// From here on it outlives this process.
-	if err := s.saveRecord(); err != nil {
+	if err := s.saveRecord(s.record); err != nil {
 		return err
 	}
 	fault.Point("create.saved")

@@ -30,8 +30,18 @@ type transfer struct {
 	ctx    context.Context //nolint:containedctx // Ends with the call, the sandbox or our patience.
 	cancel context.CancelCauseFunc
 	detail *firebreakv1.FileDetail
-	hash   hash.Hash
+	hash   hash.Hash // Nil if no content passes.
 	clock  *wait.Clock
+}
+
+func (s *Sandbox) newTransfer(ctx context.Context, detail *firebreakv1.FileDetail) (t *transfer, done func()) {
+	t = &transfer{detail: detail, hash: sha256.New(), clock: s.Clock()}
+	t.ctx, t.cancel = context.WithCancelCause(ctx)
+	stop := context.AfterFunc(s.ctx, func() { t.cancel(context.Cause(s.ctx)) })
+	return t, func() {
+		stop()
+		t.cancel(nil)
+	}
 }
 
 // transfer records the start of a transfer, runs it, and records its end.
@@ -47,13 +57,13 @@ func (s *Sandbox) transfer(ctx context.Context, kind, actor string, detail *fire
 	if err := s.Commit(ctx, event(kind+".start")); err != nil {
 		return err
 	}
-	t := &transfer{detail: detail, hash: sha256.New(), clock: s.Clock()}
-	t.ctx, t.cancel = context.WithCancelCause(ctx)
-	defer t.cancel(nil)
-	defer context.AfterFunc(s.ctx, func() { t.cancel(context.Cause(s.ctx)) })()
+	t, done := s.newTransfer(ctx, detail)
+	defer done()
 
 	err := run(t)
-	detail.Sha256 = hex.EncodeToString(t.hash.Sum(nil))
+	if t.hash != nil {
+		detail.Sha256 = hex.EncodeToString(t.hash.Sum(nil))
+	}
 	end := event(kind + ".end")
 	if err != nil {
 		end.Reason = status.Convert(err).Message()

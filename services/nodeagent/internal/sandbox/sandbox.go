@@ -77,10 +77,13 @@ type Sandbox struct {
 	machine   *machine.Machine
 	link      *handoff.Link
 	freezer   freezer
+	extension extension
 	processes *process.Reader
 	replica   *replica.Runner // Nil for a sandbox.
 	// dormant means that it has no VM, and boots once it is resumed.
 	dormant atomic.Bool
+	// connections counts those of clients, to its ports.
+	connections atomic.Int32
 
 	ctx context.Context //nolint:containedctx // The sandbox's lifetime.
 	end context.CancelCauseFunc
@@ -88,7 +91,7 @@ type Sandbox struct {
 	// of it is left.
 	ready, gone chan struct{}
 	startErr    error
-	busy        sync.RWMutex // Read-locked by each file transfer and snapshot, until it has recorded its end.
+	busy        sync.RWMutex // Read-locked by each transfer, connection and snapshot, until it has recorded its end.
 }
 
 // ID returns the sandbox's id.
@@ -165,28 +168,6 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 	s.finish()
 }
 
-// await returns once the sandbox has ended. A pause stops its TTL.
-func (s *Sandbox) await() {
-	for who := s.record.GetSandbox(); s.ctx.Err() == nil; {
-		changed, view := s.set.Halts.Changed(), s.set.Halts.View()
-		var expiry <-chan time.Time
-		if now := time.Now(); who.GetExpireTime() != nil {
-			if left := view.SandboxExpiry(who, now).Sub(now); left <= 0 {
-				s.end(ending{how: expired, reason: "its TTL passed"})
-			} else if view.On(s.scope()) == nil {
-				expiry = time.After(left)
-			}
-		}
-		select {
-		case <-s.ctx.Done():
-		case <-changed:
-		case <-expiry:
-		case <-s.machine.Process().Done():
-			s.Fail("its VM stopped " + s.machine.LastWords())
-		}
-	}
-}
-
 // newCommands makes the table. Unless it adopts them, what an earlier VM left of commands is removed.
 func (s *Sandbox) newCommands(adopt bool) (err error) {
 	s.heedHalts()
@@ -209,8 +190,8 @@ func (s *Sandbox) newCommands(adopt bool) (err error) {
 }
 
 // saveRecord syncs only for a persistent sandbox, since no other outlives a crash of its host.
-func (s *Sandbox) saveRecord() error {
-	data, err := proto.Marshal(s.record)
+func (s *Sandbox) saveRecord(record *meshv1.VMRecord) error {
+	data, err := proto.Marshal(record)
 	if err != nil {
 		return err
 	}

@@ -34,6 +34,7 @@ type Server struct {
 	meshv1.UnimplementedCertificateServiceServer
 	firebreakv1.UnimplementedCommandServiceServer
 	firebreakv1.UnimplementedFileServiceServer
+	firebreakv1.UnimplementedPortServiceServer
 	firebreakv1.UnimplementedTrajectoryServiceServer
 	firebreakv1.UnimplementedEventServiceServer
 	firebreakv1.UnimplementedEvidenceServiceServer
@@ -70,6 +71,7 @@ func (s *Server) Register(server *grpc.Server) {
 	meshv1.RegisterCertificateServiceServer(server, s)
 	firebreakv1.RegisterCommandServiceServer(server, s)
 	firebreakv1.RegisterFileServiceServer(server, s)
+	firebreakv1.RegisterPortServiceServer(server, s)
 	firebreakv1.RegisterTrajectoryServiceServer(server, s)
 	s.registerSpans(server)
 	firebreakv1.RegisterEventServiceServer(server, s)

@@ -16,7 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
-// Commands and files are served by the sandbox's host. The scheduler checks the caller, and passes
+// Commands, files and ports are served by the sandbox's host. The scheduler checks the caller, and passes
 // each call on as it is.
 
 // hostOf returns a connection to the host of a running sandbox that the caller may see, and the
@@ -36,34 +36,46 @@ func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.
 
 type sandboxRequest interface{ GetSandbox() string }
 
-func forward[Request sandboxRequest, Reply any](ctx context.Context, s *Server, req Request,
-	method func(firebreakv1.CommandServiceClient, context.Context, Request, ...grpc.CallOption) (*Reply, error),
+func forward[Client any, Request sandboxRequest, Reply any](ctx context.Context, s *Server, req Request, client func(grpc.ClientConnInterface) Client,
+	method func(Client, context.Context, Request, ...grpc.CallOption) (*Reply, error),
 ) (*Reply, error) {
 	ctx, conn, err := s.hostOf(ctx, req.GetSandbox())
 	if err != nil {
 		return nil, err
 	}
-	return method(firebreakv1.NewCommandServiceClient(conn), ctx, req)
+	return method(client(conn), ctx, req)
 }
 
 func (s *Server) Exec(ctx context.Context, req *firebreakv1.ExecRequest) (*firebreakv1.ExecResponse, error) {
-	return forward(ctx, s, req, firebreakv1.CommandServiceClient.Exec)
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.Exec)
 }
 
 func (s *Server) StartCommand(ctx context.Context, req *firebreakv1.StartCommandRequest) (*firebreakv1.StartCommandResponse, error) {
-	return forward(ctx, s, req, firebreakv1.CommandServiceClient.StartCommand)
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.StartCommand)
 }
 
 func (s *Server) GetCommand(ctx context.Context, req *firebreakv1.GetCommandRequest) (*firebreakv1.GetCommandResponse, error) {
-	return forward(ctx, s, req, firebreakv1.CommandServiceClient.GetCommand)
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.GetCommand)
 }
 
 func (s *Server) WriteStdin(ctx context.Context, req *firebreakv1.WriteStdinRequest) (*firebreakv1.WriteStdinResponse, error) {
-	return forward(ctx, s, req, firebreakv1.CommandServiceClient.WriteStdin)
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.WriteStdin)
 }
 
 func (s *Server) CancelCommand(ctx context.Context, req *firebreakv1.CancelCommandRequest) (*firebreakv1.CancelCommandResponse, error) {
-	return forward(ctx, s, req, firebreakv1.CommandServiceClient.CancelCommand)
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.CancelCommand)
+}
+
+func (s *Server) ListCommands(ctx context.Context, req *firebreakv1.ListCommandsRequest) (*firebreakv1.ListCommandsResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.ListCommands)
+}
+
+func (s *Server) SignalCommand(ctx context.Context, req *firebreakv1.SignalCommandRequest) (*firebreakv1.SignalCommandResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.SignalCommand)
+}
+
+func (s *Server) ResizeTerminal(ctx context.Context, req *firebreakv1.ResizeTerminalRequest) (*firebreakv1.ResizeTerminalResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewCommandServiceClient, firebreakv1.CommandServiceClient.ResizeTerminal)
 }
 
 func (s *Server) StreamCommand(req *firebreakv1.StreamCommandRequest, stream firebreakv1.CommandService_StreamCommandServer) error {
@@ -78,6 +90,22 @@ func (s *Server) StreamCommand(req *firebreakv1.StreamCommandRequest, stream fir
 	return rpc.Relay(host.Recv, stream.Send)
 }
 
+func (s *Server) ListFiles(ctx context.Context, req *firebreakv1.ListFilesRequest) (*firebreakv1.ListFilesResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewFileServiceClient, firebreakv1.FileServiceClient.ListFiles)
+}
+
+func (s *Server) StatFile(ctx context.Context, req *firebreakv1.StatFileRequest) (*firebreakv1.StatFileResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewFileServiceClient, firebreakv1.FileServiceClient.StatFile)
+}
+
+func (s *Server) MoveFile(ctx context.Context, req *firebreakv1.MoveFileRequest) (*firebreakv1.MoveFileResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewFileServiceClient, firebreakv1.FileServiceClient.MoveFile)
+}
+
+func (s *Server) RemoveFile(ctx context.Context, req *firebreakv1.RemoveFileRequest) (*firebreakv1.RemoveFileResponse, error) {
+	return forward(ctx, s, req, firebreakv1.NewFileServiceClient, firebreakv1.FileServiceClient.RemoveFile)
+}
+
 func (s *Server) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.FileService_ReadFileServer) error {
 	ctx, conn, err := s.hostOf(stream.Context(), req.GetSandbox())
 	if err != nil {
@@ -90,13 +118,15 @@ func (s *Server) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.F
 	return rpc.Relay(host.Recv, stream.Send)
 }
 
+var errNoHeader = status.Error(codes.InvalidArgument, "the first message must be the header")
+
 func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
 	first, err := stream.Recv()
 	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
 	if first.GetHeader() == nil {
-		return status.Error(codes.InvalidArgument, "the first message must be the header")
+		return errNoHeader
 	}
 	ctx, conn, err := s.hostOf(stream.Context(), first.GetHeader().GetSandbox())
 	if err != nil {
@@ -119,4 +149,39 @@ func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error
 		return err
 	}
 	return stream.SendAndClose(reply)
+}
+
+func (s *Server) ConnectPort(stream firebreakv1.PortService_ConnectPortServer) error {
+	first, err := stream.Recv()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	if first.GetHeader() == nil {
+		return errNoHeader
+	}
+	ctx, conn, err := s.hostOf(stream.Context(), first.GetHeader().GetSandbox())
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	host, err := firebreakv1.NewPortServiceClient(conn).ConnectPort(ctx)
+	if err != nil {
+		return err
+	}
+	go func() { // Ends when the call does.
+		err := host.Send(first)
+		if err == nil {
+			err = rpc.Relay(stream.Recv, host.Send)
+		}
+		if err == nil {
+			_ = host.CloseSend()
+		} else if !errors.Is(err, io.EOF) {
+			cancel(err)
+		}
+	}()
+	if err = rpc.Relay(host.Recv, stream.Send); err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
 }

@@ -178,6 +178,17 @@ func (s *Server) WakeSandbox(ctx context.Context, req *firebreakv1.WakeSandboxRe
 	return &firebreakv1.WakeSandboxResponse{Sandbox: sandbox}, err
 }
 
+func (s *Server) ExtendSandbox(ctx context.Context, req *firebreakv1.ExtendSandboxRequest) (*firebreakv1.ExtendSandboxResponse, error) {
+	sandbox, err := s.sandbox(ctx, req.GetId())
+	if err == nil {
+		sandbox, err = s.Fleet.Extend(auth.From(ctx).Onward(ctx), sandbox, req.GetTtl().AsDuration())
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &firebreakv1.ExtendSandboxResponse{Sandbox: sandbox}, s.showFrozen(ctx, sandbox)
+}
+
 // showFrozen marks the sandboxes that are halted, or whose engagement has expired. Hosts see to those by
 // themselves, so no sandbox's record says so.
 func (s *Server) showFrozen(ctx context.Context, sandboxes ...*firebreakv1.Sandbox) error {

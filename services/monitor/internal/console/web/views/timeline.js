@@ -9,7 +9,7 @@ import { eventHeading, eventRow, followButton, olderButton } from "../rows.js";
 import { sandboxOptions } from "../store.js";
 
 const kinds = [
-  ["", "All kinds"], ["http,stream", "Requests"], ["flow,tls", "Flows"], ["dns", "DNS"], ["command,process,file", "Commands and processes"], ["trajectory", "Trajectory"],
+  ["", "All kinds"], ["http,stream", "Requests"], ["flow,tls", "Flows"], ["dns", "DNS"], ["command,process,file,port", "Commands and processes"], ["trajectory", "Trajectory"],
   ["hold,grant", "Holds and grants"], ["alert,finding,review,halt,webhook", "Alerts and halts"], ["sandbox,snapshot,replica,branch,build", "Sandboxes and replicas"],
   ["board,callback,listener", "Board and callbacks"], ["engagement,policy,secret,credential", "Policy and secrets"], ["gap,stall,process.gap,agent,redaction", "Gaps and tampering"],
 ];
