@@ -3,8 +3,8 @@
 . "$(dirname "$0")/lib.sh"
 
 # Each is a program and its package: clients that must trust an engagement's CA, tools whose direct
-# findings are compared with a guest's, a reader of captures, and a source of load.
-wanted=(curl:curl git:git node:nodejs javac:default-jdk-headless ffuf:ffuf sqlmap:sqlmap tshark:tshark wrk:wrk)
+# findings are compared with a guest's, a reader of captures, a source of load, and a terminal.
+wanted=(curl:curl git:git node:nodejs javac:default-jdk-headless ffuf:ffuf sqlmap:sqlmap tshark:tshark wrk:wrk tmux:tmux)
 # Ubuntu's Chromium is a snap, which brings a daemon. Its test is skipped there.
 if grep -qx ID=debian /etc/os-release; then wanted+=(chromium:chromium); fi
 packages=()

@@ -43,6 +43,8 @@ type Config struct {
 	Tenant string `json:"-"`
 	// DataDir defaults to DefaultDataDir.
 	DataDir string `json:"-"`
+	// Patience is how long a command's output and input wait for a service to come back. 0 means DefaultPatience, and less means not at all.
+	Patience time.Duration `json:"-"`
 	// DialOptions are added to the client's own.
 	DialOptions []grpc.DialOption `json:"-"`
 }
@@ -117,6 +119,7 @@ type Client struct {
 	Cluster     firebreakv1.ClusterServiceClient
 	Commands    firebreakv1.CommandServiceClient
 	Files       firebreakv1.FileServiceClient
+	Ports       firebreakv1.PortServiceClient
 	Evidence    firebreakv1.EventServiceClient
 	Listener    firebreakv1.CallbackServiceClient
 	Console     firebreakv1.ConsoleServiceClient
@@ -124,7 +127,8 @@ type Client struct {
 	Upkeep      firebreakv1.UpkeepServiceClient
 	Audits      firebreakv1.AuditServiceClient
 
-	conn *grpc.ClientConn
+	conn     *grpc.ClientConn
+	patience time.Duration
 }
 
 // Connect returns a client. It reaches the server at the first call.
@@ -164,7 +168,8 @@ func Connect(config Config) (*Client, error) {
 		Listener: firebreakv1.NewCallbackServiceClient(conn),
 		Console:  firebreakv1.NewConsoleServiceClient(conn), Networks: firebreakv1.NewNetworkServiceClient(conn),
 		Upkeep: firebreakv1.NewUpkeepServiceClient(conn), Audits: firebreakv1.NewAuditServiceClient(conn),
-		Evidence: firebreakv1.NewEventServiceClient(conn), conn: conn,
+		Evidence: firebreakv1.NewEventServiceClient(conn), Ports: firebreakv1.NewPortServiceClient(conn),
+		conn: conn, patience: cmp.Or(config.Patience, DefaultPatience),
 	}, nil
 }
 

@@ -5,10 +5,11 @@ import (
 	"errors"
 	"io"
 	"iter"
-
-	"google.golang.org/protobuf/proto"
+	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -22,6 +23,12 @@ func (c *Client) CreateSandbox(ctx context.Context, req *firebreakv1.CreateSandb
 // GetSandbox describes a sandbox.
 func (c *Client) GetSandbox(ctx context.Context, id string) (*firebreakv1.Sandbox, error) {
 	reply, err := c.Sandboxes.GetSandbox(ctx, &firebreakv1.GetSandboxRequest{Id: id})
+	return reply.GetSandbox(), err
+}
+
+// ExtendSandbox gives a sandbox at least ttl from now.
+func (c *Client) ExtendSandbox(ctx context.Context, id string, ttl time.Duration) (*firebreakv1.Sandbox, error) {
+	reply, err := c.Sandboxes.ExtendSandbox(ctx, &firebreakv1.ExtendSandboxRequest{Id: id, Ttl: durationpb.New(ttl)})
 	return reply.GetSandbox(), err
 }
 

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -58,7 +59,7 @@ func Main(args []string) int {
 		return exitSignalBase + int(syscall.SIGINT)
 	}
 	a.printError(err)
-	if cmd.Name() == "exec" {
+	if slices.Contains([]string{"exec", "shell", "attach"}, cmd.Name()) {
 		return exitExecFailure
 	}
 	return exitFailure

@@ -24,7 +24,7 @@ func eventLine(e *firebreakv1.Event) string {
 	case *firebreakv1.Event_Process:
 		parts = processParts(detail.Process)
 	case *firebreakv1.Event_File:
-		parts = []string{detail.File.GetPath(), detail.File.GetName()}
+		parts = []string{detail.File.GetPath(), detail.File.GetName(), labelled("to", detail.File.GetDestination())}
 		if sum := detail.File.GetSha256(); sum != "" {
 			parts = append(parts, counted(detail.File.GetSize(), "byte"), fmt.Sprintf("sha256 %.12s", sum))
 		}
@@ -39,6 +39,8 @@ func eventLine(e *firebreakv1.Event) string {
 		for _, from := range slices.Sorted(maps.Keys(detail.Snapshot.GetReceived())) {
 			parts = append(parts, fmt.Sprintf("[%s from %s]", counted(detail.Snapshot.GetReceived()[from], "byte"), from))
 		}
+	case *firebreakv1.Event_Port:
+		parts = append([]string{detail.Port.GetId(), fmt.Sprint("port ", detail.Port.GetPort())}, bodyParts(e)...)
 	case *firebreakv1.Event_Exchange:
 		parts = exchangeParts(e, detail.Exchange)
 	case *firebreakv1.Event_Board:
@@ -111,6 +113,9 @@ func spelled(argv []string) (words []string) {
 
 func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
 	parts := append(spelled(c.GetArgv()), word(c.GetState()))
+	if size := c.GetTerminal(); size != nil {
+		parts = append(parts, fmt.Sprintf("[terminal %dx%d]", size.GetColumns(), size.GetRows()))
+	}
 	if c.GetState() == firebreakv1.CommandState_COMMAND_STATE_EXITED {
 		parts = append(parts, fmt.Sprint(c.GetExitCode()))
 	} else if c.GetSignal() != 0 {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/plain"
@@ -45,7 +47,8 @@ func (h *head) Write(p []byte) (int, error) {
 // exec runs commands in the VMs that its usage calls noun.
 func (a *app) exec(noun string, find finder) *cobra.Command {
 	spec := &firebreakv1.CommandSpec{Env: map[string]string{}}
-	var noStdin bool
+	var noStdin, detach bool
+	var requestID string
 	cmd := a.call("exec "+noun+" [flags] -- CMD...", "Run a command, and exit with its status", 2, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		spec.Argv = args[1:]
 		for i, arg := range spec.GetArgv() {
@@ -57,53 +60,79 @@ func (a *app) exec(noun string, find finder) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		var streams firebreak.Streams
-		if !noStdin && !isTerminal(os.Stdin) {
-			streams.Stdin = os.Stdin
-		}
-		// A reader that leaves, as head(1) does, must give an error that cancels the command.
-		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-		var stdout, stderr head
-		flushStdout, flushStderr := func() {}, func() {}
-		if a.json {
-			streams.Stdout, streams.Stderr = &stdout, &stderr
-		} else {
-			streams.Stdout, flushStdout = guarded(os.Stdout)
-			streams.Stderr, flushStderr = guarded(os.Stderr)
-		}
-		c, err := client.Run(ctx, id, spec, streams)
-		flushStdout()
-		flushStderr()
-		switch {
-		case errors.Is(err, syscall.EPIPE):
-			return exitStatus(exitSignalBase + syscall.SIGPIPE)
-		case err != nil:
-			return err
-		}
-
-		exit, remark := outcome(c)
-		if a.json {
-			if err := a.result(append(describe(c), bytesMember("stdout", stdout), bytesMember("stderr", stderr))); err != nil {
+		if detach {
+			spec.Timeout = cmp.Or(spec.GetTimeout(), durationpb.New(longestDuration))
+			c, err := client.Start(ctx, &firebreakv1.StartCommandRequest{Sandbox: id, Spec: spec, RequestId: requestID})
+			if err != nil {
 				return err
 			}
-			return exit
+			return a.result(c, c.GetId())
+		} else if requestID != "" {
+			return errors.New("--request-id needs --detach")
 		}
-		for _, line := range append(interference(c), remark) {
-			if line != "" {
-				a.tell("%s", plain.Line(line))
+		return a.showOutput(func(streams firebreak.Streams) (*firebreakv1.Command, error) {
+			if !noStdin && !isTerminal(os.Stdin) {
+				streams.Stdin = os.Stdin
 			}
-		}
-		return exit
+			return client.Run(ctx, id, spec, streams)
+		})
 	})
 	cmd.Long = "Run a command, and exit with its status: 128+N if signal N ended it, 124 if it timed out,\n" +
 		"and 125 if Firebreak failed. What was denied while it ran is printed on standard error."
+	addSpecFlags(cmd, spec, "10m, or with --detach none")
 	flags := cmd.Flags()
-	flags.Var(durationFlag{&spec.Timeout}, "timeout", "when to end it and all that it started (default 10m)")
+	flags.BoolVarP(&noStdin, "no-stdin", "n", false, "do not pass standard input on; a terminal never is")
+	flags.BoolVarP(&detach, "detach", "d", false, "print its id and leave it running, with no input")
+	flags.StringVar(&requestID, "request-id", "", "with --detach, makes a retry return what the first try started")
+	return cmd
+}
+
+func addSpecFlags(cmd *cobra.Command, spec *firebreakv1.CommandSpec, defaultTimeout string) {
+	flags := cmd.Flags()
+	flags.Var(durationFlag{&spec.Timeout}, "timeout", "when to end it and all that it started (default "+defaultTimeout+")")
 	flags.Var(pairsFlag(spec.Env), "env", "an environment variable; repeatable")
 	flags.StringVarP(&spec.Directory, "dir", "C", "", "where it runs (default the user's home)")
 	flags.StringVarP(&spec.User, "user", "u", "", "USER[:GROUP], by name or number (default root)")
-	flags.BoolVarP(&noStdin, "no-stdin", "n", false, "do not pass standard input on; a terminal never is")
-	return cmd
+}
+
+// showOutput gives follow our streams for a command's output, and returns the status to exit with.
+func (a *app) showOutput(follow func(firebreak.Streams) (*firebreakv1.Command, error)) error {
+	// A reader that leaves, as head(1) does, must give an error that cancels the command.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	var stdout, stderr head
+	streams := firebreak.Streams{Stdout: &stdout, Stderr: &stderr}
+	flushStdout, flushStderr := func() {}, func() {}
+	if !a.json {
+		streams.Stdout, flushStdout = guarded(os.Stdout)
+		streams.Stderr, flushStderr = guarded(os.Stderr)
+	}
+	c, err := follow(streams)
+	flushStdout()
+	flushStderr()
+	switch {
+	case errors.Is(err, syscall.EPIPE):
+		return exitStatus(exitSignalBase + syscall.SIGPIPE)
+	case err != nil:
+		return err
+	}
+	return a.conclude(c, stdout, stderr)
+}
+
+// conclude says how a command ended, and returns the status to exit with. The output is for --json.
+func (a *app) conclude(c *firebreakv1.Command, stdout, stderr []byte) error {
+	exit, remark := outcome(c)
+	if a.json {
+		if err := a.result(append(describe(c), bytesMember("stdout", stdout), bytesMember("stderr", stderr))); err != nil {
+			return err
+		}
+		return exit
+	}
+	for _, line := range append(interference(c), remark) {
+		if line != "" {
+			a.tell("%s", plain.Line(line))
+		}
+	}
+	return exit
 }
 
 func outcome(c *firebreakv1.Command) (exit exitStatus, remark string) {

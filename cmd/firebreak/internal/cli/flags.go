@@ -11,6 +11,9 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 )
 
+// longestDuration is that of a TTL or a timeout.
+const longestDuration = 30 * 24 * time.Hour
+
 // A durationFlag is nil until it is set.
 type durationFlag struct{ to **durationpb.Duration }
 
@@ -19,7 +22,7 @@ func (durationFlag) String() string { return "" }
 
 func (f durationFlag) Set(text string) error {
 	d, err := engagement.ParseDuration(text)
-	if err != nil || d <= 0 || d > 30*24*time.Hour {
+	if err != nil || d <= 0 || d > longestDuration {
 		return errors.New("expected a duration of up to 30 days, such as 90s, 15m or 2d")
 	}
 	*f.to = durationpb.New(d)

@@ -62,7 +62,7 @@ func writeJSON(w io.Writer, value any) error {
 // object, numbers as numbers, and states as plain words.
 func describe(resource proto.Message) object {
 	o := fieldsOf(resource.ProtoReflect())
-	if o[0].name == "name" {
+	if o[0].name == "name" || o[0].name == "name_base64" {
 		o = append(object{{"id", o[0].value}}, o...)
 	}
 	return o

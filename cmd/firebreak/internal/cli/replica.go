@@ -43,7 +43,10 @@ func (a *app) replica() *cobra.Command {
 	})
 	cp := a.cp("REPLICA", replicaPath, s.find)
 	cp.Example = "  firebreak replica cp -e shop-q1 rows.sql db.replica.test:/tmp"
-	cmd := group("replica", "Manage the copies of the target", all, s.wait(), s.logs(), a.exec("REPLICA", s.find), cp, s.snapshot(), s.snapshots(), s.deleteSnapshot(), s.reset())
+	shell, forward := a.shell("REPLICA", s.find), a.forward("REPLICA", s.find)
+	shell.Example, forward.Example = "  firebreak replica shell -e shop-q1 db.replica.test", "  firebreak replica forward -e shop-q1 web.replica.test 8080"
+	cmd := group("replica", "Manage the copies of the target", all, s.wait(), s.logs(), a.exec("REPLICA", s.find), shell, forward, cp,
+		s.snapshot(), s.snapshots(), s.deleteSnapshot(), s.reset())
 	cmd.PersistentFlags().StringVar(&s.branch, "branch", "", "whose replicas (default main)")
 	needEngagement(cmd, &s.engagement)
 	return cmd

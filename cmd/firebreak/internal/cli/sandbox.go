@@ -38,7 +38,23 @@ func (a *app) sandbox() *cobra.Command {
 		return a.deleteEach(args, func(id string) error { return client.DeleteSandbox(ctx, id) })
 	})
 	return group("sandbox", "Manage microVMs, and work in them", a.sandboxCreate(), show, a.sandboxList(), a.exec("ID", byID), a.cp("ID", remotePath, byID),
+		a.shell("ID", byID), a.commands(), a.attach(), a.signal(), a.cancel(), a.forward("ID", byID), a.ls(), a.stat(), a.mv(), a.rm(), a.extend(),
 		a.fork(), a.tree(), a.takeSnapshot(), a.rollBack(), a.hibernate(), a.wake(), remove)
+}
+
+func (a *app) extend() *cobra.Command {
+	var ttl *durationpb.Duration
+	cmd := a.call("extend ID --ttl DURATION", "Give a sandbox at least this long from now, and print when it expires", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		s, err := client.ExtendSandbox(ctx, args[0], ttl.AsDuration())
+		if err != nil {
+			return err
+		}
+		return a.result(s, when(s.GetExpireTime()))
+	})
+	cmd.Example = "  firebreak sandbox extend $ID --ttl 2h"
+	cmd.Flags().Var(durationFlag{&ttl}, "ttl", "how long from now; it is never shortened")
+	required(cmd, "ttl")
+	return cmd
 }
 
 // deleteEach goes on after a failure.

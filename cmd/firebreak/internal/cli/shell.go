@@ -1,0 +1,154 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/plain"
+	"github.com/firebreak-dev/firebreak/internal/wait"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
+)
+
+const (
+	detachKey = 0x1d // Ctrl-]
+	// answerTime is how long a terminal gets to answer a guest's last question, so that the answer is not typed at the user's own shell.
+	answerTime = 50 * time.Millisecond
+)
+
+var errDetached = errors.New("detached")
+
+func (a *app) shell(noun string, find finder) *cobra.Command {
+	spec := &firebreakv1.CommandSpec{Env: map[string]string{}}
+	cmd := a.call("shell "+noun+" [flags] [-- CMD...]", "Work at a terminal, which is recorded as evidence", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		if a.json || !isTerminal(os.Stdin) || !isTerminal(os.Stdout) {
+			return errors.New("this needs a terminal, and has no --json; use `exec` in scripts")
+		}
+		id, err := find(ctx, client, args[0])
+		if err != nil {
+			return err
+		}
+		if spec.Argv = args[1:]; len(spec.GetArgv()) == 0 {
+			spec.Argv = []string{"sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"}
+		}
+		spec.Timeout = cmp.Or(spec.GetTimeout(), durationpb.New(longestDuration))
+		c, err := client.Start(ctx, &firebreakv1.StartCommandRequest{Sandbox: id, Spec: spec, Terminal: terminalSize()})
+		if err != nil {
+			return err
+		}
+		err = a.interact(ctx, client, c, 0)
+		if ctx.Err() != nil { // Our own terminal has hung up.
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
+			defer cancel()
+			_, _ = client.Cancel(ctx, id, c.GetId())
+		}
+		return err
+	})
+	cmd.Long = "Work at a terminal, with bash or sh unless CMD is given, and exit as `exec` does. What is typed and shown is\n" +
+		"recorded as evidence. Ctrl-] leaves it running, for `sandbox attach`."
+	cmd.Example = "  firebreak sandbox shell $ID\n  firebreak sandbox shell $ID -- python3"
+	addSpecFlags(cmd, spec, "none")
+	return cmd
+}
+
+func terminalSize() *firebreakv1.TerminalSize {
+	columns, rows, _ := term.GetSize(int(os.Stdout.Fd()))
+	return &firebreakv1.TerminalSize{Columns: uint32(min(cmp.Or(max(columns, 0), 80), 10000)), Rows: uint32(min(cmp.Or(max(rows, 0), 24), 10000))}
+}
+
+// interact joins our terminal to a command's, and shows its output from an offset.
+func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command, offset uint64) error {
+	leave, err := borrowTerminal()
+	if err != nil {
+		return err
+	}
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	go followSize(ctx, client, c, offset > 0)
+	go func() { end(passKeys(ctx, client.Stdin(ctx, c))) }() // Ends with the program, if no key comes.
+	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, &plain.Screen{To: os.Stdout}, nil)
+	cause := context.Cause(ctx)
+	end(nil)
+	leave()
+	if err == nil {
+		return a.conclude(ended, nil, nil)
+	}
+	fmt.Fprintln(a.stderr)
+	if errors.Is(cause, errDetached) {
+		a.tell("it goes on; return to it with `firebreak sandbox attach %s %s`", c.GetSandbox(), c.GetId())
+		return nil
+	}
+	return cmp.Or(cause, err)
+}
+
+// borrowTerminal makes ours raw. leave puts it back, whatever the guest has done to it.
+func borrowTerminal() (leave func(), err error) {
+	fd := int(os.Stdin.Fd())
+	was, err := term.MakeRaw(fd)
+	return func() {
+		_, _ = io.WriteString(os.Stdout, plain.ResetScreen)
+		time.Sleep(answerTime)
+		_ = unix.IoctlSetInt(fd, unix.TCFLSH, unix.TCIFLUSH)
+		_ = term.Restore(fd, was)
+	}, err
+}
+
+// passKeys loses those that a sandbox does not take, such as while it is paused. They wait apart from
+// the reading, so that the key to detach works meanwhile.
+func passKeys(ctx context.Context, to io.Writer) error {
+	typed := make(chan []byte, 1024)
+	defer close(typed)
+	go func() {
+		for keys := range typed {
+			_, _ = to.Write(keys)
+		}
+	}()
+	for buffer := make([]byte, 4096); ; {
+		n, err := os.Stdin.Read(buffer)
+		if err != nil {
+			return fmt.Errorf("reading the terminal: %w", err)
+		}
+		if bytes.IndexByte(buffer[:n], detachKey) >= 0 {
+			return errDetached
+		}
+		select {
+		case typed <- bytes.Clone(buffer[:n]):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// followSize keeps a command's terminal as large as ours. A program draws its screen again only if the size changes.
+func followSize(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command, redraw bool) {
+	changes := make(chan os.Signal, 1)
+	signal.Notify(changes, syscall.SIGWINCH)
+	defer signal.Stop(changes)
+	if size := terminalSize(); redraw {
+		size.Columns = max(1, size.GetColumns()-1)
+		_ = client.Resize(ctx, c.GetSandbox(), c.GetId(), size)
+	}
+	for {
+		if client.Resize(ctx, c.GetSandbox(), c.GetId(), terminalSize()) != nil && wait.Sleep(ctx, time.Second) {
+			continue
+		}
+		select {
+		case <-changes:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,106 @@
+package plain
+
+import (
+	"bytes"
+	"io"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+const (
+	escapeByte = 0x1b
+	// maxSequence is far above the longest that draws anything: a colour for text, ground and underline together.
+	maxSequence = 256
+
+	// ResetScreen undoes the modes that a program may have left a terminal in.
+	ResetScreen = "\x1b[?47;1047l\x1b7\x1b[r\x1b8" + // The main screen, all of which scrolls, with the cursor where it is.
+		"\x1b[?1;5;9;1000;1002;1003;1004;1005;1006;1015;1016;2004;2026;2031;2048l\x1b[4l\x1b[?7;25h\x1b[0 q" +
+		"\x1b[>4m\x1b[=0u\x1b>\x1b(B\x0f\x1b[m"
+)
+
+// A Screen passes on what a full-screen program needs of a terminal: text, the cursor, colours and modes. It drops
+// what reaches beyond the screen, or has the terminal repeat text as if it were typed: the title, the clipboard,
+// links, files, printing, the window, and whatever a multiplexer would hand to the terminal behind it.
+type Screen struct {
+	To io.Writer
+	// held is the start of a character or a sequence.
+	held []byte
+	// inString means that all is dropped until a control string ends.
+	inString bool
+}
+
+func (s *Screen) Write(p []byte) (int, error) {
+	var out []byte
+	rest := append(s.held, p...)
+	for len(rest) > 0 {
+		n, keep := s.next(rest)
+		if n == 0 {
+			break
+		}
+		if keep {
+			out = append(out, rest[:n]...)
+		}
+		rest = rest[n:]
+	}
+	s.held = bytes.Clone(rest)
+	_, err := s.To.Write(out)
+	return len(p), err
+}
+
+// next returns the length of what data starts with, or 0 if that is not yet whole.
+func (s *Screen) next(data []byte) (n int, keep bool) {
+	if data[0] == escapeByte {
+		s.inString = false
+		return s.sequence(data)
+	}
+	if s.inString {
+		// A line break ends none, but a stray introducer must not hide all that follows.
+		s.inString = !strings.ContainsRune("\a\x18\x1a\n", rune(data[0]))
+		return 1, false
+	}
+	if !utf8.FullRune(data) {
+		return 0, false
+	}
+	c, n := utf8.DecodeRune(data)
+	return n, (c != utf8.RuneError || n > 1) && (!unicode.IsControl(c) || strings.ContainsRune("\a\b\t\n\v\f\r\x0e\x0f", c))
+}
+
+// sequence reads one as ECMA-48 has them: parameters if it is a control sequence, intermediate bytes, and a final one.
+func (s *Screen) sequence(data []byte) (n int, keep bool) {
+	n = 1
+	skip := func(from, to byte) string {
+		start := n
+		for n < min(len(data), maxSequence) && from <= data[n] && data[n] <= to {
+			n++
+		}
+		return string(data[start:n])
+	}
+	isControl := len(data) > 1 && data[1] == '['
+	var parameters string
+	if isControl {
+		n++
+		parameters = skip('0', '?')
+	}
+	between := skip(' ', '/')
+	switch {
+	case n == len(data):
+		return 0, false
+	case n >= maxSequence || data[n] < '0' || data[n] > '~':
+		return n, false
+	}
+	final := rune(data[n])
+	if !isControl {
+		s.inString = between == "" && strings.ContainsRune("]P^_Xk", final)
+		return n + 1, (between == "" && strings.ContainsRune("78=>DEHMc", final)) || ((between == "(" || between == ")") && strings.ContainsRune("0AB", final))
+	}
+	switch between + string(final) {
+	case "n": // Where the cursor is, which line editors ask. The answer is numbers.
+		return n + 1, parameters == "6" || parameters == "5"
+	case "c": // What the terminal can do, likewise.
+		return n + 1, parameters == "" || parameters == "0"
+	case " q", "!p": // The cursor's shape, and a soft reset.
+		return n + 1, true
+	}
+	return n + 1, between == "" && strings.ContainsRune("@ABCDEFGHIJKLMPSTXZ`abdefghlmrsu", final)
+}
