@@ -50,6 +50,8 @@ var publicRoles = map[protoreflect.Name]string{
 	"CreateSnapshot": drivers, "DeleteSnapshot": drivers, "GetSnapshot": everyone, "ListSnapshots": everyone,
 	"ListNodes": "", "CordonNode": "", "DrainNode": "", "RemoveNode": "", "CreateJoinToken": "", "JoinNode": "join",
 	"Exec": drivers, "StartCommand": drivers, "WriteStdin": drivers, "CancelCommand": drivers, "GetCommand": everyone, "StreamCommand": everyone,
+	"ListCommands": everyone, "SignalCommand": drivers, "ResizeTerminal": drivers, "ExtendSandbox": drivers, "ConnectPort": drivers,
+	"ListFiles": drivers, "StatFile": drivers, "MoveFile": drivers, "RemoveFile": drivers,
 	"RecordTrajectory": drivers, "WriteFile": drivers, "ReadFile": drivers, "StreamEvents": "admin operator auditor", "GetCheckpoint": "admin operator auditor",
 	"ListHolds": everyone, "GetHold": everyone, "WatchHolds": everyone, "ListGrants": everyone, "ApproveHold": answerers, "DenyHold": answerers, "RevokeGrant": answerers,
 	"ListReplicas": everyone, "StreamReplicaLog": "admin operator auditor", "SnapshotReplicas": drivers, "ListReplicaSnapshots": everyone,

@@ -183,7 +183,7 @@ func TestEachMeshMethodAdmitsOnlyItsCallers(t *testing.T) {
 	w := shared(t)
 	// Stated here apart from the protos, so that widening a rule takes two changes.
 	callers := map[string][]string{
-		"NodeService": {"scheduler"}, "ImageService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "EventService": {"scheduler"},
+		"NodeService": {"scheduler"}, "ImageService": {"scheduler"}, "CommandService": {"scheduler"}, "FileService": {"scheduler"}, "PortService": {"scheduler"}, "EventService": {"scheduler"},
 		"BoardService": {"scheduler"}, "RoutesService": {"scheduler"},
 		"ProxyService": {"nodeagent"}, "PeerService": {"nodeagent"}, "IngestService": {"scheduler", "nodeagent", "proxy", "listener"},
 		"ListenerService": {"scheduler"}, "PassLease": {"listener"}, "CallbackService": {"scheduler"}, "TunnelService": {"proxy"},

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -28,21 +29,34 @@ type liar struct {
 	replies []*guestv1.RunResponse
 	stalled error
 	runs    int
-	clock   wait.Clock
+	// recorded is how much of terminals' output has been given to the log.
+	recorded int
+	clock    wait.Clock
 }
 
-func (l *liar) ID() string                                       { return "sb-1" }
-func (l *liar) Agent() guestv1.GuestServiceClient                { return l }
-func (l *liar) Context() context.Context                         { return l.ctx }
-func (l *liar) Clock() *wait.Clock                               { return &l.clock }
-func (l *liar) Frozen() error                                    { return nil }
-func (l *liar) Admit() error                                     { return nil }
-func (l *liar) Variables() map[string]string                     { return map[string]string{} }
-func (l *liar) Config() *firebreakv1.ImageConfig                 { return nil }
-func (l *liar) AwaitProcesses(uint64)                            {}
-func (l *liar) Fail(reason string)                               { l.end(errors.New(reason)) }
-func (l *liar) Commit(context.Context, *firebreakv1.Event) error { return l.stalled }
-func (l *liar) Append(*firebreakv1.Event)                        {}
+func (l *liar) ID() string                        { return "sb-1" }
+func (l *liar) Agent() guestv1.GuestServiceClient { return l }
+func (l *liar) Context() context.Context          { return l.ctx }
+func (l *liar) Clock() *wait.Clock                { return &l.clock }
+func (l *liar) Frozen() error                     { return nil }
+func (l *liar) Admit() error                      { return nil }
+func (l *liar) Variables() map[string]string      { return map[string]string{} }
+func (l *liar) Config() *firebreakv1.ImageConfig  { return nil }
+func (l *liar) AwaitProcesses(uint64)             {}
+func (l *liar) Fail(reason string)                { l.end(errors.New(reason)) }
+
+func (l *liar) Commit(_ context.Context, e *firebreakv1.Event) error {
+	if l.stalled == nil {
+		l.Append(e)
+	}
+	return l.stalled
+}
+
+func (l *liar) Append(e *firebreakv1.Event) {
+	if e.GetKind() == "command.output" {
+		l.recorded += len(e.GetBodies()[0].GetData())
+	}
+}
 
 func (l *liar) Kill(context.Context, *guestv1.KillRequest, ...grpc.CallOption) (*guestv1.KillResponse, error) {
 	return &guestv1.KillResponse{}, nil
@@ -199,6 +213,21 @@ func TestACommandThatLostInputIsNotLeftToSucceed(t *testing.T) {
 		c, _ := table.Get("cmd-1")
 		if <-c.Done(); c.State().GetState() != lost {
 			t.Errorf("got %v", c.State())
+		}
+	})
+}
+
+func TestATerminalIsRecordedUpToItsLimitWhicheverStreamTheGuestNames(t *testing.T) {
+	mebi := &guestv1.RunResponse{Item: &guestv1.RunResponse_Stderr{Stderr: make([]byte, 1<<20)}}
+	replies := slices.Concat([]*guestv1.RunResponse{started, kibi}, slices.Repeat([]*guestv1.RunResponse{mebi}, 66), []*guestv1.RunResponse{success})
+	withGuest(t, replies, func(t *testing.T, l *liar, table *Table) {
+		table.limits.OutputBytes = 1 << 30
+		c, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec, Terminal: &firebreakv1.TerminalSize{}})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if <-c.Done(); l.recorded != RecordedBytes || c.State().GetStdoutSize() != 66<<20+1024 {
+			t.Errorf("%d bytes were recorded of %v", l.recorded, c.State())
 		}
 	})
 }

@@ -36,12 +36,20 @@ func (in *input) body() *firebreakv1.Body {
 
 func (in *input) isOpen() bool { return in.streamed && !in.closed.Load() }
 
+// refusal is for input that takes no more. A retry of what it has taken is no error.
+func (in *input) refusal(req *firebreakv1.WriteStdinRequest) error {
+	if req.Offset != nil && req.GetOffset() <= in.given.Load() && uint64(len(req.GetData())) <= in.given.Load()-req.GetOffset() {
+		return nil
+	}
+	return errStdinClosed
+}
+
 // WriteStdin returns once the guest has room for data. With an offset, it leaves out what has already been given.
 func (c *Command) WriteStdin(ctx context.Context, actor string, req *firebreakv1.WriteStdinRequest) error {
 	select {
 	case c.stdin.turn <- struct{}{}:
 	case <-c.done:
-		return errStdinClosed
+		return c.stdin.refusal(req)
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -55,10 +63,8 @@ func (c *Command) WriteStdin(ctx context.Context, actor string, req *firebreakv1
 		data = data[min(uint64(len(data)), given-req.GetOffset()):]
 	}
 	if err == nil && c.stdin.closed.Load() {
-		if <-c.stdin.turn; req.Offset != nil && len(data) == 0 {
-			return nil // A retry of the last.
-		}
-		return errStdinClosed
+		<-c.stdin.turn
+		return c.stdin.refusal(req)
 	}
 	if err == nil {
 		err = c.recordInput(ctx, actor, data)
