@@ -15,7 +15,8 @@ const (
 
 	// ResetScreen undoes the modes that a program may have left a terminal in.
 	ResetScreen = "\x1b[?47;1047l\x1b7\x1b[r\x1b8" + // The main screen, all of which scrolls, with the cursor where it is.
-		"\x1b[?1;5;9;1000;1002;1003;1004;1005;1006;1015;1016;2004;2026;2031;2048l\x1b[4l\x1b[?7;25h\x1b[0 q" +
+		"\x1b[?1;5;9l\x1b[?1000;1002;1003;1004;1005;1006;1015;1016l\x1b[?2004;2026;2031;2048l" + // tmux ignores one long list.
+		"\x1b[4l\x1b[?7;25h\x1b[0 q" +
 		"\x1b[>4m\x1b[=0u\x1b>\x1b(B\x0f\x1b[m"
 )
 
