@@ -3,8 +3,8 @@
 . "$(dirname "$0")/lib.sh"
 
 # Each is a program and its package: clients that must trust an engagement's CA, tools whose direct
-# findings are compared with a guest's, a reader of captures, a source of load, and a terminal.
-wanted=(curl:curl git:git node:nodejs javac:default-jdk-headless ffuf:ffuf sqlmap:sqlmap tshark:tshark wrk:wrk tmux:tmux)
+# findings are compared with a guest's, a reader of captures, a source of load, a terminal, and what the docs pipe JSON to.
+wanted=(curl:curl git:git node:nodejs javac:default-jdk-headless ffuf:ffuf sqlmap:sqlmap tshark:tshark wrk:wrk tmux:tmux jq:jq)
 # Ubuntu's Chromium is a snap, which brings a daemon. Its test is skipped there.
 if grep -qx ID=debian /etc/os-release; then wanted+=(chromium:chromium); fi
 packages=()
@@ -16,7 +16,7 @@ apt_install "${packages[@]}"
 requirements=$repo/test/testdata/clients/requirements.txt
 key=$(digest "$requirements")
 if ! fresh clients "$key"; then
-  step "Installing the official Anthropic, OpenAI and OpenTelemetry clients in build/clients"
+  step "Installing the official Anthropic, OpenAI, MCP and OpenTelemetry clients in build/clients"
   /usr/bin/python3 -m venv --clear "$repo/build/clients"
   "$repo/build/clients/bin/pip" install --quiet -r "$requirements"
   stamp clients "$key"
@@ -64,5 +64,18 @@ if ! command -v weed >/dev/null && [ ! -x "${FIREBREAK_TEST_SERVERS:-$servers}/s
     micromamba create --yes --quiet --prefix "$servers/seaweedfs" --override-channels --channel conda-forge 'seaweedfs>=4.18,<5'
   else
     step "The tests of S3 will fail: put micromamba on the PATH and run this again, or put SeaweedFS's weed on the PATH"
+  fi
+fi
+
+# Debian has no grpcurl either. A test follows docs/api.md with it.
+package=grpcurl=1.9.3
+if ! command -v grpcurl >/dev/null && ! fresh grpcurl "$package"; then
+  if command -v micromamba >/dev/null; then
+    step "Installing grpcurl in build/grpcurl"
+    rm -rf "$repo/build/grpcurl"
+    micromamba create --yes --quiet --prefix "$repo/build/grpcurl" --override-channels --channel conda-forge "$package"
+    stamp grpcurl "$package"
+  else
+    step "The test of grpcurl will fail: put micromamba on the PATH and run this again, or put grpcurl on the PATH"
   fi
 fi
