@@ -23,7 +23,8 @@ func TestGrpcurlRunsACommandFromTheDocsAlone(t *testing.T) {
 	}
 	cmd := exec.CommandContext(t.Context(), "bash", "-euo", "pipefail", "-c", script)
 	cmd.Dir = t.TempDir()
-	cmd.Env = append(w.access.Command(t.Context()).Env, "PATH="+filepath.Join(string(testenv.Prefix()), "build/grpcurl/bin")+":"+os.Getenv("PATH"))
+	cmd.Env = w.access.Command(t.Context()).Env
+	cmd.Env = append(cmd.Env, "PATH="+filepath.Join(string(testenv.Prefix()), "build/grpcurl/bin")+":"+os.Getenv("PATH"))
 	r := w.finish(t, cmd)
 	if r.exit != 0 {
 		t.Fatalf("%s\n%+v", script, r)

@@ -215,6 +215,7 @@ func TestMCPToolsDriveASandboxAndNoMore(t *testing.T) {
 		c.fails("read_file", toolArgs{"sandbox": id, "path": "/after"}, "no such file")
 		restored := c.call("create_sandbox", toolArgs{"snapshot": "before"})
 		contains(t, c.call("list_files", toolArgs{"sandbox": restored.ID, "path": "/"}).text, `"name":"long"`)
+		c.call("delete_sandbox", toolArgs{"sandbox": restored.ID})
 		c.call("delete_snapshot", toolArgs{"snapshot": "before"})
 		equal(t, "the snapshots left", len(c.call("list_snapshots", nil).Snapshots), 0)
 	})
@@ -240,6 +241,20 @@ func TestMCPToolsDriveASandboxAndNoMore(t *testing.T) {
 		if contains(t, r.text, "The scan is incomplete"); r.Shed == 0 {
 			t.Error(r.text)
 		}
+	})
+
+	step("a fork with replicas and an identity makes the children that fit", func(t *testing.T) {
+		g.update(file+"%[2]s\ncaps: {sandboxes: 5}\ncredentials: [{name: user, identity: alice, host: %[1]s, cookie: session, secret: mcp-session}]", app.name, oneReplica)
+		contains(t, c.call("get_scope", nil).text, "user: placeholder ", "identity alice, cookie session")
+		alice := c.call("create_sandbox", toolArgs{"identity": "alice"})
+		replicaSet{t, w, name, "main"}.await()
+		r := c.call("fork_sandbox", toolArgs{"sandbox": alice.ID, "count": 2, "with_replicas": true, "keep_identity": true})
+		contains(t, r.text, `"branch":"br-`, `"failures":["child `, "the engagement's cap")
+		equal(t, "the children", len(r.Sandboxes), 1)
+		child, err := w.GetSandbox(t.Context(), fmt.Sprint(r.Sandboxes[0].ID))
+		check(t, err)
+		equal(t, "its identity", child.GetIdentity(), "alice")
+		c.fails("fork_sandbox", toolArgs{"sandbox": alice.ID}, "the engagement's cap")
 	})
 
 	step("another engagement, a pause and a revocation", func(t *testing.T) {
@@ -310,6 +325,11 @@ func TestTheMCPServerRunsOnlyUnderAnAgentToken(t *testing.T) {
 	for how, end := range map[string]func(*piped){
 		"its input ends": func(p *piped) { p.in.Close() },
 		"a signal":       func(p *piped) { check(t, p.cmd.Process.Signal(syscall.SIGTERM)) },
+		"a signal while nobody reads": func(p *piped) {
+			p.send(request(4, "tools/call", toolArgs{"name": strings.Repeat("x", 1<<20)})) // The error repeats it, and fills the pipe.
+			_, err := p.lines.Peek(1)
+			check(t, errors.Join(err, p.cmd.Process.Signal(syscall.SIGTERM)))
+		},
 		"its reader leaves": func(p *piped) {
 			p.out.Close()
 			p.send(request(4, "ping", toolArgs{}))

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -29,7 +30,7 @@ func (w *world) pipeTo(t *testing.T, env []string, argv ...string) *piped {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 10*patience)
 	p := &piped{t: t, cmd: exec.CommandContext(ctx, argv[0], argv[1:]...), stderr: filepath.Join(t.TempDir(), "stderr")}
-	p.cmd.Env = append(append(w.access.Command(ctx).Env, "PATH="+filepath.Dir(w.access.Program)+":"+os.Getenv("PATH")), env...)
+	p.cmd.Env = slices.Concat(w.access.Command(ctx).Env, []string{"PATH=" + filepath.Dir(w.access.Program) + ":" + os.Getenv("PATH")}, env)
 	p.cmd.Cancel, p.cmd.WaitDelay = func() error { return p.cmd.Process.Signal(syscall.SIGTERM) }, patience
 	stderr, err := os.Create(p.stderr)
 	check(t, err)

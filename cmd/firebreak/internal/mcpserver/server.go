@@ -64,10 +64,17 @@ func New(life context.Context, agent *Agent, version string) *Server {
 	return s
 }
 
-// ServeStdio answers on standard input and output, until the input ends or ctx does.
+// ServeStdio answers on standard input and output, until the input ends or ctx does. It may return while a
+// write is still blocked, since a client that has stopped reading must not keep the token from being revoked.
 func (s *Server) ServeStdio(ctx context.Context) error {
-	if err := s.protocol.Run(ctx, &mcp.StdioTransport{MaxLineLength: maxMessageBytes}); ctx.Err() == nil {
-		return err
+	ended := make(chan error, 1)
+	go func() { ended <- s.protocol.Run(ctx, &mcp.StdioTransport{MaxLineLength: maxMessageBytes}) }()
+	select {
+	case err := <-ended:
+		if ctx.Err() == nil {
+			return err
+		}
+	case <-ctx.Done():
 	}
 	return nil
 }
