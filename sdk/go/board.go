@@ -1,12 +1,13 @@
 package firebreak
 
 import (
+	"bytes"
 	"context"
-	"errors"
 	"io"
 	"iter"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -80,15 +81,17 @@ func (c *Client) ListTopics(ctx context.Context, engagement string) iter.Seq2[*f
 }
 
 // ReadAttachment returns the data of one of a message's attachments.
-func (c *Client) ReadAttachment(ctx context.Context, engagement string, message uint64, name string) (data []byte, err error) {
-	stream, err := c.Board.ReadAttachment(ctx, &firebreakv1.ReadAttachmentRequest{Engagement: engagement, MessageId: message, Name: name})
-	for err == nil {
-		var piece *firebreakv1.ReadAttachmentResponse
-		piece, err = stream.Recv()
-		data = append(data, piece.GetData()...)
-	}
-	if !errors.Is(err, io.EOF) {
+func (c *Client) ReadAttachment(ctx context.Context, engagement string, message uint64, name string) ([]byte, error) {
+	var data bytes.Buffer
+	if err := c.CopyAttachment(ctx, engagement, message, name, &data); err != nil {
 		return nil, err
 	}
-	return data, nil
+	return data.Bytes(), nil
+}
+
+// CopyAttachment is ReadAttachment to a stream.
+func (c *Client) CopyAttachment(ctx context.Context, engagement string, message uint64, name string, to io.Writer) error {
+	return download(ctx, to, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.ReadAttachmentResponse], error) {
+		return c.Board.ReadAttachment(ctx, &firebreakv1.ReadAttachmentRequest{Engagement: engagement, MessageId: message, Name: name})
+	}, (*firebreakv1.ReadAttachmentResponse).GetData)
 }

@@ -5,6 +5,7 @@ import (
 	"iter"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -38,6 +39,28 @@ func (c *Client) DeleteCallbackName(ctx context.Context, engagement, name string
 // ReadCallbacks returns one page of those after req.AfterId. With req.Wait it waits so long for the first.
 func (c *Client) ReadCallbacks(ctx context.Context, req *firebreakv1.ReadCallbacksRequest) (*firebreakv1.ReadCallbacksResponse, error) {
 	return c.Listener.ReadCallbacks(ctx, req)
+}
+
+// Callbacks yields every page of them. With req.Wait it waits so long for the first.
+func (c *Client) Callbacks(ctx context.Context, req *firebreakv1.ReadCallbacksRequest) iter.Seq2[*firebreakv1.Callback, error] {
+	return func(yield func(*firebreakv1.Callback, error) bool) {
+		for req := proto.CloneOf(req); ; {
+			page, err := c.ReadCallbacks(ctx, req)
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+			for _, callback := range page.GetCallbacks() {
+				if !yield(callback, nil) {
+					return
+				}
+			}
+			if !page.GetMore() {
+				return
+			}
+			req.AfterId, req.Wait = page.GetCursor(), nil
+		}
+	}
 }
 
 // FollowCallbacks yields those after req.AfterId and then each new one, until ctx ends or the

@@ -1,8 +1,11 @@
 // Package firebreak is the Go client for Firebreak's API.
 //
-// Connect finds a local `firebreak dev` by itself. A Client has a method for each everyday task, and
-// the generated clients for everything else. It is safe for concurrent use. Errors from the server
-// are gRPC statuses: read them with status.Code.
+// Connect finds a local `firebreak dev` by itself. A Client has a method for every call of the API, and
+// is safe for concurrent use. Errors from the server are gRPC statuses: read them with status.Code.
+//
+// Lists and streams of messages are iterators. One makes no call until its loop starts, and leaving
+// the loop ends the call. Streams of bytes are an io.Reader or an io.Writer. Each call ends with its
+// context.
 package firebreak
 
 import (
@@ -104,7 +107,7 @@ func (c Config) tls() (*tls.Config, error) {
 	return config, nil
 }
 
-// A Client calls one Firebreak.
+// A Client calls one Firebreak. Its fields are the generated clients, for a call's rarer options.
 type Client struct {
 	Tenants     firebreakv1.TenantServiceClient
 	Engagements firebreakv1.EngagementServiceClient
@@ -126,6 +129,10 @@ type Client struct {
 	Networks    firebreakv1.NetworkServiceClient
 	Upkeep      firebreakv1.UpkeepServiceClient
 	Audits      firebreakv1.AuditServiceClient
+	// Bundles exports, signs and redacts the log that Evidence reads.
+	Bundles      firebreakv1.EvidenceServiceClient
+	Trajectories firebreakv1.TrajectoryServiceClient
+	Decoys       firebreakv1.DecoyServiceClient
 
 	conn     *grpc.ClientConn
 	patience time.Duration
@@ -169,7 +176,9 @@ func Connect(config Config) (*Client, error) {
 		Console:  firebreakv1.NewConsoleServiceClient(conn), Networks: firebreakv1.NewNetworkServiceClient(conn),
 		Upkeep: firebreakv1.NewUpkeepServiceClient(conn), Audits: firebreakv1.NewAuditServiceClient(conn),
 		Evidence: firebreakv1.NewEventServiceClient(conn), Ports: firebreakv1.NewPortServiceClient(conn),
-		conn: conn, patience: cmp.Or(config.Patience, DefaultPatience),
+		Bundles: firebreakv1.NewEvidenceServiceClient(conn), Trajectories: firebreakv1.NewTrajectoryServiceClient(conn),
+		Decoys: firebreakv1.NewDecoyServiceClient(conn),
+		conn:   conn, patience: cmp.Or(config.Patience, DefaultPatience),
 	}, nil
 }
 

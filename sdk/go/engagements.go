@@ -40,6 +40,18 @@ func (c *Client) UpdateEngagementFrom(ctx context.Context, file *firebreakv1.Eng
 	return reply.GetEngagement(), err
 }
 
+// GetEngagement describes the version in force.
+func (c *Client) GetEngagement(ctx context.Context, name string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: name})
+	return reply.GetEngagement(), err
+}
+
+// GetAuthority returns the certificate of an open engagement's CA, in PEM.
+func (c *Client) GetAuthority(ctx context.Context, engagement string) (string, error) {
+	reply, err := c.Engagements.GetAuthority(ctx, &firebreakv1.GetAuthorityRequest{Name: engagement})
+	return reply.GetCertificate(), err
+}
+
 // CloseEngagement destroys its sandboxes and snapshots, and seals its log.
 func (c *Client) CloseEngagement(ctx context.Context, name string) (*firebreakv1.Engagement, error) {
 	reply, err := c.Engagements.CloseEngagement(ctx, &firebreakv1.CloseEngagementRequest{Name: name})

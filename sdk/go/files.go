@@ -68,23 +68,56 @@ func (c *Client) ReadFile(ctx context.Context, from Path, w io.Writer) (int64, e
 	return c.read(ctx, from, false, func(_ *firebreakv1.FileInfo, data io.Reader) error { return copying(data)(w) })
 }
 
-func (c *Client) read(ctx context.Context, from Path, allowDirectory bool, consume func(*firebreakv1.FileInfo, io.Reader) error) (size int64, err error) {
+// OpenFile returns a file to read from, until it is closed or ctx ends. A missing one is an error at once.
+func (c *Client) OpenFile(ctx context.Context, from Path) (io.ReadCloser, error) {
+	file, err := c.open(ctx, from, false)
+	if err != nil {
+		return nil, err
+	}
+	return file, nil
+}
+
+type openFile struct {
+	io.Reader
+	info *firebreakv1.FileInfo
+	// size is how much has arrived.
+	size   int64
+	cancel context.CancelFunc
+}
+
+func (f *openFile) Close() error {
+	f.cancel()
+	return nil
+}
+
+func (c *Client) open(ctx context.Context, from Path, allowDirectory bool) (*openFile, error) {
 	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
 	stream, err := c.Files.ReadFile(ctx, &firebreakv1.ReadFileRequest{Sandbox: from.Sandbox, Path: from.Path, User: from.User, AllowDirectory: allowDirectory})
-	if err != nil {
-		return 0, err
+	var first *firebreakv1.ReadFileResponse
+	if err == nil {
+		first, err = stream.Recv()
 	}
-	first, err := stream.Recv()
 	if err != nil {
-		return 0, err
+		cancel()
+		return nil, err
 	}
-	err = consume(first.GetInfo(), chunk.NewReader(func() ([]byte, error) {
+	file := &openFile{info: first.GetInfo(), cancel: cancel}
+	file.Reader = chunk.NewReader(func() ([]byte, error) {
 		next, err := stream.Recv()
-		size += int64(len(next.GetData()))
+		file.size += int64(len(next.GetData()))
 		return next.GetData(), err
-	}))
-	return size, err
+	})
+	return file, nil
+}
+
+func (c *Client) read(ctx context.Context, from Path, allowDirectory bool, consume func(*firebreakv1.FileInfo, io.Reader) error) (int64, error) {
+	file, err := c.open(ctx, from, allowDirectory)
+	if err != nil {
+		return 0, err
+	}
+	defer file.Close()
+	err = consume(file.info, file)
+	return file.size, err
 }
 
 // CopyIn copies a local file or directory as `cp -r` does: into the destination if that is a

@@ -103,6 +103,12 @@ func (c *Client) MakeSnapshotDurable(ctx context.Context, id string) (*firebreak
 	return reply.GetSnapshot(), err
 }
 
+// GetSnapshot describes one by its id, or by its name in an engagement. For an id, engagement may be empty.
+func (c *Client) GetSnapshot(ctx context.Context, engagement, id string) (*firebreakv1.Snapshot, error) {
+	reply, err := c.Snapshots.GetSnapshot(ctx, &firebreakv1.GetSnapshotRequest{Engagement: engagement, Id: id})
+	return reply.GetSnapshot(), err
+}
+
 // DeleteSnapshot deletes one by its id. The sandboxes made from it go on.
 func (c *Client) DeleteSnapshot(ctx context.Context, id string) error {
 	_, err := c.Snapshots.DeleteSnapshot(ctx, &firebreakv1.DeleteSnapshotRequest{Id: id})

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
+	"iter"
 	"os"
 	"path/filepath"
 	"slices"
+
+	"google.golang.org/grpc"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -73,15 +75,9 @@ func (c *Client) ExportSnapshot(ctx context.Context, req *firebreakv1.ExportSnap
 			os.RemoveAll(dir)
 		}
 	}()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := c.Halts.ExportSnapshot(ctx, req)
-	for err == nil {
-		var piece *firebreakv1.ExportSnapshotResponse
-		if piece, err = stream.Recv(); errors.Is(err, io.EOF) {
-			return paths, nil
-		} else if err != nil {
-			break
+	for piece, err := range c.SnapshotPieces(ctx, req) {
+		if err != nil {
+			return nil, err
 		}
 		if !slices.Contains([]string{"memory", "disk", "image"}, piece.GetFile()) {
 			return nil, fmt.Errorf("the server sent a file named %.64q", piece.GetFile())
@@ -89,12 +85,21 @@ func (c *Client) ExportSnapshot(ctx context.Context, req *firebreakv1.ExportSnap
 		if path := filepath.Join(dir, piece.GetFile()); file == nil || file.Name() != path {
 			paths = append(paths, path)
 			if file, err = nextSparse(file, path, int64(piece.GetSize())); err != nil {
-				break
+				return nil, err
 			}
 		}
-		_, err = file.WriteAt(piece.GetData(), int64(piece.GetOffset()))
+		if _, err := file.WriteAt(piece.GetData(), int64(piece.GetOffset())); err != nil {
+			return nil, err
+		}
 	}
-	return nil, err
+	return paths, nil
+}
+
+// SnapshotPieces yields what ExportSnapshot writes, a file after another. What lies between pieces is zeros.
+func (c *Client) SnapshotPieces(ctx context.Context, req *firebreakv1.ExportSnapshotRequest) iter.Seq2[*firebreakv1.ExportSnapshotResponse, error] {
+	return replies(ctx, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.ExportSnapshotResponse], error) {
+		return c.Halts.ExportSnapshot(ctx, req)
+	})
 }
 
 // nextSparse closes the last file, if there is one, and makes the next.

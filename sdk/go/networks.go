@@ -23,3 +23,54 @@ func (c *Client) ListProposals(ctx context.Context, allTenants bool) iter.Seq2[*
 		return reply.GetProposals(), reply.GetNextPageToken(), err
 	})
 }
+
+// GetProposal describes one, with its terms.
+func (c *Client) GetProposal(ctx context.Context, id string) (*firebreakv1.Proposal, error) {
+	reply, err := c.Engagements.GetProposal(ctx, &firebreakv1.GetProposalRequest{Id: id})
+	return reply.GetProposal(), err
+}
+
+// ApproveProposal puts exactly that version in force. reason may be empty.
+func (c *Client) ApproveProposal(ctx context.Context, id, reason string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.ApproveProposal(ctx, &firebreakv1.ApproveProposalRequest{Id: id, Reason: reason})
+	return reply.GetEngagement(), err
+}
+
+// RejectProposal leaves the engagement as it is. Its tenant is shown the reason.
+func (c *Client) RejectProposal(ctx context.Context, id, reason string) (*firebreakv1.Engagement, error) {
+	reply, err := c.Engagements.RejectProposal(ctx, &firebreakv1.RejectProposalRequest{Id: id, Reason: reason})
+	return reply.GetEngagement(), err
+}
+
+// CreateNetwork gives one to the client's tenant. The reply says how far the change has spread.
+func (c *Client) CreateNetwork(ctx context.Context, network *firebreakv1.Network) (*firebreakv1.CreateNetworkResponse, error) {
+	return c.Networks.CreateNetwork(ctx, &firebreakv1.CreateNetworkRequest{Network: network})
+}
+
+// UpdateNetwork replaces one whole.
+func (c *Client) UpdateNetwork(ctx context.Context, network *firebreakv1.Network) (*firebreakv1.UpdateNetworkResponse, error) {
+	return c.Networks.UpdateNetwork(ctx, &firebreakv1.UpdateNetworkRequest{Network: network})
+}
+
+// DeleteNetwork takes one from the tenant.
+func (c *Client) DeleteNetwork(ctx context.Context, name string) (*firebreakv1.Spread, error) {
+	reply, err := c.Networks.DeleteNetwork(ctx, &firebreakv1.DeleteNetworkRequest{Name: name})
+	return reply.GetSpread(), err
+}
+
+// GetNetwork describes one of the tenant's.
+func (c *Client) GetNetwork(ctx context.Context, name string) (*firebreakv1.Network, error) {
+	reply, err := c.Networks.GetNetwork(ctx, &firebreakv1.GetNetworkRequest{Name: name})
+	return reply.GetNetwork(), err
+}
+
+// GetPlatformRules returns what holds for every tenant.
+func (c *Client) GetPlatformRules(ctx context.Context) (*firebreakv1.PlatformRules, error) {
+	reply, err := c.Networks.GetPlatformRules(ctx, &firebreakv1.GetPlatformRulesRequest{})
+	return reply.GetRules(), err
+}
+
+// UpdatePlatformRules adds some and removes others.
+func (c *Client) UpdatePlatformRules(ctx context.Context, req *firebreakv1.UpdatePlatformRulesRequest) (*firebreakv1.UpdatePlatformRulesResponse, error) {
+	return c.Networks.UpdatePlatformRules(ctx, req)
+}

@@ -2,12 +2,12 @@ package firebreak
 
 import (
 	"context"
-	"errors"
 	"io"
 	"iter"
 	"slices"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -68,19 +68,9 @@ func (c *Client) AwaitReplicas(ctx context.Context, engagement, branch string) (
 
 // ReplicaLog copies a replica's log. With req.Follow it goes on until ctx ends.
 func (c *Client) ReplicaLog(ctx context.Context, req *firebreakv1.StreamReplicaLogRequest, to io.Writer) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := c.Replicas.StreamReplicaLog(ctx, req)
-	for err == nil {
-		var part *firebreakv1.StreamReplicaLogResponse
-		if part, err = stream.Recv(); err == nil {
-			_, err = to.Write(part.GetData())
-		}
-	}
-	if errors.Is(err, io.EOF) {
-		return nil
-	}
-	return err
+	return download(ctx, to, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.StreamReplicaLogResponse], error) {
+		return c.Replicas.StreamReplicaLog(ctx, req)
+	}, (*firebreakv1.StreamReplicaLogResponse).GetData)
 }
 
 // SnapshotReplicas saves all of a branch's replicas at one moment. name may be empty.
@@ -109,4 +99,16 @@ func (c *Client) ListBranches(ctx context.Context, engagement string) iter.Seq2[
 		reply, err := c.Replicas.ListBranches(ctx, &firebreakv1.ListBranchesRequest{Engagement: engagement, PageToken: token})
 		return reply.GetBranches(), reply.GetNextPageToken(), err
 	})
+}
+
+// DeleteReplicaSnapshot frees one, by its id or name.
+func (c *Client) DeleteReplicaSnapshot(ctx context.Context, engagement, id string) error {
+	_, err := c.Replicas.DeleteReplicaSnapshot(ctx, &firebreakv1.DeleteReplicaSnapshotRequest{Engagement: engagement, Id: id})
+	return err
+}
+
+// DeleteBranch destroys its sandboxes and its replicas.
+func (c *Client) DeleteBranch(ctx context.Context, engagement, name string) error {
+	_, err := c.Replicas.DeleteBranch(ctx, &firebreakv1.DeleteBranchRequest{Engagement: engagement, Name: name})
+	return err
 }

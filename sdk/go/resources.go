@@ -2,8 +2,6 @@ package firebreak
 
 import (
 	"context"
-	"errors"
-	"io"
 	"iter"
 	"time"
 
@@ -36,26 +34,6 @@ func (c *Client) ExtendSandbox(ctx context.Context, id string, ttl time.Duration
 func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
 	_, err := c.Sandboxes.DeleteSandbox(ctx, &firebreakv1.DeleteSandboxRequest{Id: id})
 	return err
-}
-
-// pages yields the items of every page. An error is the last thing that it yields.
-func pages[T any](fetch func(token string) (items []T, next string, err error)) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		for token, more := "", true; more; more = token != "" {
-			items, next, err := fetch(token)
-			if err != nil {
-				var zero T
-				yield(zero, err)
-				return
-			}
-			for _, item := range items {
-				if !yield(item, nil) {
-					return
-				}
-			}
-			token = next
-		}
-	}
 }
 
 // ListSandboxes yields the sandboxes that match.
@@ -142,25 +120,4 @@ func (c *Client) Events(ctx context.Context, req *firebreakv1.StreamEventsReques
 	return batches(ctx, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.StreamEventsResponse], error) {
 		return c.Evidence.StreamEvents(ctx, req)
 	}, (*firebreakv1.StreamEventsResponse).GetEvents)
-}
-
-// batches yields the items in each message of a stream.
-func batches[Batch, T any](ctx context.Context, open func(context.Context) (grpc.ServerStreamingClient[Batch], error), items func(*Batch) []*T) iter.Seq2[*T, error] {
-	return func(yield func(*T, error) bool) {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		stream, err := open(ctx)
-		for err == nil {
-			var batch *Batch
-			batch, err = stream.Recv()
-			for _, item := range items(batch) {
-				if !yield(item, nil) {
-					return
-				}
-			}
-		}
-		if !errors.Is(err, io.EOF) {
-			yield(nil, err)
-		}
-	}
 }

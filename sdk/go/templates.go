@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -14,6 +15,46 @@ import (
 func (c *Client) GetTemplate(ctx context.Context, name string) (*firebreakv1.Template, error) {
 	reply, err := c.Templates.GetTemplate(ctx, &firebreakv1.GetTemplateRequest{Name: name})
 	return reply.GetTemplate(), err
+}
+
+// CreateTemplate gives an existing template's image another size.
+func (c *Client) CreateTemplate(ctx context.Context, req *firebreakv1.CreateTemplateRequest) (*firebreakv1.Template, error) {
+	reply, err := c.Templates.CreateTemplate(ctx, req)
+	return reply.GetTemplate(), err
+}
+
+// DeleteTemplate leaves the sandboxes that were made from it running.
+func (c *Client) DeleteTemplate(ctx context.Context, name string) error {
+	_, err := c.Templates.DeleteTemplate(ctx, &firebreakv1.DeleteTemplateRequest{Name: name})
+	return err
+}
+
+// BuildTemplateFrom is BuildTemplate with streams, of which either may be nil. log gets a line for each step,
+// and what the set-up commands print, which is a guest's. If log fails, the build is abandoned.
+func (c *Client) BuildTemplateFrom(ctx context.Context, header *firebreakv1.BuildTemplateHeader, tar io.Reader, log io.Writer) (*firebreakv1.Template, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var files func(io.Writer) error
+	if tar != nil {
+		files = copying(tar)
+	}
+	var failure error
+	template, err := c.BuildTemplate(ctx, header, files, func(reply *firebreakv1.BuildTemplateResponse) {
+		if log == nil || failure != nil {
+			return
+		}
+		text := reply.GetOutput()
+		if reply.GetStep() != "" {
+			text = []byte(reply.GetStep() + "\n")
+		}
+		if _, failure = log.Write(text); failure != nil {
+			cancel()
+		}
+	})
+	if err != nil && failure != nil {
+		err = fmt.Errorf("writing the build's log: %w", failure)
+	}
+	return template, err
 }
 
 // BuildTemplate makes a template. files writes one uncompressed tar: the whole image, or with

@@ -2,7 +2,6 @@ package firebreak
 
 import (
 	"context"
-	"errors"
 	"io"
 	"iter"
 
@@ -11,6 +10,18 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
+
+// CreateTenant adds a customer. Config.Tenant has a platform token work in it.
+func (c *Client) CreateTenant(ctx context.Context, name string) (*firebreakv1.Tenant, error) {
+	reply, err := c.Tenants.CreateTenant(ctx, &firebreakv1.CreateTenantRequest{Name: name})
+	return reply.GetTenant(), err
+}
+
+// PurgeTenant removes all that a tenant has, its evidence too, for good.
+func (c *Client) PurgeTenant(ctx context.Context, name string) error {
+	_, err := c.Tenants.PurgeTenant(ctx, &firebreakv1.PurgeTenantRequest{Name: name})
+	return err
+}
 
 // GetTenant returns the tenant that the client works in, with its quota.
 func (c *Client) GetTenant(ctx context.Context) (*firebreakv1.Tenant, error) {
@@ -44,16 +55,7 @@ func (c *Client) Audit(ctx context.Context, req *firebreakv1.StreamAuditRequest)
 
 // ExportAudit writes the tenant's audit log, or the platform's, as a bundle.
 func (c *Client) ExportAudit(ctx context.Context, platform bool, to io.Writer) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := c.Audits.ExportAudit(ctx, &firebreakv1.ExportAuditRequest{Platform: platform})
-	for err == nil {
-		var piece *firebreakv1.ExportAuditResponse
-		if piece, err = stream.Recv(); errors.Is(err, io.EOF) {
-			return nil
-		} else if err == nil {
-			_, err = to.Write(piece.GetData())
-		}
-	}
-	return err
+	return download(ctx, to, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.ExportAuditResponse], error) {
+		return c.Audits.ExportAudit(ctx, &firebreakv1.ExportAuditRequest{Platform: platform})
+	}, (*firebreakv1.ExportAuditResponse).GetData)
 }

@@ -12,7 +12,7 @@ import (
 // RecordTrajectory puts what an agent outside its sandbox thought and did in the evidence, and returns once
 // it is on disk. Give each step once.
 func (c *Client) RecordTrajectory(ctx context.Context, req *firebreakv1.RecordTrajectoryRequest) error {
-	_, err := firebreakv1.NewTrajectoryServiceClient(c.conn).RecordTrajectory(ctx, req)
+	_, err := c.Trajectories.RecordTrajectory(ctx, req)
 	return err
 }
 
