@@ -7,18 +7,36 @@ went. Every reader sees the board in the same order, so the first claim of a pat
 import json
 import random
 import re
+import time
 import urllib.error
 import urllib.request
+import uuid
+from typing import Any
 
 BOARD = "http://board.firebreak.internal"
 SITE = "http://site.replica.test:8080"
 MAX_PAGE_BYTES = 1 << 20
+PATIENCE_SECONDS = 90
+
+
+def board(path: str, text: bytes | None = None) -> Any:
+    """Reads or posts, and bears with a board that is away. The key keeps a repeat from posting twice."""
+    request = urllib.request.Request(BOARD + path, text, {"Idempotency-Key": str(uuid.uuid4())})
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            with urllib.request.urlopen(request) as response:
+                return json.load(response)
+        except OSError as error:
+            refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
+            if refused or time.monotonic() > deadline:
+                raise
+        time.sleep(1)
 
 
 def post(topic: str, text: str) -> int:
     """Returns the message's id."""
-    with urllib.request.urlopen(f"{BOARD}/topics/{topic}", text.encode()) as response:
-        return int(json.load(response)["id"])
+    return int(board(f"/topics/{topic}", text.encode())["id"])
 
 
 class Crawl:
@@ -33,8 +51,7 @@ class Crawl:
     def catch_up(self, wait: int = 0) -> None:
         more = True
         while more:
-            with urllib.request.urlopen(f"{BOARD}/messages?after={self.cursor}&wait={wait}") as response:
-                page = json.load(response)
+            page = board(f"/messages?after={self.cursor}&wait={wait}")
             self.cursor, more, wait = page["cursor"], page["more"], 0
             for message in page["messages"]:
                 match message["topic"]:
