@@ -17,11 +17,11 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab/provider"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
@@ -151,32 +151,28 @@ func TestTheSwarmExampleSharesItsWorkOnTheBoard(t *testing.T) {
 	}
 	equal(t, "requests to the site", fetches, len(pages))
 	equal(t, "sandboxes that posted", len(posters), size)
-	if testenv.Long() {
-		t.Run("AndOutlastsARestartOfIt", swarmWorkerOutlastsTheListener)
-	}
 }
 
-func swarmWorkerOutlastsTheListener(t *testing.T) {
-	w, ctx := private(t), t.Context()
-	check(t, w.start())
-	check(t, errorOf(w.CreateEngagement(ctx, "swarm.yaml", read(t, "examples/swarm/engagement.yaml"))))
-	set := replicaSet{t, w, "swarm", "main"}
-	set.await()
-	g := set.sandbox()
+func TestTheSwarmExamplesWorkerOutlastsTheListener(t *testing.T) {
+	w, ctx := twoHosts(t), t.Context()
+	_, replicas, _ := strings.Cut(read(t, "examples/swarm/engagement.yaml"), "replicas:")
+	g := w.replicasFrom(t, "replicas:%s", replicas).sandbox()
 	worker, err := w.Start(ctx, &firebreakv1.StartCommandRequest{
 		Sandbox: g.GetId(), Spec: &firebreakv1.CommandSpec{Argv: []string{"python3", "-c", read(t, "examples/swarm/worker.py")}},
 	})
 	check(t, err)
 	g.awaitEvent("http", nil) // Its first post has been answered, so it is waiting for a page.
-	check(t, syscall.Kill(w.services(t)["listener"], syscall.SIGKILL))
+	listener := w.servicesIn(pki.Listener)[0]
+	listener.Kill()
+	w.revive(t, listener)
 	eventually(t, func() error {
-		return errorOf(w.PostMessage(ctx, &firebreakv1.PostMessageRequest{Engagement: "swarm", Topic: "found", Text: "/", RequestId: "first"}))
+		return errorOf(w.PostMessage(ctx, &firebreakv1.PostMessageRequest{Engagement: g.GetEngagement(), Topic: "found", Text: "/", RequestId: "first"}))
 	})
 	var stderr strings.Builder
 	worker, err = w.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: g.GetId(), Id: worker.GetId()}, nil, &stderr)
 	check(t, err)
 	equal(t, "how it ended", fmt.Sprint(worker.GetExitCode(), stderr.String()), "0")
-	equal(t, "pages", len(drained(t, w.Messages(ctx, &firebreakv1.ReadMessagesRequest{Engagement: "swarm", Topic: "pages"}))), 8)
+	equal(t, "pages", len(drained(t, w.Messages(ctx, &firebreakv1.ReadMessagesRequest{Engagement: g.GetEngagement(), Topic: "pages"}))), 8)
 }
 
 func TestTheAgentExampleIsRecordedOnTheModelChannel(t *testing.T) {
