@@ -4,6 +4,7 @@ export CGO_ENABLED := 0
 
 TOOLS := build/tools
 GENERATORS := $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc $(TOOLS)/printvalidate
+API_REFERENCE = $(TOOLS)/buf build --path proto/firebreak/v1 -o - | go run -trimpath -buildvcs=false ./tools/apidoc
 
 .PHONY: setup demo demo-cluster test test-long soak test-firecracker bench deb verify generate api-baseline clean
 
@@ -44,11 +45,14 @@ deb: setup ## Write the Debian package, build/deb/firebreak.deb.
 
 verify: setup $(GENERATORS) $(TOOLS)/golangci-lint ## Run the linters, and check generated code and the API.
 	@scripts/verify.sh
+	@$(API_REFERENCE) | diff -u docs/reference/api.md - || { echo 'docs/reference/api.md is out of date; run `make generate`' >&2; exit 1; }
 
-generate: $(GENERATORS) ## Regenerate gen/ after changing proto/.
+generate: $(GENERATORS) ## Regenerate gen/ and docs/reference/ after changing proto/ or the CLI's help.
 	$(TOOLS)/printvalidate >third_party/protovalidate/buf/validate/validate.proto
 	$(TOOLS)/buf format --write proto
 	$(TOOLS)/buf generate
+	$(API_REFERENCE) >build/api.md && mv build/api.md docs/reference/api.md
+	FIREBREAK_TEST_PREFIX='$(CURDIR)' go test -trimpath -count=1 ./cmd/firebreak/internal/cli -run Reference -update
 
 api-baseline: $(TOOLS)/buf ## Make proto/ as it is the API that later changes may not break.
 	@scripts/check-api.sh --accept

@@ -50,7 +50,7 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call := func(command string, args ...string) (id string) {
 		covered[command] = true
 		cmd := w.access.Command(t.Context(), append(append(strings.Fields(command), "--json"), args...)...)
-		cmd.Stdin = strings.NewReader("some input")
+		cmd.Stdin, cmd.Env = strings.NewReader("some input"), append(cmd.Env, "XDG_CONFIG_HOME="+filepath.Dir(file))
 		r := w.finish(t, cmd)
 		if r.exit != 0 {
 			t.Fatalf("%s %q: %+v", command, args, r)
@@ -77,6 +77,37 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	call("sandbox show", id)
 	call("sandbox exec", id, "--", "printf", `\377`)
 	call("sandbox cp", file, id+":/e.yaml")
+	call("sandbox mv", id+":/e.yaml", id+":/moved/e.yaml")
+	call("sandbox ls", id+":/moved")
+	call("sandbox stat", id+":/moved/e.yaml")
+	call("sandbox rm", "-r", id+":/moved")
+	call("sandbox extend", id, "--ttl", "1h")
+	call("sandbox attach", id, call("sandbox exec", id, "--detach", "--", "printf", `\377`))
+	sleeper := call("sandbox exec", id, "--detach", "--", "sleep", "1000")
+	call("sandbox signal", id, sleeper, "CONT")
+	equal(t, "the running command", call("sandbox commands", id, "--running"), sleeper)
+	call("sandbox cancel", id, sleeper)
+	// A forward lasts until it is stopped, and a shell has only an error to say in JSON.
+	interactive := func(noun string, target ...string) {
+		covered[noun+" forward"], covered[noun+" shell"] = true, true
+		cmd := w.access.Command(t.Context(), slices.Concat([]string{noun, "forward", "--json"}, target, []string{"0:80"})...)
+		stdout, err := cmd.StdoutPipe()
+		check(t, err)
+		check(t, w.Host.Do(cmd.Start))
+		var line struct{ ID string }
+		err = json.NewDecoder(stdout).Decode(&line)
+		_, _ = cmd.Process.Signal(unix.SIGTERM), cmd.Wait()
+		check(t, err)
+		contains(t, line.ID, "127.0.0.1:")
+		contains(t, w.cli(t, append([]string{noun, "shell", "--json"}, target...)...).stderr, `{"error":"this needs a terminal`)
+	}
+	interactive("sandbox", id)
+	call("schema")
+	call("init", "-o", file+".new")
+	call("run", "-f", file, "--", "printf", `\377`)
+	for _, args := range [][]string{{"set", "other", "--address", "127.0.0.1:1"}, {"use", "other"}, {"list"}, {"delete", "other"}} {
+		call("context "+args[0], args[1:]...)
+	}
 	sandbox, err := w.GetSandbox(t.Context(), id)
 	check(t, err)
 	s := guest{sandbox, t, w}.standIn()
@@ -117,6 +148,7 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 	} {
 		call("replica "+args[0], append([]string{"-e", name}, args[1:]...)...)
 	}
+	interactive("replica", "-e", name, "db")
 	minted := call("callbacks mint", "-e", name)
 	call("callbacks respond", "-e", name, minted, "--body", "\xff")
 	guest{sandbox, t, w}.replicas().replica("db").sh("echo hello >/dev/tcp/%s.listener.firebreak.internal/9", minted)
@@ -188,6 +220,7 @@ func TestEveryCommandSpeaksJSON(t *testing.T) {
 		elsewhere := []string{
 			"dev", "serve", "login", "holds watch", "node token", "node join", "node remove", "node drain", "halt everything",
 			"selftest", "snapshot make-durable", "cluster etcd-roles", "cluster rotate",
+			"mcp", "completion", // These print a protocol and scripts, whatever the flag says.
 		}
 		if !covered[command] && !slices.ContainsFunc(elsewhere, func(other string) bool { return strings.HasPrefix(command, other) }) {
 			t.Errorf("%q was not tried", command)
@@ -281,6 +314,20 @@ func TestEachVariableOverridesItsOwnPart(t *testing.T) {
 		"FIREBREAK_CA="+w.dev.DataDir+"/ca.pem").stdout, "default")
 }
 
+// openTerminal returns the end that a person has, and the one for a program.
+func openTerminal(t *testing.T) (terminal, screen *os.File) {
+	t.Helper()
+	terminal, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
+	check(t, err)
+	t.Cleanup(func() { terminal.Close() })
+	check(t, unix.IoctlSetPointerInt(int(terminal.Fd()), unix.TIOCSPTLCK, 0))
+	number, err := unix.IoctlGetInt(int(terminal.Fd()), unix.TIOCGPTN)
+	check(t, err)
+	screen, err = os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
+	check(t, err)
+	return terminal, screen
+}
+
 func TestAGuestsTextCannotActOnATerminal(t *testing.T) {
 	w := shared(t)
 	const hostile = "\x1b]0;title\a\u009b2J\u202e\rfake"
@@ -289,14 +336,7 @@ func TestAGuestsTextCannotActOnATerminal(t *testing.T) {
 	defer w.ok(t, "sandbox", "delete", id)
 	equal(t, "through a pipe", w.ok(t, "sandbox", "exec", id, "--", "printf", "%s", hostile), hostile)
 
-	terminal, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
-	check(t, err)
-	defer terminal.Close()
-	check(t, unix.IoctlSetPointerInt(int(terminal.Fd()), unix.TIOCSPTLCK, 0))
-	number, err := unix.IoctlGetInt(int(terminal.Fd()), unix.TIOCGPTN)
-	check(t, err)
-	screen, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
-	check(t, err)
+	terminal, screen := openTerminal(t)
 	cmd := w.dev.Command(t.Context(), "sandbox", "exec", id, "--", "printf", "%s", hostile)
 	cmd.Stdout = screen
 	check(t, w.Host.Do(cmd.Run))

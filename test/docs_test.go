@@ -2,6 +2,7 @@ package test
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -35,23 +36,68 @@ func sources(t *testing.T, suffix string) map[string]string {
 	return found
 }
 
+var (
+	fencedBlock   = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
+	yamlName = regexp.MustCompile("`([\\w-]+\\.yaml)`")
+	// The tests' own set-up has done what these do.
+	doneBySetUp = regexp.MustCompile(`(?m)^(make |bin/firebreak dev$).*$`)
+)
+
+// typedScript is what a reader of a page types. Each block of YAML goes into the file that the text has named last.
+func typedScript(t *testing.T, page string) string {
+	t.Helper()
+	var text strings.Builder
+	for _, at := range fencedBlock.FindAllStringSubmatchIndex(page, -1) {
+		switch language, block := page[at[2]:at[3]], page[at[4]:at[5]]; language {
+		case "sh":
+			text.WriteString(doneBySetUp.ReplaceAllString(block, ""))
+		case "yaml":
+			names := yamlName.FindAllStringSubmatch(page[:at[0]], -1)
+			fmt.Fprintf(&text, "cat >%s <<'END'\n%sEND\n", names[len(names)-1][1], block)
+		default:
+			t.Errorf("nothing runs this block of %q:\n%s", language, block)
+		}
+	}
+	return text.String()
+}
+
+// So does the getting-started page.
 func TestTheREADMEWorksAsWritten(t *testing.T) {
 	w := private(t)
-	readme := read(t, "README.md")
+	readme, tutorial := read(t, "README.md"), read(t, "docs/getting-started.md")
 	contains(t, strings.Join(strings.SplitN(readme, "\n", 25)[:24], "\n"), "make demo", "make test")
-	blocks := regexp.MustCompile("(?s)```\\w+\n(.*?)```").FindAllStringSubmatch(readme, -1)
-
+	// A command that the text only names must be in a block too. The world starts dev.
+	for _, match := range regexp.MustCompile("`(?:bin/)?(firebreak [^`]+)`").FindAllStringSubmatch(fencedBlock.ReplaceAllString(readme+tutorial, ""), -1) {
+		if !strings.Contains(typedScript(t, readme+tutorial)+"firebreak dev", match[1]) {
+			t.Errorf("nothing runs %q", match[1])
+		}
+	}
 	shop, err := w.AddNode("198.51.100.2")
 	check(t, err)
-	check(t, errors.Join(shop.ServeHTTP(80, "shop"), w.start(), os.WriteFile(w.dir+"/shop.yaml", []byte(blocks[1][1]), 0o600),
-		os.WriteFile(w.dir+"/replica.yaml", []byte(blocks[3][1]), 0o600),
-		os.Symlink(filepath.Dir(w.dev.Program), w.dir+"/bin"), os.Symlink(filepath.Join(string(testenv.Prefix()), "share"), w.dir+"/share")))
-	cmd := exec.CommandContext(t.Context(), "bash", "-ec", blocks[2][1]+blocks[4][1]+blocks[5][1]+blocks[6][1]+"cat scan.xml shop.html")
-	cmd.Dir, cmd.Env = w.dir, w.dev.Command(t.Context()).Env
-	r := w.finish(t, cmd)
-	equal(t, "its status", r.exit, 0)
-	contains(t, r.stdout, "in 198.51.100.2:443 in scope by 198.51.100.0/28", "out 198.51.100.9 excluded", "command.end", "└── sb-", `portid="80"><state state="open"`, "GET /proof", "only a drill", "0 arrived", "UpdatePlatformRules")
-	contains(t, r.stderr, "not in scope")
+	check(t, errors.Join(shop.ServeHTTP(80, "the lab's shop"), w.start()))
+	follow := func(t *testing.T, page, last string) run {
+		dir := t.TempDir()
+		check(t, errors.Join(os.Symlink(filepath.Dir(w.dev.Program), dir+"/bin"), os.Symlink(filepath.Join(string(testenv.Prefix()), "share"), dir+"/share")))
+		cmd := exec.CommandContext(t.Context(), "bash", "-eo", "pipefail", "-c", typedScript(t, page)+last)
+		cmd.Dir, cmd.Env = dir, w.dev.Command(t.Context()).Env
+		r := w.finish(t, cmd)
+		if r.exit != 0 {
+			t.Fatalf("%+v", r)
+		}
+		return r
+	}
+	t.Run("GettingStarted", func(t *testing.T) {
+		r := follow(t, tutorial, "cat scan.xml; test -s practice.html")
+		contains(t, r.stdout, "in 198.51.100.2:443", "out 198.51.100.9 excluded", `portid="8080"><state state="open"`, "the first item",
+			"POST", "Noted.", "found /backup", "verified practice.bundle", "sealed")
+		contains(t, r.stderr, "this run is the engagement practice-", "198.51.100.9:8080", "not in scope")
+	})
+	t.Run("README", func(t *testing.T) {
+		r := follow(t, readme, "cat scan.xml shop.html")
+		contains(t, r.stdout, "in 198.51.100.2:443 in scope by 198.51.100.0/28", "out 198.51.100.9 excluded", "the lab's shop", "command.end", "└── sb-",
+			`portid="80"><state state="open"`, "GET /proof", "only a drill", "0 arrived", "UpdatePlatformRules")
+		contains(t, r.stderr, "not in scope")
+	})
 }
 
 func TestTheContainmentPageAndTheTestsAgree(t *testing.T) {

@@ -40,20 +40,7 @@ func (a *app) evidenceKey() *cobra.Command {
 func (a *app) exportBundle() *cobra.Command {
 	var engagement, path string
 	cmd := a.call("export -e NAME -o FILE", "Write the whole log as one bundle, which anyone can verify", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		var r *bundle.Reader
-		err := writeOutput(path, func(w io.Writer) (err error) {
-			// It is verified on its way, so that no file that would fail is left.
-			from, to := io.Pipe()
-			defer from.Close()
-			go func() { to.CloseWithError(client.ExportEvidence(ctx, engagement, to)) }()
-			if r, err = bundle.Open(io.TeeReader(from, w), ""); err != nil {
-				return err
-			}
-			return r.Verify()
-		})
-		if _, bad := errors.AsType[*bundle.Fault](err); bad {
-			return fmt.Errorf("the monitor's own copy of the log does not verify: %w", err)
-		}
+		r, err := saveBundle(ctx, client, engagement, path)
 		if err != nil || path == "" || path == "-" {
 			return err
 		}
@@ -64,6 +51,23 @@ func (a *app) exportBundle() *cobra.Command {
 	required(cmd, "engagement")
 	required(cmd, "output")
 	return cmd
+}
+
+// saveBundle verifies it on its way, so that no file that would fail is left.
+func saveBundle(ctx context.Context, client *firebreak.Client, engagement, path string) (r *bundle.Reader, err error) {
+	err = writeOutput(path, func(w io.Writer) (err error) {
+		from, to := io.Pipe()
+		defer from.Close()
+		go func() { to.CloseWithError(client.ExportEvidence(ctx, engagement, to)) }()
+		if r, err = bundle.Open(io.TeeReader(from, w), ""); err != nil {
+			return err
+		}
+		return r.Verify()
+	})
+	if _, bad := errors.AsType[*bundle.Fault](err); bad {
+		return nil, fmt.Errorf("the monitor's own copy of the log does not verify: %w", err)
+	}
+	return r, err
 }
 
 func bundleObject(id string, r *bundle.Reader) object {

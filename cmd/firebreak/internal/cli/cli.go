@@ -32,9 +32,13 @@ const (
 
 // An app is what every command shares.
 type app struct {
-	json            bool
-	dataDir, tenant string
-	stdout, stderr  io.Writer
+	json                     bool
+	context, dataDir, tenant string
+	// given reports whether one of those flags is on the command line.
+	given          func(flag string) bool
+	stdout, stderr io.Writer
+	// status is nil unless standard error is a terminal.
+	status *statusLine
 }
 
 // An exitStatus ends the program with no further message.
@@ -48,7 +52,7 @@ func Main(args []string) int {
 	defer stop()
 	context.AfterFunc(ctx, stop) // A second signal ends us at once.
 
-	a := &app{stdout: os.Stdout, stderr: os.Stderr}
+	a := &app{stdout: os.Stdout, stderr: os.Stderr, status: statusOn(os.Stderr)}
 	root := a.root()
 	root.SetArgs(args)
 	cmd, err := root.ExecuteContextC(ctx)
@@ -59,7 +63,7 @@ func Main(args []string) int {
 		return exitSignalBase + int(syscall.SIGINT)
 	}
 	a.printError(err)
-	if slices.Contains([]string{"exec", "shell", "attach"}, cmd.Name()) {
+	if slices.Contains([]string{"exec", "shell", "attach", "run"}, cmd.Name()) {
 		return exitExecFailure
 	}
 	return exitFailure
@@ -72,8 +76,8 @@ func (a *app) root() *cobra.Command {
 		a.snapshots(), a.replica(), a.branch(), a.holds(), a.grants(), a.secrets(), a.events(), a.alerts(), a.evidence(), a.scope(),
 		a.trajectory(), a.callbacks(), a.board(), a.template(), a.withHalting(a.tenants(), haltableTenant), a.tokens(), a.login(), a.audit(),
 		a.networks(), a.nodes(), a.cluster())
+	root.AddCommand(a.initFile(), a.schema(), a.run(), a.contexts(), exitCodes())
 	root.SilenceUsage, root.SilenceErrors = true, true
-	root.CompletionOptions.HiddenDefaultCmd = true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
@@ -81,7 +85,31 @@ func (a *app) root() *cobra.Command {
 	flags.BoolVar(&a.json, "json", false, "print JSON, one object a line")
 	flags.StringVar(&a.dataDir, "data-dir", firebreak.DefaultDataDir(), "where dev keeps its state (FIREBREAK_DATA_DIR)")
 	flags.StringVar(&a.tenant, "tenant", "", "the tenant to work in, for a platform token (FIREBREAK_TENANT)")
+	flags.StringVar(&a.context, "context", "", "the cluster to call, in place of the current one (FIREBREAK_CONTEXT)")
+	a.given = flags.Changed
+	addCompletionCommand(root)
+	walk(root, func(cmd *cobra.Command) {
+		if doing := slow[pathOf(cmd)]; doing != "" {
+			a.showProgress(cmd, doing)
+		}
+		addExamples(cmd)
+		a.addCompletions(cmd)
+	})
 	return root
+}
+
+// walk visits a command after all those below it.
+func walk(cmd *cobra.Command, visit func(*cobra.Command)) {
+	for _, child := range cmd.Commands() {
+		walk(child, visit)
+	}
+	visit(cmd)
+}
+
+// pathOf is how a command is typed, after the program's name.
+func pathOf(cmd *cobra.Command) string {
+	_, path, _ := strings.Cut(cmd.CommandPath(), " ")
+	return path
 }
 
 // group holds subcommands. Cobra alone would answer an unknown one with help and success.
@@ -121,7 +149,7 @@ func command(use, short string, least, most int, run func(ctx context.Context, a
 // call is a command that needs the API.
 func (a *app) call(use, short string, least, most int, run func(context.Context, *firebreak.Client, []string) error) *cobra.Command {
 	return command(use, short, least, most, func(ctx context.Context, args []string) error {
-		client, err := firebreak.Connect(firebreak.Config{DataDir: a.dataDir, Tenant: a.tenant})
+		client, err := a.connect()
 		if err != nil {
 			return err
 		}

@@ -92,7 +92,7 @@ func (a *app) restore() *cobra.Command {
 			}
 			return a.result(object{{"id", found.ID}, {"state", "whole"}, {"create_time", found.Time}}, found.ID+" of "+found.Time.Format(time.RFC3339)+" is whole")
 		}
-		client, err := firebreak.Connect(firebreak.Config{DataDir: a.dataDir, Tenant: a.tenant})
+		client, err := a.connect()
 		if err != nil {
 			return err
 		}

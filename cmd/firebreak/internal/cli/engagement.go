@@ -109,13 +109,7 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 			if name := reading.Engagement.GetName(); len(args) == 1 && name != args[0] {
 				return fmt.Errorf("%s describes %q, not %q", path, name, args[0])
 			}
-			if len(file.GetVariables()) > 0 || slices.ContainsFunc(reading.Recipes, engagement.Recipe.Built) {
-				told = reading.Engagement.GetNotices() // They say what is about to be sent.
-			}
-			for _, notice := range told {
-				a.note(notice)
-			}
-			if err := a.nameTemplates(ctx, client, file, reading, images); err != nil {
+			if told, err = a.prepare(ctx, client, file, reading, images); err != nil {
 				return err
 			}
 		}
@@ -123,11 +117,7 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 		if err != nil {
 			return err
 		}
-		for _, notice := range e.GetNotices() {
-			if !a.json && !slices.Contains(told, notice) {
-				a.note(notice)
-			}
-		}
+		a.noteRest(e, told)
 		return a.result(e, e.GetName())
 	})
 	cmd.Flags().StringVarP(&path, "file", "f", "", `the engagement file, or "-" for standard input`)
@@ -137,4 +127,23 @@ func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.
 	}
 	required(cmd, "file")
 	return cmd
+}
+
+// prepare builds the templates that a file's replicas need. It returns the notices that it has printed.
+func (a *app) prepare(ctx context.Context, client *firebreak.Client, file *firebreakv1.EngagementFile, reading *engagement.Reading, images imageOptions) (told []string, err error) {
+	if len(file.GetVariables()) > 0 || slices.ContainsFunc(reading.Recipes, engagement.Recipe.Built) {
+		told = reading.Engagement.GetNotices() // They say what is about to be sent.
+	}
+	for _, notice := range told {
+		a.note(notice)
+	}
+	return told, a.nameTemplates(ctx, client, file, reading, images)
+}
+
+func (a *app) noteRest(e *firebreakv1.Engagement, told []string) {
+	for _, notice := range e.GetNotices() {
+		if !a.json && !slices.Contains(told, notice) {
+			a.note(notice)
+		}
+	}
 }

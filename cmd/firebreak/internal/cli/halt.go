@@ -81,14 +81,7 @@ func (a *app) halts() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		each := func(yield func(*firebreakv1.Halt, error) bool) {
-			for _, h := range halts {
-				if !yield(h, nil) {
-					return
-				}
-			}
-		}
-		return list(a, each, "ID KIND TARGET SINCE BY REASON", func(h *firebreakv1.Halt) []string {
+		return list(a, every(halts), "ID KIND TARGET SINCE BY REASON", func(h *firebreakv1.Halt) []string {
 			return []string{h.GetId(), haltKind(h), haltTarget(h), when(h.GetTime()), haltActor(h), cmp.Or(h.GetReason(), "-")}
 		})
 	})

@@ -23,7 +23,7 @@ func (a *app) login() *cobra.Command {
 	var issuer, clientID, file, role string
 	var scopes []string
 	cmd := command("login", "Exchange an OpenID Connect identity for a token, and print it", 0, 0, func(ctx context.Context, _ []string) (err error) {
-		req := &firebreakv1.SignInRequest{Tenant: cmp.Or(a.tenant, os.Getenv("FIREBREAK_TENANT"))}
+		req := &firebreakv1.SignInRequest{}
 		if req.Role, err = parseRole(role); err != nil {
 			return err
 		}
@@ -36,7 +36,16 @@ func (a *app) login() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		client, err := firebreak.Connect(firebreak.Config{DataDir: a.dataDir, Token: identity})
+		choice, err := a.choose(identity)
+		if err != nil {
+			return err
+		}
+		req.Tenant, choice.Tenant = choice.Tenant, ""
+		config, err := a.configFor(choice)
+		if err != nil {
+			return err
+		}
+		client, err := firebreak.Connect(config)
 		if err != nil {
 			return err
 		}
