@@ -69,7 +69,7 @@ func TestContextsChooseTheClusterAndKeepTheirTokens(t *testing.T) {
 			conn.Close()
 		}
 	}()
-	const asAuditor, asOperator, asDev = "the auditor role may not", "the operator role may not", "default"
+	const asAuditor, asOperator, asDev = "the auditor role may not", "the operator role may not", "\ndefault "
 	auditor, operator, other := w.token(t, "default", "auditor"), "FIREBREAK_TOKEN="+w.token(t, "default", "operator"), "FIREBREAK_ADDR="+elsewhere.Addr().String()
 
 	equal(t, "setting it", cli("context set prod --address "+config.Address), "")

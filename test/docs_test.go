@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
@@ -37,8 +38,8 @@ func sources(t *testing.T, suffix string) map[string]string {
 }
 
 var (
-	fencedBlock   = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
-	yamlName = regexp.MustCompile("`([\\w-]+\\.yaml)`")
+	fencedBlock = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
+	yamlName    = regexp.MustCompile("`([\\w-]+\\.yaml)`")
 	// The tests' own set-up has done what these do.
 	doneBySetUp = regexp.MustCompile(`(?m)^(make |bin/firebreak dev$).*$`)
 )
@@ -80,6 +81,7 @@ func TestTheREADMEWorksAsWritten(t *testing.T) {
 		check(t, errors.Join(os.Symlink(filepath.Dir(w.dev.Program), dir+"/bin"), os.Symlink(filepath.Join(string(testenv.Prefix()), "share"), dir+"/share")))
 		cmd := exec.CommandContext(t.Context(), "bash", "-eo", "pipefail", "-c", typedScript(t, page)+last)
 		cmd.Dir, cmd.Env = dir, w.dev.Command(t.Context()).Env
+		cmd.WaitDelay = time.Second // A failure may leave a watch behind.
 		r := w.finish(t, cmd)
 		if r.exit != 0 {
 			t.Fatalf("%+v", r)

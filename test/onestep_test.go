@@ -83,6 +83,13 @@ func TestARunCleansUpHoweverItEnds(t *testing.T) {
 		check(t, err)
 		equal(t, "the other's state", reply.GetEngagement().GetState(), firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING)
 	})
+	t.Run("ItsScopeNeedsApproval", func(t *testing.T) {
+		t.Parallel()
+		w.ok(t, "tenant", "create", name)
+		w.ok(t, "tenant", "update", name, "--scope-approval")
+		contains(t, w.finish(t, start(t, "--tenant", name, "--", "true")).stderr, "does not wait for that")
+		contains(t, w.ok(t, "engagement", "list", "--tenant", name), " closed ")
+	})
 	t.Run("AFlagIsWrong", func(t *testing.T) {
 		t.Parallel()
 		for want, flag := range map[string]string{"expected LOCAL:PATH": "--copy-in=a", "no such file": "--copy-in=a:/b", `not "-"`: "--evidence=-", "not a directory": "--copy-out=/a:" + file + "/b"} {

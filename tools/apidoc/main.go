@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/plain"
 )
 
 const public = "firebreak.v1"
@@ -225,7 +226,7 @@ func flatten(prefix string, m protoreflect.Message) (parts []string) {
 				}
 				text = d.AsDuration().String()
 			}
-			parts = append(parts, fmt.Sprintf("`%s%s: %s`", prefix, field.Name(), text))
+			parts = append(parts, fmt.Sprintf("`%s%s: %s`", prefix, field.Name(), plain.Line(text)))
 		}
 	}
 	return parts

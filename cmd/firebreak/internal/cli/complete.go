@@ -15,11 +15,12 @@ const (
 	completionTime = 5 * time.Second
 	// maxConsidered bounds the names that one Tab looks through.
 	maxConsidered = 2000
+	maxNameBytes  = 1024
 )
 
 // inert is what no shell, terminal or flag parser acts on. Shells' completion scripts evaluate the line, and
 // guests name files, so any other name is left out rather than quoted.
-var inert = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,1023}$`)
+var inert = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$`)
 
 // addCompletionCommand is cobra's, with help that is about us.
 func addCompletionCommand(root *cobra.Command) {
@@ -103,7 +104,7 @@ func (a *app) complete(from source, t typing) (names []string, _ cobra.ShellComp
 	defer cancel()
 	directive, considered := cobra.ShellCompDirectiveNoFileComp, 0
 	from(ctx, a, t, func(name string) bool {
-		if strings.HasPrefix(name, t.word) && inert.MatchString(name) {
+		if strings.HasPrefix(name, t.word) && len(name) <= maxNameBytes && inert.MatchString(name) {
 			if names = append(names, name); strings.HasSuffix(name, "/") {
 				directive |= cobra.ShellCompDirectiveNoSpace
 			}

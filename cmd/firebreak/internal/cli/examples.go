@@ -32,7 +32,7 @@ func exitCodes() *cobra.Command {
   1      It failed, in whole or in part, or the command line has a mistake. With --json, the
          error's "code" says why.
   130    SIGINT (Ctrl-C), SIGTERM or SIGHUP cut it short. What only ends so, such as "dev" or
-         --follow, exits with 0.
+         "events --follow", exits with 0.
 
 "run", "exec", "shell" and "attach" exit with their command's status instead, or with:
 

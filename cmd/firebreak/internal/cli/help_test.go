@@ -41,7 +41,8 @@ func parse(args []string) (string, error) {
 // calls has bash read a script, with no programs and no files to redirect, and returns the arguments of each `firebreak`.
 func calls(t *testing.T, script string) (all [][]string) {
 	t.Helper()
-	const prelude = `firebreak() { printf '%s\n' "$(printf '%s\37' "$@")" >&3; echo 1; }; command_not_found_handle() { echo 1; }; exec 3>&1 >/dev/null` + "\n"
+	const prelude = `firebreak() { printf '%s\n' "$(printf '%s\37' "$@")" >&3; echo 1; }
+		source() { :; }; command_not_found_handle() { echo 1; }; exec 3>&1 >/dev/null` + "\n"
 	dir := t.TempDir()
 	cmd := exec.CommandContext(t.Context(), "bash", "--norc", "-c", prelude+regexp.MustCompile(` (<|>>?) ?[^ (\n]+`).ReplaceAllString(script, ""))
 	cmd.Dir, cmd.Env = dir, []string{"PATH=" + dir, "HOME=" + dir}

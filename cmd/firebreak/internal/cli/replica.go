@@ -86,15 +86,23 @@ func (s *replicaSet) list(replicas []*firebreakv1.Replica) error {
 	return err
 }
 
+// replicaTime is how long replicas are waited for, unless a flag says.
+const replicaTime = 15 * time.Minute
+
+func awaitReplicas(ctx context.Context, client *firebreak.Client, engagement, branch string, timeout time.Duration) ([]*firebreakv1.Replica, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	replicas, err := client.AwaitReplicas(ctx, engagement, branch)
+	if status.Code(err) == codes.DeadlineExceeded {
+		err = status.Errorf(codes.DeadlineExceeded, "the replicas were not ready within %s", timeout)
+	}
+	return replicas, err
+}
+
 func (s *replicaSet) wait() *cobra.Command {
-	timeout := durationpb.New(15 * time.Minute)
+	timeout := durationpb.New(replicaTime)
 	cmd := s.call("wait -e NAME", "Wait until a branch's replicas are ready, or one has failed", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		ctx, cancel := context.WithTimeout(ctx, timeout.AsDuration())
-		defer cancel()
-		replicas, err := client.AwaitReplicas(ctx, s.engagement, s.branch)
-		if status.Code(err) == codes.DeadlineExceeded {
-			err = status.Errorf(codes.DeadlineExceeded, "the replicas were not ready within %s", timeout.AsDuration())
-		}
+		replicas, err := awaitReplicas(ctx, client, s.engagement, s.branch, timeout.AsDuration())
 		if replicas == nil {
 			return err
 		}

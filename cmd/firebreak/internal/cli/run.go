@@ -212,9 +212,12 @@ func (r *oneRun) work(ctx context.Context, client *firebreak.Client, e *firebrea
 
 // start returns the id of a sandbox that has its files, and whose replicas are ready.
 func (r *oneRun) start(ctx context.Context, client *firebreak.Client, e *firebreakv1.Engagement) (string, error) {
+	if e.GetState() == firebreakv1.EngagementState_ENGAGEMENT_STATE_PENDING {
+		return "", errors.New("the platform approves each of this tenant's scopes, and a run does not wait for that; use `firebreak engagement create`")
+	}
 	if len(e.GetReplicas()) > 0 {
 		done := r.working("waiting for the replicas")
-		_, err := client.AwaitReplicas(ctx, e.GetName(), "")
+		_, err := awaitReplicas(ctx, client, e.GetName(), "", replicaTime)
 		if done(); err != nil {
 			return "", err
 		}

@@ -25,9 +25,8 @@ const Dev = "dev"
 
 // Limits on the file.
 const (
-	MaxCABytes    = 64 << 10
-	MaxTokenBytes = 4 << 10
-
+	maxCABytes      = 64 << 10
+	maxTokenBytes   = 4 << 10
 	version         = 1
 	maxContexts     = 64
 	maxAddressBytes = 4 << 10
@@ -198,10 +197,10 @@ func (c Context) check(name string) error {
 		return fmt.Errorf("a context's name is up to 63 letters, digits, dots, hyphens and underscores, and %.80q is not", name)
 	case !isAddresses(c.Address):
 		return fmt.Errorf("the address of %s must be HOST:PORT, or several with commas, and not %.80q", name, c.Address)
-	case len(c.Token) > MaxTokenBytes || !tokenPattern.MatchString(c.Token):
+	case len(c.Token) > maxTokenBytes || !tokenPattern.MatchString(c.Token):
 		return fmt.Errorf("the token of %s must be one word, as `firebreak token create` prints it", name)
-	case c.CA != "" && (len(c.CA) > MaxCABytes || !x509.NewCertPool().AppendCertsFromPEM([]byte(c.CA))):
-		return fmt.Errorf("the CA of %s must be PEM certificates, of up to %d KiB", name, MaxCABytes>>10)
+	case c.CA != "" && (len(c.CA) > maxCABytes || !x509.NewCertPool().AppendCertsFromPEM([]byte(c.CA))):
+		return fmt.Errorf("the CA of %s must be PEM certificates, of up to %d KiB", name, maxCABytes>>10)
 	case c.Tenant != "" && !namePattern.MatchString(c.Tenant):
 		return fmt.Errorf("the tenant of %s, %.80q, is not a name", name, c.Tenant)
 	}
