@@ -80,6 +80,7 @@ var examples = map[string][]string{
 		"firebreak context set prod --address firebreak.acme.test:7443 --ca ca.pem --token-file token.txt",
 		"firebreak context set prod --tenant acme",
 	},
+	"context":        {"firebreak context use prod", "firebreak context list"},
 	"context use":    {"firebreak context use prod", "firebreak context use dev"},
 	"context list":   {"firebreak context list"},
 	"context delete": {"firebreak context delete staging"},
