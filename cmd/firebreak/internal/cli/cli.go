@@ -76,7 +76,7 @@ func (a *app) root() *cobra.Command {
 		a.snapshots(), a.replica(), a.branch(), a.holds(), a.grants(), a.secrets(), a.events(), a.alerts(), a.evidence(), a.scope(),
 		a.trajectory(), a.callbacks(), a.board(), a.template(), a.withHalting(a.tenants(), haltableTenant), a.tokens(), a.login(), a.audit(),
 		a.networks(), a.nodes(), a.cluster())
-	root.AddCommand(a.initFile(), a.schema(), a.run(), a.contexts(), exitCodes())
+	root.AddCommand(a.initFile(), a.schema(), a.run(), a.contexts(), a.mcp(), exitCodes())
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())

@@ -17,7 +17,6 @@ import (
 
 	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/mcpserver"
 	"github.com/firebreak-dev/firebreak/internal/metrics"
-	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 const mcpSecretVariable = "FIREBREAK_MCP_SECRET"
@@ -38,7 +37,11 @@ func (a *app) mcp() *cobra.Command {
 		}
 		// A client that has gone must give an error, so that the token is still revoked.
 		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-		agent, err := mcpserver.Connect(ctx, firebreak.Config{DataDir: a.dataDir, Tenant: a.tenant}, name, ttl.AsDuration())
+		config, err := a.config()
+		if err != nil {
+			return err
+		}
+		agent, err := mcpserver.Connect(ctx, config, name, ttl.AsDuration())
 		if err != nil {
 			return err
 		}
