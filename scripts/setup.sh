@@ -20,6 +20,7 @@ scripts/install-go.sh
 if [ "${FIREBREAK_SETUP:-}" != demo ]; then
   scripts/install-deploy-programs.sh
   scripts/install-monitoring-programs.sh
+  scripts/install-python.sh
 fi
 
 key=$(digest go.sum tools/*/go.sum)

@@ -16,6 +16,7 @@ trap 'rm -rf "$fresh"' EXIT
 $tools/printvalidate | diff -u third_party/protovalidate/buf/validate/validate.proto - || die "run \`make generate\`"
 $tools/buf generate --output "$fresh"
 diff -ru gen "$fresh/gen" || die "gen/ is out of date; run \`make generate\`"
+scripts/generate-python.sh --check
 
 step "golangci-lint"
 $tools/golangci-lint run ./... ./examples/...
@@ -23,6 +24,9 @@ $tools/golangci-lint run ./... ./examples/...
 step "ruff"
 build/venv/bin/ruff check --no-cache
 build/venv/bin/ruff format --no-cache --diff
+
+step "mypy"
+(cd sdk/python && "$repo/build/python/bin/python" -m mypy --strict --cache-dir "$repo/build/mypy")
 
 step "shellcheck"
 shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091 scripts/*.sh .ci/run \

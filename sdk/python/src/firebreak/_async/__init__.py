@@ -1,0 +1,1 @@
+"""The client for asyncio. All of it but runtime.py is also the source of firebreak._sync."""

@@ -1,0 +1,53 @@
+"""Names each sample's engagement, and sees that it is closed."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import socket
+
+import anyio
+
+from firebreak import AsyncFirebreak, errors
+
+PREFIX = "inspect-"
+
+
+def own_prefix() -> str:
+    """Marks this user's on this machine, so that a clean-up spares the runs of others in the tenant."""
+    owner = f"{socket.gethostname()} {os.path.expanduser('~')}"
+    return f"{PREFIX}{hashlib.sha256(os.fsencode(owner)).hexdigest()[:8]}-"
+
+
+def engagement_name(task: str, sample: object) -> str:
+    """A closed engagement keeps its name, so each is new."""
+    words = [
+        re.sub("[^a-z0-9]+", "-", str(word).lower())[:most].strip("-") for word, most in ((task, 20), (sample, 14))
+    ]
+    return own_prefix() + "-".join([*filter(None, words), secrets.token_hex(5)])
+
+
+class Sample:
+    """One sample's engagement, from before it is asked for until it is known to be closed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.client = AsyncFirebreak()
+        open_samples[name] = self
+
+    async def close(self) -> None:
+        """Goes on though the run is being cancelled. If it fails, the end of the run tries again."""
+        with anyio.CancelScope(shield=True):
+            with contextlib.suppress(errors.NotFoundError):
+                await self.client.api.close_engagement(name=self.name)
+            await self.forget()
+
+    async def forget(self) -> None:
+        open_samples.pop(self.name, None)
+        await self.client.close()
+
+
+open_samples: dict[str, Sample] = {}

@@ -1,0 +1,3 @@
+name: bare
+expires: 1h
+allow_emulation: true

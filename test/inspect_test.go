@@ -1,0 +1,17 @@
+package test
+
+import "testing"
+
+func TestTheInspectProvider(t *testing.T) {
+	t.Parallel()
+	for name, tests := range map[string]string{
+		"self-check": "test_self_check",
+		"eval":       "test_eval",
+		"the rest":   "not test_self_check and not test_eval",
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			shared(t).pytest(t, "tests/lab/test_inspect.py", "-k", tests)
+		})
+	}
+}
