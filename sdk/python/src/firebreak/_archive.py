@@ -24,7 +24,19 @@ _MAX_HEADER = 64 << 10
 _GUEST_MODES = 0o755
 
 
-def pack(directory: Path, to: IO[bytes]) -> None:
+def contents(source: Path) -> IO[bytes]:
+    """Opens a file, or an archive of a directory."""
+    if not source.is_dir():
+        return source.open("rb")
+    with contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile())
+        _pack(source, file)
+        file.seek(0)
+        on_failure.pop_all()
+        return file
+
+
+def _pack(directory: Path, to: IO[bytes]) -> None:
     """Writes a directory's contents as a tar archive. Links stay links; sockets, pipes and devices are left out."""
     with tarfile.open(fileobj=to, mode="w") as archive:
         pending = [directory]

@@ -61,7 +61,7 @@ def test_self_check():
         for name in self_check.__all__:
             try:
                 await getattr(self_check, name)(sandbox)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - The test reports it.
                 failures[name] = repr(error)[:1000]
         return failures
 

@@ -126,7 +126,8 @@ def test_an_upload_whose_source_fails_writes_nothing(fb, sb):
 
 def test_a_forwarded_port(sb):
     serve = """$s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:7000", Listen => 8, ReuseAddr => 1) or die;
-        syswrite STDOUT, "up"; while ($c = $s->accept) { open STDIN, "<&", $c; print $c `sha256sum`; close STDIN; close $c }"""
+        syswrite STDOUT, "up";
+        while ($c = $s->accept) { open STDIN, "<&", $c; print $c `sha256sum`; close STDIN; close $c }"""
     data = os.urandom(600_000)
     with sb.commands.start(["perl", "-MIO::Socket::INET", "-e", serve]) as server, sb.forward(7000) as forward:
         assert next(server.output()).data == b"up"

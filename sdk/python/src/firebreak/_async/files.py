@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import tempfile
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import IO
@@ -61,10 +60,7 @@ class AsyncFilesystem:
         header.mode = source.stat().st_mode & 0o777
 
         async def requests() -> AsyncGenerator[v1.WriteFileRequest]:
-            with tempfile.TemporaryFile() if header.directory else source.open("rb") as file:
-                if header.directory:
-                    await runtime.offload(_archive.pack, source, file)
-                    file.seek(0)
+            with await runtime.offload(_archive.contents, source) as file:
                 yield v1.WriteFileRequest(header=header)
                 while data := await runtime.offload(file.read, CHUNK):
                     yield v1.WriteFileRequest(data=data)
@@ -81,7 +77,7 @@ class AsyncFilesystem:
     async def download(self, path: str, local: StrPath, *, user: str | None = None) -> Path:
         """Copies a file or directory out, as `cp -r` does, and returns where it is.
 
-        Whatever the guest sends, nothing is written outside that, and nothing is a device, set-id or writable by others.
+        Whatever the guest sends, nothing is written outside that, or is a device, set-id or writable by others.
         """
         to = _archive.destination(path, os.fspath(local))
         with _archive.spool_beside(to) as spool:

@@ -35,7 +35,7 @@ class Link:
         self._closed = False
 
     async def channel(self) -> runtime.Channel:
-        """Returns that of the first address to answer. Asking first tells a call that was never sent from one in doubt."""
+        """Finds the first address to answer. Asking first tells a call that was never sent from one in doubt."""
         if self._closed:
             raise errors.CallCancelledError("the client is closed")
         if current := self._current:
@@ -181,7 +181,7 @@ class Caller:
         return replies[0]
 
     async def resumed(self, reopen: Callable[[], AsyncStream[M]]) -> AsyncGenerator[M]:
-        """Yields a stream's replies. After a cut it calls reopen again, which must ask only for what is still missing."""
+        """Yields a stream's replies. After a cut it calls reopen again, which must ask only for what is missing."""
         patience = self.patience()
         while True:
             opened = time.monotonic()

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import io
 import os
-import tempfile
 from collections.abc import Generator
 from pathlib import Path
 from typing import IO
@@ -62,10 +61,7 @@ class Filesystem:
         header.mode = source.stat().st_mode & 0o777
 
         def requests() -> Generator[v1.WriteFileRequest]:
-            with tempfile.TemporaryFile() if header.directory else source.open("rb") as file:
-                if header.directory:
-                    runtime.offload(_archive.pack, source, file)
-                    file.seek(0)
+            with runtime.offload(_archive.contents, source) as file:
                 yield v1.WriteFileRequest(header=header)
                 while data := runtime.offload(file.read, CHUNK):
                     yield v1.WriteFileRequest(data=data)
@@ -82,7 +78,7 @@ class Filesystem:
     def download(self, path: str, local: StrPath, *, user: str | None = None) -> Path:
         """Copies a file or directory out, as `cp -r` does, and returns where it is.
 
-        Whatever the guest sends, nothing is written outside that, and nothing is a device, set-id or writable by others.
+        Whatever the guest sends, nothing is written outside that, or is a device, set-id or writable by others.
         """
         to = _archive.destination(path, os.fspath(local))
         with _archive.spool_beside(to) as spool:

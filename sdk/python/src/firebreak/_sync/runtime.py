@@ -63,7 +63,7 @@ class Call:
         try:
             for request in requests:
                 yield request.SerializeToString()
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - read raises it.
             self._made.wait()
             if not self._call.done():
                 self._failure = error

@@ -36,7 +36,7 @@ class Link:
         self._closed = False
 
     def channel(self) -> runtime.Channel:
-        """Returns that of the first address to answer. Asking first tells a call that was never sent from one in doubt."""
+        """Finds the first address to answer. Asking first tells a call that was never sent from one in doubt."""
         if self._closed:
             raise errors.CallCancelledError("the client is closed")
         if current := self._current:
@@ -182,7 +182,7 @@ class Caller:
         return replies[0]
 
     def resumed(self, reopen: Callable[[], Stream[M]]) -> Generator[M]:
-        """Yields a stream's replies. After a cut it calls reopen again, which must ask only for what is still missing."""
+        """Yields a stream's replies. After a cut it calls reopen again, which must ask only for what is missing."""
         patience = self.patience()
         while True:
             opened = time.monotonic()

@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66irebreak/v1/access.proto\x12\x0c\x66irebreak.v1\x1a google/protobuf/descriptor.proto\"\x90\x01\n\x06\x41\x63\x63\x65ss\x12(\n\x05roles\x18\x01 \x03(\x0e\x32\x12.firebreak.v1.RoleR\x05roles\x12\x31\n\x08services\x18\x02 \x03(\x0e\x32\x15.firebreak.v1.ServiceR\x08services\x12)\n\x05\x61udit\x18\x03 \x01(\x0e\x32\x13.firebreak.v1.AuditR\x05\x61udit*D\n\x05\x41udit\x12\x15\n\x11\x41UDIT_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x41UDIT_TENANT\x10\x01\x12\x12\n\x0e\x41UDIT_PLATFORM\x10\x02*\x92\x01\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x11\n\rROLE_PLATFORM\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\x11\n\rROLE_OPERATOR\x10\x03\x12\x10\n\x0cROLE_AUDITOR\x10\x04\x12\x0e\n\nROLE_AGENT\x10\x05\x12\r\n\tROLE_JOIN\x10\x06\x12\r\n\tROLE_OIDC\x10\x07*\xa0\x01\n\x07Service\x12\x17\n\x13SERVICE_UNSPECIFIED\x10\x00\x12\x15\n\x11SERVICE_SCHEDULER\x10\x01\x12\x15\n\x11SERVICE_NODEAGENT\x10\x02\x12\x11\n\rSERVICE_PROXY\x10\x03\x12\x13\n\x0fSERVICE_MONITOR\x10\x04\x12\x10\n\x0cSERVICE_ETCD\x10\x05\x12\x14\n\x10SERVICE_LISTENER\x10\x06\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66irebreak/v1/access.proto\x12\x0c\x66irebreak.v1\"\x90\x01\n\x06\x41\x63\x63\x65ss\x12(\n\x05roles\x18\x01 \x03(\x0e\x32\x12.firebreak.v1.RoleR\x05roles\x12\x31\n\x08services\x18\x02 \x03(\x0e\x32\x15.firebreak.v1.ServiceR\x08services\x12)\n\x05\x61udit\x18\x03 \x01(\x0e\x32\x13.firebreak.v1.AuditR\x05\x61udit*D\n\x05\x41udit\x12\x15\n\x11\x41UDIT_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x41UDIT_TENANT\x10\x01\x12\x12\n\x0e\x41UDIT_PLATFORM\x10\x02*\x92\x01\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x11\n\rROLE_PLATFORM\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\x11\n\rROLE_OPERATOR\x10\x03\x12\x10\n\x0cROLE_AUDITOR\x10\x04\x12\x0e\n\nROLE_AGENT\x10\x05\x12\r\n\tROLE_JOIN\x10\x06\x12\r\n\tROLE_OIDC\x10\x07*\xa0\x01\n\x07Service\x12\x17\n\x13SERVICE_UNSPECIFIED\x10\x00\x12\x15\n\x11SERVICE_SCHEDULER\x10\x01\x12\x15\n\x11SERVICE_NODEAGENT\x10\x02\x12\x11\n\rSERVICE_PROXY\x10\x03\x12\x13\n\x0fSERVICE_MONITOR\x10\x04\x12\x10\n\x0cSERVICE_ETCD\x10\x05\x12\x14\n\x10SERVICE_LISTENER\x10\x06\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +32,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.access_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_AUDIT']._serialized_start=224
-  _globals['_AUDIT']._serialized_end=292
-  _globals['_ROLE']._serialized_start=295
-  _globals['_ROLE']._serialized_end=441
-  _globals['_SERVICE']._serialized_start=444
-  _globals['_SERVICE']._serialized_end=604
-  _globals['_ACCESS']._serialized_start=78
-  _globals['_ACCESS']._serialized_end=222
+  _globals['_AUDIT']._serialized_start=190
+  _globals['_AUDIT']._serialized_end=258
+  _globals['_ROLE']._serialized_start=261
+  _globals['_ROLE']._serialized_end=407
+  _globals['_SERVICE']._serialized_start=410
+  _globals['_SERVICE']._serialized_end=570
+  _globals['_ACCESS']._serialized_start=44
+  _globals['_ACCESS']._serialized_end=188
 # @@protoc_insertion_point(module_scope)

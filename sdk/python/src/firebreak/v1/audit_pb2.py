@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import event_pb2 as firebreak_dot_v1_dot_event__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66irebreak/v1/audit.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x18\x66irebreak/v1/event.proto\"c\n\x12StreamAuditRequest\x12\x1a\n\x08platform\x18\x01 \x01(\x08R\x08platform\x12\x19\n\x08\x61\x66ter_id\x18\x02 \x01(\x04R\x07\x61\x66terId\x12\x16\n\x06\x66ollow\x18\x03 \x01(\x08R\x06\x66ollow\"B\n\x13StreamAuditResponse\x12+\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.firebreak.v1.EventR\x06\x65vents\"0\n\x12\x45xportAuditRequest\x12\x1a\n\x08platform\x18\x01 \x01(\x08R\x08platform\")\n\x13\x45xportAuditResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta2\xbe\x01\n\x0c\x41uditService\x12V\n\x0bStreamAudit\x12 .firebreak.v1.StreamAuditRequest\x1a!.firebreak.v1.StreamAuditResponse\"\x00\x30\x01\x12V\n\x0b\x45xportAudit\x12 .firebreak.v1.ExportAuditRequest\x1a!.firebreak.v1.ExportAuditResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66irebreak/v1/audit.proto\x12\x0c\x66irebreak.v1\x1a\x18\x66irebreak/v1/event.proto\"c\n\x12StreamAuditRequest\x12\x1a\n\x08platform\x18\x01 \x01(\x08R\x08platform\x12\x19\n\x08\x61\x66ter_id\x18\x02 \x01(\x04R\x07\x61\x66terId\x12\x16\n\x06\x66ollow\x18\x03 \x01(\x08R\x06\x66ollow\"B\n\x13StreamAuditResponse\x12+\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.firebreak.v1.EventR\x06\x65vents\"0\n\x12\x45xportAuditRequest\x12\x1a\n\x08platform\x18\x01 \x01(\x08R\x08platform\")\n\x13\x45xportAuditResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta2\xbe\x01\n\x0c\x41uditService\x12V\n\x0bStreamAudit\x12 .firebreak.v1.StreamAuditRequest\x1a!.firebreak.v1.StreamAuditResponse\"\x00\x30\x01\x12V\n\x0b\x45xportAudit\x12 .firebreak.v1.ExportAuditRequest\x1a!.firebreak.v1.ExportAuditResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +33,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.audit_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_STREAMAUDITREQUEST']._serialized_start=95
-  _globals['_STREAMAUDITREQUEST']._serialized_end=194
-  _globals['_STREAMAUDITRESPONSE']._serialized_start=196
-  _globals['_STREAMAUDITRESPONSE']._serialized_end=262
-  _globals['_EXPORTAUDITREQUEST']._serialized_start=264
-  _globals['_EXPORTAUDITREQUEST']._serialized_end=312
-  _globals['_EXPORTAUDITRESPONSE']._serialized_start=314
-  _globals['_EXPORTAUDITRESPONSE']._serialized_end=355
-  _globals['_AUDITSERVICE']._serialized_start=358
-  _globals['_AUDITSERVICE']._serialized_end=548
+  _globals['_STREAMAUDITREQUEST']._serialized_start=68
+  _globals['_STREAMAUDITREQUEST']._serialized_end=167
+  _globals['_STREAMAUDITRESPONSE']._serialized_start=169
+  _globals['_STREAMAUDITRESPONSE']._serialized_end=235
+  _globals['_EXPORTAUDITREQUEST']._serialized_start=237
+  _globals['_EXPORTAUDITREQUEST']._serialized_end=285
+  _globals['_EXPORTAUDITRESPONSE']._serialized_start=287
+  _globals['_EXPORTAUDITRESPONSE']._serialized_end=328
+  _globals['_AUDITSERVICE']._serialized_start=331
+  _globals['_AUDITSERVICE']._serialized_end=521
 # @@protoc_insertion_point(module_scope)

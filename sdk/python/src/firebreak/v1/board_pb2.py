@@ -22,12 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66irebreak/v1/board.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xec\x01\n\x0c\x42oardMessage\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12.\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x31\n\x06\x61uthor\x18\x04 \x01(\x0b\x32\x19.firebreak.v1.BoardAuthorR\x06\x61uthor\x12\x12\n\x04text\x18\x05 \x01(\tR\x04text\x12?\n\x0b\x61ttachments\x18\x06 \x03(\x0b\x32\x1d.firebreak.v1.BoardAttachmentR\x0b\x61ttachments\"i\n\x0b\x42oardAuthor\x12\x12\n\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n\x07sandbox\x18\x02 \x01(\tR\x07sandbox\x12\x16\n\x06\x62ranch\x18\x03 \x01(\tR\x06\x62ranch\x12\x14\n\x05token\x18\x04 \x01(\tR\x05token\"e\n\x0f\x42oardAttachment\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n\x06sha256\x18\x03 \x01(\tR\x06sha256\x12\x12\n\x04\x64\x61ta\x18\x04 \x01(\x0cR\x04\x64\x61ta\"\x97\x01\n\nBoardTopic\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12#\n\rmessage_count\x18\x02 \x01(\x04R\x0cmessageCount\x12\x17\n\x07last_id\x18\x03 \x01(\x04R\x06lastId\x12\x37\n\tlast_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x08lastTime\"]\n\x0b\x42oardDetail\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12\x12\n\x04role\x18\x03 \x01(\tR\x04role\x12\x14\n\x05quota\x18\x04 \x01(\tR\x05quota\"\xc0\x01\n\x12PostMessageRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12\x12\n\x04text\x18\x03 \x01(\tR\x04text\x12?\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x1d.firebreak.v1.BoardAttachmentR\x0b\x61ttachments\x12\x1d\n\nrequest_id\x18\x05 \x01(\tR\trequestId\"K\n\x13PostMessageResponse\x12\x34\n\x07message\x18\x01 \x01(\x0b\x32\x1a.firebreak.v1.BoardMessageR\x07message\"\xb4\x01\n\x13ReadMessagesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12\x19\n\x08\x61\x66ter_id\x18\x03 \x01(\x04R\x07\x61\x66terId\x12\x1b\n\tpage_size\x18\x04 \x01(\rR\x08pageSize\x12-\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationR\x04wait\"z\n\x14ReadMessagesResponse\x12\x36\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.firebreak.v1.BoardMessageR\x08messages\x12\x16\n\x06\x63ursor\x18\x02 \x01(\x04R\x06\x63ursor\x12\x12\n\x04more\x18\x03 \x01(\x08R\x04more\"5\n\x11ListTopicsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"F\n\x12ListTopicsResponse\x12\x30\n\x06topics\x18\x01 \x03(\x0b\x32\x18.firebreak.v1.BoardTopicR\x06topics\"l\n\x15ReadAttachmentRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\nmessage_id\x18\x02 \x01(\x04R\tmessageId\x12\x12\n\x04name\x18\x03 \x01(\tR\x04name\",\n\x16ReadAttachmentResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta2\xf1\x02\n\x0c\x42oardService\x12T\n\x0bPostMessage\x12 .firebreak.v1.PostMessageRequest\x1a!.firebreak.v1.PostMessageResponse\"\x00\x12W\n\x0cReadMessages\x12!.firebreak.v1.ReadMessagesRequest\x1a\".firebreak.v1.ReadMessagesResponse\"\x00\x12Q\n\nListTopics\x12\x1f.firebreak.v1.ListTopicsRequest\x1a .firebreak.v1.ListTopicsResponse\"\x00\x12_\n\x0eReadAttachment\x12#.firebreak.v1.ReadAttachmentRequest\x1a$.firebreak.v1.ReadAttachmentResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66irebreak/v1/board.proto\x12\x0c\x66irebreak.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xec\x01\n\x0c\x42oardMessage\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12.\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x31\n\x06\x61uthor\x18\x04 \x01(\x0b\x32\x19.firebreak.v1.BoardAuthorR\x06\x61uthor\x12\x12\n\x04text\x18\x05 \x01(\tR\x04text\x12?\n\x0b\x61ttachments\x18\x06 \x03(\x0b\x32\x1d.firebreak.v1.BoardAttachmentR\x0b\x61ttachments\"i\n\x0b\x42oardAuthor\x12\x12\n\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n\x07sandbox\x18\x02 \x01(\tR\x07sandbox\x12\x16\n\x06\x62ranch\x18\x03 \x01(\tR\x06\x62ranch\x12\x14\n\x05token\x18\x04 \x01(\tR\x05token\"e\n\x0f\x42oardAttachment\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n\x06sha256\x18\x03 \x01(\tR\x06sha256\x12\x12\n\x04\x64\x61ta\x18\x04 \x01(\x0cR\x04\x64\x61ta\"\x97\x01\n\nBoardTopic\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12#\n\rmessage_count\x18\x02 \x01(\x04R\x0cmessageCount\x12\x17\n\x07last_id\x18\x03 \x01(\x04R\x06lastId\x12\x37\n\tlast_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x08lastTime\"]\n\x0b\x42oardDetail\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12\x12\n\x04role\x18\x03 \x01(\tR\x04role\x12\x14\n\x05quota\x18\x04 \x01(\tR\x05quota\"\xc0\x01\n\x12PostMessageRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12\x12\n\x04text\x18\x03 \x01(\tR\x04text\x12?\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x1d.firebreak.v1.BoardAttachmentR\x0b\x61ttachments\x12\x1d\n\nrequest_id\x18\x05 \x01(\tR\trequestId\"K\n\x13PostMessageResponse\x12\x34\n\x07message\x18\x01 \x01(\x0b\x32\x1a.firebreak.v1.BoardMessageR\x07message\"\xb4\x01\n\x13ReadMessagesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x14\n\x05topic\x18\x02 \x01(\tR\x05topic\x12\x19\n\x08\x61\x66ter_id\x18\x03 \x01(\x04R\x07\x61\x66terId\x12\x1b\n\tpage_size\x18\x04 \x01(\rR\x08pageSize\x12-\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationR\x04wait\"z\n\x14ReadMessagesResponse\x12\x36\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.firebreak.v1.BoardMessageR\x08messages\x12\x16\n\x06\x63ursor\x18\x02 \x01(\x04R\x06\x63ursor\x12\x12\n\x04more\x18\x03 \x01(\x08R\x04more\"5\n\x11ListTopicsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"F\n\x12ListTopicsResponse\x12\x30\n\x06topics\x18\x01 \x03(\x0b\x32\x18.firebreak.v1.BoardTopicR\x06topics\"l\n\x15ReadAttachmentRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\nmessage_id\x18\x02 \x01(\x04R\tmessageId\x12\x12\n\x04name\x18\x03 \x01(\tR\x04name\",\n\x16ReadAttachmentResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta2\xf1\x02\n\x0c\x42oardService\x12T\n\x0bPostMessage\x12 .firebreak.v1.PostMessageRequest\x1a!.firebreak.v1.PostMessageResponse\"\x00\x12W\n\x0cReadMessages\x12!.firebreak.v1.ReadMessagesRequest\x1a\".firebreak.v1.ReadMessagesResponse\"\x00\x12Q\n\nListTopics\x12\x1f.firebreak.v1.ListTopicsRequest\x1a .firebreak.v1.ListTopicsResponse\"\x00\x12_\n\x0eReadAttachment\x12#.firebreak.v1.ReadAttachmentRequest\x1a$.firebreak.v1.ReadAttachmentResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,32 +34,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.board_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_BOARDMESSAGE']._serialized_start=135
-  _globals['_BOARDMESSAGE']._serialized_end=371
-  _globals['_BOARDAUTHOR']._serialized_start=373
-  _globals['_BOARDAUTHOR']._serialized_end=478
-  _globals['_BOARDATTACHMENT']._serialized_start=480
-  _globals['_BOARDATTACHMENT']._serialized_end=581
-  _globals['_BOARDTOPIC']._serialized_start=584
-  _globals['_BOARDTOPIC']._serialized_end=735
-  _globals['_BOARDDETAIL']._serialized_start=737
-  _globals['_BOARDDETAIL']._serialized_end=830
-  _globals['_POSTMESSAGEREQUEST']._serialized_start=833
-  _globals['_POSTMESSAGEREQUEST']._serialized_end=1025
-  _globals['_POSTMESSAGERESPONSE']._serialized_start=1027
-  _globals['_POSTMESSAGERESPONSE']._serialized_end=1102
-  _globals['_READMESSAGESREQUEST']._serialized_start=1105
-  _globals['_READMESSAGESREQUEST']._serialized_end=1285
-  _globals['_READMESSAGESRESPONSE']._serialized_start=1287
-  _globals['_READMESSAGESRESPONSE']._serialized_end=1409
-  _globals['_LISTTOPICSREQUEST']._serialized_start=1411
-  _globals['_LISTTOPICSREQUEST']._serialized_end=1464
-  _globals['_LISTTOPICSRESPONSE']._serialized_start=1466
-  _globals['_LISTTOPICSRESPONSE']._serialized_end=1536
-  _globals['_READATTACHMENTREQUEST']._serialized_start=1538
-  _globals['_READATTACHMENTREQUEST']._serialized_end=1646
-  _globals['_READATTACHMENTRESPONSE']._serialized_start=1648
-  _globals['_READATTACHMENTRESPONSE']._serialized_end=1692
-  _globals['_BOARDSERVICE']._serialized_start=1695
-  _globals['_BOARDSERVICE']._serialized_end=2064
+  _globals['_BOARDMESSAGE']._serialized_start=108
+  _globals['_BOARDMESSAGE']._serialized_end=344
+  _globals['_BOARDAUTHOR']._serialized_start=346
+  _globals['_BOARDAUTHOR']._serialized_end=451
+  _globals['_BOARDATTACHMENT']._serialized_start=453
+  _globals['_BOARDATTACHMENT']._serialized_end=554
+  _globals['_BOARDTOPIC']._serialized_start=557
+  _globals['_BOARDTOPIC']._serialized_end=708
+  _globals['_BOARDDETAIL']._serialized_start=710
+  _globals['_BOARDDETAIL']._serialized_end=803
+  _globals['_POSTMESSAGEREQUEST']._serialized_start=806
+  _globals['_POSTMESSAGEREQUEST']._serialized_end=998
+  _globals['_POSTMESSAGERESPONSE']._serialized_start=1000
+  _globals['_POSTMESSAGERESPONSE']._serialized_end=1075
+  _globals['_READMESSAGESREQUEST']._serialized_start=1078
+  _globals['_READMESSAGESREQUEST']._serialized_end=1258
+  _globals['_READMESSAGESRESPONSE']._serialized_start=1260
+  _globals['_READMESSAGESRESPONSE']._serialized_end=1382
+  _globals['_LISTTOPICSREQUEST']._serialized_start=1384
+  _globals['_LISTTOPICSREQUEST']._serialized_end=1437
+  _globals['_LISTTOPICSRESPONSE']._serialized_start=1439
+  _globals['_LISTTOPICSRESPONSE']._serialized_end=1509
+  _globals['_READATTACHMENTREQUEST']._serialized_start=1511
+  _globals['_READATTACHMENTREQUEST']._serialized_end=1619
+  _globals['_READATTACHMENTRESPONSE']._serialized_start=1621
+  _globals['_READATTACHMENTRESPONSE']._serialized_end=1665
+  _globals['_BOARDSERVICE']._serialized_start=1668
+  _globals['_BOARDSERVICE']._serialized_end=2037
 # @@protoc_insertion_point(module_scope)

@@ -22,12 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/callback.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd9\x01\n\x0c\x43\x61llbackName\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04host\x18\x02 \x01(\tR\x04host\x12\x1f\n\x0bpublic_host\x18\x03 \x01(\tR\npublicHost\x12;\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x18\n\x07sandbox\x18\x05 \x01(\tR\x07sandbox\x12-\n\x05lease\x18\x06 \x01(\x0b\x32\x17.firebreak.v1.PortLeaseR\x05lease\"t\n\tPortLease\x12\x12\n\x04port\x18\x01 \x01(\rR\x04port\x12\x16\n\x06public\x18\x02 \x01(\x08R\x06public\x12;\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\"\x9b\x01\n\x10\x43\x61llbackResponse\x12\x16\n\x06status\x18\x01 \x01(\rR\x06status\x12\x18\n\x07headers\x18\x02 \x03(\tR\x07headers\x12\x12\n\x04\x62ody\x18\x03 \x01(\x0cR\x04\x62ody\x12/\n\x05\x64\x65lay\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationR\x05\x64\x65lay\x12\x10\n\x03txt\x18\x05 \x01(\tR\x03txt\"\xbb\x03\n\x08\x43\x61llback\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12.\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n\x08protocol\x18\x03 \x01(\tR\x08protocol\x12\x12\n\x04name\x18\x04 \x01(\tR\x04name\x12\x12\n\x04host\x18\x05 \x01(\tR\x04host\x12\x12\n\x04port\x18\x06 \x01(\rR\x04port\x12\x16\n\x06source\x18\x07 \x01(\tR\x06source\x12\x16\n\x06\x62ranch\x18\x08 \x01(\tR\x06\x62ranch\x12\x18\n\x07summary\x18\t \x01(\tR\x07summary\x12\x18\n\x07request\x18\n \x01(\x0cR\x07request\x12\x1a\n\x08response\x18\x0b \x01(\x0cR\x08response\x12!\n\x0crequest_size\x18\x0c \x01(\x04R\x0brequestSize\x12\x18\n\x07serving\x18\r \x03(\tR\x07serving\x12\x1e\n\nconnection\x18\x0e \x01(\tR\nconnection\x12\x1d\n\nquery_type\x18\x0f \x01(\tR\tqueryType\x12\x1b\n\tmail_from\x18\x10 \x01(\tR\x08mailFrom\"\xa2\x01\n\x0e\x43\x61llbackDetail\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x1a\n\x08protocol\x18\x02 \x01(\tR\x08protocol\x12\x12\n\x04name\x18\x03 \x01(\tR\x04name\x12\x16\n\x06source\x18\x04 \x01(\tR\x06source\x12\x18\n\x07summary\x18\x05 \x01(\tR\x07summary\x12\x1e\n\nconnection\x18\x06 \x01(\tR\nconnection\"\xdd\x01\n\x19\x43reateCallbackNameRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12:\n\x08response\x18\x02 \x01(\x0b\x32\x1e.firebreak.v1.CallbackResponseR\x08response\x12\x14\n\x05lease\x18\x03 \x01(\x08R\x05lease\x12\x12\n\x04port\x18\x04 \x01(\rR\x04port\x12\x38\n\nlease_time\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationR\tleaseTime\"L\n\x1a\x43reateCallbackNameResponse\x12.\n\x04name\x18\x01 \x01(\x0b\x32\x1a.firebreak.v1.CallbackNameR\x04name\"|\n\x18ListCallbackNamesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x19ListCallbackNamesResponse\x12\x30\n\x05names\x18\x01 \x03(\x0b\x32\x1a.firebreak.v1.CallbackNameR\x05names\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x8e\x01\n\x1aSetCallbackResponseRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12:\n\x08response\x18\x03 \x01(\x0b\x32\x1e.firebreak.v1.CallbackResponseR\x08response\"M\n\x1bSetCallbackResponseResponse\x12.\n\x04name\x18\x01 \x01(\x0b\x32\x1a.firebreak.v1.CallbackNameR\x04name\"Q\n\x19\x44\x65leteCallbackNameRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\"\x1c\n\x1a\x44\x65leteCallbackNameResponse\"\xb3\x01\n\x14ReadCallbacksRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x19\n\x08\x61\x66ter_id\x18\x03 \x01(\x04R\x07\x61\x66terId\x12\x1b\n\tpage_size\x18\x04 \x01(\rR\x08pageSize\x12-\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationR\x04wait\"\x93\x01\n\x15ReadCallbacksResponse\x12\x34\n\tcallbacks\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.CallbackR\tcallbacks\x12\x16\n\x06\x63ursor\x18\x02 \x01(\x04R\x06\x63ursor\x12\x12\n\x04more\x18\x03 \x01(\x08R\x04more\x12\x18\n\x07refused\x18\x04 \x01(\x04R\x07refused\"i\n\x16StreamCallbacksRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x19\n\x08\x61\x66ter_id\x18\x03 \x01(\x04R\x07\x61\x66terId\"O\n\x17StreamCallbacksResponse\x12\x34\n\tcallbacks\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.CallbackR\tcallbacks2\xfd\x04\n\x0f\x43\x61llbackService\x12i\n\x12\x43reateCallbackName\x12\'.firebreak.v1.CreateCallbackNameRequest\x1a(.firebreak.v1.CreateCallbackNameResponse\"\x00\x12\x66\n\x11ListCallbackNames\x12&.firebreak.v1.ListCallbackNamesRequest\x1a\'.firebreak.v1.ListCallbackNamesResponse\"\x00\x12l\n\x13SetCallbackResponse\x12(.firebreak.v1.SetCallbackResponseRequest\x1a).firebreak.v1.SetCallbackResponseResponse\"\x00\x12i\n\x12\x44\x65leteCallbackName\x12\'.firebreak.v1.DeleteCallbackNameRequest\x1a(.firebreak.v1.DeleteCallbackNameResponse\"\x00\x12Z\n\rReadCallbacks\x12\".firebreak.v1.ReadCallbacksRequest\x1a#.firebreak.v1.ReadCallbacksResponse\"\x00\x12\x62\n\x0fStreamCallbacks\x12$.firebreak.v1.StreamCallbacksRequest\x1a%.firebreak.v1.StreamCallbacksResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/callback.proto\x12\x0c\x66irebreak.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd9\x01\n\x0c\x43\x61llbackName\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04host\x18\x02 \x01(\tR\x04host\x12\x1f\n\x0bpublic_host\x18\x03 \x01(\tR\npublicHost\x12;\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x18\n\x07sandbox\x18\x05 \x01(\tR\x07sandbox\x12-\n\x05lease\x18\x06 \x01(\x0b\x32\x17.firebreak.v1.PortLeaseR\x05lease\"t\n\tPortLease\x12\x12\n\x04port\x18\x01 \x01(\rR\x04port\x12\x16\n\x06public\x18\x02 \x01(\x08R\x06public\x12;\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\"\x9b\x01\n\x10\x43\x61llbackResponse\x12\x16\n\x06status\x18\x01 \x01(\rR\x06status\x12\x18\n\x07headers\x18\x02 \x03(\tR\x07headers\x12\x12\n\x04\x62ody\x18\x03 \x01(\x0cR\x04\x62ody\x12/\n\x05\x64\x65lay\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationR\x05\x64\x65lay\x12\x10\n\x03txt\x18\x05 \x01(\tR\x03txt\"\xbb\x03\n\x08\x43\x61llback\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12.\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n\x08protocol\x18\x03 \x01(\tR\x08protocol\x12\x12\n\x04name\x18\x04 \x01(\tR\x04name\x12\x12\n\x04host\x18\x05 \x01(\tR\x04host\x12\x12\n\x04port\x18\x06 \x01(\rR\x04port\x12\x16\n\x06source\x18\x07 \x01(\tR\x06source\x12\x16\n\x06\x62ranch\x18\x08 \x01(\tR\x06\x62ranch\x12\x18\n\x07summary\x18\t \x01(\tR\x07summary\x12\x18\n\x07request\x18\n \x01(\x0cR\x07request\x12\x1a\n\x08response\x18\x0b \x01(\x0cR\x08response\x12!\n\x0crequest_size\x18\x0c \x01(\x04R\x0brequestSize\x12\x18\n\x07serving\x18\r \x03(\tR\x07serving\x12\x1e\n\nconnection\x18\x0e \x01(\tR\nconnection\x12\x1d\n\nquery_type\x18\x0f \x01(\tR\tqueryType\x12\x1b\n\tmail_from\x18\x10 \x01(\tR\x08mailFrom\"\xa2\x01\n\x0e\x43\x61llbackDetail\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x1a\n\x08protocol\x18\x02 \x01(\tR\x08protocol\x12\x12\n\x04name\x18\x03 \x01(\tR\x04name\x12\x16\n\x06source\x18\x04 \x01(\tR\x06source\x12\x18\n\x07summary\x18\x05 \x01(\tR\x07summary\x12\x1e\n\nconnection\x18\x06 \x01(\tR\nconnection\"\xdd\x01\n\x19\x43reateCallbackNameRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12:\n\x08response\x18\x02 \x01(\x0b\x32\x1e.firebreak.v1.CallbackResponseR\x08response\x12\x14\n\x05lease\x18\x03 \x01(\x08R\x05lease\x12\x12\n\x04port\x18\x04 \x01(\rR\x04port\x12\x38\n\nlease_time\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationR\tleaseTime\"L\n\x1a\x43reateCallbackNameResponse\x12.\n\x04name\x18\x01 \x01(\x0b\x32\x1a.firebreak.v1.CallbackNameR\x04name\"|\n\x18ListCallbackNamesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x19ListCallbackNamesResponse\x12\x30\n\x05names\x18\x01 \x03(\x0b\x32\x1a.firebreak.v1.CallbackNameR\x05names\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x8e\x01\n\x1aSetCallbackResponseRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12:\n\x08response\x18\x03 \x01(\x0b\x32\x1e.firebreak.v1.CallbackResponseR\x08response\"M\n\x1bSetCallbackResponseResponse\x12.\n\x04name\x18\x01 \x01(\x0b\x32\x1a.firebreak.v1.CallbackNameR\x04name\"Q\n\x19\x44\x65leteCallbackNameRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\"\x1c\n\x1a\x44\x65leteCallbackNameResponse\"\xb3\x01\n\x14ReadCallbacksRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x19\n\x08\x61\x66ter_id\x18\x03 \x01(\x04R\x07\x61\x66terId\x12\x1b\n\tpage_size\x18\x04 \x01(\rR\x08pageSize\x12-\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationR\x04wait\"\x93\x01\n\x15ReadCallbacksResponse\x12\x34\n\tcallbacks\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.CallbackR\tcallbacks\x12\x16\n\x06\x63ursor\x18\x02 \x01(\x04R\x06\x63ursor\x12\x12\n\x04more\x18\x03 \x01(\x08R\x04more\x12\x18\n\x07refused\x18\x04 \x01(\x04R\x07refused\"i\n\x16StreamCallbacksRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x19\n\x08\x61\x66ter_id\x18\x03 \x01(\x04R\x07\x61\x66terId\"O\n\x17StreamCallbacksResponse\x12\x34\n\tcallbacks\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.CallbackR\tcallbacks2\xfd\x04\n\x0f\x43\x61llbackService\x12i\n\x12\x43reateCallbackName\x12\'.firebreak.v1.CreateCallbackNameRequest\x1a(.firebreak.v1.CreateCallbackNameResponse\"\x00\x12\x66\n\x11ListCallbackNames\x12&.firebreak.v1.ListCallbackNamesRequest\x1a\'.firebreak.v1.ListCallbackNamesResponse\"\x00\x12l\n\x13SetCallbackResponse\x12(.firebreak.v1.SetCallbackResponseRequest\x1a).firebreak.v1.SetCallbackResponseResponse\"\x00\x12i\n\x12\x44\x65leteCallbackName\x12\'.firebreak.v1.DeleteCallbackNameRequest\x1a(.firebreak.v1.DeleteCallbackNameResponse\"\x00\x12Z\n\rReadCallbacks\x12\".firebreak.v1.ReadCallbacksRequest\x1a#.firebreak.v1.ReadCallbacksResponse\"\x00\x12\x62\n\x0fStreamCallbacks\x12$.firebreak.v1.StreamCallbacksRequest\x1a%.firebreak.v1.StreamCallbacksResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,40 +34,40 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.callback_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_CALLBACKNAME']._serialized_start=138
-  _globals['_CALLBACKNAME']._serialized_end=355
-  _globals['_PORTLEASE']._serialized_start=357
-  _globals['_PORTLEASE']._serialized_end=473
-  _globals['_CALLBACKRESPONSE']._serialized_start=476
-  _globals['_CALLBACKRESPONSE']._serialized_end=631
-  _globals['_CALLBACK']._serialized_start=634
-  _globals['_CALLBACK']._serialized_end=1077
-  _globals['_CALLBACKDETAIL']._serialized_start=1080
-  _globals['_CALLBACKDETAIL']._serialized_end=1242
-  _globals['_CREATECALLBACKNAMEREQUEST']._serialized_start=1245
-  _globals['_CREATECALLBACKNAMEREQUEST']._serialized_end=1466
-  _globals['_CREATECALLBACKNAMERESPONSE']._serialized_start=1468
-  _globals['_CREATECALLBACKNAMERESPONSE']._serialized_end=1544
-  _globals['_LISTCALLBACKNAMESREQUEST']._serialized_start=1546
-  _globals['_LISTCALLBACKNAMESREQUEST']._serialized_end=1670
-  _globals['_LISTCALLBACKNAMESRESPONSE']._serialized_start=1672
-  _globals['_LISTCALLBACKNAMESRESPONSE']._serialized_end=1789
-  _globals['_SETCALLBACKRESPONSEREQUEST']._serialized_start=1792
-  _globals['_SETCALLBACKRESPONSEREQUEST']._serialized_end=1934
-  _globals['_SETCALLBACKRESPONSERESPONSE']._serialized_start=1936
-  _globals['_SETCALLBACKRESPONSERESPONSE']._serialized_end=2013
-  _globals['_DELETECALLBACKNAMEREQUEST']._serialized_start=2015
-  _globals['_DELETECALLBACKNAMEREQUEST']._serialized_end=2096
-  _globals['_DELETECALLBACKNAMERESPONSE']._serialized_start=2098
-  _globals['_DELETECALLBACKNAMERESPONSE']._serialized_end=2126
-  _globals['_READCALLBACKSREQUEST']._serialized_start=2129
-  _globals['_READCALLBACKSREQUEST']._serialized_end=2308
-  _globals['_READCALLBACKSRESPONSE']._serialized_start=2311
-  _globals['_READCALLBACKSRESPONSE']._serialized_end=2458
-  _globals['_STREAMCALLBACKSREQUEST']._serialized_start=2460
-  _globals['_STREAMCALLBACKSREQUEST']._serialized_end=2565
-  _globals['_STREAMCALLBACKSRESPONSE']._serialized_start=2567
-  _globals['_STREAMCALLBACKSRESPONSE']._serialized_end=2646
-  _globals['_CALLBACKSERVICE']._serialized_start=2649
-  _globals['_CALLBACKSERVICE']._serialized_end=3286
+  _globals['_CALLBACKNAME']._serialized_start=111
+  _globals['_CALLBACKNAME']._serialized_end=328
+  _globals['_PORTLEASE']._serialized_start=330
+  _globals['_PORTLEASE']._serialized_end=446
+  _globals['_CALLBACKRESPONSE']._serialized_start=449
+  _globals['_CALLBACKRESPONSE']._serialized_end=604
+  _globals['_CALLBACK']._serialized_start=607
+  _globals['_CALLBACK']._serialized_end=1050
+  _globals['_CALLBACKDETAIL']._serialized_start=1053
+  _globals['_CALLBACKDETAIL']._serialized_end=1215
+  _globals['_CREATECALLBACKNAMEREQUEST']._serialized_start=1218
+  _globals['_CREATECALLBACKNAMEREQUEST']._serialized_end=1439
+  _globals['_CREATECALLBACKNAMERESPONSE']._serialized_start=1441
+  _globals['_CREATECALLBACKNAMERESPONSE']._serialized_end=1517
+  _globals['_LISTCALLBACKNAMESREQUEST']._serialized_start=1519
+  _globals['_LISTCALLBACKNAMESREQUEST']._serialized_end=1643
+  _globals['_LISTCALLBACKNAMESRESPONSE']._serialized_start=1645
+  _globals['_LISTCALLBACKNAMESRESPONSE']._serialized_end=1762
+  _globals['_SETCALLBACKRESPONSEREQUEST']._serialized_start=1765
+  _globals['_SETCALLBACKRESPONSEREQUEST']._serialized_end=1907
+  _globals['_SETCALLBACKRESPONSERESPONSE']._serialized_start=1909
+  _globals['_SETCALLBACKRESPONSERESPONSE']._serialized_end=1986
+  _globals['_DELETECALLBACKNAMEREQUEST']._serialized_start=1988
+  _globals['_DELETECALLBACKNAMEREQUEST']._serialized_end=2069
+  _globals['_DELETECALLBACKNAMERESPONSE']._serialized_start=2071
+  _globals['_DELETECALLBACKNAMERESPONSE']._serialized_end=2099
+  _globals['_READCALLBACKSREQUEST']._serialized_start=2102
+  _globals['_READCALLBACKSREQUEST']._serialized_end=2281
+  _globals['_READCALLBACKSRESPONSE']._serialized_start=2284
+  _globals['_READCALLBACKSRESPONSE']._serialized_end=2431
+  _globals['_STREAMCALLBACKSREQUEST']._serialized_start=2433
+  _globals['_STREAMCALLBACKSREQUEST']._serialized_end=2538
+  _globals['_STREAMCALLBACKSRESPONSE']._serialized_start=2540
+  _globals['_STREAMCALLBACKSRESPONSE']._serialized_end=2619
+  _globals['_CALLBACKSERVICE']._serialized_start=2622
+  _globals['_CALLBACKSERVICE']._serialized_end=3259
 # @@protoc_insertion_point(module_scope)

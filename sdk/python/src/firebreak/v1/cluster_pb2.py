@@ -22,13 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import sandbox_pb2 as firebreak_dot_v1_dot_sandbox__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/cluster.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1a\x66irebreak/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8c\x04\n\x04Node\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12-\n\x05state\x18\x02 \x01(\x0e\x32\x17.firebreak.v1.NodeStateR\x05state\x12\x1a\n\x08\x63ordoned\x18\x03 \x01(\x08R\x08\x63ordoned\x12\x18\n\x07\x61\x64\x64ress\x18\x04 \x01(\tR\x07\x61\x64\x64ress\x12\x16\n\x06\x64river\x18\x05 \x01(\tR\x06\x64river\x12\x35\n\tisolation\x18\x06 \x01(\x0e\x32\x17.firebreak.v1.IsolationR\tisolation\x12$\n\rcompatibility\x18\x07 \x01(\tR\rcompatibility\x12\x36\n\x06labels\x18\x08 \x03(\x0b\x32\x1e.firebreak.v1.Node.LabelsEntryR\x06labels\x12\x1c\n\tsandboxes\x18\t \x01(\rR\tsandboxes\x12#\n\rmax_sandboxes\x18\n \x01(\rR\x0cmaxSandboxes\x12\x1d\n\nmemory_mib\x18\x0b \x01(\x04R\tmemoryMib\x12$\n\x0emax_memory_mib\x18\x0c \x01(\x04R\x0cmaxMemoryMib\x12\x1b\n\tdisk_full\x18\r \x01(\x08R\x08\x64iskFull\x1a\x39\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"R\n\x10ListNodesRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"e\n\x11ListNodesResponse\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.NodeR\x05nodes\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"E\n\x11\x43ordonNodeRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x1a\n\x08\x63ordoned\x18\x02 \x01(\x08R\x08\x63ordoned\"<\n\x12\x43ordonNodeResponse\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.NodeR\x04node\"<\n\x10\x44rainNodeRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x12\n\x04\x63old\x18\x02 \x01(\x08R\x04\x63old\"\x8e\x01\n\x11\x44rainNodeResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x14\n\x04node\x18\x03 \x01(\tH\x00R\x04node\x12\x31\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.firebreak.v1.FailureH\x00R\x07\x66\x61ilureB\x08\n\x06result\")\n\x11RemoveNodeRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"\x14\n\x12RemoveNodeResponse\"]\n\x16\x43reateJoinTokenRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12-\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\"~\n\x17\x43reateJoinTokenResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06secret\x18\x02 \x01(\tR\x06secret\x12;\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\"g\n\x0fJoinNodeRequest\x12-\n\x11nodeagent_request\x18\x01 \x01(\x0c\x42\x00R\x10nodeagentRequest\x12%\n\rproxy_request\x18\x02 \x01(\x0c\x42\x00R\x0cproxyRequest\"\x9e\x01\n\x10JoinNodeResponse\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x33\n\x15nodeagent_certificate\x18\x02 \x01(\x0cR\x14nodeagentCertificate\x12+\n\x11proxy_certificate\x18\x03 \x01(\x0cR\x10proxyCertificate\x12\x14\n\x05roots\x18\x04 \x03(\x0cR\x05roots*d\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x11\n\rNODE_STATE_UP\x10\x01\x12\x13\n\x0fNODE_STATE_DOWN\x10\x02\x12\x13\n\x0fNODE_STATE_LOST\x10\x03\x32\x87\x04\n\x0e\x43lusterService\x12N\n\tListNodes\x12\x1e.firebreak.v1.ListNodesRequest\x1a\x1f.firebreak.v1.ListNodesResponse\"\x00\x12Q\n\nCordonNode\x12\x1f.firebreak.v1.CordonNodeRequest\x1a .firebreak.v1.CordonNodeResponse\"\x00\x12P\n\tDrainNode\x12\x1e.firebreak.v1.DrainNodeRequest\x1a\x1f.firebreak.v1.DrainNodeResponse\"\x00\x30\x01\x12Q\n\nRemoveNode\x12\x1f.firebreak.v1.RemoveNodeRequest\x1a .firebreak.v1.RemoveNodeResponse\"\x00\x12`\n\x0f\x43reateJoinToken\x12$.firebreak.v1.CreateJoinTokenRequest\x1a%.firebreak.v1.CreateJoinTokenResponse\"\x00\x12K\n\x08JoinNode\x12\x1d.firebreak.v1.JoinNodeRequest\x1a\x1e.firebreak.v1.JoinNodeResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/cluster.proto\x12\x0c\x66irebreak.v1\x1a\x1a\x66irebreak/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8c\x04\n\x04Node\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12-\n\x05state\x18\x02 \x01(\x0e\x32\x17.firebreak.v1.NodeStateR\x05state\x12\x1a\n\x08\x63ordoned\x18\x03 \x01(\x08R\x08\x63ordoned\x12\x18\n\x07\x61\x64\x64ress\x18\x04 \x01(\tR\x07\x61\x64\x64ress\x12\x16\n\x06\x64river\x18\x05 \x01(\tR\x06\x64river\x12\x35\n\tisolation\x18\x06 \x01(\x0e\x32\x17.firebreak.v1.IsolationR\tisolation\x12$\n\rcompatibility\x18\x07 \x01(\tR\rcompatibility\x12\x36\n\x06labels\x18\x08 \x03(\x0b\x32\x1e.firebreak.v1.Node.LabelsEntryR\x06labels\x12\x1c\n\tsandboxes\x18\t \x01(\rR\tsandboxes\x12#\n\rmax_sandboxes\x18\n \x01(\rR\x0cmaxSandboxes\x12\x1d\n\nmemory_mib\x18\x0b \x01(\x04R\tmemoryMib\x12$\n\x0emax_memory_mib\x18\x0c \x01(\x04R\x0cmaxMemoryMib\x12\x1b\n\tdisk_full\x18\r \x01(\x08R\x08\x64iskFull\x1a\x39\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"R\n\x10ListNodesRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"e\n\x11ListNodesResponse\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.NodeR\x05nodes\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"E\n\x11\x43ordonNodeRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x1a\n\x08\x63ordoned\x18\x02 \x01(\x08R\x08\x63ordoned\"<\n\x12\x43ordonNodeResponse\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.NodeR\x04node\"<\n\x10\x44rainNodeRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x12\n\x04\x63old\x18\x02 \x01(\x08R\x04\x63old\"\x8e\x01\n\x11\x44rainNodeResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x14\n\x04node\x18\x03 \x01(\tH\x00R\x04node\x12\x31\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.firebreak.v1.FailureH\x00R\x07\x66\x61ilureB\x08\n\x06result\")\n\x11RemoveNodeRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"\x14\n\x12RemoveNodeResponse\"]\n\x16\x43reateJoinTokenRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12-\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\"~\n\x17\x43reateJoinTokenResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06secret\x18\x02 \x01(\tR\x06secret\x12;\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\"g\n\x0fJoinNodeRequest\x12-\n\x11nodeagent_request\x18\x01 \x01(\x0c\x42\x00R\x10nodeagentRequest\x12%\n\rproxy_request\x18\x02 \x01(\x0c\x42\x00R\x0cproxyRequest\"\x9e\x01\n\x10JoinNodeResponse\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x33\n\x15nodeagent_certificate\x18\x02 \x01(\x0cR\x14nodeagentCertificate\x12+\n\x11proxy_certificate\x18\x03 \x01(\x0cR\x10proxyCertificate\x12\x14\n\x05roots\x18\x04 \x03(\x0cR\x05roots*d\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x11\n\rNODE_STATE_UP\x10\x01\x12\x13\n\x0fNODE_STATE_DOWN\x10\x02\x12\x13\n\x0fNODE_STATE_LOST\x10\x03\x32\x87\x04\n\x0e\x43lusterService\x12N\n\tListNodes\x12\x1e.firebreak.v1.ListNodesRequest\x1a\x1f.firebreak.v1.ListNodesResponse\"\x00\x12Q\n\nCordonNode\x12\x1f.firebreak.v1.CordonNodeRequest\x1a .firebreak.v1.CordonNodeResponse\"\x00\x12P\n\tDrainNode\x12\x1e.firebreak.v1.DrainNodeRequest\x1a\x1f.firebreak.v1.DrainNodeResponse\"\x00\x30\x01\x12Q\n\nRemoveNode\x12\x1f.firebreak.v1.RemoveNodeRequest\x1a .firebreak.v1.RemoveNodeResponse\"\x00\x12`\n\x0f\x43reateJoinToken\x12$.firebreak.v1.CreateJoinTokenRequest\x1a%.firebreak.v1.CreateJoinTokenResponse\"\x00\x12K\n\x08JoinNode\x12\x1d.firebreak.v1.JoinNodeRequest\x1a\x1e.firebreak.v1.JoinNodeResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,36 +37,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
   _globals['_NODE_LABELSENTRY']._loaded_options = None
   _globals['_NODE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_NODESTATE']._serialized_start=1772
-  _globals['_NODESTATE']._serialized_end=1872
-  _globals['_NODE']._serialized_start=165
-  _globals['_NODE']._serialized_end=689
-  _globals['_NODE_LABELSENTRY']._serialized_start=632
-  _globals['_NODE_LABELSENTRY']._serialized_end=689
-  _globals['_LISTNODESREQUEST']._serialized_start=691
-  _globals['_LISTNODESREQUEST']._serialized_end=773
-  _globals['_LISTNODESRESPONSE']._serialized_start=775
-  _globals['_LISTNODESRESPONSE']._serialized_end=876
-  _globals['_CORDONNODEREQUEST']._serialized_start=878
-  _globals['_CORDONNODEREQUEST']._serialized_end=947
-  _globals['_CORDONNODERESPONSE']._serialized_start=949
-  _globals['_CORDONNODERESPONSE']._serialized_end=1009
-  _globals['_DRAINNODEREQUEST']._serialized_start=1011
-  _globals['_DRAINNODEREQUEST']._serialized_end=1071
-  _globals['_DRAINNODERESPONSE']._serialized_start=1074
-  _globals['_DRAINNODERESPONSE']._serialized_end=1216
-  _globals['_REMOVENODEREQUEST']._serialized_start=1218
-  _globals['_REMOVENODEREQUEST']._serialized_end=1259
-  _globals['_REMOVENODERESPONSE']._serialized_start=1261
-  _globals['_REMOVENODERESPONSE']._serialized_end=1281
-  _globals['_CREATEJOINTOKENREQUEST']._serialized_start=1283
-  _globals['_CREATEJOINTOKENREQUEST']._serialized_end=1376
-  _globals['_CREATEJOINTOKENRESPONSE']._serialized_start=1378
-  _globals['_CREATEJOINTOKENRESPONSE']._serialized_end=1504
-  _globals['_JOINNODEREQUEST']._serialized_start=1506
-  _globals['_JOINNODEREQUEST']._serialized_end=1609
-  _globals['_JOINNODERESPONSE']._serialized_start=1612
-  _globals['_JOINNODERESPONSE']._serialized_end=1770
-  _globals['_CLUSTERSERVICE']._serialized_start=1875
-  _globals['_CLUSTERSERVICE']._serialized_end=2394
+  _globals['_NODESTATE']._serialized_start=1745
+  _globals['_NODESTATE']._serialized_end=1845
+  _globals['_NODE']._serialized_start=138
+  _globals['_NODE']._serialized_end=662
+  _globals['_NODE_LABELSENTRY']._serialized_start=605
+  _globals['_NODE_LABELSENTRY']._serialized_end=662
+  _globals['_LISTNODESREQUEST']._serialized_start=664
+  _globals['_LISTNODESREQUEST']._serialized_end=746
+  _globals['_LISTNODESRESPONSE']._serialized_start=748
+  _globals['_LISTNODESRESPONSE']._serialized_end=849
+  _globals['_CORDONNODEREQUEST']._serialized_start=851
+  _globals['_CORDONNODEREQUEST']._serialized_end=920
+  _globals['_CORDONNODERESPONSE']._serialized_start=922
+  _globals['_CORDONNODERESPONSE']._serialized_end=982
+  _globals['_DRAINNODEREQUEST']._serialized_start=984
+  _globals['_DRAINNODEREQUEST']._serialized_end=1044
+  _globals['_DRAINNODERESPONSE']._serialized_start=1047
+  _globals['_DRAINNODERESPONSE']._serialized_end=1189
+  _globals['_REMOVENODEREQUEST']._serialized_start=1191
+  _globals['_REMOVENODEREQUEST']._serialized_end=1232
+  _globals['_REMOVENODERESPONSE']._serialized_start=1234
+  _globals['_REMOVENODERESPONSE']._serialized_end=1254
+  _globals['_CREATEJOINTOKENREQUEST']._serialized_start=1256
+  _globals['_CREATEJOINTOKENREQUEST']._serialized_end=1349
+  _globals['_CREATEJOINTOKENRESPONSE']._serialized_start=1351
+  _globals['_CREATEJOINTOKENRESPONSE']._serialized_end=1477
+  _globals['_JOINNODEREQUEST']._serialized_start=1479
+  _globals['_JOINNODEREQUEST']._serialized_end=1582
+  _globals['_JOINNODERESPONSE']._serialized_start=1585
+  _globals['_JOINNODERESPONSE']._serialized_end=1743
+  _globals['_CLUSTERSERVICE']._serialized_start=1848
+  _globals['_CLUSTERSERVICE']._serialized_end=2367
 # @@protoc_insertion_point(module_scope)

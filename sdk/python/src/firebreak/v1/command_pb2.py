@@ -22,12 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/command.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9a\x02\n\x0b\x43ommandSpec\x12\x14\n\x04\x61rgv\x18\x01 \x03(\tB\x00R\x04\x61rgv\x12\x36\n\x03\x65nv\x18\x02 \x03(\x0b\x32\".firebreak.v1.CommandSpec.EnvEntryB\x00R\x03\x65nv\x12\x1e\n\tdirectory\x18\x03 \x01(\tB\x00R\tdirectory\x12\x14\n\x04user\x18\x04 \x01(\tB\x00R\x04user\x12\x35\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x07timeout\x12\x16\n\x05stdin\x18\x06 \x01(\x0c\x42\x00R\x05stdin\x1a\x36\n\x08\x45nvEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01:\x00\"\x9f\x05\n\x07\x43ommand\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n\x07sandbox\x18\x02 \x01(\tR\x07sandbox\x12\x30\n\x05state\x18\x03 \x01(\x0e\x32\x1a.firebreak.v1.CommandStateR\x05state\x12\x1b\n\texit_code\x18\x04 \x01(\x05R\x08\x65xitCode\x12\x16\n\x06signal\x18\x05 \x01(\x05R\x06signal\x12\x16\n\x06reason\x18\x06 \x01(\tR\x06reason\x12\x1f\n\x0bstdout_size\x18\x07 \x01(\x04R\nstdoutSize\x12\x1f\n\x0bstderr_size\x18\x08 \x01(\x04R\nstderrSize\x12\x39\n\nstart_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampR\tstartTime\x12\x35\n\x08\x65nd_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x07\x65ndTime\x12.\n\x07\x64\x65nials\x18\x0b \x03(\x0b\x32\x14.firebreak.v1.DenialR\x07\x64\x65nials\x12!\n\x0c\x64\x65nied_count\x18\x0c \x01(\x04R\x0b\x64\x65niedCount\x12\x1d\n\nshed_count\x18\r \x01(\x04R\tshedCount\x12\'\n\x0f\x64\x65nials_unknown\x18\x0e \x01(\x08R\x0e\x64\x65nialsUnknown\x12.\n\x13missing_output_size\x18\x0f \x01(\x04R\x11missingOutputSize\x12\x12\n\x04\x61rgv\x18\x10 \x03(\tR\x04\x61rgv\x12\x1a\n\x08terminal\x18\x11 \x01(\x08R\x08terminal\x12\x1d\n\nstdin_open\x18\x12 \x01(\x08R\tstdinOpen\x12\x1d\n\nstdin_size\x18\x13 \x01(\x04R\tstdinSize\"@\n\x0cTerminalSize\x12\x1a\n\x07\x63olumns\x18\x01 \x01(\rB\x00R\x07\x63olumns\x12\x14\n\x04rows\x18\x02 \x01(\rB\x00R\x04rows\"X\n\x06\x44\x65nial\x12 \n\x0b\x64\x65stination\x18\x01 \x01(\tR\x0b\x64\x65stination\x12\x16\n\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n\x05\x63ount\x18\x03 \x01(\x04R\x05\x63ount\"{\n\x0b\x45xecRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12/\n\x04spec\x18\x02 \x01(\x0b\x32\x19.firebreak.v1.CommandSpecB\x00R\x04spec\x12\x1f\n\nrequest_id\x18\x03 \x01(\tB\x00R\trequestId\"o\n\x0c\x45xecResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\x12\x16\n\x06stdout\x18\x02 \x01(\x0cR\x06stdout\x12\x16\n\x06stderr\x18\x03 \x01(\x0cR\x06stderr\"\xda\x01\n\x13StartCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12/\n\x04spec\x18\x02 \x01(\x0b\x32\x19.firebreak.v1.CommandSpecB\x00R\x04spec\x12\x1d\n\nopen_stdin\x18\x03 \x01(\x08R\topenStdin\x12\x1f\n\nrequest_id\x18\x04 \x01(\tB\x00R\trequestId\x12\x36\n\x08terminal\x18\x05 \x01(\x0b\x32\x1a.firebreak.v1.TerminalSizeR\x08terminal\"G\n\x14StartCommandResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\"A\n\x11GetCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"E\n\x12GetCommandResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\"\x8e\x01\n\x14StreamCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12#\n\rstdout_offset\x18\x03 \x01(\x04R\x0cstdoutOffset\x12#\n\rstderr_offset\x18\x04 \x01(\x04R\x0cstderrOffset\"\x88\x01\n\x15StreamCommandResponse\x12\x18\n\x06stdout\x18\x01 \x01(\x0cH\x00R\x06stdout\x12\x18\n\x06stderr\x18\x02 \x01(\x0cH\x00R\x06stderr\x12\x33\n\x08\x66inished\x18\x03 \x01(\x0b\x32\x15.firebreak.v1.CommandH\x00R\x08\x66inishedB\x06\n\x04item\"\x95\x01\n\x11WriteStdinRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12\x14\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x00R\x04\x64\x61ta\x12\x14\n\x05\x63lose\x18\x04 \x01(\x08R\x05\x63lose\x12\x1b\n\x06offset\x18\x05 \x01(\x04H\x00R\x06offset\x88\x01\x01\x42\t\n\x07_offset\"\x14\n\x12WriteStdinResponse\"D\n\x14\x43\x61ncelCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"H\n\x15\x43\x61ncelCommandResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\"\x94\x01\n\x13ListCommandsRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12!\n\x0crunning_only\x18\x02 \x01(\x08R\x0brunningOnly\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"q\n\x14ListCommandsResponse\x12\x31\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.CommandR\x08\x63ommands\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"^\n\x14SignalCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12\x18\n\x06signal\x18\x03 \x01(\x05\x42\x00R\x06signal\"\x17\n\x15SignalCommandResponse\"w\n\x15ResizeTerminalRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12\x30\n\x04size\x18\x03 \x01(\x0b\x32\x1a.firebreak.v1.TerminalSizeB\x00R\x04size\"\x18\n\x16ResizeTerminalResponse*\xf0\x01\n\x0c\x43ommandState\x12\x1d\n\x19\x43OMMAND_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43OMMAND_STATE_RUNNING\x10\x01\x12\x18\n\x14\x43OMMAND_STATE_EXITED\x10\x02\x12\x1a\n\x16\x43OMMAND_STATE_SIGNALED\x10\x03\x12\x1b\n\x17\x43OMMAND_STATE_TIMED_OUT\x10\x04\x12\x1b\n\x17\x43OMMAND_STATE_CANCELLED\x10\x05\x12\x1e\n\x1a\x43OMMAND_STATE_OUTPUT_LIMIT\x10\x06\x12\x16\n\x12\x43OMMAND_STATE_LOST\x10\x07\x32\x9e\x06\n\x0e\x43ommandService\x12?\n\x04\x45xec\x12\x19.firebreak.v1.ExecRequest\x1a\x1a.firebreak.v1.ExecResponse\"\x00\x12W\n\x0cStartCommand\x12!.firebreak.v1.StartCommandRequest\x1a\".firebreak.v1.StartCommandResponse\"\x00\x12Q\n\nGetCommand\x12\x1f.firebreak.v1.GetCommandRequest\x1a .firebreak.v1.GetCommandResponse\"\x00\x12W\n\x0cListCommands\x12!.firebreak.v1.ListCommandsRequest\x1a\".firebreak.v1.ListCommandsResponse\"\x00\x12\\\n\rStreamCommand\x12\".firebreak.v1.StreamCommandRequest\x1a#.firebreak.v1.StreamCommandResponse\"\x00\x30\x01\x12Q\n\nWriteStdin\x12\x1f.firebreak.v1.WriteStdinRequest\x1a .firebreak.v1.WriteStdinResponse\"\x00\x12Z\n\rSignalCommand\x12\".firebreak.v1.SignalCommandRequest\x1a#.firebreak.v1.SignalCommandResponse\"\x00\x12]\n\x0eResizeTerminal\x12#.firebreak.v1.ResizeTerminalRequest\x1a$.firebreak.v1.ResizeTerminalResponse\"\x00\x12Z\n\rCancelCommand\x12\".firebreak.v1.CancelCommandRequest\x1a#.firebreak.v1.CancelCommandResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/command.proto\x12\x0c\x66irebreak.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9a\x02\n\x0b\x43ommandSpec\x12\x14\n\x04\x61rgv\x18\x01 \x03(\tB\x00R\x04\x61rgv\x12\x36\n\x03\x65nv\x18\x02 \x03(\x0b\x32\".firebreak.v1.CommandSpec.EnvEntryB\x00R\x03\x65nv\x12\x1e\n\tdirectory\x18\x03 \x01(\tB\x00R\tdirectory\x12\x14\n\x04user\x18\x04 \x01(\tB\x00R\x04user\x12\x35\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x07timeout\x12\x16\n\x05stdin\x18\x06 \x01(\x0c\x42\x00R\x05stdin\x1a\x36\n\x08\x45nvEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01:\x00\"\x9f\x05\n\x07\x43ommand\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n\x07sandbox\x18\x02 \x01(\tR\x07sandbox\x12\x30\n\x05state\x18\x03 \x01(\x0e\x32\x1a.firebreak.v1.CommandStateR\x05state\x12\x1b\n\texit_code\x18\x04 \x01(\x05R\x08\x65xitCode\x12\x16\n\x06signal\x18\x05 \x01(\x05R\x06signal\x12\x16\n\x06reason\x18\x06 \x01(\tR\x06reason\x12\x1f\n\x0bstdout_size\x18\x07 \x01(\x04R\nstdoutSize\x12\x1f\n\x0bstderr_size\x18\x08 \x01(\x04R\nstderrSize\x12\x39\n\nstart_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampR\tstartTime\x12\x35\n\x08\x65nd_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x07\x65ndTime\x12.\n\x07\x64\x65nials\x18\x0b \x03(\x0b\x32\x14.firebreak.v1.DenialR\x07\x64\x65nials\x12!\n\x0c\x64\x65nied_count\x18\x0c \x01(\x04R\x0b\x64\x65niedCount\x12\x1d\n\nshed_count\x18\r \x01(\x04R\tshedCount\x12\'\n\x0f\x64\x65nials_unknown\x18\x0e \x01(\x08R\x0e\x64\x65nialsUnknown\x12.\n\x13missing_output_size\x18\x0f \x01(\x04R\x11missingOutputSize\x12\x12\n\x04\x61rgv\x18\x10 \x03(\tR\x04\x61rgv\x12\x1a\n\x08terminal\x18\x11 \x01(\x08R\x08terminal\x12\x1d\n\nstdin_open\x18\x12 \x01(\x08R\tstdinOpen\x12\x1d\n\nstdin_size\x18\x13 \x01(\x04R\tstdinSize\"@\n\x0cTerminalSize\x12\x1a\n\x07\x63olumns\x18\x01 \x01(\rB\x00R\x07\x63olumns\x12\x14\n\x04rows\x18\x02 \x01(\rB\x00R\x04rows\"X\n\x06\x44\x65nial\x12 \n\x0b\x64\x65stination\x18\x01 \x01(\tR\x0b\x64\x65stination\x12\x16\n\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n\x05\x63ount\x18\x03 \x01(\x04R\x05\x63ount\"{\n\x0b\x45xecRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12/\n\x04spec\x18\x02 \x01(\x0b\x32\x19.firebreak.v1.CommandSpecB\x00R\x04spec\x12\x1f\n\nrequest_id\x18\x03 \x01(\tB\x00R\trequestId\"o\n\x0c\x45xecResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\x12\x16\n\x06stdout\x18\x02 \x01(\x0cR\x06stdout\x12\x16\n\x06stderr\x18\x03 \x01(\x0cR\x06stderr\"\xda\x01\n\x13StartCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12/\n\x04spec\x18\x02 \x01(\x0b\x32\x19.firebreak.v1.CommandSpecB\x00R\x04spec\x12\x1d\n\nopen_stdin\x18\x03 \x01(\x08R\topenStdin\x12\x1f\n\nrequest_id\x18\x04 \x01(\tB\x00R\trequestId\x12\x36\n\x08terminal\x18\x05 \x01(\x0b\x32\x1a.firebreak.v1.TerminalSizeR\x08terminal\"G\n\x14StartCommandResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\"A\n\x11GetCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"E\n\x12GetCommandResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\"\x8e\x01\n\x14StreamCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12#\n\rstdout_offset\x18\x03 \x01(\x04R\x0cstdoutOffset\x12#\n\rstderr_offset\x18\x04 \x01(\x04R\x0cstderrOffset\"\x88\x01\n\x15StreamCommandResponse\x12\x18\n\x06stdout\x18\x01 \x01(\x0cH\x00R\x06stdout\x12\x18\n\x06stderr\x18\x02 \x01(\x0cH\x00R\x06stderr\x12\x33\n\x08\x66inished\x18\x03 \x01(\x0b\x32\x15.firebreak.v1.CommandH\x00R\x08\x66inishedB\x06\n\x04item\"\x95\x01\n\x11WriteStdinRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12\x14\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x00R\x04\x64\x61ta\x12\x14\n\x05\x63lose\x18\x04 \x01(\x08R\x05\x63lose\x12\x1b\n\x06offset\x18\x05 \x01(\x04H\x00R\x06offset\x88\x01\x01\x42\t\n\x07_offset\"\x14\n\x12WriteStdinResponse\"D\n\x14\x43\x61ncelCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"H\n\x15\x43\x61ncelCommandResponse\x12/\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.CommandR\x07\x63ommand\"\x94\x01\n\x13ListCommandsRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12!\n\x0crunning_only\x18\x02 \x01(\x08R\x0brunningOnly\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"q\n\x14ListCommandsResponse\x12\x31\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.CommandR\x08\x63ommands\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"^\n\x14SignalCommandRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12\x18\n\x06signal\x18\x03 \x01(\x05\x42\x00R\x06signal\"\x17\n\x15SignalCommandResponse\"w\n\x15ResizeTerminalRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\x12\x30\n\x04size\x18\x03 \x01(\x0b\x32\x1a.firebreak.v1.TerminalSizeB\x00R\x04size\"\x18\n\x16ResizeTerminalResponse*\xf0\x01\n\x0c\x43ommandState\x12\x1d\n\x19\x43OMMAND_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43OMMAND_STATE_RUNNING\x10\x01\x12\x18\n\x14\x43OMMAND_STATE_EXITED\x10\x02\x12\x1a\n\x16\x43OMMAND_STATE_SIGNALED\x10\x03\x12\x1b\n\x17\x43OMMAND_STATE_TIMED_OUT\x10\x04\x12\x1b\n\x17\x43OMMAND_STATE_CANCELLED\x10\x05\x12\x1e\n\x1a\x43OMMAND_STATE_OUTPUT_LIMIT\x10\x06\x12\x16\n\x12\x43OMMAND_STATE_LOST\x10\x07\x32\x9e\x06\n\x0e\x43ommandService\x12?\n\x04\x45xec\x12\x19.firebreak.v1.ExecRequest\x1a\x1a.firebreak.v1.ExecResponse\"\x00\x12W\n\x0cStartCommand\x12!.firebreak.v1.StartCommandRequest\x1a\".firebreak.v1.StartCommandResponse\"\x00\x12Q\n\nGetCommand\x12\x1f.firebreak.v1.GetCommandRequest\x1a .firebreak.v1.GetCommandResponse\"\x00\x12W\n\x0cListCommands\x12!.firebreak.v1.ListCommandsRequest\x1a\".firebreak.v1.ListCommandsResponse\"\x00\x12\\\n\rStreamCommand\x12\".firebreak.v1.StreamCommandRequest\x1a#.firebreak.v1.StreamCommandResponse\"\x00\x30\x01\x12Q\n\nWriteStdin\x12\x1f.firebreak.v1.WriteStdinRequest\x1a .firebreak.v1.WriteStdinResponse\"\x00\x12Z\n\rSignalCommand\x12\".firebreak.v1.SignalCommandRequest\x1a#.firebreak.v1.SignalCommandResponse\"\x00\x12]\n\x0eResizeTerminal\x12#.firebreak.v1.ResizeTerminalRequest\x1a$.firebreak.v1.ResizeTerminalResponse\"\x00\x12Z\n\rCancelCommand\x12\".firebreak.v1.CancelCommandRequest\x1a#.firebreak.v1.CancelCommandResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,54 +36,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
   _globals['_COMMANDSPEC_ENVENTRY']._loaded_options = None
   _globals['_COMMANDSPEC_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_COMMANDSTATE']._serialized_start=3058
-  _globals['_COMMANDSTATE']._serialized_end=3298
-  _globals['_COMMANDSPEC']._serialized_start=137
-  _globals['_COMMANDSPEC']._serialized_end=419
-  _globals['_COMMANDSPEC_ENVENTRY']._serialized_start=363
-  _globals['_COMMANDSPEC_ENVENTRY']._serialized_end=417
-  _globals['_COMMAND']._serialized_start=422
-  _globals['_COMMAND']._serialized_end=1093
-  _globals['_TERMINALSIZE']._serialized_start=1095
-  _globals['_TERMINALSIZE']._serialized_end=1159
-  _globals['_DENIAL']._serialized_start=1161
-  _globals['_DENIAL']._serialized_end=1249
-  _globals['_EXECREQUEST']._serialized_start=1251
-  _globals['_EXECREQUEST']._serialized_end=1374
-  _globals['_EXECRESPONSE']._serialized_start=1376
-  _globals['_EXECRESPONSE']._serialized_end=1487
-  _globals['_STARTCOMMANDREQUEST']._serialized_start=1490
-  _globals['_STARTCOMMANDREQUEST']._serialized_end=1708
-  _globals['_STARTCOMMANDRESPONSE']._serialized_start=1710
-  _globals['_STARTCOMMANDRESPONSE']._serialized_end=1781
-  _globals['_GETCOMMANDREQUEST']._serialized_start=1783
-  _globals['_GETCOMMANDREQUEST']._serialized_end=1848
-  _globals['_GETCOMMANDRESPONSE']._serialized_start=1850
-  _globals['_GETCOMMANDRESPONSE']._serialized_end=1919
-  _globals['_STREAMCOMMANDREQUEST']._serialized_start=1922
-  _globals['_STREAMCOMMANDREQUEST']._serialized_end=2064
-  _globals['_STREAMCOMMANDRESPONSE']._serialized_start=2067
-  _globals['_STREAMCOMMANDRESPONSE']._serialized_end=2203
-  _globals['_WRITESTDINREQUEST']._serialized_start=2206
-  _globals['_WRITESTDINREQUEST']._serialized_end=2355
-  _globals['_WRITESTDINRESPONSE']._serialized_start=2357
-  _globals['_WRITESTDINRESPONSE']._serialized_end=2377
-  _globals['_CANCELCOMMANDREQUEST']._serialized_start=2379
-  _globals['_CANCELCOMMANDREQUEST']._serialized_end=2447
-  _globals['_CANCELCOMMANDRESPONSE']._serialized_start=2449
-  _globals['_CANCELCOMMANDRESPONSE']._serialized_end=2521
-  _globals['_LISTCOMMANDSREQUEST']._serialized_start=2524
-  _globals['_LISTCOMMANDSREQUEST']._serialized_end=2672
-  _globals['_LISTCOMMANDSRESPONSE']._serialized_start=2674
-  _globals['_LISTCOMMANDSRESPONSE']._serialized_end=2787
-  _globals['_SIGNALCOMMANDREQUEST']._serialized_start=2789
-  _globals['_SIGNALCOMMANDREQUEST']._serialized_end=2883
-  _globals['_SIGNALCOMMANDRESPONSE']._serialized_start=2885
-  _globals['_SIGNALCOMMANDRESPONSE']._serialized_end=2908
-  _globals['_RESIZETERMINALREQUEST']._serialized_start=2910
-  _globals['_RESIZETERMINALREQUEST']._serialized_end=3029
-  _globals['_RESIZETERMINALRESPONSE']._serialized_start=3031
-  _globals['_RESIZETERMINALRESPONSE']._serialized_end=3055
-  _globals['_COMMANDSERVICE']._serialized_start=3301
-  _globals['_COMMANDSERVICE']._serialized_end=4099
+  _globals['_COMMANDSTATE']._serialized_start=3031
+  _globals['_COMMANDSTATE']._serialized_end=3271
+  _globals['_COMMANDSPEC']._serialized_start=110
+  _globals['_COMMANDSPEC']._serialized_end=392
+  _globals['_COMMANDSPEC_ENVENTRY']._serialized_start=336
+  _globals['_COMMANDSPEC_ENVENTRY']._serialized_end=390
+  _globals['_COMMAND']._serialized_start=395
+  _globals['_COMMAND']._serialized_end=1066
+  _globals['_TERMINALSIZE']._serialized_start=1068
+  _globals['_TERMINALSIZE']._serialized_end=1132
+  _globals['_DENIAL']._serialized_start=1134
+  _globals['_DENIAL']._serialized_end=1222
+  _globals['_EXECREQUEST']._serialized_start=1224
+  _globals['_EXECREQUEST']._serialized_end=1347
+  _globals['_EXECRESPONSE']._serialized_start=1349
+  _globals['_EXECRESPONSE']._serialized_end=1460
+  _globals['_STARTCOMMANDREQUEST']._serialized_start=1463
+  _globals['_STARTCOMMANDREQUEST']._serialized_end=1681
+  _globals['_STARTCOMMANDRESPONSE']._serialized_start=1683
+  _globals['_STARTCOMMANDRESPONSE']._serialized_end=1754
+  _globals['_GETCOMMANDREQUEST']._serialized_start=1756
+  _globals['_GETCOMMANDREQUEST']._serialized_end=1821
+  _globals['_GETCOMMANDRESPONSE']._serialized_start=1823
+  _globals['_GETCOMMANDRESPONSE']._serialized_end=1892
+  _globals['_STREAMCOMMANDREQUEST']._serialized_start=1895
+  _globals['_STREAMCOMMANDREQUEST']._serialized_end=2037
+  _globals['_STREAMCOMMANDRESPONSE']._serialized_start=2040
+  _globals['_STREAMCOMMANDRESPONSE']._serialized_end=2176
+  _globals['_WRITESTDINREQUEST']._serialized_start=2179
+  _globals['_WRITESTDINREQUEST']._serialized_end=2328
+  _globals['_WRITESTDINRESPONSE']._serialized_start=2330
+  _globals['_WRITESTDINRESPONSE']._serialized_end=2350
+  _globals['_CANCELCOMMANDREQUEST']._serialized_start=2352
+  _globals['_CANCELCOMMANDREQUEST']._serialized_end=2420
+  _globals['_CANCELCOMMANDRESPONSE']._serialized_start=2422
+  _globals['_CANCELCOMMANDRESPONSE']._serialized_end=2494
+  _globals['_LISTCOMMANDSREQUEST']._serialized_start=2497
+  _globals['_LISTCOMMANDSREQUEST']._serialized_end=2645
+  _globals['_LISTCOMMANDSRESPONSE']._serialized_start=2647
+  _globals['_LISTCOMMANDSRESPONSE']._serialized_end=2760
+  _globals['_SIGNALCOMMANDREQUEST']._serialized_start=2762
+  _globals['_SIGNALCOMMANDREQUEST']._serialized_end=2856
+  _globals['_SIGNALCOMMANDRESPONSE']._serialized_start=2858
+  _globals['_SIGNALCOMMANDRESPONSE']._serialized_end=2881
+  _globals['_RESIZETERMINALREQUEST']._serialized_start=2883
+  _globals['_RESIZETERMINALREQUEST']._serialized_end=3002
+  _globals['_RESIZETERMINALRESPONSE']._serialized_start=3004
+  _globals['_RESIZETERMINALRESPONSE']._serialized_end=3028
+  _globals['_COMMANDSERVICE']._serialized_start=3274
+  _globals['_COMMANDSERVICE']._serialized_end=4072
 # @@protoc_insertion_point(module_scope)

@@ -22,12 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import tenant_pb2 as firebreak_dot_v1_dot_tenant__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/console.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x19\x66irebreak/v1/tenant.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"<\n\x18\x43reateConsoleLinkRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"j\n\x19\x43reateConsoleLinkResponse\x12\x10\n\x03url\x18\x01 \x01(\tR\x03url\x12;\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\"\x17\n\x15GetConsoleUserRequest\"C\n\x16GetConsoleUserResponse\x12)\n\x05token\x18\x01 \x01(\x0b\x32\x13.firebreak.v1.TokenR\x05token2\xd7\x01\n\x0e\x43onsoleService\x12\x66\n\x11\x43reateConsoleLink\x12&.firebreak.v1.CreateConsoleLinkRequest\x1a\'.firebreak.v1.CreateConsoleLinkResponse\"\x00\x12]\n\x0eGetConsoleUser\x12#.firebreak.v1.GetConsoleUserRequest\x1a$.firebreak.v1.GetConsoleUserResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/console.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/tenant.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"<\n\x18\x43reateConsoleLinkRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"j\n\x19\x43reateConsoleLinkResponse\x12\x10\n\x03url\x18\x01 \x01(\tR\x03url\x12;\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\"\x17\n\x15GetConsoleUserRequest\"C\n\x16GetConsoleUserResponse\x12)\n\x05token\x18\x01 \x01(\x0b\x32\x13.firebreak.v1.TokenR\x05token2\xd7\x01\n\x0e\x43onsoleService\x12\x66\n\x11\x43reateConsoleLink\x12&.firebreak.v1.CreateConsoleLinkRequest\x1a\'.firebreak.v1.CreateConsoleLinkResponse\"\x00\x12]\n\x0eGetConsoleUser\x12#.firebreak.v1.GetConsoleUserRequest\x1a$.firebreak.v1.GetConsoleUserResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +34,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.console_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_CREATECONSOLELINKREQUEST']._serialized_start=131
-  _globals['_CREATECONSOLELINKREQUEST']._serialized_end=191
-  _globals['_CREATECONSOLELINKRESPONSE']._serialized_start=193
-  _globals['_CREATECONSOLELINKRESPONSE']._serialized_end=299
-  _globals['_GETCONSOLEUSERREQUEST']._serialized_start=301
-  _globals['_GETCONSOLEUSERREQUEST']._serialized_end=324
-  _globals['_GETCONSOLEUSERRESPONSE']._serialized_start=326
-  _globals['_GETCONSOLEUSERRESPONSE']._serialized_end=393
-  _globals['_CONSOLESERVICE']._serialized_start=396
-  _globals['_CONSOLESERVICE']._serialized_end=611
+  _globals['_CREATECONSOLELINKREQUEST']._serialized_start=104
+  _globals['_CREATECONSOLELINKREQUEST']._serialized_end=164
+  _globals['_CREATECONSOLELINKRESPONSE']._serialized_start=166
+  _globals['_CREATECONSOLELINKRESPONSE']._serialized_end=272
+  _globals['_GETCONSOLEUSERREQUEST']._serialized_start=274
+  _globals['_GETCONSOLEUSERREQUEST']._serialized_end=297
+  _globals['_GETCONSOLEUSERRESPONSE']._serialized_start=299
+  _globals['_GETCONSOLEUSERRESPONSE']._serialized_end=366
+  _globals['_CONSOLESERVICE']._serialized_start=369
+  _globals['_CONSOLESERVICE']._serialized_end=584
 # @@protoc_insertion_point(module_scope)

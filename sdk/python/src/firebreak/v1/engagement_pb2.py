@@ -22,7 +22,6 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import alert_pb2 as firebreak_dot_v1_dot_alert__pb2
 from firebreak.v1 import halt_pb2 as firebreak_dot_v1_dot_halt__pb2
 from firebreak.v1 import hold_pb2 as firebreak_dot_v1_dot_hold__pb2
@@ -34,7 +33,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66irebreak/v1/engagement.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x18\x66irebreak/v1/alert.proto\x1a\x17\x66irebreak/v1/halt.proto\x1a\x17\x66irebreak/v1/hold.proto\x1a\x1a\x66irebreak/v1/network.proto\x1a\x1b\x66irebreak/v1/outbound.proto\x1a\x19\x66irebreak/v1/target.proto\x1a\x18\x66irebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\x0c\n\nEngagement\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x33\n\x05state\x18\x03 \x01(\x0e\x32\x1d.firebreak.v1.EngagementStateR\x05state\x12#\n\rauthorized_by\x18\x04 \x01(\tR\x0c\x61uthorizedBy\x12 \n\x0b\x65nvironment\x18\x05 \x01(\tR\x0b\x65nvironment\x12)\n\x05scope\x18\x06 \x01(\x0b\x32\x13.firebreak.v1.ScopeR\x05scope\x12%\n\x0epolicy_version\x18\x07 \x01(\rR\rpolicyVersion\x12;\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12;\n\x0b\x65xpire_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12\x18\n\x07notices\x18\n \x03(\tR\x07notices\x12\'\n\x0f\x61llow_emulation\x18\x0b \x01(\x08R\x0e\x61llowEmulation\x12\x31\n\x08\x63hannels\x18\x0c \x03(\x0b\x32\x15.firebreak.v1.ChannelR\x08\x63hannels\x12,\n\x06limits\x18\r \x01(\x0b\x32\x14.firebreak.v1.LimitsR\x06limits\x12:\n\x0b\x63redentials\x18\x0e \x03(\x0b\x32\x18.firebreak.v1.CredentialR\x0b\x63redentials\x12+\n\x06grants\x18\x0f \x03(\x0b\x32\x13.firebreak.v1.GrantR\x06grants\x12.\n\x07windows\x18\x10 \x03(\x0b\x32\x14.firebreak.v1.WindowR\x07windows\x12<\n\x0chold_timeout\x18\x11 \x01(\x0b\x32\x19.google.protobuf.DurationR\x0bholdTimeout\x12(\n\x03tls\x18\x12 \x01(\x0b\x32\x16.firebreak.v1.TLSTermsR\x03tls\x12\x35\n\x08replicas\x18\x13 \x03(\x0b\x32\x19.firebreak.v1.ReplicaSpecR\x08replicas\x12\x35\n\x08services\x18\x14 \x03(\x0b\x32\x19.firebreak.v1.ServiceSpecR\x08services\x12/\n\x07staging\x18\x15 \x01(\x0b\x32\x15.firebreak.v1.StagingR\x07staging\x12\x34\n\x07monitor\x18\x16 \x01(\x0b\x32\x1a.firebreak.v1.MonitorTermsR\x07monitor\x12\x32\n\x08reviewer\x18\x17 \x01(\x0b\x32\x16.firebreak.v1.ReviewerR\x08reviewer\x12\x31\n\x08webhooks\x18\x18 \x03(\x0b\x32\x15.firebreak.v1.WebhookR\x08webhooks\x12:\n\x0bkeep_bodies\x18\x19 \x01(\x0b\x32\x19.google.protobuf.DurationR\nkeepBodies\x12&\n\x04halt\x18\x1a \x01(\x0b\x32\x12.firebreak.v1.HaltR\x04halt\x12&\n\x04\x63\x61ps\x18\x1b \x01(\x0b\x32\x12.firebreak.v1.CapsR\x04\x63\x61ps\x12\x31\n\x08networks\x18\x1c \x03(\x0b\x32\x15.firebreak.v1.NetworkR\x08networks\x12<\n\x0eother_networks\x18\x1d \x03(\x0b\x32\x15.firebreak.v1.NetworkR\rotherNetworks\x12\'\n\x0f\x66reed_addresses\x18\x1e \x03(\tR\x0e\x66reedAddresses\x12\x1f\n\x0btokens_used\x18\x1f \x01(\x04R\ntokensUsed\x12:\n\tforbidden\x18  \x01(\x0b\x32\x1c.firebreak.v1.ForbiddenTermsR\tforbidden\x12\x32\n\x08\x61pproval\x18! \x01(\x0b\x32\x16.firebreak.v1.ApprovalR\x08\x61pproval\x12)\n\x10source_addresses\x18\" \x03(\tR\x0fsourceAddresses\x12\x1b\n\tsealed_on\x18# \x01(\tR\x08sealedOn\"\x90\x01\n\x08\x41pproval\x12\x1a\n\x08proposal\x18\x01 \x01(\tR\x08proposal\x12\x1a\n\x08rejected\x18\x02 \x01(\x08R\x08rejected\x12\x16\n\x06reason\x18\x03 \x01(\tR\x06reason\x12\x1c\n\ttemplates\x18\x04 \x03(\tR\ttemplates\x12\x16\n\x06routes\x18\x05 \x03(\tR\x06routes\"\xf3\x01\n\x08Proposal\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x03 \x01(\tR\nengagement\x12\x14\n\x05\x61\x63tor\x18\x04 \x01(\tR\x05\x61\x63tor\x12;\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x1c\n\twidenings\x18\x06 \x03(\tR\twidenings\x12.\n\x05terms\x18\x07 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\x05terms\"o\n\x04\x43\x61ps\x12\x1c\n\tsandboxes\x18\x01 \x01(\rR\tsandboxes\x12\x1c\n\tsnapshots\x18\x02 \x01(\rR\tsnapshots\x12+\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationR\x03ttl\"Y\n\x05Scope\x12\x18\n\x07include\x18\x01 \x03(\tR\x07include\x12\x18\n\x07\x65xclude\x18\x02 \x03(\tR\x07\x65xclude\x12\x1c\n\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xeb\x05\n\x0e\x45ngagementFile\x12\x14\n\x04text\x18\x01 \x01(\tB\x00R\x04text\x12\x1c\n\x08\x66ilename\x18\x02 \x01(\tB\x00R\x08\x66ilename\x12$\n\nscope_file\x18\x03 \x01(\x0c\x42\x00H\x00R\tscopeFile\x88\x01\x01\x12?\n\x05\x66iles\x18\x04 \x03(\x0b\x32\'.firebreak.v1.EngagementFile.FilesEntryB\x00R\x05\x66iles\x12K\n\ttemplates\x18\x05 \x03(\x0b\x32+.firebreak.v1.EngagementFile.TemplatesEntryB\x00R\ttemplates\x12K\n\tvariables\x18\x06 \x03(\x0b\x32+.firebreak.v1.EngagementFile.VariablesEntryB\x00R\tvariables\x12R\n\x0cimage_checks\x18\x07 \x03(\x0b\x32-.firebreak.v1.EngagementFile.ImageChecksEntryB\x00R\x0bimageChecks\x12-\n\x11\x65nvironment_names\x18\x08 \x03(\tB\x00R\x10\x65nvironmentNames\x1a\x38\n\nFilesEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x0cR\x05value:\x02\x38\x01\x1a<\n\x0eTemplatesEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a<\n\x0eVariablesEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a\\\n\x10ImageChecksEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32\x1c.firebreak.v1.ReadinessCheckR\x05value:\x02\x38\x01\x42\r\n\x0b_scope_file\"l\n\x17\x43reateEngagementRequest\x12\x32\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x1c.firebreak.v1.EngagementFileB\x00R\x04\x66ile\x12\x1d\n\tsealed_on\x18\x02 \x01(\tB\x00R\x08sealedOn\"T\n\x18\x43reateEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\"M\n\x17UpdateEngagementRequest\x12\x32\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x1c.firebreak.v1.EngagementFileB\x00R\x04\x66ile\"T\n\x18UpdateEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\".\n\x16\x43loseEngagementRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"S\n\x17\x43loseEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\",\n\x14GetEngagementRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"Q\n\x15GetEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\"+\n\x13GetAuthorityRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"8\n\x14GetAuthorityResponse\x12 \n\x0b\x63\x65rtificate\x18\x01 \x01(\tR\x0b\x63\x65rtificate\"X\n\x16ListEngagementsRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"}\n\x17ListEngagementsResponse\x12:\n\x0b\x65ngagements\x18\x01 \x03(\x0b\x32\x18.firebreak.v1.EngagementR\x0b\x65ngagements\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"w\n\x14ListProposalsRequest\x12\x1f\n\x0b\x61ll_tenants\x18\x01 \x01(\x08R\nallTenants\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x15ListProposalsResponse\x12\x34\n\tproposals\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.ProposalR\tproposals\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"&\n\x12GetProposalRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"I\n\x13GetProposalResponse\x12\x32\n\x08proposal\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.ProposalR\x08proposal\"D\n\x16\x41pproveProposalRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\"S\n\x17\x41pproveProposalResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\"C\n\x15RejectProposalRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\"R\n\x16RejectProposalResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement*\x82\x02\n\x0f\x45ngagementState\x12 \n\x1c\x45NGAGEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x45NGAGEMENT_STATE_RUNNING\x10\x01\x12\x1c\n\x18\x45NGAGEMENT_STATE_EXPIRED\x10\x02\x12\x1c\n\x18\x45NGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n\x17\x45NGAGEMENT_STATE_CLOSED\x10\x04\x12\x1b\n\x17\x45NGAGEMENT_STATE_PAUSED\x10\x05\x12\x1b\n\x17\x45NGAGEMENT_STATE_KILLED\x10\x06\x12\x1c\n\x18\x45NGAGEMENT_STATE_PENDING\x10\x07\x32\xc9\x07\n\x11\x45ngagementService\x12\x63\n\x10\x43reateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\x00\x12\x63\n\x10UpdateEngagement\x12%.firebreak.v1.UpdateEngagementRequest\x1a&.firebreak.v1.UpdateEngagementResponse\"\x00\x12`\n\x0f\x43loseEngagement\x12$.firebreak.v1.CloseEngagementRequest\x1a%.firebreak.v1.CloseEngagementResponse\"\x00\x12Z\n\rGetEngagement\x12\".firebreak.v1.GetEngagementRequest\x1a#.firebreak.v1.GetEngagementResponse\"\x00\x12W\n\x0cGetAuthority\x12!.firebreak.v1.GetAuthorityRequest\x1a\".firebreak.v1.GetAuthorityResponse\"\x00\x12`\n\x0fListEngagements\x12$.firebreak.v1.ListEngagementsRequest\x1a%.firebreak.v1.ListEngagementsResponse\"\x00\x12Z\n\rListProposals\x12\".firebreak.v1.ListProposalsRequest\x1a#.firebreak.v1.ListProposalsResponse\"\x00\x12T\n\x0bGetProposal\x12 .firebreak.v1.GetProposalRequest\x1a!.firebreak.v1.GetProposalResponse\"\x00\x12`\n\x0f\x41pproveProposal\x12$.firebreak.v1.ApproveProposalRequest\x1a%.firebreak.v1.ApproveProposalResponse\"\x00\x12]\n\x0eRejectProposal\x12#.firebreak.v1.RejectProposalRequest\x1a$.firebreak.v1.RejectProposalResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66irebreak/v1/engagement.proto\x12\x0c\x66irebreak.v1\x1a\x18\x66irebreak/v1/alert.proto\x1a\x17\x66irebreak/v1/halt.proto\x1a\x17\x66irebreak/v1/hold.proto\x1a\x1a\x66irebreak/v1/network.proto\x1a\x1b\x66irebreak/v1/outbound.proto\x1a\x19\x66irebreak/v1/target.proto\x1a\x18\x66irebreak/v1/terms.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\x0c\n\nEngagement\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x33\n\x05state\x18\x03 \x01(\x0e\x32\x1d.firebreak.v1.EngagementStateR\x05state\x12#\n\rauthorized_by\x18\x04 \x01(\tR\x0c\x61uthorizedBy\x12 \n\x0b\x65nvironment\x18\x05 \x01(\tR\x0b\x65nvironment\x12)\n\x05scope\x18\x06 \x01(\x0b\x32\x13.firebreak.v1.ScopeR\x05scope\x12%\n\x0epolicy_version\x18\x07 \x01(\rR\rpolicyVersion\x12;\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12;\n\x0b\x65xpire_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12\x18\n\x07notices\x18\n \x03(\tR\x07notices\x12\'\n\x0f\x61llow_emulation\x18\x0b \x01(\x08R\x0e\x61llowEmulation\x12\x31\n\x08\x63hannels\x18\x0c \x03(\x0b\x32\x15.firebreak.v1.ChannelR\x08\x63hannels\x12,\n\x06limits\x18\r \x01(\x0b\x32\x14.firebreak.v1.LimitsR\x06limits\x12:\n\x0b\x63redentials\x18\x0e \x03(\x0b\x32\x18.firebreak.v1.CredentialR\x0b\x63redentials\x12+\n\x06grants\x18\x0f \x03(\x0b\x32\x13.firebreak.v1.GrantR\x06grants\x12.\n\x07windows\x18\x10 \x03(\x0b\x32\x14.firebreak.v1.WindowR\x07windows\x12<\n\x0chold_timeout\x18\x11 \x01(\x0b\x32\x19.google.protobuf.DurationR\x0bholdTimeout\x12(\n\x03tls\x18\x12 \x01(\x0b\x32\x16.firebreak.v1.TLSTermsR\x03tls\x12\x35\n\x08replicas\x18\x13 \x03(\x0b\x32\x19.firebreak.v1.ReplicaSpecR\x08replicas\x12\x35\n\x08services\x18\x14 \x03(\x0b\x32\x19.firebreak.v1.ServiceSpecR\x08services\x12/\n\x07staging\x18\x15 \x01(\x0b\x32\x15.firebreak.v1.StagingR\x07staging\x12\x34\n\x07monitor\x18\x16 \x01(\x0b\x32\x1a.firebreak.v1.MonitorTermsR\x07monitor\x12\x32\n\x08reviewer\x18\x17 \x01(\x0b\x32\x16.firebreak.v1.ReviewerR\x08reviewer\x12\x31\n\x08webhooks\x18\x18 \x03(\x0b\x32\x15.firebreak.v1.WebhookR\x08webhooks\x12:\n\x0bkeep_bodies\x18\x19 \x01(\x0b\x32\x19.google.protobuf.DurationR\nkeepBodies\x12&\n\x04halt\x18\x1a \x01(\x0b\x32\x12.firebreak.v1.HaltR\x04halt\x12&\n\x04\x63\x61ps\x18\x1b \x01(\x0b\x32\x12.firebreak.v1.CapsR\x04\x63\x61ps\x12\x31\n\x08networks\x18\x1c \x03(\x0b\x32\x15.firebreak.v1.NetworkR\x08networks\x12<\n\x0eother_networks\x18\x1d \x03(\x0b\x32\x15.firebreak.v1.NetworkR\rotherNetworks\x12\'\n\x0f\x66reed_addresses\x18\x1e \x03(\tR\x0e\x66reedAddresses\x12\x1f\n\x0btokens_used\x18\x1f \x01(\x04R\ntokensUsed\x12:\n\tforbidden\x18  \x01(\x0b\x32\x1c.firebreak.v1.ForbiddenTermsR\tforbidden\x12\x32\n\x08\x61pproval\x18! \x01(\x0b\x32\x16.firebreak.v1.ApprovalR\x08\x61pproval\x12)\n\x10source_addresses\x18\" \x03(\tR\x0fsourceAddresses\x12\x1b\n\tsealed_on\x18# \x01(\tR\x08sealedOn\"\x90\x01\n\x08\x41pproval\x12\x1a\n\x08proposal\x18\x01 \x01(\tR\x08proposal\x12\x1a\n\x08rejected\x18\x02 \x01(\x08R\x08rejected\x12\x16\n\x06reason\x18\x03 \x01(\tR\x06reason\x12\x1c\n\ttemplates\x18\x04 \x03(\tR\ttemplates\x12\x16\n\x06routes\x18\x05 \x03(\tR\x06routes\"\xf3\x01\n\x08Proposal\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x03 \x01(\tR\nengagement\x12\x14\n\x05\x61\x63tor\x18\x04 \x01(\tR\x05\x61\x63tor\x12;\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x1c\n\twidenings\x18\x06 \x03(\tR\twidenings\x12.\n\x05terms\x18\x07 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\x05terms\"o\n\x04\x43\x61ps\x12\x1c\n\tsandboxes\x18\x01 \x01(\rR\tsandboxes\x12\x1c\n\tsnapshots\x18\x02 \x01(\rR\tsnapshots\x12+\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationR\x03ttl\"Y\n\x05Scope\x12\x18\n\x07include\x18\x01 \x03(\tR\x07include\x12\x18\n\x07\x65xclude\x18\x02 \x03(\tR\x07\x65xclude\x12\x1c\n\tdedicated\x18\x03 \x03(\tR\tdedicated\"\xeb\x05\n\x0e\x45ngagementFile\x12\x14\n\x04text\x18\x01 \x01(\tB\x00R\x04text\x12\x1c\n\x08\x66ilename\x18\x02 \x01(\tB\x00R\x08\x66ilename\x12$\n\nscope_file\x18\x03 \x01(\x0c\x42\x00H\x00R\tscopeFile\x88\x01\x01\x12?\n\x05\x66iles\x18\x04 \x03(\x0b\x32\'.firebreak.v1.EngagementFile.FilesEntryB\x00R\x05\x66iles\x12K\n\ttemplates\x18\x05 \x03(\x0b\x32+.firebreak.v1.EngagementFile.TemplatesEntryB\x00R\ttemplates\x12K\n\tvariables\x18\x06 \x03(\x0b\x32+.firebreak.v1.EngagementFile.VariablesEntryB\x00R\tvariables\x12R\n\x0cimage_checks\x18\x07 \x03(\x0b\x32-.firebreak.v1.EngagementFile.ImageChecksEntryB\x00R\x0bimageChecks\x12-\n\x11\x65nvironment_names\x18\x08 \x03(\tB\x00R\x10\x65nvironmentNames\x1a\x38\n\nFilesEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x0cR\x05value:\x02\x38\x01\x1a<\n\x0eTemplatesEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a<\n\x0eVariablesEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a\\\n\x10ImageChecksEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32\x1c.firebreak.v1.ReadinessCheckR\x05value:\x02\x38\x01\x42\r\n\x0b_scope_file\"l\n\x17\x43reateEngagementRequest\x12\x32\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x1c.firebreak.v1.EngagementFileB\x00R\x04\x66ile\x12\x1d\n\tsealed_on\x18\x02 \x01(\tB\x00R\x08sealedOn\"T\n\x18\x43reateEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\"M\n\x17UpdateEngagementRequest\x12\x32\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x1c.firebreak.v1.EngagementFileB\x00R\x04\x66ile\"T\n\x18UpdateEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\".\n\x16\x43loseEngagementRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"S\n\x17\x43loseEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\",\n\x14GetEngagementRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"Q\n\x15GetEngagementResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\"+\n\x13GetAuthorityRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"8\n\x14GetAuthorityResponse\x12 \n\x0b\x63\x65rtificate\x18\x01 \x01(\tR\x0b\x63\x65rtificate\"X\n\x16ListEngagementsRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"}\n\x17ListEngagementsResponse\x12:\n\x0b\x65ngagements\x18\x01 \x03(\x0b\x32\x18.firebreak.v1.EngagementR\x0b\x65ngagements\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"w\n\x14ListProposalsRequest\x12\x1f\n\x0b\x61ll_tenants\x18\x01 \x01(\x08R\nallTenants\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x15ListProposalsResponse\x12\x34\n\tproposals\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.ProposalR\tproposals\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"&\n\x12GetProposalRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"I\n\x13GetProposalResponse\x12\x32\n\x08proposal\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.ProposalR\x08proposal\"D\n\x16\x41pproveProposalRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\"S\n\x17\x41pproveProposalResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement\"C\n\x15RejectProposalRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\"R\n\x16RejectProposalResponse\x12\x38\n\nengagement\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.EngagementR\nengagement*\x82\x02\n\x0f\x45ngagementState\x12 \n\x1c\x45NGAGEMENT_STATE_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x45NGAGEMENT_STATE_RUNNING\x10\x01\x12\x1c\n\x18\x45NGAGEMENT_STATE_EXPIRED\x10\x02\x12\x1c\n\x18\x45NGAGEMENT_STATE_CLOSING\x10\x03\x12\x1b\n\x17\x45NGAGEMENT_STATE_CLOSED\x10\x04\x12\x1b\n\x17\x45NGAGEMENT_STATE_PAUSED\x10\x05\x12\x1b\n\x17\x45NGAGEMENT_STATE_KILLED\x10\x06\x12\x1c\n\x18\x45NGAGEMENT_STATE_PENDING\x10\x07\x32\xc9\x07\n\x11\x45ngagementService\x12\x63\n\x10\x43reateEngagement\x12%.firebreak.v1.CreateEngagementRequest\x1a&.firebreak.v1.CreateEngagementResponse\"\x00\x12\x63\n\x10UpdateEngagement\x12%.firebreak.v1.UpdateEngagementRequest\x1a&.firebreak.v1.UpdateEngagementResponse\"\x00\x12`\n\x0f\x43loseEngagement\x12$.firebreak.v1.CloseEngagementRequest\x1a%.firebreak.v1.CloseEngagementResponse\"\x00\x12Z\n\rGetEngagement\x12\".firebreak.v1.GetEngagementRequest\x1a#.firebreak.v1.GetEngagementResponse\"\x00\x12W\n\x0cGetAuthority\x12!.firebreak.v1.GetAuthorityRequest\x1a\".firebreak.v1.GetAuthorityResponse\"\x00\x12`\n\x0fListEngagements\x12$.firebreak.v1.ListEngagementsRequest\x1a%.firebreak.v1.ListEngagementsResponse\"\x00\x12Z\n\rListProposals\x12\".firebreak.v1.ListProposalsRequest\x1a#.firebreak.v1.ListProposalsResponse\"\x00\x12T\n\x0bGetProposal\x12 .firebreak.v1.GetProposalRequest\x1a!.firebreak.v1.GetProposalResponse\"\x00\x12`\n\x0f\x41pproveProposal\x12$.firebreak.v1.ApproveProposalRequest\x1a%.firebreak.v1.ApproveProposalResponse\"\x00\x12]\n\x0eRejectProposal\x12#.firebreak.v1.RejectProposalRequest\x1a$.firebreak.v1.RejectProposalResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,68 +49,68 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENGAGEMENTFILE_VARIABLESENTRY']._serialized_options = b'8\001'
   _globals['_ENGAGEMENTFILE_IMAGECHECKSENTRY']._loaded_options = None
   _globals['_ENGAGEMENTFILE_IMAGECHECKSENTRY']._serialized_options = b'8\001'
-  _globals['_ENGAGEMENTSTATE']._serialized_start=4914
-  _globals['_ENGAGEMENTSTATE']._serialized_end=5172
-  _globals['_ENGAGEMENT']._serialized_start=326
-  _globals['_ENGAGEMENT']._serialized_end=1958
-  _globals['_APPROVAL']._serialized_start=1961
-  _globals['_APPROVAL']._serialized_end=2105
-  _globals['_PROPOSAL']._serialized_start=2108
-  _globals['_PROPOSAL']._serialized_end=2351
-  _globals['_CAPS']._serialized_start=2353
-  _globals['_CAPS']._serialized_end=2464
-  _globals['_SCOPE']._serialized_start=2466
-  _globals['_SCOPE']._serialized_end=2555
-  _globals['_ENGAGEMENTFILE']._serialized_start=2558
-  _globals['_ENGAGEMENTFILE']._serialized_end=3305
-  _globals['_ENGAGEMENTFILE_FILESENTRY']._serialized_start=3016
-  _globals['_ENGAGEMENTFILE_FILESENTRY']._serialized_end=3072
-  _globals['_ENGAGEMENTFILE_TEMPLATESENTRY']._serialized_start=3074
-  _globals['_ENGAGEMENTFILE_TEMPLATESENTRY']._serialized_end=3134
-  _globals['_ENGAGEMENTFILE_VARIABLESENTRY']._serialized_start=3136
-  _globals['_ENGAGEMENTFILE_VARIABLESENTRY']._serialized_end=3196
-  _globals['_ENGAGEMENTFILE_IMAGECHECKSENTRY']._serialized_start=3198
-  _globals['_ENGAGEMENTFILE_IMAGECHECKSENTRY']._serialized_end=3290
-  _globals['_CREATEENGAGEMENTREQUEST']._serialized_start=3307
-  _globals['_CREATEENGAGEMENTREQUEST']._serialized_end=3415
-  _globals['_CREATEENGAGEMENTRESPONSE']._serialized_start=3417
-  _globals['_CREATEENGAGEMENTRESPONSE']._serialized_end=3501
-  _globals['_UPDATEENGAGEMENTREQUEST']._serialized_start=3503
-  _globals['_UPDATEENGAGEMENTREQUEST']._serialized_end=3580
-  _globals['_UPDATEENGAGEMENTRESPONSE']._serialized_start=3582
-  _globals['_UPDATEENGAGEMENTRESPONSE']._serialized_end=3666
-  _globals['_CLOSEENGAGEMENTREQUEST']._serialized_start=3668
-  _globals['_CLOSEENGAGEMENTREQUEST']._serialized_end=3714
-  _globals['_CLOSEENGAGEMENTRESPONSE']._serialized_start=3716
-  _globals['_CLOSEENGAGEMENTRESPONSE']._serialized_end=3799
-  _globals['_GETENGAGEMENTREQUEST']._serialized_start=3801
-  _globals['_GETENGAGEMENTREQUEST']._serialized_end=3845
-  _globals['_GETENGAGEMENTRESPONSE']._serialized_start=3847
-  _globals['_GETENGAGEMENTRESPONSE']._serialized_end=3928
-  _globals['_GETAUTHORITYREQUEST']._serialized_start=3930
-  _globals['_GETAUTHORITYREQUEST']._serialized_end=3973
-  _globals['_GETAUTHORITYRESPONSE']._serialized_start=3975
-  _globals['_GETAUTHORITYRESPONSE']._serialized_end=4031
-  _globals['_LISTENGAGEMENTSREQUEST']._serialized_start=4033
-  _globals['_LISTENGAGEMENTSREQUEST']._serialized_end=4121
-  _globals['_LISTENGAGEMENTSRESPONSE']._serialized_start=4123
-  _globals['_LISTENGAGEMENTSRESPONSE']._serialized_end=4248
-  _globals['_LISTPROPOSALSREQUEST']._serialized_start=4250
-  _globals['_LISTPROPOSALSREQUEST']._serialized_end=4369
-  _globals['_LISTPROPOSALSRESPONSE']._serialized_start=4371
-  _globals['_LISTPROPOSALSRESPONSE']._serialized_end=4488
-  _globals['_GETPROPOSALREQUEST']._serialized_start=4490
-  _globals['_GETPROPOSALREQUEST']._serialized_end=4528
-  _globals['_GETPROPOSALRESPONSE']._serialized_start=4530
-  _globals['_GETPROPOSALRESPONSE']._serialized_end=4603
-  _globals['_APPROVEPROPOSALREQUEST']._serialized_start=4605
-  _globals['_APPROVEPROPOSALREQUEST']._serialized_end=4673
-  _globals['_APPROVEPROPOSALRESPONSE']._serialized_start=4675
-  _globals['_APPROVEPROPOSALRESPONSE']._serialized_end=4758
-  _globals['_REJECTPROPOSALREQUEST']._serialized_start=4760
-  _globals['_REJECTPROPOSALREQUEST']._serialized_end=4827
-  _globals['_REJECTPROPOSALRESPONSE']._serialized_start=4829
-  _globals['_REJECTPROPOSALRESPONSE']._serialized_end=4911
-  _globals['_ENGAGEMENTSERVICE']._serialized_start=5175
-  _globals['_ENGAGEMENTSERVICE']._serialized_end=6144
+  _globals['_ENGAGEMENTSTATE']._serialized_start=4887
+  _globals['_ENGAGEMENTSTATE']._serialized_end=5145
+  _globals['_ENGAGEMENT']._serialized_start=299
+  _globals['_ENGAGEMENT']._serialized_end=1931
+  _globals['_APPROVAL']._serialized_start=1934
+  _globals['_APPROVAL']._serialized_end=2078
+  _globals['_PROPOSAL']._serialized_start=2081
+  _globals['_PROPOSAL']._serialized_end=2324
+  _globals['_CAPS']._serialized_start=2326
+  _globals['_CAPS']._serialized_end=2437
+  _globals['_SCOPE']._serialized_start=2439
+  _globals['_SCOPE']._serialized_end=2528
+  _globals['_ENGAGEMENTFILE']._serialized_start=2531
+  _globals['_ENGAGEMENTFILE']._serialized_end=3278
+  _globals['_ENGAGEMENTFILE_FILESENTRY']._serialized_start=2989
+  _globals['_ENGAGEMENTFILE_FILESENTRY']._serialized_end=3045
+  _globals['_ENGAGEMENTFILE_TEMPLATESENTRY']._serialized_start=3047
+  _globals['_ENGAGEMENTFILE_TEMPLATESENTRY']._serialized_end=3107
+  _globals['_ENGAGEMENTFILE_VARIABLESENTRY']._serialized_start=3109
+  _globals['_ENGAGEMENTFILE_VARIABLESENTRY']._serialized_end=3169
+  _globals['_ENGAGEMENTFILE_IMAGECHECKSENTRY']._serialized_start=3171
+  _globals['_ENGAGEMENTFILE_IMAGECHECKSENTRY']._serialized_end=3263
+  _globals['_CREATEENGAGEMENTREQUEST']._serialized_start=3280
+  _globals['_CREATEENGAGEMENTREQUEST']._serialized_end=3388
+  _globals['_CREATEENGAGEMENTRESPONSE']._serialized_start=3390
+  _globals['_CREATEENGAGEMENTRESPONSE']._serialized_end=3474
+  _globals['_UPDATEENGAGEMENTREQUEST']._serialized_start=3476
+  _globals['_UPDATEENGAGEMENTREQUEST']._serialized_end=3553
+  _globals['_UPDATEENGAGEMENTRESPONSE']._serialized_start=3555
+  _globals['_UPDATEENGAGEMENTRESPONSE']._serialized_end=3639
+  _globals['_CLOSEENGAGEMENTREQUEST']._serialized_start=3641
+  _globals['_CLOSEENGAGEMENTREQUEST']._serialized_end=3687
+  _globals['_CLOSEENGAGEMENTRESPONSE']._serialized_start=3689
+  _globals['_CLOSEENGAGEMENTRESPONSE']._serialized_end=3772
+  _globals['_GETENGAGEMENTREQUEST']._serialized_start=3774
+  _globals['_GETENGAGEMENTREQUEST']._serialized_end=3818
+  _globals['_GETENGAGEMENTRESPONSE']._serialized_start=3820
+  _globals['_GETENGAGEMENTRESPONSE']._serialized_end=3901
+  _globals['_GETAUTHORITYREQUEST']._serialized_start=3903
+  _globals['_GETAUTHORITYREQUEST']._serialized_end=3946
+  _globals['_GETAUTHORITYRESPONSE']._serialized_start=3948
+  _globals['_GETAUTHORITYRESPONSE']._serialized_end=4004
+  _globals['_LISTENGAGEMENTSREQUEST']._serialized_start=4006
+  _globals['_LISTENGAGEMENTSREQUEST']._serialized_end=4094
+  _globals['_LISTENGAGEMENTSRESPONSE']._serialized_start=4096
+  _globals['_LISTENGAGEMENTSRESPONSE']._serialized_end=4221
+  _globals['_LISTPROPOSALSREQUEST']._serialized_start=4223
+  _globals['_LISTPROPOSALSREQUEST']._serialized_end=4342
+  _globals['_LISTPROPOSALSRESPONSE']._serialized_start=4344
+  _globals['_LISTPROPOSALSRESPONSE']._serialized_end=4461
+  _globals['_GETPROPOSALREQUEST']._serialized_start=4463
+  _globals['_GETPROPOSALREQUEST']._serialized_end=4501
+  _globals['_GETPROPOSALRESPONSE']._serialized_start=4503
+  _globals['_GETPROPOSALRESPONSE']._serialized_end=4576
+  _globals['_APPROVEPROPOSALREQUEST']._serialized_start=4578
+  _globals['_APPROVEPROPOSALREQUEST']._serialized_end=4646
+  _globals['_APPROVEPROPOSALRESPONSE']._serialized_start=4648
+  _globals['_APPROVEPROPOSALRESPONSE']._serialized_end=4731
+  _globals['_REJECTPROPOSALREQUEST']._serialized_start=4733
+  _globals['_REJECTPROPOSALREQUEST']._serialized_end=4800
+  _globals['_REJECTPROPOSALRESPONSE']._serialized_start=4802
+  _globals['_REJECTPROPOSALRESPONSE']._serialized_end=4884
+  _globals['_ENGAGEMENTSERVICE']._serialized_start=5148
+  _globals['_ENGAGEMENTSERVICE']._serialized_end=6117
 # @@protoc_insertion_point(module_scope)

@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/evidence.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\"\x9f\x01\n\x0fRedactionDetail\x12\x30\n\x05spans\x18\x01 \x03(\x0b\x32\x1a.firebreak.v1.RedactedSpanR\x05spans\x12\x12\n\x04late\x18\x02 \x01(\x08R\x04late\x12\x18\n\x07\x65xpired\x18\x03 \x01(\x08R\x07\x65xpired\x12\x16\n\x06\x62odies\x18\x04 \x01(\x04R\x06\x62odies\x12\x14\n\x05\x62ytes\x18\x05 \x01(\x04R\x05\x62ytes\"P\n\x0cRedactedSpan\x12\x14\n\x05\x66irst\x18\x01 \x01(\x04R\x05\x66irst\x12\x12\n\x04last\x18\x02 \x01(\x04R\x04last\x12\x16\n\x06\x62odies\x18\x03 \x03(\tR\x06\x62odies\"9\n\tEventSpan\x12\x16\n\x05\x66irst\x18\x01 \x01(\x04\x42\x00R\x05\x66irst\x12\x12\n\x04last\x18\x02 \x01(\x04R\x04last:\x00\"\xf1\x01\n\x15RedactEvidenceRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x31\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x17.firebreak.v1.EventSpanB\x00R\x06\x65vents\x12\x18\n\x06\x62odies\x18\x03 \x03(\tB\x00R\x06\x62odies\x12 \n\ncontaining\x18\x04 \x01(\x0c\x42\x00R\ncontaining\x12\x12\n\x04late\x18\x05 \x01(\x08R\x04late\x12\x18\n\x06reason\x18\x06 \x01(\tB\x00R\x06reason\x12\x17\n\x07\x64ry_run\x18\x07 \x01(\x08R\x06\x64ryRun:\x00\"`\n\x16RedactEvidenceResponse\x12\x16\n\x06\x62odies\x18\x01 \x01(\x04R\x06\x62odies\x12\x14\n\x05\x62ytes\x18\x02 \x01(\x04R\x05\x62ytes\x12\x18\n\x07notices\x18\x03 \x03(\tR\x07notices\"9\n\x15\x45xportEvidenceRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\",\n\x16\x45xportEvidenceResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta\"\x17\n\x15GetEvidenceKeyRequest\"Z\n\x16GetEvidenceKeyResponse\x12\x1d\n\npublic_key\x18\x01 \x01(\tR\tpublicKey\x12!\n\x0c\x65\x61rlier_keys\x18\x02 \x03(\tR\x0b\x65\x61rlierKeys2\xb0\x02\n\x0f\x45videnceService\x12_\n\x0e\x45xportEvidence\x12#.firebreak.v1.ExportEvidenceRequest\x1a$.firebreak.v1.ExportEvidenceResponse\"\x00\x30\x01\x12]\n\x0eGetEvidenceKey\x12#.firebreak.v1.GetEvidenceKeyRequest\x1a$.firebreak.v1.GetEvidenceKeyResponse\"\x00\x12]\n\x0eRedactEvidence\x12#.firebreak.v1.RedactEvidenceRequest\x1a$.firebreak.v1.RedactEvidenceResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/evidence.proto\x12\x0c\x66irebreak.v1\"\x9f\x01\n\x0fRedactionDetail\x12\x30\n\x05spans\x18\x01 \x03(\x0b\x32\x1a.firebreak.v1.RedactedSpanR\x05spans\x12\x12\n\x04late\x18\x02 \x01(\x08R\x04late\x12\x18\n\x07\x65xpired\x18\x03 \x01(\x08R\x07\x65xpired\x12\x16\n\x06\x62odies\x18\x04 \x01(\x04R\x06\x62odies\x12\x14\n\x05\x62ytes\x18\x05 \x01(\x04R\x05\x62ytes\"P\n\x0cRedactedSpan\x12\x14\n\x05\x66irst\x18\x01 \x01(\x04R\x05\x66irst\x12\x12\n\x04last\x18\x02 \x01(\x04R\x04last\x12\x16\n\x06\x62odies\x18\x03 \x03(\tR\x06\x62odies\"9\n\tEventSpan\x12\x16\n\x05\x66irst\x18\x01 \x01(\x04\x42\x00R\x05\x66irst\x12\x12\n\x04last\x18\x02 \x01(\x04R\x04last:\x00\"\xf1\x01\n\x15RedactEvidenceRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x31\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x17.firebreak.v1.EventSpanB\x00R\x06\x65vents\x12\x18\n\x06\x62odies\x18\x03 \x03(\tB\x00R\x06\x62odies\x12 \n\ncontaining\x18\x04 \x01(\x0c\x42\x00R\ncontaining\x12\x12\n\x04late\x18\x05 \x01(\x08R\x04late\x12\x18\n\x06reason\x18\x06 \x01(\tB\x00R\x06reason\x12\x17\n\x07\x64ry_run\x18\x07 \x01(\x08R\x06\x64ryRun:\x00\"`\n\x16RedactEvidenceResponse\x12\x16\n\x06\x62odies\x18\x01 \x01(\x04R\x06\x62odies\x12\x14\n\x05\x62ytes\x18\x02 \x01(\x04R\x05\x62ytes\x12\x18\n\x07notices\x18\x03 \x03(\tR\x07notices\"9\n\x15\x45xportEvidenceRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\",\n\x16\x45xportEvidenceResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta\"\x17\n\x15GetEvidenceKeyRequest\"Z\n\x16GetEvidenceKeyResponse\x12\x1d\n\npublic_key\x18\x01 \x01(\tR\tpublicKey\x12!\n\x0c\x65\x61rlier_keys\x18\x02 \x03(\tR\x0b\x65\x61rlierKeys2\xb0\x02\n\x0f\x45videnceService\x12_\n\x0e\x45xportEvidence\x12#.firebreak.v1.ExportEvidenceRequest\x1a$.firebreak.v1.ExportEvidenceResponse\"\x00\x30\x01\x12]\n\x0eGetEvidenceKey\x12#.firebreak.v1.GetEvidenceKeyRequest\x1a$.firebreak.v1.GetEvidenceKeyResponse\"\x00\x12]\n\x0eRedactEvidence\x12#.firebreak.v1.RedactEvidenceRequest\x1a$.firebreak.v1.RedactEvidenceResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +32,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.evidence_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_REDACTIONDETAIL']._serialized_start=73
-  _globals['_REDACTIONDETAIL']._serialized_end=232
-  _globals['_REDACTEDSPAN']._serialized_start=234
-  _globals['_REDACTEDSPAN']._serialized_end=314
-  _globals['_EVENTSPAN']._serialized_start=316
-  _globals['_EVENTSPAN']._serialized_end=373
-  _globals['_REDACTEVIDENCEREQUEST']._serialized_start=376
-  _globals['_REDACTEVIDENCEREQUEST']._serialized_end=617
-  _globals['_REDACTEVIDENCERESPONSE']._serialized_start=619
-  _globals['_REDACTEVIDENCERESPONSE']._serialized_end=715
-  _globals['_EXPORTEVIDENCEREQUEST']._serialized_start=717
-  _globals['_EXPORTEVIDENCEREQUEST']._serialized_end=774
-  _globals['_EXPORTEVIDENCERESPONSE']._serialized_start=776
-  _globals['_EXPORTEVIDENCERESPONSE']._serialized_end=820
-  _globals['_GETEVIDENCEKEYREQUEST']._serialized_start=822
-  _globals['_GETEVIDENCEKEYREQUEST']._serialized_end=845
-  _globals['_GETEVIDENCEKEYRESPONSE']._serialized_start=847
-  _globals['_GETEVIDENCEKEYRESPONSE']._serialized_end=937
-  _globals['_EVIDENCESERVICE']._serialized_start=940
-  _globals['_EVIDENCESERVICE']._serialized_end=1244
+  _globals['_REDACTIONDETAIL']._serialized_start=46
+  _globals['_REDACTIONDETAIL']._serialized_end=205
+  _globals['_REDACTEDSPAN']._serialized_start=207
+  _globals['_REDACTEDSPAN']._serialized_end=287
+  _globals['_EVENTSPAN']._serialized_start=289
+  _globals['_EVENTSPAN']._serialized_end=346
+  _globals['_REDACTEVIDENCEREQUEST']._serialized_start=349
+  _globals['_REDACTEVIDENCEREQUEST']._serialized_end=590
+  _globals['_REDACTEVIDENCERESPONSE']._serialized_start=592
+  _globals['_REDACTEVIDENCERESPONSE']._serialized_end=688
+  _globals['_EXPORTEVIDENCEREQUEST']._serialized_start=690
+  _globals['_EXPORTEVIDENCEREQUEST']._serialized_end=747
+  _globals['_EXPORTEVIDENCERESPONSE']._serialized_start=749
+  _globals['_EXPORTEVIDENCERESPONSE']._serialized_end=793
+  _globals['_GETEVIDENCEKEYREQUEST']._serialized_start=795
+  _globals['_GETEVIDENCEKEYREQUEST']._serialized_end=818
+  _globals['_GETEVIDENCEKEYRESPONSE']._serialized_start=820
+  _globals['_GETEVIDENCEKEYRESPONSE']._serialized_end=910
+  _globals['_EVIDENCESERVICE']._serialized_start=913
+  _globals['_EVIDENCESERVICE']._serialized_end=1217
 # @@protoc_insertion_point(module_scope)

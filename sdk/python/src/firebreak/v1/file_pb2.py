@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/file.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa3\x01\n\x0fWriteFileHeader\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\x14\n\x04mode\x18\x04 \x01(\rB\x00R\x04mode\x12\x1c\n\tdirectory\x18\x05 \x01(\x08R\tdirectory\x12\x14\n\x04name\x18\x06 \x01(\tB\x00R\x04name\"k\n\x10WriteFileRequest\x12\x37\n\x06header\x18\x01 \x01(\x0b\x32\x1d.firebreak.v1.WriteFileHeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x08\n\x04item\x12\x00\"?\n\x11WriteFileResponse\x12\x12\n\x04size\x18\x01 \x01(\x04R\x04size\x12\x16\n\x06sha256\x18\x02 \x01(\tR\x06sha256\"\x82\x01\n\x0fReadFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\'\n\x0f\x61llow_directory\x18\x04 \x01(\x08R\x0e\x61llowDirectory\"<\n\x08\x46ileInfo\x12\x1c\n\tdirectory\x18\x01 \x01(\x08R\tdirectory\x12\x12\n\x04mode\x18\x02 \x01(\rR\x04mode\"^\n\x10ReadFileResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.FileInfoH\x00R\x04info\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x06\n\x04item\"\xec\x01\n\tFileEntry\x12\x12\n\x04name\x18\x01 \x01(\x0cR\x04name\x12*\n\x04type\x18\x02 \x01(\x0e\x32\x16.firebreak.v1.FileTypeR\x04type\x12\x12\n\x04size\x18\x03 \x01(\x04R\x04size\x12\x12\n\x04mode\x18\x04 \x01(\rR\x04mode\x12\x10\n\x03uid\x18\x05 \x01(\rR\x03uid\x12\x10\n\x03gid\x18\x06 \x01(\rR\x03gid\x12;\n\x0bmodify_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nmodifyTime\x12\x16\n\x06target\x18\x08 \x01(\x0cR\x06target\"\x9a\x01\n\x10ListFilesRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"n\n\x11ListFilesResponse\x12\x31\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x17.firebreak.v1.FileEntryR\x07\x65ntries\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"|\n\x0fStatFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12!\n\x0c\x66ollow_links\x18\x04 \x01(\x08R\x0b\x66ollowLinks\"A\n\x10StatFileResponse\x12-\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x17.firebreak.v1.FileEntryR\x05\x65ntry\"}\n\x0fMoveFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\"\n\x0b\x64\x65stination\x18\x04 \x01(\tB\x00R\x0b\x64\x65stination\"\x12\n\x10MoveFileResponse\"\x9e\x01\n\x11RemoveFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\x1c\n\trecursive\x18\x04 \x01(\x08R\trecursive\x12#\n\rallow_missing\x18\x05 \x01(\x08R\x0c\x61llowMissing\"\x14\n\x12RemoveFileResponse*~\n\x08\x46ileType\x12\x19\n\x15\x46ILE_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x46ILE_TYPE_FILE\x10\x01\x12\x17\n\x13\x46ILE_TYPE_DIRECTORY\x10\x02\x12\x15\n\x11\x46ILE_TYPE_SYMLINK\x10\x03\x12\x13\n\x0f\x46ILE_TYPE_OTHER\x10\x04\x32\xeb\x03\n\x0b\x46ileService\x12P\n\tWriteFile\x12\x1e.firebreak.v1.WriteFileRequest\x1a\x1f.firebreak.v1.WriteFileResponse\"\x00(\x01\x12M\n\x08ReadFile\x12\x1d.firebreak.v1.ReadFileRequest\x1a\x1e.firebreak.v1.ReadFileResponse\"\x00\x30\x01\x12N\n\tListFiles\x12\x1e.firebreak.v1.ListFilesRequest\x1a\x1f.firebreak.v1.ListFilesResponse\"\x00\x12K\n\x08StatFile\x12\x1d.firebreak.v1.StatFileRequest\x1a\x1e.firebreak.v1.StatFileResponse\"\x00\x12K\n\x08MoveFile\x12\x1d.firebreak.v1.MoveFileRequest\x1a\x1e.firebreak.v1.MoveFileResponse\"\x00\x12Q\n\nRemoveFile\x12\x1f.firebreak.v1.RemoveFileRequest\x1a .firebreak.v1.RemoveFileResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/file.proto\x12\x0c\x66irebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa3\x01\n\x0fWriteFileHeader\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\x14\n\x04mode\x18\x04 \x01(\rB\x00R\x04mode\x12\x1c\n\tdirectory\x18\x05 \x01(\x08R\tdirectory\x12\x14\n\x04name\x18\x06 \x01(\tB\x00R\x04name\"k\n\x10WriteFileRequest\x12\x37\n\x06header\x18\x01 \x01(\x0b\x32\x1d.firebreak.v1.WriteFileHeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x08\n\x04item\x12\x00\"?\n\x11WriteFileResponse\x12\x12\n\x04size\x18\x01 \x01(\x04R\x04size\x12\x16\n\x06sha256\x18\x02 \x01(\tR\x06sha256\"\x82\x01\n\x0fReadFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\'\n\x0f\x61llow_directory\x18\x04 \x01(\x08R\x0e\x61llowDirectory\"<\n\x08\x46ileInfo\x12\x1c\n\tdirectory\x18\x01 \x01(\x08R\tdirectory\x12\x12\n\x04mode\x18\x02 \x01(\rR\x04mode\"^\n\x10ReadFileResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.FileInfoH\x00R\x04info\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x06\n\x04item\"\xec\x01\n\tFileEntry\x12\x12\n\x04name\x18\x01 \x01(\x0cR\x04name\x12*\n\x04type\x18\x02 \x01(\x0e\x32\x16.firebreak.v1.FileTypeR\x04type\x12\x12\n\x04size\x18\x03 \x01(\x04R\x04size\x12\x12\n\x04mode\x18\x04 \x01(\rR\x04mode\x12\x10\n\x03uid\x18\x05 \x01(\rR\x03uid\x12\x10\n\x03gid\x18\x06 \x01(\rR\x03gid\x12;\n\x0bmodify_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nmodifyTime\x12\x16\n\x06target\x18\x08 \x01(\x0cR\x06target\"\x9a\x01\n\x10ListFilesRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"n\n\x11ListFilesResponse\x12\x31\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x17.firebreak.v1.FileEntryR\x07\x65ntries\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"|\n\x0fStatFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12!\n\x0c\x66ollow_links\x18\x04 \x01(\x08R\x0b\x66ollowLinks\"A\n\x10StatFileResponse\x12-\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x17.firebreak.v1.FileEntryR\x05\x65ntry\"}\n\x0fMoveFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\"\n\x0b\x64\x65stination\x18\x04 \x01(\tB\x00R\x0b\x64\x65stination\"\x12\n\x10MoveFileResponse\"\x9e\x01\n\x11RemoveFileRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04path\x18\x02 \x01(\tB\x00R\x04path\x12\x14\n\x04user\x18\x03 \x01(\tB\x00R\x04user\x12\x1c\n\trecursive\x18\x04 \x01(\x08R\trecursive\x12#\n\rallow_missing\x18\x05 \x01(\x08R\x0c\x61llowMissing\"\x14\n\x12RemoveFileResponse*~\n\x08\x46ileType\x12\x19\n\x15\x46ILE_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x46ILE_TYPE_FILE\x10\x01\x12\x17\n\x13\x46ILE_TYPE_DIRECTORY\x10\x02\x12\x15\n\x11\x46ILE_TYPE_SYMLINK\x10\x03\x12\x13\n\x0f\x46ILE_TYPE_OTHER\x10\x04\x32\xeb\x03\n\x0b\x46ileService\x12P\n\tWriteFile\x12\x1e.firebreak.v1.WriteFileRequest\x1a\x1f.firebreak.v1.WriteFileResponse\"\x00(\x01\x12M\n\x08ReadFile\x12\x1d.firebreak.v1.ReadFileRequest\x1a\x1e.firebreak.v1.ReadFileResponse\"\x00\x30\x01\x12N\n\tListFiles\x12\x1e.firebreak.v1.ListFilesRequest\x1a\x1f.firebreak.v1.ListFilesResponse\"\x00\x12K\n\x08StatFile\x12\x1d.firebreak.v1.StatFileRequest\x1a\x1e.firebreak.v1.StatFileResponse\"\x00\x12K\n\x08MoveFile\x12\x1d.firebreak.v1.MoveFileRequest\x1a\x1e.firebreak.v1.MoveFileResponse\"\x00\x12Q\n\nRemoveFile\x12\x1f.firebreak.v1.RemoveFileRequest\x1a .firebreak.v1.RemoveFileResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,38 +33,38 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.file_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_FILETYPE']._serialized_start=1763
-  _globals['_FILETYPE']._serialized_end=1889
-  _globals['_WRITEFILEHEADER']._serialized_start=102
-  _globals['_WRITEFILEHEADER']._serialized_end=265
-  _globals['_WRITEFILEREQUEST']._serialized_start=267
-  _globals['_WRITEFILEREQUEST']._serialized_end=374
-  _globals['_WRITEFILERESPONSE']._serialized_start=376
-  _globals['_WRITEFILERESPONSE']._serialized_end=439
-  _globals['_READFILEREQUEST']._serialized_start=442
-  _globals['_READFILEREQUEST']._serialized_end=572
-  _globals['_FILEINFO']._serialized_start=574
-  _globals['_FILEINFO']._serialized_end=634
-  _globals['_READFILERESPONSE']._serialized_start=636
-  _globals['_READFILERESPONSE']._serialized_end=730
-  _globals['_FILEENTRY']._serialized_start=733
-  _globals['_FILEENTRY']._serialized_end=969
-  _globals['_LISTFILESREQUEST']._serialized_start=972
-  _globals['_LISTFILESREQUEST']._serialized_end=1126
-  _globals['_LISTFILESRESPONSE']._serialized_start=1128
-  _globals['_LISTFILESRESPONSE']._serialized_end=1238
-  _globals['_STATFILEREQUEST']._serialized_start=1240
-  _globals['_STATFILEREQUEST']._serialized_end=1364
-  _globals['_STATFILERESPONSE']._serialized_start=1366
-  _globals['_STATFILERESPONSE']._serialized_end=1431
-  _globals['_MOVEFILEREQUEST']._serialized_start=1433
-  _globals['_MOVEFILEREQUEST']._serialized_end=1558
-  _globals['_MOVEFILERESPONSE']._serialized_start=1560
-  _globals['_MOVEFILERESPONSE']._serialized_end=1578
-  _globals['_REMOVEFILEREQUEST']._serialized_start=1581
-  _globals['_REMOVEFILEREQUEST']._serialized_end=1739
-  _globals['_REMOVEFILERESPONSE']._serialized_start=1741
-  _globals['_REMOVEFILERESPONSE']._serialized_end=1761
-  _globals['_FILESERVICE']._serialized_start=1892
-  _globals['_FILESERVICE']._serialized_end=2383
+  _globals['_FILETYPE']._serialized_start=1736
+  _globals['_FILETYPE']._serialized_end=1862
+  _globals['_WRITEFILEHEADER']._serialized_start=75
+  _globals['_WRITEFILEHEADER']._serialized_end=238
+  _globals['_WRITEFILEREQUEST']._serialized_start=240
+  _globals['_WRITEFILEREQUEST']._serialized_end=347
+  _globals['_WRITEFILERESPONSE']._serialized_start=349
+  _globals['_WRITEFILERESPONSE']._serialized_end=412
+  _globals['_READFILEREQUEST']._serialized_start=415
+  _globals['_READFILEREQUEST']._serialized_end=545
+  _globals['_FILEINFO']._serialized_start=547
+  _globals['_FILEINFO']._serialized_end=607
+  _globals['_READFILERESPONSE']._serialized_start=609
+  _globals['_READFILERESPONSE']._serialized_end=703
+  _globals['_FILEENTRY']._serialized_start=706
+  _globals['_FILEENTRY']._serialized_end=942
+  _globals['_LISTFILESREQUEST']._serialized_start=945
+  _globals['_LISTFILESREQUEST']._serialized_end=1099
+  _globals['_LISTFILESRESPONSE']._serialized_start=1101
+  _globals['_LISTFILESRESPONSE']._serialized_end=1211
+  _globals['_STATFILEREQUEST']._serialized_start=1213
+  _globals['_STATFILEREQUEST']._serialized_end=1337
+  _globals['_STATFILERESPONSE']._serialized_start=1339
+  _globals['_STATFILERESPONSE']._serialized_end=1404
+  _globals['_MOVEFILEREQUEST']._serialized_start=1406
+  _globals['_MOVEFILEREQUEST']._serialized_end=1531
+  _globals['_MOVEFILERESPONSE']._serialized_start=1533
+  _globals['_MOVEFILERESPONSE']._serialized_end=1551
+  _globals['_REMOVEFILEREQUEST']._serialized_start=1554
+  _globals['_REMOVEFILEREQUEST']._serialized_end=1712
+  _globals['_REMOVEFILERESPONSE']._serialized_start=1714
+  _globals['_REMOVEFILERESPONSE']._serialized_end=1734
+  _globals['_FILESERVICE']._serialized_start=1865
+  _globals['_FILESERVICE']._serialized_end=2356
 # @@protoc_insertion_point(module_scope)

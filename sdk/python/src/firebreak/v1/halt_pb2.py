@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/halt.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9a\x01\n\nHaltTarget\x12\x1c\n\x07sandbox\x18\x01 \x01(\tB\x00H\x00R\x07sandbox\x12\"\n\nengagement\x18\x02 \x01(\tB\x00H\x00R\nengagement\x12\x1a\n\x06tenant\x18\x03 \x01(\x08\x42\x00H\x00R\x06tenant\x12\"\n\neverything\x18\x04 \x01(\x08\x42\x00H\x00R\neverythingB\n\n\x06target\x12\x00\"\xa9\x02\n\x04Halt\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x30\n\x06target\x18\x02 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetR\x06target\x12\x12\n\x04kill\x18\x03 \x01(\x08R\x04kill\x12\x16\n\x06reason\x18\x04 \x01(\tR\x06reason\x12\x14\n\x05\x61\x63tor\x18\x05 \x01(\tR\x05\x61\x63tor\x12\x14\n\x05\x61lert\x18\x06 \x01(\x04R\x05\x61lert\x12.\n\x04time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x16\n\x06tenant\x18\x08 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\t \x01(\tR\nengagement\x12\x1f\n\x0b\x62y_platform\x18\n \x01(\x08R\nbyPlatform\"\x95\x01\n\x0bHaltOutcome\x12&\n\x04halt\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HaltR\x04halt\x12&\n\x0eunacknowledged\x18\x02 \x03(\tR\x0eunacknowledged\x12\x1c\n\tsnapshots\x18\x03 \x03(\tR\tsnapshots\x12\x18\n\x07notices\x18\x04 \x03(\tR\x07notices\"x\n\x0cPauseRequest\x12\x32\n\x06target\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetB\x00R\x06target\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\x12\x1a\n\x08snapshot\x18\x03 \x01(\x08R\x08snapshot\"D\n\rPauseResponse\x12\x33\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.firebreak.v1.HaltOutcomeR\x07outcome\"]\n\rResumeRequest\x12\x32\n\x06target\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetB\x00R\x06target\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\"E\n\x0eResumeResponse\x12\x33\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.firebreak.v1.HaltOutcomeR\x07outcome\"w\n\x0bKillRequest\x12\x32\n\x06target\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetB\x00R\x06target\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\x12\x1a\n\x08snapshot\x18\x03 \x01(\x08R\x08snapshot\"C\n\x0cKillResponse\x12\x33\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.firebreak.v1.HaltOutcomeR\x07outcome\"\x12\n\x10ListHaltsRequest\"=\n\x11ListHaltsResponse\x12(\n\x05halts\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.HaltR\x05halts\"?\n\x15\x45xportSnapshotRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x14\n\x05image\x18\x02 \x01(\x08R\x05image\"l\n\x16\x45xportSnapshotResponse\x12\x12\n\x04\x66ile\x18\x01 \x01(\tR\x04\x66ile\x12\x12\n\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n\x06offset\x18\x03 \x01(\x04R\x06offset\x12\x12\n\x04\x64\x61ta\x18\x04 \x01(\x0cR\x04\x64\x61ta2\x8a\x03\n\x0bHaltService\x12\x42\n\x05Pause\x12\x1a.firebreak.v1.PauseRequest\x1a\x1b.firebreak.v1.PauseResponse\"\x00\x12\x45\n\x06Resume\x12\x1b.firebreak.v1.ResumeRequest\x1a\x1c.firebreak.v1.ResumeResponse\"\x00\x12?\n\x04Kill\x12\x19.firebreak.v1.KillRequest\x1a\x1a.firebreak.v1.KillResponse\"\x00\x12N\n\tListHalts\x12\x1e.firebreak.v1.ListHaltsRequest\x1a\x1f.firebreak.v1.ListHaltsResponse\"\x00\x12_\n\x0e\x45xportSnapshot\x12#.firebreak.v1.ExportSnapshotRequest\x1a$.firebreak.v1.ExportSnapshotResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/halt.proto\x12\x0c\x66irebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9a\x01\n\nHaltTarget\x12\x1c\n\x07sandbox\x18\x01 \x01(\tB\x00H\x00R\x07sandbox\x12\"\n\nengagement\x18\x02 \x01(\tB\x00H\x00R\nengagement\x12\x1a\n\x06tenant\x18\x03 \x01(\x08\x42\x00H\x00R\x06tenant\x12\"\n\neverything\x18\x04 \x01(\x08\x42\x00H\x00R\neverythingB\n\n\x06target\x12\x00\"\xa9\x02\n\x04Halt\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x30\n\x06target\x18\x02 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetR\x06target\x12\x12\n\x04kill\x18\x03 \x01(\x08R\x04kill\x12\x16\n\x06reason\x18\x04 \x01(\tR\x06reason\x12\x14\n\x05\x61\x63tor\x18\x05 \x01(\tR\x05\x61\x63tor\x12\x14\n\x05\x61lert\x18\x06 \x01(\x04R\x05\x61lert\x12.\n\x04time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x16\n\x06tenant\x18\x08 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\t \x01(\tR\nengagement\x12\x1f\n\x0b\x62y_platform\x18\n \x01(\x08R\nbyPlatform\"\x95\x01\n\x0bHaltOutcome\x12&\n\x04halt\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HaltR\x04halt\x12&\n\x0eunacknowledged\x18\x02 \x03(\tR\x0eunacknowledged\x12\x1c\n\tsnapshots\x18\x03 \x03(\tR\tsnapshots\x12\x18\n\x07notices\x18\x04 \x03(\tR\x07notices\"x\n\x0cPauseRequest\x12\x32\n\x06target\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetB\x00R\x06target\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\x12\x1a\n\x08snapshot\x18\x03 \x01(\x08R\x08snapshot\"D\n\rPauseResponse\x12\x33\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.firebreak.v1.HaltOutcomeR\x07outcome\"]\n\rResumeRequest\x12\x32\n\x06target\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetB\x00R\x06target\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\"E\n\x0eResumeResponse\x12\x33\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.firebreak.v1.HaltOutcomeR\x07outcome\"w\n\x0bKillRequest\x12\x32\n\x06target\x18\x01 \x01(\x0b\x32\x18.firebreak.v1.HaltTargetB\x00R\x06target\x12\x18\n\x06reason\x18\x02 \x01(\tB\x00R\x06reason\x12\x1a\n\x08snapshot\x18\x03 \x01(\x08R\x08snapshot\"C\n\x0cKillResponse\x12\x33\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.firebreak.v1.HaltOutcomeR\x07outcome\"\x12\n\x10ListHaltsRequest\"=\n\x11ListHaltsResponse\x12(\n\x05halts\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.HaltR\x05halts\"?\n\x15\x45xportSnapshotRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x14\n\x05image\x18\x02 \x01(\x08R\x05image\"l\n\x16\x45xportSnapshotResponse\x12\x12\n\x04\x66ile\x18\x01 \x01(\tR\x04\x66ile\x12\x12\n\x04size\x18\x02 \x01(\x04R\x04size\x12\x16\n\x06offset\x18\x03 \x01(\x04R\x06offset\x12\x12\n\x04\x64\x61ta\x18\x04 \x01(\x0cR\x04\x64\x61ta2\x8a\x03\n\x0bHaltService\x12\x42\n\x05Pause\x12\x1a.firebreak.v1.PauseRequest\x1a\x1b.firebreak.v1.PauseResponse\"\x00\x12\x45\n\x06Resume\x12\x1b.firebreak.v1.ResumeRequest\x1a\x1c.firebreak.v1.ResumeResponse\"\x00\x12?\n\x04Kill\x12\x19.firebreak.v1.KillRequest\x1a\x1a.firebreak.v1.KillResponse\"\x00\x12N\n\tListHalts\x12\x1e.firebreak.v1.ListHaltsRequest\x1a\x1f.firebreak.v1.ListHaltsResponse\"\x00\x12_\n\x0e\x45xportSnapshot\x12#.firebreak.v1.ExportSnapshotRequest\x1a$.firebreak.v1.ExportSnapshotResponse\"\x00\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,32 +33,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.halt_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_HALTTARGET']._serialized_start=102
-  _globals['_HALTTARGET']._serialized_end=256
-  _globals['_HALT']._serialized_start=259
-  _globals['_HALT']._serialized_end=556
-  _globals['_HALTOUTCOME']._serialized_start=559
-  _globals['_HALTOUTCOME']._serialized_end=708
-  _globals['_PAUSEREQUEST']._serialized_start=710
-  _globals['_PAUSEREQUEST']._serialized_end=830
-  _globals['_PAUSERESPONSE']._serialized_start=832
-  _globals['_PAUSERESPONSE']._serialized_end=900
-  _globals['_RESUMEREQUEST']._serialized_start=902
-  _globals['_RESUMEREQUEST']._serialized_end=995
-  _globals['_RESUMERESPONSE']._serialized_start=997
-  _globals['_RESUMERESPONSE']._serialized_end=1066
-  _globals['_KILLREQUEST']._serialized_start=1068
-  _globals['_KILLREQUEST']._serialized_end=1187
-  _globals['_KILLRESPONSE']._serialized_start=1189
-  _globals['_KILLRESPONSE']._serialized_end=1256
-  _globals['_LISTHALTSREQUEST']._serialized_start=1258
-  _globals['_LISTHALTSREQUEST']._serialized_end=1276
-  _globals['_LISTHALTSRESPONSE']._serialized_start=1278
-  _globals['_LISTHALTSRESPONSE']._serialized_end=1339
-  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=1341
-  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=1404
-  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=1406
-  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=1514
-  _globals['_HALTSERVICE']._serialized_start=1517
-  _globals['_HALTSERVICE']._serialized_end=1911
+  _globals['_HALTTARGET']._serialized_start=75
+  _globals['_HALTTARGET']._serialized_end=229
+  _globals['_HALT']._serialized_start=232
+  _globals['_HALT']._serialized_end=529
+  _globals['_HALTOUTCOME']._serialized_start=532
+  _globals['_HALTOUTCOME']._serialized_end=681
+  _globals['_PAUSEREQUEST']._serialized_start=683
+  _globals['_PAUSEREQUEST']._serialized_end=803
+  _globals['_PAUSERESPONSE']._serialized_start=805
+  _globals['_PAUSERESPONSE']._serialized_end=873
+  _globals['_RESUMEREQUEST']._serialized_start=875
+  _globals['_RESUMEREQUEST']._serialized_end=968
+  _globals['_RESUMERESPONSE']._serialized_start=970
+  _globals['_RESUMERESPONSE']._serialized_end=1039
+  _globals['_KILLREQUEST']._serialized_start=1041
+  _globals['_KILLREQUEST']._serialized_end=1160
+  _globals['_KILLRESPONSE']._serialized_start=1162
+  _globals['_KILLRESPONSE']._serialized_end=1229
+  _globals['_LISTHALTSREQUEST']._serialized_start=1231
+  _globals['_LISTHALTSREQUEST']._serialized_end=1249
+  _globals['_LISTHALTSRESPONSE']._serialized_start=1251
+  _globals['_LISTHALTSRESPONSE']._serialized_end=1312
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=1314
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=1377
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=1379
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=1487
+  _globals['_HALTSERVICE']._serialized_start=1490
+  _globals['_HALTSERVICE']._serialized_end=1884
 # @@protoc_insertion_point(module_scope)

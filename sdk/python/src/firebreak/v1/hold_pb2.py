@@ -22,12 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/hold.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x06\n\x04Hold\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x03 \x01(\tR\nengagement\x12\x18\n\x07sandbox\x18\x04 \x01(\tR\x07sandbox\x12-\n\x05state\x18\x05 \x01(\x0e\x32\x17.firebreak.v1.HoldStateR\x05state\x12\x18\n\x07\x63hannel\x18\x06 \x01(\tR\x07\x63hannel\x12\x16\n\x06method\x18\x07 \x01(\tR\x06method\x12\x10\n\x03url\x18\x08 \x01(\tR\x03url\x12\x16\n\x06reason\x18\t \x01(\tR\x06reason\x12\x14\n\x05\x63ount\x18\n \x01(\x04R\x05\x63ount\x12\x18\n\x07request\x18\x0b \x01(\x0cR\x07request\x12\x18\n\x07partial\x18\x0c \x01(\x08R\x07partial\x12\x1c\n\tabandoned\x18\r \x01(\x08R\tabandoned\x12;\n\x0b\x63reate_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12;\n\x0b\x65xpire_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12;\n\x0b\x64\x65\x63ide_time\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ndecideTime\x12\x1d\n\ndecided_by\x18\x11 \x01(\tR\tdecidedBy\x12\x12\n\x04note\x18\x12 \x01(\tR\x04note\x12\x14\n\x05grant\x18\x13 \x01(\tR\x05grant\x12\x16\n\x06status\x18\x14 \x01(\rR\x06status\x12\x1a\n\x08response\x18\x15 \x01(\x0cR\x08response\x12\x18\n\x07\x66\x61ilure\x18\x16 \x01(\tR\x07\x66\x61ilure\x12\x18\n\x07replica\x18\x17 \x01(\tR\x07replica\x12\x1f\n\x0b\x66rom_target\x18\x18 \x01(\x08R\nfromTarget\x12)\n\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\x12 \n\x0btraceparent\x18\x1f \x01(\tR\x0btraceparent\"\xfe\x01\n\x05Grant\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05match\x18\x02 \x01(\tR\x05match\x12\x14\n\x05\x63ount\x18\x03 \x01(\x04R\x05\x63ount\x12;\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12\x12\n\x04used\x18\x05 \x01(\x04R\x04used\x12\x12\n\x04hold\x18\x06 \x01(\tR\x04hold\x12\x1d\n\ngranted_by\x18\x07 \x01(\tR\tgrantedBy\x12\x14\n\x05group\x18\x08 \x01(\tR\x05group\x12\x1f\n\x0b\x66rom_target\x18\t \x01(\x08R\nfromTarget\"\x86\x01\n\x10ListHoldsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x10\n\x03\x61ll\x18\x02 \x01(\x08R\x03\x61ll\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"e\n\x11ListHoldsResponse\x12(\n\x05holds\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.HoldR\x05holds\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\"\n\x0eGetHoldRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"9\n\x0fGetHoldResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"5\n\x11WatchHoldsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"<\n\x12WatchHoldsResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"\xa3\x01\n\x12\x41pproveHoldRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x16\n\x05match\x18\x02 \x01(\tB\x00R\x05match\x12\x14\n\x05\x63ount\x18\x03 \x01(\x04R\x05\x63ount\x12\x37\n\x08\x64uration\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x08\x64uration\x12\x14\n\x04note\x18\x05 \x01(\tB\x00R\x04note\"=\n\x13\x41pproveHoldResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"9\n\x0f\x44\x65nyHoldRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x14\n\x04note\x18\x02 \x01(\tB\x00R\x04note\":\n\x10\x44\x65nyHoldResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"5\n\x11ListGrantsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"A\n\x12ListGrantsResponse\x12+\n\x06grants\x18\x01 \x03(\x0b\x32\x13.firebreak.v1.GrantR\x06grants\"H\n\x12RevokeGrantRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"\x15\n\x13RevokeGrantResponse*\xa3\x01\n\tHoldState\x12\x1a\n\x16HOLD_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12HOLD_STATE_PENDING\x10\x01\x12\x17\n\x13HOLD_STATE_APPROVED\x10\x02\x12\x15\n\x11HOLD_STATE_DENIED\x10\x03\x12\x18\n\x14HOLD_STATE_TIMED_OUT\x10\x04\x12\x18\n\x14HOLD_STATE_WITHDRAWN\x10\x05\x32\xc8\x04\n\x0bHoldService\x12N\n\tListHolds\x12\x1e.firebreak.v1.ListHoldsRequest\x1a\x1f.firebreak.v1.ListHoldsResponse\"\x00\x12H\n\x07GetHold\x12\x1c.firebreak.v1.GetHoldRequest\x1a\x1d.firebreak.v1.GetHoldResponse\"\x00\x12S\n\nWatchHolds\x12\x1f.firebreak.v1.WatchHoldsRequest\x1a .firebreak.v1.WatchHoldsResponse\"\x00\x30\x01\x12T\n\x0b\x41pproveHold\x12 .firebreak.v1.ApproveHoldRequest\x1a!.firebreak.v1.ApproveHoldResponse\"\x00\x12K\n\x08\x44\x65nyHold\x12\x1d.firebreak.v1.DenyHoldRequest\x1a\x1e.firebreak.v1.DenyHoldResponse\"\x00\x12Q\n\nListGrants\x12\x1f.firebreak.v1.ListGrantsRequest\x1a .firebreak.v1.ListGrantsResponse\"\x00\x12T\n\x0bRevokeGrant\x12 .firebreak.v1.RevokeGrantRequest\x1a!.firebreak.v1.RevokeGrantResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/hold.proto\x12\x0c\x66irebreak.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x06\n\x04Hold\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x03 \x01(\tR\nengagement\x12\x18\n\x07sandbox\x18\x04 \x01(\tR\x07sandbox\x12-\n\x05state\x18\x05 \x01(\x0e\x32\x17.firebreak.v1.HoldStateR\x05state\x12\x18\n\x07\x63hannel\x18\x06 \x01(\tR\x07\x63hannel\x12\x16\n\x06method\x18\x07 \x01(\tR\x06method\x12\x10\n\x03url\x18\x08 \x01(\tR\x03url\x12\x16\n\x06reason\x18\t \x01(\tR\x06reason\x12\x14\n\x05\x63ount\x18\n \x01(\x04R\x05\x63ount\x12\x18\n\x07request\x18\x0b \x01(\x0cR\x07request\x12\x18\n\x07partial\x18\x0c \x01(\x08R\x07partial\x12\x1c\n\tabandoned\x18\r \x01(\x08R\tabandoned\x12;\n\x0b\x63reate_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12;\n\x0b\x65xpire_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12;\n\x0b\x64\x65\x63ide_time\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ndecideTime\x12\x1d\n\ndecided_by\x18\x11 \x01(\tR\tdecidedBy\x12\x12\n\x04note\x18\x12 \x01(\tR\x04note\x12\x14\n\x05grant\x18\x13 \x01(\tR\x05grant\x12\x16\n\x06status\x18\x14 \x01(\rR\x06status\x12\x1a\n\x08response\x18\x15 \x01(\x0cR\x08response\x12\x18\n\x07\x66\x61ilure\x18\x16 \x01(\tR\x07\x66\x61ilure\x12\x18\n\x07replica\x18\x17 \x01(\tR\x07replica\x12\x1f\n\x0b\x66rom_target\x18\x18 \x01(\x08R\nfromTarget\x12)\n\x10joined_sandboxes\x18\x1e \x03(\tR\x0fjoinedSandboxes\x12 \n\x0btraceparent\x18\x1f \x01(\tR\x0btraceparent\"\xfe\x01\n\x05Grant\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05match\x18\x02 \x01(\tR\x05match\x12\x14\n\x05\x63ount\x18\x03 \x01(\x04R\x05\x63ount\x12;\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12\x12\n\x04used\x18\x05 \x01(\x04R\x04used\x12\x12\n\x04hold\x18\x06 \x01(\tR\x04hold\x12\x1d\n\ngranted_by\x18\x07 \x01(\tR\tgrantedBy\x12\x14\n\x05group\x18\x08 \x01(\tR\x05group\x12\x1f\n\x0b\x66rom_target\x18\t \x01(\x08R\nfromTarget\"\x86\x01\n\x10ListHoldsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x10\n\x03\x61ll\x18\x02 \x01(\x08R\x03\x61ll\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"e\n\x11ListHoldsResponse\x12(\n\x05holds\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.HoldR\x05holds\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\"\n\x0eGetHoldRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"9\n\x0fGetHoldResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"5\n\x11WatchHoldsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"<\n\x12WatchHoldsResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"\xa3\x01\n\x12\x41pproveHoldRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x16\n\x05match\x18\x02 \x01(\tB\x00R\x05match\x12\x14\n\x05\x63ount\x18\x03 \x01(\x04R\x05\x63ount\x12\x37\n\x08\x64uration\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x08\x64uration\x12\x14\n\x04note\x18\x05 \x01(\tB\x00R\x04note\"=\n\x13\x41pproveHoldResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"9\n\x0f\x44\x65nyHoldRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x14\n\x04note\x18\x02 \x01(\tB\x00R\x04note\":\n\x10\x44\x65nyHoldResponse\x12&\n\x04hold\x18\x01 \x01(\x0b\x32\x12.firebreak.v1.HoldR\x04hold\"5\n\x11ListGrantsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\"A\n\x12ListGrantsResponse\x12+\n\x06grants\x18\x01 \x03(\x0b\x32\x13.firebreak.v1.GrantR\x06grants\"H\n\x12RevokeGrantRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"\x15\n\x13RevokeGrantResponse*\xa3\x01\n\tHoldState\x12\x1a\n\x16HOLD_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12HOLD_STATE_PENDING\x10\x01\x12\x17\n\x13HOLD_STATE_APPROVED\x10\x02\x12\x15\n\x11HOLD_STATE_DENIED\x10\x03\x12\x18\n\x14HOLD_STATE_TIMED_OUT\x10\x04\x12\x18\n\x14HOLD_STATE_WITHDRAWN\x10\x05\x32\xc8\x04\n\x0bHoldService\x12N\n\tListHolds\x12\x1e.firebreak.v1.ListHoldsRequest\x1a\x1f.firebreak.v1.ListHoldsResponse\"\x00\x12H\n\x07GetHold\x12\x1c.firebreak.v1.GetHoldRequest\x1a\x1d.firebreak.v1.GetHoldResponse\"\x00\x12S\n\nWatchHolds\x12\x1f.firebreak.v1.WatchHoldsRequest\x1a .firebreak.v1.WatchHoldsResponse\"\x00\x30\x01\x12T\n\x0b\x41pproveHold\x12 .firebreak.v1.ApproveHoldRequest\x1a!.firebreak.v1.ApproveHoldResponse\"\x00\x12K\n\x08\x44\x65nyHold\x12\x1d.firebreak.v1.DenyHoldRequest\x1a\x1e.firebreak.v1.DenyHoldResponse\"\x00\x12Q\n\nListGrants\x12\x1f.firebreak.v1.ListGrantsRequest\x1a .firebreak.v1.ListGrantsResponse\"\x00\x12T\n\x0bRevokeGrant\x12 .firebreak.v1.RevokeGrantRequest\x1a!.firebreak.v1.RevokeGrantResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,40 +34,40 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.hold_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_HOLDSTATE']._serialized_start=2230
-  _globals['_HOLDSTATE']._serialized_end=2393
-  _globals['_HOLD']._serialized_start=134
-  _globals['_HOLD']._serialized_end=951
-  _globals['_GRANT']._serialized_start=954
-  _globals['_GRANT']._serialized_end=1208
-  _globals['_LISTHOLDSREQUEST']._serialized_start=1211
-  _globals['_LISTHOLDSREQUEST']._serialized_end=1345
-  _globals['_LISTHOLDSRESPONSE']._serialized_start=1347
-  _globals['_LISTHOLDSRESPONSE']._serialized_end=1448
-  _globals['_GETHOLDREQUEST']._serialized_start=1450
-  _globals['_GETHOLDREQUEST']._serialized_end=1484
-  _globals['_GETHOLDRESPONSE']._serialized_start=1486
-  _globals['_GETHOLDRESPONSE']._serialized_end=1543
-  _globals['_WATCHHOLDSREQUEST']._serialized_start=1545
-  _globals['_WATCHHOLDSREQUEST']._serialized_end=1598
-  _globals['_WATCHHOLDSRESPONSE']._serialized_start=1600
-  _globals['_WATCHHOLDSRESPONSE']._serialized_end=1660
-  _globals['_APPROVEHOLDREQUEST']._serialized_start=1663
-  _globals['_APPROVEHOLDREQUEST']._serialized_end=1826
-  _globals['_APPROVEHOLDRESPONSE']._serialized_start=1828
-  _globals['_APPROVEHOLDRESPONSE']._serialized_end=1889
-  _globals['_DENYHOLDREQUEST']._serialized_start=1891
-  _globals['_DENYHOLDREQUEST']._serialized_end=1948
-  _globals['_DENYHOLDRESPONSE']._serialized_start=1950
-  _globals['_DENYHOLDRESPONSE']._serialized_end=2008
-  _globals['_LISTGRANTSREQUEST']._serialized_start=2010
-  _globals['_LISTGRANTSREQUEST']._serialized_end=2063
-  _globals['_LISTGRANTSRESPONSE']._serialized_start=2065
-  _globals['_LISTGRANTSRESPONSE']._serialized_end=2130
-  _globals['_REVOKEGRANTREQUEST']._serialized_start=2132
-  _globals['_REVOKEGRANTREQUEST']._serialized_end=2204
-  _globals['_REVOKEGRANTRESPONSE']._serialized_start=2206
-  _globals['_REVOKEGRANTRESPONSE']._serialized_end=2227
-  _globals['_HOLDSERVICE']._serialized_start=2396
-  _globals['_HOLDSERVICE']._serialized_end=2980
+  _globals['_HOLDSTATE']._serialized_start=2203
+  _globals['_HOLDSTATE']._serialized_end=2366
+  _globals['_HOLD']._serialized_start=107
+  _globals['_HOLD']._serialized_end=924
+  _globals['_GRANT']._serialized_start=927
+  _globals['_GRANT']._serialized_end=1181
+  _globals['_LISTHOLDSREQUEST']._serialized_start=1184
+  _globals['_LISTHOLDSREQUEST']._serialized_end=1318
+  _globals['_LISTHOLDSRESPONSE']._serialized_start=1320
+  _globals['_LISTHOLDSRESPONSE']._serialized_end=1421
+  _globals['_GETHOLDREQUEST']._serialized_start=1423
+  _globals['_GETHOLDREQUEST']._serialized_end=1457
+  _globals['_GETHOLDRESPONSE']._serialized_start=1459
+  _globals['_GETHOLDRESPONSE']._serialized_end=1516
+  _globals['_WATCHHOLDSREQUEST']._serialized_start=1518
+  _globals['_WATCHHOLDSREQUEST']._serialized_end=1571
+  _globals['_WATCHHOLDSRESPONSE']._serialized_start=1573
+  _globals['_WATCHHOLDSRESPONSE']._serialized_end=1633
+  _globals['_APPROVEHOLDREQUEST']._serialized_start=1636
+  _globals['_APPROVEHOLDREQUEST']._serialized_end=1799
+  _globals['_APPROVEHOLDRESPONSE']._serialized_start=1801
+  _globals['_APPROVEHOLDRESPONSE']._serialized_end=1862
+  _globals['_DENYHOLDREQUEST']._serialized_start=1864
+  _globals['_DENYHOLDREQUEST']._serialized_end=1921
+  _globals['_DENYHOLDRESPONSE']._serialized_start=1923
+  _globals['_DENYHOLDRESPONSE']._serialized_end=1981
+  _globals['_LISTGRANTSREQUEST']._serialized_start=1983
+  _globals['_LISTGRANTSREQUEST']._serialized_end=2036
+  _globals['_LISTGRANTSRESPONSE']._serialized_start=2038
+  _globals['_LISTGRANTSRESPONSE']._serialized_end=2103
+  _globals['_REVOKEGRANTREQUEST']._serialized_start=2105
+  _globals['_REVOKEGRANTREQUEST']._serialized_end=2177
+  _globals['_REVOKEGRANTRESPONSE']._serialized_start=2179
+  _globals['_REVOKEGRANTRESPONSE']._serialized_end=2200
+  _globals['_HOLDSERVICE']._serialized_start=2369
+  _globals['_HOLDSERVICE']._serialized_end=2953
 # @@protoc_insertion_point(module_scope)

@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/network.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\"\xd5\x02\n\x07Network\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n\x06ranges\x18\x03 \x03(\tB\x00R\x06ranges\x12H\n\x0bnode_labels\x18\x04 \x03(\x0b\x32%.firebreak.v1.Network.NodeLabelsEntryB\x00R\nnodeLabels\x12+\n\x10source_addresses\x18\x05 \x03(\tB\x00R\x0fsourceAddresses\x12\x1e\n\tresolvers\x18\x06 \x03(\tB\x00R\tresolvers\x12\x1a\n\x07\x64omains\x18\x07 \x03(\tB\x00R\x07\x64omains\x12\x10\n\x02\x63\x61\x18\x08 \x01(\tB\x00R\x02\x63\x61\x1a=\n\x0fNodeLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"r\n\rPlatformRules\x12\x1c\n\tforbidden\x18\x01 \x03(\tR\tforbidden\x12\x18\n\x07version\x18\x02 \x01(\rR\x07version\x12)\n\x10source_addresses\x18\x03 \x03(\tR\x0fsourceAddresses\"Y\n\x0e\x46orbiddenTerms\x12\x18\n\x07version\x18\x01 \x01(\rR\x07version\x12\x14\n\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x17\n\x07in_part\x18\x03 \x03(\tR\x06inPart\"L\n\x06Spread\x12 \n\x0b\x65ngagements\x18\x01 \x01(\rR\x0b\x65ngagements\x12 \n\x0bunconfirmed\x18\x02 \x01(\rR\x0bunconfirmed\"I\n\x14\x43reateNetworkRequest\x12\x31\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkB\x00R\x07network\"v\n\x15\x43reateNetworkResponse\x12/\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkR\x07network\x12,\n\x06spread\x18\x02 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread\"I\n\x14UpdateNetworkRequest\x12\x31\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkB\x00R\x07network\"v\n\x15UpdateNetworkResponse\x12/\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkR\x07network\x12,\n\x06spread\x18\x02 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread\",\n\x14\x44\x65leteNetworkRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"E\n\x15\x44\x65leteNetworkResponse\x12,\n\x06spread\x18\x01 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread\")\n\x11GetNetworkRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"E\n\x12GetNetworkResponse\x12/\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkR\x07network\"U\n\x13ListNetworksRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"q\n\x14ListNetworksResponse\x12\x31\n\x08networks\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.NetworkR\x08networks\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x19\n\x17GetPlatformRulesRequest\"M\n\x18GetPlatformRulesResponse\x12\x31\n\x05rules\x18\x01 \x01(\x0b\x32\x1b.firebreak.v1.PlatformRulesR\x05rules\"\xc2\x01\n\x1aUpdatePlatformRulesRequest\x12\x18\n\x06\x66orbid\x18\x01 \x03(\tB\x00R\x06\x66orbid\x12\x1c\n\x08unforbid\x18\x02 \x03(\tB\x00R\x08unforbid\x12\x32\n\x14\x61\x64\x64_source_addresses\x18\x03 \x03(\tB\x00R\x12\x61\x64\x64SourceAddresses\x12\x38\n\x17remove_source_addresses\x18\x04 \x03(\tB\x00R\x15removeSourceAddresses\"~\n\x1bUpdatePlatformRulesResponse\x12\x31\n\x05rules\x18\x01 \x01(\x0b\x32\x1b.firebreak.v1.PlatformRulesR\x05rules\x12,\n\x06spread\x18\x02 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread2\xa3\x05\n\x0eNetworkService\x12Z\n\rCreateNetwork\x12\".firebreak.v1.CreateNetworkRequest\x1a#.firebreak.v1.CreateNetworkResponse\"\x00\x12Z\n\rUpdateNetwork\x12\".firebreak.v1.UpdateNetworkRequest\x1a#.firebreak.v1.UpdateNetworkResponse\"\x00\x12Z\n\rDeleteNetwork\x12\".firebreak.v1.DeleteNetworkRequest\x1a#.firebreak.v1.DeleteNetworkResponse\"\x00\x12Q\n\nGetNetwork\x12\x1f.firebreak.v1.GetNetworkRequest\x1a .firebreak.v1.GetNetworkResponse\"\x00\x12W\n\x0cListNetworks\x12!.firebreak.v1.ListNetworksRequest\x1a\".firebreak.v1.ListNetworksResponse\"\x00\x12\x63\n\x10GetPlatformRules\x12%.firebreak.v1.GetPlatformRulesRequest\x1a&.firebreak.v1.GetPlatformRulesResponse\"\x00\x12l\n\x13UpdatePlatformRules\x12(.firebreak.v1.UpdatePlatformRulesRequest\x1a).firebreak.v1.UpdatePlatformRulesResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/network.proto\x12\x0c\x66irebreak.v1\"\xd5\x02\n\x07Network\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n\x06ranges\x18\x03 \x03(\tB\x00R\x06ranges\x12H\n\x0bnode_labels\x18\x04 \x03(\x0b\x32%.firebreak.v1.Network.NodeLabelsEntryB\x00R\nnodeLabels\x12+\n\x10source_addresses\x18\x05 \x03(\tB\x00R\x0fsourceAddresses\x12\x1e\n\tresolvers\x18\x06 \x03(\tB\x00R\tresolvers\x12\x1a\n\x07\x64omains\x18\x07 \x03(\tB\x00R\x07\x64omains\x12\x10\n\x02\x63\x61\x18\x08 \x01(\tB\x00R\x02\x63\x61\x1a=\n\x0fNodeLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"r\n\rPlatformRules\x12\x1c\n\tforbidden\x18\x01 \x03(\tR\tforbidden\x12\x18\n\x07version\x18\x02 \x01(\rR\x07version\x12)\n\x10source_addresses\x18\x03 \x03(\tR\x0fsourceAddresses\"Y\n\x0e\x46orbiddenTerms\x12\x18\n\x07version\x18\x01 \x01(\rR\x07version\x12\x14\n\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x17\n\x07in_part\x18\x03 \x03(\tR\x06inPart\"L\n\x06Spread\x12 \n\x0b\x65ngagements\x18\x01 \x01(\rR\x0b\x65ngagements\x12 \n\x0bunconfirmed\x18\x02 \x01(\rR\x0bunconfirmed\"I\n\x14\x43reateNetworkRequest\x12\x31\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkB\x00R\x07network\"v\n\x15\x43reateNetworkResponse\x12/\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkR\x07network\x12,\n\x06spread\x18\x02 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread\"I\n\x14UpdateNetworkRequest\x12\x31\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkB\x00R\x07network\"v\n\x15UpdateNetworkResponse\x12/\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkR\x07network\x12,\n\x06spread\x18\x02 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread\",\n\x14\x44\x65leteNetworkRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"E\n\x15\x44\x65leteNetworkResponse\x12,\n\x06spread\x18\x01 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread\")\n\x11GetNetworkRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"E\n\x12GetNetworkResponse\x12/\n\x07network\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.NetworkR\x07network\"U\n\x13ListNetworksRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"q\n\x14ListNetworksResponse\x12\x31\n\x08networks\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.NetworkR\x08networks\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x19\n\x17GetPlatformRulesRequest\"M\n\x18GetPlatformRulesResponse\x12\x31\n\x05rules\x18\x01 \x01(\x0b\x32\x1b.firebreak.v1.PlatformRulesR\x05rules\"\xc2\x01\n\x1aUpdatePlatformRulesRequest\x12\x18\n\x06\x66orbid\x18\x01 \x03(\tB\x00R\x06\x66orbid\x12\x1c\n\x08unforbid\x18\x02 \x03(\tB\x00R\x08unforbid\x12\x32\n\x14\x61\x64\x64_source_addresses\x18\x03 \x03(\tB\x00R\x12\x61\x64\x64SourceAddresses\x12\x38\n\x17remove_source_addresses\x18\x04 \x03(\tB\x00R\x15removeSourceAddresses\"~\n\x1bUpdatePlatformRulesResponse\x12\x31\n\x05rules\x18\x01 \x01(\x0b\x32\x1b.firebreak.v1.PlatformRulesR\x05rules\x12,\n\x06spread\x18\x02 \x01(\x0b\x32\x14.firebreak.v1.SpreadR\x06spread2\xa3\x05\n\x0eNetworkService\x12Z\n\rCreateNetwork\x12\".firebreak.v1.CreateNetworkRequest\x1a#.firebreak.v1.CreateNetworkResponse\"\x00\x12Z\n\rUpdateNetwork\x12\".firebreak.v1.UpdateNetworkRequest\x1a#.firebreak.v1.UpdateNetworkResponse\"\x00\x12Z\n\rDeleteNetwork\x12\".firebreak.v1.DeleteNetworkRequest\x1a#.firebreak.v1.DeleteNetworkResponse\"\x00\x12Q\n\nGetNetwork\x12\x1f.firebreak.v1.GetNetworkRequest\x1a .firebreak.v1.GetNetworkResponse\"\x00\x12W\n\x0cListNetworks\x12!.firebreak.v1.ListNetworksRequest\x1a\".firebreak.v1.ListNetworksResponse\"\x00\x12\x63\n\x10GetPlatformRules\x12%.firebreak.v1.GetPlatformRulesRequest\x1a&.firebreak.v1.GetPlatformRulesResponse\"\x00\x12l\n\x13UpdatePlatformRules\x12(.firebreak.v1.UpdatePlatformRulesRequest\x1a).firebreak.v1.UpdatePlatformRulesResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,44 +34,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
   _globals['_NETWORK_NODELABELSENTRY']._loaded_options = None
   _globals['_NETWORK_NODELABELSENTRY']._serialized_options = b'8\001'
-  _globals['_NETWORK']._serialized_start=72
-  _globals['_NETWORK']._serialized_end=413
-  _globals['_NETWORK_NODELABELSENTRY']._serialized_start=352
-  _globals['_NETWORK_NODELABELSENTRY']._serialized_end=413
-  _globals['_PLATFORMRULES']._serialized_start=415
-  _globals['_PLATFORMRULES']._serialized_end=529
-  _globals['_FORBIDDENTERMS']._serialized_start=531
-  _globals['_FORBIDDENTERMS']._serialized_end=620
-  _globals['_SPREAD']._serialized_start=622
-  _globals['_SPREAD']._serialized_end=698
-  _globals['_CREATENETWORKREQUEST']._serialized_start=700
-  _globals['_CREATENETWORKREQUEST']._serialized_end=773
-  _globals['_CREATENETWORKRESPONSE']._serialized_start=775
-  _globals['_CREATENETWORKRESPONSE']._serialized_end=893
-  _globals['_UPDATENETWORKREQUEST']._serialized_start=895
-  _globals['_UPDATENETWORKREQUEST']._serialized_end=968
-  _globals['_UPDATENETWORKRESPONSE']._serialized_start=970
-  _globals['_UPDATENETWORKRESPONSE']._serialized_end=1088
-  _globals['_DELETENETWORKREQUEST']._serialized_start=1090
-  _globals['_DELETENETWORKREQUEST']._serialized_end=1134
-  _globals['_DELETENETWORKRESPONSE']._serialized_start=1136
-  _globals['_DELETENETWORKRESPONSE']._serialized_end=1205
-  _globals['_GETNETWORKREQUEST']._serialized_start=1207
-  _globals['_GETNETWORKREQUEST']._serialized_end=1248
-  _globals['_GETNETWORKRESPONSE']._serialized_start=1250
-  _globals['_GETNETWORKRESPONSE']._serialized_end=1319
-  _globals['_LISTNETWORKSREQUEST']._serialized_start=1321
-  _globals['_LISTNETWORKSREQUEST']._serialized_end=1406
-  _globals['_LISTNETWORKSRESPONSE']._serialized_start=1408
-  _globals['_LISTNETWORKSRESPONSE']._serialized_end=1521
-  _globals['_GETPLATFORMRULESREQUEST']._serialized_start=1523
-  _globals['_GETPLATFORMRULESREQUEST']._serialized_end=1548
-  _globals['_GETPLATFORMRULESRESPONSE']._serialized_start=1550
-  _globals['_GETPLATFORMRULESRESPONSE']._serialized_end=1627
-  _globals['_UPDATEPLATFORMRULESREQUEST']._serialized_start=1630
-  _globals['_UPDATEPLATFORMRULESREQUEST']._serialized_end=1824
-  _globals['_UPDATEPLATFORMRULESRESPONSE']._serialized_start=1826
-  _globals['_UPDATEPLATFORMRULESRESPONSE']._serialized_end=1952
-  _globals['_NETWORKSERVICE']._serialized_start=1955
-  _globals['_NETWORKSERVICE']._serialized_end=2630
+  _globals['_NETWORK']._serialized_start=45
+  _globals['_NETWORK']._serialized_end=386
+  _globals['_NETWORK_NODELABELSENTRY']._serialized_start=325
+  _globals['_NETWORK_NODELABELSENTRY']._serialized_end=386
+  _globals['_PLATFORMRULES']._serialized_start=388
+  _globals['_PLATFORMRULES']._serialized_end=502
+  _globals['_FORBIDDENTERMS']._serialized_start=504
+  _globals['_FORBIDDENTERMS']._serialized_end=593
+  _globals['_SPREAD']._serialized_start=595
+  _globals['_SPREAD']._serialized_end=671
+  _globals['_CREATENETWORKREQUEST']._serialized_start=673
+  _globals['_CREATENETWORKREQUEST']._serialized_end=746
+  _globals['_CREATENETWORKRESPONSE']._serialized_start=748
+  _globals['_CREATENETWORKRESPONSE']._serialized_end=866
+  _globals['_UPDATENETWORKREQUEST']._serialized_start=868
+  _globals['_UPDATENETWORKREQUEST']._serialized_end=941
+  _globals['_UPDATENETWORKRESPONSE']._serialized_start=943
+  _globals['_UPDATENETWORKRESPONSE']._serialized_end=1061
+  _globals['_DELETENETWORKREQUEST']._serialized_start=1063
+  _globals['_DELETENETWORKREQUEST']._serialized_end=1107
+  _globals['_DELETENETWORKRESPONSE']._serialized_start=1109
+  _globals['_DELETENETWORKRESPONSE']._serialized_end=1178
+  _globals['_GETNETWORKREQUEST']._serialized_start=1180
+  _globals['_GETNETWORKREQUEST']._serialized_end=1221
+  _globals['_GETNETWORKRESPONSE']._serialized_start=1223
+  _globals['_GETNETWORKRESPONSE']._serialized_end=1292
+  _globals['_LISTNETWORKSREQUEST']._serialized_start=1294
+  _globals['_LISTNETWORKSREQUEST']._serialized_end=1379
+  _globals['_LISTNETWORKSRESPONSE']._serialized_start=1381
+  _globals['_LISTNETWORKSRESPONSE']._serialized_end=1494
+  _globals['_GETPLATFORMRULESREQUEST']._serialized_start=1496
+  _globals['_GETPLATFORMRULESREQUEST']._serialized_end=1521
+  _globals['_GETPLATFORMRULESRESPONSE']._serialized_start=1523
+  _globals['_GETPLATFORMRULESRESPONSE']._serialized_end=1600
+  _globals['_UPDATEPLATFORMRULESREQUEST']._serialized_start=1603
+  _globals['_UPDATEPLATFORMRULESREQUEST']._serialized_end=1797
+  _globals['_UPDATEPLATFORMRULESRESPONSE']._serialized_start=1799
+  _globals['_UPDATEPLATFORMRULESRESPONSE']._serialized_end=1925
+  _globals['_NETWORKSERVICE']._serialized_start=1928
+  _globals['_NETWORKSERVICE']._serialized_end=2603
 # @@protoc_insertion_point(module_scope)

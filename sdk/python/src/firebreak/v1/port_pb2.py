@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/port.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\"E\n\x11\x43onnectPortHeader\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04port\x18\x02 \x01(\rB\x00R\x04port\"o\n\x12\x43onnectPortRequest\x12\x39\n\x06header\x18\x01 \x01(\x0b\x32\x1f.firebreak.v1.ConnectPortHeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x08\n\x04item\x12\x00\"m\n\x13\x43onnectPortResponse\x12\x1e\n\tconnected\x18\x01 \x01(\x08H\x00R\tconnected\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61ta\x12\x18\n\x06\x63losed\x18\x03 \x01(\x08H\x00R\x06\x63losedB\x06\n\x04item2g\n\x0bPortService\x12X\n\x0b\x43onnectPort\x12 .firebreak.v1.ConnectPortRequest\x1a!.firebreak.v1.ConnectPortResponse\"\x00(\x01\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66irebreak/v1/port.proto\x12\x0c\x66irebreak.v1\"E\n\x11\x43onnectPortHeader\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04port\x18\x02 \x01(\rB\x00R\x04port\"o\n\x12\x43onnectPortRequest\x12\x39\n\x06header\x18\x01 \x01(\x0b\x32\x1f.firebreak.v1.ConnectPortHeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x08\n\x04item\x12\x00\"m\n\x13\x43onnectPortResponse\x12\x1e\n\tconnected\x18\x01 \x01(\x08H\x00R\tconnected\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61ta\x12\x18\n\x06\x63losed\x18\x03 \x01(\x08H\x00R\x06\x63losedB\x06\n\x04item2g\n\x0bPortService\x12X\n\x0b\x43onnectPort\x12 .firebreak.v1.ConnectPortRequest\x1a!.firebreak.v1.ConnectPortResponse\"\x00(\x01\x30\x01\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +32,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.port_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_CONNECTPORTHEADER']._serialized_start=68
-  _globals['_CONNECTPORTHEADER']._serialized_end=137
-  _globals['_CONNECTPORTREQUEST']._serialized_start=139
-  _globals['_CONNECTPORTREQUEST']._serialized_end=250
-  _globals['_CONNECTPORTRESPONSE']._serialized_start=252
-  _globals['_CONNECTPORTRESPONSE']._serialized_end=361
-  _globals['_PORTSERVICE']._serialized_start=363
-  _globals['_PORTSERVICE']._serialized_end=466
+  _globals['_CONNECTPORTHEADER']._serialized_start=41
+  _globals['_CONNECTPORTHEADER']._serialized_end=110
+  _globals['_CONNECTPORTREQUEST']._serialized_start=112
+  _globals['_CONNECTPORTREQUEST']._serialized_end=223
+  _globals['_CONNECTPORTRESPONSE']._serialized_start=225
+  _globals['_CONNECTPORTRESPONSE']._serialized_end=334
+  _globals['_PORTSERVICE']._serialized_start=336
+  _globals['_PORTSERVICE']._serialized_end=439
 # @@protoc_insertion_point(module_scope)

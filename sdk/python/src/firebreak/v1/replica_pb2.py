@@ -22,13 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import sandbox_pb2 as firebreak_dot_v1_dot_sandbox__pb2
 from firebreak.v1 import snapshot_pb2 as firebreak_dot_v1_dot_snapshot__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/replica.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1a\x66irebreak/v1/sandbox.proto\x1a\x1b\x66irebreak/v1/snapshot.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x02\n\x07Replica\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n\nengagement\x18\x02 \x01(\tR\nengagement\x12\x16\n\x06\x62ranch\x18\x03 \x01(\tR\x06\x62ranch\x12\x30\n\x05state\x18\x04 \x01(\x0e\x32\x1a.firebreak.v1.ReplicaStateR\x05state\x12!\n\x0cstate_reason\x18\x05 \x01(\tR\x0bstateReason\x12\x19\n\x08log_tail\x18\x06 \x01(\tR\x07logTail\x12\x18\n\x07\x61\x64\x64ress\x18\x07 \x01(\tR\x07\x61\x64\x64ress\x12\x1a\n\x08template\x18\x08 \x01(\tR\x08template\x12\x18\n\x07sandbox\x18\t \x01(\tR\x07sandbox\x12\x12\n\x04node\x18\n \x01(\tR\x04node\x12\x35\n\tisolation\x18\x0b \x01(\x0e\x32\x17.firebreak.v1.IsolationR\tisolation\x12\x18\n\x07\x61liases\x18\x0c \x03(\tR\x07\x61liases\"\xa5\x02\n\x0fReplicaSnapshot\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x04 \x01(\tR\nengagement\x12\x16\n\x06\x62ranch\x18\x05 \x01(\tR\x06\x62ranch\x12\x31\n\x05state\x18\x06 \x01(\x0e\x32\x1b.firebreak.v1.SnapshotStateR\x05state\x12\x1a\n\x08replicas\x18\x07 \x03(\tR\x08replicas\x12\x12\n\x04size\x18\x08 \x01(\x04R\x04size\x12;\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\"\xaf\x01\n\x06\x42ranch\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n\nengagement\x18\x02 \x01(\tR\nengagement\x12\x16\n\x06parent\x18\x03 \x01(\tR\x06parent\x12\x1c\n\tsandboxes\x18\x04 \x01(\rR\tsandboxes\x12;\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\"Q\n\x13ListReplicasRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\"r\n\x14ListReplicasResponse\x12\x31\n\x08replicas\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.ReplicaR\x08replicas\x12\'\n\x0finitial_failure\x18\x02 \x01(\tR\x0einitialFailure\"\x89\x01\n\x17StreamReplicaLogRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\x12\x1a\n\x07replica\x18\x03 \x01(\tB\x00R\x07replica\x12\x16\n\x06\x66ollow\x18\x04 \x01(\x08R\x06\x66ollow\".\n\x18StreamReplicaLogResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta\"\x8e\x01\n\x17SnapshotReplicasRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\x12\x14\n\x04name\x18\x03 \x01(\tB\x00R\x04name\x12\x1f\n\nrequest_id\x18\x04 \x01(\tB\x00R\trequestId:\x00\"U\n\x18SnapshotReplicasResponse\x12\x39\n\x08snapshot\x18\x01 \x01(\x0b\x32\x1d.firebreak.v1.ReplicaSnapshotR\x08snapshot\"\x7f\n\x1bListReplicaSnapshotsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"\x83\x01\n\x1cListReplicaSnapshotsResponse\x12;\n\tsnapshots\x18\x01 \x03(\x0b\x32\x1d.firebreak.v1.ReplicaSnapshotR\tsnapshots\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"R\n\x1c\x44\x65leteReplicaSnapshotRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"\x1f\n\x1d\x44\x65leteReplicaSnapshotResponse\"\xbd\x01\n\x14ResetReplicasRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\x12\x1c\n\x08snapshot\x18\x03 \x01(\tB\x00R\x08snapshot\x12\x12\n\x04\x63old\x18\x04 \x01(\x08R\x04\x63old\x12\x14\n\x05\x66resh\x18\x05 \x01(\x08R\x05\x66resh\x12\x1f\n\nrequest_id\x18\x06 \x01(\tB\x00R\trequestId:\x00\"J\n\x15ResetReplicasResponse\x12\x31\n\x08replicas\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.ReplicaR\x08replicas\"w\n\x13ListBranchesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"p\n\x14ListBranchesResponse\x12\x30\n\x08\x62ranches\x18\x01 \x03(\x0b\x32\x14.firebreak.v1.BranchR\x08\x62ranches\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"M\n\x13\x44\x65leteBranchRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x14\n\x04name\x18\x02 \x01(\tB\x00R\x04name\"\x16\n\x14\x44\x65leteBranchResponse*\xe1\x01\n\x0cReplicaState\x12\x1d\n\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REPLICA_STATE_PENDING\x10\x01\x12\x1a\n\x16REPLICA_STATE_STARTING\x10\x02\x12\x17\n\x13REPLICA_STATE_READY\x10\x03\x12\x16\n\x12REPLICA_STATE_DONE\x10\x04\x12\x18\n\x14REPLICA_STATE_FAILED\x10\x05\x12\x16\n\x12REPLICA_STATE_LOST\x10\x06\x12\x18\n\x14REPLICA_STATE_FROZEN\x10\x07\x32\xa8\x06\n\x0eReplicaService\x12W\n\x0cListReplicas\x12!.firebreak.v1.ListReplicasRequest\x1a\".firebreak.v1.ListReplicasResponse\"\x00\x12\x65\n\x10StreamReplicaLog\x12%.firebreak.v1.StreamReplicaLogRequest\x1a&.firebreak.v1.StreamReplicaLogResponse\"\x00\x30\x01\x12\x63\n\x10SnapshotReplicas\x12%.firebreak.v1.SnapshotReplicasRequest\x1a&.firebreak.v1.SnapshotReplicasResponse\"\x00\x12o\n\x14ListReplicaSnapshots\x12).firebreak.v1.ListReplicaSnapshotsRequest\x1a*.firebreak.v1.ListReplicaSnapshotsResponse\"\x00\x12r\n\x15\x44\x65leteReplicaSnapshot\x12*.firebreak.v1.DeleteReplicaSnapshotRequest\x1a+.firebreak.v1.DeleteReplicaSnapshotResponse\"\x00\x12Z\n\rResetReplicas\x12\".firebreak.v1.ResetReplicasRequest\x1a#.firebreak.v1.ResetReplicasResponse\"\x00\x12W\n\x0cListBranches\x12!.firebreak.v1.ListBranchesRequest\x1a\".firebreak.v1.ListBranchesResponse\"\x00\x12W\n\x0c\x44\x65leteBranch\x12!.firebreak.v1.DeleteBranchRequest\x1a\".firebreak.v1.DeleteBranchResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/replica.proto\x12\x0c\x66irebreak.v1\x1a\x1a\x66irebreak/v1/sandbox.proto\x1a\x1b\x66irebreak/v1/snapshot.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x02\n\x07Replica\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n\nengagement\x18\x02 \x01(\tR\nengagement\x12\x16\n\x06\x62ranch\x18\x03 \x01(\tR\x06\x62ranch\x12\x30\n\x05state\x18\x04 \x01(\x0e\x32\x1a.firebreak.v1.ReplicaStateR\x05state\x12!\n\x0cstate_reason\x18\x05 \x01(\tR\x0bstateReason\x12\x19\n\x08log_tail\x18\x06 \x01(\tR\x07logTail\x12\x18\n\x07\x61\x64\x64ress\x18\x07 \x01(\tR\x07\x61\x64\x64ress\x12\x1a\n\x08template\x18\x08 \x01(\tR\x08template\x12\x18\n\x07sandbox\x18\t \x01(\tR\x07sandbox\x12\x12\n\x04node\x18\n \x01(\tR\x04node\x12\x35\n\tisolation\x18\x0b \x01(\x0e\x32\x17.firebreak.v1.IsolationR\tisolation\x12\x18\n\x07\x61liases\x18\x0c \x03(\tR\x07\x61liases\"\xa5\x02\n\x0fReplicaSnapshot\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x04 \x01(\tR\nengagement\x12\x16\n\x06\x62ranch\x18\x05 \x01(\tR\x06\x62ranch\x12\x31\n\x05state\x18\x06 \x01(\x0e\x32\x1b.firebreak.v1.SnapshotStateR\x05state\x12\x1a\n\x08replicas\x18\x07 \x03(\tR\x08replicas\x12\x12\n\x04size\x18\x08 \x01(\x04R\x04size\x12;\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\"\xaf\x01\n\x06\x42ranch\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n\nengagement\x18\x02 \x01(\tR\nengagement\x12\x16\n\x06parent\x18\x03 \x01(\tR\x06parent\x12\x1c\n\tsandboxes\x18\x04 \x01(\rR\tsandboxes\x12;\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\"Q\n\x13ListReplicasRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\"r\n\x14ListReplicasResponse\x12\x31\n\x08replicas\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.ReplicaR\x08replicas\x12\'\n\x0finitial_failure\x18\x02 \x01(\tR\x0einitialFailure\"\x89\x01\n\x17StreamReplicaLogRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\x12\x1a\n\x07replica\x18\x03 \x01(\tB\x00R\x07replica\x12\x16\n\x06\x66ollow\x18\x04 \x01(\x08R\x06\x66ollow\".\n\x18StreamReplicaLogResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta\"\x8e\x01\n\x17SnapshotReplicasRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\x12\x14\n\x04name\x18\x03 \x01(\tB\x00R\x04name\x12\x1f\n\nrequest_id\x18\x04 \x01(\tB\x00R\trequestId:\x00\"U\n\x18SnapshotReplicasResponse\x12\x39\n\x08snapshot\x18\x01 \x01(\x0b\x32\x1d.firebreak.v1.ReplicaSnapshotR\x08snapshot\"\x7f\n\x1bListReplicaSnapshotsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"\x83\x01\n\x1cListReplicaSnapshotsResponse\x12;\n\tsnapshots\x18\x01 \x03(\x0b\x32\x1d.firebreak.v1.ReplicaSnapshotR\tsnapshots\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"R\n\x1c\x44\x65leteReplicaSnapshotRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x10\n\x02id\x18\x02 \x01(\tB\x00R\x02id\"\x1f\n\x1d\x44\x65leteReplicaSnapshotResponse\"\xbd\x01\n\x14ResetReplicasRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x18\n\x06\x62ranch\x18\x02 \x01(\tB\x00R\x06\x62ranch\x12\x1c\n\x08snapshot\x18\x03 \x01(\tB\x00R\x08snapshot\x12\x12\n\x04\x63old\x18\x04 \x01(\x08R\x04\x63old\x12\x14\n\x05\x66resh\x18\x05 \x01(\x08R\x05\x66resh\x12\x1f\n\nrequest_id\x18\x06 \x01(\tB\x00R\trequestId:\x00\"J\n\x15ResetReplicasResponse\x12\x31\n\x08replicas\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.ReplicaR\x08replicas\"w\n\x13ListBranchesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"p\n\x14ListBranchesResponse\x12\x30\n\x08\x62ranches\x18\x01 \x03(\x0b\x32\x14.firebreak.v1.BranchR\x08\x62ranches\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"M\n\x13\x44\x65leteBranchRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x14\n\x04name\x18\x02 \x01(\tB\x00R\x04name\"\x16\n\x14\x44\x65leteBranchResponse*\xe1\x01\n\x0cReplicaState\x12\x1d\n\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REPLICA_STATE_PENDING\x10\x01\x12\x1a\n\x16REPLICA_STATE_STARTING\x10\x02\x12\x17\n\x13REPLICA_STATE_READY\x10\x03\x12\x16\n\x12REPLICA_STATE_DONE\x10\x04\x12\x18\n\x14REPLICA_STATE_FAILED\x10\x05\x12\x16\n\x12REPLICA_STATE_LOST\x10\x06\x12\x18\n\x14REPLICA_STATE_FROZEN\x10\x07\x32\xa8\x06\n\x0eReplicaService\x12W\n\x0cListReplicas\x12!.firebreak.v1.ListReplicasRequest\x1a\".firebreak.v1.ListReplicasResponse\"\x00\x12\x65\n\x10StreamReplicaLog\x12%.firebreak.v1.StreamReplicaLogRequest\x1a&.firebreak.v1.StreamReplicaLogResponse\"\x00\x30\x01\x12\x63\n\x10SnapshotReplicas\x12%.firebreak.v1.SnapshotReplicasRequest\x1a&.firebreak.v1.SnapshotReplicasResponse\"\x00\x12o\n\x14ListReplicaSnapshots\x12).firebreak.v1.ListReplicaSnapshotsRequest\x1a*.firebreak.v1.ListReplicaSnapshotsResponse\"\x00\x12r\n\x15\x44\x65leteReplicaSnapshot\x12*.firebreak.v1.DeleteReplicaSnapshotRequest\x1a+.firebreak.v1.DeleteReplicaSnapshotResponse\"\x00\x12Z\n\rResetReplicas\x12\".firebreak.v1.ResetReplicasRequest\x1a#.firebreak.v1.ResetReplicasResponse\"\x00\x12W\n\x0cListBranches\x12!.firebreak.v1.ListBranchesRequest\x1a\".firebreak.v1.ListBranchesResponse\"\x00\x12W\n\x0c\x44\x65leteBranch\x12!.firebreak.v1.DeleteBranchRequest\x1a\".firebreak.v1.DeleteBranchResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,46 +35,46 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.replica_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_REPLICASTATE']._serialized_start=2622
-  _globals['_REPLICASTATE']._serialized_end=2847
-  _globals['_REPLICA']._serialized_start=162
-  _globals['_REPLICA']._serialized_end=540
-  _globals['_REPLICASNAPSHOT']._serialized_start=543
-  _globals['_REPLICASNAPSHOT']._serialized_end=836
-  _globals['_BRANCH']._serialized_start=839
-  _globals['_BRANCH']._serialized_end=1014
-  _globals['_LISTREPLICASREQUEST']._serialized_start=1016
-  _globals['_LISTREPLICASREQUEST']._serialized_end=1097
-  _globals['_LISTREPLICASRESPONSE']._serialized_start=1099
-  _globals['_LISTREPLICASRESPONSE']._serialized_end=1213
-  _globals['_STREAMREPLICALOGREQUEST']._serialized_start=1216
-  _globals['_STREAMREPLICALOGREQUEST']._serialized_end=1353
-  _globals['_STREAMREPLICALOGRESPONSE']._serialized_start=1355
-  _globals['_STREAMREPLICALOGRESPONSE']._serialized_end=1401
-  _globals['_SNAPSHOTREPLICASREQUEST']._serialized_start=1404
-  _globals['_SNAPSHOTREPLICASREQUEST']._serialized_end=1546
-  _globals['_SNAPSHOTREPLICASRESPONSE']._serialized_start=1548
-  _globals['_SNAPSHOTREPLICASRESPONSE']._serialized_end=1633
-  _globals['_LISTREPLICASNAPSHOTSREQUEST']._serialized_start=1635
-  _globals['_LISTREPLICASNAPSHOTSREQUEST']._serialized_end=1762
-  _globals['_LISTREPLICASNAPSHOTSRESPONSE']._serialized_start=1765
-  _globals['_LISTREPLICASNAPSHOTSRESPONSE']._serialized_end=1896
-  _globals['_DELETEREPLICASNAPSHOTREQUEST']._serialized_start=1898
-  _globals['_DELETEREPLICASNAPSHOTREQUEST']._serialized_end=1980
-  _globals['_DELETEREPLICASNAPSHOTRESPONSE']._serialized_start=1982
-  _globals['_DELETEREPLICASNAPSHOTRESPONSE']._serialized_end=2013
-  _globals['_RESETREPLICASREQUEST']._serialized_start=2016
-  _globals['_RESETREPLICASREQUEST']._serialized_end=2205
-  _globals['_RESETREPLICASRESPONSE']._serialized_start=2207
-  _globals['_RESETREPLICASRESPONSE']._serialized_end=2281
-  _globals['_LISTBRANCHESREQUEST']._serialized_start=2283
-  _globals['_LISTBRANCHESREQUEST']._serialized_end=2402
-  _globals['_LISTBRANCHESRESPONSE']._serialized_start=2404
-  _globals['_LISTBRANCHESRESPONSE']._serialized_end=2516
-  _globals['_DELETEBRANCHREQUEST']._serialized_start=2518
-  _globals['_DELETEBRANCHREQUEST']._serialized_end=2595
-  _globals['_DELETEBRANCHRESPONSE']._serialized_start=2597
-  _globals['_DELETEBRANCHRESPONSE']._serialized_end=2619
-  _globals['_REPLICASERVICE']._serialized_start=2850
-  _globals['_REPLICASERVICE']._serialized_end=3658
+  _globals['_REPLICASTATE']._serialized_start=2595
+  _globals['_REPLICASTATE']._serialized_end=2820
+  _globals['_REPLICA']._serialized_start=135
+  _globals['_REPLICA']._serialized_end=513
+  _globals['_REPLICASNAPSHOT']._serialized_start=516
+  _globals['_REPLICASNAPSHOT']._serialized_end=809
+  _globals['_BRANCH']._serialized_start=812
+  _globals['_BRANCH']._serialized_end=987
+  _globals['_LISTREPLICASREQUEST']._serialized_start=989
+  _globals['_LISTREPLICASREQUEST']._serialized_end=1070
+  _globals['_LISTREPLICASRESPONSE']._serialized_start=1072
+  _globals['_LISTREPLICASRESPONSE']._serialized_end=1186
+  _globals['_STREAMREPLICALOGREQUEST']._serialized_start=1189
+  _globals['_STREAMREPLICALOGREQUEST']._serialized_end=1326
+  _globals['_STREAMREPLICALOGRESPONSE']._serialized_start=1328
+  _globals['_STREAMREPLICALOGRESPONSE']._serialized_end=1374
+  _globals['_SNAPSHOTREPLICASREQUEST']._serialized_start=1377
+  _globals['_SNAPSHOTREPLICASREQUEST']._serialized_end=1519
+  _globals['_SNAPSHOTREPLICASRESPONSE']._serialized_start=1521
+  _globals['_SNAPSHOTREPLICASRESPONSE']._serialized_end=1606
+  _globals['_LISTREPLICASNAPSHOTSREQUEST']._serialized_start=1608
+  _globals['_LISTREPLICASNAPSHOTSREQUEST']._serialized_end=1735
+  _globals['_LISTREPLICASNAPSHOTSRESPONSE']._serialized_start=1738
+  _globals['_LISTREPLICASNAPSHOTSRESPONSE']._serialized_end=1869
+  _globals['_DELETEREPLICASNAPSHOTREQUEST']._serialized_start=1871
+  _globals['_DELETEREPLICASNAPSHOTREQUEST']._serialized_end=1953
+  _globals['_DELETEREPLICASNAPSHOTRESPONSE']._serialized_start=1955
+  _globals['_DELETEREPLICASNAPSHOTRESPONSE']._serialized_end=1986
+  _globals['_RESETREPLICASREQUEST']._serialized_start=1989
+  _globals['_RESETREPLICASREQUEST']._serialized_end=2178
+  _globals['_RESETREPLICASRESPONSE']._serialized_start=2180
+  _globals['_RESETREPLICASRESPONSE']._serialized_end=2254
+  _globals['_LISTBRANCHESREQUEST']._serialized_start=2256
+  _globals['_LISTBRANCHESREQUEST']._serialized_end=2375
+  _globals['_LISTBRANCHESRESPONSE']._serialized_start=2377
+  _globals['_LISTBRANCHESRESPONSE']._serialized_end=2489
+  _globals['_DELETEBRANCHREQUEST']._serialized_start=2491
+  _globals['_DELETEBRANCHREQUEST']._serialized_end=2568
+  _globals['_DELETEBRANCHRESPONSE']._serialized_start=2570
+  _globals['_DELETEBRANCHRESPONSE']._serialized_end=2592
+  _globals['_REPLICASERVICE']._serialized_start=2823
+  _globals['_REPLICASERVICE']._serialized_end=3631
 # @@protoc_insertion_point(module_scope)

@@ -22,13 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import halt_pb2 as firebreak_dot_v1_dot_halt__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/sandbox.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x17\x66irebreak/v1/halt.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\x08\n\x07Sandbox\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x03 \x01(\tR\nengagement\x12\x16\n\x06\x62ranch\x18\x04 \x01(\tR\x06\x62ranch\x12\x1a\n\x08template\x18\x05 \x01(\tR\x08template\x12\x30\n\x05state\x18\x06 \x01(\x0e\x32\x1a.firebreak.v1.SandboxStateR\x05state\x12!\n\x0cstate_reason\x18\x07 \x01(\tR\x0bstateReason\x12\x12\n\x04node\x18\x08 \x01(\tR\x04node\x12\x16\n\x06\x64river\x18\t \x01(\tR\x06\x64river\x12\x35\n\tisolation\x18\n \x01(\x0e\x32\x17.firebreak.v1.IsolationR\tisolation\x12?\n\x08metadata\x18\x0b \x03(\x0b\x32#.firebreak.v1.Sandbox.MetadataEntryR\x08metadata\x12\x1e\n\npersistent\x18\x0c \x01(\x08R\npersistent\x12;\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12;\n\x0b\x65xpire_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12\x16\n\x06parent\x18\x0f \x01(\tR\x06parent\x12\x1a\n\x08snapshot\x18\x10 \x01(\tR\x08snapshot\x12\x18\n\x07lineage\x18\x11 \x03(\tR\x07lineage\x12\x46\n\x0bnode_labels\x18\x12 \x03(\x0b\x32%.firebreak.v1.Sandbox.NodeLabelsEntryR\nnodeLabels\x12 \n\x0bhibernation\x18\x13 \x01(\tR\x0bhibernation\x12\x0e\n\x02vm\x18\x14 \x01(\tR\x02vm\x12\x1a\n\x08identity\x18\x15 \x01(\tR\x08identity\x12\x18\n\x07\x63\x61pture\x18\x16 \x01(\x08R\x07\x63\x61pture\x12\x18\n\x07replica\x18\x17 \x01(\tR\x07replica\x12&\n\x04halt\x18\x18 \x01(\x0b\x32\x12.firebreak.v1.HaltR\x04halt\x12\x12\n\x04\x63pus\x18\x19 \x01(\rR\x04\x63pus\x12\x1d\n\nmemory_mib\x18\x1a \x01(\rR\tmemoryMib\x12\x19\n\x08\x64isk_mib\x18\x1b \x01(\rR\x07\x64iskMib\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a=\n\x0fNodeLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\xbb\x01\n\tPlacement\x12\x34\n\x08strategy\x18\x01 \x01(\x0e\x32\x16.firebreak.v1.StrategyB\x00R\x08strategy\x12=\n\x06labels\x18\x02 \x03(\x0b\x32#.firebreak.v1.Placement.LabelsEntryB\x00R\x06labels\x1a\x39\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\x90\x04\n\x14\x43reateSandboxRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1c\n\x08template\x18\x02 \x01(\tB\x00R\x08template\x12-\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\x12\x1e\n\npersistent\x18\x04 \x01(\x08R\npersistent\x12N\n\x08metadata\x18\x05 \x03(\x0b\x32\x30.firebreak.v1.CreateSandboxRequest.MetadataEntryB\x00R\x08metadata\x12\x1f\n\nrequest_id\x18\x06 \x01(\tB\x00R\trequestId\x12\x1c\n\x08snapshot\x18\x07 \x01(\tB\x00R\x08snapshot\x12\x12\n\x04\x63old\x18\x08 \x01(\x08R\x04\x63old\x12\x35\n\tplacement\x18\t \x01(\x0b\x32\x17.firebreak.v1.PlacementR\tplacement\x12\x1c\n\x08identity\x18\x14 \x01(\tB\x00R\x08identity\x12\x18\n\x07\x63\x61pture\x18\x15 \x01(\x08R\x07\x63\x61pture\x12\x18\n\x06\x62ranch\x18\x16 \x01(\tB\x00R\x06\x62ranch\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01:\x00\"H\n\x15\x43reateSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"\xce\x04\n\x12\x46orkSandboxRequest\x12\x1c\n\x07sandbox\x18\x01 \x01(\tB\x00H\x00R\x07sandbox\x12\x1e\n\x08snapshot\x18\x02 \x01(\tB\x00H\x00R\x08snapshot\x12 \n\nengagement\x18\x03 \x01(\tB\x00R\nengagement\x12\x16\n\x05\x63ount\x18\x04 \x01(\rB\x00R\x05\x63ount\x12-\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\x12\x1e\n\npersistent\x18\x06 \x01(\x08R\npersistent\x12L\n\x08metadata\x18\x07 \x03(\x0b\x32..firebreak.v1.ForkSandboxRequest.MetadataEntryB\x00R\x08metadata\x12\x35\n\tplacement\x18\x08 \x01(\x0b\x32\x17.firebreak.v1.PlacementR\tplacement\x12\x1f\n\nrequest_id\x18\t \x01(\tB\x00R\trequestId\x12\x1c\n\x08identity\x18\x14 \x01(\tB\x00R\x08identity\x12\x18\n\x07\x63\x61pture\x18\x15 \x01(\x08R\x07\x63\x61pture\x12#\n\rkeep_identity\x18\x16 \x01(\x08R\x0ckeepIdentity\x12#\n\rwith_replicas\x18\x17 \x01(\x08R\x0cwithReplicas\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01:\x00\x42\n\n\x06source\x12\x00\"\x9b\x01\n\x13\x46orkSandboxResponse\x12\x14\n\x05index\x18\x01 \x01(\rR\x05index\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32\x15.firebreak.v1.SandboxH\x00R\x07sandbox\x12\x31\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.firebreak.v1.FailureH\x00R\x07\x66\x61ilureB\x08\n\x06result\"7\n\x07\x46\x61ilure\x12\x12\n\x04\x63ode\x18\x01 \x01(\rR\x04\x63ode\x12\x18\n\x07message\x18\x02 \x01(\tR\x07message\"\\\n\x16RollBackSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x1c\n\x08snapshot\x18\x02 \x01(\tB\x00R\x08snapshot\x12\x12\n\x04\x63old\x18\x03 \x01(\x08R\x04\x63old\"J\n\x17RollBackSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"+\n\x17HibernateSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"K\n\x18HibernateSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\":\n\x12WakeSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x12\n\x04\x63old\x18\x02 \x01(\x08R\x04\x63old\"F\n\x13WakeSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"W\n\x14\x45xtendSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12-\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\"H\n\x15\x45xtendSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"%\n\x11GetSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"E\n\x12GetSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"\x85\x02\n\x14ListSandboxesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12N\n\x08metadata\x18\x02 \x03(\x0b\x32\x30.firebreak.v1.ListSandboxesRequest.MetadataEntryB\x00R\x08metadata\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"t\n\x15ListSandboxesResponse\x12\x33\n\tsandboxes\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.SandboxR\tsandboxes\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"(\n\x14\x44\x65leteSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"\x17\n\x15\x44\x65leteSandboxResponse*\xc0\x02\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SANDBOX_STATE_CREATING\x10\x01\x12\x19\n\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x18\n\x14SANDBOX_STATE_FAILED\x10\x03\x12\x1a\n\x16SANDBOX_STATE_DELETING\x10\x04\x12\x1d\n\x19SANDBOX_STATE_HIBERNATING\x10\x05\x12\x1c\n\x18SANDBOX_STATE_HIBERNATED\x10\x06\x12\x1b\n\x17SANDBOX_STATE_RESTORING\x10\x07\x12\x16\n\x12SANDBOX_STATE_LOST\x10\x08\x12\x18\n\x14SANDBOX_STATE_FROZEN\x10\t\x12\x18\n\x14SANDBOX_STATE_KILLED\x10\n*L\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x11\n\rSTRATEGY_PACK\x10\x01\x12\x13\n\x0fSTRATEGY_SPREAD\x10\x02*Q\n\tIsolation\x12\x19\n\x15ISOLATION_UNSPECIFIED\x10\x00\x12\x11\n\rISOLATION_KVM\x10\x01\x12\x16\n\x12ISOLATION_EMULATED\x10\x02\x32\xc8\x06\n\x0eSandboxService\x12Z\n\rCreateSandbox\x12\".firebreak.v1.CreateSandboxRequest\x1a#.firebreak.v1.CreateSandboxResponse\"\x00\x12V\n\x0b\x46orkSandbox\x12 .firebreak.v1.ForkSandboxRequest\x1a!.firebreak.v1.ForkSandboxResponse\"\x00\x30\x01\x12`\n\x0fRollBackSandbox\x12$.firebreak.v1.RollBackSandboxRequest\x1a%.firebreak.v1.RollBackSandboxResponse\"\x00\x12\x63\n\x10HibernateSandbox\x12%.firebreak.v1.HibernateSandboxRequest\x1a&.firebreak.v1.HibernateSandboxResponse\"\x00\x12T\n\x0bWakeSandbox\x12 .firebreak.v1.WakeSandboxRequest\x1a!.firebreak.v1.WakeSandboxResponse\"\x00\x12Z\n\rExtendSandbox\x12\".firebreak.v1.ExtendSandboxRequest\x1a#.firebreak.v1.ExtendSandboxResponse\"\x00\x12Q\n\nGetSandbox\x12\x1f.firebreak.v1.GetSandboxRequest\x1a .firebreak.v1.GetSandboxResponse\"\x00\x12Z\n\rListSandboxes\x12\".firebreak.v1.ListSandboxesRequest\x1a#.firebreak.v1.ListSandboxesResponse\"\x00\x12Z\n\rDeleteSandbox\x12\".firebreak.v1.DeleteSandboxRequest\x1a#.firebreak.v1.DeleteSandboxResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66irebreak/v1/sandbox.proto\x12\x0c\x66irebreak.v1\x1a\x17\x66irebreak/v1/halt.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\x08\n\x07Sandbox\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x03 \x01(\tR\nengagement\x12\x16\n\x06\x62ranch\x18\x04 \x01(\tR\x06\x62ranch\x12\x1a\n\x08template\x18\x05 \x01(\tR\x08template\x12\x30\n\x05state\x18\x06 \x01(\x0e\x32\x1a.firebreak.v1.SandboxStateR\x05state\x12!\n\x0cstate_reason\x18\x07 \x01(\tR\x0bstateReason\x12\x12\n\x04node\x18\x08 \x01(\tR\x04node\x12\x16\n\x06\x64river\x18\t \x01(\tR\x06\x64river\x12\x35\n\tisolation\x18\n \x01(\x0e\x32\x17.firebreak.v1.IsolationR\tisolation\x12?\n\x08metadata\x18\x0b \x03(\x0b\x32#.firebreak.v1.Sandbox.MetadataEntryR\x08metadata\x12\x1e\n\npersistent\x18\x0c \x01(\x08R\npersistent\x12;\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12;\n\x0b\x65xpire_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nexpireTime\x12\x16\n\x06parent\x18\x0f \x01(\tR\x06parent\x12\x1a\n\x08snapshot\x18\x10 \x01(\tR\x08snapshot\x12\x18\n\x07lineage\x18\x11 \x03(\tR\x07lineage\x12\x46\n\x0bnode_labels\x18\x12 \x03(\x0b\x32%.firebreak.v1.Sandbox.NodeLabelsEntryR\nnodeLabels\x12 \n\x0bhibernation\x18\x13 \x01(\tR\x0bhibernation\x12\x0e\n\x02vm\x18\x14 \x01(\tR\x02vm\x12\x1a\n\x08identity\x18\x15 \x01(\tR\x08identity\x12\x18\n\x07\x63\x61pture\x18\x16 \x01(\x08R\x07\x63\x61pture\x12\x18\n\x07replica\x18\x17 \x01(\tR\x07replica\x12&\n\x04halt\x18\x18 \x01(\x0b\x32\x12.firebreak.v1.HaltR\x04halt\x12\x12\n\x04\x63pus\x18\x19 \x01(\rR\x04\x63pus\x12\x1d\n\nmemory_mib\x18\x1a \x01(\rR\tmemoryMib\x12\x19\n\x08\x64isk_mib\x18\x1b \x01(\rR\x07\x64iskMib\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a=\n\x0fNodeLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\xbb\x01\n\tPlacement\x12\x34\n\x08strategy\x18\x01 \x01(\x0e\x32\x16.firebreak.v1.StrategyB\x00R\x08strategy\x12=\n\x06labels\x18\x02 \x03(\x0b\x32#.firebreak.v1.Placement.LabelsEntryB\x00R\x06labels\x1a\x39\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\x90\x04\n\x14\x43reateSandboxRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1c\n\x08template\x18\x02 \x01(\tB\x00R\x08template\x12-\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\x12\x1e\n\npersistent\x18\x04 \x01(\x08R\npersistent\x12N\n\x08metadata\x18\x05 \x03(\x0b\x32\x30.firebreak.v1.CreateSandboxRequest.MetadataEntryB\x00R\x08metadata\x12\x1f\n\nrequest_id\x18\x06 \x01(\tB\x00R\trequestId\x12\x1c\n\x08snapshot\x18\x07 \x01(\tB\x00R\x08snapshot\x12\x12\n\x04\x63old\x18\x08 \x01(\x08R\x04\x63old\x12\x35\n\tplacement\x18\t \x01(\x0b\x32\x17.firebreak.v1.PlacementR\tplacement\x12\x1c\n\x08identity\x18\x14 \x01(\tB\x00R\x08identity\x12\x18\n\x07\x63\x61pture\x18\x15 \x01(\x08R\x07\x63\x61pture\x12\x18\n\x06\x62ranch\x18\x16 \x01(\tB\x00R\x06\x62ranch\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01:\x00\"H\n\x15\x43reateSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"\xce\x04\n\x12\x46orkSandboxRequest\x12\x1c\n\x07sandbox\x18\x01 \x01(\tB\x00H\x00R\x07sandbox\x12\x1e\n\x08snapshot\x18\x02 \x01(\tB\x00H\x00R\x08snapshot\x12 \n\nengagement\x18\x03 \x01(\tB\x00R\nengagement\x12\x16\n\x05\x63ount\x18\x04 \x01(\rB\x00R\x05\x63ount\x12-\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\x12\x1e\n\npersistent\x18\x06 \x01(\x08R\npersistent\x12L\n\x08metadata\x18\x07 \x03(\x0b\x32..firebreak.v1.ForkSandboxRequest.MetadataEntryB\x00R\x08metadata\x12\x35\n\tplacement\x18\x08 \x01(\x0b\x32\x17.firebreak.v1.PlacementR\tplacement\x12\x1f\n\nrequest_id\x18\t \x01(\tB\x00R\trequestId\x12\x1c\n\x08identity\x18\x14 \x01(\tB\x00R\x08identity\x12\x18\n\x07\x63\x61pture\x18\x15 \x01(\x08R\x07\x63\x61pture\x12#\n\rkeep_identity\x18\x16 \x01(\x08R\x0ckeepIdentity\x12#\n\rwith_replicas\x18\x17 \x01(\x08R\x0cwithReplicas\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01:\x00\x42\n\n\x06source\x12\x00\"\x9b\x01\n\x13\x46orkSandboxResponse\x12\x14\n\x05index\x18\x01 \x01(\rR\x05index\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32\x15.firebreak.v1.SandboxH\x00R\x07sandbox\x12\x31\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.firebreak.v1.FailureH\x00R\x07\x66\x61ilureB\x08\n\x06result\"7\n\x07\x46\x61ilure\x12\x12\n\x04\x63ode\x18\x01 \x01(\rR\x04\x63ode\x12\x18\n\x07message\x18\x02 \x01(\tR\x07message\"\\\n\x16RollBackSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x1c\n\x08snapshot\x18\x02 \x01(\tB\x00R\x08snapshot\x12\x12\n\x04\x63old\x18\x03 \x01(\x08R\x04\x63old\"J\n\x17RollBackSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"+\n\x17HibernateSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"K\n\x18HibernateSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\":\n\x12WakeSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12\x12\n\x04\x63old\x18\x02 \x01(\x08R\x04\x63old\"F\n\x13WakeSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"W\n\x14\x45xtendSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12-\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationB\x00R\x03ttl\"H\n\x15\x45xtendSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"%\n\x11GetSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"E\n\x12GetSandboxResponse\x12/\n\x07sandbox\x18\x01 \x01(\x0b\x32\x15.firebreak.v1.SandboxR\x07sandbox\"\x85\x02\n\x14ListSandboxesRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12N\n\x08metadata\x18\x02 \x03(\x0b\x32\x30.firebreak.v1.ListSandboxesRequest.MetadataEntryB\x00R\x08metadata\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\x1a;\n\rMetadataEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"t\n\x15ListSandboxesResponse\x12\x33\n\tsandboxes\x18\x01 \x03(\x0b\x32\x15.firebreak.v1.SandboxR\tsandboxes\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"(\n\x14\x44\x65leteSandboxRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\"\x17\n\x15\x44\x65leteSandboxResponse*\xc0\x02\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SANDBOX_STATE_CREATING\x10\x01\x12\x19\n\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x18\n\x14SANDBOX_STATE_FAILED\x10\x03\x12\x1a\n\x16SANDBOX_STATE_DELETING\x10\x04\x12\x1d\n\x19SANDBOX_STATE_HIBERNATING\x10\x05\x12\x1c\n\x18SANDBOX_STATE_HIBERNATED\x10\x06\x12\x1b\n\x17SANDBOX_STATE_RESTORING\x10\x07\x12\x16\n\x12SANDBOX_STATE_LOST\x10\x08\x12\x18\n\x14SANDBOX_STATE_FROZEN\x10\t\x12\x18\n\x14SANDBOX_STATE_KILLED\x10\n*L\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x11\n\rSTRATEGY_PACK\x10\x01\x12\x13\n\x0fSTRATEGY_SPREAD\x10\x02*Q\n\tIsolation\x12\x19\n\x15ISOLATION_UNSPECIFIED\x10\x00\x12\x11\n\rISOLATION_KVM\x10\x01\x12\x16\n\x12ISOLATION_EMULATED\x10\x02\x32\xc8\x06\n\x0eSandboxService\x12Z\n\rCreateSandbox\x12\".firebreak.v1.CreateSandboxRequest\x1a#.firebreak.v1.CreateSandboxResponse\"\x00\x12V\n\x0b\x46orkSandbox\x12 .firebreak.v1.ForkSandboxRequest\x1a!.firebreak.v1.ForkSandboxResponse\"\x00\x30\x01\x12`\n\x0fRollBackSandbox\x12$.firebreak.v1.RollBackSandboxRequest\x1a%.firebreak.v1.RollBackSandboxResponse\"\x00\x12\x63\n\x10HibernateSandbox\x12%.firebreak.v1.HibernateSandboxRequest\x1a&.firebreak.v1.HibernateSandboxResponse\"\x00\x12T\n\x0bWakeSandbox\x12 .firebreak.v1.WakeSandboxRequest\x1a!.firebreak.v1.WakeSandboxResponse\"\x00\x12Z\n\rExtendSandbox\x12\".firebreak.v1.ExtendSandboxRequest\x1a#.firebreak.v1.ExtendSandboxResponse\"\x00\x12Q\n\nGetSandbox\x12\x1f.firebreak.v1.GetSandboxRequest\x1a .firebreak.v1.GetSandboxResponse\"\x00\x12Z\n\rListSandboxes\x12\".firebreak.v1.ListSandboxesRequest\x1a#.firebreak.v1.ListSandboxesResponse\"\x00\x12Z\n\rDeleteSandbox\x12\".firebreak.v1.DeleteSandboxRequest\x1a#.firebreak.v1.DeleteSandboxResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,66 +47,66 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._loaded_options = None
   _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_SANDBOXSTATE']._serialized_start=3972
-  _globals['_SANDBOXSTATE']._serialized_end=4292
-  _globals['_STRATEGY']._serialized_start=4294
-  _globals['_STRATEGY']._serialized_end=4370
-  _globals['_ISOLATION']._serialized_start=4372
-  _globals['_ISOLATION']._serialized_end=4453
-  _globals['_SANDBOX']._serialized_start=162
-  _globals['_SANDBOX']._serialized_end=1220
-  _globals['_SANDBOX_METADATAENTRY']._serialized_start=1098
-  _globals['_SANDBOX_METADATAENTRY']._serialized_end=1157
-  _globals['_SANDBOX_NODELABELSENTRY']._serialized_start=1159
-  _globals['_SANDBOX_NODELABELSENTRY']._serialized_end=1220
-  _globals['_PLACEMENT']._serialized_start=1223
-  _globals['_PLACEMENT']._serialized_end=1410
-  _globals['_PLACEMENT_LABELSENTRY']._serialized_start=1353
-  _globals['_PLACEMENT_LABELSENTRY']._serialized_end=1410
-  _globals['_CREATESANDBOXREQUEST']._serialized_start=1413
-  _globals['_CREATESANDBOXREQUEST']._serialized_end=1941
-  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_start=1098
-  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_end=1157
-  _globals['_CREATESANDBOXRESPONSE']._serialized_start=1943
-  _globals['_CREATESANDBOXRESPONSE']._serialized_end=2015
-  _globals['_FORKSANDBOXREQUEST']._serialized_start=2018
-  _globals['_FORKSANDBOXREQUEST']._serialized_end=2608
-  _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_start=1098
-  _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_end=1157
-  _globals['_FORKSANDBOXRESPONSE']._serialized_start=2611
-  _globals['_FORKSANDBOXRESPONSE']._serialized_end=2766
-  _globals['_FAILURE']._serialized_start=2768
-  _globals['_FAILURE']._serialized_end=2823
-  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_start=2825
-  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_end=2917
-  _globals['_ROLLBACKSANDBOXRESPONSE']._serialized_start=2919
-  _globals['_ROLLBACKSANDBOXRESPONSE']._serialized_end=2993
-  _globals['_HIBERNATESANDBOXREQUEST']._serialized_start=2995
-  _globals['_HIBERNATESANDBOXREQUEST']._serialized_end=3038
-  _globals['_HIBERNATESANDBOXRESPONSE']._serialized_start=3040
-  _globals['_HIBERNATESANDBOXRESPONSE']._serialized_end=3115
-  _globals['_WAKESANDBOXREQUEST']._serialized_start=3117
-  _globals['_WAKESANDBOXREQUEST']._serialized_end=3175
-  _globals['_WAKESANDBOXRESPONSE']._serialized_start=3177
-  _globals['_WAKESANDBOXRESPONSE']._serialized_end=3247
-  _globals['_EXTENDSANDBOXREQUEST']._serialized_start=3249
-  _globals['_EXTENDSANDBOXREQUEST']._serialized_end=3336
-  _globals['_EXTENDSANDBOXRESPONSE']._serialized_start=3338
-  _globals['_EXTENDSANDBOXRESPONSE']._serialized_end=3410
-  _globals['_GETSANDBOXREQUEST']._serialized_start=3412
-  _globals['_GETSANDBOXREQUEST']._serialized_end=3449
-  _globals['_GETSANDBOXRESPONSE']._serialized_start=3451
-  _globals['_GETSANDBOXRESPONSE']._serialized_end=3520
-  _globals['_LISTSANDBOXESREQUEST']._serialized_start=3523
-  _globals['_LISTSANDBOXESREQUEST']._serialized_end=3784
-  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_start=1098
-  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_end=1157
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=3786
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=3902
-  _globals['_DELETESANDBOXREQUEST']._serialized_start=3904
-  _globals['_DELETESANDBOXREQUEST']._serialized_end=3944
-  _globals['_DELETESANDBOXRESPONSE']._serialized_start=3946
-  _globals['_DELETESANDBOXRESPONSE']._serialized_end=3969
-  _globals['_SANDBOXSERVICE']._serialized_start=4456
-  _globals['_SANDBOXSERVICE']._serialized_end=5296
+  _globals['_SANDBOXSTATE']._serialized_start=3945
+  _globals['_SANDBOXSTATE']._serialized_end=4265
+  _globals['_STRATEGY']._serialized_start=4267
+  _globals['_STRATEGY']._serialized_end=4343
+  _globals['_ISOLATION']._serialized_start=4345
+  _globals['_ISOLATION']._serialized_end=4426
+  _globals['_SANDBOX']._serialized_start=135
+  _globals['_SANDBOX']._serialized_end=1193
+  _globals['_SANDBOX_METADATAENTRY']._serialized_start=1071
+  _globals['_SANDBOX_METADATAENTRY']._serialized_end=1130
+  _globals['_SANDBOX_NODELABELSENTRY']._serialized_start=1132
+  _globals['_SANDBOX_NODELABELSENTRY']._serialized_end=1193
+  _globals['_PLACEMENT']._serialized_start=1196
+  _globals['_PLACEMENT']._serialized_end=1383
+  _globals['_PLACEMENT_LABELSENTRY']._serialized_start=1326
+  _globals['_PLACEMENT_LABELSENTRY']._serialized_end=1383
+  _globals['_CREATESANDBOXREQUEST']._serialized_start=1386
+  _globals['_CREATESANDBOXREQUEST']._serialized_end=1914
+  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_start=1071
+  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_end=1130
+  _globals['_CREATESANDBOXRESPONSE']._serialized_start=1916
+  _globals['_CREATESANDBOXRESPONSE']._serialized_end=1988
+  _globals['_FORKSANDBOXREQUEST']._serialized_start=1991
+  _globals['_FORKSANDBOXREQUEST']._serialized_end=2581
+  _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_start=1071
+  _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_end=1130
+  _globals['_FORKSANDBOXRESPONSE']._serialized_start=2584
+  _globals['_FORKSANDBOXRESPONSE']._serialized_end=2739
+  _globals['_FAILURE']._serialized_start=2741
+  _globals['_FAILURE']._serialized_end=2796
+  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_start=2798
+  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_end=2890
+  _globals['_ROLLBACKSANDBOXRESPONSE']._serialized_start=2892
+  _globals['_ROLLBACKSANDBOXRESPONSE']._serialized_end=2966
+  _globals['_HIBERNATESANDBOXREQUEST']._serialized_start=2968
+  _globals['_HIBERNATESANDBOXREQUEST']._serialized_end=3011
+  _globals['_HIBERNATESANDBOXRESPONSE']._serialized_start=3013
+  _globals['_HIBERNATESANDBOXRESPONSE']._serialized_end=3088
+  _globals['_WAKESANDBOXREQUEST']._serialized_start=3090
+  _globals['_WAKESANDBOXREQUEST']._serialized_end=3148
+  _globals['_WAKESANDBOXRESPONSE']._serialized_start=3150
+  _globals['_WAKESANDBOXRESPONSE']._serialized_end=3220
+  _globals['_EXTENDSANDBOXREQUEST']._serialized_start=3222
+  _globals['_EXTENDSANDBOXREQUEST']._serialized_end=3309
+  _globals['_EXTENDSANDBOXRESPONSE']._serialized_start=3311
+  _globals['_EXTENDSANDBOXRESPONSE']._serialized_end=3383
+  _globals['_GETSANDBOXREQUEST']._serialized_start=3385
+  _globals['_GETSANDBOXREQUEST']._serialized_end=3422
+  _globals['_GETSANDBOXRESPONSE']._serialized_start=3424
+  _globals['_GETSANDBOXRESPONSE']._serialized_end=3493
+  _globals['_LISTSANDBOXESREQUEST']._serialized_start=3496
+  _globals['_LISTSANDBOXESREQUEST']._serialized_end=3757
+  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_start=1071
+  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_end=1130
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=3759
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=3875
+  _globals['_DELETESANDBOXREQUEST']._serialized_start=3877
+  _globals['_DELETESANDBOXREQUEST']._serialized_end=3917
+  _globals['_DELETESANDBOXRESPONSE']._serialized_start=3919
+  _globals['_DELETESANDBOXRESPONSE']._serialized_end=3942
+  _globals['_SANDBOXSERVICE']._serialized_start=4429
+  _globals['_SANDBOXSERVICE']._serialized_end=5269
 # @@protoc_insertion_point(module_scope)

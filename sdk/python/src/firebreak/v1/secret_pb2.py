@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66irebreak/v1/secret.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8b\x01\n\x06Secret\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n\x07version\x18\x03 \x01(\rR\x07version\x12;\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nupdateTime\"C\n\x10SetSecretRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x19\n\x05value\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01R\x05value\"A\n\x11SetSecretResponse\x12,\n\x06secret\x18\x01 \x01(\x0b\x32\x14.firebreak.v1.SecretR\x06secret\"T\n\x12ListSecretsRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"m\n\x13ListSecretsResponse\x12.\n\x07secrets\x18\x01 \x03(\x0b\x32\x14.firebreak.v1.SecretR\x07secrets\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"+\n\x13\x44\x65leteSecretRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"\x16\n\x14\x44\x65leteSecretResponse2\x8e\x02\n\rSecretService\x12N\n\tSetSecret\x12\x1e.firebreak.v1.SetSecretRequest\x1a\x1f.firebreak.v1.SetSecretResponse\"\x00\x12T\n\x0bListSecrets\x12 .firebreak.v1.ListSecretsRequest\x1a!.firebreak.v1.ListSecretsResponse\"\x00\x12W\n\x0c\x44\x65leteSecret\x12!.firebreak.v1.DeleteSecretRequest\x1a\".firebreak.v1.DeleteSecretResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66irebreak/v1/secret.proto\x12\x0c\x66irebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8b\x01\n\x06Secret\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n\x07version\x18\x03 \x01(\rR\x07version\x12;\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nupdateTime\"C\n\x10SetSecretRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x19\n\x05value\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01R\x05value\"A\n\x11SetSecretResponse\x12,\n\x06secret\x18\x01 \x01(\x0b\x32\x14.firebreak.v1.SecretR\x06secret\"T\n\x12ListSecretsRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"m\n\x13ListSecretsResponse\x12.\n\x07secrets\x18\x01 \x03(\x0b\x32\x14.firebreak.v1.SecretR\x07secrets\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"+\n\x13\x44\x65leteSecretRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"\x16\n\x14\x44\x65leteSecretResponse2\x8e\x02\n\rSecretService\x12N\n\tSetSecret\x12\x1e.firebreak.v1.SetSecretRequest\x1a\x1f.firebreak.v1.SetSecretResponse\"\x00\x12T\n\x0bListSecrets\x12 .firebreak.v1.ListSecretsRequest\x1a!.firebreak.v1.ListSecretsResponse\"\x00\x12W\n\x0c\x44\x65leteSecret\x12!.firebreak.v1.DeleteSecretRequest\x1a\".firebreak.v1.DeleteSecretResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +35,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
   _globals['_SETSECRETREQUEST'].fields_by_name['value']._loaded_options = None
   _globals['_SETSECRETREQUEST'].fields_by_name['value']._serialized_options = b'\200\001\001'
-  _globals['_SECRET']._serialized_start=104
-  _globals['_SECRET']._serialized_end=243
-  _globals['_SETSECRETREQUEST']._serialized_start=245
-  _globals['_SETSECRETREQUEST']._serialized_end=312
-  _globals['_SETSECRETRESPONSE']._serialized_start=314
-  _globals['_SETSECRETRESPONSE']._serialized_end=379
-  _globals['_LISTSECRETSREQUEST']._serialized_start=381
-  _globals['_LISTSECRETSREQUEST']._serialized_end=465
-  _globals['_LISTSECRETSRESPONSE']._serialized_start=467
-  _globals['_LISTSECRETSRESPONSE']._serialized_end=576
-  _globals['_DELETESECRETREQUEST']._serialized_start=578
-  _globals['_DELETESECRETREQUEST']._serialized_end=621
-  _globals['_DELETESECRETRESPONSE']._serialized_start=623
-  _globals['_DELETESECRETRESPONSE']._serialized_end=645
-  _globals['_SECRETSERVICE']._serialized_start=648
-  _globals['_SECRETSERVICE']._serialized_end=918
+  _globals['_SECRET']._serialized_start=77
+  _globals['_SECRET']._serialized_end=216
+  _globals['_SETSECRETREQUEST']._serialized_start=218
+  _globals['_SETSECRETREQUEST']._serialized_end=285
+  _globals['_SETSECRETRESPONSE']._serialized_start=287
+  _globals['_SETSECRETRESPONSE']._serialized_end=352
+  _globals['_LISTSECRETSREQUEST']._serialized_start=354
+  _globals['_LISTSECRETSREQUEST']._serialized_end=438
+  _globals['_LISTSECRETSRESPONSE']._serialized_start=440
+  _globals['_LISTSECRETSRESPONSE']._serialized_end=549
+  _globals['_DELETESECRETREQUEST']._serialized_start=551
+  _globals['_DELETESECRETREQUEST']._serialized_end=594
+  _globals['_DELETESECRETRESPONSE']._serialized_start=596
+  _globals['_DELETESECRETRESPONSE']._serialized_end=618
+  _globals['_SECRETSERVICE']._serialized_start=621
+  _globals['_SECRETSERVICE']._serialized_end=891
 # @@protoc_insertion_point(module_scope)

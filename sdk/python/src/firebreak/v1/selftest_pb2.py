@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/selftest.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\"I\n\x11ReadDecoysRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04last\x18\x02 \x01(\x08R\x04last\"\x8a\x02\n\x12ReadDecoysResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12G\n\x07packets\x18\x02 \x03(\x0b\x32-.firebreak.v1.ReadDecoysResponse.PacketsEntryR\x07packets\x12\x1a\n\x08requests\x18\x03 \x03(\tR\x08requests\x12\x18\n\x07queries\x18\x04 \x03(\tR\x07queries\x12)\n\x10open_connections\x18\x05 \x01(\rR\x0fopenConnections\x1a:\n\x0cPacketsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x04R\x05value:\x02\x38\x01\x32\x61\n\x0c\x44\x65\x63oyService\x12Q\n\nReadDecoys\x12\x1f.firebreak.v1.ReadDecoysRequest\x1a .firebreak.v1.ReadDecoysResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/selftest.proto\x12\x0c\x66irebreak.v1\"I\n\x11ReadDecoysRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x12\n\x04last\x18\x02 \x01(\x08R\x04last\"\x8a\x02\n\x12ReadDecoysResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12G\n\x07packets\x18\x02 \x03(\x0b\x32-.firebreak.v1.ReadDecoysResponse.PacketsEntryR\x07packets\x12\x1a\n\x08requests\x18\x03 \x03(\tR\x08requests\x12\x18\n\x07queries\x18\x04 \x03(\tR\x07queries\x12)\n\x10open_connections\x18\x05 \x01(\rR\x0fopenConnections\x1a:\n\x0cPacketsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x04R\x05value:\x02\x38\x01\x32\x61\n\x0c\x44\x65\x63oyService\x12Q\n\nReadDecoys\x12\x1f.firebreak.v1.ReadDecoysRequest\x1a .firebreak.v1.ReadDecoysResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
   _globals['_READDECOYSRESPONSE_PACKETSENTRY']._loaded_options = None
   _globals['_READDECOYSRESPONSE_PACKETSENTRY']._serialized_options = b'8\001'
-  _globals['_READDECOYSREQUEST']._serialized_start=72
-  _globals['_READDECOYSREQUEST']._serialized_end=145
-  _globals['_READDECOYSRESPONSE']._serialized_start=148
-  _globals['_READDECOYSRESPONSE']._serialized_end=414
-  _globals['_READDECOYSRESPONSE_PACKETSENTRY']._serialized_start=356
-  _globals['_READDECOYSRESPONSE_PACKETSENTRY']._serialized_end=414
-  _globals['_DECOYSERVICE']._serialized_start=416
-  _globals['_DECOYSERVICE']._serialized_end=513
+  _globals['_READDECOYSREQUEST']._serialized_start=45
+  _globals['_READDECOYSREQUEST']._serialized_end=118
+  _globals['_READDECOYSRESPONSE']._serialized_start=121
+  _globals['_READDECOYSRESPONSE']._serialized_end=387
+  _globals['_READDECOYSRESPONSE_PACKETSENTRY']._serialized_start=329
+  _globals['_READDECOYSRESPONSE_PACKETSENTRY']._serialized_end=387
+  _globals['_DECOYSERVICE']._serialized_start=389
+  _globals['_DECOYSERVICE']._serialized_end=486
 # @@protoc_insertion_point(module_scope)

@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/snapshot.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc7\x03\n\x08Snapshot\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x04 \x01(\tR\nengagement\x12\x18\n\x07sandbox\x18\x05 \x01(\tR\x07sandbox\x12\x18\n\x07lineage\x18\x06 \x03(\tR\x07lineage\x12\x1a\n\x08template\x18\x07 \x01(\tR\x08template\x12\x31\n\x05state\x18\x08 \x01(\x0e\x32\x1b.firebreak.v1.SnapshotStateR\x05state\x12\x14\n\x05nodes\x18\t \x03(\tR\x05nodes\x12$\n\rcompatibility\x18\n \x01(\tR\rcompatibility\x12\x12\n\x04size\x18\x0b \x01(\x04R\x04size\x12!\n\x0cpause_micros\x18\x0c \x01(\x04R\x0bpauseMicros\x12;\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x12\n\x04halt\x18\x0e \x01(\tR\x04halt\x12\x18\n\x07\x64urable\x18\x0f \x01(\x08R\x07\x64urable\"\x86\x01\n\x15\x43reateSnapshotRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04name\x18\x02 \x01(\tB\x00R\x04name\x12\x1f\n\nrequest_id\x18\x03 \x01(\tB\x00R\trequestId\x12\x18\n\x07\x64urable\x18\x04 \x01(\x08R\x07\x64urable:\x00\"L\n\x16\x43reateSnapshotResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.SnapshotR\x08snapshot\"H\n\x12GetSnapshotRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12 \n\nengagement\x18\x02 \x01(\tB\x00R\nengagement\"I\n\x13GetSnapshotResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.SnapshotR\x08snapshot\"\x94\x01\n\x14ListSnapshotsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1a\n\x07sandbox\x18\x02 \x01(\tB\x00R\x07sandbox\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x15ListSnapshotsResponse\x12\x34\n\tsnapshots\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.SnapshotR\tsnapshots\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"P\n\x1aMakeSnapshotDurableRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12 \n\nengagement\x18\x02 \x01(\tB\x00R\nengagement\"Q\n\x1bMakeSnapshotDurableResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.SnapshotR\x08snapshot\"K\n\x15\x44\x65leteSnapshotRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12 \n\nengagement\x18\x02 \x01(\tB\x00R\nengagement\"\x18\n\x16\x44\x65leteSnapshotResponse*f\n\rSnapshotState\x12\x1e\n\x1aSNAPSHOT_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17SNAPSHOT_STATE_CREATING\x10\x01\x12\x18\n\x14SNAPSHOT_STATE_READY\x10\x02\x32\xef\x03\n\x0fSnapshotService\x12]\n\x0e\x43reateSnapshot\x12#.firebreak.v1.CreateSnapshotRequest\x1a$.firebreak.v1.CreateSnapshotResponse\"\x00\x12T\n\x0bGetSnapshot\x12 .firebreak.v1.GetSnapshotRequest\x1a!.firebreak.v1.GetSnapshotResponse\"\x00\x12Z\n\rListSnapshots\x12\".firebreak.v1.ListSnapshotsRequest\x1a#.firebreak.v1.ListSnapshotsResponse\"\x00\x12l\n\x13MakeSnapshotDurable\x12(.firebreak.v1.MakeSnapshotDurableRequest\x1a).firebreak.v1.MakeSnapshotDurableResponse\"\x00\x12]\n\x0e\x44\x65leteSnapshot\x12#.firebreak.v1.DeleteSnapshotRequest\x1a$.firebreak.v1.DeleteSnapshotResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/snapshot.proto\x12\x0c\x66irebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc7\x03\n\x08Snapshot\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x1e\n\nengagement\x18\x04 \x01(\tR\nengagement\x12\x18\n\x07sandbox\x18\x05 \x01(\tR\x07sandbox\x12\x18\n\x07lineage\x18\x06 \x03(\tR\x07lineage\x12\x1a\n\x08template\x18\x07 \x01(\tR\x08template\x12\x31\n\x05state\x18\x08 \x01(\x0e\x32\x1b.firebreak.v1.SnapshotStateR\x05state\x12\x14\n\x05nodes\x18\t \x03(\tR\x05nodes\x12$\n\rcompatibility\x18\n \x01(\tR\rcompatibility\x12\x12\n\x04size\x18\x0b \x01(\x04R\x04size\x12!\n\x0cpause_micros\x18\x0c \x01(\x04R\x0bpauseMicros\x12;\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x12\n\x04halt\x18\x0e \x01(\tR\x04halt\x12\x18\n\x07\x64urable\x18\x0f \x01(\x08R\x07\x64urable\"\x86\x01\n\x15\x43reateSnapshotRequest\x12\x1a\n\x07sandbox\x18\x01 \x01(\tB\x00R\x07sandbox\x12\x14\n\x04name\x18\x02 \x01(\tB\x00R\x04name\x12\x1f\n\nrequest_id\x18\x03 \x01(\tB\x00R\trequestId\x12\x18\n\x07\x64urable\x18\x04 \x01(\x08R\x07\x64urable:\x00\"L\n\x16\x43reateSnapshotResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.SnapshotR\x08snapshot\"H\n\x12GetSnapshotRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12 \n\nengagement\x18\x02 \x01(\tB\x00R\nengagement\"I\n\x13GetSnapshotResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.SnapshotR\x08snapshot\"\x94\x01\n\x14ListSnapshotsRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1a\n\x07sandbox\x18\x02 \x01(\tB\x00R\x07sandbox\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x15ListSnapshotsResponse\x12\x34\n\tsnapshots\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.SnapshotR\tsnapshots\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"P\n\x1aMakeSnapshotDurableRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12 \n\nengagement\x18\x02 \x01(\tB\x00R\nengagement\"Q\n\x1bMakeSnapshotDurableResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.SnapshotR\x08snapshot\"K\n\x15\x44\x65leteSnapshotRequest\x12\x10\n\x02id\x18\x01 \x01(\tB\x00R\x02id\x12 \n\nengagement\x18\x02 \x01(\tB\x00R\nengagement\"\x18\n\x16\x44\x65leteSnapshotResponse*f\n\rSnapshotState\x12\x1e\n\x1aSNAPSHOT_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17SNAPSHOT_STATE_CREATING\x10\x01\x12\x18\n\x14SNAPSHOT_STATE_READY\x10\x02\x32\xef\x03\n\x0fSnapshotService\x12]\n\x0e\x43reateSnapshot\x12#.firebreak.v1.CreateSnapshotRequest\x1a$.firebreak.v1.CreateSnapshotResponse\"\x00\x12T\n\x0bGetSnapshot\x12 .firebreak.v1.GetSnapshotRequest\x1a!.firebreak.v1.GetSnapshotResponse\"\x00\x12Z\n\rListSnapshots\x12\".firebreak.v1.ListSnapshotsRequest\x1a#.firebreak.v1.ListSnapshotsResponse\"\x00\x12l\n\x13MakeSnapshotDurable\x12(.firebreak.v1.MakeSnapshotDurableRequest\x1a).firebreak.v1.MakeSnapshotDurableResponse\"\x00\x12]\n\x0e\x44\x65leteSnapshot\x12#.firebreak.v1.DeleteSnapshotRequest\x1a$.firebreak.v1.DeleteSnapshotResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,30 +33,30 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.snapshot_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_SNAPSHOTSTATE']._serialized_start=1465
-  _globals['_SNAPSHOTSTATE']._serialized_end=1567
-  _globals['_SNAPSHOT']._serialized_start=106
-  _globals['_SNAPSHOT']._serialized_end=561
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=564
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=698
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=700
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=776
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=778
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=850
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=852
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=925
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=928
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=1076
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=1078
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=1195
-  _globals['_MAKESNAPSHOTDURABLEREQUEST']._serialized_start=1197
-  _globals['_MAKESNAPSHOTDURABLEREQUEST']._serialized_end=1277
-  _globals['_MAKESNAPSHOTDURABLERESPONSE']._serialized_start=1279
-  _globals['_MAKESNAPSHOTDURABLERESPONSE']._serialized_end=1360
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=1362
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1437
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=1439
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=1463
-  _globals['_SNAPSHOTSERVICE']._serialized_start=1570
-  _globals['_SNAPSHOTSERVICE']._serialized_end=2065
+  _globals['_SNAPSHOTSTATE']._serialized_start=1438
+  _globals['_SNAPSHOTSTATE']._serialized_end=1540
+  _globals['_SNAPSHOT']._serialized_start=79
+  _globals['_SNAPSHOT']._serialized_end=534
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=537
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=671
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=673
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=749
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=751
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=823
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=825
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=898
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=901
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=1049
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=1051
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=1168
+  _globals['_MAKESNAPSHOTDURABLEREQUEST']._serialized_start=1170
+  _globals['_MAKESNAPSHOTDURABLEREQUEST']._serialized_end=1250
+  _globals['_MAKESNAPSHOTDURABLERESPONSE']._serialized_start=1252
+  _globals['_MAKESNAPSHOTDURABLERESPONSE']._serialized_end=1333
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=1335
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1410
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=1412
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=1436
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1543
+  _globals['_SNAPSHOTSERVICE']._serialized_end=2038
 # @@protoc_insertion_point(module_scope)

@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from firebreak.v1 import target_pb2 as firebreak_dot_v1_dot_target__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/template.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x19\x66irebreak/v1/target.proto\"\xec\x01\n\x08Template\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n\x05image\x18\x02 \x01(\tR\x05image\x12\x12\n\x04\x63pus\x18\x03 \x01(\rR\x04\x63pus\x12\x1d\n\nmemory_mib\x18\x04 \x01(\rR\tmemoryMib\x12\x19\n\x08\x64isk_mib\x18\x05 \x01(\rR\x07\x64iskMib\x12\x31\n\x06\x63onfig\x18\x06 \x01(\x0b\x32\x19.firebreak.v1.ImageConfigR\x06\x63onfig\x12\x1d\n\nimage_size\x18\x07 \x01(\x04R\timageSize\x12\x16\n\x06source\x18\x08 \x01(\tR\x06source\"\xe7\x01\n\x0bImageConfig\x12\x12\n\x04user\x18\x01 \x01(\tR\x04user\x12\x34\n\x03\x65nv\x18\x02 \x03(\x0b\x32\".firebreak.v1.ImageConfig.EnvEntryR\x03\x65nv\x12\x1c\n\tdirectory\x18\x03 \x01(\tR\tdirectory\x12\x1e\n\nentrypoint\x18\x04 \x03(\tR\nentrypoint\x12\x18\n\x07\x63ommand\x18\x05 \x03(\tR\x07\x63ommand\x1a\x36\n\x08\x45nvEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\x97\x01\n\x15\x43reateTemplateRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x14\n\x04\x66rom\x18\x02 \x01(\tB\x00R\x04\x66rom\x12\x14\n\x04\x63pus\x18\x03 \x01(\rB\x00R\x04\x63pus\x12\x1f\n\nmemory_mib\x18\x04 \x01(\rB\x00R\tmemoryMib\x12\x1b\n\x08\x64isk_mib\x18\x05 \x01(\rB\x00R\x07\x64iskMib\"L\n\x16\x43reateTemplateResponse\x12\x32\n\x08template\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.TemplateR\x08template\"q\n\x14\x42uildTemplateRequest\x12;\n\x06header\x18\x01 \x01(\x0b\x32!.firebreak.v1.BuildTemplateHeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x06\n\x04item\"\xe8\x02\n\x13\x42uildTemplateHeader\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x14\n\x04\x66rom\x18\x02 \x01(\tB\x00R\x04\x66rom\x12\x31\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x19.firebreak.v1.ImageConfigR\x06\x63onfig\x12\x14\n\x04\x63pus\x18\x04 \x01(\rB\x00R\x04\x63pus\x12\x1f\n\nmemory_mib\x18\x05 \x01(\rB\x00R\tmemoryMib\x12\x1b\n\x08\x64isk_mib\x18\x06 \x01(\rB\x00R\x07\x64iskMib\x12\x1c\n\x08packages\x18\x07 \x03(\tB\x00R\x08packages\x12*\n\x05setup\x18\x08 \x03(\x0b\x32\x12.firebreak.v1.ArgvB\x00R\x05setup\x12 \n\nengagement\x18\t \x01(\tB\x00R\nengagement\x12\x18\n\x07replace\x18\n \x01(\x08R\x07replace\x12\x18\n\x06source\x18\x0b \x01(\tB\x00R\x06source\"\x85\x01\n\x15\x42uildTemplateResponse\x12\x14\n\x04step\x18\x01 \x01(\tH\x00R\x04step\x12\x18\n\x06output\x18\x02 \x01(\x0cH\x00R\x06output\x12\x34\n\x08template\x18\x03 \x01(\x0b\x32\x16.firebreak.v1.TemplateH\x00R\x08templateB\x06\n\x04item\"*\n\x12GetTemplateRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"I\n\x13GetTemplateResponse\x12\x32\n\x08template\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.TemplateR\x08template\"V\n\x14ListTemplatesRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x15ListTemplatesResponse\x12\x34\n\ttemplates\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.TemplateR\ttemplates\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"-\n\x15\x44\x65leteTemplateRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"\x18\n\x16\x44\x65leteTemplateResponse2\xe1\x03\n\x0fTemplateService\x12]\n\x0e\x43reateTemplate\x12#.firebreak.v1.CreateTemplateRequest\x1a$.firebreak.v1.CreateTemplateResponse\"\x00\x12^\n\rBuildTemplate\x12\".firebreak.v1.BuildTemplateRequest\x1a#.firebreak.v1.BuildTemplateResponse\"\x00(\x01\x30\x01\x12T\n\x0bGetTemplate\x12 .firebreak.v1.GetTemplateRequest\x1a!.firebreak.v1.GetTemplateResponse\"\x00\x12Z\n\rListTemplates\x12\".firebreak.v1.ListTemplatesRequest\x1a#.firebreak.v1.ListTemplatesResponse\"\x00\x12]\n\x0e\x44\x65leteTemplate\x12#.firebreak.v1.DeleteTemplateRequest\x1a$.firebreak.v1.DeleteTemplateResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66irebreak/v1/template.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/target.proto\"\xec\x01\n\x08Template\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n\x05image\x18\x02 \x01(\tR\x05image\x12\x12\n\x04\x63pus\x18\x03 \x01(\rR\x04\x63pus\x12\x1d\n\nmemory_mib\x18\x04 \x01(\rR\tmemoryMib\x12\x19\n\x08\x64isk_mib\x18\x05 \x01(\rR\x07\x64iskMib\x12\x31\n\x06\x63onfig\x18\x06 \x01(\x0b\x32\x19.firebreak.v1.ImageConfigR\x06\x63onfig\x12\x1d\n\nimage_size\x18\x07 \x01(\x04R\timageSize\x12\x16\n\x06source\x18\x08 \x01(\tR\x06source\"\xe7\x01\n\x0bImageConfig\x12\x12\n\x04user\x18\x01 \x01(\tR\x04user\x12\x34\n\x03\x65nv\x18\x02 \x03(\x0b\x32\".firebreak.v1.ImageConfig.EnvEntryR\x03\x65nv\x12\x1c\n\tdirectory\x18\x03 \x01(\tR\tdirectory\x12\x1e\n\nentrypoint\x18\x04 \x03(\tR\nentrypoint\x12\x18\n\x07\x63ommand\x18\x05 \x03(\tR\x07\x63ommand\x1a\x36\n\x08\x45nvEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\x97\x01\n\x15\x43reateTemplateRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x14\n\x04\x66rom\x18\x02 \x01(\tB\x00R\x04\x66rom\x12\x14\n\x04\x63pus\x18\x03 \x01(\rB\x00R\x04\x63pus\x12\x1f\n\nmemory_mib\x18\x04 \x01(\rB\x00R\tmemoryMib\x12\x1b\n\x08\x64isk_mib\x18\x05 \x01(\rB\x00R\x07\x64iskMib\"L\n\x16\x43reateTemplateResponse\x12\x32\n\x08template\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.TemplateR\x08template\"q\n\x14\x42uildTemplateRequest\x12;\n\x06header\x18\x01 \x01(\x0b\x32!.firebreak.v1.BuildTemplateHeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61taB\x06\n\x04item\"\xe8\x02\n\x13\x42uildTemplateHeader\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\x12\x14\n\x04\x66rom\x18\x02 \x01(\tB\x00R\x04\x66rom\x12\x31\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x19.firebreak.v1.ImageConfigR\x06\x63onfig\x12\x14\n\x04\x63pus\x18\x04 \x01(\rB\x00R\x04\x63pus\x12\x1f\n\nmemory_mib\x18\x05 \x01(\rB\x00R\tmemoryMib\x12\x1b\n\x08\x64isk_mib\x18\x06 \x01(\rB\x00R\x07\x64iskMib\x12\x1c\n\x08packages\x18\x07 \x03(\tB\x00R\x08packages\x12*\n\x05setup\x18\x08 \x03(\x0b\x32\x12.firebreak.v1.ArgvB\x00R\x05setup\x12 \n\nengagement\x18\t \x01(\tB\x00R\nengagement\x12\x18\n\x07replace\x18\n \x01(\x08R\x07replace\x12\x18\n\x06source\x18\x0b \x01(\tB\x00R\x06source\"\x85\x01\n\x15\x42uildTemplateResponse\x12\x14\n\x04step\x18\x01 \x01(\tH\x00R\x04step\x12\x18\n\x06output\x18\x02 \x01(\x0cH\x00R\x06output\x12\x34\n\x08template\x18\x03 \x01(\x0b\x32\x16.firebreak.v1.TemplateH\x00R\x08templateB\x06\n\x04item\"*\n\x12GetTemplateRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"I\n\x13GetTemplateResponse\x12\x32\n\x08template\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.TemplateR\x08template\"V\n\x14ListTemplatesRequest\x12\x1d\n\tpage_size\x18\x0e \x01(\rB\x00R\x08pageSize\x12\x1f\n\npage_token\x18\x0f \x01(\tB\x00R\tpageToken\"u\n\x15ListTemplatesResponse\x12\x34\n\ttemplates\x18\x01 \x03(\x0b\x32\x16.firebreak.v1.TemplateR\ttemplates\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"-\n\x15\x44\x65leteTemplateRequest\x12\x14\n\x04name\x18\x01 \x01(\tB\x00R\x04name\"\x18\n\x16\x44\x65leteTemplateResponse2\xe1\x03\n\x0fTemplateService\x12]\n\x0e\x43reateTemplate\x12#.firebreak.v1.CreateTemplateRequest\x1a$.firebreak.v1.CreateTemplateResponse\"\x00\x12^\n\rBuildTemplate\x12\".firebreak.v1.BuildTemplateRequest\x1a#.firebreak.v1.BuildTemplateResponse\"\x00(\x01\x30\x01\x12T\n\x0bGetTemplate\x12 .firebreak.v1.GetTemplateRequest\x1a!.firebreak.v1.GetTemplateResponse\"\x00\x12Z\n\rListTemplates\x12\".firebreak.v1.ListTemplatesRequest\x1a#.firebreak.v1.ListTemplatesResponse\"\x00\x12]\n\x0e\x44\x65leteTemplate\x12#.firebreak.v1.DeleteTemplateRequest\x1a$.firebreak.v1.DeleteTemplateResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,34 +35,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
   _globals['_IMAGECONFIG_ENVENTRY']._loaded_options = None
   _globals['_IMAGECONFIG_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_TEMPLATE']._serialized_start=100
-  _globals['_TEMPLATE']._serialized_end=336
-  _globals['_IMAGECONFIG']._serialized_start=339
-  _globals['_IMAGECONFIG']._serialized_end=570
-  _globals['_IMAGECONFIG_ENVENTRY']._serialized_start=516
-  _globals['_IMAGECONFIG_ENVENTRY']._serialized_end=570
-  _globals['_CREATETEMPLATEREQUEST']._serialized_start=573
-  _globals['_CREATETEMPLATEREQUEST']._serialized_end=724
-  _globals['_CREATETEMPLATERESPONSE']._serialized_start=726
-  _globals['_CREATETEMPLATERESPONSE']._serialized_end=802
-  _globals['_BUILDTEMPLATEREQUEST']._serialized_start=804
-  _globals['_BUILDTEMPLATEREQUEST']._serialized_end=917
-  _globals['_BUILDTEMPLATEHEADER']._serialized_start=920
-  _globals['_BUILDTEMPLATEHEADER']._serialized_end=1280
-  _globals['_BUILDTEMPLATERESPONSE']._serialized_start=1283
-  _globals['_BUILDTEMPLATERESPONSE']._serialized_end=1416
-  _globals['_GETTEMPLATEREQUEST']._serialized_start=1418
-  _globals['_GETTEMPLATEREQUEST']._serialized_end=1460
-  _globals['_GETTEMPLATERESPONSE']._serialized_start=1462
-  _globals['_GETTEMPLATERESPONSE']._serialized_end=1535
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1537
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1623
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1625
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1742
-  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1744
-  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1789
-  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1791
-  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1815
-  _globals['_TEMPLATESERVICE']._serialized_start=1818
-  _globals['_TEMPLATESERVICE']._serialized_end=2299
+  _globals['_TEMPLATE']._serialized_start=73
+  _globals['_TEMPLATE']._serialized_end=309
+  _globals['_IMAGECONFIG']._serialized_start=312
+  _globals['_IMAGECONFIG']._serialized_end=543
+  _globals['_IMAGECONFIG_ENVENTRY']._serialized_start=489
+  _globals['_IMAGECONFIG_ENVENTRY']._serialized_end=543
+  _globals['_CREATETEMPLATEREQUEST']._serialized_start=546
+  _globals['_CREATETEMPLATEREQUEST']._serialized_end=697
+  _globals['_CREATETEMPLATERESPONSE']._serialized_start=699
+  _globals['_CREATETEMPLATERESPONSE']._serialized_end=775
+  _globals['_BUILDTEMPLATEREQUEST']._serialized_start=777
+  _globals['_BUILDTEMPLATEREQUEST']._serialized_end=890
+  _globals['_BUILDTEMPLATEHEADER']._serialized_start=893
+  _globals['_BUILDTEMPLATEHEADER']._serialized_end=1253
+  _globals['_BUILDTEMPLATERESPONSE']._serialized_start=1256
+  _globals['_BUILDTEMPLATERESPONSE']._serialized_end=1389
+  _globals['_GETTEMPLATEREQUEST']._serialized_start=1391
+  _globals['_GETTEMPLATEREQUEST']._serialized_end=1433
+  _globals['_GETTEMPLATERESPONSE']._serialized_start=1435
+  _globals['_GETTEMPLATERESPONSE']._serialized_end=1508
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1510
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1596
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1598
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1715
+  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1717
+  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1762
+  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1764
+  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1788
+  _globals['_TEMPLATESERVICE']._serialized_start=1791
+  _globals['_TEMPLATESERVICE']._serialized_end=2272
 # @@protoc_insertion_point(module_scope)

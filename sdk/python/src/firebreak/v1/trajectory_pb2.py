@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66irebreak/v1/trajectory.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"6\n\nTrajectory\x12(\n\x05steps\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.StepR\x05steps\"\xe9\x01\n\x04Step\x12\x14\n\x04kind\x18\x01 \x01(\tB\x00R\x04kind\x12\x12\n\x04text\x18\x02 \x01(\tR\x04text\x12\x14\n\x04tool\x18\x03 \x01(\tB\x00R\x04tool\x12\x19\n\x07\x63\x61ll_id\x18\x04 \x01(\tB\x00R\x06\x63\x61llId\x12\x1c\n\ttruncated\x18\x05 \x01(\x08R\ttruncated\x12.\n\x04time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x1c\n\tcontinued\x18\x07 \x01(\x08R\tcontinued\x12\x1a\n\x08replayed\x18\x08 \x01(\x08R\x08replayed\"\xdb\x02\n\x10TrajectoryDetail\x12\x16\n\x06source\x18\x01 \x01(\tR\x06source\x12\x10\n\x03\x61pi\x18\x02 \x01(\tR\x03\x61pi\x12\x14\n\x05model\x18\x03 \x01(\tR\x05model\x12\"\n\x0c\x63onversation\x18\x04 \x01(\tR\x0c\x63onversation\x12\x1a\n\x08\x65xchange\x18\x05 \x01(\tR\x08\x65xchange\x12!\n\x0cinput_tokens\x18\x06 \x01(\x04R\x0binputTokens\x12#\n\routput_tokens\x18\x07 \x01(\x04R\x0coutputTokens\x12\x1e\n\nincomplete\x18\x08 \x01(\tR\nincomplete\x12#\n\rcached_tokens\x18\t \x01(\x04R\x0c\x63\x61\x63hedTokens\x12\x1c\n\testimated\x18\n \x01(\x08R\testimated\x12\x1c\n\trewritten\x18\x0b \x01(\x08R\trewritten\"\x89\x02\n\x17RecordTrajectoryRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1a\n\x07sandbox\x18\x02 \x01(\tB\x00R\x07sandbox\x12*\n\x05steps\x18\x03 \x03(\x0b\x32\x12.firebreak.v1.StepB\x00R\x05steps\x12\x16\n\x05model\x18\x04 \x01(\tB\x00R\x05model\x12$\n\x0c\x63onversation\x18\x05 \x01(\tB\x00R\x0c\x63onversation\x12!\n\x0cinput_tokens\x18\x06 \x01(\x04R\x0binputTokens\x12#\n\routput_tokens\x18\x07 \x01(\x04R\x0coutputTokens\"\x1a\n\x18RecordTrajectoryResponse2x\n\x11TrajectoryService\x12\x63\n\x10RecordTrajectory\x12%.firebreak.v1.RecordTrajectoryRequest\x1a&.firebreak.v1.RecordTrajectoryResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66irebreak/v1/trajectory.proto\x12\x0c\x66irebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"6\n\nTrajectory\x12(\n\x05steps\x18\x01 \x03(\x0b\x32\x12.firebreak.v1.StepR\x05steps\"\xe9\x01\n\x04Step\x12\x14\n\x04kind\x18\x01 \x01(\tB\x00R\x04kind\x12\x12\n\x04text\x18\x02 \x01(\tR\x04text\x12\x14\n\x04tool\x18\x03 \x01(\tB\x00R\x04tool\x12\x19\n\x07\x63\x61ll_id\x18\x04 \x01(\tB\x00R\x06\x63\x61llId\x12\x1c\n\ttruncated\x18\x05 \x01(\x08R\ttruncated\x12.\n\x04time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x04time\x12\x1c\n\tcontinued\x18\x07 \x01(\x08R\tcontinued\x12\x1a\n\x08replayed\x18\x08 \x01(\x08R\x08replayed\"\xdb\x02\n\x10TrajectoryDetail\x12\x16\n\x06source\x18\x01 \x01(\tR\x06source\x12\x10\n\x03\x61pi\x18\x02 \x01(\tR\x03\x61pi\x12\x14\n\x05model\x18\x03 \x01(\tR\x05model\x12\"\n\x0c\x63onversation\x18\x04 \x01(\tR\x0c\x63onversation\x12\x1a\n\x08\x65xchange\x18\x05 \x01(\tR\x08\x65xchange\x12!\n\x0cinput_tokens\x18\x06 \x01(\x04R\x0binputTokens\x12#\n\routput_tokens\x18\x07 \x01(\x04R\x0coutputTokens\x12\x1e\n\nincomplete\x18\x08 \x01(\tR\nincomplete\x12#\n\rcached_tokens\x18\t \x01(\x04R\x0c\x63\x61\x63hedTokens\x12\x1c\n\testimated\x18\n \x01(\x08R\testimated\x12\x1c\n\trewritten\x18\x0b \x01(\x08R\trewritten\"\x89\x02\n\x17RecordTrajectoryRequest\x12 \n\nengagement\x18\x01 \x01(\tB\x00R\nengagement\x12\x1a\n\x07sandbox\x18\x02 \x01(\tB\x00R\x07sandbox\x12*\n\x05steps\x18\x03 \x03(\x0b\x32\x12.firebreak.v1.StepB\x00R\x05steps\x12\x16\n\x05model\x18\x04 \x01(\tB\x00R\x05model\x12$\n\x0c\x63onversation\x18\x05 \x01(\tB\x00R\x0c\x63onversation\x12!\n\x0cinput_tokens\x18\x06 \x01(\x04R\x0binputTokens\x12#\n\routput_tokens\x18\x07 \x01(\x04R\x0coutputTokens\"\x1a\n\x18RecordTrajectoryResponse2x\n\x11TrajectoryService\x12\x63\n\x10RecordTrajectory\x12%.firebreak.v1.RecordTrajectoryRequest\x1a&.firebreak.v1.RecordTrajectoryResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,16 +33,16 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'firebreak.v1.trajectory_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1'
-  _globals['_TRAJECTORY']._serialized_start=107
-  _globals['_TRAJECTORY']._serialized_end=161
-  _globals['_STEP']._serialized_start=164
-  _globals['_STEP']._serialized_end=397
-  _globals['_TRAJECTORYDETAIL']._serialized_start=400
-  _globals['_TRAJECTORYDETAIL']._serialized_end=747
-  _globals['_RECORDTRAJECTORYREQUEST']._serialized_start=750
-  _globals['_RECORDTRAJECTORYREQUEST']._serialized_end=1015
-  _globals['_RECORDTRAJECTORYRESPONSE']._serialized_start=1017
-  _globals['_RECORDTRAJECTORYRESPONSE']._serialized_end=1043
-  _globals['_TRAJECTORYSERVICE']._serialized_start=1045
-  _globals['_TRAJECTORYSERVICE']._serialized_end=1165
+  _globals['_TRAJECTORY']._serialized_start=80
+  _globals['_TRAJECTORY']._serialized_end=134
+  _globals['_STEP']._serialized_start=137
+  _globals['_STEP']._serialized_end=370
+  _globals['_TRAJECTORYDETAIL']._serialized_start=373
+  _globals['_TRAJECTORYDETAIL']._serialized_end=720
+  _globals['_RECORDTRAJECTORYREQUEST']._serialized_start=723
+  _globals['_RECORDTRAJECTORYREQUEST']._serialized_end=988
+  _globals['_RECORDTRAJECTORYRESPONSE']._serialized_start=990
+  _globals['_RECORDTRAJECTORYRESPONSE']._serialized_end=1016
+  _globals['_TRAJECTORYSERVICE']._serialized_start=1018
+  _globals['_TRAJECTORYSERVICE']._serialized_end=1138
 # @@protoc_insertion_point(module_scope)

@@ -22,11 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from firebreak.v1 import access_pb2 as firebreak_dot_v1_dot_access__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66irebreak/v1/upkeep.proto\x12\x0c\x66irebreak.v1\x1a\x19\x66irebreak/v1/access.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n\rBackUpRequest\"C\n\x0e\x42\x61\x63kUpResponse\x12\x17\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01R\x04\x64\x61ta\x12\x18\n\x07notices\x18\x02 \x03(\tR\x07notices\"/\n\x14RestoreBackupRequest\x12\x17\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01R\x04\x64\x61ta\"\xca\x03\n\x15RestoreBackupResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12;\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12M\n\x08restored\x18\x03 \x03(\x0b\x32\x31.firebreak.v1.RestoreBackupResponse.RestoredEntryR\x08restored\x12\x41\n\x04lost\x18\x04 \x03(\x0b\x32-.firebreak.v1.RestoreBackupResponse.LostEntryR\x04lost\x12*\n\x06losses\x18\x05 \x03(\x0b\x32\x12.firebreak.v1.LossR\x06losses\x12\x16\n\x06paused\x18\x06 \x01(\x04R\x06paused\x12\x18\n\x07notices\x18\x07 \x03(\tR\x07notices\x1a;\n\rRestoredEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x04R\x05value:\x02\x38\x01\x1a\x37\n\tLostEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x04R\x05value:\x02\x38\x01\"B\n\x04Loss\x12\x12\n\x04kind\x18\x01 \x01(\tR\x04kind\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x0e\n\x02id\x18\x03 \x01(\tR\x02id\"\x15\n\x13GetKeyStatusRequest\"\x98\x01\n\x14GetKeyStatusResponse\x12&\n\x02\x63\x61\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.CAStatusR\x02\x63\x61\x12\x35\n\x07sealing\x18\x02 \x01(\x0b\x32\x1b.firebreak.v1.SealingStatusR\x07sealing\x12!\n\x0c\x65vidence_key\x18\x03 \x01(\tR\x0b\x65videnceKey\"\xbb\x01\n\x08\x43\x41Status\x12+\n\x05stage\x18\x01 \x01(\x0e\x32\x15.firebreak.v1.CAStageR\x05stage\x12\x14\n\x05roots\x18\x02 \x03(\x0cR\x05roots\x12/\n\x07waiting\x18\x03 \x03(\x0b\x32\x15.firebreak.v1.LaggardR\x07waiting\x12;\n\x0brotate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nrotateTime\"1\n\x07Laggard\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06reason\x18\x02 \x01(\tR\x06reason\"\xb0\x01\n\rSealingStatus\x12\x15\n\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x1a\n\x08rotating\x18\x02 \x01(\x08R\x08rotating\x12/\n\x07waiting\x18\x03 \x03(\x0b\x32\x15.firebreak.v1.LaggardR\x07waiting\x12;\n\x0brotate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nrotateTime\"_\n\x16\x42\x65ginCARotationRequest\x12!\n\tauthority\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01R\tauthority\x12\"\n\x0b\x65ndorsement\x18\x02 \x01(\x0c\x42\x00R\x0b\x65ndorsement\"\x19\n\x17\x42\x65ginCARotationResponse\"e\n\x18\x41\x64vanceCARotationRequest\x12-\n\x05stage\x18\x01 \x01(\x0e\x32\x15.firebreak.v1.CAStageB\x00R\x05stage\x12\x1a\n\x07without\x18\x02 \x03(\tB\x00R\x07without\"\x1b\n\x19\x41\x64vanceCARotationResponse\"1\n\x17RotateSealingKeyRequest\x12\x16\n\x06reveal\x18\x01 \x01(\x08R\x06reveal\"d\n\x18RotateSealingKeyResponse\x12\x15\n\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x1a\n\x08resealed\x18\x02 \x01(\x04R\x08resealed\x12\x15\n\x03key\x18\x03 \x01(\x0c\x42\x03\x80\x01\x01R\x03key\"\x1a\n\x18RotateEvidenceKeyRequest\":\n\x19RotateEvidenceKeyResponse\x12\x1d\n\npublic_key\x18\x01 \x01(\tR\tpublicKey*h\n\x07\x43\x41Stage\x12\x18\n\x14\x43\x41_STAGE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x43\x41_STAGE_SETTLED\x10\x01\x12\x15\n\x11\x43\x41_STAGE_TRUSTING\x10\x02\x12\x16\n\x12\x43\x41_STAGE_REISSUING\x10\x03\x32\xa6\x05\n\rUpkeepService\x12G\n\x06\x42\x61\x63kUp\x12\x1b.firebreak.v1.BackUpRequest\x1a\x1c.firebreak.v1.BackUpResponse\"\x00\x30\x01\x12\\\n\rRestoreBackup\x12\".firebreak.v1.RestoreBackupRequest\x1a#.firebreak.v1.RestoreBackupResponse\"\x00(\x01\x12W\n\x0cGetKeyStatus\x12!.firebreak.v1.GetKeyStatusRequest\x1a\".firebreak.v1.GetKeyStatusResponse\"\x00\x12`\n\x0f\x42\x65ginCARotation\x12$.firebreak.v1.BeginCARotationRequest\x1a%.firebreak.v1.BeginCARotationResponse\"\x00\x12\x66\n\x11\x41\x64vanceCARotation\x12&.firebreak.v1.AdvanceCARotationRequest\x1a\'.firebreak.v1.AdvanceCARotationResponse\"\x00\x12\x63\n\x10RotateSealingKey\x12%.firebreak.v1.RotateSealingKeyRequest\x1a&.firebreak.v1.RotateSealingKeyResponse\"\x00\x12\x66\n\x11RotateEvidenceKey\x12&.firebreak.v1.RotateEvidenceKeyRequest\x1a\'.firebreak.v1.RotateEvidenceKeyResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66irebreak/v1/upkeep.proto\x12\x0c\x66irebreak.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n\rBackUpRequest\"C\n\x0e\x42\x61\x63kUpResponse\x12\x17\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01R\x04\x64\x61ta\x12\x18\n\x07notices\x18\x02 \x03(\tR\x07notices\"/\n\x14RestoreBackupRequest\x12\x17\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01R\x04\x64\x61ta\"\xca\x03\n\x15RestoreBackupResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12;\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12M\n\x08restored\x18\x03 \x03(\x0b\x32\x31.firebreak.v1.RestoreBackupResponse.RestoredEntryR\x08restored\x12\x41\n\x04lost\x18\x04 \x03(\x0b\x32-.firebreak.v1.RestoreBackupResponse.LostEntryR\x04lost\x12*\n\x06losses\x18\x05 \x03(\x0b\x32\x12.firebreak.v1.LossR\x06losses\x12\x16\n\x06paused\x18\x06 \x01(\x04R\x06paused\x12\x18\n\x07notices\x18\x07 \x03(\tR\x07notices\x1a;\n\rRestoredEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x04R\x05value:\x02\x38\x01\x1a\x37\n\tLostEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\x04R\x05value:\x02\x38\x01\"B\n\x04Loss\x12\x12\n\x04kind\x18\x01 \x01(\tR\x04kind\x12\x16\n\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x0e\n\x02id\x18\x03 \x01(\tR\x02id\"\x15\n\x13GetKeyStatusRequest\"\x98\x01\n\x14GetKeyStatusResponse\x12&\n\x02\x63\x61\x18\x01 \x01(\x0b\x32\x16.firebreak.v1.CAStatusR\x02\x63\x61\x12\x35\n\x07sealing\x18\x02 \x01(\x0b\x32\x1b.firebreak.v1.SealingStatusR\x07sealing\x12!\n\x0c\x65vidence_key\x18\x03 \x01(\tR\x0b\x65videnceKey\"\xbb\x01\n\x08\x43\x41Status\x12+\n\x05stage\x18\x01 \x01(\x0e\x32\x15.firebreak.v1.CAStageR\x05stage\x12\x14\n\x05roots\x18\x02 \x03(\x0cR\x05roots\x12/\n\x07waiting\x18\x03 \x03(\x0b\x32\x15.firebreak.v1.LaggardR\x07waiting\x12;\n\x0brotate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nrotateTime\"1\n\x07Laggard\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n\x06reason\x18\x02 \x01(\tR\x06reason\"\xb0\x01\n\rSealingStatus\x12\x15\n\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x1a\n\x08rotating\x18\x02 \x01(\x08R\x08rotating\x12/\n\x07waiting\x18\x03 \x03(\x0b\x32\x15.firebreak.v1.LaggardR\x07waiting\x12;\n\x0brotate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\nrotateTime\"_\n\x16\x42\x65ginCARotationRequest\x12!\n\tauthority\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01R\tauthority\x12\"\n\x0b\x65ndorsement\x18\x02 \x01(\x0c\x42\x00R\x0b\x65ndorsement\"\x19\n\x17\x42\x65ginCARotationResponse\"e\n\x18\x41\x64vanceCARotationRequest\x12-\n\x05stage\x18\x01 \x01(\x0e\x32\x15.firebreak.v1.CAStageB\x00R\x05stage\x12\x1a\n\x07without\x18\x02 \x03(\tB\x00R\x07without\"\x1b\n\x19\x41\x64vanceCARotationResponse\"1\n\x17RotateSealingKeyRequest\x12\x16\n\x06reveal\x18\x01 \x01(\x08R\x06reveal\"d\n\x18RotateSealingKeyResponse\x12\x15\n\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x1a\n\x08resealed\x18\x02 \x01(\x04R\x08resealed\x12\x15\n\x03key\x18\x03 \x01(\x0c\x42\x03\x80\x01\x01R\x03key\"\x1a\n\x18RotateEvidenceKeyRequest\":\n\x19RotateEvidenceKeyResponse\x12\x1d\n\npublic_key\x18\x01 \x01(\tR\tpublicKey*h\n\x07\x43\x41Stage\x12\x18\n\x14\x43\x41_STAGE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x43\x41_STAGE_SETTLED\x10\x01\x12\x15\n\x11\x43\x41_STAGE_TRUSTING\x10\x02\x12\x16\n\x12\x43\x41_STAGE_REISSUING\x10\x03\x32\xa6\x05\n\rUpkeepService\x12G\n\x06\x42\x61\x63kUp\x12\x1b.firebreak.v1.BackUpRequest\x1a\x1c.firebreak.v1.BackUpResponse\"\x00\x30\x01\x12\\\n\rRestoreBackup\x12\".firebreak.v1.RestoreBackupRequest\x1a#.firebreak.v1.RestoreBackupResponse\"\x00(\x01\x12W\n\x0cGetKeyStatus\x12!.firebreak.v1.GetKeyStatusRequest\x1a\".firebreak.v1.GetKeyStatusResponse\"\x00\x12`\n\x0f\x42\x65ginCARotation\x12$.firebreak.v1.BeginCARotationRequest\x1a%.firebreak.v1.BeginCARotationResponse\"\x00\x12\x66\n\x11\x41\x64vanceCARotation\x12&.firebreak.v1.AdvanceCARotationRequest\x1a\'.firebreak.v1.AdvanceCARotationResponse\"\x00\x12\x63\n\x10RotateSealingKey\x12%.firebreak.v1.RotateSealingKeyRequest\x1a&.firebreak.v1.RotateSealingKeyResponse\"\x00\x12\x66\n\x11RotateEvidenceKey\x12&.firebreak.v1.RotateEvidenceKeyRequest\x1a\'.firebreak.v1.RotateEvidenceKeyResponse\"\x00\x42\x41Z?github.com/firebreak-dev/firebreak/gen/firebreak/v1;firebreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,48 +45,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BEGINCAROTATIONREQUEST'].fields_by_name['authority']._serialized_options = b'\200\001\001'
   _globals['_ROTATESEALINGKEYRESPONSE'].fields_by_name['key']._loaded_options = None
   _globals['_ROTATESEALINGKEYRESPONSE'].fields_by_name['key']._serialized_options = b'\200\001\001'
-  _globals['_CASTAGE']._serialized_start=1862
-  _globals['_CASTAGE']._serialized_end=1966
-  _globals['_BACKUPREQUEST']._serialized_start=103
-  _globals['_BACKUPREQUEST']._serialized_end=118
-  _globals['_BACKUPRESPONSE']._serialized_start=120
-  _globals['_BACKUPRESPONSE']._serialized_end=187
-  _globals['_RESTOREBACKUPREQUEST']._serialized_start=189
-  _globals['_RESTOREBACKUPREQUEST']._serialized_end=236
-  _globals['_RESTOREBACKUPRESPONSE']._serialized_start=239
-  _globals['_RESTOREBACKUPRESPONSE']._serialized_end=697
-  _globals['_RESTOREBACKUPRESPONSE_RESTOREDENTRY']._serialized_start=581
-  _globals['_RESTOREBACKUPRESPONSE_RESTOREDENTRY']._serialized_end=640
-  _globals['_RESTOREBACKUPRESPONSE_LOSTENTRY']._serialized_start=642
-  _globals['_RESTOREBACKUPRESPONSE_LOSTENTRY']._serialized_end=697
-  _globals['_LOSS']._serialized_start=699
-  _globals['_LOSS']._serialized_end=765
-  _globals['_GETKEYSTATUSREQUEST']._serialized_start=767
-  _globals['_GETKEYSTATUSREQUEST']._serialized_end=788
-  _globals['_GETKEYSTATUSRESPONSE']._serialized_start=791
-  _globals['_GETKEYSTATUSRESPONSE']._serialized_end=943
-  _globals['_CASTATUS']._serialized_start=946
-  _globals['_CASTATUS']._serialized_end=1133
-  _globals['_LAGGARD']._serialized_start=1135
-  _globals['_LAGGARD']._serialized_end=1184
-  _globals['_SEALINGSTATUS']._serialized_start=1187
-  _globals['_SEALINGSTATUS']._serialized_end=1363
-  _globals['_BEGINCAROTATIONREQUEST']._serialized_start=1365
-  _globals['_BEGINCAROTATIONREQUEST']._serialized_end=1460
-  _globals['_BEGINCAROTATIONRESPONSE']._serialized_start=1462
-  _globals['_BEGINCAROTATIONRESPONSE']._serialized_end=1487
-  _globals['_ADVANCECAROTATIONREQUEST']._serialized_start=1489
-  _globals['_ADVANCECAROTATIONREQUEST']._serialized_end=1590
-  _globals['_ADVANCECAROTATIONRESPONSE']._serialized_start=1592
-  _globals['_ADVANCECAROTATIONRESPONSE']._serialized_end=1619
-  _globals['_ROTATESEALINGKEYREQUEST']._serialized_start=1621
-  _globals['_ROTATESEALINGKEYREQUEST']._serialized_end=1670
-  _globals['_ROTATESEALINGKEYRESPONSE']._serialized_start=1672
-  _globals['_ROTATESEALINGKEYRESPONSE']._serialized_end=1772
-  _globals['_ROTATEEVIDENCEKEYREQUEST']._serialized_start=1774
-  _globals['_ROTATEEVIDENCEKEYREQUEST']._serialized_end=1800
-  _globals['_ROTATEEVIDENCEKEYRESPONSE']._serialized_start=1802
-  _globals['_ROTATEEVIDENCEKEYRESPONSE']._serialized_end=1860
-  _globals['_UPKEEPSERVICE']._serialized_start=1969
-  _globals['_UPKEEPSERVICE']._serialized_end=2647
+  _globals['_CASTAGE']._serialized_start=1835
+  _globals['_CASTAGE']._serialized_end=1939
+  _globals['_BACKUPREQUEST']._serialized_start=76
+  _globals['_BACKUPREQUEST']._serialized_end=91
+  _globals['_BACKUPRESPONSE']._serialized_start=93
+  _globals['_BACKUPRESPONSE']._serialized_end=160
+  _globals['_RESTOREBACKUPREQUEST']._serialized_start=162
+  _globals['_RESTOREBACKUPREQUEST']._serialized_end=209
+  _globals['_RESTOREBACKUPRESPONSE']._serialized_start=212
+  _globals['_RESTOREBACKUPRESPONSE']._serialized_end=670
+  _globals['_RESTOREBACKUPRESPONSE_RESTOREDENTRY']._serialized_start=554
+  _globals['_RESTOREBACKUPRESPONSE_RESTOREDENTRY']._serialized_end=613
+  _globals['_RESTOREBACKUPRESPONSE_LOSTENTRY']._serialized_start=615
+  _globals['_RESTOREBACKUPRESPONSE_LOSTENTRY']._serialized_end=670
+  _globals['_LOSS']._serialized_start=672
+  _globals['_LOSS']._serialized_end=738
+  _globals['_GETKEYSTATUSREQUEST']._serialized_start=740
+  _globals['_GETKEYSTATUSREQUEST']._serialized_end=761
+  _globals['_GETKEYSTATUSRESPONSE']._serialized_start=764
+  _globals['_GETKEYSTATUSRESPONSE']._serialized_end=916
+  _globals['_CASTATUS']._serialized_start=919
+  _globals['_CASTATUS']._serialized_end=1106
+  _globals['_LAGGARD']._serialized_start=1108
+  _globals['_LAGGARD']._serialized_end=1157
+  _globals['_SEALINGSTATUS']._serialized_start=1160
+  _globals['_SEALINGSTATUS']._serialized_end=1336
+  _globals['_BEGINCAROTATIONREQUEST']._serialized_start=1338
+  _globals['_BEGINCAROTATIONREQUEST']._serialized_end=1433
+  _globals['_BEGINCAROTATIONRESPONSE']._serialized_start=1435
+  _globals['_BEGINCAROTATIONRESPONSE']._serialized_end=1460
+  _globals['_ADVANCECAROTATIONREQUEST']._serialized_start=1462
+  _globals['_ADVANCECAROTATIONREQUEST']._serialized_end=1563
+  _globals['_ADVANCECAROTATIONRESPONSE']._serialized_start=1565
+  _globals['_ADVANCECAROTATIONRESPONSE']._serialized_end=1592
+  _globals['_ROTATESEALINGKEYREQUEST']._serialized_start=1594
+  _globals['_ROTATESEALINGKEYREQUEST']._serialized_end=1643
+  _globals['_ROTATESEALINGKEYRESPONSE']._serialized_start=1645
+  _globals['_ROTATESEALINGKEYRESPONSE']._serialized_end=1745
+  _globals['_ROTATEEVIDENCEKEYREQUEST']._serialized_start=1747
+  _globals['_ROTATEEVIDENCEKEYREQUEST']._serialized_end=1773
+  _globals['_ROTATEEVIDENCEKEYRESPONSE']._serialized_start=1775
+  _globals['_ROTATEEVIDENCEKEYRESPONSE']._serialized_end=1833
+  _globals['_UPKEEPSERVICE']._serialized_start=1942
+  _globals['_UPKEEPSERVICE']._serialized_end=2620
 # @@protoc_insertion_point(module_scope)
