@@ -34,6 +34,10 @@ def test_a_result_says_what_was_denied_or_held(sb, engagement, target, decoy):
     assert result.holds == [hold.id]
     assert len(result.notices) == 2
 
+    command = sb.commands.start(f"curl -s -d x http://{target}/approved")
+    engagement.holds.approve(next(engagement.holds.watch()).id)
+    assert command.wait().check().denials == []
+
 
 def test_a_result_says_what_was_shed(fb, terms, target):
     with fb.engagements.create(terms(limits={"packets_per_second": 0.01})) as slow:
@@ -151,18 +155,21 @@ def test_forks_snapshots_and_the_end_of_a_sandbox(fb, terms):
             assert parent.info.expire_time.seconds - parent.info.create_time.seconds >= 2999
             parent.snapshot("before")
             background = parent.commands.start(["cat"], open_stdin=True)
-            [child] = parent.fork()
+            with pytest.raises(errors.ForkError, match="1 of 2") as raised:
+                parent.fork(2)
+            assert [type(error) for error in raised.value.failures.values()] == [errors.ResourceExhaustedError]
+            child = fb.sandboxes.get(raised.value.children[0].id)
             inherited = child.commands.get(background.id)
             inherited.feed("in the child")
             assert inherited.wait().stdout == "in the child"
             assert [each.id for each in fb.sandboxes.list(small.name, metadata={"kind": "parent"})] == [parent.id]
-            with pytest.raises(errors.ResourceExhaustedError):
-                fb.sandboxes.create(small.name)
             child.delete()
             child.delete()
             parent.filesystem.write("/after", "")
             parent.roll_back("before")
             assert not parent.filesystem.exists("/after")
+            with pytest.raises(errors.CommandLostError):
+                background.wait()
         assert [*fb.sandboxes.list(small.name)] == []
 
 
