@@ -111,7 +111,7 @@ func TestThePythonSDKInstallsAndRunsItsFirstExample(t *testing.T) {
 		// A repository of the files as they are now, which may not have been committed.
 		"git": `mkdir -p repo/sdk; cp -r "$SDK" repo/sdk; git -C repo init -q; git -C repo add .
 			git -C repo -c user.name=test -c user.email=test@firebreak.test commit -qm all
-			what="firebreak-sdk @ git+file://$PWD/repo#subdirectory=sdk/python"`,
+			what="git+file://$PWD/repo#subdirectory=sdk/python"`,
 	} {
 		t.Run(source, func(t *testing.T) {
 			t.Parallel()
