@@ -166,10 +166,13 @@ def test_forks_snapshots_and_the_end_of_a_sandbox(fb, terms):
             child.delete()
             child.delete()
             parent.filesystem.write("/after", "")
+            background.write("x")
+            following = background.output()
+            assert next(following).data == b"x"
             parent.roll_back("before")
             assert not parent.filesystem.exists("/after")
             with pytest.raises(errors.CommandLostError):
-                background.wait()
+                next(following)
         assert [*fb.sandboxes.list(small.name)] == []
 
 
