@@ -53,6 +53,7 @@ generate: $(GENERATORS) ## Regenerate gen/ and docs/reference/ after changing pr
 	$(TOOLS)/buf generate
 	$(API_REFERENCE) >build/api.md && mv build/api.md docs/reference/api.md
 	FIREBREAK_TEST_PREFIX='$(CURDIR)' go test -trimpath -count=1 ./cmd/firebreak/internal/cli -run Reference -update
+	scripts/generate-python.sh
 
 api-baseline: $(TOOLS)/buf ## Make proto/ as it is the API that later changes may not break.
 	@scripts/check-api.sh --accept
