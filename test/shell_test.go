@@ -96,7 +96,9 @@ func TestAShellWorksUnderTmuxAndIsRecorded(t *testing.T) {
 	// Nothing reaches beyond the screen, and no answer is left for the host's shell to read.
 	title := p.tmux("display", "-p", "#{pane_title}")
 	p.enter(`clear; printf '\033]2;owned\a\033]52;c;b3duZWQ=\a\033[?1000hlast %s\n\033[6n' words; exit 3`)
-	p.await(`last words\s+exit\s+status 3\s+host> *$`)
+	p.await(`(?s)last words.*status 3\s+host> *$`) // The guest's own terminal may echo the answer.
+	p.enter("echo clean $((6*7))")
+	p.await(`\nclean 42\s+host> *$`)
 	equal(t, "the title, the clipboard and the mouse", p.tmux("display", "-p", "#{pane_title}|#{buffer_sample}|#{mouse_any_flag}"), title+"||0")
 
 	var typed, shown, sizes string
