@@ -145,7 +145,8 @@ func TestTabCompletesLiveNamesAndNoHostileOnes(t *testing.T) {
 			COMP_TYPE=9 COMP_WORDBREAKS=" :"; __start_firebreak 2>/dev/null; printf '%s\n' "${COMPREPLY[@]}" | sort | paste -sd ' '`
 		eventually(t, func() error { // Tab gives up on a slow cluster.
 			cmd := exec.CommandContext(t.Context(), "bash", "-c", tab)
-			cmd.Dir, cmd.Env = dir, append(w.dev.Command(t.Context()).Env, "LINE="+line, "PATH="+filepath.Dir(w.dev.Program)+":"+os.Getenv("PATH"))
+			cmd.Dir, cmd.Env = dir, w.dev.Command(t.Context()).Env
+			cmd.Env = append(cmd.Env, "LINE="+line, "PATH="+filepath.Dir(w.dev.Program)+":"+os.Getenv("PATH"))
 			if r := w.finish(t, cmd); strings.TrimSpace(r.stdout) != want {
 				return fmt.Errorf("%q: got %+v, want %q", line, r, want)
 			}

@@ -51,7 +51,8 @@ func (w *world) goUser(t *testing.T) goUser {
 // program prepares one that scripts/test.sh has built. It finds `dev` by its data directory.
 func (u goUser) program(path string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(u.t.Context(), filepath.Join(string(testenv.Prefix()), "build", path), args...)
-	cmd.Env = append(u.access.Command(u.t.Context()).Env, "FIREBREAK_TOKEN="+u.secret, "MODEL_API_KEY=")
+	cmd.Env = u.access.Command(u.t.Context()).Env
+	cmd.Env = append(cmd.Env, "FIREBREAK_TOKEN="+u.secret, "MODEL_API_KEY=")
 	return cmd
 }
 

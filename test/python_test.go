@@ -67,7 +67,8 @@ func publicCalls() (calls []string) {
 func (w *world) pytest(t *testing.T, args ...string) {
 	t.Helper()
 	target, decoy := w.site(t, nil), w.bareSite(t)
-	env := append(w.access.Command(t.Context()).Env, "FIREBREAK_CLI="+w.access.Program, "LAB_TARGET="+target.addr, "LAB_DECOY="+decoy.addr,
+	env := w.access.Command(t.Context()).Env
+	env = append(env, "FIREBREAK_CLI="+w.access.Program, "LAB_TARGET="+target.addr, "LAB_DECOY="+decoy.addr,
 		"LAB_CALLS="+strings.Join(publicCalls(), " "), fmt.Sprint("LAB_OUTPUT_BYTES=", testenv.Size(3<<20, 100<<20)))
 	r := w.finish(t, pytestCommand(t, env, args...))
 	wantAllPassed(t, r.stdout+r.stderr)

@@ -31,7 +31,8 @@ type pane struct {
 func (w *world) pane(t *testing.T) pane {
 	p := pane{t, w, t.TempDir() + "/tmux"}
 	server := exec.CommandContext(t.Context(), "tmux", "-D", "-u", "-f", "/dev/null", "-S", p.socket)
-	server.Env = append(w.access.Command(t.Context()).Env, "PS1=host> ", "FB="+w.access.Program, "LANG=C.UTF-8")
+	server.Env = w.access.Command(t.Context()).Env
+	server.Env = append(server.Env, "PS1=host> ", "FB="+w.access.Program, "LANG=C.UTF-8")
 	check(t, w.Host.Do(server.Start))
 	t.Cleanup(func() { _ = server.Wait() })
 	eventually(t, func() error {
@@ -88,8 +89,11 @@ func TestAShellWorksUnderTmuxAndIsRecorded(t *testing.T) {
 	p.tmux("send-keys", "C-]")
 	again := p.await("`firebreak (sandbox attach .*)`\\s+status 0")[1]
 	equal(t, "the modes", p.tmux("display", "-p", "#{alternate_on} #{keypad_cursor_flag} #{cursor_flag}"), "0 0 1")
-	p.enter("clear; $FB " + again + "; echo status $?")
+	p.enter("clear; echo cleared $((6*7))")
+	p.await(`^cleared 42`)
+	p.enter("$FB " + again + "; echo status $?")
 	p.await(`size 120x40`)
+	equal(t, "on the alternate screen again", p.tmux("display", "-p", "#{alternate_on}"), "1")
 	p.tmux("send-keys", "q")
 	p.await(prompt)
 

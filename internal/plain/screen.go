@@ -3,6 +3,7 @@ package plain
 import (
 	"bytes"
 	"io"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -25,6 +26,8 @@ const (
 // links, files, printing, the window, and whatever a multiplexer would hand to the terminal behind it.
 type Screen struct {
 	To io.Writer
+	// Past is how many bytes are still to come that were shown once before. Their questions have had answers.
+	Past uint64
 	// held is the start of a character or a sequence.
 	held []byte
 	// inString means that all is dropped until a control string ends.
@@ -33,7 +36,7 @@ type Screen struct {
 
 func (s *Screen) Write(p []byte) (int, error) {
 	var out []byte
-	rest := append(s.held, p...)
+	rest := slices.Concat(s.held, p)
 	for len(rest) > 0 {
 		n, keep := s.next(rest)
 		if n == 0 {
@@ -42,7 +45,7 @@ func (s *Screen) Write(p []byte) (int, error) {
 		if keep {
 			out = append(out, rest[:n]...)
 		}
-		rest = rest[n:]
+		rest, s.Past = rest[n:], s.Past-min(s.Past, uint64(n))
 	}
 	s.held = bytes.Clone(rest)
 	_, err := s.To.Write(out)
@@ -97,9 +100,9 @@ func (s *Screen) sequence(data []byte) (n int, keep bool) {
 	}
 	switch between + string(final) {
 	case "n": // Where the cursor is, which line editors ask. The answer is numbers.
-		return n + 1, parameters == "6" || parameters == "5"
+		return n + 1, s.Past == 0 && (parameters == "6" || parameters == "5")
 	case "c": // What the terminal can do, likewise.
-		return n + 1, parameters == "" || parameters == "0"
+		return n + 1, s.Past == 0 && (parameters == "" || parameters == "0")
 	case " q", "!p": // The cursor's shape, and a soft reset.
 		return n + 1, true
 	}

@@ -44,3 +44,11 @@ func TestAScreenHoldsLittleAndShowsWhatFollowsAnEndlessSequence(t *testing.T) {
 		}
 	}
 }
+
+func TestAScreenAsksNoQuestionTwice(t *testing.T) {
+	const past, present = "\x1b[?1049h\x1b[6n\x1b[c", "\x1b[6n"
+	var out strings.Builder
+	if _, _ = (&Screen{To: &out, Past: uint64(len(past))}).Write([]byte(past + present)); out.String() != "\x1b[?1049h"+present {
+		t.Errorf("got %q", out.String())
+	}
+}

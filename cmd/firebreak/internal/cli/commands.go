@@ -46,9 +46,9 @@ func (a *app) attach() *cobra.Command {
 		}
 		if c.GetTerminal() && c.GetStdinOpen() && !a.json && isTerminal(os.Stdin) && isTerminal(os.Stdout) {
 			if !cmd.Flags().Changed("stdout-offset") {
-				req.StdoutOffset = c.GetStdoutSize()
+				req.StdoutOffset = c.GetStdoutSize() - min(c.GetStdoutSize(), replayBytes)
 			}
-			return a.interact(ctx, client, c, req.GetStdoutOffset())
+			return a.interact(ctx, client, c, req.GetStdoutOffset(), c.GetStdoutSize()-min(c.GetStdoutSize(), req.GetStdoutOffset()))
 		}
 		return a.showOutput(func(streams firebreak.Streams) (*firebreakv1.Command, error) {
 			return client.Follow(ctx, req, streams.Stdout, streams.Stderr)

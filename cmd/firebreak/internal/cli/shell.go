@@ -25,6 +25,8 @@ import (
 
 const (
 	detachKey = 0x1d // Ctrl-]
+	// replayBytes are shown again on a return to a terminal, which also puts back the modes that they set.
+	replayBytes = 1 << 20
 	// answerTime is how long a terminal gets to answer a guest's last question, so that the answer is not typed at the user's own shell.
 	answerTime = 50 * time.Millisecond
 )
@@ -49,7 +51,7 @@ func (a *app) shell(noun string, find finder) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		err = a.interact(ctx, client, c, 0)
+		err = a.interact(ctx, client, c, 0, 0)
 		if ctx.Err() != nil { // Our own terminal has hung up.
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 			defer cancel()
@@ -69,17 +71,17 @@ func terminalSize() *firebreakv1.TerminalSize {
 	return &firebreakv1.TerminalSize{Columns: uint32(min(cmp.Or(max(columns, 0), 80), 10000)), Rows: uint32(min(cmp.Or(max(rows, 0), 24), 10000))}
 }
 
-// interact joins our terminal to a command's, and shows its output from an offset.
-func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command, offset uint64) error {
+// interact joins our terminal to a command's, and shows its output from an offset. Of that, past bytes have been shown before.
+func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command, offset, past uint64) error {
 	leave, err := borrowTerminal()
 	if err != nil {
 		return err
 	}
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
-	go followSize(ctx, client, c, offset > 0)
+	go followSize(ctx, client, c, offset+past > 0)
 	go func() { end(passKeys(ctx, client.Stdin(ctx, c))) }() // Ends with the program, if no key comes.
-	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, &plain.Screen{To: os.Stdout}, nil)
+	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, &plain.Screen{To: os.Stdout, Past: past}, nil)
 	cause := context.Cause(ctx)
 	end(nil)
 	leave()
