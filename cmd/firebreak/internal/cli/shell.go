@@ -79,7 +79,7 @@ func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebre
 	}
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
-	go followSize(ctx, client, c, offset+past > 0)
+	go followSize(ctx, client, c)
 	go func() { end(passKeys(ctx, client.Stdin(ctx, c))) }() // Ends with the program, if no key comes.
 	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, &plain.Screen{To: os.Stdout, Past: past}, nil)
 	cause := context.Cause(ctx)
@@ -134,15 +134,11 @@ func passKeys(ctx context.Context, to io.Writer) error {
 	}
 }
 
-// followSize keeps a command's terminal as large as ours. A program draws its screen again only if the size changes.
-func followSize(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command, redraw bool) {
+// followSize keeps a command's terminal as large as ours.
+func followSize(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command) {
 	changes := make(chan os.Signal, 1)
 	signal.Notify(changes, syscall.SIGWINCH)
 	defer signal.Stop(changes)
-	if size := terminalSize(); redraw {
-		size.Columns = max(1, size.GetColumns()-1)
-		_ = client.Resize(ctx, c.GetSandbox(), c.GetId(), size)
-	}
 	for {
 		if client.Resize(ctx, c.GetSandbox(), c.GetId(), terminalSize()) != nil && wait.Sleep(ctx, time.Second) {
 			continue
