@@ -194,3 +194,7 @@ func (v *vm) Append(e *firebreakv1.Event) {
 		v.log.Append(e)
 	}
 }
+
+// Only terminals are paced, and a build has none.
+func (v *vm) Pace(context.Context) error                          { return nil }
+func (v *vm) AppendPaced(_ context.Context, e *firebreakv1.Event) { v.Append(e) }

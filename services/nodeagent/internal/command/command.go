@@ -117,6 +117,9 @@ func (t *Table) start(ctx context.Context, id, actor string, req *firebreakv1.St
 	if size := proto.Size(spec) - len(spec.GetStdin()); size > maxSpecBytes {
 		return nil, status.Errorf(codes.InvalidArgument, "the arguments and environment come to %d bytes, and the limit is %d", size, maxSpecBytes)
 	}
+	if req.GetTerminal() != nil && len(spec.GetStdin()) > EvidenceBytes {
+		return nil, errTooManyKeys
+	}
 	t.launches.RLock()
 	defer t.launches.RUnlock()
 	if err := t.sandbox.Admit(); err != nil {
@@ -163,6 +166,7 @@ func (t *Table) start(ctx context.Context, id, actor string, req *firebreakv1.St
 func (t *Table) newCommand(id, actor string, began time.Time, timeout time.Duration, openStdin bool) *Command {
 	c := &Command{table: t, id: id, actor: actor, began: began, due: t.sandbox.Clock().Now().Add(timeout), done: make(chan struct{})}
 	c.ctx, c.hangUp = context.WithCancelCause(t.sandbox.Context())
+	c.recording.patience, c.recording.hurry = context.WithCancel(c.ctx)
 	c.stdin.turn, c.stdin.streamed, c.stdin.evidence = make(chan struct{}, 1), openStdin, spool.NewBody("stdin", EvidenceBytes)
 	c.stdin.turn <- struct{}{}
 	c.stdout.path, c.stdout.evidence = filepath.Join(t.dir, c.id+".out"), spool.NewBody("stdout", EvidenceBytes)
@@ -248,6 +252,8 @@ func (c *Command) collect() (*guestv1.Exit, error) {
 		case reply.GetExited() != nil:
 			return reply.GetExited(), nil
 		case full:
+		case !c.mayShow():
+			full = true
 		case c.table.reserve(c, int64(len(data))) && out.write(data) == nil:
 			c.changed.Notify()
 			c.recordShown(data)
@@ -271,6 +277,7 @@ func (c *Command) markStopping(why firebreakv1.CommandState) {
 // way left to end them is to end the sandbox.
 func (c *Command) stop(why firebreakv1.CommandState) error {
 	c.markStopping(why)
+	c.recording.hurry()
 	sandbox := c.table.sandbox
 	ctx, cancel := context.WithCancel(sandbox.Context())
 	defer cancel()

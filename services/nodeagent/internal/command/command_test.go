@@ -31,7 +31,11 @@ type liar struct {
 	runs    int
 	// recorded is how much of terminals' output has been given to the log.
 	recorded int
-	clock    wait.Clock
+	// room is how much of that it takes, if not 0.
+	room int
+	// steered counts signals and resizes, which it never answers.
+	steered int
+	clock   wait.Clock
 }
 
 func (l *liar) ID() string                        { return "sb-1" }
@@ -56,6 +60,30 @@ func (l *liar) Append(e *firebreakv1.Event) {
 	if e.GetKind() == "command.output" {
 		l.recorded += len(e.GetBodies()[0].GetData())
 	}
+}
+
+func (l *liar) AppendPaced(ctx context.Context, e *firebreakv1.Event) {
+	_ = l.Pace(ctx)
+	l.Append(e)
+}
+
+func (l *liar) Pace(ctx context.Context) error {
+	if l.room == 0 || l.recorded < l.room {
+		return nil
+	}
+	<-ctx.Done()
+	return ctx.Err()
+}
+
+func (l *liar) Signal(ctx context.Context, _ *guestv1.SignalRequest, _ ...grpc.CallOption) (*guestv1.SignalResponse, error) {
+	l.steered++
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func (l *liar) Resize(ctx context.Context, _ *guestv1.ResizeRequest, _ ...grpc.CallOption) (*guestv1.ResizeResponse, error) {
+	_, err := l.Signal(ctx, nil)
+	return nil, err
 }
 
 func (l *liar) Kill(context.Context, *guestv1.KillRequest, ...grpc.CallOption) (*guestv1.KillResponse, error) {
@@ -229,5 +257,45 @@ func TestATerminalIsRecordedUpToItsLimitWhicheverStreamTheGuestNames(t *testing.
 		if <-c.Done(); l.recorded != RecordedBytes || c.State().GetStdoutSize() != 66<<20+1024 {
 			t.Errorf("%d bytes were recorded of %v", l.recorded, c.State())
 		}
+	})
+}
+
+func TestATerminalWaitsForTheLogAndShowsNothingUnrecorded(t *testing.T) {
+	replies := slices.Concat([]*guestv1.RunResponse{started}, slices.Repeat([]*guestv1.RunResponse{kibi}, 1024), []*guestv1.RunResponse{success})
+	withGuest(t, replies, func(t *testing.T, l *liar, table *Table) {
+		table.limits.OutputBytes, l.room = 1<<30, 2*EvidenceBytes
+		c, err := table.Start(t.Context(), "", &firebreakv1.StartCommandRequest{Spec: spec, Terminal: &firebreakv1.TerminalSize{}})
+		if synctest.Wait(); err != nil || c.State().GetState() != running {
+			t.Fatalf("got %v, %v", c.State(), err)
+		}
+		if err := c.Cancel(""); err != nil || l.recorded != l.room || c.State().GetStdoutSize() != uint64(l.room) {
+			t.Errorf("%d bytes were recorded of %v: %v", l.recorded, c.State(), err)
+		}
+	})
+}
+
+func TestKeysSignalsAndResizesAreRecordedFirstAndTimed(t *testing.T) {
+	withGuest(t, []*guestv1.RunResponse{started}, func(t *testing.T, l *liar, table *Table) {
+		req := &firebreakv1.StartCommandRequest{Spec: &firebreakv1.CommandSpec{Argv: []string{"x"}, Stdin: make([]byte, EvidenceBytes+1)}, Terminal: &firebreakv1.TerminalSize{}}
+		if _, err := table.Start(t.Context(), "", req); !errors.Is(err, errTooManyKeys) {
+			t.Errorf("more keys than an event has: %v", err)
+		}
+		req.Spec = spec
+		c, err := table.Start(t.Context(), "", req)
+		if err != nil {
+			t.Fatal(err)
+		}
+		steer := func(want error, steered int) {
+			if signal, resize := c.Signal(t.Context(), "", 2), c.Resize(t.Context(), "", req.GetTerminal()); !errors.Is(signal, want) || !errors.Is(resize, want) || l.steered != steered {
+				t.Errorf("got %v and %v, after %d calls", signal, resize, l.steered)
+			}
+		}
+		l.stalled = errors.New("stalled")
+		steer(l.stalled, 0)
+		if err := c.WriteStdin(t.Context(), "", &firebreakv1.WriteStdinRequest{Data: []byte("a")}); !errors.Is(err, l.stalled) || c.State().GetStdinSize() > 0 {
+			t.Errorf("a key: %v", err)
+		}
+		l.stalled = nil
+		steer(errSilent, 2)
 	})
 }

@@ -56,7 +56,7 @@ func (c *Command) WriteStdin(ctx context.Context, actor string, req *firebreakv1
 	data, last := req.GetData(), req.GetClose()
 	var err error
 	if c.terminal && len(data) > EvidenceBytes {
-		err = status.Errorf(codes.InvalidArgument, "a terminal takes at most %d bytes at once", EvidenceBytes)
+		err = errTooManyKeys
 	} else if given := c.stdin.given.Load(); req.Offset != nil && req.GetOffset() > given {
 		err = status.Errorf(codes.OutOfRange, "the command has been given %d bytes, so its input cannot go on at %d", given, req.GetOffset())
 	} else if req.Offset != nil {

@@ -55,9 +55,11 @@ type Sandbox interface {
 	AwaitProcesses(last uint64)
 	// Fail ends the sandbox, without waiting.
 	Fail(reason string)
-	// Commit and Append record events, as a spool's log does.
+	// These are as a spool's log has them.
 	Commit(context.Context, *firebreakv1.Event) error
 	Append(*firebreakv1.Event)
+	AppendPaced(context.Context, *firebreakv1.Event)
+	Pace(context.Context) error
 }
 
 // A Table is one sandbox's commands.

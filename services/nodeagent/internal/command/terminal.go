@@ -21,11 +21,22 @@ const (
 	recordingDelay = time.Second
 )
 
+var errTooManyKeys = status.Errorf(codes.InvalidArgument, "a terminal takes at most %d bytes at once", EvidenceBytes)
+
 // A recording is what a terminal has shown that is not yet in the evidence.
 type recording struct {
 	mu    sync.Mutex
 	shown []byte
 	timer *time.Timer
+
+	// patience is how long output may wait for room in the log: until the command is to be stopped.
+	patience context.Context //nolint:containedctx // Part of the command's lifetime.
+	hurry    context.CancelFunc
+}
+
+// mayShow holds a terminal to the monitor's speed, so that it never stalls its engagement. What cannot be recorded is not shown.
+func (c *Command) mayShow() bool {
+	return !c.terminal || c.table.sandbox.Pace(c.recording.patience) == nil
 }
 
 // recordShown is for data that has just been added to the command's output.
@@ -35,21 +46,19 @@ func (c *Command) recordShown(data []byte) {
 		return
 	}
 	r := &c.recording
+	var event *firebreakv1.Event
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	r.shown = append(r.shown, data[:min(uint64(len(data)), RecordedBytes-before)]...)
 	switch over := before+uint64(len(data)) > RecordedBytes; {
 	case over || len(r.shown) >= EvidenceBytes:
-		event := c.takeShown()
-		if over {
+		if event = c.takeShown(); over {
 			event.Reason = fmt.Sprintf("only the first %d MiB are recorded; the command's end has the size and hash of it all", RecordedBytes>>20)
-		}
-		// Waiting for the disk slows a guest that writes faster than the log.
-		if c.table.sandbox.Commit(c.ctx, event) != nil {
-			c.table.sandbox.Append(event)
 		}
 	case r.timer == nil:
 		r.timer = time.AfterFunc(recordingDelay, c.flushShown)
+	}
+	if r.mu.Unlock(); event != nil { // Keys do not wait behind it.
+		c.table.sandbox.AppendPaced(r.patience, event)
 	}
 }
 
