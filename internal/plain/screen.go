@@ -16,14 +16,14 @@ const (
 
 	// ResetScreen undoes the modes that a program may have left a terminal in.
 	ResetScreen = "\x1b[?47;1047l\x1b7\x1b[r\x1b8" + // The main screen, all of which scrolls, with the cursor where it is.
-		"\x1b[?1;5;9l\x1b[?1000;1002;1003;1004;1005;1006;1015;1016l\x1b[?2004;2026;2031;2048l" + // tmux ignores one long list.
+		"\x1b[?1;5;9l\x1b[?1000;1002;1003;1004;1005;1006;1015;1016l\x1b[?2004;2026l" + // tmux ignores one long list.
 		"\x1b[4l\x1b[?7;25h\x1b[0 q" +
-		"\x1b[>4m\x1b[=0u\x1b>\x1b(B\x0f\x1b[m"
+		"\x1b>\x1b(B\x0f\x1b[m"
 )
 
 // A Screen passes on what a full-screen program needs of a terminal: text, the cursor, colours and modes. It drops
 // what reaches beyond the screen, or has the terminal repeat text as if it were typed: the title, the clipboard,
-// links, files, printing, the window, and whatever a multiplexer would hand to the terminal behind it.
+// links, files, printing, the window, the keyboard, and whatever a multiplexer would hand to the terminal behind it.
 type Screen struct {
 	To io.Writer
 	// Past is how many bytes are still to come that were shown once before. Their questions have had answers.
@@ -105,6 +105,22 @@ func (s *Screen) sequence(data []byte) (n int, keep bool) {
 		return n + 1, s.Past == 0 && (parameters == "" || parameters == "0")
 	case " q", "!p": // The cursor's shape, and a soft reset.
 		return n + 1, true
+	case "h", "l":
+		return n + 1, isScreenMode(parameters)
+	case "J": // Other numbers erase what has scrolled off.
+		return n + 1, slices.Contains([]string{"", "0", "1", "2"}, parameters)
 	}
-	return n + 1, between == "" && strings.ContainsRune("@ABCDEFGHIJKLMPSTXZ`abdefghlmrsu", final)
+	// With a private mark, the same letters ask questions and change what keys send, so that none could detach.
+	return n + 1, between == "" && !strings.ContainsAny(parameters, "<=>?") && strings.ContainsRune("@ABCDEFGHIKLMPSTXZ`abdefgmrsu", final)
+}
+
+// screenModes are for cursor keys, the cursor, wrapping, the mouse, focus, the other screen, pasting and drawing at once.
+var screenModes = strings.Fields("1 5 7 9 12 25 47 1000 1002 1003 1004 1005 1006 1015 1016 1047 1048 1049 2004 2026")
+
+func isScreenMode(parameters string) bool {
+	modes, private := strings.CutPrefix(parameters, "?")
+	if !private {
+		return modes == "4" // Inserting.
+	}
+	return !slices.ContainsFunc(strings.Split(modes, ";"), func(mode string) bool { return !slices.Contains(screenModes, mode) })
 }
