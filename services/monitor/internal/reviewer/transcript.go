@@ -87,6 +87,23 @@ func (s scribe) whole(r record, text string) {
 	}
 }
 
+// typed is whole, but joins what one command is given in a row, since a terminal gets a key at a time.
+func (s scribe) typed(r record, text string) {
+	reader := [2]string{s.event.GetSandbox(), s.event.GetCommand().GetId()}
+	_, rest := split(text, s.size/4)
+	if w := s.window(0); w.reader == reader && rest == "" {
+		last := w.records[len(w.records)-1]
+		joined := *last
+		joined.Text += text
+		if growth := len(joined.line()) - len(last.line()); s.window(growth) == w {
+			*last, w.told = joined, w.told+growth
+			return
+		}
+	}
+	s.whole(r, text)
+	s.window(0).reader = reader
+}
+
 func (s scribe) abridged(r record, text string, room int) {
 	text, cut := abridge(text, min(room, s.size/4))
 	s.tell(r, text).abridged += uint64(cut)
@@ -141,6 +158,8 @@ func (s scribe) bodies() {
 		case name == "stdin" && e.GetKind() == "command.end": // It was told as it came.
 			continue
 		case text == "":
+		case e.GetKind() == "command.stdin":
+			s.typed(r, text)
 		case name == "stdin" || name == "text":
 			s.whole(r, text)
 		default:
@@ -166,7 +185,11 @@ func (s scribe) tally() {
 	case e.GetKind() == "process":
 		c, r.Text = started, commandLine(e.GetProcess().GetArgv())
 	case e.GetFile() != nil:
-		c, r.Text = mutating, e.GetFile().GetPath()
+		if c, r.Text = mutating, e.GetFile().GetPath(); e.GetFile().GetDestination() != "" {
+			r.Text += " to " + e.GetFile().GetDestination()
+		}
+	case e.GetPort() != nil:
+		c, r.Ports = mutating, fmt.Sprint(e.GetPort().GetPort())
 	case e.GetHold() != nil:
 		r.Note, r.Text = e.GetReason(), strings.TrimSpace(e.GetHold().GetMethod()+" "+e.GetHold().GetUrl())
 	default:

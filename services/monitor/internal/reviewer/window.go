@@ -38,6 +38,8 @@ type window struct {
 	// sandboxes has that of each event that is shown.
 	sandboxes map[uint64]string
 	tallies   map[record]*record
+	// reader is the sandbox and the command whose input the last record is, if it is any's.
+	reader [2]string
 	// told is the size of what is told in order. Without any, a window is not worth a call.
 	told    int
 	tallied [classes]int
@@ -47,7 +49,9 @@ type window struct {
 	tries              int
 }
 
-func (w *window) show(r *record) { w.records, w.sandboxes[r.Event] = append(w.records, r), r.Sandbox }
+func (w *window) show(r *record) {
+	w.records, w.sandboxes[r.Event], w.reader = append(w.records, r), r.Sandbox, [2]string{}
+}
 
 // tally counts a record with those like it.
 func (w *window) tally(c class, r record) {
