@@ -118,11 +118,13 @@ func TestRetriesStartOneCommandAndRepeatNoInput(t *testing.T) {
 	equal(t, "what it read", output, "abcdef")
 }
 
-// hundredMiB prints that much, none of which repeats, cheaply enough for an emulated guest.
+// hundredMiB prints that much, none of which repeats, cheaply enough for an emulated guest. After a tenth, it waits for its input to end.
 const hundredMiB = `python3 -c "
 import sys
 block = bytes(range(256)) * 4
-for n in range(100 << 10): sys.stdout.buffer.write(b'%08d' % n + block[8:])"`
+for n in range(100 << 10):
+    if n == 10 << 10: sys.stdin.read()
+    sys.stdout.buffer.write(b'%08d' % n + block[8:])"`
 
 func hundredMiBHash() string {
 	sum, block := sha256.New(), make([]byte, 1024)
@@ -149,25 +151,32 @@ func TestAClientThatIsCutOffEndsWithTheExactBytesAndASlowOneCostsNoMemory(t *tes
 		check(t, os.WriteFile(proc(s.PID())+"/clear_refs", []byte("5"), 0)) // Resets its peak.
 		resident[s.PID()] = kibibytes(t, s.PID(), "VmRSS")
 	}
-	c := g.start(&firebreakv1.StartCommandRequest{Spec: shell(hundredMiB)})
+	c := g.start(&firebreakv1.StartCommandRequest{Spec: shell(hundredMiB), OpenStdin: true})
 	sum, size := sha256.New(), uint64(0)
 
-	// This client reads nothing until the command has written it all, and then goes away.
-	ctx, leave := context.WithCancel(t.Context())
-	defer leave()
-	_, err := w.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: g.GetId(), Id: c.GetId()}, writerFunc(func(data []byte) error {
-		if size == 0 {
-			for n := uint64(1); n <= 10; n++ {
-				g.awaitOutput(c.GetId(), n*10<<20)
+	leaveAfter := func(limit uint64, first func()) {
+		ctx, leave := context.WithCancel(t.Context())
+		defer leave()
+		first = sync.OnceFunc(first)
+		_, err := w.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: g.GetId(), Id: c.GetId(), StdoutOffset: size}, writerFunc(func(data []byte) error {
+			first()
+			if size += uint64(len(data)); size > limit {
+				leave()
 			}
+			_, err := sum.Write(data)
+			return err
+		}), nil)
+		wantCode(t, err, codes.Canceled, "")
+	}
+
+	// One client leaves while the command runs. The next reads nothing until it has written all.
+	leaveAfter(1<<20, func() {})
+	check(t, w.Stdin(t.Context(), c).Close())
+	leaveAfter(20<<20, func() {
+		for n := uint64(1); n <= 10; n++ {
+			g.awaitOutput(c.GetId(), n*10<<20)
 		}
-		if size += uint64(len(data)); size > 20<<20 {
-			leave()
-		}
-		_, err := sum.Write(data)
-		return err
-	}), nil)
-	wantCode(t, err, codes.Canceled, "")
+	})
 	for _, s := range watched {
 		growth := (kibibytes(t, s.PID(), "VmHWM") - resident[s.PID()]) >> 10
 		if t.Logf("the %s grew by %d MiB", s, growth); growth > 50 {

@@ -18,6 +18,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 func (w *world) restart(t *testing.T) {
@@ -190,6 +191,12 @@ func TestFailuresCloseTheNetwork(t *testing.T) {
 			}
 			return open.quietWith(t, h.Node)
 		})
+
+		note := firebreak.Path{Sandbox: g.GetId(), Path: "/etc/hostname"}
+		_, connecting := w.DialPort(t.Context(), g.GetId(), 1)
+		for _, err := range []error{connecting, w.MoveFile(t.Context(), note, "/moved"), w.RemoveFile(t.Context(), note)} {
+			wantCode(t, err, codes.Unavailable, "stalled")
+		}
 
 		stalledAt := open.counts()
 		check(t, syscall.Kill(monitor, syscall.SIGCONT))

@@ -79,6 +79,7 @@ func TestDirectoriesAreCopiedBothWays(t *testing.T) {
 	g.sh("rm /trap/d; mkdir /trap/d; touch /trap/d/planted")
 	w.cli(t, "sandbox", "cp", g.GetId()+":/trap", back)
 	w.cli(t, "sandbox", "cp", g.GetId()+":/trap/d", back+"/trap")
+	contains(t, w.cli(t, "sandbox", "cp", g.GetId()+":/trap/d", back+"/trap/d").stderr, "is a symbolic link")
 	planted, _ := os.ReadDir(outside)
 	equal(t, "files outside", len(planted), 0)
 	info, err := os.Stat(back + "/trap/suid")

@@ -3,6 +3,7 @@ package test
 import (
 	"bufio"
 	"encoding/json"
+	"errors"
 	"io"
 	"os"
 	"os/exec"
@@ -10,10 +11,12 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
 // ranAndClosed wants the engagement that a run has named to have nothing left but evidence, and returns that.
@@ -67,6 +70,32 @@ func TestARunCleansUpHoweverItEnds(t *testing.T) {
 		equal(t, "its status", r.exit, 125)
 		equal(t, "its result", result.Engagement+" "+result.Stdout, name+"-named done\n")
 		w.ranAndClosed(t, r.stderr)
+	})
+	t.Run("ItIsPaused", func(t *testing.T) {
+		t.Parallel()
+		// Its output is more than a pipe holds, so the run cannot copy out until we have read that.
+		cmd := start(t, "--name", name+"-paused", "--copy-out", "/input", "--", "sh", "-c", "echo; cat >/input; head -c 200000 /dev/zero")
+		stdin, errIn := cmd.StdinPipe()
+		stdout, errOut := cmd.StdoutPipe()
+		stderr, errErr := cmd.StderrPipe()
+		check(t, errors.Join(errIn, errOut, errErr, w.Host.Do(cmd.Start)))
+		_, err := io.CopyN(io.Discard, stdout, 1)
+		check(t, err)
+		target := firebreak.EngagementTarget(name + "-paused")
+		w.pause(t, target)
+		_, err = io.WriteString(stdin, "given in a pause")
+		check(t, errors.Join(err, stdin.Close()))
+		time.Sleep(time.Second) // For that to be refused, of which nothing shows.
+		w.unpause(t, target)
+		eventually(t, func() error { return countIs(strings.Count(w.ok(t, "events", "-e", name+"-paused"), "command.end"), 1) })
+		w.pause(t, target)
+		_, err = io.CopyN(io.Discard, stdout, 200000)
+		check(t, err)
+		for lines := bufio.NewScanner(stderr); lines.Scan() && !strings.Contains(lines.Text(), "waiting until it is resumed"); {
+		}
+		w.unpause(t, target)
+		check(t, cmd.Wait())
+		equal(t, "its input", kept(t, cmd, "input"), "given in a pause")
 	})
 	t.Run("NoSandboxStarts", func(t *testing.T) {
 		t.Parallel()

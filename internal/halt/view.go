@@ -19,6 +19,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/paused"
 	"github.com/firebreak-dev/firebreak/internal/state"
 )
 
@@ -82,7 +83,12 @@ func (e Error) Error() string {
 }
 
 // GRPCStatus makes it an error that a client may be shown.
-func (e Error) GRPCStatus() *status.Status { return status.New(codes.FailedPrecondition, e.Error()) }
+func (e Error) GRPCStatus() *status.Status {
+	if e.Kill {
+		return status.New(codes.FailedPrecondition, e.Error())
+	}
+	return paused.Status(e.Error())
+}
 
 // A View is all halts at one moment. It never changes, and nor may what it returns. A nil View has none.
 type View struct {

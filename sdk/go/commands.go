@@ -112,7 +112,7 @@ func (c *Client) Cancel(ctx context.Context, sandbox, id string) (*firebreakv1.C
 }
 
 // Stdin returns the input of a command that was started with it open, from where it was when the command was described.
-// It is for one writer, and rides out a restart with no byte lost or repeated. A terminal may have several, and a
+// It is for one writer, and rides out a restart or a pause with no byte lost or repeated. A terminal may have several, and a
 // write to it is tried once.
 func (c *Client) Stdin(ctx context.Context, command *firebreakv1.Command) io.WriteCloser {
 	offset := command.GetStdinSize()
@@ -134,8 +134,11 @@ func (c *Client) Stdin(ctx context.Context, command *firebreakv1.Command) io.Wri
 		} else {
 			req.Offset = new(offset)
 		}
-		offset += uint64(len(data))
-		return c.persist(ctx, write)
+		err := WhilePaused(ctx, func() error { return c.persist(ctx, write) })
+		if err == nil {
+			offset += uint64(len(data))
+		}
+		return err
 	})
 }
 

@@ -148,12 +148,12 @@ const guestModes = 0o755
 // CopyOut is CopyIn the other way. Whatever the guest sends, nothing is written outside the
 // destination, and nothing is a device, set-id or writable by others.
 func (c *Client) CopyOut(ctx context.Context, from Path, local string) (int64, error) {
-	if info, err := os.Stat(local); (err == nil && info.IsDir()) || strings.HasSuffix(local, "/") {
+	if info, err := os.Lstat(local); (err == nil && info.IsDir()) || strings.HasSuffix(local, "/") {
 		local = filepath.Join(local, baseName(from.Path))
 	}
 	// An earlier copy may have left a guest's link here.
 	if info, err := os.Lstat(local); err == nil && info.Mode().Type() == fs.ModeSymlink {
-		return 0, fmt.Errorf("%s is a symbolic link; name the place that it leads to", local)
+		return 0, fmt.Errorf("%s is a symbolic link; name the place that it leads to, or end a directory's name with /", local)
 	}
 	return c.read(ctx, from, true, func(info *firebreakv1.FileInfo, data io.Reader) error {
 		if info.GetDirectory() {

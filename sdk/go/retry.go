@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/firebreak-dev/firebreak/internal/paused"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
@@ -27,6 +28,18 @@ func passing(err error) bool {
 		}
 	}
 	return isStatus && s.Code() == codes.Unavailable
+}
+
+// WhilePaused makes a call, and again for as long as a pause refuses it.
+func WhilePaused(ctx context.Context, call func() error) error {
+	for {
+		if err := call(); !paused.Is(err) {
+			return err
+		}
+		if !wait.Sleep(ctx, time.Second) {
+			return status.FromContextError(ctx.Err()).Err()
+		}
+	}
 }
 
 // persist repeats a call that is safe to repeat, until it has failed for the client's patience without getting further.

@@ -23,6 +23,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/paused"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
@@ -201,13 +202,27 @@ func (r *oneRun) work(ctx context.Context, client *firebreak.Client, e *firebrea
 	defer r.working("copying out")()
 	for _, text := range r.copyOut {
 		path, local := splitCopyOut(text)
-		if _, err := client.CopyOut(ctx, firebreak.Path{Sandbox: id, Path: path, User: r.spec.GetUser()}, local); ctx.Err() != nil {
+		from := firebreak.Path{Sandbox: id, Path: path, User: r.spec.GetUser()}
+		if _, err := unpaused(ctx, r.app, func() (int64, error) { return client.CopyOut(ctx, from, local) }); ctx.Err() != nil {
 			return ctx.Err()
 		} else if err != nil {
 			outcome = r.also(outcome, fmt.Errorf("--copy-out %s: %w", text, err))
 		}
 	}
 	return outcome
+}
+
+// unpaused waits out a pause, since giving up would close the engagement that a person is about to look at.
+func unpaused[T any](ctx context.Context, a *app, call func() (T, error)) (result T, err error) {
+	told := false
+	err = firebreak.WhilePaused(ctx, func() (err error) {
+		if result, err = call(); paused.Is(err) && !told {
+			a.note(status.Convert(err).Message() + "; waiting until it is resumed")
+			told = true
+		}
+		return err
+	})
+	return result, err
 }
 
 // start returns the id of a sandbox that has its files, and whose replicas are ready.
@@ -225,13 +240,14 @@ func (r *oneRun) start(ctx context.Context, client *firebreak.Client, e *firebre
 	defer r.working("starting the sandbox")()
 	ttl := cmp.Or(r.spec.GetTimeout().AsDuration(), defaultRunTimeout) + copyTime
 	r.create.Engagement, r.create.Ttl = e.GetName(), durationpb.New(min(ttl, cmp.Or(e.GetCaps().GetTtl().AsDuration(), longestDuration)))
-	sandbox, err := client.CreateSandbox(ctx, r.create)
+	sandbox, err := unpaused(ctx, r.app, func() (*firebreakv1.Sandbox, error) { return client.CreateSandbox(ctx, r.create) })
 	if err != nil {
 		return "", err
 	}
 	for _, text := range r.copyIn {
 		local, path := splitCopyIn(text)
-		if _, err := client.CopyIn(ctx, local, firebreak.Path{Sandbox: sandbox.GetId(), Path: path, User: r.spec.GetUser()}); err != nil {
+		to := firebreak.Path{Sandbox: sandbox.GetId(), Path: path, User: r.spec.GetUser()}
+		if _, err := unpaused(ctx, r.app, func() (int64, error) { return client.CopyIn(ctx, local, to) }); err != nil {
 			return "", fmt.Errorf("--copy-in %s: %w", text, err)
 		}
 	}
@@ -244,7 +260,7 @@ func (r *oneRun) exec(ctx context.Context, client *firebreak.Client, id string) 
 		if !r.noStdin && !isTerminal(os.Stdin) {
 			streams.Stdin = os.Stdin
 		}
-		return client.Run(ctx, id, r.spec, streams)
+		return unpaused(ctx, r.app, func() (*firebreakv1.Command, error) { return client.Run(ctx, id, r.spec, streams) })
 	}
 	if !r.json {
 		return r.showOutput(follow)

@@ -5,10 +5,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/base64"
+	"encoding/binary"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
@@ -18,6 +20,8 @@ import (
 const (
 	defaultPage          = 100
 	maxName, maxLinkSize = 255, 4096
+	// A guest could list for ever. Each page counts as at least minPageBytes.
+	maxListingBytes, minPageBytes = 128 << 20, 1 << 10
 )
 
 // look asks the guest about its files. Like ReadFile it works after the engagement has expired. It changes
@@ -48,21 +52,23 @@ func (s *Sandbox) alter(ctx context.Context, kind, actor string, detail *firebre
 
 // ListFiles returns a page of a directory.
 func (s *Sandbox) ListFiles(ctx context.Context, req *firebreakv1.ListFilesRequest) (*firebreakv1.ListFilesResponse, error) {
-	after, err := base64.RawURLEncoding.DecodeString(req.GetPageToken())
-	if err != nil {
+	token, err := base64.RawURLEncoding.DecodeString(req.GetPageToken())
+	listed, n := binary.Uvarint(token)
+	if err != nil || n < 0 || listed > maxListingBytes {
 		return nil, status.Error(codes.InvalidArgument, "the page token is not one that a page had")
 	}
-	ask := &guestv1.ListRequest{Path: req.GetPath(), User: req.GetUser(), After: after, Limit: cmp.Or(req.GetPageSize(), defaultPage)}
+	ask := &guestv1.ListRequest{Path: req.GetPath(), User: req.GetUser(), After: token[n:], Limit: cmp.Or(req.GetPageSize(), defaultPage)}
 	var reply *guestv1.ListResponse
 	if err := s.look(ctx, func(ctx context.Context) (err error) { reply, err = s.Agent().List(ctx, ask); return err }); err != nil {
 		return nil, err
 	}
-	return pageOf(ask, reply)
+	return pageOf(ask, reply, listed)
 }
 
-// pageOf checks that names only go forward, and that none could lead a client out of the directory.
-func pageOf(ask *guestv1.ListRequest, reply *guestv1.ListResponse) (*firebreakv1.ListFilesResponse, error) {
-	page, last := &firebreakv1.ListFilesResponse{NextPageToken: base64.RawURLEncoding.EncodeToString(reply.GetNext())}, ask.GetAfter()
+// pageOf checks that names only go forward, and that none could lead a client out of the directory. Its token has
+// how much has been listed, and then the last name.
+func pageOf(ask *guestv1.ListRequest, reply *guestv1.ListResponse, listed uint64) (*firebreakv1.ListFilesResponse, error) {
+	page, last := &firebreakv1.ListFilesResponse{}, ask.GetAfter()
 	for _, entry := range reply.GetEntries() {
 		name := entry.GetName()
 		if bytes.Compare(name, last) <= 0 || len(name) > maxName || bytes.ContainsAny(name, "/\x00") || string(name) == "." || string(name) == ".." {
@@ -73,6 +79,12 @@ func pageOf(ask *guestv1.ListRequest, reply *guestv1.ListResponse) (*firebreakv1
 	next := reply.GetNext()
 	if len(page.GetEntries()) > int(ask.GetLimit()) || len(next) > maxName || (len(next) > 0 && (bytes.Compare(next, last) < 0 || bytes.Equal(next, ask.GetAfter()))) {
 		return nil, errOutOfTurn
+	}
+	if listed += uint64(max(proto.Size(page), minPageBytes)); listed > maxListingBytes {
+		return nil, status.Errorf(codes.ResourceExhausted, "the listing is over its limit of %d MiB; run ls or find instead", maxListingBytes>>20)
+	}
+	if len(next) > 0 {
+		page.NextPageToken = base64.RawURLEncoding.EncodeToString(append(binary.AppendUvarint(nil, listed), next...))
 	}
 	return page, nil
 }

@@ -1,6 +1,9 @@
 package sandbox
 
 import (
+	"encoding/base64"
+	"encoding/binary"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -21,8 +24,20 @@ func TestAListingOnlyGoesForwardAndStaysInItsDirectory(t *testing.T) {
 		for name := range strings.FieldsSeq(c.names) {
 			reply.Entries = append(reply.Entries, &guestv1.Entry{Name: []byte(name)})
 		}
-		if _, err := pageOf(&guestv1.ListRequest{After: []byte(c.after), Limit: 2}, reply); (err == nil) != c.good {
+		if _, err := pageOf(&guestv1.ListRequest{After: []byte(c.after), Limit: 2}, reply, 0); (err == nil) != c.good {
 			t.Errorf("%+v: %v", c, err)
 		}
+	}
+}
+
+func TestAListingEnds(t *testing.T) {
+	var listed uint64
+	for n := range maxListingBytes/minPageBytes + 1 {
+		page, err := pageOf(&guestv1.ListRequest{}, &guestv1.ListResponse{Next: fmt.Appendf(nil, "%09d", n)}, listed)
+		if (err != nil) != (n == maxListingBytes/minPageBytes) {
+			t.Fatalf("empty page %d: %v", n, err)
+		}
+		token, _ := base64.RawURLEncoding.DecodeString(page.GetNextPageToken())
+		listed, _ = binary.Uvarint(token)
 	}
 }

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -12,13 +13,16 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/halt"
+	"github.com/firebreak-dev/firebreak/internal/paused"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
 
 // A freezer is whether a VM should be running.
 type freezer struct {
-	changed  wait.Signal
+	changed wait.Signal
+	// barred is notified whenever it is found to be halted, expired or cut off.
+	barred   wait.Signal
 	entering sync.Mutex // From choosing a mode until it is set.
 	// still means that it is frozen, and that no choice of another mode is under way.
 	still atomic.Bool
@@ -39,11 +43,16 @@ type frozenError struct {
 	why string
 	// brief means that its set is being saved or restored, which is worth waiting for.
 	brief bool
+	// paused means that a resume would end it.
+	paused bool
 }
 
 func (e frozenError) Error() string { return "the sandbox is frozen: " + e.why }
 
 func (e frozenError) GRPCStatus() *status.Status {
+	if e.paused {
+		return paused.Status(e.Error())
+	}
 	return status.New(codes.FailedPrecondition, e.Error())
 }
 
@@ -62,12 +71,15 @@ const frozenReadLimit = 10 * time.Minute
 
 // Frozen returns why the sandbox takes no commands for now, or nil.
 func (s *Sandbox) Frozen() error {
-	why, _ := s.whyFrozen()
+	halted := s.Halted()
+	why, _ := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
 	s.freezer.mu.Lock()
 	defer s.freezer.mu.Unlock()
 	switch {
 	case s.freezer.parked != "":
 		return frozenError{why: "it is being hibernated"}
+	case halted != nil:
+		return frozenError{why: halted.Error(), paused: paused.Is(halted)}
 	case why != "":
 		return frozenError{why: why}
 	case s.freezer.withSet():
@@ -91,6 +103,9 @@ func (s *Sandbox) obeyFreezes() {
 	for s.ctx.Err() == nil {
 		changed, standing, halts := s.freezer.changed.Next(), s.set.standing.changed.Next(), s.set.Halts.Changed()
 		why, until := s.whyFrozen()
+		if why != "" {
+			s.freezer.barred.Notify()
+		}
 		// A silent agent is asked again in the next round. Its VM may be just what a person wants to look at.
 		if err := machine.IgnoreUnreleased(s.obey()); err != nil {
 			s.Fail("its VM could not be frozen or thawed: " + status.Convert(err).Message())
@@ -112,6 +127,15 @@ func (s *Sandbox) obeyFreezes() {
 		case <-time.After(min(time.Until(until), 5*time.Second)): // Timers miss steps of the clock.
 		}
 	}
+}
+
+// awaitBar returns why it is frozen, once that is for more than its set's sake.
+func (s *Sandbox) awaitBar(ctx context.Context) error {
+	err := s.freezer.barred.Until(ctx, func() bool {
+		why, _ := s.whyFrozen()
+		return why != ""
+	})
+	return cmp.Or(err, s.Frozen())
 }
 
 // Admit is Frozen for a command that is about to start. It also finishes any thaw that is due.

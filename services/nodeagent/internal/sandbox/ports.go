@@ -30,7 +30,7 @@ type connection struct {
 	sent, received *spool.Body
 }
 
-// Connect joins a client to a port of the guest. next returns io.EOF when the client has sent all. A halt cuts it.
+// Connect joins a client to a port of the guest. next returns io.EOF when the client has sent all. A halt or expiry cuts it.
 func (s *Sandbox) Connect(ctx context.Context, actor string, port uint32, next func() ([]byte, error), send func(*firebreakv1.ConnectPortResponse) error) error {
 	if err := s.Patiently(ctx, s.Frozen); err != nil {
 		return err
@@ -52,6 +52,7 @@ func (s *Sandbox) Connect(ctx context.Context, actor string, port uint32, next f
 	defer stop()
 	t, done := s.newTransfer(ctx, nil)
 	defer done()
+	go func() { t.cancel(s.awaitBar(t.ctx)) }()
 	c := &connection{transfer: t, sent: spool.NewBody("sent", command.EvidenceBytes), received: spool.NewBody("received", command.EvidenceBytes)}
 
 	err := c.open(s.Agent(), port)

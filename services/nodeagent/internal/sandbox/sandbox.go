@@ -117,6 +117,14 @@ func (s *Sandbox) Commit(ctx context.Context, e *firebreakv1.Event) error {
 // Append records an event that has happened.
 func (s *Sandbox) Append(e *firebreakv1.Event) { s.log.Append(s.own(e)) }
 
+// AppendPaced is Append, once the log has room to spare or ctx has ended.
+func (s *Sandbox) AppendPaced(ctx context.Context, e *firebreakv1.Event) {
+	s.log.AppendPaced(ctx, s.own(e))
+}
+
+// Pace waits until the log has room to spare.
+func (s *Sandbox) Pace(ctx context.Context) error { return s.log.Pace(ctx) }
+
 func (s *Sandbox) own(e *firebreakv1.Event) *firebreakv1.Event {
 	e.Sandbox, e.Branch, e.Replica = s.ID(), s.record.GetSandbox().GetBranch(), s.record.GetSandbox().GetReplica()
 	return e
