@@ -1,5 +1,6 @@
-# main.go fills in the two variables. The target is a replica, so only the model's requests leave Firebreak.
-name: ${NAME}
+# main.go fills in the host, and gives the engagement and its secret a name of their own.
+# The target is a replica, so only the model's requests leave Firebreak.
+name: agent
 expires: 1h
 channels:
   model:
@@ -7,7 +8,7 @@ channels:
     token_budget: 200k   # requests are denied once it is spent
 credentials:
   # The proxy adds the key on the way out. The sandbox never has it.
-  - {name: model, host: "${HOST}", header: X-Api-Key, secret: "${NAME}", always: true}
+  - {name: model, host: "${HOST}", header: X-Api-Key, secret: agent, always: true}
 replicas:
   - name: shop.replica.test
     template: base

@@ -70,7 +70,7 @@ func run(ctx context.Context, host, key, model, task string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, client.DeleteSecret(lasting, name)) }()
-	if _, err := client.CreateEngagement(lasting, "engagement.yaml", strings.NewReplacer("${NAME}", name, "${HOST}", host).Replace(engagementFile)); err != nil {
+	if _, err := client.CreateEngagement(lasting, "engagement.yaml", strings.NewReplacer(": agent", ": "+name, "${HOST}", host).Replace(engagementFile)); err != nil {
 		return err
 	}
 	log.Println("engagement", name)
