@@ -74,6 +74,21 @@ def test_a_destination_that_an_earlier_copy_made_a_link_is_refused(tmp_path, out
     assert _archive.destination("/a/..", str(tmp_path / "to")) == tmp_path / "to"
 
 
+def test_a_link_to_a_directory_is_followed_only_with_a_slash(tmp_path, outside):
+    _archive.unpack(archive(entry("loot", tarfile.SYMTYPE, linkname=str(outside))), tmp_path)
+    for source in "/file", "/a/.":
+        with pytest.raises(errors.UnsafePathError, match="end it with a slash"):
+            _archive.destination(source, f"{tmp_path}/loot")
+    assert _archive.destination("/file", f"{tmp_path}/loot/").resolve() == outside / "file"
+    assert _archive.destination("/a/.", f"{tmp_path}/loot/").resolve() == outside
+
+
+def test_a_global_header_is_refused(tmp_path):
+    header = tarfile.TarInfo.create_pax_global_header({"comment": "kept to the end"})
+    with pytest.raises(errors.UnsafePathError, match="global"):
+        _archive.unpack(io.BytesIO(header + archive(entry("a")).getvalue()), tmp_path / "to")
+
+
 def test_nothing_is_set_id_or_writable_by_others(tmp_path):
     before = os.umask(0)
     try:

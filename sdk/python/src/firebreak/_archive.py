@@ -65,12 +65,14 @@ def base_name(source: str) -> str:
 
 
 def destination(source: str, local: str) -> Path:
-    """Where `cp -r` would put a guest's path."""
-    path = Path(local)
-    if path.is_dir() or local.endswith("/"):
-        path /= _one_name(base_name(source))
-    if path.is_symlink():  # An earlier copy may have left a guest's link here.
-        raise UnsafePathError(f"{path} is a symbolic link; name the place that it leads to")
+    """Where `cp -r` would put a guest's path. An earlier copy may have left a guest's link there."""
+    if os.path.islink(local):  # With a slash at its end, which Path would drop, it is what the link leads to.
+        raise UnsafePathError(f"{local} is a symbolic link; name the place that it leads to, or end it with a slash")
+    path, name = Path(local), base_name(source)
+    if name and (path.is_dir() or local.endswith("/")):
+        path /= _one_name(name)
+        if path.is_symlink():
+            raise UnsafePathError(f"{path} is a symbolic link; name the place that it leads to")
     return path
 
 
@@ -122,6 +124,8 @@ def _unpack(data: IO[bytes], directory: Path) -> None:
         with tarfile.open(fileobj=_Headers(data), mode="r:") as archive:
             for _ in range(MAX_ENTRIES + 1):
                 entry = archive.next()
+                if archive.pax_headers:  # It would keep them all, and no honest guest sends one.
+                    raise UnsafePathError("the sandbox sent a global tar header")
                 if entry is None:
                     return
                 vars(archive)["members"].clear()  # It would keep them all.
