@@ -107,13 +107,14 @@ func TestThePythonSDKInstallsAndRunsItsFirstExample(t *testing.T) {
 	})
 	env = append(env, "PIP_CONFIG_FILE=/dev/null", "PIP_NO_INDEX=1", "PIP_NO_CACHE_DIR=1", "PIP_FIND_LINKS="+inCheckout("build/wheelhouse"), "PYTHONDONTWRITEBYTECODE=1",
 		"GIT_CONFIG_GLOBAL=/dev/null", "SDK="+inCheckout("sdk/python"), "PIP="+inCheckout("build/python/bin/python"))
-	for source, install := range map[string]string{
-		"wheel": `"$PIP" -m pip wheel -q --no-deps -w dist "$SDK"; what=$(echo dist/firebreak_sdk-*.whl)`,
+	installs := map[string]string{"wheel": `"$PIP" -m pip wheel -q --no-deps -w dist "$SDK"; what=$(echo dist/firebreak_sdk-*.whl)`}
+	if testenv.Long() {
 		// A repository of the files as they are now, which may not have been committed.
-		"git": `mkdir -p repo/sdk; cp -r "$SDK" repo/sdk; git -C repo init -q; git -C repo add .
+		installs["git"] = `mkdir -p repo/sdk; cp -r "$SDK" repo/sdk; git -C repo init -q; git -C repo add .
 			git -C repo -c user.name=test -c user.email=test@firebreak.test commit -qm all
-			what="git+file://$PWD/repo#subdirectory=sdk/python"`,
-	} {
+			what="git+file://$PWD/repo#subdirectory=sdk/python"`
+	}
+	for source, install := range installs {
 		t.Run(source, func(t *testing.T) {
 			t.Parallel()
 			dir := t.TempDir()
