@@ -1,4 +1,4 @@
-"""Finds a Firebreak, as the CLI and the Go client do."""
+"""Finds a Firebreak, as the CLI does."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import grpc
 
+from firebreak import _contexts
 from firebreak.errors import ConfigurationError
 
 StrPath = str | os.PathLike[str]
@@ -27,6 +28,8 @@ class Config:
     ca: str = field(repr=False)
     """In PEM. Empty means the system's."""
     tenant: str
+    context: str = field(default="", compare=False)
+    """The one that it came from, unless an address was given."""
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -46,6 +49,7 @@ class Config:
             "FIREBREAK_TOKEN": self.token,
             "FIREBREAK_CA": self.ca,
             "FIREBREAK_TENANT": self.tenant,
+            "FIREBREAK_DATA_DIR": os.devnull,  # Or a local dev's CA would stand in for the system's.
         }
 
 
@@ -54,13 +58,14 @@ def default_data_dir() -> Path:
     return Path(os.environ.get("FIREBREAK_DATA_DIR") or Path(shared, "firebreak"))
 
 
-def find(address: str, token: str, ca: StrPath, tenant: str, data_dir: StrPath) -> Config:
-    """Takes each empty part from its variable, and failing that from the data directory of `firebreak dev`."""
-    address = address or os.environ.get("FIREBREAK_ADDR", "")
-    token = token or os.environ.get("FIREBREAK_TOKEN", "")
-    ca = os.fspath(ca) or os.environ.get("FIREBREAK_CA", "")
-    tenant = tenant or os.environ.get("FIREBREAK_TENANT", "")
-    if not (address and token and ca):
+def find(address: str, token: str, ca: StrPath, tenant: str, data_dir: StrPath, context: str = "") -> Config:
+    """Takes each empty part from its variable, and failing that from a context or the data directory of a dev."""
+    arguments = _contexts.Settings(context, os.fspath(data_dir), address, token, os.fspath(ca), tenant)
+    env = _contexts.variables()
+    chosen = _contexts.choose(arguments, env)
+    context = "" if address or (env.address and not context) else chosen.context
+    address, token, ca, tenant = chosen.address, chosen.token, chosen.ca, chosen.tenant
+    if chosen.context in ("", _contexts.DEV) and not (address and token and ca):
         try:
             local = _read_local(Path(data_dir or default_data_dir()))
             address, token, ca = address or local["address"], token or local["token"], ca or local["ca"]
@@ -68,7 +73,7 @@ def find(address: str, token: str, ca: StrPath, tenant: str, data_dir: StrPath) 
             if not (address and token):
                 raise
 
-    config = Config(tuple(a.strip() for a in address.split(",")), token.strip(), _read_ca(ca), tenant)
+    config = Config(tuple(a.strip() for a in address.split(",")), token.strip(), _read_ca(ca), tenant, context)
     for each in config.addresses:
         if not _ADDRESS.fullmatch(each):
             raise ConfigurationError(f"the address {each!r} is not HOST:PORT")
