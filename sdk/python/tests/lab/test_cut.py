@@ -1,15 +1,18 @@
 """A relay on loopback cuts the client's real connection, most often after a call's effect and before its reply."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import hashlib
 import os
+import signal
 import socket
 import threading
 
+import anyio
 import pytest
 
-from firebreak import _config, errors
+from firebreak import AsyncFirebreak, Firebreak, _config, errors, v1
 
 
 class Relay:
@@ -19,6 +22,10 @@ class Relay:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.deaf = False
+        self.flowing = threading.Event()
+        """While it is clear, replies wait."""
+        self.flowing.set()
+        self.on_reply = lambda size: None
         self.connections = 0
         self._ends = []
         threading.Thread(target=self._accept, daemon=True).start()
@@ -35,6 +42,9 @@ class Relay:
     def _copy(self, source, to, replies):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
+                if replies:
+                    self.flowing.wait()
+                    self.on_reply(len(data))
                 if not (replies and self.deaf):
                     to.sendall(data)
 
@@ -46,6 +56,7 @@ class Relay:
             self.deaf = False
 
     def close(self):
+        self.flowing.set()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self.cut()
@@ -124,6 +135,82 @@ def test_output_goes_on_with_the_exact_bytes(far, sb, relay):
                 sb.commands.get(command.id).close_stdin()
     assert stderr.decode() == digest.hexdigest() + "  -\n"
     assert (command.info.stdout_size, relay.connections > 1) == (size, True)
+
+
+def test_a_read_begins_again_and_keeps_nothing_of_the_first_try(far, sb, relay):
+    sb.filesystem.write("/changing", bytes(3 << 20))
+    relayed = 0
+
+    def shrink_and_cut(size):
+        nonlocal relayed
+        if (relayed := relayed + size) > 2 << 20:
+            relay.on_reply = lambda size: None
+            sb.filesystem.write("/changing", "short")
+            relay.cut()
+
+    relay.on_reply = shrink_and_cut
+    data = far.sandboxes.get(sb.id).filesystem.read_bytes("/changing")
+    assert (len(data), data[:5]) == (5, b"short")
+
+
+def test_events_and_callbacks_go_on_with_none_repeated(fb, far, terms, relay):
+    replica = {"name": "web.replica.test", "template": "base", "command": ["sleep", "9999"]}
+    with fb.engagements.create(terms(replicas=[replica])) as near:
+        near.replicas.wait()
+        same, host = far.engagements.get(near.name), near.callbacks.mint().host
+        caller = near.replicas.machine(replica["name"])
+        events = same.events(kinds=["board.post"], follow=True)
+        callbacks = (callback for callback in same.callbacks.follow() if callback.protocol == "http")
+        for word in "before", "after":
+            near.board.post(word, "text")
+            caller.exec(["curl", "-s", f"http://{host}/{word}"]).check()
+            assert next(events).board.topic == word
+            assert f"/{word}" in next(callbacks).summary
+            relay.cut()
+
+
+def test_a_directory_in_doubt_is_not_uploaded_again(far, sb, unanswered, tmp_path):
+    (tmp_path / "file").touch()
+    files = far.sandboxes.get(sb.id).filesystem
+    files.write("/warm", "")  # With asyncio, uploads have a connection of their own.
+    with pytest.raises(errors.UnavailableError):
+        unanswered(lambda: files.upload(tmp_path, "/once"), lambda: sb.filesystem.exists("/once/file"))
+    assert [entry.name for entry in sb.filesystem.list("/once")] == ["file"]
+
+
+def test_a_command_is_cancelled_by_an_interrupt_before_its_start_is_answered(fb, sb, relay, eventually):
+    """Ctrl-C for the blocking client, and for asyncio's a cancel scope, which is what Inspect's time limit is."""
+    argv = ["sleep", "1234"]
+
+    def states():
+        return [command.info.state for command in sb.commands.list() if command.info.argv == argv]
+
+    def interrupt(*_):
+        relay.flowing.set()
+        raise KeyboardInterrupt
+
+    async def cancel():
+        async with AsyncFirebreak(address=relay.address) as client:
+            same = await client.sandboxes.get(sb.id)
+            relay.flowing.clear()
+            with anyio.CancelScope() as scope:
+                started = asyncio.create_task(asyncio.to_thread(eventually, states))
+                started.add_done_callback(lambda _: scope.cancel())
+                await same.exec(argv)
+            assert scope.cancelled_caught
+            relay.flowing.set()
+
+    if isinstance(fb, Firebreak):
+        before, main = signal.signal(signal.SIGINT, interrupt), threading.get_ident()
+        with Firebreak(address=relay.address) as client, pytest.raises(KeyboardInterrupt):
+            same = client.sandboxes.get(sb.id)
+            relay.flowing.clear()
+            threading.Thread(target=lambda: eventually(states) and signal.pthread_kill(main, signal.SIGINT)).start()
+            same.exec(argv)
+        signal.signal(signal.SIGINT, before)
+    else:
+        asyncio.run(cancel())
+    assert states() == [v1.CommandState.COMMAND_STATE_CANCELLED]
 
 
 def test_a_call_in_doubt_that_is_not_safe_to_repeat_is_not(fb, far, engagement, unanswered):

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import hashlib
 import os
 import signal
@@ -62,6 +63,27 @@ def test_a_command_is_found_fed_signalled_and_read_from_an_offset(sb):
     with sb.commands.start(["sleep", "1000"]) as command:
         pass
     assert command.wait().state == "cancelled"
+
+
+def test_a_pause_drops_no_input_and_a_refused_cancel_is_logged(fb, sb, engagement, eventually, caplog, monkeypatch):
+    command, data, writes = sb.commands.start(["sha256sum"], open_stdin=True), os.urandom(600_000), []
+    api = firebreak.Api if isinstance(fb, firebreak.Firebreak) else firebreak.AsyncApi
+    write = api.write_stdin
+    monkeypatch.setattr(api, "write_stdin", lambda *args, **fields: writes.append(1) or write(*args, **fields))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        engagement.pause("a drill")
+        try:
+            with pytest.raises(errors.FailedPreconditionError, match="is paused"):
+                command.write("refused")
+            command.abandon()
+            fed = pool.submit(command.feed, data)
+            eventually(lambda: len(writes) > 2 or fed.done())
+        finally:
+            engagement.resume("it is over")
+        fed.result()
+    assert command.wait().stdout == hashlib.sha256(data).hexdigest() + "  -\n"
+    [warning] = [record.message for record in caplog.records if record.name == "firebreak"]
+    assert warning.startswith(f"{command.id} was not cancelled") and warning.endswith("is paused")
 
 
 def test_a_terminal_is_resized_and_interrupted(sb):
@@ -153,7 +175,7 @@ def test_forks_snapshots_and_the_end_of_a_sandbox(fb, terms):
         with fb.sandboxes.create(small.name, ttl_seconds=600, metadata={"kind": "parent"}) as parent:
             parent.extend(3000)
             assert parent.info.expire_time.seconds - parent.info.create_time.seconds >= 2999
-            parent.snapshot("before")
+            assert len({parent.snapshot("before", request_id=parent.id).id for _ in range(2)}) == 1
             background = parent.commands.start(["cat"], open_stdin=True)
             with pytest.raises(errors.ForkError, match="1 of 2") as raised:
                 parent.fork(2)
@@ -179,7 +201,8 @@ def test_forks_snapshots_and_the_end_of_a_sandbox(fb, terms):
 def test_the_board_callbacks_and_evidence(sb, engagement, tmp_path):
     first = engagement.board.post("leads", "one", attachments={"a.txt": b"attached"})
     following = engagement.board.read("leads", after_id=first.id, follow=True)
-    engagement.board.post("leads", "two")
+    for _ in range(2):
+        engagement.board.post("leads", "two", request_id="twice")
     assert next(following).text == "two"
     assert [message.text for message in engagement.board.read("leads")] == ["one", "two"]
     assert engagement.board.attachment(first.id, "a.txt") == b"attached"
@@ -199,8 +222,11 @@ def test_a_replica_calls_back_and_is_reset(fb, terms):
         engagement.replicas.machine("web").exec(f"touch /changed; curl -s http://{name.host}/proof").check()
         assert "/proof" in next(c for c in engagement.callbacks.follow(name.id) if c.protocol == "http").summary
         assert engagement.replicas.log("web") == b"started\n"
-        engagement.replicas.reset()
-        assert not engagement.replicas.machine("web").filesystem.exists("/changed")
+        engagement.replicas.reset(request_id=engagement.name)
+        machine = engagement.replicas.machine("web")
+        assert not machine.filesystem.exists("/changed")
+        assert engagement.replicas.reset(request_id=engagement.name)[0].sandbox == machine.id
+        assert len({engagement.replicas.snapshot(request_id=machine.id).id for _ in range(2)}) == 1
 
 
 def test_an_interrupted_exec_cancels_its_command(fb, sb, request):

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import logging
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Self
 
 from firebreak import errors, v1
+from firebreak._async import runtime
 from firebreak._async.api import AsyncApi
-from firebreak._requests import CHUNK, build, duration
+from firebreak._requests import CHUNK, build, duration, new_id
 from firebreak.results import ExecResult, Output
 
 _TERMINAL_CHUNK = 64 << 10
 _CANCEL_SECONDS = 10
+_PAUSE_POLL_SECONDS = 0.5
+# A halt has no code of its own, only these endings.
+_PAUSED, _KILLED = " is paused", " has been killed"
+
+_log = logging.getLogger("firebreak")
 
 
 def command_spec(
@@ -82,14 +90,17 @@ class AsyncCommand:
 
         A terminal may have several writers, so a write to one that is in doubt is not tried again.
         """
-        data = data.encode() if isinstance(data, str) else data
-        size = _TERMINAL_CHUNK if self.info.terminal else CHUNK
-        for start in range(0, len(data), size):
-            await self._send(data[start : start + size], close=False)
+        for piece in self._pieces(data):
+            await self._send(piece, close=False)
 
     async def close_stdin(self) -> None:
         """Ends its input. A terminal is hung up."""
         await self._send(b"", close=True)
+
+    def _pieces(self, data: str | bytes) -> Iterator[bytes]:
+        whole = data.encode() if isinstance(data, str) else data
+        size = _TERMINAL_CHUNK if self.info.terminal else CHUNK
+        return (whole[start : start + size] for start in range(0, len(whole), size))
 
     async def _send(self, data: bytes, *, close: bool) -> None:
         # If this fails or is interrupted, only the server knows how much it took.
@@ -103,13 +114,29 @@ class AsyncCommand:
             self._stdin_offset = offset + len(data)
 
     async def feed(self, data: str | bytes) -> None:
-        """Writes the whole of its input. It is no error if the command ends without reading it all."""
-        with contextlib.suppress(errors.FailedPreconditionError):
-            await self.write(data)
-            await self.close_stdin()
-            return
-        if (await self.refresh()).state == v1.CommandState.COMMAND_STATE_RUNNING and self.info.stdin_open:
-            raise errors.FailedPreconditionError(f"{self.id} takes no more input; is its sandbox paused?", "WriteStdin")
+        """Writes the whole of its input. It waits out a pause. It is no error if the command does not read it all."""
+        try:
+            for piece in self._pieces(data):
+                await self._send_unpaused(piece, close=False)
+            await self._send_unpaused(b"", close=True)
+        except errors.FailedPreconditionError:
+            if (await self.refresh()).state == v1.CommandState.COMMAND_STATE_RUNNING and self.info.stdin_open:
+                raise
+
+    async def _send_unpaused(self, data: bytes, *, close: bool) -> None:
+        # An earlier try may have been taken before the pause, with its reply lost. The same offset makes that safe.
+        if self._stdin_offset is None:
+            self._stdin_offset = (await self.refresh()).stdin_size
+        offset = self._stdin_offset
+        while True:
+            try:
+                await self._send(data, close=close)
+                return
+            except errors.FailedPreconditionError as error:
+                if not error.message.endswith(_PAUSED):
+                    raise
+            await runtime.sleep(_PAUSE_POLL_SECONDS)
+            self._stdin_offset = offset
 
     async def signal(self, number: int) -> None:
         """Signals its process group, by Linux's number."""
@@ -124,12 +151,17 @@ class AsyncCommand:
         self.info = (await self._api.cancel_command(sandbox=self.sandbox, id=self.id)).command
 
     async def abandon(self) -> None:
-        """Is cancel for a caller that is on its way out: it raises nothing, and waits at most 10 seconds."""
-        hurried = self._api.with_options(timeout_seconds=_CANCEL_SECONDS, patience_seconds=0)
+        """Is cancel for a caller that is on its way out: it raises nothing, and waits at most 10 seconds.
+
+        If that fails, as in a paused sandbox, the command goes on, and the logger "firebreak" is told.
+        """
 
         async def cancel() -> None:
-            with contextlib.suppress(errors.FirebreakError):
-                await hurried.cancel_command(sandbox=self.sandbox, id=self.id)
+            try:
+                await _hurried(self._api).cancel_command(sandbox=self.sandbox, id=self.id)
+            except errors.FirebreakError as error:
+                if self.info.state == v1.CommandState.COMMAND_STATE_RUNNING:
+                    _warn_of_survivor(self.id, self.sandbox, error)
 
         await self._api.caller.link.clean_ups.finish(cancel)
 
@@ -138,6 +170,49 @@ class AsyncCommand:
 
     async def __aexit__(self, *_: object) -> None:
         await self.abandon()
+
+
+async def start_command(
+    api: AsyncApi,
+    sandbox: str,
+    spec: v1.CommandSpec,
+    *,
+    open_stdin: bool,
+    terminal: v1.TerminalSize | None = None,
+    request_id: str | None,
+) -> AsyncCommand:
+    """If the caller is interrupted, it asks again with the same id to learn which command that is, and cancels it."""
+    request = partial(
+        AsyncApi.start_command,
+        sandbox=sandbox,
+        spec=spec,
+        open_stdin=open_stdin,
+        terminal=terminal,
+        request_id=request_id or new_id(),
+    )
+
+    async def undo() -> None:
+        try:
+            await AsyncCommand(api, (await request(_hurried(api))).command).abandon()
+        except errors.FirebreakError as error:
+            _warn_of_survivor("a command that was starting", sandbox, error)
+
+    try:
+        return AsyncCommand(api, (await request(api)).command)
+    except errors.FirebreakError:
+        raise
+    except BaseException:
+        await api.caller.link.clean_ups.finish(undo)
+        raise
+
+
+def _hurried(api: AsyncApi) -> AsyncApi:
+    return api.with_options(timeout_seconds=_CANCEL_SECONDS, patience_seconds=0)
+
+
+def _warn_of_survivor(command: str, sandbox: str, error: errors.FirebreakError) -> None:
+    if not (isinstance(error, errors.NotFoundError) or error.message.endswith(_KILLED)):
+        _log.warning("%s was not cancelled, and may go on in %s until its timeout: %s", command, sandbox, error)
 
 
 class AsyncCommands:
@@ -160,16 +235,17 @@ class AsyncCommands:
     ) -> AsyncCommand:
         """Returns as soon as it is running. /bin/sh reads a string; no shell reads a list.
 
-        `terminal` gives it one with these columns and rows. The timeout is 10 minutes by default.
+        `terminal` gives it one with these columns and rows. The timeout is 10 minutes by default. If the caller is
+        interrupted before this returns, the command is cancelled.
         """
-        reply = await self._api.start_command(
-            sandbox=self._sandbox,
-            spec=command_spec(command, env, cwd, user, timeout_seconds),
+        return await start_command(
+            self._api,
+            self._sandbox,
+            command_spec(command, env, cwd, user, timeout_seconds),
             open_stdin=open_stdin,
             terminal=build(v1.TerminalSize, {"columns": terminal[0], "rows": terminal[1]}) if terminal else None,
             request_id=request_id,
         )
-        return AsyncCommand(self._api, reply.command)
 
     async def get(self, id: str) -> AsyncCommand:
         return AsyncCommand(self._api, (await self._api.get_command(sandbox=self._sandbox, id=id)).command)

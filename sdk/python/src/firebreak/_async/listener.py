@@ -17,11 +17,14 @@ class AsyncBoard:
     def __init__(self, api: AsyncApi, engagement: str) -> None:
         self._api, self._engagement = api, engagement
 
-    async def post(self, topic: str, text: str, *, attachments: Mapping[str, bytes] | None = None) -> v1.BoardMessage:
+    async def post(
+        self, topic: str, text: str, *, attachments: Mapping[str, bytes] | None = None, request_id: str | None = None
+    ) -> v1.BoardMessage:
         files = [v1.BoardAttachment(name=name, data=data) for name, data in (attachments or {}).items()]
-        return (
-            await self._api.post_message(engagement=self._engagement, topic=topic, text=text, attachments=files)
-        ).message
+        reply = await self._api.post_message(
+            engagement=self._engagement, topic=topic, text=text, attachments=files, request_id=request_id
+        )
+        return reply.message
 
     async def read(
         self, topic: str = "", *, after_id: int = 0, follow: bool = False

@@ -37,8 +37,14 @@ class Channel:
         self.blocking = blocking.Channel(target, credentials, options)  # It connects only if it is used.
 
     async def call(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> bytes:
-        reply: bytes = await self.grpc.unary_unary(path)(request, metadata=metadata, timeout=timeout)
-        return reply
+        call = self.grpc.unary_unary(path)(request, metadata=metadata, timeout=timeout)
+        reply: asyncio.Future[bytes] = asyncio.ensure_future(call)
+        try:
+            # gRPC would swallow a cancellation and raise a new one, which AnyIO's scopes do not know for their own.
+            return await asyncio.shield(reply)
+        finally:
+            reply.cancel()
+            call.cancel()
 
     async def close(self) -> None:
         try:

@@ -9,7 +9,7 @@ from typing import Self
 
 from firebreak import _status, errors, v1
 from firebreak._async.api import AsyncApi
-from firebreak._async.commands import AsyncCommand, AsyncCommands, command_spec
+from firebreak._async.commands import AsyncCommand, AsyncCommands, command_spec, start_command
 from firebreak._async.files import AsyncFilesystem
 from firebreak._async.ports import AsyncForward
 from firebreak._async.wire import AsyncStream
@@ -52,11 +52,10 @@ class AsyncMachine:
         streamed = len(data) > CHUNK
         if not streamed:
             spec.stdin = data
-        reply = await self._api.start_command(sandbox=self.id, spec=spec, open_stdin=streamed, request_id=request_id)
-        started = AsyncCommand(self._api, reply.command)
+        started = await start_command(self._api, self.id, spec, open_stdin=streamed, request_id=request_id)
         try:
             if streamed:  # The host keeps the output meanwhile, so this cannot deadlock.
-                await started.feed(data[reply.command.stdin_size :])
+                await started.feed(data[started.info.stdin_size :])
             return await started.wait()
         except BaseException:
             await started.abandon()
@@ -126,8 +125,9 @@ class AsyncSandbox(AsyncMachine):
         )
         return await _gather_children(self._api, count, request)
 
-    async def snapshot(self, name: str = "", *, durable: bool = False) -> v1.Snapshot:
-        return (await self._api.create_snapshot(sandbox=self.id, name=name, durable=durable)).snapshot
+    async def snapshot(self, name: str = "", *, durable: bool = False, request_id: str | None = None) -> v1.Snapshot:
+        reply = await self._api.create_snapshot(sandbox=self.id, name=name, durable=durable, request_id=request_id)
+        return reply.snapshot
 
     async def roll_back(self, snapshot: str, *, cold: bool = False) -> None:
         """Takes the memory and disk of a snapshot, by its id or name."""

@@ -18,9 +18,14 @@ class Board:
     def __init__(self, api: Api, engagement: str) -> None:
         self._api, self._engagement = api, engagement
 
-    def post(self, topic: str, text: str, *, attachments: Mapping[str, bytes] | None = None) -> v1.BoardMessage:
+    def post(
+        self, topic: str, text: str, *, attachments: Mapping[str, bytes] | None = None, request_id: str | None = None
+    ) -> v1.BoardMessage:
         files = [v1.BoardAttachment(name=name, data=data) for name, data in (attachments or {}).items()]
-        return (self._api.post_message(engagement=self._engagement, topic=topic, text=text, attachments=files)).message
+        reply = self._api.post_message(
+            engagement=self._engagement, topic=topic, text=text, attachments=files, request_id=request_id
+        )
+        return reply.message
 
     def read(self, topic: str = "", *, after_id: int = 0, follow: bool = False) -> Generator[v1.BoardMessage]:
         """Yields messages in order, to the end of the board. With `follow` it then waits for each new one."""

@@ -68,13 +68,23 @@ class Replicas:
         with self._api.stream_replica_log(engagement=self._engagement, branch=self._branch, replica=name) as log:
             return b"".join([piece.data for piece in log])
 
-    def snapshot(self, name: str = "") -> v1.ReplicaSnapshot:
+    def snapshot(self, name: str = "", *, request_id: str | None = None) -> v1.ReplicaSnapshot:
         """Saves them all at one moment."""
-        return (self._api.snapshot_replicas(engagement=self._engagement, branch=self._branch, name=name)).snapshot
+        reply = self._api.snapshot_replicas(
+            engagement=self._engagement, branch=self._branch, name=name, request_id=request_id
+        )
+        return reply.snapshot
 
-    def reset(self, snapshot: str = "", *, cold: bool = False, fresh: bool = False) -> Sequence[v1.Replica]:
+    def reset(
+        self, snapshot: str = "", *, cold: bool = False, fresh: bool = False, request_id: str | None = None
+    ) -> Sequence[v1.Replica]:
         """Puts them back as they were in a snapshot, or with none when they were first ready."""
         reply = self._api.reset_replicas(
-            engagement=self._engagement, branch=self._branch, snapshot=snapshot, cold=cold, fresh=fresh
+            engagement=self._engagement,
+            branch=self._branch,
+            snapshot=snapshot,
+            cold=cold,
+            fresh=fresh,
+            request_id=request_id,
         )
         return [*reply.replicas]

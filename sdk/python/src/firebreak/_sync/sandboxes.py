@@ -11,7 +11,7 @@ from typing import Self
 from firebreak import _status, errors, v1
 from firebreak._requests import CHUNK, new_id
 from firebreak._sync.api import Api
-from firebreak._sync.commands import Command, Commands, command_spec
+from firebreak._sync.commands import Command, Commands, command_spec, start_command
 from firebreak._sync.files import Filesystem
 from firebreak._sync.ports import Forward
 from firebreak._sync.wire import Stream
@@ -53,11 +53,10 @@ class Machine:
         streamed = len(data) > CHUNK
         if not streamed:
             spec.stdin = data
-        reply = self._api.start_command(sandbox=self.id, spec=spec, open_stdin=streamed, request_id=request_id)
-        started = Command(self._api, reply.command)
+        started = start_command(self._api, self.id, spec, open_stdin=streamed, request_id=request_id)
         try:
             if streamed:  # The host keeps the output meanwhile, so this cannot deadlock.
-                started.feed(data[reply.command.stdin_size :])
+                started.feed(data[started.info.stdin_size :])
             return started.wait()
         except BaseException:
             started.abandon()
@@ -127,8 +126,9 @@ class Sandbox(Machine):
         )
         return _gather_children(self._api, count, request)
 
-    def snapshot(self, name: str = "", *, durable: bool = False) -> v1.Snapshot:
-        return (self._api.create_snapshot(sandbox=self.id, name=name, durable=durable)).snapshot
+    def snapshot(self, name: str = "", *, durable: bool = False, request_id: str | None = None) -> v1.Snapshot:
+        reply = self._api.create_snapshot(sandbox=self.id, name=name, durable=durable, request_id=request_id)
+        return reply.snapshot
 
     def roll_back(self, snapshot: str, *, cold: bool = False) -> None:
         """Takes the memory and disk of a snapshot, by its id or name."""
