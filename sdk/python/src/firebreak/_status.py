@@ -29,7 +29,7 @@ _BY_CODE: dict[int, type[errors.FirebreakError]] = {
 }
 
 # The API has no code for an errno, but the guest's agent ends its message with the usual words for one.
-_GUEST = "in the sandbox: "
+GUEST = "in the sandbox: "
 _BY_ENDING: dict[tuple[type[errors.FirebreakError], str], type[errors.FirebreakError]] = {
     (errors.NotFoundError, ""): errors.GuestFileNotFoundError,
     (errors.PermissionDeniedError, ""): errors.GuestPermissionError,
@@ -54,7 +54,7 @@ def from_rpc(failure: RpcError, path: str) -> errors.FirebreakError:
     if _says_retry(call):
         return errors.RateLimitedError(message, method)
     error = from_code(call.code().value[0], message, method)
-    if service.endswith(".FileService") and message.startswith(_GUEST):
+    if service.endswith(".FileService") and message.startswith(GUEST):
         for (general, ending), particular in _BY_ENDING.items():
             if isinstance(error, general) and message.endswith(ending):
                 return particular(message, method)

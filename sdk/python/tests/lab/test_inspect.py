@@ -1,16 +1,20 @@
 import asyncio
+import json
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 from inspect_ai.log import read_eval_log
+from inspect_ai.tool import ToolError
 from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError
 from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
 
-from firebreak import Firebreak, errors, v1
+from firebreak import AsyncEngagements, Firebreak, _config, errors, v1
 from firebreak.inspect import FirebreakConfig, FirebreakSandboxEnvironment
 from firebreak.inspect._samples import own_prefix
 
@@ -33,7 +37,7 @@ def states():
 
 def inspect(*args):
     # The tests may have been started with SIGINT ignored.
-    argv = ["env", "--default-signal=INT", Path(sys.executable).with_name("inspect"), *args]
+    argv = ["env", "--default-signal=INT", "PYTHONFAULTHANDLER=1", Path(sys.executable).with_name("inspect"), *args]
     return subprocess.Popen(argv, cwd=TASKS.parent)
 
 
@@ -83,6 +87,95 @@ def test_provider_tells_of_limits_and_a_kill():
     in_a_sample(work)
 
 
+def test_provider_tells_the_model_of_its_mistakes_and_stops_a_command_at_a_time_limit():
+    async def work(sandbox):
+        script = "ln -s loop /loop; mkdir /full /ro; mount -t tmpfs -o size=4k none /full; mount -t tmpfs -r none /ro"
+        assert (await sandbox.exec(["sh", "-ec", script])).success
+        for said, attempt in {
+            "no space left": lambda: sandbox.write_file("/full/file", bytes(1 << 16)),
+            "read-only": lambda: sandbox.write_file("/ro/file", ""),
+            "too long": lambda: sandbox.write_file("/" + "a" * 300, ""),
+            "4096": lambda: sandbox.read_file("/a" * 3000),
+            "invalid argument": lambda: sandbox.read_file("/a\0"),
+            "stranger": lambda: sandbox.read_file("/etc/passwd", user="stranger"),
+            "not a regular file": lambda: sandbox.read_file("/dev/null"),
+            "too many levels": lambda: sandbox.read_file("/loop"),
+        }.items():
+            with pytest.raises(ToolError, match=said):
+                await attempt()
+        for directory in "/none", "/loop":
+            assert not (await sandbox.exec(["true"], cwd=directory)).success
+
+        with anyio.move_on_after(0.001) as limit:
+            await sandbox.exec(["sleep", "1000"])
+        assert limit.cancelled_caught
+        last = [command async for command in (await sandbox.machine()).commands.list()][-1].info
+        assert (last.argv, last.state) == (["sleep", "1000"], v1.CommandState.COMMAND_STATE_CANCELLED)
+
+    in_a_sample(work)
+
+
+def test_provider_stays_in_the_context_that_was_current(home, monkeypatch):
+    def cli(*args, **more):
+        subprocess.run([os.environ["FIREBREAK_CLI"], "context", *args], check=True, text=True, **more)
+
+    lab = _config.find("", "", "", "", "")
+    monkeypatch.delenv("FIREBREAK_DATA_DIR")
+    for name in "XDG_CONFIG_HOME", "XDG_DATA_HOME":
+        monkeypatch.delenv(name, raising=False)
+    (home / "ca.pem").write_text(lab.ca)
+    cli("set", "lab", "--address", lab.addresses[0], "--ca", home / "ca.pem", "--token-file", "-", input=lab.token)
+    cli("use", "lab")
+
+    async def work(sandbox):
+        return (await sandbox.connection()).command
+
+    asyncio.run(FirebreakSandboxEnvironment.task_init("A Task", None))
+    try:
+        cli("use", "dev")  # There is none in this home.
+        assert in_a_sample(work).endswith(" --context lab")
+    finally:
+        asyncio.run(FirebreakSandboxEnvironment.task_cleanup("A Task", None, True))
+
+
+def test_image_replicas_are_opened_in_turn_and_outlive_the_loss_of_their_template(home, monkeypatch):
+    """The losses are faked, since in truth another sample's close must fall within a moment."""
+    layout = Path(os.environ["FIREBREAK_CLI"]).parent.parent / "share/firebreak/lab/shop"
+    # With a size of its own, its template is no other test's.
+    replica = {"name": "shop.replica.test", "image": f"oci:{layout}", "ports": [8080], "memory": "264MiB"}
+    terms = {"name": "image", "expires": "1h", "allow_emulation": True}
+    (home / "image.yaml").write_text(json.dumps(terms | {"replicas": [replica]}))
+    create, steps = AsyncEngagements.create, []
+
+    async def lose_the_first_two(self, file, name):
+        steps.append("begin")
+        try:
+            if len(steps) == 1:  # It has gone before the server looks.
+                file = terms | {"replicas": [{"name": replica["name"], "template": "img-" + "0" * 32}]}
+            engagement = await create(self, file, name=name)
+            if len(steps) == 3:  # It goes just after.
+                await self._api.delete_template(name=engagement.info.replicas[0].template)
+            return engagement
+        finally:
+            steps.append("end")
+
+    async def sample():
+        environments = await FirebreakSandboxEnvironment.sample_init("A Task", str(home / "image.yaml"), {})
+        try:
+            assert "shop.replica.test" in environments
+            return (await environments["default"].exec(["curl", "-sf", "shop.replica.test:8080/"])).success
+        finally:
+            await FirebreakSandboxEnvironment.sample_cleanup("A Task", None, environments, False)
+
+    async def both():
+        return await asyncio.gather(sample(), sample())
+
+    monkeypatch.setattr(AsyncEngagements, "create", lose_the_first_two)
+    assert asyncio.run(both()) == [True, True]
+    assert steps == ["begin", "end"] * (len(steps) // 2)
+    assert set(states()) == {CLOSED}
+
+
 def test_provider_leaves_nothing_of_a_sample_that_cannot_start():
     with pytest.raises(errors.NotFoundError, match="missing"):
         in_a_sample(None, template="missing")
@@ -115,7 +208,12 @@ def stuck(home, eventually):
 
 def test_interrupted_by_ctrl_c(stuck):
     stuck.send_signal(signal.SIGINT)
-    stuck.wait()
+    try:
+        stuck.wait(300)
+    except subprocess.TimeoutExpired:
+        stuck.send_signal(signal.SIGABRT)  # It prints where each thread is.
+        stuck.wait()
+        raise
     assert states() == [CLOSED]
 
 

@@ -7,6 +7,7 @@ import errno
 import logging
 import os
 import posixpath
+import re
 import shlex
 import sys
 import time
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, overload
 
 import anyio
+from inspect_ai.tool import ToolError
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -28,15 +30,22 @@ from inspect_ai.util import (
 
 import firebreak
 from firebreak import AsyncEngagement, AsyncFirebreak, AsyncMachine, AsyncSandbox, errors, v1
+from firebreak._status import GUEST
 from firebreak._text import plain
 from firebreak.inspect._config import FirebreakConfig, config_of
-from firebreak.inspect._samples import PREFIX, Sample, engagement_name, open_samples, own_prefix
+from firebreak.inspect._samples import PREFIX, Sample, engagement_name, open_samples, own_prefix, run
 
-_NO_SCOPE = {"name": "inspect", "expires": "24h"}
+_TRIES = 3
+_TEMPLATE_GONE = re.compile(r'template "img-[0-9a-f]{32}"')
+_FIRST_WAIT_SECONDS = 10
 _LONGEST = 30 * 24 * 60 * 60
 _ENDED = (v1.EngagementState.ENGAGEMENT_STATE_CLOSING, v1.EngagementState.ENGAGEMENT_STATE_CLOSED)
 
 _log = logging.getLogger("firebreak")
+
+
+class GuestFileError(ToolError, OSError):
+    """What the guest would not do with a file. Inspect shows a ToolError to the model, and ends no sample for it."""
 
 
 @sandboxenv(name="firebreak")
@@ -67,19 +76,29 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         """Fails before any sample if Firebreak or the template is missing."""
-        async with AsyncFirebreak() as client:
+        async with run.connect() as client:
             await client.api.get_template(name=config_of(config).template)
+            run.context = client.api.caller.link.config.context
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        settings = config_of(config)
-        sample = Sample(engagement_name(task_name, metadata.get("__sample_id__", "")))
+        """A built template goes with the last engagement to name it, which may close just as this one opens."""
+        settings, sample_id = config_of(config), metadata.get("__sample_id__", "")
+        for _ in range(_TRIES - 1):
+            try:
+                return await cls._try(settings, task_name, sample_id)
+            except (errors.FailedPreconditionError, errors.NotFoundError) as error:
+                if not _TEMPLATE_GONE.search(error.message):
+                    raise
+        return await cls._try(settings, task_name, sample_id)
+
+    @classmethod
+    async def _try(cls, settings: FirebreakConfig, task: str, sample_id: object) -> dict[str, SandboxEnvironment]:
+        sample = Sample(engagement_name(task, sample_id))
         try:
-            with anyio.CancelScope(shield=True):  # Otherwise it might be opened just after the clean-up.
-                engagement = await sample.client.engagements.create(settings.engagement or _NO_SCOPE, name=sample.name)
-            return await cls._start(sample.client, engagement, settings, task_name, metadata.get("__sample_id__", ""))
+            return await cls._start(sample.client, await sample.open(settings.engagement), settings, task, sample_id)
         except BaseException:
             with contextlib.suppress(errors.FirebreakError):
                 await sample.close()
@@ -104,7 +123,10 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment] = {
             "default": cls(engagement, sandbox, settings.user or image.user, settings.directory or image.directory)
         }
-        for replica in await engagement.replicas.wait():
+        # A replica whose template has gone would be waited for to the end, so the templates are read before that.
+        with contextlib.suppress(errors.DeadlineExceededError, errors.FailedPreconditionError):
+            await engagement.replicas.wait(_FIRST_WAIT_SECONDS)
+        for replica in terms.replicas:
             image = (await client.api.get_template(name=replica.template)).template.config
             environment = cls(engagement, replica.name, image.user, image.directory)
             for name in replica.name, *replica.aliases:
@@ -113,6 +135,7 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
                         f"the replica {replica.name} is called default, as the agent's sandbox is; rename it"
                     )
                 environments[name] = environment
+        await engagement.replicas.wait()
         return environments
 
     @classmethod
@@ -129,6 +152,7 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
         """Inspect calls it once every sample of the run has ended, or has been interrupted."""
+        run.context = ""
         for sample in list(open_samples.values()):
             if cleanup:
                 try:
@@ -165,8 +189,10 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         """A timeout is the host's own verdict, and the command may have reached a target, so it is never run again."""
-        try:
-            with _availability():
+        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        tails = {"stdout": bytearray(), "stderr": bytearray()}
+        with _availability():
+            try:
                 command = await (await self.machine()).commands.start(
                     cmd,
                     env=env,
@@ -175,23 +201,26 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
                     timeout_seconds=timeout or _LONGEST,
                     open_stdin=bool(input),
                 )
-        except errors.InvalidArgumentError as error:  # Such as an unknown user. A shell would say so in this way.
-            return ExecResult(success=False, returncode=126, stdout="", stderr=f"{error}\n")
-
-        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        tails = {"stdout": bytearray(), "stderr": bytearray()}
-        try:
-            with _availability():
+            except errors.FirebreakError as error:
+                if not _is_callers_doing(error):
+                    raise
+                # Such as an unknown user. A shell would say so in this way.
+                return ExecResult(success=False, returncode=126, stdout="", stderr=f"{error}\n")
+            except BaseException:
+                if sample := open_samples.get(self.engagement.name):
+                    await sample.settle()
+                raise
+            try:
                 if input:
                     await command.feed(input)
                 async with contextlib.aclosing(command.output()) as pieces:
                     async for piece in pieces:
                         tails[piece.stream] += piece.data
                         del tails[piece.stream][:-limit]
-        except BaseException:
-            with anyio.CancelScope(shield=True):
-                await command.abandon()
-            raise
+            except BaseException:
+                with anyio.CancelScope(shield=True):
+                    await command.abandon()
+                raise
         result = firebreak.ExecResult(command.info, bytes(tails["stdout"]), bytes(tails["stderr"]))
         return _outcome(cmd, result, limit, timeout)
 
@@ -217,6 +246,8 @@ class FirebreakSandboxEnvironment(SandboxEnvironment):
         argv = ["firebreak", "sandbox", "shell", (await self.machine()).id]
         if who := user or self._user:
             argv += ["--user", who]
+        if run.context:
+            argv += ["--context", run.context]
         return SandboxConnection(type="firebreak", command=shlex.join(argv))
 
     def _path(self, path: str) -> str:
@@ -234,6 +265,11 @@ def _outcome(cmd: list[str], result: firebreak.ExecResult, limit: int, timeout: 
     if result.exit_code == 126 and result.stderr == f"{cmd[0]}: permission denied\n":
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), plain(cmd[0]))
     return ExecResult(success=result.exit_code == 0, returncode=result.exit_code, stdout=result.stdout, stderr=stderr)
+
+
+def _is_callers_doing(error: errors.FirebreakError) -> bool:
+    """Tells a bad request, or a living guest's refusal, from trouble with the sandbox itself."""
+    return isinstance(error, errors.InvalidArgumentError) or error.message.startswith(GUEST)
 
 
 @contextlib.contextmanager
@@ -268,4 +304,6 @@ def _file_errors(file: str) -> Iterator[None]:
         except errors.FirebreakError as error:
             if number := numbers.get(type(error)):
                 raise OSError(number, os.strerror(number), file) from None
+            if _is_callers_doing(error):
+                raise GuestFileError(error.message) from None
             raise

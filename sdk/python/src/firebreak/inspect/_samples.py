@@ -1,4 +1,4 @@
-"""Names each sample's engagement, and sees that it is closed."""
+"""Names and opens each sample's engagement, and sees that it is closed."""
 
 from __future__ import annotations
 
@@ -11,9 +11,23 @@ import socket
 
 import anyio
 
-from firebreak import AsyncFirebreak, errors
+from firebreak import AsyncEngagement, AsyncFirebreak, errors
 
 PREFIX = "inspect-"
+
+_NO_SCOPE = {"name": "inspect", "expires": "24h"}
+
+
+class Run:
+    """What the samples of one run share. Inspect has one run at a time in a process."""
+
+    def __init__(self) -> None:
+        self.context = ""
+        """Where it began, so that a `firebreak context use` meanwhile moves no sample to another cluster."""
+        self.opening = anyio.Lock()
+
+    def connect(self) -> AsyncFirebreak:
+        return AsyncFirebreak(context=self.context)
 
 
 def own_prefix() -> str:
@@ -35,8 +49,20 @@ class Sample:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.client = AsyncFirebreak()
+        self.client = run.connect()
         open_samples[name] = self
+
+    async def open(self, file: str | None) -> AsyncEngagement:
+        """Samples take turns, so that the first builds the replicas' templates and the rest find them."""
+        async with run.opening:
+            with anyio.CancelScope(shield=True):  # Otherwise it might be opened just after the clean-up.
+                engagement = await self.client.engagements.create(file or _NO_SCOPE, name=self.name)
+        return engagement
+
+    async def settle(self) -> None:
+        """Waits for interrupted commands to be cancelled, so that none runs on under a scorer."""
+        with anyio.CancelScope(shield=True):
+            await self.client.api.caller.link.clean_ups.wait()
 
     async def close(self) -> None:
         """Goes on though the run is being cancelled. If it fails, the end of the run tries again."""
@@ -50,4 +76,5 @@ class Sample:
         await self.client.close()
 
 
+run = Run()
 open_samples: dict[str, Sample] = {}
