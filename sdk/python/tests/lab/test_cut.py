@@ -193,6 +193,9 @@ def test_a_command_is_cancelled_by_an_interrupt_before_its_start_is_answered(fb,
         async with AsyncFirebreak(address=relay.address) as client:
             same = await client.sandboxes.get(sb.id)
             relay.flowing.clear()
+            with anyio.move_on_after(0.05) as limit:  # It ends any call, and knows the cancellation for its own.
+                await same.refresh()
+            assert limit.cancelled_caught
             with anyio.CancelScope() as scope:
                 started = asyncio.create_task(asyncio.to_thread(eventually, states))
                 started.add_done_callback(lambda _: scope.cancel())
