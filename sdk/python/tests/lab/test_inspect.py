@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import anyio
@@ -196,10 +197,13 @@ def test_eval_with_a_replica(home, decoy):
 
 
 @pytest.fixture
-def stuck(home, eventually):
+def stuck(home):
     with evaluate("stuck") as run:
         try:
-            eventually(lambda: (home / "started").exists() or run.poll() is not None)
+            # This has no deadline, since on a starved machine Inspect takes minutes to start.
+            while not (home / "started").exists():
+                assert run.poll() is None
+                time.sleep(0.05)
             assert states() == [RUNNING]
             yield run
         finally:
