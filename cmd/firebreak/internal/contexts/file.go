@@ -1,5 +1,5 @@
 // Package contexts keeps the clusters that the CLI knows by name, and decides which one a command calls.
-// The SDKs know nothing of it.
+// The Python SDK reads the same file.
 package contexts
 
 import (
