@@ -72,7 +72,7 @@ func (s *Store) Lasting() map[string]proto.Message {
 
 // Now returns etcd's present revision.
 func (s *Store) Now(ctx context.Context) (int64, error) {
-	reply, err := s.Tenants.read(ctx, formatKey)
+	reply, err := s.cache.read(ctx, formatKey)
 	if err != nil {
 		return 0, err
 	}
@@ -86,7 +86,7 @@ func (s *Store) Dump(ctx context.Context, revision int64) iter.Seq2[*meshv1.Back
 		for _, name := range slices.Sorted(maps.Keys(s.Lasting())) {
 			rest := prefixSpan(root + name + "/")
 			for more := true; more; {
-				reply, err := s.Tenants.read(ctx, rest.from, clientv3.WithRange(rest.to), clientv3.WithRev(revision), clientv3.WithLimit(64))
+				reply, err := s.cache.read(ctx, rest.from, clientv3.WithRange(rest.to), clientv3.WithRev(revision), clientv3.WithLimit(largeBatch))
 				if err != nil {
 					yield(nil, err)
 					return
@@ -119,7 +119,7 @@ func (s *Store) Load(ctx context.Context, records []*meshv1.BackupRecord) error 
 			}
 			ops = append(ops, tables[r.GetTable()].putRaw(r.GetKey(), r.GetValue())...)
 		}
-		if _, err := commit(ctx, s.Client, nil, ops...); err != nil {
+		if _, err := s.cache.commit(ctx, nil, ops...); err != nil {
 			return err
 		}
 	}

@@ -35,12 +35,15 @@ const (
 
 	// callTimeout turns an unreachable etcd into an error, where its client would wait for ever.
 	callTimeout = 15 * time.Second
+	// largeBatch is how many records are read at once, if each can be a MiB, as an engagement can.
+	largeBatch = 64
 )
 
 // A Store has one table for each kind of record. All that a tenant owns has the tenant as the first
 // part of its key, but for claims, which are the hosts' index to it and go with their sandboxes.
 type Store struct {
 	Client *clientv3.Client
+	cache  *cache
 
 	Tenants     Table[*firebreakv1.Tenant]     // tenant
 	Tokens      Table[*meshv1.TokenRecord]     // tenant, id
@@ -103,65 +106,67 @@ type Store struct {
 }
 
 // Open connects to etcd, and refuses data in a format that it does not know.
-func Open(ctx context.Context, endpoints []string, creds *pki.Credentials) (*Store, error) {
+func Open(ctx context.Context, endpoints []string, creds *pki.Credentials, options ...grpc.DialOption) (*Store, error) {
 	client, err := clientv3.New(clientv3.Config{
 		Endpoints: endpoints, TLS: creds.Client(pki.Etcd), Logger: zap.NewNop(),
 		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 5 * time.Second,
-		DialOptions: []grpc.DialOption{
+		DialOptions: append([]grpc.DialOption{
 			grpc.WithNoProxy(), grpc.WithAuthority(pki.Etcd.ServerName()),
 			// gRPC's own pauses grow to minutes, and a host that is back must be seen to be at once.
 			grpc.WithConnectParams(grpc.ConnectParams{
 				Backoff: backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second}, MinConnectTimeout: 4 * time.Second,
 			}),
-		},
+		}, options...),
 	})
 	if err != nil {
 		return nil, fmt.Errorf("connecting to etcd: %w", err)
 	}
+	c := &cache{client: client, copies: map[string]*tableCopy{}, asked: make(chan struct{}, 1)}
 	s := &Store{
 		Client:        client,
-		Tenants:       newTable[*firebreakv1.Tenant](client, "tenants", "tenant"),
-		Tokens:        newTable[*meshv1.TokenRecord](client, "tokens", "token"),
-		Engagements:   newTable[*firebreakv1.Engagement](client, "engagements", "engagement"),
-		Templates:     newTable[*firebreakv1.Template](client, "templates", "template"),
-		Sandboxes:     newTable[*firebreakv1.Sandbox](client, "sandboxes", "sandbox"),
-		Requests:      newTable[*meshv1.RequestRecord](client, "requests", "request"),
-		Exits:         newTable[*meshv1.ExitRecord](client, "exits", "exit"),
-		Nodes:         newTable[*meshv1.NodeRecord](client, "nodes", "node"),
-		Snapshots:     newTable[*meshv1.SnapshotRecord](client, "snapshots", "snapshot"),
-		SnapshotNames: newTable[*meshv1.SnapshotRef](client, "snapshot-names", "snapshot"),
-		Hosts:         newTable[*meshv1.HostRecord](client, "hosts", "host"),
-		Members:       newTable[*meshv1.MemberRecord](client, "members", "member"),
-		Claims:        newTable[*meshv1.Claim](client, "claims", "claim"),
-		Secrets:       newTable[*meshv1.SecretRecord](client, "secrets", "secret"),
-		Authorities:   newTable[*meshv1.AuthorityRecord](client, "authorities", "authority"),
-		Ledgers:       newTable[*meshv1.Ledger](client, "ledgers", "ledger"),
-		Dockets:       newTable[*meshv1.Docket](client, "dockets", "docket"),
-		Holds:         newTable[*firebreakv1.Hold](client, "holds", "hold"),
-		HoldContents:  newTable[*meshv1.HoldContent](client, "hold-contents", "hold"),
-		Routes:        newTable[*meshv1.Route](client, "routes", "replica"),
-		Branches:      newTable[*meshv1.BranchRecord](client, "branches", "branch"),
-		Sets:          newTable[*meshv1.SetRecord](client, "sets", "snapshot"),
-		Halts:         newTable[*meshv1.HaltRecord](client, "halts", "halt"),
-		HaltChanges:   newTable[*emptypb.Empty](client, "halt-changes", "halt"),
-		Networks:      newTable[*firebreakv1.Network](client, "networks", "network"),
-		Usage:         newTable[*meshv1.UsageRecord](client, "usage", "usage"),
-		Allowances:    newTable[*meshv1.Allowance](client, "allowances", "allowance"),
-		Admissions:    newTable[*emptypb.Empty](client, "admissions", "admission"),
-		Folders:       newTable[*meshv1.FolderRecord](client, "folders", "folder"),
-		Proposals:     newTable[*firebreakv1.Proposal](client, "proposals", "proposal"),
-		Unsettled:     newTable[*emptypb.Empty](client, "unsettled", "change"),
-		Weights:       newTable[*wrapperspb.Int64Value](client, "weights", "weight"),
-		Purged:        newTable[*emptypb.Empty](client, "purged", "tenant"),
-		Platform:      newTable[*firebreakv1.PlatformRules](client, "platform", "record"),
-		Trust:         newTable[*meshv1.TrustRecord](client, "trust", "record"),
-		Monitors:      newTable[*meshv1.MonitorRecord](client, "monitors", "monitor"),
-		Listeners:     newTable[*meshv1.ListenerRecord](client, "listeners", "listener"),
-		Proxies:       newTable[*meshv1.ProxyRecord](client, "proxies", "proxy"),
-		Images:        newTable[*meshv1.ImageRecord](client, "images", "image"),
-		ImageBakes:    newTable[*meshv1.BakeRecord](client, "image-bakes", "bake"),
-		Builds:        newTable[*emptypb.Empty](client, "builds", "build"),
-		Bakes:         newTable[*meshv1.BakeRecord](client, "bakes", "bake"),
+		cache:         c,
+		Tenants:       newTable[*firebreakv1.Tenant](c, "tenants", "tenant").cached(0),
+		Tokens:        newTable[*meshv1.TokenRecord](c, "tokens", "token").cached(0),
+		Engagements:   newTable[*firebreakv1.Engagement](c, "engagements", "engagement").cached(smallRecord),
+		Templates:     newTable[*firebreakv1.Template](c, "templates", "template").cached(smallRecord),
+		Sandboxes:     newTable[*firebreakv1.Sandbox](c, "sandboxes", "sandbox").cached(0),
+		Requests:      newTable[*meshv1.RequestRecord](c, "requests", "request"),
+		Exits:         newTable[*meshv1.ExitRecord](c, "exits", "exit"),
+		Nodes:         newTable[*meshv1.NodeRecord](c, "nodes", "node").cached(0),
+		Snapshots:     newTable[*meshv1.SnapshotRecord](c, "snapshots", "snapshot"),
+		SnapshotNames: newTable[*meshv1.SnapshotRef](c, "snapshot-names", "snapshot"),
+		Hosts:         newTable[*meshv1.HostRecord](c, "hosts", "host").cached(0),
+		Members:       newTable[*meshv1.MemberRecord](c, "members", "member"),
+		Claims:        newTable[*meshv1.Claim](c, "claims", "claim").cached(0),
+		Secrets:       newTable[*meshv1.SecretRecord](c, "secrets", "secret"),
+		Authorities:   newTable[*meshv1.AuthorityRecord](c, "authorities", "authority").cached(0),
+		Ledgers:       newTable[*meshv1.Ledger](c, "ledgers", "ledger"),
+		Dockets:       newTable[*meshv1.Docket](c, "dockets", "docket"),
+		Holds:         newTable[*firebreakv1.Hold](c, "holds", "hold"),
+		HoldContents:  newTable[*meshv1.HoldContent](c, "hold-contents", "hold"),
+		Routes:        newTable[*meshv1.Route](c, "routes", "replica"),
+		Branches:      newTable[*meshv1.BranchRecord](c, "branches", "branch"),
+		Sets:          newTable[*meshv1.SetRecord](c, "sets", "snapshot"),
+		Halts:         newTable[*meshv1.HaltRecord](c, "halts", "halt"),
+		HaltChanges:   newTable[*emptypb.Empty](c, "halt-changes", "halt").cached(0),
+		Networks:      newTable[*firebreakv1.Network](c, "networks", "network"),
+		Usage:         newTable[*meshv1.UsageRecord](c, "usage", "usage"),
+		Allowances:    newTable[*meshv1.Allowance](c, "allowances", "allowance"),
+		Admissions:    newTable[*emptypb.Empty](c, "admissions", "admission").cached(0),
+		Folders:       newTable[*meshv1.FolderRecord](c, "folders", "folder"),
+		Proposals:     newTable[*firebreakv1.Proposal](c, "proposals", "proposal"),
+		Unsettled:     newTable[*emptypb.Empty](c, "unsettled", "change"),
+		Weights:       newTable[*wrapperspb.Int64Value](c, "weights", "weight"),
+		Purged:        newTable[*emptypb.Empty](c, "purged", "tenant"),
+		Platform:      newTable[*firebreakv1.PlatformRules](c, "platform", "record"),
+		Trust:         newTable[*meshv1.TrustRecord](c, "trust", "record"),
+		Monitors:      newTable[*meshv1.MonitorRecord](c, "monitors", "monitor"),
+		Listeners:     newTable[*meshv1.ListenerRecord](c, "listeners", "listener"),
+		Proxies:       newTable[*meshv1.ProxyRecord](c, "proxies", "proxy"),
+		Images:        newTable[*meshv1.ImageRecord](c, "images", "image"),
+		ImageBakes:    newTable[*meshv1.BakeRecord](c, "image-bakes", "bake"),
+		Builds:        newTable[*emptypb.Empty](c, "builds", "build"),
+		Bakes:         newTable[*meshv1.BakeRecord](c, "bakes", "bake"),
 	}
 	if err := s.checkFormat(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("etcd at %v: %w", endpoints, err), client.Close())
@@ -219,14 +224,31 @@ func (s *Store) checkFormat(ctx context.Context) error {
 // Close disconnects.
 func (s *Store) Close() error { return s.Client.Close() }
 
+func (c *cache) read(ctx context.Context, path string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	bounded, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	for {
+		// The client asks another member if this one has no leader.
+		reply, err := c.client.Get(clientv3.WithRequireLeader(bounded), path, options...)
+		if err == nil {
+			c.see(reply.Header.Revision)
+			return reply, nil
+		}
+		if !errors.Is(err, rpctypes.ErrAuthOldRevision) { // The roles changed meanwhile.
+			return nil, unavailable(ctx, err)
+		}
+	}
+}
+
 // commit makes all of the changes if all of the conditions hold, and reports whether they did.
-func commit(ctx context.Context, client *clientv3.Client, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
+func (c *cache) commit(ctx context.Context, conditions []clientv3.Cmp, changes ...clientv3.Op) (bool, error) {
 	bounded, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	for {
 		// A member that is cut off from the others then refuses at once, having done nothing.
-		reply, err := client.Txn(clientv3.WithRequireLeader(bounded)).If(conditions...).Then(changes...).Commit()
+		reply, err := c.client.Txn(clientv3.WithRequireLeader(bounded)).If(conditions...).Then(changes...).Commit()
 		if err == nil {
+			c.see(reply.Header.Revision)
 			return reply.Succeeded, nil
 		}
 		// gRPC refuses what is larger still before etcd sees it.

@@ -3,13 +3,11 @@ package state
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"iter"
 	"strings"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -23,15 +21,17 @@ type Key []string
 
 // A Table holds one kind of record. Its errors are gRPC statuses that a client may be shown.
 type Table[T proto.Message] struct {
-	client       *clientv3.Client
+	cache *cache
+	// copy is nil if the table is not cached.
+	copy         *tableCopy
 	prefix, noun string
 	// marks, if set, is the prefix of an empty record that is written and removed with each of the table's.
 	// Revision reads that, since etcd shows a record's revision only to those who may read its value.
 	marks string
 }
 
-func newTable[T proto.Message](client *clientv3.Client, name, noun string) Table[T] {
-	t := Table[T]{client: client, prefix: root + name + "/", noun: noun}
+func newTable[T proto.Message](c *cache, name, noun string) Table[T] {
+	t := Table[T]{cache: c, prefix: root + name + "/", noun: noun}
 	if name == "secrets" {
 		t.marks = root + secretMarks + "/"
 	}
@@ -40,7 +40,7 @@ func newTable[T proto.Message](client *clientv3.Client, name, noun string) Table
 
 // public returns the table that has this one's revisions.
 func (t Table[T]) public() Table[T] {
-	return Table[T]{client: t.client, prefix: cmp.Or(t.marks, t.prefix), noun: t.noun}
+	return Table[T]{cache: t.cache, prefix: cmp.Or(t.marks, t.prefix), noun: t.noun}
 }
 
 func (t Table[T]) path(key Key) string { return t.prefix + strings.Join(key, "/") }
@@ -77,21 +77,6 @@ func unavailable(ctx context.Context, err error) error {
 	return status.Errorf(codes.Unavailable, "etcd: %v", err)
 }
 
-func (t Table[T]) read(ctx context.Context, path string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
-	bounded, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	for {
-		// The client asks another member if this one has no leader.
-		reply, err := t.client.Get(clientv3.WithRequireLeader(bounded), path, options...)
-		if err == nil {
-			return reply, nil
-		}
-		if !errors.Is(err, rpctypes.ErrAuthOldRevision) { // The roles changed meanwhile.
-			return nil, unavailable(ctx, err)
-		}
-	}
-}
-
 // Get returns a record.
 func (t Table[T]) Get(ctx context.Context, key Key) (T, error) {
 	record, _, err := t.get(ctx, key)
@@ -99,7 +84,14 @@ func (t Table[T]) Get(ctx context.Context, key Key) (T, error) {
 }
 
 func (t Table[T]) get(ctx context.Context, key Key) (record T, revision int64, err error) {
-	reply, err := t.read(ctx, t.path(key))
+	if t.copy != nil && t.cache.confirm(ctx) {
+		return t.recall(ctx, key)
+	}
+	return t.fetch(ctx, key)
+}
+
+func (t Table[T]) fetch(ctx context.Context, key Key) (record T, revision int64, err error) {
+	reply, err := t.cache.read(ctx, t.path(key))
 	if err != nil {
 		return record, 0, err
 	}
@@ -113,7 +105,11 @@ func (t Table[T]) get(ctx context.Context, key Key) (record T, revision int64, e
 // Revision returns a number that changes whenever the record does, and is 0 if there is none.
 // It has been confirmed by a quorum.
 func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
-	reply, err := t.read(ctx, t.public().path(key), clientv3.WithKeysOnly())
+	if t.copy != nil && t.copy.maxBytes == 0 && t.cache.confirm(ctx) {
+		_, revision, err := t.recall(ctx, key)
+		return revision, IgnoreNotFound(err)
+	}
+	reply, err := t.cache.read(ctx, t.public().path(key), clientv3.WithKeysOnly())
 	if err != nil || len(reply.Kvs) == 0 {
 		return 0, err
 	}
@@ -123,7 +119,7 @@ func (t Table[T]) Revision(ctx context.Context, key Key) (int64, error) {
 // Revisions is Revision for each record below a prefix, by the rest of its key.
 func (t Table[T]) Revisions(ctx context.Context, prefix Key) (map[string]int64, error) {
 	t = t.public()
-	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	reply, err := t.cache.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	if err != nil {
 		return nil, err
 	}
@@ -161,13 +157,13 @@ func (t Table[T]) deleteOps(path string, options ...clientv3.OpOption) []clientv
 
 // Put stores a record, whether or not there is one.
 func (t Table[T]) Put(ctx context.Context, key Key, record T, options ...clientv3.OpOption) error {
-	_, err := commit(ctx, t.client, nil, t.putOps(key, record, options...)...)
+	_, err := t.cache.commit(ctx, nil, t.putOps(key, record, options...)...)
 	return err
 }
 
 // Create stores a record that must be new.
 func (t Table[T]) Create(ctx context.Context, key Key, record T) error {
-	created, err := commit(ctx, t.client, []clientv3.Cmp{absent(t.path(key))}, t.putOps(key, record)...)
+	created, err := t.cache.commit(ctx, []clientv3.Cmp{absent(t.path(key))}, t.putOps(key, record)...)
 	if err == nil && !created {
 		return status.Errorf(codes.AlreadyExists, "the %s %q already exists", t.noun, key[len(key)-1])
 	}
@@ -185,7 +181,7 @@ func (t Table[T]) Update(ctx context.Context, key Key, change func(T) error) (T,
 			return record, err
 		}
 		unchanged := clientv3.Compare(clientv3.ModRevision(t.path(key)), "=", revision)
-		if stored, err := commit(ctx, t.client, []clientv3.Cmp{unchanged}, t.putOps(key, record)...); stored || err != nil {
+		if stored, err := t.cache.commit(ctx, []clientv3.Cmp{unchanged}, t.putOps(key, record)...); stored || err != nil {
 			return record, err
 		}
 	}
@@ -194,7 +190,7 @@ func (t Table[T]) Update(ctx context.Context, key Key, change func(T) error) (T,
 // Delete removes a record that must exist.
 func (t Table[T]) Delete(ctx context.Context, key Key) error {
 	exists := clientv3.Compare(clientv3.CreateRevision(t.path(key)), ">", 0)
-	deleted, err := commit(ctx, t.client, []clientv3.Cmp{exists}, t.deleteOps(t.path(key))...)
+	deleted, err := t.cache.commit(ctx, []clientv3.Cmp{exists}, t.deleteOps(t.path(key))...)
 	if err == nil && !deleted {
 		return t.NotFound(key[len(key)-1])
 	}
@@ -210,11 +206,10 @@ type Entry[T any] struct {
 // List yields the records below a prefix in key order, starting after the given name. It stops at
 // the first error.
 func (t Table[T]) List(ctx context.Context, prefix Key, after string) iter.Seq2[Entry[T], error] {
-	const batch = 64 // An engagement can be a MiB.
 	base := t.below(prefix)
 	return func(yield func(Entry[T], error) bool) {
 		for more := true; more; {
-			reply, err := t.read(ctx, base+after+"\x00", clientv3.WithRange(clientv3.GetPrefixRangeEnd(base)), clientv3.WithLimit(batch))
+			reply, err := t.cache.read(ctx, base+after+"\x00", clientv3.WithRange(clientv3.GetPrefixRangeEnd(base)), clientv3.WithLimit(largeBatch))
 			if err != nil {
 				yield(Entry[T]{}, err)
 				return
@@ -238,7 +233,7 @@ func (t Table[T]) All(ctx context.Context, prefix Key) ([]T, error) {
 }
 
 func (t Table[T]) all(ctx context.Context, prefix Key) (records []T, revision int64, err error) {
-	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix())
+	reply, err := t.cache.read(ctx, t.below(prefix), clientv3.WithPrefix())
 	if err != nil {
 		return nil, 0, err
 	}
@@ -254,7 +249,7 @@ func (t Table[T]) all(ctx context.Context, prefix Key) (records []T, revision in
 
 // Names returns the rest of each key below a prefix.
 func (t Table[T]) Names(ctx context.Context, prefix Key) (map[string]bool, error) {
-	reply, err := t.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	reply, err := t.cache.read(ctx, t.below(prefix), clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	if err != nil {
 		return nil, err
 	}
@@ -282,8 +277,8 @@ func (t Table[T]) Changes(ctx context.Context, key Key) <-chan struct{} {
 	}
 	changed := make(chan struct{}, 1)
 	go func() {
-		for ctx.Err() == nil && t.client.Ctx().Err() == nil {
-			for range t.client.Watch(clientv3.WithRequireLeader(ctx), t.public().path(key), options...) {
+		for ctx.Err() == nil && t.cache.client.Ctx().Err() == nil {
+			for range t.cache.client.Watch(clientv3.WithRequireLeader(ctx), t.public().path(key), options...) {
 				wait.Nudge(changed)
 			}
 			wait.Sleep(ctx, time.Second)

@@ -12,19 +12,44 @@ type Tx struct {
 	ctx        context.Context //nolint:containedctx // That of the call to Transact.
 	conditions []clientv3.Cmp
 	changes    []clientv3.Op
+	// confirmed means that etcd has answered a read, and so the cache will do for the rest.
+	confirmed bool
+	held      map[string]func()
 }
 
 // Transact calls f and commits what it wrote, again and again until nothing that it read has changed
 // meanwhile. After an error from etcd, the changes may or may not have been made.
 func (s *Store) Transact(ctx context.Context, f func(*Tx) error) error {
 	for {
-		tx := &Tx{ctx: ctx}
-		if err := f(tx); err != nil || len(tx.changes) == 0 {
+		if done, err := s.try(&Tx{ctx: ctx}, f); done || err != nil {
 			return err
 		}
-		if done, err := commit(ctx, s.Client, tx.conditions, tx.changes...); done || err != nil {
-			return err
+	}
+}
+
+func (s *Store) try(tx *Tx, f func(*Tx) error) (done bool, err error) {
+	defer func() {
+		if len(tx.held) > 0 {
+			s.cache.settle(tx.ctx)
 		}
+		for _, release := range tx.held {
+			release()
+		}
+	}()
+	if err := f(tx); err != nil || len(tx.changes) == 0 {
+		return true, err
+	}
+	return s.cache.commit(tx.ctx, tx.conditions, tx.changes...)
+}
+
+// Hold calls take, unless this try has done so under the same name. What that returns is called when the try
+// is over, and the cache has its changes. It is for keeping one process's transactions from undoing each other.
+func (tx *Tx) Hold(name string, take func() (release func())) {
+	if tx.held == nil {
+		tx.held = map[string]func(){}
+	}
+	if tx.held[name] == nil {
+		tx.held[name] = take()
 	}
 }
 
@@ -33,7 +58,12 @@ func (tx *Tx) Context() context.Context { return tx.ctx }
 
 // Read returns a record. The transaction depends on it, or on there being none.
 func (t Table[T]) Read(tx *Tx, key Key) (T, error) {
-	record, revision, err := t.get(tx.ctx, key)
+	get := t.get
+	if tx.confirmed {
+		get = t.recall
+	}
+	record, revision, err := get(tx.ctx, key)
+	tx.confirmed = tx.confirmed || IgnoreNotFound(err) == nil
 	tx.conditions = append(tx.conditions, clientv3.Compare(clientv3.ModRevision(t.path(key)), "=", revision))
 	return record, err
 }
@@ -43,15 +73,6 @@ func (t Table[T]) ReadAll(tx *Tx, prefix Key) ([]T, error) {
 	records, revision, err := t.all(tx.ctx, prefix)
 	tx.conditions = append(tx.conditions, clientv3.Compare(clientv3.ModRevision(t.below(prefix)), "<", revision+1).WithPrefix())
 	return records, err
-}
-
-// Survey returns all of a table's records. The transaction depends on nothing, until it calls
-// noneAdded: then on no record being added below that prefix.
-func (t Table[T]) Survey(tx *Tx) (records []T, noneAdded func(prefix Key), err error) {
-	records, revision, err := t.all(tx.ctx, nil)
-	return records, func(prefix Key) {
-		tx.conditions = append(tx.conditions, clientv3.Compare(clientv3.CreateRevision(t.below(prefix)), "<", revision+1).WithPrefix())
-	}, err
 }
 
 // Write stores a record.

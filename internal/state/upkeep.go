@@ -23,22 +23,22 @@ var Only = Key{"only"}
 
 // TrustReports has what each member trusts, by role and instance.
 func (s *Store) TrustReports() Table[*meshv1.TrustReport] {
-	return newTable[*meshv1.TrustReport](s.Client, "trust-reports", "member")
+	return newTable[*meshv1.TrustReport](s.cache, "trust-reports", "member")
 }
 
 // Sealing says which sealing keys are in use.
 func (s *Store) Sealing() Table[*meshv1.SealingRecord] {
-	return newTable[*meshv1.SealingRecord](s.Client, "sealing", "record")
+	return newTable[*meshv1.SealingRecord](s.cache, "sealing", "record")
 }
 
 // Keepers has an entry, on its lease, for each scheduler's process.
 func (s *Store) Keepers() Table[*meshv1.KeeperRecord] {
-	return newTable[*meshv1.KeeperRecord](s.Client, "keepers", "scheduler")
+	return newTable[*meshv1.KeeperRecord](s.cache, "keepers", "scheduler")
 }
 
 // Restoring has an entry while a backup is part restored.
 func (s *Store) Restoring() Table[*meshv1.RestoreProgress] {
-	return newTable[*meshv1.RestoreProgress](s.Client, "restoring", "restore")
+	return newTable[*meshv1.RestoreProgress](s.cache, "restoring", "restore")
 }
 
 // Session takes a lease, and keeps it until end is called. Its context ends if the lease is lost.
@@ -89,7 +89,7 @@ func (s *Store) MarkSecrets(ctx context.Context) error {
 			continue
 		}
 		exists := clientv3.Compare(clientv3.CreateRevision(s.Secrets.prefix+name), ">", 0)
-		if _, err := commit(ctx, s.Client, []clientv3.Cmp{exists}, clientv3.OpPut(s.Secrets.marks+name, "")); err != nil {
+		if _, err := s.cache.commit(ctx, []clientv3.Cmp{exists}, clientv3.OpPut(s.Secrets.marks+name, "")); err != nil {
 			return err
 		}
 	}

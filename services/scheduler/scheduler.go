@@ -32,6 +32,7 @@ func Main(ctx context.Context, env service.Env) error {
 		return err
 	}
 	defer mesh.Close()
+	mesh.Store.StartCache()
 	sealed, err := keys.Open(mesh.Store, env.Credentials)
 	if err != nil {
 		return err

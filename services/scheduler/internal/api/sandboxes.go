@@ -26,9 +26,10 @@ func (s *Server) sandbox(ctx context.Context, id string) (*firebreakv1.Sandbox, 
 	return s.vm(ctx, id, false)
 }
 
+// vm needs no fresher record than the check of the caller's token has brought.
 func (s *Server) vm(ctx context.Context, id string, replicaToo bool) (*firebreakv1.Sandbox, error) {
 	caller := auth.From(ctx)
-	sandbox, err := s.Store.Sandboxes.Get(ctx, state.Key{caller.Tenant, id})
+	sandbox, err := s.Store.Sandboxes.Recall(ctx, state.Key{caller.Tenant, id})
 	if err == nil && (!caller.Sees(sandbox.GetEngagement()) || (sandbox.GetReplica() != "" && !replicaToo)) {
 		return nil, s.Store.Sandboxes.NotFound(id)
 	}
@@ -54,7 +55,7 @@ func (s *Server) orderFor(ctx context.Context, engagement string, req launchRequ
 		Metadata: req.GetMetadata(), Persistent: req.GetPersistent(), NodeLabels: req.GetPlacement().GetLabels(),
 		Identity: req.GetIdentity(), Capture: req.GetCapture(),
 	}
-	e, err := s.Store.Engagements.Get(ctx, state.Key{caller.Tenant, engagement})
+	e, err := s.Store.Engagements.Recall(ctx, state.Key{caller.Tenant, engagement})
 	if identity := req.GetIdentity(); identity != "" || state.IgnoreNotFound(err) != nil {
 		if err != nil {
 			return order, err

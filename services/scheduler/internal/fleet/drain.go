@@ -125,20 +125,18 @@ func (f *Fleet) copyOff(ctx context.Context, key state.Key, from string) (string
 	if err != nil {
 		return "", err
 	}
-	nodes, nodesErr := f.Store.Nodes.All(ctx, nil)
-	known, hostsErr := f.Store.Hosts.All(ctx, nil)
-	source, sourceErr := f.source(ctx, key)
-	if err := cmp.Or(nodesErr, hostsErr, sourceErr); err != nil {
+	source, err := f.source(ctx, key)
+	if err != nil {
 		return "", err
 	}
-	var names []string
+	var node string
 	for _, cold := range []bool{false, true} {
 		var want placement.Want
 		if want, err = f.forTenant(ctx, key[0], wantFor(record, cold)); err != nil {
 			break
 		}
 		want.Not, want.Labels, want.MemoryMiB = from, record.GetNodeLabels(), 0
-		if names, err = placement.Place(hostsOf(nodes, known, nil), want, 1); err == nil {
+		if node, err = f.chooseHost(ctx, want); err == nil {
 			break
 		}
 	}
@@ -146,14 +144,14 @@ func (f *Fleet) copyOff(ctx context.Context, key state.Key, from string) (string
 		return "", err
 	}
 	req := &meshv1.CopySnapshotRequest{Source: &meshv1.Source{Tenant: key[0], Snapshot: source.GetSnapshot(), Holders: source.GetHolders(), Folders: source.GetFolders()}}
-	if _, err := call(ctx, f, names[0], req, meshv1.NodeServiceClient.CopySnapshot); err != nil {
+	if _, err := call(ctx, f, node, req, meshv1.NodeServiceClient.CopySnapshot); err != nil {
 		return "", err
 	}
 	_, err = f.Store.Snapshots.Update(ctx, key, func(record *meshv1.SnapshotRecord) error {
-		if about := record.GetSnapshot(); !slices.Contains(about.GetNodes(), names[0]) {
-			about.Nodes = append(about.Nodes, names[0])
+		if about := record.GetSnapshot(); !slices.Contains(about.GetNodes(), node) {
+			about.Nodes = append(about.Nodes, node)
 		}
 		return nil
 	})
-	return names[0], err
+	return node, err
 }

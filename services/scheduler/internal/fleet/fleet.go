@@ -27,6 +27,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/keys"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/placement"
 )
 
 const (
@@ -62,8 +63,12 @@ type Fleet struct {
 	// Stopping is closed when the scheduler is. Another then finishes its work.
 	Stopping <-chan struct{}
 
-	// placing keeps this scheduler's own requests from undoing each other's transactions.
-	placing turns
+	// placing keeps this scheduler's own requests from undoing each other's changes to a branch, a snapshot or a request.
+	// admitting does so for a tenant's quota, and choosing for hosts. They are taken in that order.
+	placing, admitting, choosing turns
+	stocks                       inventory
+	// candidates is only to spare each choice the memory.
+	candidates []placement.Host
 	// tending is taken before placing, so that a client waits behind only one branch's replicas.
 	tending      turns
 	sources      singleflight.Group
@@ -79,7 +84,7 @@ func claimsOf(s *firebreakv1.Sandbox) state.Key { return state.Key{s.GetNode(), 
 
 // Node returns a connection to a host's nodeagent.
 func (f *Fleet) Node(ctx context.Context, name string) (*grpc.ClientConn, error) {
-	node, err := f.Store.Nodes.Get(ctx, state.Key{name})
+	node, err := f.Store.Nodes.Recall(ctx, state.Key{name})
 	if state.IsNotFound(err) {
 		return nil, status.Errorf(codes.Unavailable, "the host %q is down", name)
 	} else if err != nil {

@@ -17,8 +17,7 @@ import (
 // Describe returns hosts as clients see them.
 func (f *Fleet) Describe(ctx context.Context, hosts ...*meshv1.HostRecord) (described []*firebreakv1.Node, err error) {
 	up, upErr := f.Store.Nodes.Names(ctx, nil)
-	claims, claimsErr := f.Store.Claims.All(ctx, nil)
-	used := usageOf(claims)
+	used, usedErr := f.usage(ctx)
 	for _, host := range hosts {
 		node := host.GetNode()
 		name := node.GetName()
@@ -26,7 +25,7 @@ func (f *Fleet) Describe(ctx context.Context, hosts ...*meshv1.HostRecord) (desc
 			Name: name, State: firebreakv1.NodeState_NODE_STATE_DOWN, Cordoned: host.GetCordoned(), Address: node.GetAddress(),
 			Driver: node.GetDriver(), Isolation: node.GetIsolation(), Compatibility: node.GetCompatibility(), Labels: node.GetLabels(),
 			Sandboxes: uint32(used[name].sandboxes), MaxSandboxes: node.GetMaxSandboxes(),
-			MemoryMib: used[name].memoryMiB, MaxMemoryMib: node.GetMaxMemoryMib(), DiskFull: node.GetDiskFull(),
+			MemoryMib: uint64(used[name].memoryMiB), MaxMemoryMib: node.GetMaxMemoryMib(), DiskFull: node.GetDiskFull(),
 		}
 		if up[name] {
 			d.State = firebreakv1.NodeState_NODE_STATE_UP
@@ -35,7 +34,19 @@ func (f *Fleet) Describe(ctx context.Context, hosts ...*meshv1.HostRecord) (desc
 		}
 		described = append(described, d)
 	}
-	return described, cmp.Or(upErr, claimsErr)
+	return described, cmp.Or(upErr, usedErr)
+}
+
+// usage returns what is reserved on each host.
+func (f *Fleet) usage(ctx context.Context) (map[string]usage, error) {
+	inv, used := f.inventory(), map[string]usage{}
+	err := f.Store.ConfirmCache(ctx)
+	f.Store.Consult(func(state.View) {
+		for name, s := range inv.hosts {
+			used[name] = s.used
+		}
+	})
+	return used, err
 }
 
 // Cordon keeps new sandboxes off a host, or lets them on again.

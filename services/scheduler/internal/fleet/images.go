@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -166,24 +165,6 @@ func (f *Fleet) holdersOf(ctx context.Context, tenant string, t *firebreakv1.Tem
 	}
 	record, _ := f.Store.Images.Get(ctx, state.Key{tenant, t.GetImage()})
 	return record.GetNodes()
-}
-
-// chooseHost is for work that has no claim.
-func (f *Fleet) chooseHost(ctx context.Context, want placement.Want) (string, error) {
-	nodes, nodesErr := f.Store.Nodes.All(ctx, nil)
-	known, hostsErr := f.Store.Hosts.All(ctx, nil)
-	claims, claimsErr := f.Store.Claims.All(ctx, nil)
-	if err := cmp.Or(nodesErr, hostsErr, claimsErr); err != nil {
-		return "", err
-	}
-	if want.MemoryMiB == 0 {
-		claims = nil // It needs no room for a VM.
-	}
-	names, err := placement.Place(hostsOf(nodes, known, claims), want, 1)
-	if err != nil {
-		return "", err
-	}
-	return names[0], nil
 }
 
 // copyImage has a host keep an image of the tenant that ctx is on behalf of.

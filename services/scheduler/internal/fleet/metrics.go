@@ -8,6 +8,7 @@ import (
 	"time"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/metrics"
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
@@ -38,8 +39,8 @@ func (f *Fleet) measure(term context.Context) {
 func (f *Fleet) measureHosts(ctx context.Context) error {
 	known, knownErr := f.Store.Hosts.All(ctx, nil)
 	nodes, nodesErr := f.Store.Nodes.All(ctx, nil)
-	claims, claimsErr := f.Store.Claims.All(ctx, nil)
-	if err := cmp.Or(knownErr, nodesErr, claimsErr); err != nil {
+	used, usedErr := f.usage(ctx)
+	if err := cmp.Or(knownErr, nodesErr, usedErr); err != nil {
 		return err
 	}
 	up := map[string]*meshv1.NodeRecord{}
@@ -47,11 +48,8 @@ func (f *Fleet) measureHosts(ctx context.Context) error {
 		up[node.GetName()] = node
 	}
 	hosts, vms, memory := map[string]float64{}, map[string]float64{}, map[string]float64{}
-	usedVMs, usedBytes := map[string]float64{}, map[string]float64{}
-	for _, c := range claims {
-		bytes := float64(c.GetTemplate().GetMemoryMib()) * (1 << 20)
-		vms["used"], memory["used"] = vms["used"]+1, memory["used"]+bytes
-		usedVMs[c.GetNode()], usedBytes[c.GetNode()] = usedVMs[c.GetNode()]+1, usedBytes[c.GetNode()]+bytes
+	for _, u := range used {
+		vms["used"], memory["used"] = vms["used"]+float64(u.sandboxes), memory["used"]+float64(u.memoryMiB<<20)
 	}
 	for _, host := range known {
 		switch node := up[host.GetNode().GetName()]; {
@@ -66,8 +64,8 @@ func (f *Fleet) measureHosts(ctx context.Context) error {
 			hosts["disk_full"]++
 		default:
 			hosts["up"]++
-			vms["free"] += max(0, float64(node.GetMaxSandboxes())-usedVMs[node.GetName()])
-			memory["free"] += max(0, float64(node.GetMaxMemoryMib())*(1<<20)-usedBytes[node.GetName()])
+			vms["free"] += max(0, float64(node.GetMaxSandboxes())-float64(used[node.GetName()].sandboxes))
+			memory["free"] += max(0, float64(node.GetMaxMemoryMib())*(1<<20)-float64(used[node.GetName()].memoryMiB<<20))
 		}
 	}
 	metrics.Hosts.SetAll(hosts)
@@ -77,12 +75,16 @@ func (f *Fleet) measureHosts(ctx context.Context) error {
 }
 
 func (f *Fleet) measureSandboxes(ctx context.Context) error {
-	counts := map[string]float64{}
-	for entry, err := range f.Store.Sandboxes.List(ctx, nil, "") {
-		if err != nil {
-			return err
-		}
-		counts[strings.ToLower(strings.TrimPrefix(entry.Record.GetState().String(), "SANDBOX_STATE_"))]++
+	all, err := f.Store.Sandboxes.Survey(ctx)
+	if err != nil {
+		return err
+	}
+	byState, counts := map[firebreakv1.SandboxState]float64{}, map[string]float64{}
+	for _, s := range all {
+		byState[s.GetState()]++
+	}
+	for now, count := range byState {
+		counts[strings.ToLower(strings.TrimPrefix(now.String(), "SANDBOX_STATE_"))] = count
 	}
 	metrics.Sandboxes.SetAll(counts)
 	return nil

@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"slices"
-	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -31,12 +30,13 @@ func (f *Fleet) readOpen(tx *state.Tx, tenant, name string) (*firebreakv1.Engage
 }
 
 // place chooses hosts for n VMs of a sandbox's engagement, and returns as many as fit, with the
-// reason if that is fewer. The transaction depends on their having no new claim, so requests that
-// race never overfill one. free is a claim that they take the place of, or nil.
+// reason if that is fewer. free is a claim that they take the place of, or nil.
 func (f *Fleet) place(tx *state.Tx, s *firebreakv1.Sandbox, want placement.Want, n int, free *meshv1.Claim) ([]*meshv1.NodeRecord, error) {
-	isFree := func(c *meshv1.Claim) bool { return c.GetVm() == free.GetVm() }
-	return f.choose(tx, s, want.Only != "", isFree, func(hosts []placement.Host, t *terms) ([]string, error) {
-		fits, over := t.fit(slices.Repeat([]*firebreakv1.Sandbox{s}, n), map[string]bool{s.GetId(): true})
+	d := demand{vms: slices.Repeat([]*firebreakv1.Sandbox{s}, n), replaced: map[string]bool{s.GetId(): true}}
+	if free != nil {
+		d.isFree = func(c *meshv1.Claim) bool { return c.GetVm() == free.GetVm() }
+	}
+	return f.choose(tx, d, func(hosts []placement.Host, t *terms, fits int, over error) ([]string, error) {
 		if fits == 0 {
 			return nil, over
 		}
@@ -59,16 +59,21 @@ func (f *Fleet) claimAll(tx *state.Tx, berths []*berth, replaced map[string]bool
 	if len(berths) == 0 {
 		return nil
 	}
-	isFree := func(c *meshv1.Claim) bool { return replaced[c.GetSandbox()] }
-	nodes, err := f.choose(tx, berths[0].sandbox, false, isFree, func(hosts []placement.Host, t *terms) ([]string, error) {
-		var wants []placement.Want
-		var vms []*firebreakv1.Sandbox
-		for _, b := range berths {
-			setSize(b.sandbox, b.template)
-			wants, vms = append(wants, t.narrow(b.want, b.sandbox)), append(vms, b.sandbox)
-		}
-		if _, over := t.fit(vms, replaced); over != nil {
+	d := demand{replaced: replaced}
+	if len(replaced) > 0 {
+		d.isFree = func(c *meshv1.Claim) bool { return replaced[c.GetSandbox()] }
+	}
+	for _, b := range berths {
+		setSize(b.sandbox, b.template)
+		d.vms = append(d.vms, b.sandbox)
+	}
+	nodes, err := f.choose(tx, d, func(hosts []placement.Host, t *terms, _ int, over error) ([]string, error) {
+		if over != nil {
 			return nil, over
+		}
+		var wants []placement.Want
+		for _, b := range berths {
+			wants = append(wants, t.narrow(b.want, b.sandbox))
 		}
 		names, unplaced, err := placement.PlaceEach(hosts, wants)
 		return names, concerning(berths[unplaced].sandbox.GetReplica(), err)
@@ -77,57 +82,6 @@ func (f *Fleet) claimAll(tx *state.Tx, berths []*berth, replaced map[string]bool
 		f.claim(tx, berths[i].sandbox, node, berths[i].sandbox.GetId(), berths[i].template, berths[i].start)
 	}
 	return err
-}
-
-// A picker returns the names of some of the hosts.
-type picker func([]placement.Host, *terms) ([]string, error)
-
-// choose returns the hosts that pick names, for VMs of a sandbox's engagement.
-func (f *Fleet) choose(tx *state.Tx, s *firebreakv1.Sandbox, evenCordoned bool, isFree func(*meshv1.Claim) bool, pick picker) ([]*meshv1.NodeRecord, error) {
-	e, err := f.readOpen(tx, s.GetTenant(), s.GetEngagement())
-	if err = cmp.Or(err, f.Halts.View().Refusal(halt.OfSandbox(s))); err != nil {
-		return nil, err
-	}
-	if engagement.Pending(e) {
-		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q waits for the platform to approve its scope; see `firebreak scope pending`", e.GetName())
-	}
-	if engagement.State(e, time.Now()) != firebreakv1.EngagementState_ENGAGEMENT_STATE_RUNNING {
-		return nil, status.Errorf(codes.FailedPrecondition, "the engagement %q expired at %s; extend it with `firebreak engagement update`",
-			e.GetName(), e.GetExpireTime().AsTime().Format(time.RFC3339))
-	}
-	t, err := f.readTerms(tx, e)
-	if err != nil {
-		return nil, err
-	}
-
-	nodes, _, nodesErr := f.Store.Nodes.Survey(tx)
-	known, _, hostsErr := f.Store.Hosts.Survey(tx)
-	claims, noneAdded, claimsErr := f.Store.Claims.Survey(tx)
-	if err := cmp.Or(nodesErr, hostsErr, claimsErr); err != nil {
-		return nil, err
-	}
-	names, short := pick(hostsOf(nodes, known, slices.DeleteFunc(claims, isFree)), t)
-
-	var chosen []*meshv1.NodeRecord
-	for i, name := range names {
-		chosen = append(chosen, nodes[slices.IndexFunc(nodes, func(node *meshv1.NodeRecord) bool { return node.GetName() == name })])
-		if slices.Index(names, name) < i {
-			continue
-		}
-		noneAdded(state.Key{name})
-		// Read again so that the transaction depends on it: a drain must miss nothing.
-		host, err := f.Store.Hosts.Read(tx, state.Key{name})
-		if err != nil {
-			return nil, err
-		}
-		if host.GetCordoned() && !evenCordoned && e.GetSealedOn() == "" {
-			return f.choose(tx, s, evenCordoned, isFree, pick)
-		}
-	}
-	if len(chosen) > 0 {
-		t.admit()
-	}
-	return chosen, short
 }
 
 // whyNoEmulation returns "" if an engagement's VMs may be emulated.
@@ -139,38 +93,6 @@ func (f *Fleet) whyNoEmulation(e *firebreakv1.Engagement) string {
 		return "the engagement does not set allow_emulation, which is no security boundary"
 	}
 	return ""
-}
-
-// usage is what claims have reserved on one host.
-type usage struct {
-	sandboxes int
-	memoryMiB uint64
-}
-
-func usageOf(claims []*meshv1.Claim) map[string]usage {
-	used := map[string]usage{}
-	for _, c := range claims {
-		u := used[c.GetNode()]
-		used[c.GetNode()] = usage{u.sandboxes + 1, u.memoryMiB + uint64(c.GetTemplate().GetMemoryMib())}
-	}
-	return used
-}
-
-func hostsOf(up []*meshv1.NodeRecord, known []*meshv1.HostRecord, claims []*meshv1.Claim) (hosts []placement.Host) {
-	used, cordoned := usageOf(claims), map[string]bool{}
-	for _, host := range known {
-		cordoned[host.GetNode().GetName()] = host.GetCordoned()
-	}
-	for _, node := range up {
-		name := node.GetName()
-		hosts = append(hosts, placement.Host{
-			Name: name, Emulated: node.GetIsolation() != firebreakv1.Isolation_ISOLATION_KVM, Cordoned: cordoned[name], DiskFull: node.GetDiskFull(),
-			DiskLow: node.GetDiskLow(), Compatibility: node.GetCompatibility(), Labels: node.GetLabels(),
-			Sandboxes: used[name].sandboxes, MaxSandboxes: int(node.GetMaxSandboxes()),
-			MemoryMiB: used[name].memoryMiB, MaxMemoryMiB: node.GetMaxMemoryMib(), LargestMiB: node.GetLargestMemoryMib(),
-		})
-	}
-	return hosts
 }
 
 // wantFor is what a VM needs to start from a snapshot.

@@ -29,14 +29,18 @@ func (l load) with(s *firebreakv1.Sandbox) load {
 	return l
 }
 
+// without takes one away again.
+func (l load) without(s *firebreakv1.Sandbox) load {
+	own := load{}.with(s)
+	return load{l.sandboxes - own.sandboxes, l.cpus - own.cpus, l.memoryMiB - own.memoryMiB, l.diskMiB - own.diskMiB}
+}
+
 // terms are what an engagement and its tenant demand of new VMs.
 type terms struct {
 	tenant      *firebreakv1.Tenant
 	engagement  *firebreakv1.Engagement
 	noEmulation string
-	// vms are all of the tenant's, if anything limits them.
-	vms []*firebreakv1.Sandbox
-	// admit must be called if the transaction adds any.
+	// admit must be called if the transaction adds any VM.
 	admit func()
 }
 
@@ -66,9 +70,8 @@ func (f *Fleet) readTerms(tx *state.Tx, e *firebreakv1.Engagement) (t *terms, er
 	if q.GetSandboxes() == 0 && q.GetCpus() == 0 && q.GetMemoryMib() == 0 && q.GetDiskMib() == 0 && e.GetCaps().GetSandboxes() == 0 {
 		return t, nil
 	}
-	if t.admit, err = f.fence(tx, e.GetTenant()); err == nil {
-		t.vms, err = f.Store.Sandboxes.All(tx.Context(), state.Key{e.GetTenant()})
-	}
+	tx.Hold("quota", func() func() { return f.admitting.takeOwn(e.GetTenant()) })
+	t.admit, err = f.fence(tx, e.GetTenant())
 	return t, err
 }
 
@@ -93,21 +96,13 @@ func (f *Fleet) forTenant(ctx context.Context, name string, want placement.Want)
 	return want, err
 }
 
-// fit returns how many of some VMs may start in place of the replaced ones, and why if that is not all.
-// A tenant that is over a lowered quota may still do what leaves it no further over.
-func (t *terms) fit(wanted []*firebreakv1.Sandbox, replaced map[string]bool) (int, error) {
-	var was, will, ownWas, ownWill load
-	for _, s := range t.vms {
-		own := s.GetEngagement() == t.engagement.GetName()
-		if was = was.with(s); own {
-			ownWas = ownWas.with(s)
-		}
-		if replaced[s.GetId()] {
-			continue
-		}
-		if will = will.with(s); own {
-			ownWill = ownWill.with(s)
-		}
+// fit returns how many of some VMs may start in place of the replaced ones, and why if that is not all. was is the
+// tenant's load, and ownWas the engagement's. A tenant that is over a lowered quota may still do what leaves it
+// no further over.
+func (t *terms) fit(was, ownWas load, wanted, replaced []*firebreakv1.Sandbox) (int, error) {
+	will, ownWill := was, ownWas
+	for _, s := range replaced {
+		will, ownWill = will.without(s), ownWill.without(s)
 	}
 	q := t.tenant.GetQuota()
 	for i, s := range wanted {

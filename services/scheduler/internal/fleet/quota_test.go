@@ -110,8 +110,13 @@ func TestWhatCountsAgainstAQuota(t *testing.T) {
 		"so has one that is being deleted":   {[]*firebreakv1.Sandbox{vm("a", deleting, false)}, "", 0},
 		"a roll-back over the quota goes on": {[]*firebreakv1.Sandbox{vm("a", running, false), vm("b", running, false)}, "a", 1},
 	} {
-		limits := &terms{tenant: &firebreakv1.Tenant{Quota: &firebreakv1.Quota{Cpus: 1}}, vms: c.vms}
-		if fits, err := limits.fit([]*firebreakv1.Sandbox{vm("a", hibernated, true)}, map[string]bool{c.replaced: true}); fits != c.fits {
+		limits := &terms{tenant: &firebreakv1.Tenant{Quota: &firebreakv1.Quota{Cpus: 1}}}
+		var was load
+		for _, s := range c.vms {
+			was = was.with(s)
+		}
+		replaced := slices.DeleteFunc(c.vms, func(s *firebreakv1.Sandbox) bool { return s.GetId() != c.replaced })
+		if fits, err := limits.fit(was, was, []*firebreakv1.Sandbox{vm("a", hibernated, true)}, replaced); fits != c.fits {
 			t.Errorf("%s: %d fit: %v", name, fits, err)
 		}
 	}

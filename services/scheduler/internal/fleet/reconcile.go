@@ -178,13 +178,13 @@ func (r *reconciler) sweepSandboxes(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var all, branched []*firebreakv1.Sandbox
-	for entry, err := range r.Store.Sandboxes.List(ctx, nil, "") {
-		if err != nil {
-			return err
-		}
-		s := entry.Record
-		if all = append(all, s); s.GetReplica() != "" || s.GetBranch() != MainBranch {
+	all, err := r.Store.Sandboxes.Survey(ctx)
+	if err != nil {
+		return err
+	}
+	var branched []*firebreakv1.Sandbox
+	for _, s := range all {
+		if s.GetReplica() != "" || s.GetBranch() != MainBranch {
 			branched = append(branched, s)
 		}
 		// A host that is up keeps its TTLs, and may know of a pause that etcd has not taken yet.

@@ -395,7 +395,7 @@ func (f *Fleet) deleteSet(ctx context.Context, key state.Key, actor string) erro
 			return err
 		}
 		if set.GetFork() {
-			claims, err := f.Store.Claims.All(ctx, nil)
+			claims, err := f.Store.Claims.Survey(ctx)
 			if err != nil || slices.ContainsFunc(claims, func(c *meshv1.Claim) bool {
 				return slices.ContainsFunc(set.GetParts(), func(part *meshv1.SetPart) bool { return part.GetSnapshot() == c.GetStart().GetSnapshot() })
 			}) {

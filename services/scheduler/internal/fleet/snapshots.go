@@ -205,10 +205,12 @@ func (f *Fleet) source(ctx context.Context, key state.Key) (*meshv1.Source, erro
 			return nil, err
 		}
 		nodes, nodesErr := f.Store.Nodes.All(ctx, nil)
-		claims, claimsErr := f.Store.Claims.All(ctx, nil)
+		claims, claimsErr := f.Store.Claims.Survey(ctx)
 		pulling := map[string]bool{}
 		for _, c := range claims {
-			pulling[c.GetNode()] = pulling[c.GetNode()] || c.GetStart().GetSnapshot() == key[1]
+			if c.GetStart().GetSnapshot() == key[1] {
+				pulling[c.GetNode()] = true
+			}
 		}
 		source := &meshv1.Source{Tenant: key[0], Snapshot: refOf(record)}
 		if record.GetSnapshot().GetDurable() {
@@ -257,7 +259,7 @@ func (f *Fleet) dropIfUnused(ctx context.Context, key state.Key) error {
 		return f.deleteSet(ctx, setOf(record), "")
 	}
 	return f.deleteSnapshot(ctx, key, func(*meshv1.SnapshotRecord) (bool, error) {
-		claims, err := f.Store.Claims.All(ctx, nil)
+		claims, err := f.Store.Claims.Survey(ctx)
 		return !slices.ContainsFunc(claims, func(c *meshv1.Claim) bool { return c.GetStart().GetSnapshot() == key[1] }), err
 	})
 }

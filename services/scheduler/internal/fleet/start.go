@@ -70,6 +70,9 @@ func (f *Fleet) pending(ctx context.Context, key state.Key) (*firebreakv1.Sandbo
 		if err != nil || (s.GetState() != creating && s.GetState() != restoring) {
 			return s, nil, err
 		}
+		if first, _ := f.Store.Claims.Recall(ctx, append(claimsOf(s), s.GetId())); first.GetStart() != nil { // A first VM has its sandbox's id.
+			return s, first, nil
+		}
 		claims, err := f.Store.Claims.All(ctx, claimsOf(s))
 		if err != nil {
 			return nil, nil, err
@@ -85,7 +88,7 @@ func (f *Fleet) pending(ctx context.Context, key state.Key) (*firebreakv1.Sandbo
 }
 
 func (f *Fleet) createVM(ctx context.Context, s *firebreakv1.Sandbox, claim *meshv1.Claim) (*meshv1.CreateVMResponse, error) {
-	e, err := f.Store.Engagements.Get(ctx, state.Key{s.GetTenant(), s.GetEngagement()})
+	e, err := f.Store.Engagements.Recall(ctx, state.Key{s.GetTenant(), s.GetEngagement()})
 	if err != nil {
 		return nil, err
 	}

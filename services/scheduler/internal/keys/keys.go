@@ -136,7 +136,7 @@ func (s *Store) SecretIs(ctx context.Context, key state.Key, value []byte) (bool
 
 // Authority returns an engagement's CA, which it makes at the first need.
 func (s *Store) Authority(ctx context.Context, key state.Key) (*meshv1.AuthorityRecord, error) {
-	record, err := s.State.Authorities.Get(ctx, key)
+	record, err := s.State.Authorities.Recall(ctx, key)
 	if !state.IsNotFound(err) {
 		return record, err
 	}

@@ -112,8 +112,9 @@ func fill(fit []*Host, want Want, n int, given map[string]int) (names []string, 
 		if len(fit) == 0 {
 			return names, status.Errorf(codes.ResourceExhausted, "no suitable host has room for another sandbox of %d MiB; delete some, or add a host", want.MemoryMiB)
 		}
-		best := slices.MinFunc(fit, better)
-		best.Sandboxes, best.MemoryMiB = best.Sandboxes+1, best.MemoryMiB+want.MemoryMiB
+		i := slices.Index(fit, slices.MinFunc(fit, better))
+		best := *fit[i] // The caller's own stays as it is.
+		best.Sandboxes, best.MemoryMiB, fit[i] = best.Sandboxes+1, best.MemoryMiB+want.MemoryMiB, &best
 		given[best.Name]++
 		names = append(names, best.Name)
 	}
@@ -124,11 +125,11 @@ func (h *Host) load() float64 {
 	return max(float64(h.Sandboxes)/float64(h.MaxSandboxes), float64(h.MemoryMiB)/float64(h.MaxMemoryMiB))
 }
 
-// suitable returns copies of the hosts that would do if they had room. The test that leaves none is the error.
+// suitable returns the hosts that would do if they had room. The test that leaves none is the error.
 func suitable(hosts []Host, want Want) ([]*Host, error) {
-	var fit []*Host
-	for _, h := range hosts {
-		fit = append(fit, &h)
+	fit := make([]*Host, len(hosts))
+	for i := range hosts {
+		fit[i] = &hosts[i]
 	}
 	for _, test := range []struct {
 		passes func(*Host) bool
@@ -169,6 +170,9 @@ func suitable(hosts []Host, want Want) ([]*Host, error) {
 
 // HasAll reports whether labels has every one of the wanted pairs.
 func HasAll(labels, wanted map[string]string) bool {
+	if len(wanted) == 0 { // Which is much quicker than a loop that finds so.
+		return true
+	}
 	for key, want := range wanted {
 		if have, ok := labels[key]; !ok || have != want {
 			return false

@@ -1,0 +1,55 @@
+package fleet
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/testenv"
+)
+
+func TestRacingCreatesFillHostsExactly(t *testing.T) {
+	all := schedulers(t, map[string]map[string]string{"a": nil, "b": nil, "c": nil, "d": nil})
+	f, ctx := all[0], t.Context()
+	for _, name := range []string{"a", "b", "c", "d"} {
+		_, err := f.Store.Nodes.Update(ctx, state.Key{name}, func(n *meshv1.NodeRecord) error { n.MaxSandboxes = 5; return nil })
+		testenv.Check(t, err)
+	}
+	_, err := f.Cordon(ctx, "d", true)
+	testenv.Check(t, err)
+	f.open(t, &firebreakv1.Tenant{Name: "acme"}, &firebreakv1.Engagement{Name: "e"})
+	race := func(want string) {
+		var creates sync.WaitGroup
+		for n := range 45 {
+			creates.Go(func() {
+				if _, short := all[n%3].order(t, &firebreakv1.Sandbox{Tenant: "acme", Engagement: "e"}, 1); short != nil && status.Code(short) != codes.ResourceExhausted {
+					t.Error(short)
+				}
+			})
+		}
+		creates.Wait()
+		claims, err := f.Store.Claims.All(ctx, nil)
+		used, usedErr := f.usage(ctx)
+		testenv.Check(t, errors.Join(err, usedErr))
+		stored, counted := map[string]int{}, map[string]int{}
+		for _, c := range claims {
+			stored[c.GetNode()]++
+			counted[c.GetNode()] = used[c.GetNode()].sandboxes
+		}
+		if fmt.Sprint(stored) != want || fmt.Sprint(counted) != want {
+			t.Errorf("etcd has %v and the inventory %v, want %s", stored, counted, want)
+		}
+	}
+	race("map[a:5 b:5 c:5]")
+	testenv.Check(t, f.Store.Transact(ctx, func(tx *state.Tx) error { f.Store.Claims.EraseAll(tx, state.Key{"b"}); return nil }))
+	_, err = f.Cordon(ctx, "d", false)
+	testenv.Check(t, err)
+	race("map[a:5 b:5 c:5 d:5]")
+}
