@@ -34,6 +34,7 @@ type Options struct {
 	// Console is the same for the web console.
 	Console    string
 	Driver     string
+	WarmPool   int
 	ResolvConf string
 	// Forward is the forward proxy's address, if there is to be one.
 	Forward string
@@ -172,7 +173,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	case pki.NodeAgent:
 		config.UID = 0
 		config.NodeAgent = service.NodeAgentConfig{
-			Driver: s.options.Driver, FirstUID: s.dir.firstUID + firstVMUser, StopVMs: true, AssumeEmulationAllowed: true,
+			Driver: s.options.Driver, WarmPool: s.options.WarmPool, FirstUID: s.dir.firstUID + firstVMUser, StopVMs: true, AssumeEmulationAllowed: true,
 			Proxy: s.addresses[pki.Proxy], ProxySocket: filepath.Join(s.dir.path, string(pki.Proxy), handoff.SocketFile),
 		}
 	case pki.Scheduler:

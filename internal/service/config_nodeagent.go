@@ -22,6 +22,8 @@ type NodeAgentConfig struct {
 	// MaxSandboxes and MaxMemoryMiB are the host's capacity: by default 4,096, and four times its memory.
 	MaxSandboxes uint32 `yaml:"max_sandboxes,omitempty"`
 	MaxMemoryMiB uint64 `yaml:"max_memory_mib,omitempty"`
+	// WarmPool is how many VMs it keeps restored and frozen, for each template that is in use.
+	WarmPool int `yaml:"warm_pool,omitempty"`
 	// LostAfter is how long the host may be cut off before its VMs freeze and its sandboxes are lost.
 	LostAfter time.Duration `yaml:"lost_after,omitempty"`
 	// StopVMs has them stop with the nodeagent, as under dev, rather than wait for the next.
@@ -71,6 +73,8 @@ func (c NodeAgentConfig) Check() error {
 		return errors.New("nodeagent.first_uid is required: it starts the range of 4,096 users that VMs run as")
 	case c.Proxy == "" || c.ProxySocket == "":
 		return errors.New("nodeagent.proxy and nodeagent.proxy_socket are required: a guest has no network but this host's proxy")
+	case c.WarmPool < 0 || c.WarmPool > 256:
+		return fmt.Errorf("nodeagent.warm_pool is %d, and must be from 0 to 256", c.WarmPool)
 	case c.LostAfter < 5*time.Second:
 		return errors.New("nodeagent.lost_after must be at least 5s")
 	}

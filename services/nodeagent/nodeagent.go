@@ -124,6 +124,9 @@ func Main(ctx context.Context, env service.Env) (err error) {
 	duties.Go(func() {
 		// While it serves, since the host that it pulls from may be starting too.
 		base, _ := shared.get(serving, "", template.Base())
+		if base != nil {
+			host.KeepWarm(base)
+		}
 		if base.Release(); serving.Err() == nil {
 			env.Ready(node.GetAddress())
 		}
@@ -171,6 +174,7 @@ func chooseDriver(ctx context.Context, config service.NodeAgentConfig, storage *
 	}
 	host, attempts, err := machine.Choose(ctx, machine.Config{
 		Dir: dir, Image: prefix.Image(template.BaseName), FirstUID: config.FirstUID, BootTimeout: machine.DefaultBootTimeout, Limits: limitsOf(config.VM), Storage: storage,
+		WarmPool: config.WarmPool,
 	}, candidates, machine.SizeOf(template.Base()))
 	if err != nil {
 		return nil, err

@@ -56,7 +56,7 @@ func (h *Host) Adopt(ctx context.Context, id string) (_ *Machine, err error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{host: h, id: id, dir: h.Dir(id), uid: h.ownerOf(id), resetDue: true}
+	m := &Machine{host: h, name: h.nameOf(id), dir: h.Dir(id), uid: h.ownerOf(id), resetDue: true}
 	if m.origin, err = m.readOrigin(); err != nil {
 		return nil, err
 	}

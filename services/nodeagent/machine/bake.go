@@ -44,7 +44,7 @@ func compatibility(img image, info vmm.Info) (string, error) {
 
 const bakePrefix = "bake"
 
-// IsBake reports whether a stored machine is one that the host itself is using to make a template.
+// IsBake reports whether a stored machine is one that the host itself is using, to make a template or as a spare.
 func IsBake(id string) bool { return strings.HasPrefix(id, bakePrefix+"-") }
 
 // Bake returns the template for a size, held. The first call boots a guest to make it; others wait
@@ -96,7 +96,8 @@ func (h *Host) bake(size Size) (err error) {
 
 	ctx, cancel := context.WithTimeout(ctx, saveTimeout)
 	defer cancel()
-	if err := m.warm(ctx, built != nil); err != nil {
+	// It hangs up, so that no connection is in the snapshot.
+	if err := cmp.Or(m.rehearse(ctx, built != nil), m.conn.Close()); err != nil {
 		return fmt.Errorf("running a first command: %w", err)
 	}
 	if err := m.pause(ctx); err != nil {
@@ -166,9 +167,10 @@ func (m *Machine) bootAfresh(ctx context.Context, who Start, image func() error)
 	return err
 }
 
-// warm runs a command, so that what every command needs is in the snapshot's memory, and then
-// hangs up, so that no connection is.
-func (m *Machine) warm(ctx context.Context, built bool) error {
+// rehearse runs a command, so that what every command needs is in memory.
+func (m *Machine) rehearse(ctx context.Context, built bool) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	argv := []string{"sh", "-c", "/bin/true"}
 	if built { // No program of a tenant's runs off the record. This is the agent, which exits at once.
 		argv = []string{"/proc/self/exe"}
@@ -179,10 +181,8 @@ func (m *Machine) warm(ctx context.Context, built bool) error {
 	if reports, err := m.Guest.Watch(ctx, &guestv1.WatchRequest{}); err == nil {
 		_, _ = reports.Recv()
 	}
-	if _, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{}); err != nil {
-		return err
-	}
-	return m.conn.Close()
+	_, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{})
+	return err
 }
 
 func formatDisk(ctx context.Context, path string, size Size) error {

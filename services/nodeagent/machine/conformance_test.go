@@ -77,7 +77,7 @@ func conform(t *testing.T, driver string) {
 		}
 	})
 	t.Run("EachGuestHasItsOwnIdentityEntropyAndTime", func(t *testing.T) {
-		if name := sh(t, a, "hostname -f"); name != a.id {
+		if name := sh(t, a, "hostname -f"); name != a.name {
 			t.Errorf("hostname = %q", name)
 		}
 		const random = "cat /proc/sys/kernel/random/boot_id"
@@ -192,7 +192,7 @@ func conform(t *testing.T, driver string) {
 		m := create(t, small)
 		sh(t, m, "echo kept >/note; rm /etc/resolv.conf; mkdir -p /etc/resolv.conf/x; sync")
 		check(t, m.Stop())
-		again, err := host.Reboot(t.Context(), m.id, Start{Hostname: m.id}, small)
+		again, err := host.Reboot(t.Context(), m.name, Start{Hostname: m.name}, small)
 		check(t, err)
 		defer again.Destroy() //nolint:errcheck // Checked by another case.
 		if got := sh(t, again, "cat /note"); got != "kept" {
@@ -223,7 +223,7 @@ func conform(t *testing.T, driver string) {
 	t.Run("DestroyLeavesNothing", func(t *testing.T) {
 		m := create(t, small)
 		check(t, m.Destroy())
-		nothingLeft(t, host, m.id, m.Process().PID())
+		nothingLeft(t, host, m.name, m.Process().PID())
 	})
 	conformInLimits(t, host, create)
 	conformInSnapshots(t, host, func(t *testing.T) *Machine { return create(t, small) })

@@ -48,6 +48,8 @@ type Config struct {
 	// BootTimeout bounds one cold boot.
 	BootTimeout time.Duration
 	Limits      Limits
+	// WarmPool is how many spares it keeps of each template that is in use.
+	WarmPool int
 	// Storage has durable snapshots. It may be nil.
 	Storage *blob.Store
 	// Bare leaves restored guests with their snapshot's entropy, clock and name. It is only for the
@@ -74,11 +76,12 @@ type Host struct {
 	// starting has a semaphore for each snapshot's directory. More starts at once would only all
 	// finish later; with one for the whole host, copies of a guest that stalls would hold up the rest.
 	starting sync.Map
+	pools    pools
 
 	mu        sync.Mutex
 	templates []*snapshot.Snapshot // Each is held. The last to be used is last.
 
-	// Bakes outlive their callers, but not Close: each holds a read lock and ends with open.
+	// Bakes and pools outlive their callers, but not Close: each holds a read lock and ends with open.
 	bakes sync.RWMutex
 	open  context.Context //nolint:containedctx // The host's lifetime.
 	close context.CancelFunc
@@ -145,7 +148,7 @@ func (h *Host) ownerOf(id string) int {
 // Compatibility is the same on hosts that can open each other's saved memory.
 func (h *Host) Compatibility() string { return h.compatibility }
 
-// Close ends any bake in progress. Machines are their callers' to end.
+// Close ends its spares, and any bake in progress. Machines are their callers' to end.
 func (h *Host) Close() {
 	h.close()
 	h.bakes.Lock()
@@ -189,7 +192,17 @@ func (h *Host) Restore(ctx context.Context, id string, who Start, from *snapshot
 	if have := from.Manifest.GetCompatibility(); have != h.compatibility {
 		return nil, status.Errorf(codes.FailedPrecondition, "the snapshot's memory needs a host like %s, and this is %s; boot its disk with --cold", have, h.compatibility)
 	}
-	return h.create(ctx, id, who, from, from)
+	m, replace := h.spareFor(ctx, id, from)
+	if m == nil {
+		return h.create(ctx, id, who, from, from)
+	}
+	defer replace()
+	ctx, cancel := context.WithTimeout(ctx, h.config.BootTimeout)
+	defer cancel()
+	if err := m.greet(ctx, who, false); err != nil {
+		return nil, errors.Join(err, m.Destroy())
+	}
+	return m, nil
 }
 
 // Boot makes a new machine from a snapshot's disk alone.
@@ -262,5 +275,8 @@ func (h *Host) End(id string) error {
 	}
 	h.users.release(h.ownerOf(id))
 	_ = os.Chown(filepath.Join(h.Dir(id), diskFile), 0, 0) // As in Stop.
-	return h.cgroups.Remove(id)
+	if err := h.cgroups.Remove(h.nameOf(id)); err != nil {
+		return err
+	}
+	return os.RemoveAll(filepath.Join(h.Dir(id), nameFile))
 }

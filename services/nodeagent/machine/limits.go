@@ -40,14 +40,14 @@ func (h *Host) Enforcement() (string, error) {
 // confine applies this host's limits, whichever host or release the machine comes from.
 func (m *Machine) confine(pid int) error {
 	h, cpus, memory := m.host, int(m.origin.GetCpus()), int(m.origin.GetMemoryMib())
-	return h.cgroups.Confine(m.id, pid, cgroup.Limits{
+	return h.cgroups.Confine(m.name, pid, cgroup.Limits{
 		CPUs: cpus, MemoryMiB: h.driver.ChargeMiB(memory) + memory/tableShare + h.config.Limits.OverheadMiB, Threads: cpus + spareThreads,
 	})
 }
 
 // LastWords explains why its VMM has ended.
 func (m *Machine) LastWords() string {
-	if m.host.cgroups.OutOfMemory(m.id) {
+	if m.host.cgroups.OutOfMemory(m.name) {
 		return "when its VMM was killed for want of memory; see nodeagent.vm.overhead_mib"
 	}
 	return m.Process().LastWords()

@@ -42,7 +42,7 @@ func cgroupsNamed(pattern string) (dirs []string) {
 // limitOn returns the first number in whichever of the files a VMM's groups have.
 func limitOn(t *testing.T, m *Machine, files ...string) (limit int) {
 	t.Helper()
-	for _, dir := range cgroupsNamed("*-" + m.id) {
+	for _, dir := range cgroupsNamed("*-" + m.name) {
 		members, err := os.ReadFile(dir + "/cgroup.procs")
 		if check(t, err); !strings.Contains("\n"+string(members), fmt.Sprintf("\n%d\n", m.Process().PID())) {
 			t.Errorf("the VMM is not in %s", dir)
@@ -93,7 +93,7 @@ func conformInLimits(t *testing.T, host *Host, create func(*testing.T, Size) *Ma
 		strict, err := NewHost(config, host.driver)
 		check(t, err)
 		defer strict.Close()
-		adopted, err := strict.Adopt(t.Context(), earlier.id)
+		adopted, err := strict.Adopt(t.Context(), earlier.name)
 		check(t, err)
 		defer adopted.Destroy() //nolint:errcheck // Checked by another case.
 		check(t, adopted.SetMode(t.Context(), Running))

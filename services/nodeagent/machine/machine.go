@@ -41,14 +41,15 @@ type Machine struct {
 	// Clock runs while the guest does.
 	Clock wait.Clock
 
-	host    *Host
-	id, dir string
-	origin  *meshv1.Manifest
-	base    *snapshot.Snapshot // Held, for its snapshots to differ from.
-	uid     int
-	network *thread.Namespace
-	vm      vmm.VM
-	conn    *grpc.ClientConn
+	host *Host
+	// name is its id, unless it was a spare.
+	name, dir string
+	origin    *meshv1.Manifest
+	base      *snapshot.Snapshot // Held, for its snapshots to differ from.
+	uid       int
+	network   *thread.Namespace
+	vm        vmm.VM
+	conn      *grpc.ClientConn
 
 	// control is held to pause, save or resume it.
 	control sync.Mutex
@@ -62,7 +63,7 @@ type Machine struct {
 }
 
 func (h *Host) newMachine(id string, size Size) *Machine {
-	return &Machine{host: h, id: id, dir: h.Dir(id), origin: &meshv1.Manifest{
+	return &Machine{host: h, name: id, dir: h.Dir(id), origin: &meshv1.Manifest{
 		Compatibility: h.compatibility, Cpus: uint32(size.CPUs), MemoryMib: uint32(size.MemoryMiB), DiskMib: uint32(size.DiskMiB),
 	}}
 }
@@ -110,7 +111,7 @@ func (m *Machine) assemble(ctx context.Context, who Start, memory *snapshot.Snap
 func (m *Machine) spec() vmm.Spec {
 	limits := m.host.config.Limits
 	return vmm.Spec{
-		ID: m.id, Dir: m.dir, UID: m.uid, Network: m.network, CPUs: int(m.origin.GetCpus()), MemoryMiB: int(m.origin.GetMemoryMib()),
+		ID: m.name, Dir: m.dir, UID: m.uid, Network: m.network, CPUs: int(m.origin.GetCpus()), MemoryMiB: int(m.origin.GetMemoryMib()),
 		Kernel: m.host.image.file(kernelFile), Initramfs: m.host.image.file(initramfsFile), Image: m.path(imageFile), Disk: m.path(diskFile),
 		Rate: vmm.Rate{Bytes: int64(limits.DiskMiBPerSecond) << 20, Operations: int64(limits.DiskOpsPerSecond)}, Confine: m.confine,
 	}
@@ -136,24 +137,25 @@ func (m *Machine) start(ctx context.Context, who Start, memory *snapshot.Snapsho
 	if err != nil {
 		return err
 	}
-
-	ctx, cancel := m.Process().Bound(ctx)
-	defer cancel()
-	if err := m.pinNeighbour(); err != nil {
+	if err := errors.Join(m.pinNeighbour(), m.connect()); err != nil {
 		return err
 	}
+	return m.greet(ctx, who, memory != nil && !memory.IsTemplate())
+}
+
+// greet gives a running guest its network, entropy, the time and its name.
+func (m *Machine) greet(ctx context.Context, who Start, resetConnections bool) error {
+	ctx, cancel := m.Process().Bound(ctx)
+	defer cancel()
+	m.conn.Connect() // Meanwhile.
 	if who.Attach != nil {
 		if err := who.Attach(m); err != nil {
 			return err
 		}
 	}
-	err = m.connect()
-	if err == nil {
-		err = m.prepare(ctx, &guestv1.PrepareRequest{
-			Entropy: entropy(), Hostname: who.Hostname, Authority: who.Authority, NewIdentity: who.New, ResetConnections: memory != nil && !memory.IsTemplate(),
-			StayFrozen: who.Hold,
-		})
-	}
+	err := m.prepare(ctx, &guestv1.PrepareRequest{
+		Entropy: entropy(), Hostname: who.Hostname, Authority: who.Authority, NewIdentity: who.New, ResetConnections: resetConnections, StayFrozen: who.Hold,
+	})
 	if err != nil {
 		return m.Process().Abandon(fmt.Errorf("the guest's agent did not answer: %w", err))
 	}
@@ -182,7 +184,7 @@ func (m *Machine) Stop() error {
 	m.base = nil
 	// A disk that is kept must not name a user that another machine may now be given.
 	_ = os.Chown(m.path(diskFile), 0, 0)
-	return errors.Join(m.host.cgroups.Remove(m.id), os.RemoveAll(m.path(originMemory)))
+	return errors.Join(m.host.cgroups.Remove(m.name), os.RemoveAll(m.path(originMemory)))
 }
 
 // Destroy ends the VM and removes all that it had.

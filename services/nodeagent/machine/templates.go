@@ -56,6 +56,9 @@ func (h *Host) UseTemplate(template *snapshot.Snapshot) error {
 		i = h.crowdedOutBy(template)
 	}
 	if i >= 0 {
+		if h.templates[i].ID() != template.ID() {
+			h.endPool(func(p *pool) bool { return p.template == h.templates[i].ID() })
+		}
 		h.templates[i].Release()
 		h.templates = slices.Delete(h.templates, i, i+1)
 	}
@@ -89,6 +92,7 @@ func (h *Host) ForgetTemplates(image string) {
 		if sizeIn(t.Manifest).Image != image {
 			return false
 		}
+		h.endPool(func(p *pool) bool { return p.template == t.ID() })
 		t.Release()
 		return true
 	})

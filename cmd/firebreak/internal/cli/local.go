@@ -103,6 +103,7 @@ func (a *app) dev() *cobra.Command {
 	cmd.Flags().StringVar(&options.Listen, "listen", "", "the API's address on loopback (default: the last one used, or a free port)")
 	cmd.Flags().StringVar(&options.Console, "console", "", "the web console's address on loopback (default: the last one used, or a free port)")
 	cmd.Flags().StringVar(&options.Forward, "forward-proxy", "", "an `ADDRESS:PORT` at which staging targets can use the forward proxy")
+	cmd.Flags().IntVar(&options.WarmPool, "warm-pool", 0, "how many VMs to keep ready for each template that is in use")
 	cmd.Flags().StringVar(&options.ResolvConf, "resolv-conf", "/etc/resolv.conf", "names the resolvers for in-scope names")
 	return cmd
 }
