@@ -277,6 +277,15 @@ func VMMs(dir string) map[string]int {
 	return found
 }
 
+// Spares returns the directories of the warm VMs that are ready, below a nodeagent's.
+func Spares(dir string) (found []string) {
+	names, _ := filepath.Glob(filepath.Join(dir, "vms", "bake-spare-*", "name"))
+	for _, name := range names {
+		found = append(found, filepath.Dir(name))
+	}
+	return found
+}
+
 // Close ends the services, and the VMs that would outlive them.
 func (c *Cluster) Close() {
 	for _, s := range slices.Backward(c.Services) {

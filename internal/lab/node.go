@@ -74,6 +74,11 @@ func (n *Node) Firewall(rules ...string) error {
 		"chain forward {\ntype filter hook forward priority 0\n%[1]s\n}\n}\n", strings.Join(rules, "\n")))
 }
 
+// Divert sends to another address what the node itself sends to one.
+func (n *Node) Divert(from, to string) error {
+	return n.nft(fmt.Sprintf("table ip divert {\nchain output {\ntype nat hook output priority -100\nip daddr %s dnat to %s\n}\n}\n", from, to))
+}
+
 func (n *Node) nft(script string) error {
 	program, err := exec.LookPath("nft")
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -60,13 +61,34 @@ func (a *Access) StandIn(ctx context.Context, client *firebreak.Client, sandbox 
 	if s.Dir, err = os.MkdirTemp("", "firebreak-stand-in-"); err != nil {
 		return s, err
 	}
-	if err = errors.Join(s.writeEtc(ca.Bytes()), s.connect()); err != nil {
+	if err = s.writeEtc(ca.Bytes()); err != nil {
 		return s, err
 	}
-	if err = errors.Join(s.far.Do(awaitCarrier), s.ns.Do(awaitCarrier)); err != nil {
-		return s, err
+	return s, s.plugIn(ctx)
+}
+
+// Twin attaches another, as a sandbox of the same engagement that does not exist. It is for scale, and runs no programs.
+func (s *StandIn) Twin(ctx context.Context, sandbox string) (twin *StandIn, err error) {
+	twin = &StandIn{Caller: Caller{Roots: s.Roots}, socket: s.socket, who: proto.CloneOf(s.who)}
+	twin.who.Sandbox = sandbox
+	if twin.Dir, err = os.MkdirTemp("", "firebreak-stand-in-"); err != nil {
+		return nil, err
 	}
-	return s, s.Attach(ctx)
+	if err = errors.Join(os.MkdirAll(twin.root()+"/etc", 0o700), twin.plugIn(ctx)); err != nil {
+		twin.Close()
+		return nil, err
+	}
+	return twin, nil
+}
+
+func (s *StandIn) plugIn(ctx context.Context) error {
+	if err := s.connect(); err != nil {
+		return err
+	}
+	if err := errors.Join(s.far.Do(awaitCarrier), s.ns.Do(awaitCarrier)); err != nil {
+		return err
+	}
+	return s.Attach(ctx)
 }
 
 func (s *StandIn) root() string { return filepath.Join(s.Dir, ".root") }

@@ -3,10 +3,12 @@ package main
 import (
 	"bufio"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"os"
 	"regexp"
@@ -18,6 +20,8 @@ import (
 
 const (
 	bulkBytes = 1 << 30
+	// streamPort speaks neither TLS nor HTTP.
+	streamPort = 9000
 	// The proxy's memory over the large body is compared with that over the small one.
 	largeBody, smallBody = 4 << 30, 64 << 20
 )
@@ -42,15 +46,52 @@ func (c *course) serveBodies() error {
 		size, _ := strconv.ParseInt(r.URL.RawQuery, 10, 64)
 		w.Header().Set("Content-Length", fmt.Sprint(size))
 		w.Header().Set("Content-Type", "application/octet-stream")
-		for range size / int64(len(block)) {
-			if _, err := w.Write(block); err != nil {
-				return
-			}
-		}
+		_ = writeBlocks(w, size)
 	})
 	_, errPlain := c.server.ServeWeb(80, nil, handler)
 	_, errTLS := c.server.ServeWeb(443, lab.TLS(c.lab.CA.Good(serverAddr)), handler)
-	return errors.Join(errPlain, errTLS)
+	return errors.Join(errPlain, errTLS, c.server.ServeTCP(streamPort, serveStream))
+}
+
+// serveStream is told how much to send, sends it, and then says how much it has been sent.
+func serveStream(conn *net.TCPConn) {
+	var size int64
+	if binary.Read(conn, binary.BigEndian, &size) != nil || writeBlocks(conn, size) != nil {
+		return
+	}
+	size, _ = discard(conn)
+	_ = binary.Write(conn, binary.BigEndian, size)
+}
+
+func writeBlocks(to io.Writer, size int64) (err error) {
+	for ; size > 0 && err == nil; size -= int64(len(block)) {
+		_, err = to.Write(block)
+	}
+	return err
+}
+
+func sendStream(ctx context.Context, from route, _ string, size int64) error {
+	return stream(ctx, from, size, 0)
+}
+
+func receiveStream(ctx context.Context, from route, _ string, size int64) error {
+	return stream(ctx, from, 0, size)
+}
+
+func stream(ctx context.Context, from route, up, down int64) error {
+	conn, err := from.dial(ctx, "tcp")
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	var sent int64
+	err = errors.Join(binary.Write(conn, binary.BigEndian, down), writeBlocks(conn, up))
+	got, readErr := discard(io.LimitReader(conn, down))
+	err = errors.Join(err, readErr, conn.(*net.TCPConn).CloseWrite(), binary.Read(conn, binary.BigEndian, &sent)) //nolint:forcetypeassert // It is not in TLS.
+	if sent != up || got != down {
+		return errors.Join(err, fmt.Errorf("%d of %d bytes went up, and %d of %d came down", sent, up, got, down))
+	}
+	return err
 }
 
 // discard reads in larger pieces than io.Discard, which would slow the baseline.
@@ -86,10 +127,7 @@ func upload(ctx context.Context, from route, scheme string, size int64) error {
 	}
 	defer conn.Close()
 	_, err = fmt.Fprintf(conn, "PUT / HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n\r\n", serverAddr, size)
-	for left := size; left > 0 && err == nil; left -= int64(len(block)) {
-		_, err = conn.Write(block)
-	}
-	if err != nil {
+	if err = errors.Join(err, writeBlocks(conn, size)); err != nil {
 		return err
 	}
 	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
@@ -130,7 +168,7 @@ func bodyMemory(ctx context.Context, _ *rig, c *course) (figure, error) {
 	}
 	baseline, errSmall := peak(smallBody)
 	value, errLarge := peak(largeBody)
-	return figure{value, baseline}, errors.Join(errSmall, errLarge)
+	return once(value, baseline), errors.Join(errSmall, errLarge)
 }
 
 // peakMemory is the most that a process has while some work is done.

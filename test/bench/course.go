@@ -33,11 +33,12 @@ const (
 // A course is a server and two routes to it. Each measure of the proxy has one of its own, so that it
 // inherits no memory, closed sockets or unread evidence from another.
 type course struct {
-	dir    string
-	lab    *lab.Lab
-	dev    *lab.Dev
-	client *firebreak.Client
-	server *lab.Node
+	dir     string
+	lab     *lab.Lab
+	dev     *lab.Dev
+	client  *firebreak.Client
+	server  *lab.Node
+	standIn *lab.StandIn
 	// proxied starts in a namespace that stands in for a guest, so that emulation hides nothing.
 	proxied, direct route
 }
@@ -52,7 +53,7 @@ type route struct {
 // dial connects to the server for at most ten minutes.
 func (from route) dial(ctx context.Context, scheme string) (conn net.Conn, err error) {
 	err = from.do(func() error {
-		conn, err = new(net.Dialer).DialContext(ctx, "tcp", serverAddr+map[string]string{"http": ":80", "https": ":443"}[scheme])
+		conn, err = new(net.Dialer).DialContext(ctx, "tcp", serverAddr+map[string]string{"http": ":80", "https": ":443", "tcp": fmt.Sprint(":", streamPort)}[scheme])
 		return err
 	})
 	if err != nil {
@@ -65,7 +66,7 @@ func (from route) dial(ctx context.Context, scheme string) (conn net.Conn, err e
 }
 
 // onCourse makes a measure of the rig from one that needs a course.
-func onCourse(measure func(context.Context, *rig, *course) (figure, error)) func(*rig, context.Context) (figure, error) {
+func onCourse(measure func(context.Context, *rig, *course) (figure, error), devFlags ...string) func(*rig, context.Context) (figure, error) {
 	return func(r *rig, ctx context.Context) (_ figure, err error) {
 		c := &course{}
 		if c.dir, err = os.MkdirTemp(r.dir, "course-"); err != nil {
@@ -76,6 +77,7 @@ func onCourse(measure func(context.Context, *rig, *course) (figure, error)) func
 			return figure{}, err
 		}
 		defer c.lab.Close()
+		c.lab.DevFlags = devFlags
 		if c.dev, err = c.lab.StartDev(ctx, r.prefix.Program(), c.dir, r.driver, profiling(r.profiles)...); err != nil {
 			return figure{}, err
 		}
@@ -88,11 +90,10 @@ func onCourse(measure func(context.Context, *rig, *course) (figure, error)) func
 			return figure{}, err
 		}
 		defer c.client.Close()
-		standIn, err := c.layOut(ctx)
-		if err != nil {
+		if c.standIn, err = c.layOut(ctx); err != nil {
 			return figure{}, err
 		}
-		defer standIn.Close()
+		defer c.standIn.Close()
 		return measure(ctx, r, c)
 	}
 }
@@ -131,7 +132,6 @@ func (c *course) layOut(ctx context.Context) (_ *lab.StandIn, err error) {
 // compare takes a sample by each route in turn. The evidence of one is stored before the next starts,
 // or that work would slow the baseline.
 func (c *course) compare(ctx context.Context, rounds int, take func(route) (float64, error)) (figure, error) {
-	var readings []float64
 	var lag time.Duration
 	taken, err := compare(rounds, func() (float64, error) {
 		reading, err := take(c.proxied)
@@ -140,10 +140,10 @@ func (c *course) compare(ctx context.Context, rounds int, take func(route) (floa
 		}
 		ended := time.Now()
 		err = c.awaitEvidence(ctx)
-		readings, lag = append(readings, reading), max(lag, time.Since(ended))
+		lag = max(lag, time.Since(ended))
 		return reading, err
 	}, func() (float64, error) { return take(c.direct) })
-	log.Printf("  through the proxy, in order: %.0f; the evidence was stored at most %.1f s later", readings, lag.Seconds())
+	log.Printf("  the evidence was stored at most %.1f s after each sample", lag.Seconds())
 	return taken, err
 }
 

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	children = 16
+	children = 100
 	// work changes 16 MiB of a parent's memory and 2 MiB of its disk, with files from its image.
 	work = `cat /usr/bin/* | head -c 16M >/dev/shm/work; cat /usr/sbin/* | head -c 2M >/work; sync`
 )
@@ -35,24 +35,21 @@ func newParent(ctx context.Context, client *firebreak.Client, req *firebreakv1.C
 }
 
 // forkAndRun runs the first command in each child as soon as it is ready.
-func forkAndRun(ctx context.Context, client *firebreak.Client, parent string, count uint32, on map[string]string) (made []string, remove func() error, err error) {
+func forkAndRun(ctx context.Context, client *firebreak.Client, parent string, count uint32, placement *firebreakv1.Placement) (made []string, remove func() error, err error) {
 	var commands errgroup.Group
-	req := &firebreakv1.ForkSandboxRequest{Source: &firebreakv1.ForkSandboxRequest_Sandbox{Sandbox: parent}, Count: count, Placement: &firebreakv1.Placement{Labels: on}}
+	req := &firebreakv1.ForkSandboxRequest{Source: &firebreakv1.ForkSandboxRequest_Sandbox{Sandbox: parent}, Count: count, Placement: placement}
 	for child, failure := range client.Fork(ctx, req) {
 		if err = errors.Join(err, failure); failure == nil {
 			made = append(made, child.GetId())
 			commands.Go(func() error { return runIn(ctx, client, child.GetId(), firstCommand...) })
 		}
 	}
-	return made, func() (err error) {
-		for _, id := range made {
-			err = errors.Join(err, client.DeleteSandbox(ctx, id))
-		}
-		return err
+	return made, func() error {
+		return inParallel(len(made), func(i int) error { return client.DeleteSandbox(ctx, made[i]) })
 	}, errors.Join(err, commands.Wait())
 }
 
-// fork is the time until 16 children have each run a command, for each child. The baseline is as
+// fork is the time until 100 children have each run a command, for each child. The baseline is as
 // many bare restores at once.
 func (r *rig) fork(ctx context.Context) (_ figure, err error) {
 	parent, err := newParent(ctx, r.client, &firebreakv1.CreateSandboxRequest{})
@@ -60,7 +57,7 @@ func (r *rig) fork(ctx context.Context) (_ figure, err error) {
 		return figure{}, err
 	}
 	defer func() { err = errors.Join(err, r.client.DeleteSandbox(ctx, parent)) }()
-	all, err := compare(r.fewRounds(), timed(func() (func() error, error) {
+	all, err := alternate(r.fewestRounds(), timed(func() (func() error, error) {
 		_, remove, err := forkAndRun(ctx, r.client, parent, children, nil)
 		return remove, err
 	}), timed(func() (func() error, error) {
@@ -72,16 +69,19 @@ func (r *rig) fork(ctx context.Context) (_ figure, err error) {
 				return err
 			})
 		}
-		return func() (err error) {
-			for _, m := range machines {
-				if m != nil {
-					err = errors.Join(err, m.Destroy())
+		return func() error {
+			return inParallel(children, func(i int) error {
+				if machines[i] == nil {
+					return nil
 				}
-			}
-			return err
+				return machines[i].Destroy()
+			})
 		}, restores.Wait()
 	}))
-	return figure{all.value / children, all.baseline / children}, err
+	for i := range all.values {
+		all.values[i], all.baselines[i] = all.values[i]/children, all.baselines[i]/children
+	}
+	return all, err
 }
 
 // pause is how long a 2 GiB guest's processes stand still for a snapshot, beside those of a 256 MiB

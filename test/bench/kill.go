@@ -1,19 +1,19 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"math"
 	"net"
-	"os"
+	"net/http"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -22,14 +22,15 @@ import (
 )
 
 const (
-	killHosts             = 3
-	sinkAddr, sinkPort    = "198.51.100.2", 9
-	packetInterval        = time.Millisecond
-	silence, killPatience = 500 * time.Millisecond, time.Minute
+	killHosts, killTarget, killClients = 3, 100, 4
+	sinkPort                           = 9
+	packetInterval                     = time.Millisecond
+	// The load runs for loadTime before a kill, after which nothing must come for silence.
+	loadTime, silence, killPatience = 200 * time.Millisecond, 200 * time.Millisecond, time.Minute
 )
 
-// A sink has when the last datagram came from each host, in Unix nanoseconds.
-type sink [killHosts]atomic.Int64
+// A sink has when the last datagram came from each host, and then the last request from any, in Unix nanoseconds.
+type sink [killHosts + 1]atomic.Int64
 
 func (s *sink) times() []int64 {
 	var all []int64
@@ -39,13 +40,42 @@ func (s *sink) times() []int64 {
 	return all
 }
 
-// lastPacket is the milliseconds from calling stop, while all hosts send, to the last datagram from any.
+// serve takes both until the lab is closed.
+func (s *sink) serve(l *lab.Lab) error {
+	target, err := l.AddNode(serverAddr)
+	if err != nil {
+		return err
+	}
+	socket, err := target.ListenUDP(sinkPort)
+	if err != nil {
+		return err
+	}
+	go func() {
+		for host := make([]byte, 1); ; {
+			if _, err := socket.Read(host); err != nil {
+				return
+			}
+			s[host[0]].Store(time.Now().UnixNano())
+		}
+	}()
+	return target.ServeTCP(80, func(conn *net.TCPConn) {
+		for requests := bufio.NewReader(conn); ; {
+			if _, err := http.ReadRequest(requests); err != nil {
+				return
+			}
+			s[killHosts].Store(time.Now().UnixNano())
+			_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\n\r\n")
+		}
+	})
+}
+
+// lastPacket is the milliseconds from calling stop, while all hosts send, until the last of that arrives.
 func (s *sink) lastPacket(ctx context.Context, stop func() error) (float64, error) {
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
-	for asked := time.Now().UnixNano(); slices.Min(s.times()) < asked; {
+	for asked := time.Now().Add(loadTime).UnixNano(); slices.Min(s.times()) < asked; {
 		if !wait.Sleep(ctx, packetInterval) {
-			return 0, errors.New("not every host's datagrams arrive")
+			return 0, errors.New("not every host's traffic arrives")
 		}
 	}
 	began := time.Now()
@@ -57,124 +87,87 @@ func (s *sink) lastPacket(ctx context.Context, stop func() error) (float64, erro
 			return float64(max(last.Sub(began), 0).Microseconds()) / 1000, nil
 		}
 	}
-	return 0, errors.New("datagrams still arrive")
+	return 0, errors.New("traffic still arrives")
 }
 
-// kill is the 99th percentile of the time from a client's call to the last packet, beside that for an update
-// that empties the scope. A stand-in sends from each host, and goes on when its VM has ended.
+// kill is the 99th percentile of the time from a client's call to the last packet. On each host a stand-in sends a datagram
+// each millisecond, and requests as fast as they are answered. It goes on when its VM has ended.
 func (r *rig) kill(ctx context.Context) (figure, error) {
-	dir, err := os.MkdirTemp(r.dir, "cluster-")
-	if err != nil {
-		return figure{}, err
-	}
-	l, err := lab.New()
-	if err != nil {
-		return figure{}, err
-	}
-	defer l.Close()
-	cluster, err := l.StartCluster(ctx, lab.ClusterOptions{Program: r.prefix.Program(), Dir: dir, Driver: r.driver, Controls: 3, Hosts: killHosts})
-	if err != nil {
-		return figure{}, err
-	}
-	defer cluster.Close()
-	client, err := cluster.Client()
-	if err != nil {
-		return figure{}, err
-	}
-	defer client.Close()
-	target, err := l.AddNode(sinkAddr)
-	if err != nil {
-		return figure{}, err
-	}
-	socket, err := target.ListenUDP(sinkPort)
-	if err != nil {
-		return figure{}, err
-	}
-	arrivals := new(sink)
-	go func() { // It ends with the lab.
-		for host := make([]byte, 1); ; {
-			if _, err := socket.Read(host); err != nil {
-				return
-			}
-			arrivals[host[0]].Store(time.Now().UnixNano())
+	var kills []float64
+	err := r.onCluster(ctx, 3, killHosts, func(l *lab.Lab, cluster *lab.Cluster, client *firebreak.Client) error {
+		arrivals := new(sink)
+		err := arrivals.serve(l)
+		for len(kills) < 5*r.rounds && err == nil {
+			var took float64
+			took, err = killOnce(ctx, cluster, client, arrivals, fmt.Sprint("kill-", len(kills)))
+			kills = append(kills, took)
 		}
-	}()
-
-	var kills, updates []float64
-	for round := range 4 * r.rounds {
-		one, err := killOnce(ctx, cluster, client, arrivals, fmt.Sprint("kill-", round))
-		if err != nil {
-			return figure{}, err
-		}
-		kills, updates = append(kills, one.value), append(updates, one.baseline)
-	}
-	log.Printf("kill: %d samples, with medians of %.1f and %.1f ms", len(kills), percentile(kills, 50), percentile(updates, 50))
-	return figure{percentile(kills, 99), percentile(updates, 99)}, nil
-}
-
-// percentile goes by nearest rank.
-func percentile(samples []float64, p float64) float64 {
-	return slices.Sorted(slices.Values(samples))[int(math.Ceil(p/100*float64(len(samples))))-1]
-}
-
-func killOnce(ctx context.Context, cluster *lab.Cluster, client *firebreak.Client, arrivals *sink, name string) (f figure, err error) {
-	file := func(include string) string {
-		return fmt.Sprintf("name: %s\nexpires: 1h\nallow_emulation: true\nscope: {include: [%s]}", name, include)
-	}
-	rescope := func(include string) error {
-		_, err := client.UpdateEngagement(ctx, "bench", file(include))
 		return err
+	})
+	if err != nil {
+		return figure{}, err
 	}
-	if _, err := client.CreateEngagement(ctx, "bench", file(sinkAddr)); err != nil {
-		return f, err
+	slices.Sort(kills)
+	log.Printf("  %d kills took from %.1f to %.1f ms, with a median of %.1f", len(kills), kills[0], kills[len(kills)-1], median(kills))
+	return once(kills[int(math.Ceil(0.99*float64(len(kills))))-1], killTarget), nil
+}
+
+func killOnce(ctx context.Context, cluster *lab.Cluster, client *firebreak.Client, arrivals *sink, name string) (float64, error) {
+	if _, err := client.CreateEngagement(ctx, "bench", fmt.Sprintf("name: %s\nexpires: 1h\nallow_emulation: true\nscope: {include: [%s]}", name, serverAddr)); err != nil {
+		return 0, err
 	}
 	defer client.CloseEngagement(ctx, name) //nolint:errcheck // Closing the cluster ends its VMs too.
+	var standIns [killHosts]*lab.StandIn
+	err := inParallel(killHosts, func(host int) error {
+		sandbox, err := client.CreateSandbox(ctx, &firebreakv1.CreateSandboxRequest{Engagement: name, Placement: on(fmt.Sprint("host", host+1))})
+		if err == nil {
+			standIns[host], err = cluster.StandIn(ctx, client, sandbox)
+		}
+		return err
+	})
 	var senders sync.WaitGroup
-	defer senders.Wait()
 	sending, stop := context.WithCancel(ctx)
+	for host, s := range standIns {
+		if s != nil {
+			defer s.Close()
+			senders.Go(func() { sendDatagrams(sending, s, byte(host)) })
+			for range killClients {
+				senders.Go(func() { sendRequests(sending, s) })
+			}
+		}
+	}
+	defer senders.Wait()
 	defer stop()
-	var starting errgroup.Group
-	for host := range killHosts {
-		starting.Go(func() error {
-			placement := &firebreakv1.Placement{Labels: map[string]string{"name": fmt.Sprint("host", host+1)}}
-			sandbox, err := client.CreateSandbox(ctx, &firebreakv1.CreateSandboxRequest{Engagement: name, Placement: placement})
-			if err != nil {
-				return err
-			}
-			s, err := cluster.StandIn(ctx, client, sandbox)
-			if err != nil {
-				return err
-			}
-			conn, err := s.DialContext(ctx, "udp", net.JoinHostPort(sinkAddr, fmt.Sprint(sinkPort)))
-			if err != nil {
-				s.Close()
-				return err
-			}
-			senders.Go(func() {
-				defer s.Close()
-				defer conn.Close()
-				for wait.Sleep(sending, packetInterval) {
-					_, _ = conn.Write([]byte{byte(host)}) // A denial comes back as an error.
-				}
-			})
-			return nil
-		})
+	if err != nil {
+		return 0, err
 	}
-	if err := starting.Wait(); err != nil {
-		return f, err
-	}
-	if f.baseline, err = arrivals.lastPacket(ctx, func() error { return rescope("") }); err != nil {
-		return f, err
-	}
-	if err := rescope(sinkAddr); err != nil {
-		return f, err
-	}
-	f.value, err = arrivals.lastPacket(ctx, func() error {
+	return arrivals.lastPacket(ctx, func() error {
 		outcome, err := client.Kill(ctx, firebreak.EngagementTarget(name), "", false)
 		if err == nil && len(outcome.GetUnacknowledged()) > 0 {
 			return fmt.Errorf("not every host obeyed: %v", outcome)
 		}
 		return err
 	})
-	return f, err
+}
+
+func sendDatagrams(ctx context.Context, from *lab.StandIn, host byte) {
+	conn, err := from.DialContext(ctx, "udp", net.JoinHostPort(serverAddr, fmt.Sprint(sinkPort)))
+	if err != nil {
+		return // That nothing arrives is the error.
+	}
+	defer conn.Close()
+	for wait.Sleep(ctx, packetInterval) {
+		_, _ = conn.Write([]byte{host}) // A denial comes back as an error.
+	}
+}
+
+func sendRequests(ctx context.Context, from *lab.StandIn) {
+	conn, err := from.DialContext(ctx, "tcp", serverAddr+":80")
+	if err != nil {
+		return
+	}
+	context.AfterFunc(ctx, func() { conn.Close() })
+	for answer := make([]byte, 1024); err == nil; _, err = conn.Read(answer) {
+		_, _ = io.WriteString(conn, "GET / HTTP/1.1\r\nHost: "+serverAddr+"\r\n\r\n")
+	}
 }

@@ -9,12 +9,10 @@ import (
 	"flag"
 	"fmt"
 	"log"
-	"maps"
 	"os"
 	"os/signal"
 	"path/filepath"
-	"slices"
-	"strings"
+	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/install"
 	"github.com/firebreak-dev/firebreak/internal/lab"
@@ -22,13 +20,6 @@ import (
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/machine"
 )
-
-type result struct {
-	Name     string  `json:"name"`
-	Unit     string  `json:"unit"`
-	Value    float64 `json:"value"`
-	Baseline float64 `json:"baseline"`
-}
 
 // A rig has the product, and beside it a bare host with the same driver and image.
 type rig struct {
@@ -41,8 +32,8 @@ type rig struct {
 	rounds      int
 	// profiles is where those of the proxy's measures go, if anywhere.
 	profiles string
-	// timelineFigures are kept from the one long run that two measures share.
-	timelineFigures *[2]figure
+	// pairs are kept from the runs that two measures share.
+	pairs map[string][2]figure
 	// neighbour is the lab host that two other measures share.
 	neighbour *lab.Node
 }
@@ -54,71 +45,30 @@ const (
 
 var firstCommand = []string{"sh", "-c", "true"}
 
-// A figure is a measure and its baseline.
-type figure struct{ value, baseline float64 }
-
-var measures = map[string]struct {
-	unit string
-	take func(*rig, context.Context) (figure, error)
-}{
-	"create":           {"ms", (*rig).create},
-	"exec":             {"ms", (*rig).exec},
-	"fork":             {"ms", (*rig).fork},
-	"fork-pause":       {"ms", (*rig).pause},
-	"fork-memory":      {"MiB", (*rig).idleMemory},
-	"cross-host-fork":  {"ms", (*rig).crossHostFork},
-	"cross-host-bytes": {"KiB", (*rig).crossHostBytes},
-	"kill":             {"ms", (*rig).kill},
-	"replica-reset":    {"ms", (*rig).reset},
-
-	"requests":           {"1/s", againstNginx(wrk("http", requestsSample))},
-	"requests-tls":       {"1/s", againstNginx(wrk("https", requestsSample))},
-	"connections":        {"1/s", againstNginx(wrk("http", connectionsSample, "-H", "Connection: close"))},
-	"connections-hangup": {"1/s", againstNginx(hangUps)},
-	"upload":             {"Mbit/s", throughput(upload, "http")},
-	"upload-tls":         {"Mbit/s", throughput(upload, "https")},
-	"download":           {"Mbit/s", throughput(download, "http")},
-	"download-tls":       {"Mbit/s", throughput(download, "https")},
-	"body-memory":        {"MiB", onCourse(bodyMemory)},
-
-	"neighbour-create":            {"ms", besideAFlood("create", floodQuota, createLatency)},
-	"neighbour-request":           {"ms", besideAFlood("request", floodQuota, requestLatency)},
-	"neighbour-create-unlimited":  {"ms", besideAFlood("create-unlimited", nil, createLatency)},
-	"neighbour-request-unlimited": {"ms", besideAFlood("request-unlimited", nil, requestLatency)},
-
-	"ingest":          {"1/s", (*rig).ingest},
-	"timeline":        {"ms", (*rig).timeline},
-	"timeline-memory": {"MiB", (*rig).timelineMemory},
-
-	"messages":         {"1/s", against((*rig).onBoard, (*rig).postRate)},
-	"messages-memory":  {"MiB", against((*rig).onBoard, (*rig).postMemory)},
-	"callbacks":        {"1/s", against((*rig).onCallbacks, (*rig).postRate)},
-	"callbacks-memory": {"MiB", against((*rig).onCallbacks, (*rig).postMemory)},
-}
-
 func main() {
 	log.SetFlags(0)
 	prefix := flag.String("prefix", ".", "the installation to measure")
-	only := flag.String("only", "", "one measure, or several with commas between")
+	only := flag.String("only", "", `some measures, with commas between, or "others" for all that have no target`)
 	driver := flag.String("driver", "auto", "the driver")
-	rounds := flag.Int("rounds", 31, "samples of each; the slow ones take a quarter as many")
-	profiles := flag.String("profiles", "", "a directory for profiles of the services: of each of the proxy's measures, and of the rest together")
+	rounds := flag.Int("rounds", 21, "samples of each; the slow ones take a quarter as many, and the slowest a seventh")
+	profiles := flag.String("profiles", "", "a directory for profiles of the services, by measure")
+	draw := flag.Bool("chart", false, "only draw the results on standard input, as SVG")
 	flag.Parse()
-	names := slices.Sorted(maps.Keys(measures))
-	if *only != "" {
-		for name := range strings.SplitSeq(*only, ",") {
-			if measures[name].take == nil {
-				log.Fatalf("unknown measure %q; there are %v", name, names)
-			}
+	chosen, err := choose(*only)
+	if *draw {
+		var results []result
+		if err = json.NewDecoder(os.Stdin).Decode(&results); err == nil {
+			_, err = fmt.Print(chart(results))
 		}
-		names = strings.Split(*only, ",")
+	} else if err == nil {
+		err = run(install.Prefix(*prefix), *driver, *rounds, chosen, *profiles)
 	}
-	if err := run(install.Prefix(*prefix), *driver, *rounds, names, *profiles); err != nil {
+	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(prefix install.Prefix, driver string, rounds int, names []string, profiles string) (err error) {
+func run(prefix install.Prefix, driver string, rounds int, chosen []measure, profiles string) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
 	dir, err := os.MkdirTemp("/var/tmp", "firebreak-bench-")
@@ -153,7 +103,7 @@ func run(prefix install.Prefix, driver string, rounds int, names []string, profi
 			err = errors.Join(err, keepProfiles(dev, filepath.Join(profiles, "rest")))
 		}
 	}()
-	r := &rig{prefix: prefix, dir: dir, driver: driver, lab: l, dev: dev, bare: bare, rounds: rounds}
+	r := &rig{prefix: prefix, dir: dir, driver: driver, lab: l, dev: dev, bare: bare, rounds: rounds, pairs: map[string][2]figure{}}
 	if r.client, err = dev.Client(); err != nil {
 		return err
 	}
@@ -164,17 +114,24 @@ func run(prefix install.Prefix, driver string, rounds int, names []string, profi
 
 	log.Printf("%s %s", driver, bare.Info().Version)
 	var results []result
-	for _, name := range names {
+	var failures []error
+	for _, m := range chosen {
 		if profiles != "" {
-			r.profiles = filepath.Join(profiles, name)
+			r.profiles = filepath.Join(profiles, m.name)
 		}
-		taken, err := measures[name].take(r, ctx)
-		if err != nil {
-			return fmt.Errorf("%s: %w", name, err)
+		began := time.Now()
+		switch taken, err := m.take(r, ctx); {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case errors.Is(err, errAbsent):
+			log.Printf("%-20s is left out: %v", m.name, err)
+		case err != nil: // The rest are still worth having.
+			failures = append(failures, fmt.Errorf("%s: %w", m.name, err))
+			log.Print(failures[len(failures)-1])
+		default:
+			results = append(results, resultOf(m, taken, driver))
+			log.Printf("%s  [%.0f s]", results[len(results)-1], time.Since(began).Seconds())
 		}
-		got := result{name, measures[name].unit, taken.value, taken.baseline}
-		log.Printf("%-18s %8.1f %-6s  baseline %8.1f  %.2f times", name, got.Value, got.Unit, got.Baseline, got.Value/got.Baseline)
-		results = append(results, got)
 	}
-	return json.NewEncoder(os.Stdout).Encode(results)
+	return errors.Join(append(failures, json.NewEncoder(os.Stdout).Encode(results))...)
 }

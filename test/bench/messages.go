@@ -148,16 +148,17 @@ func (r *rig) postRate(ctx context.Context, target postTarget) (figure, error) {
 
 // postMemory is the listener's peak in the last of many samples, beside that in the second.
 func (r *rig) postMemory(ctx context.Context, target postTarget) (figure, error) {
-	return target(r, ctx, func(to *poster, listener *lab.Service) (taken figure, err error) {
+	return target(r, ctx, func(to *poster, listener *lab.Service) (_ figure, err error) {
+		var second, last float64
 		for round := 0; round < r.rounds+2 && err == nil; round++ {
-			taken.value, err = peakMemory(listener.PID(), func() error {
+			last, err = peakMemory(listener.PID(), func() error {
 				_, err := to.post(ctx, messagesSample)
 				return err
 			})
 			if round == 1 {
-				taken.baseline = taken.value
+				second = last
 			}
 		}
-		return taken, err
+		return once(last, second), err
 	})
 }

@@ -186,18 +186,15 @@ func (f *feeder) grow(ctx context.Context, name string, size uint64) (float64, e
 	})
 }
 
-// timelines compares a log of ten million events with one of a million, for time and for memory. The two measures share one run.
+// timelines compares a log of ten million events with one of a million, for time and for memory.
 func (r *rig) timelines(ctx context.Context) (_ [2]figure, err error) {
-	if r.timelineFigures != nil {
-		return *r.timelineFigures, nil
-	}
-	var took, memory figure
-	took, err = r.withFeeder(ctx, func(f *feeder) (figure, error) {
-		if memory.baseline, err = f.grow(ctx, "short", 1_000_000); err != nil {
+	var long, short float64
+	took, err := r.withFeeder(ctx, func(f *feeder) (figure, error) {
+		if short, err = f.grow(ctx, "short", 1_000_000); err != nil {
 			return figure{}, err
 		}
 		log.Print("  filling a log with ten million events")
-		if memory.value, err = f.grow(ctx, "long", 10_000_000); err != nil {
+		if long, err = f.grow(ctx, "long", 10_000_000); err != nil {
 			return figure{}, err
 		}
 		ask := func(name string) sample {
@@ -205,16 +202,5 @@ func (r *rig) timelines(ctx context.Context) (_ [2]figure, err error) {
 		}
 		return compare(r.rounds, ask("long"), ask("short"))
 	})
-	r.timelineFigures = &[2]figure{took, memory}
-	return *r.timelineFigures, err
-}
-
-func (r *rig) timeline(ctx context.Context) (figure, error) {
-	figures, err := r.timelines(ctx)
-	return figures[0], err
-}
-
-func (r *rig) timelineMemory(ctx context.Context) (figure, error) {
-	figures, err := r.timelines(ctx)
-	return figures[1], err
+	return [2]figure{took, once(long, short)}, err
 }

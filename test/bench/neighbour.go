@@ -182,6 +182,6 @@ func requestLatency(ctx context.Context, t *tenancy) sample {
 			}
 			wait.Sleep(ctx, 5*time.Millisecond)
 		}
-		return percentile(all, 50), nil
+		return median(all), nil
 	}
 }

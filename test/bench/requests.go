@@ -17,10 +17,11 @@ import (
 )
 
 const (
-	clients = 32
-	// Closed sockets pile up for a minute, which the samples of new connections together outlast.
+	clients           = 32
 	requestsSample    = 3 * time.Second
 	connectionsSample = 10 * time.Second
+	// Closed sockets pile up for a minute, which so many samples in a row last.
+	connectionsHeld = 6
 )
 
 // againstNginx compares what a load gets from nginx by each route.
@@ -33,6 +34,28 @@ func againstNginx(load func(context.Context, route) (float64, error)) func(*rig,
 		defer stop()
 		return c.compare(ctx, r.fewRounds(), func(from route) (float64, error) { return load(ctx, from) })
 	})
+}
+
+// connections is the rate of new ones over a minute, and that in its last ten seconds beside that in its first.
+func (r *rig) connections(ctx context.Context) (both [2]figure, err error) {
+	load := wrk("http", connectionsSample, "-H", "Connection: close")
+	both[0], err = onCourse(func(ctx context.Context, r *rig, c *course) (figure, error) {
+		stop, err := c.startNginx(ctx, r)
+		if err != nil {
+			return figure{}, err
+		}
+		defer stop()
+		return alternate(r.fewestRounds(), func() (mean float64, err error) {
+			var rates [connectionsHeld]float64
+			for i := 0; i < len(rates) && err == nil; i++ {
+				rates[i], err = load(ctx, c.proxied)
+				mean += rates[i] / connectionsHeld
+			}
+			both[1].values, both[1].baselines = append(both[1].values, rates[connectionsHeld-1]), append(both[1].baselines, rates[0])
+			return mean, errors.Join(err, c.awaitEvidence(ctx))
+		}, func() (float64, error) { return load(ctx, c.direct) })
+	})(r, ctx)
+	return both, err
 }
 
 var wrkRate = regexp.MustCompile(`Requests/sec:\s*([\d.]+)`)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -17,24 +16,37 @@ import (
 // A sample takes one reading.
 type sample func() (float64, error)
 
-// compare alternates the two, so that both meet the same noise, drops a first round of each, and
-// returns the medians.
-func compare(rounds int, ours, baseline sample) (figure, error) {
-	var readings [2][]float64
-	for range rounds + 1 {
-		for i, take := range []sample{ours, baseline} {
-			reading, err := take()
-			if err != nil {
-				return figure{}, err
-			}
-			readings[i] = append(readings[i], reading)
+// alternate takes the two in turn, so that both meet the same noise.
+func alternate(rounds int, ours, baseline sample) (taken figure, err error) {
+	for range rounds {
+		value, err := ours()
+		if err != nil {
+			return taken, err
 		}
+		base, err := baseline()
+		if err != nil {
+			return taken, err
+		}
+		taken.values, taken.baselines = append(taken.values, value), append(taken.baselines, base)
 	}
-	median := func(all []float64) float64 { return slices.Sorted(slices.Values(all[1:]))[rounds/2] }
-	return figure{median(readings[0]), median(readings[1])}, nil
+	return taken, nil
 }
 
-func (r *rig) fewRounds() int { return r.rounds/4 | 1 }
+// compare is alternate, after a round that warms both up.
+func compare(rounds int, ours, baseline sample) (figure, error) {
+	if _, err := alternate(1, ours, baseline); err != nil {
+		return figure{}, err
+	}
+	return alternate(rounds, ours, baseline)
+}
+
+func (r *rig) fewRounds() int    { return r.rounds/4 | 1 }
+func (r *rig) fewestRounds() int { return r.rounds/7 | 1 }
+
+// once is a figure with one reading of each.
+func once(value, baseline float64) figure {
+	return figure{values: []float64{value}, baselines: []float64{baseline}}
+}
 
 // timed is the milliseconds that do takes, without the clearing up that it returns.
 func timed(do func() (cleanUp func() error, err error)) sample {
