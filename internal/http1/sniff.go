@@ -95,7 +95,9 @@ func RequestLines(data []byte) (n int) {
 		if !ended {
 			return n
 		}
-		data = rest
+		if data = rest; len(line) == 0 || strings.IndexByte(versionEnd+"/", line[len(line)-1]) < 0 {
+			continue // As nearly every line of a binary stream does, and much sooner so.
+		}
 		if i := len(bytes.TrimRight(line, versionEnd)) - len(version); i >= 0 && bytes.EqualFold(line[i:i+len(version)], []byte(version)) {
 			n++
 		}

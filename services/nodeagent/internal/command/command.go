@@ -136,18 +136,21 @@ func (t *Table) start(ctx context.Context, id, actor string, req *firebreakv1.St
 		c.hangUp(nil)
 		return nil, err
 	}
+	var meanwhile sync.WaitGroup
+	meanwhile.Go(func() { c.openTally(ctx) })
 	// A nodeagent that takes over must know of every command that the guest may have.
 	err := c.saveRecord()
 	if err == nil {
 		err = t.sandbox.Commit(ctx, c.startEvent(spec, req.GetTerminal()))
 	}
-	if err != nil {
+	if meanwhile.Wait(); err != nil {
 		c.refused.Store(true)
-		c.conclude(&firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"})
+		final := &firebreakv1.Command{State: lost, ExitCode: -1, Reason: "it was not started"}
+		c.closeTally(final)
+		c.conclude(final)
 		_ = os.Remove(c.recordPath())
 		return nil, err
 	}
-	c.openTally(ctx)
 	start := &guestv1.Start{Id: c.id, Argv: spec.GetArgv(), Env: t.sandbox.Variables(), Directory: spec.GetDirectory(), User: spec.GetUser(), Terminal: guestSize(req.GetTerminal())}
 	maps.Copy(start.Env, spec.GetEnv())
 	if _, err := c.open(&guestv1.RunRequest{Item: &guestv1.RunRequest_Start{Start: start}}); err != nil {

@@ -153,7 +153,7 @@ func (s *Session) serveOpaque(k kind) error {
 		case http1.RequestLines(seen) > 0:
 			return s.serveUnread(policy.Raw, "it has a request after bytes that are not HTTP", nil)
 		case k == isOpaque:
-			seen = http1.Tail(seen, overlap)
+			seen = append(seen[:0], http1.Tail(seen, overlap)...)
 		}
 		var err error
 		if first {
