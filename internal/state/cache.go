@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// cachePatience is how long a read waits for the cache before it goes to etcd.
-	cachePatience = 500 * time.Millisecond
+	// A read goes to etcd by itself once it has waited answerPatience for etcd's revision, or watchPatience for the copies to reach that.
+	answerPatience, watchPatience = 500 * time.Millisecond, 50 * time.Millisecond
 	// smallRecord is the most that is kept of a record that can be large.
 	smallRecord = 16 << 10
 )
@@ -35,6 +35,8 @@ type cache struct {
 	seen atomic.Int64
 	// revision is the one that the copies have all of, or 0 if they are of no use.
 	revision atomic.Int64
+	// overdue is one that a read has waited for in vain. Until it comes, no other does.
+	overdue  atomic.Int64
 	advanced wait.Signal
 	mu       sync.RWMutex // For the copies.
 
@@ -99,7 +101,7 @@ func (c *cache) confirm(ctx context.Context) bool {
 			break
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, cachePatience)
+	ctx, cancel := context.WithTimeout(ctx, answerPatience)
 	defer cancel()
 	select {
 	case <-q.done:
@@ -118,11 +120,12 @@ func (c *cache) answer(ctx context.Context) {
 		case <-c.asked:
 		}
 		q, before := c.next.Swap(nil), c.seen.Load()
-		bounded, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), cachePatience)
+		bounded, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), answerPatience)
 		reply, err := c.client.Get(bounded, formatKey, clientv3.WithCountOnly())
 		cancel()
 		if err == nil && reply.Header.Revision < before { // Another etcd has taken its place.
 			c.revision.Store(0)
+			c.overdue.Store(0)
 			c.seen.Store(reply.Header.Revision)
 		} else if err == nil {
 			c.see(reply.Header.Revision)
@@ -146,7 +149,15 @@ func (c *cache) catchUp(ctx context.Context, patience time.Duration) bool {
 
 // settle is catchUp for those who can do without the cache.
 func (c *cache) settle(ctx context.Context) bool {
-	return c.revision.Load() > 0 && c.catchUp(ctx, cachePatience)
+	if now := c.revision.Load(); now == 0 || now < c.overdue.Load() {
+		return false
+	}
+	target := c.seen.Load()
+	caughtUp := c.catchUp(ctx, watchPatience)
+	if !caughtUp && ctx.Err() == nil {
+		c.overdue.Store(target)
+	}
+	return caughtUp
 }
 
 // await is catchUp for those who cannot.

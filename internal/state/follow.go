@@ -70,7 +70,7 @@ func (c *cache) watch(ctx context.Context) error {
 	stalled := time.AfterFunc(callTimeout, cancel)
 	changes := watcher.Watch(ctx, root, clientv3.WithPrefix(), clientv3.WithRev(c.revision.Load()+1))
 	stalled.Stop()
-	checks := time.NewTicker(cachePatience)
+	checks := time.NewTicker(answerPatience)
 	defer checks.Stop()
 	for last, lagging := int64(0), 0; lagging < 4; {
 		select {

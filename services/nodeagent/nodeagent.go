@@ -149,7 +149,7 @@ func describe(env service.Env, host *machine.Host, listening net.Addr) (*meshv1.
 	node := &meshv1.NodeRecord{
 		Name: env.Credentials.Identity.Instance, Address: cmp.Or(config.Advertise, listening.String()), Labels: config.Labels,
 		Driver: host.Info().Name, Isolation: firebreakv1.Isolation_ISOLATION_KVM, Compatibility: host.Compatibility(),
-		MaxSandboxes: min(cmp.Or(config.MaxSandboxes, machine.MaxMachines), machine.MaxMachines),
+		MaxSandboxes: min(cmp.Or(config.MaxSandboxes, machine.MaxMachines), uint32(machine.MaxMachines-machine.MaxPools*config.WarmPool)),
 		MaxMemoryMib: cmp.Or(config.MaxMemoryMiB, memory*memoryOvercommit), LostAfter: durationpb.New(config.LostAfter),
 	}
 	node.LargestMemoryMib = min(memory, node.GetMaxMemoryMib())

@@ -169,8 +169,6 @@ func (m *Machine) bootAfresh(ctx context.Context, who Start, image func() error)
 
 // rehearse runs a command, so that what every command needs is in memory.
 func (m *Machine) rehearse(ctx context.Context, built bool) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
 	argv := []string{"sh", "-c", "/bin/true"}
 	if built { // No program of a tenant's runs off the record. This is the agent, which exits at once.
 		argv = []string{"/proc/self/exe"}
@@ -178,9 +176,11 @@ func (m *Machine) rehearse(ctx context.Context, built bool) error {
 	if _, err := m.Run(ctx, argv...); err != nil {
 		return err
 	}
-	if reports, err := m.Guest.Watch(ctx, &guestv1.WatchRequest{}); err == nil {
+	watching, stop := context.WithCancel(ctx)
+	if reports, err := m.Guest.Watch(watching, &guestv1.WatchRequest{}); err == nil {
 		_, _ = reports.Recv()
 	}
+	stop()
 	_, err := m.Guest.Sync(ctx, &guestv1.SyncRequest{})
 	return err
 }

@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
@@ -153,9 +155,13 @@ func (m *Machine) greet(ctx context.Context, who Start, resetConnections bool) e
 			return err
 		}
 	}
-	err := m.prepare(ctx, &guestv1.PrepareRequest{
+	req := &guestv1.PrepareRequest{
 		Entropy: entropy(), Hostname: who.Hostname, Authority: who.Authority, NewIdentity: who.New, ResetConnections: resetConnections, StayFrozen: who.Hold,
-	})
+	}
+	err := m.prepare(ctx, req)
+	if status.Code(err) == codes.Unavailable { // As after any long pause, a spare's connection may have died.
+		err = m.prepare(ctx, req)
+	}
 	if err != nil {
 		return m.Process().Abandon(fmt.Errorf("the guest's agent did not answer: %w", err))
 	}

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// maxPools is how many templates have spares: those that were used last.
-	maxPools = 4
+	// MaxPools is how many templates have spares: those that were used last.
+	MaxPools = 4
 	// nameFile has the name that a spare was made under, which its jail and its cgroup keep.
 	nameFile = "name"
 )
@@ -29,8 +29,9 @@ type pools struct {
 }
 
 type pool struct {
-	template string
-	spares   chan *Machine
+	// template and image are snapshots' ids. The second is "" for the host's own.
+	template, image string
+	spares          chan *Machine
 	// wanted has an item for each spare that is to be made.
 	wanted chan struct{}
 	end    context.CancelFunc
@@ -52,12 +53,12 @@ func (h *Host) poolOf(template *snapshot.Snapshot) *pool {
 		h.pools.all = append(slices.Delete(all, i, i+1), p)
 		return p
 	}
-	if len(all) == maxPools {
+	if len(all) == MaxPools {
 		all[0].end()
 		all = slices.Delete(all, 0, 1)
 	}
 	ctx, end := context.WithCancel(h.open)
-	p := &pool{template: template.ID(), spares: make(chan *Machine, size), wanted: make(chan struct{}, size), end: end}
+	p := &pool{template: template.ID(), image: sizeIn(template.Manifest).Image, spares: make(chan *Machine, size), wanted: make(chan struct{}, size), end: end}
 	for range size {
 		p.wanted <- struct{}{}
 	}

@@ -86,13 +86,13 @@ func (h *Host) crowdedOutBy(template *snapshot.Snapshot) int {
 
 // ForgetTemplates stops keeping those of a built image ready.
 func (h *Host) ForgetTemplates(image string) {
+	h.endPool(func(p *pool) bool { return p.image == image })
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.templates = slices.DeleteFunc(h.templates, func(t *snapshot.Snapshot) bool {
 		if sizeIn(t.Manifest).Image != image {
 			return false
 		}
-		h.endPool(func(p *pool) bool { return p.template == t.ID() })
 		t.Release()
 		return true
 	})

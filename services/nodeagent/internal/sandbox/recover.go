@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/status"
@@ -156,7 +157,7 @@ func (set *Set) Record(vm string) *meshv1.VMRecord {
 func Contain(ctx context.Context, host *machine.Host) error {
 	halts, unknown := halt.Remembered()
 	vms, err := host.Stored()
-	for _, vm := range vms {
+	for _, vm := range slices.DeleteFunc(vms, machine.IsBake) {
 		record, _ := readRecord(host, vm)
 		who, now := record.GetSandbox(), time.Now()
 		if who.GetExpireTime() != nil && unknown == nil && halts.SandboxExpiry(who, now).Before(now) {

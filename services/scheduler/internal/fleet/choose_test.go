@@ -53,3 +53,20 @@ func TestRacingCreatesFillHostsExactly(t *testing.T) {
 	testenv.Check(t, err)
 	race("map[a:5 b:5 c:5 d:5]")
 }
+
+func TestARetryThatRacesItsFirstTryGetsTheSameSandbox(t *testing.T) {
+	f := schedulers(t, map[string]map[string]string{"a": nil})[0]
+	f.open(t, &firebreakv1.Tenant{Name: "acme", Quota: &firebreakv1.Quota{Sandboxes: 1}}, &firebreakv1.Engagement{Name: "e"})
+	request, err := NewRequest("acme", "e", &firebreakv1.CreateSandboxRequest{RequestId: "once"})
+	testenv.Check(t, err)
+	var tries sync.WaitGroup
+	for range 16 {
+		tries.Go(func() {
+			order := Order{Count: 1, Template: small, Request: request, Like: &firebreakv1.Sandbox{Tenant: "acme", Engagement: "e", Branch: MainBranch}}
+			if made, short := f.reserve(t.Context(), order, ""); made[0] == "" {
+				t.Error(short)
+			}
+		})
+	}
+	tries.Wait()
+}

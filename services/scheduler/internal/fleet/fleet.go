@@ -63,10 +63,10 @@ type Fleet struct {
 	// Stopping is closed when the scheduler is. Another then finishes its work.
 	Stopping <-chan struct{}
 
-	// placing keeps this scheduler's own requests from undoing each other's changes to a branch, a snapshot or a request.
-	// admitting does so for a tenant's quota, and choosing for hosts. They are taken in that order.
-	placing, admitting, choosing turns
-	stocks                       inventory
+	// These keep this scheduler's own transactions from undoing each other, and are taken in this order. They are for
+	// the tries of one request; for branches and snapshots; for a tenant's quota; and for hosts.
+	retrying, placing, admitting, choosing turns
+	stocks                                 inventory
 	// candidates is only to spare each choice the memory.
 	candidates []placement.Host
 	// tending is taken before placing, so that a client waits behind only one branch's replicas.

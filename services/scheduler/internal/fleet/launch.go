@@ -114,6 +114,9 @@ func (f *Fleet) Launch(ctx context.Context, order Order, each func(index int, s 
 // reserve records the sandboxes that earlier tries have not, with their claims. It returns the id of
 // each, or "" and the reason for those that it could not.
 func (f *Fleet) reserve(ctx context.Context, order Order, snapshot string) (made []string, short error) {
+	if order.Request.id != "" { // Or else a retry could be refused the room that its first try has just taken.
+		defer f.retrying.takeOwn(strings.Join(order.Request.key, "/"))()
+	}
 	if order.Count > 1 || order.Parent != "" || order.Like.GetBranch() != MainBranch {
 		defer f.placing.take(order.Like.GetTenant())()
 	}
