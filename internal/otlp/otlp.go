@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/firebreak-dev/firebreak/internal/oneconn"
 	"github.com/firebreak-dev/firebreak/internal/trajectory"
 )
 
@@ -130,36 +131,11 @@ func answerGRPC(w http.ResponseWriter, s *status.Status) {
 
 // ServeConn answers on one connection, and returns once that has been closed.
 func (h Handler) ServeConn(conn net.Conn) {
-	only := &single{conn: conn, closed: make(chan struct{})}
 	server := &http.Server{
 		Handler: h, Protocols: new(http.Protocols), ErrorLog: log.New(io.Discard, "", 0),
 		ReadTimeout: patience, WriteTimeout: 2 * patience, IdleTimeout: patience, MaxHeaderBytes: 64 << 10,
-		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateClosed {
-				close(only.closed)
-			}
-		},
 	}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
-	_ = server.Serve(only)
+	oneconn.Serve(server, conn)
 }
-
-// A single is a listener with one connection, and ends when that does.
-type single struct {
-	conn     net.Conn
-	accepted bool
-	closed   chan struct{}
-}
-
-func (l *single) Accept() (net.Conn, error) {
-	if l.accepted {
-		<-l.closed
-		return nil, net.ErrClosed
-	}
-	l.accepted = true
-	return l.conn, nil
-}
-
-func (l *single) Addr() net.Addr { return l.conn.LocalAddr() }
-func (l *single) Close() error   { return nil }

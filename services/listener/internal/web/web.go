@@ -1,4 +1,5 @@
-// Package web serves HTTP/1.1, or HTTP/2 with prior knowledge, on one connection, within bounds.
+// Package web serves HTTP/1.1, or HTTP/2 with prior knowledge, on one connection, within bounds. It also
+// has what the JSON APIs of the board and of callbacks have in common.
 package web
 
 import (
@@ -8,6 +9,8 @@ import (
 	"net/http"
 	"sync"
 	"time"
+
+	"github.com/firebreak-dev/firebreak/internal/oneconn"
 )
 
 const (
@@ -24,8 +27,6 @@ const (
 // inherit ctx, whose end closes the connection.
 func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	one := &single{conn: impatient{conn}, ended: make(chan struct{})}
-	end := sync.OnceFunc(func() { close(one.ended) })
 	// In HTTP/2 a handler may outlast its connection.
 	var handling sync.RWMutex
 	defer handling.Lock()
@@ -43,33 +44,9 @@ func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
 		Handler: counted, MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: headerTimeout, ReadTimeout: requestTimeout, IdleTimeout: idleTimeout,
 		BaseContext: func(net.Listener) context.Context { return ctx },
 		ErrorLog:    slog.NewLogLogger(slog.Default().Handler(), slog.LevelWarn),
-		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateClosed || state == http.StateHijacked {
-				end()
-			}
-		},
 	}
-	_ = server.Serve(one)
+	oneconn.Serve(server, impatient{conn})
 }
-
-// A single is a net.Listener that has one connection, and fails when that has ended.
-type single struct {
-	conn  net.Conn
-	taken bool
-	ended chan struct{}
-}
-
-func (s *single) Accept() (net.Conn, error) {
-	if !s.taken {
-		s.taken = true
-		return s.conn, nil
-	}
-	<-s.ended
-	return nil, net.ErrClosed
-}
-
-func (s *single) Close() error   { return nil }
-func (s *single) Addr() net.Addr { return s.conn.LocalAddr() }
 
 type impatient struct{ net.Conn }
 

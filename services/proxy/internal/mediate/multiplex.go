@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/firebreak-dev/firebreak/internal/http1"
+	"github.com/firebreak-dev/firebreak/internal/oneconn"
 )
 
 const (
@@ -60,45 +61,20 @@ func (s *Session) serveHTTP2() error {
 		_ = m.use(s.link) // If it fails, the first request makes another.
 		s.link = nil
 	}
-	guest := &single{conn: resumed{s.guest, s.in}, closed: make(chan struct{})}
 	server := &http.Server{
 		Handler: m, Protocols: onlyHTTP2(), HTTP2: &http.HTTP2Config{
 			MaxConcurrentStreams: maxStreams, CountError: m.recordMalformed,
 			MaxReceiveBufferPerStream: uploadWindow, MaxReceiveBufferPerConnection: uploadWindow * uploadWindows,
 		},
 		MaxHeaderBytes: http1.MaxHead, DisableGeneralOptionsHandler: true, ErrorLog: log.New(io.Discard, "", 0),
-		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateClosed {
-				close(guest.closed)
-			}
-		},
 	}
-	_ = server.Serve(guest)
+	oneconn.Serve(server, resumed{s.guest, s.in})
 	m.handlers.Lock() // For good, so that none starts late.
 	if m.client != nil {
 		m.client.Close()
 	}
 	return nil
 }
-
-// A single is a listener with one connection, and ends when that does.
-type single struct {
-	conn     net.Conn
-	accepted bool
-	closed   chan struct{}
-}
-
-func (l *single) Accept() (net.Conn, error) {
-	if l.accepted {
-		<-l.closed
-		return nil, net.ErrClosed
-	}
-	l.accepted = true
-	return l.conn, nil
-}
-
-func (l *single) Addr() net.Addr { return l.conn.LocalAddr() }
-func (l *single) Close() error   { return nil }
 
 // recordMalformed takes the name of what the library has refused by itself.
 func (m *multiplex) recordMalformed(name string) {
