@@ -1,14 +1,12 @@
 package forward
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httputil"
-	"os"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -78,24 +76,12 @@ type pipeEnd struct {
 }
 
 func newPipe() (near, far *pipeEnd, err error) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	a, b, err := mediate.SocketPair()
 	if err != nil {
 		return nil, nil, err
 	}
 	aborted := new(atomic.Bool)
-	open := func(fd int) *pipeEnd {
-		file := os.NewFile(uintptr(fd), "pipe")
-		defer file.Close()
-		conn, failed := net.FileConn(file)
-		err = errors.Join(err, failed)
-		socket, _ := conn.(*net.UnixConn)
-		return &pipeEnd{cmp.Or(socket, new(net.UnixConn)), aborted}
-	}
-	if near, far = open(fds[0]), open(fds[1]); err != nil {
-		near.Close()
-		far.Close()
-	}
-	return near, far, err
+	return &pipeEnd{a, aborted}, &pipeEnd{b, aborted}, nil
 }
 
 // Read keeps a body that was cut from passing for a whole one.

@@ -2,13 +2,9 @@ package mediate
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/http"
-	"os"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/otlp"
@@ -25,15 +21,15 @@ const (
 // collect returns a connection to the collector of spans, which is in this process. So a request to it
 // is judged and recorded as any other.
 func (s *Session) collect() (Conn, error) {
-	near, far, err := socketPair()
+	near, far, err := SocketPair()
 	if err != nil {
 		return nil, err
 	}
 	s.workers.Go(func() {
-		defer context.AfterFunc(s.ctx, far.Abort)()
-		otlp.Handler(s.takeSpans).ServeConn(far)
+		defer context.AfterFunc(s.ctx, local{far}.Abort)()
+		otlp.Handler(s.takeSpans).ServeConn(local{far})
 	})
-	return near, nil
+	return local{near}, nil
 }
 
 // takeSpans puts them on this VM's timeline, whatever they claim.
@@ -70,29 +66,7 @@ func (d *diary) paceSpans(ctx context.Context, record trajectory.Record) error {
 	return nil
 }
 
-// A local is one end of a pair of sockets.
+// A local is one end of a SocketPair, as a Conn.
 type local struct{ *net.UnixConn }
 
 func (c local) Abort() { c.Close() }
-
-func socketPair() (near, far local, err error) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return near, far, err
-	}
-	adopt := func(fd int) local {
-		file := os.NewFile(uintptr(fd), "collector")
-		defer file.Close()
-		conn, failure := net.FileConn(file)
-		err = errors.Join(err, failure)
-		unixConn, _ := conn.(*net.UnixConn)
-		return local{unixConn}
-	}
-	near, far = adopt(fds[0]), adopt(fds[1])
-	for _, end := range []local{near, far} {
-		if err != nil && end.UnixConn != nil {
-			end.Close()
-		}
-	}
-	return near, far, err
-}
