@@ -182,7 +182,7 @@ func (s *Session) prepare(ctx context.Context, x *exchange, l *link) (out vault.
 		peer := s.peer(x.flow, l.server)
 		if x.keys.NeedsBody(peer, out.Request) {
 			// What is wrong with the body comes up again when it is sent.
-			_ = x.gather(maxRewritten)
+			_ = x.gather(vault.MaxBody)
 		}
 		if out, err = x.keys.Inject(ctx, peer, out.Request, x.content(), x.body.whole()); err != nil {
 			return out, denial(err.Error())

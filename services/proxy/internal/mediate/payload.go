@@ -10,9 +10,7 @@ import (
 const (
 	// maxShown is the most of a body that a hold shows, and that rules are given.
 	maxShown = 64 << 10
-	// maxRewritten is the largest body into which a secret is put.
-	maxRewritten = 1 << 20
-	// maxGathered bounds such bodies for a whole VM. Beyond it they count as too large.
+	// maxGathered bounds the bytes of bodies that one VM has in memory. Beyond it they count as too large.
 	maxGathered = 64 << 20
 
 	// slowPatience is how long bytes that are sure to come are waited for. A body of no stated length may

@@ -16,7 +16,9 @@ import (
 )
 
 const (
-	maxBody  = 1 << 20
+	// MaxBody is the largest body into which a secret is put.
+	MaxBody = 1 << 20
+	// maxSwaps bounds the placeholders that are swapped in one request.
 	maxSwaps = 16
 )
 
@@ -60,7 +62,7 @@ func isTrace(req *http1.Request) bool {
 
 // NeedsBody reports whether Inject could put a secret in a request's body.
 func (k *Keys) NeedsBody(peer Peer, req *http1.Request) bool {
-	return req.Length != 0 && req.Length <= maxBody && slices.ContainsFunc(k.usable(peer, req), func(c *credential) bool {
+	return req.Length != 0 && req.Length <= MaxBody && slices.ContainsFunc(k.usable(peer, req), func(c *credential) bool {
 		return bodyFinder(c, req.Fields) != nil
 	})
 }
