@@ -43,7 +43,8 @@ type Meter struct {
 	mu       sync.Mutex
 	buckets  map[bucketKey]*bucket
 	accounts map[string]*account
-	owed     map[string]settlement
+	// owed are the settlements of tokens that the ledger does not have yet, by reservation.
+	owed map[string]settlement
 }
 
 // New returns a meter for the engagement with that key. Close it afterwards.

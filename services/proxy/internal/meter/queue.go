@@ -2,7 +2,7 @@ package meter
 
 import "container/list"
 
-// A waiter is a call to Wait. It stands in the queue of one bucket that holds it up.
+// A waiter is a call to Follow. It stands in the queue of one bucket that holds it up.
 type waiter struct {
 	sandbox string
 	buckets []*bucket

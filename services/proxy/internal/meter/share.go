@@ -11,6 +11,9 @@ import (
 
 // A Share holds all of one tenant's engagements on this host to its quota of requests, so that they
 // leave the proxy time for others. Its sandboxes take turns. It is safe for concurrent use. A nil Share has no limit.
+//
+// The quota is each host's own, so it needs no ledger. Nor does it need a queue, which a Meter serves as
+// its stock comes in: here each waiter sleeps for its own reservation.
 type Share struct {
 	// turn is held by the one waiter that has a reservation, so that a new quota holds for the rest.
 	turn    gate

@@ -37,17 +37,11 @@ const (
 	minSleep = 2 * time.Millisecond
 )
 
-// Wait returns when n more may go under every budget. It fails only when ctx ends. A budget's rate is
+// Follow returns when n more may go under every budget. It fails only when ctx ends. A budget's rate is
 // the one that the latest call gave for its owner, for those that already wait too.
-func (m *Meter) Wait(ctx context.Context, sandbox string, kind Kind, budgets []policy.Budget, n int) error {
-	if m.wait(ctx, sandbox, kind, budgets, n, nil) > 0 {
-		return ctx.Err()
-	}
-	return nil
-}
-
-// Follow is Wait under a policy that may change. Whenever the channel from changed is closed, it asks
-// for the budgets again, so it also obeys a limit that has been added or removed.
+//
+// Whenever the channel from changed is closed, it asks for the budgets again, so it also obeys a limit
+// that has been added or removed.
 func (m *Meter) Follow(ctx context.Context, sandbox string, kind Kind, n int, changed func() <-chan struct{}, budgets func() []policy.Budget) error {
 	for {
 		next := changed()

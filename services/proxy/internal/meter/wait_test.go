@@ -21,6 +21,11 @@ func limited(owner string, rate float64) policy.Budget {
 	return policy.Budget{Owner: owner, Limit: policy.Limit{Packets: rate}}
 }
 
+// Wait is Follow under budgets that never change.
+func (m *Meter) Wait(ctx context.Context, sandbox string, kind Kind, budgets []policy.Budget, n int) error {
+	return m.Follow(ctx, sandbox, kind, n, func() <-chan struct{} { return nil }, func() []policy.Budget { return budgets })
+}
+
 // A tally counts what was let go.
 type tally struct{ atomic.Int64 }
 
