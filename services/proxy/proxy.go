@@ -184,6 +184,13 @@ func (s *server) serveVM(ctx context.Context, conn *net.UnixConn) {
 	}
 }
 
+func (s *server) allVMs() []*attached {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Concat(slices.Collect(maps.Values(s.vms))...)
+}
+
+// gateway returns that of a sandbox's newest VM.
 func (s *server) gateway(sandbox string) (*gateway.Gateway, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -217,10 +224,7 @@ func (s *server) FlushProxy(ctx context.Context, req *meshv1.FlushProxyRequest) 
 	if err := s.engagements.Refresh(ctx, req.GetTenant(), req.GetEngagement()); err != nil {
 		return nil, err
 	}
-	s.mu.Lock()
-	vms := slices.Concat(slices.Collect(maps.Values(s.vms))...)
-	s.mu.Unlock()
-	for _, vm := range vms {
+	for _, vm := range s.allVMs() {
 		if vm.who.GetTenant() == req.GetTenant() && vm.who.GetEngagement() == req.GetEngagement() {
 			vm.gateway.Flush()
 		}

@@ -22,7 +22,7 @@ import (
 // writeTimeout bounds each transaction, which goes on though the request that caused it has gone.
 const writeTimeout = 5 * time.Second
 
-// A Desk is one engagement's.
+// A Desk has one engagement's waiting requests on this host, and its copy of the grants.
 type Desk struct {
 	store  *state.Store
 	key    state.Key
@@ -108,7 +108,7 @@ type Question struct {
 	Reason  string
 	// Cost is how much of a grant's count it takes.
 	Cost uint64
-	// Serving is as in an event.
+	// Serving are the exchanges that a replica was serving when it sent this.
 	Serving []string
 	// Shown is what a person sees, and Partial means that there is more.
 	Shown   []byte

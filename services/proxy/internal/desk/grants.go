@@ -19,7 +19,7 @@ type grant struct {
 	pattern policy.Pattern
 }
 
-// compile leaves out any that it cannot read, which then releases nothing.
+// compile parses the patterns of grants. It leaves out any that it cannot read, which then releases nothing.
 func compile(stored []*firebreakv1.Grant) (grants []grant) {
 	for _, g := range stored {
 		if pattern, err := policy.ParsePattern(g.GetMatch()); err == nil || g.GetGroup() != "" {
@@ -65,7 +65,7 @@ func (d *Desk) openPurse(tx *state.Tx, current *docket.Docket) (*purse, error) {
 	return p, state.IgnoreNotFound(err)
 }
 
-// take returns the grant that pays, or "".
+// take charges cost to the first grant that covers a subject and has that much left. It returns its id, or "".
 func (p *purse) take(s policy.Subject, group string, cost uint64) string {
 	for _, g := range p.grants {
 		if g.covers(s, group) && docket.Left(g.Grant, p.ledger) >= cost {
@@ -83,7 +83,8 @@ func (d *Desk) closePurse(tx *state.Tx, p *purse) {
 	if !p.used {
 		return
 	}
-	// One from the file keeps its count, since it can be taken out and put back.
+	// The counts of grants that have gone are dropped. One from the engagement's file keeps its count, since it
+	// can be taken out and put back.
 	maps.DeleteFunc(p.ledger.Released, func(id string, _ uint64) bool {
 		return !strings.HasPrefix(id, "file-") && !slices.ContainsFunc(p.grants, func(g grant) bool { return g.GetId() == id })
 	})

@@ -22,9 +22,9 @@ type stay struct {
 	opened time.Time
 }
 
-// open begins a new hold's trace, and names it in the record. Nothing of the request has a say in that. If the step is
+// beginStay begins a new hold's trace, and names it in the record. Nothing of the request has a say in that. If the step is
 // not committed its span is never ended, and so never sent.
-func open(h *firebreakv1.Hold) *stay {
+func beginStay(h *firebreakv1.Hold) *stay {
 	ctx, span := tracing.Begin(context.Background(), "hold", trace.WithAttributes(attribute.String("firebreak.channel", h.GetChannel())))
 	if tracing.Identify(span, "hold", h); span.IsRecording() {
 		h.Traceparent = tracing.Parent(ctx)

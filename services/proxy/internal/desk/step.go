@@ -24,6 +24,9 @@ const maxURL = 2048
 // maxJoined bounds the sandboxes that a hold names.
 const maxJoined = 256
 
+// unanswered is the note of a hold that has timed out, and what its requests are told.
+const unanswered = "nobody answered in time"
+
 // A step is one transaction of a queue. It may be run again, so it changes nothing but itself.
 type step struct {
 	desk    *Desk
@@ -53,7 +56,7 @@ func (s *step) run() error {
 		}
 		switch s.hold, s.seen = h, h; {
 		case docket.Overdue(h, s.desk.clock(h)):
-			s.end(docket.TimedOut, "nobody answered in time")
+			s.end(docket.TimedOut, unanswered)
 		case h.GetState() == docket.Pending && s.shown != nil && s.shown.left.Load():
 			s.end(docket.Withdrawn, "its sandbox has ended, or the engagement has changed")
 		}
@@ -120,7 +123,7 @@ func (s *step) passOnOutcome() {
 		case h.GetState() == docket.Denied:
 			s.answers[w] = Answer{Hold: h.GetId(), Reason: strings.TrimSuffix("a person denied it: "+h.GetNote(), ": ")}
 		case h.GetState() == docket.TimedOut && (w == s.shown || !s.isPaused(w)):
-			s.answers[w] = Answer{Hold: h.GetId(), Reason: "nobody answered in time"}
+			s.answers[w] = Answer{Hold: h.GetId(), Reason: unanswered}
 		}
 	}
 	s.place = place{}
@@ -146,7 +149,7 @@ func (s *step) wait(waiting []*waiter) (err error) {
 			return nil
 		}
 		if docket.Overdue(s.hold, s.desk.clock(s.hold)) {
-			s.end(docket.TimedOut, "nobody answered in time")
+			s.end(docket.TimedOut, unanswered)
 			s.place = place{}
 			return nil
 		}
@@ -186,7 +189,7 @@ func (s *step) open(w *waiter) {
 		Replica: w.Who.GetReplica(), FromTarget: w.Subject.FromTarget,
 		CreateTime: timestamppb.New(now), ExpireTime: timestamppb.New(now.Add(s.desk.holdTimeout())),
 	}
-	s.opened = open(s.hold)
+	s.opened = beginStay(s.hold)
 	event := docket.Event("hold.open", s.hold)
 	event.Verdict, event.Reason, event.Branch, event.PolicyVersion = string(policy.Hold), s.hold.GetReason(), w.Who.GetBranch(), w.Version
 	event.Serving = w.Serving
@@ -204,7 +207,7 @@ func (s *step) makeRoom(waiting []*waiter, why string) error {
 				continue
 			}
 			if s.hold = h; err == nil {
-				s.end(docket.TimedOut, "nobody answered in time")
+				s.end(docket.TimedOut, unanswered)
 			}
 			s.place = place{}
 			return err

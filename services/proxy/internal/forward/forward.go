@@ -38,7 +38,7 @@ const (
 // quiet drops what net/http says of clients that go away.
 var quiet = log.New(io.Discard, "", 0)
 
-// A Proxy is one host's.
+// A Proxy is one host's forward proxy. Set the exported fields, and then call Start.
 type Proxy struct {
 	Host        string
 	Store       *state.Store

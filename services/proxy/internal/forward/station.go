@@ -144,7 +144,7 @@ func (s *station) leave() {
 	s.users, s.left = s.users-1, time.Now()
 }
 
-// admit is the outpost's, and keeps the station for as long as the flow lasts.
+// admit is Outpost.Admit within the engagement's limit on flows. It keeps the station for as long as the flow lasts.
 func (s *station) admit(to scope.Destination) (func(mediate.Conn), error) {
 	if !s.countFlow(1) {
 		return nil, refusal{http.StatusTooManyRequests, fmt.Sprintf("the engagement has its limit of %d connections through this proxy", maxFlows)}
@@ -164,7 +164,7 @@ func (s *station) admit(to scope.Destination) (func(mediate.Conn), error) {
 	}, nil
 }
 
-// countFlow reports whether there is room.
+// countFlow adds n to the open flows if there is room for that, and reports whether there was.
 func (s *station) countFlow(n int) bool {
 	s.proxy.mu.Lock()
 	defer s.proxy.mu.Unlock()

@@ -18,7 +18,7 @@ import (
 // Port 53 of an in-scope address is a target like any other, but it may also be a resolver that
 // would carry any name out. So queries sent there are judged too, and passed on unchanged.
 
-// mayResolve reports whether a flow is such. A replica can carry no name out, since its own traffic is judged.
+// mayResolve reports whether a flow's queries must be judged. A replica can carry no name out, since its own traffic is judged.
 func (f *flow) mayResolve() bool { return f.port == dnsPort && f.place.Kind == policy.Outside }
 
 // serverNames are what scanners ask a server about itself, in class CHAOS.

@@ -66,7 +66,7 @@ type flow struct {
 	sent, received atomic.Uint64
 	// bounced means that an ICMP error came back.
 	bounced atomic.Bool
-	// quic means that it has carried the opening of such a connection.
+	// quic means that it has carried the opening of a QUIC connection.
 	quic atomic.Bool
 	// repeated means that the guest has sent its SYN again.
 	repeated atomic.Bool
@@ -91,7 +91,8 @@ func (f *flow) judgeAgain(current *policy.Engagement) policy.Decision {
 	return policy.Decide(current, asked)
 }
 
-// wayBy returns no network's Way for a flow to a name, whose session knows the ways of its own connections.
+// wayBy returns the Way by which a policy reaches the flow's address. It names no network for a flow to a
+// place, or to a synthetic address, whose session knows the ways of its own connections.
 func (f *flow) wayBy(current *policy.Engagement) policy.Way {
 	if f.via != "" || f.place.Kind != policy.Outside {
 		return policy.Way{Seal: current.Site.Seal}

@@ -43,7 +43,7 @@ type attempt struct {
 	names, aliases []scope.Name
 	// via is the name that addr stands for, if it is synthetic.
 	via scope.Name
-	// serving is as in an event.
+	// serving are the exchanges that a replica was serving when it tried.
 	serving []string
 }
 

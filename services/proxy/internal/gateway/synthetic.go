@@ -25,7 +25,7 @@ const (
 	syntheticTTL = 5
 	// syntheticTries is how many addresses are tried for a name, before it takes that of another.
 	syntheticTries = 64
-	// maxListedAddresses is how many of each family are tried.
+	// maxListedAddresses is how many of a name's real addresses are dialled, of each family.
 	maxListedAddresses = 2
 )
 

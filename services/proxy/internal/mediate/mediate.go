@@ -41,7 +41,7 @@ type Standing interface {
 	Changed() <-chan struct{}
 	// Stalled returns why no traffic may pass for now, or nil.
 	Stalled() error
-	// These are as for spool.Log.
+	// These add to the evidence, as spool.Log's do.
 	Append(*firebreakv1.Event)
 	AppendPaced(context.Context, *firebreakv1.Event)
 	Commit(context.Context, *firebreakv1.Event) error

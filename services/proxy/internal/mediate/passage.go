@@ -25,7 +25,7 @@ type passage struct {
 	cost uint64
 	// cut ends it.
 	cut func(error)
-	// serving is as in an event, from when it began.
+	// serving are the exchanges that a replica was serving when it began.
 	serving []string
 
 	decision policy.Decision

@@ -268,7 +268,7 @@ func (s *Session) streamEvent(kind string, failure error, bodies ...*firebreakv1
 	detail.Id, detail.Version = s.stream.id, s.stream.carries
 	scrubber := s.sandbox.Vault.Scrubber(s.lifetime)
 	for i, body := range bodies {
-		if body.GetName() != "received" { // Which has been.
+		if body.GetName() != "received" { // That was scrubbed as it was relayed.
 			bodies[i] = scrubBody(body, scrubber)
 		}
 	}

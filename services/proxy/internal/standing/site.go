@@ -49,7 +49,8 @@ func WatchSite(ctx context.Context, store *state.Store, host string, closed ...s
 	}
 }
 
-// current leaves out the tenant's networks. It confirms the platform's rules with etcd, and returns their version.
+// current returns the site without any tenant's networks. It confirms the platform's rules with etcd, and
+// returns their version too.
 func (s *Site) current(ctx context.Context) (policy.Site, uint32, error) {
 	own, err := estate.Local()
 	if err != nil {

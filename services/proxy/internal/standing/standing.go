@@ -56,7 +56,7 @@ type Registry struct {
 // An Engagement is the policy and the evidence log that a VM's traffic needs.
 type Engagement struct {
 	*spool.Log
-	// Shared is itself, with all else that its VMs share.
+	// Shared is what its VMs are given: this Engagement, with its desk, vault and meter.
 	Shared mediate.Engagement
 
 	changed  wait.Signal
