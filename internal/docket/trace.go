@@ -11,7 +11,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/tracing"
 )
 
-// Word is a hold's state as spans and metrics spell it, such as "timed_out".
+// Word is a hold's state as spans, metrics and the board spell it, such as "timed_out".
 func Word(state firebreakv1.HoldState) string {
 	return strings.ToLower(strings.TrimPrefix(state.String(), "HOLD_STATE_"))
 }

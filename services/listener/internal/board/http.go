@@ -116,7 +116,7 @@ func (v visit) listTopics() error {
 	if err != nil {
 		return err
 	}
-	return v.sendJSON(http.StatusOK, map[string]any{"topics": each(list.GetTopics(), topicJSON)})
+	return v.sendJSON(http.StatusOK, map[string]any{"topics": web.Each(list.GetTopics(), topicJSON)})
 }
 
 func (v visit) postMessage() error {

@@ -2,11 +2,11 @@ package board
 
 import (
 	"bytes"
-	"encoding/json"
 	"fmt"
 	"net/url"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/web"
 )
 
 // Each field that a sandbox is shown is named here, so that none is added by a change to a proto.
@@ -17,22 +17,11 @@ type object = map[string]any
 
 func encode(value any) []byte {
 	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(value) // It has only text, numbers and times.
+	_ = web.Encode(&out, value) // It has only text, numbers and times.
 	return out.Bytes()
 }
 
 func (v visit) sendJSON(code int, value any) error { return v.send(code, jsonType, encode(value)) }
-
-// each gives a list, and never null.
-func each[T, U any](items []T, show func(T) U) []U {
-	shown := make([]U, len(items))
-	for i, item := range items {
-		shown[i] = show(item)
-	}
-	return shown
-}
 
 func messageJSON(m *firebreakv1.BoardMessage) object {
 	author := object{"role": m.GetAuthor().GetRole()} // Which token posted is for the operators to know.
@@ -41,7 +30,7 @@ func messageJSON(m *firebreakv1.BoardMessage) object {
 	}
 	return object{
 		"id": m.GetId(), "topic": m.GetTopic(), "time": m.GetTime().AsTime(), "author": author, "text": m.GetText(),
-		"attachments": each(m.GetAttachments(), func(a *firebreakv1.BoardAttachment) object {
+		"attachments": web.Each(m.GetAttachments(), func(a *firebreakv1.BoardAttachment) object {
 			path := fmt.Sprintf("/messages/%d/attachments/%s", m.GetId(), url.PathEscape(a.GetName()))
 			return object{"name": a.GetName(), "size": a.GetSize(), "sha256": a.GetSha256(), "path": path}
 		}),
@@ -49,7 +38,7 @@ func messageJSON(m *firebreakv1.BoardMessage) object {
 }
 
 func pageJSON(page *firebreakv1.ReadMessagesResponse) object {
-	return object{"messages": each(page.GetMessages(), messageJSON), "cursor": page.GetCursor(), "more": page.GetMore()}
+	return object{"messages": web.Each(page.GetMessages(), messageJSON), "cursor": page.GetCursor(), "more": page.GetMore()}
 }
 
 func topicJSON(t *firebreakv1.BoardTopic) object {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/docket"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/wait"
+	"github.com/firebreak-dev/firebreak/services/listener/internal/web"
 )
 
 // A sandbox may read what it can test, and what became of its own held requests. As in json.go, each field is named.
@@ -23,9 +23,9 @@ func (v visit) getScope() error {
 	e := v.Record()
 	return v.sendJSON(http.StatusOK, object{
 		"engagement": e.GetName(), "sandbox": v.author.GetSandbox(), "branch": v.author.GetBranch(), "expire_time": e.GetExpireTime().AsTime(),
-		"include": each(e.GetScope().GetInclude(), same), "exclude": each(e.GetScope().GetExclude(), same),
-		"replicas": each(slices.DeleteFunc(slices.Clone(e.GetReplicas()), isOutOfReach), func(r *firebreakv1.ReplicaSpec) object {
-			return object{"name": r.GetName(), "aliases": each(r.GetAliases(), same), "address": r.GetAddress(), "ports": each(r.GetPorts(), portText)}
+		"include": web.Each(e.GetScope().GetInclude(), same), "exclude": web.Each(e.GetScope().GetExclude(), same),
+		"replicas": web.Each(slices.DeleteFunc(slices.Clone(e.GetReplicas()), isOutOfReach), func(r *firebreakv1.ReplicaSpec) object {
+			return object{"name": r.GetName(), "aliases": web.Each(r.GetAliases(), same), "address": r.GetAddress(), "ports": web.Each(r.GetPorts(), portText)}
 		}),
 	})
 }
@@ -88,7 +88,7 @@ func (v visit) holdJSON(h *firebreakv1.Hold) object {
 		now = docket.TimedOut
 	}
 	shown := object{
-		"id": h.GetId(), "state": strings.ToLower(strings.TrimPrefix(now.String(), "HOLD_STATE_")), "shown": h.GetSandbox() == v.author.GetSandbox(),
+		"id": h.GetId(), "state": docket.Word(now), "shown": h.GetSandbox() == v.author.GetSandbox(),
 		"channel": h.GetChannel(), "method": h.GetMethod(), "url": h.GetUrl(),
 		"create_time": h.GetCreateTime().AsTime(), "expire_time": h.GetExpireTime().AsTime(),
 	}
@@ -103,7 +103,7 @@ func (v visit) listHolds() error {
 	if err != nil {
 		return err
 	}
-	return v.sendJSON(http.StatusOK, object{"holds": each(own, v.holdJSON)})
+	return v.sendJSON(http.StatusOK, object{"holds": web.Each(own, v.holdJSON)})
 }
 
 func (v visit) getHold() error {

@@ -222,7 +222,7 @@ func (s store) publishing(ctx context.Context, key standing.Key, record func() (
 		}
 		return s.db.Tell(ctx, tx, key)
 	}
-	if !s.db.Shared() { // There is none, and SQLite's one writer must not wait for the evidence.
+	if !s.db.Shared() { // There is no other listener, and SQLite's one writer must not wait for the evidence.
 		if last, err = record(); err == nil {
 			err = s.db.Write(ctx, mark)
 		}

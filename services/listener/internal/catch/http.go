@@ -54,7 +54,7 @@ func (c *Catcher) serveHTTP(ctx context.Context, call Call, in *tape) {
 	}
 }
 
-// http2 has no bytes to keep that would mean anything, so it keeps each request as HTTP/1 would show it.
+// http2 keeps each request as HTTP/1 would show it, since its own bytes would mean nothing to a reader.
 func (c *Catcher) http2(call Call) http.Handler {
 	turns := make(chan struct{}, maxStreams)
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {

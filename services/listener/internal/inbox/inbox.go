@@ -40,7 +40,7 @@ CREATE TABLE cursors (engagement TEXT NOT NULL, session TEXT NOT NULL, sandbox T
 // lobby is the address of the listener at which the engagement's connections to leased ports meet.
 const format2 = shelf.Tables + "ALTER TABLE usage ADD COLUMN lobby TEXT NOT NULL DEFAULT '';"
 
-// An Inbox is those of all engagements, in one database.
+// An Inbox has the names and callbacks of all engagements, in one database.
 type Inbox struct {
 	db      *shelf.Shelf
 	quotas  service.CallbackQuotas

@@ -147,7 +147,7 @@ func (in *Inbox) Lobby(ctx context.Context, key standing.Key) (address string, e
 	return address, err
 }
 
-// MoveLobby changes that, unless another listener has moved it first.
+// MoveLobby changes an engagement's Lobby, unless another listener has moved it first.
 func (in *Inbox) MoveLobby(ctx context.Context, key standing.Key, from, to string) error {
 	return in.db.Change(ctx, key, func(ctx context.Context, tx *sql.Tx) error {
 		_, err := tx.ExecContext(ctx, "UPDATE usage SET lobby = ? WHERE engagement = ? AND lobby = ?", to, shelf.Name(key), from)

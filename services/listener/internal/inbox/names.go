@@ -40,7 +40,7 @@ func (a Author) event(kind string) *firebreakv1.Event {
 	return e
 }
 
-// A Name is all that is kept of one.
+// A Name is a callback name, with its engagement and what it answers.
 type Name struct {
 	*firebreakv1.CallbackName
 	Key      standing.Key
@@ -52,9 +52,9 @@ var idPattern = regexp.MustCompile(`(?i)cb-[a-z2-7]{16}`)
 // maxTried bounds the look-ups for one callback.
 const maxTried = 8
 
-// IDs returns what may be ids in some texts. In each the last comes first, since what is before it in
+// idsIn returns what may be ids in some texts. In each the last comes first, since what is before it in
 // a host is data.
-func IDs(texts ...string) (found []string) {
+func idsIn(texts ...string) (found []string) {
 	for _, text := range texts {
 		for _, id := range slices.Backward(idPattern.FindAllString(text, -1)) {
 			if id = strings.ToLower(id); len(found) < maxTried && !slices.Contains(found, id) {
@@ -110,7 +110,7 @@ func (in *Inbox) FindAny(ctx context.Context, texts ...string) (Name, error) {
 }
 
 func (in *Inbox) find(ctx context.Context, texts []string, wanted func(Name) bool) (Name, error) {
-	for _, id := range IDs(texts...) {
+	for _, id := range idsIn(texts...) {
 		if name, err := in.one(ctx, in.db.Reader, "id = ?", id); err != nil || wanted(name) {
 			return name, err
 		}

@@ -140,7 +140,7 @@ func (in *Inbox) savedRefusals(ctx context.Context) (map[standing.Key]uint64, er
 	}, "SELECT engagement, refused FROM usage")
 }
 
-// saveRefusals does so each second, and once more when ctx ends.
+// saveRefusals writes the counts of refused callbacks each second, and once more when ctx ends.
 func (in *Inbox) saveRefusals(ctx context.Context) {
 	for more := true; more; {
 		more = wait.Sleep(ctx, time.Second)

@@ -34,7 +34,7 @@ type Query struct {
 	Wait         time.Duration
 }
 
-// A Page is the answer to one.
+// A Page is the answer to a Query.
 type Page = firebreakv1.ReadCallbacksResponse
 
 // Read returns a page. A sandbox sees what came from its own branch, and from outside.

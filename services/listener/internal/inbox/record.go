@@ -79,8 +79,8 @@ func (in *Inbox) RecordPiece(ctx context.Context, who caller.Caller, c *firebrea
 }
 
 // Note records a step in the life of a connection to a leased port.
-func Note(who caller.Caller, kind string, c *firebreakv1.Callback, reason string, bodies ...*firebreakv1.Body) {
-	e := eventOf(who, kind, c, bodies...)
+func Note(who caller.Caller, kind string, c *firebreakv1.Callback, reason string) {
+	e := eventOf(who, kind, c)
 	e.Reason = reason
 	who.Engagement.Append(e)
 }

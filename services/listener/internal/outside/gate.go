@@ -28,7 +28,7 @@ func (n *Network) isListed(source netip.Addr) bool {
 	return all != nil && slices.ContainsFunc(*all, func(e *firebreakv1.Engagement) bool { return engagement.FromStaging(e, source) })
 }
 
-// followListings keeps that current until ctx ends, and says now and then how many were turned away.
+// followListings keeps the listed sources current until ctx ends, and says now and then how many were turned away.
 func (n *Network) followListings(ctx context.Context, changes <-chan struct{}) {
 	ticker := time.NewTicker(time.Minute)
 	defer ticker.Stop()

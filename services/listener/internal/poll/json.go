@@ -1,28 +1,12 @@
 package poll
 
 import (
-	"encoding/json"
-	"io"
 	"unicode/utf8"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
 type object = map[string]any
-
-func encode(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(value)
-}
-
-func mapped[T any](items []T, view func(T) object) []object {
-	views := make([]object, len(items))
-	for i, item := range items {
-		views[i] = view(item)
-	}
-	return views
-}
 
 func nameJSON(n *firebreakv1.CallbackName) object {
 	o := object{"id": n.GetId(), "host": n.GetHost()}

@@ -99,7 +99,7 @@ func invalid(format string, args ...any) error {
 func (v visit) send(code int, value any) {
 	v.w.Header().Set("Content-Type", "application/json")
 	v.w.WriteHeader(code)
-	_ = encode(v.w, value)
+	_ = web.Encode(v.w, value)
 }
 
 // decode reads a JSON body. An empty one leaves the value as it is.
@@ -227,7 +227,7 @@ func (v visit) respond(ctx context.Context) error {
 func (v visit) list(ctx context.Context) error {
 	names, err := v.inbox.List(ctx, v.who, "", math.MaxInt32)
 	if err == nil {
-		v.send(http.StatusOK, object{"names": mapped(names, nameJSON)})
+		v.send(http.StatusOK, object{"names": web.Each(names, nameJSON)})
 	}
 	return err
 }
@@ -257,7 +257,7 @@ func (v visit) read(ctx context.Context) error {
 	}
 	page, err := v.inbox.Read(ctx, v.who, q)
 	if err == nil {
-		v.send(http.StatusOK, object{"callbacks": mapped(page.GetCallbacks(), callbackJSON), "cursor": page.GetCursor(), "more": page.GetMore(), "refused": page.GetRefused()})
+		v.send(http.StatusOK, object{"callbacks": web.Each(page.GetCallbacks(), callbackJSON), "cursor": page.GetCursor(), "more": page.GetMore(), "refused": page.GetRefused()})
 	}
 	return err
 }
@@ -268,7 +268,7 @@ func (v visit) follow(ctx context.Context, q inbox.Query) error {
 		started = true
 		v.w.Header().Set("Content-Type", "application/x-ndjson")
 		for _, c := range page.GetCallbacks() {
-			if err := encode(v.w, callbackJSON(c)); err != nil {
+			if err := web.Encode(v.w, callbackJSON(c)); err != nil {
 				return err
 			}
 		}

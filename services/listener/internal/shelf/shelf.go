@@ -33,7 +33,7 @@ type Shelf struct {
 	self string
 }
 
-// Open opens or makes one.
+// Open opens or makes a database. Each format is the SQL that migrates it from the one before.
 func Open(ctx context.Context, place database.Place, name string, formats ...string) (*Shelf, error) {
 	var migrations []database.Migration
 	for _, format := range formats {
@@ -55,7 +55,7 @@ func KeyOf(name string) (key standing.Key) {
 	return key
 }
 
-// ErrPurged refuses a change for a tenant that has been.
+// ErrPurged refuses a change for a tenant that has been purged.
 var ErrPurged = status.Error(codes.NotFound, "the engagement's tenant has been purged")
 
 func hashOf(tenant string) []byte {

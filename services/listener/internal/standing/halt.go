@@ -36,7 +36,7 @@ func (r *Registry) InUse() (live []*Engagement) {
 	return live
 }
 
-// Peek returns one of those, or nil. It does not keep it in use.
+// Peek returns an engagement that is being watched, or nil. It does not keep it in use.
 func (r *Registry) Peek(key Key) *Engagement {
 	r.mu.Lock()
 	defer r.mu.Unlock()

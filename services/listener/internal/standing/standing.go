@@ -58,7 +58,7 @@ func (r *Registry) Close() {
 	r.watchers.Wait()
 }
 
-// An Engagement is one's record and its evidence log.
+// An Engagement is the record and the evidence log of one that is in use here.
 type Engagement struct {
 	Key
 	*spool.Log

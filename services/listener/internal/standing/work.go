@@ -11,8 +11,8 @@ import (
 // maxBegun bounds an engagement's open connections and calls together.
 const maxBegun = 2048
 
-// ErrBusy is the refusal of an engagement that has too much open.
-var ErrBusy = status.Errorf(codes.ResourceExhausted, "the engagement has %d connections open to the listener, which is its quota", maxBegun)
+// errBusy is the refusal of an engagement that has too much open.
+var errBusy = status.Errorf(codes.ResourceExhausted, "the engagement has %d connections open to the listener, which is its quota", maxBegun)
 
 // Begin admits a connection, or a call that writes, if the engagement is running and not stalled.
 // The context ends when it stops running. Its log is not sealed before end is called.
@@ -30,7 +30,7 @@ func (e *Engagement) begin(ctx context.Context, guest string) (_ context.Context
 		return nil, nil, err
 	}
 	if len(e.begun) >= maxBegun {
-		return nil, nil, ErrBusy
+		return nil, nil, errBusy
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	e.begun[&cancel] = guest
