@@ -10,11 +10,8 @@ import (
 // names that led to it. listed are the private addresses that the engagement gives for that call. Scope has no
 // part in it.
 func DecideCall(site Site, listed scope.Set, addr netip.Addr, names ...scope.Name) Decision {
-	if kind := Forbidden(addr); kind != "" {
-		return deny(ChannelForbidden, "forbidden: "+kind)
-	}
-	if _, own := containing(site.Own, addr); own {
-		return deny(ChannelForbidden, "forbidden: an address of a Firebreak host, or a broadcast on its link")
+	if why := site.closed(addr); why != "" {
+		return deny(ChannelForbidden, why)
 	}
 	if d := site.decideCall(addr, names); !d.Allowed() {
 		return d

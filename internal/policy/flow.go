@@ -46,7 +46,7 @@ const (
 	Opaque
 	// Passthrough is TLS to an endpoint that is listed for that.
 	Passthrough
-	// QUIC is a datagram that opens such a connection.
+	// QUIC is a datagram that opens a QUIC connection.
 	QUIC
 )
 

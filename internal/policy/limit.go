@@ -52,14 +52,8 @@ func (e *Engagement) Budgets(channel Channel, f Flow) (budgets []Budget) {
 		}
 	}
 	place := e.PlaceOf(f)
-	if channel == ChannelService && place.Kind != AtReplica {
-		name := f.Via
-		if place.Kind == AtService {
-			name = place.Names[0]
-		}
-		if service := e.serviceFor(name, f); service != nil {
-			add(service.Limit, func() string { return "the service " + service.Host.String() })
-		}
+	if service := e.serviceOf(channel, place, f); service != nil {
+		add(service.Limit, func() string { return "the service " + service.Host.String() })
 	}
 	if place.Kind != AtCollector {
 		add(e.Channels[channel].Limit, func() string { return "the " + string(channel) + " channel" })

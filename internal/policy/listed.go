@@ -36,7 +36,7 @@ func (e *Engagement) Route(name scope.Name) Channel {
 	return route
 }
 
-// channelOf returns ChannelTarget for what no other channel takes, too.
+// channelOf returns the channel of a sandbox's flow. What no other channel takes is the target's to judge.
 func (e *Engagement) channelOf(f Flow) Channel {
 	if f.Via != "" {
 		return e.Route(f.Via)

@@ -77,16 +77,21 @@ func (e *Engagement) serviceFor(name scope.Name, f Flow) (found *Service) {
 	return found
 }
 
+// serviceOf returns the service that a flow is for, given its channel and its place, or nil. A peer is none.
+func (e *Engagement) serviceOf(channel Channel, place Place, f Flow) *Service {
+	switch {
+	case channel != ChannelService || place.Kind == AtReplica:
+		return nil
+	case place.Kind == AtService:
+		return e.serviceFor(place.Names[0], f)
+	}
+	return e.serviceFor(f.Via, f)
+}
+
 // TermsFor returns those that judge a flow's requests: its service's, or else its channel's.
 func (e *Engagement) TermsFor(channel Channel, f Flow) *Terms {
-	place, name := e.PlaceOf(f), f.Via
-	if place.Kind == AtService {
-		name = place.Names[0]
-	}
-	if channel == ChannelService && place.Kind != AtReplica {
-		if service := e.serviceFor(name, f); service != nil {
-			return &service.Terms
-		}
+	if service := e.serviceOf(channel, e.PlaceOf(f), f); service != nil {
+		return &service.Terms
 	}
 	return e.terms(channel)
 }

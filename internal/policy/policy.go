@@ -29,7 +29,8 @@ type Engagement struct {
 	Replicas []Replica
 	Services []Service
 	Site     Site
-	// Forbidden are those of its own hosts that this version was told are. They stay so until the next.
+	// Forbidden are the hosts that it lists and that the platform forbade when this version was made. They
+	// stay forbidden until the next version, whatever Site says by then.
 	Forbidden scope.Set
 	// From is whose traffic it judges.
 	From Origin
@@ -177,11 +178,8 @@ func Decide(e *Engagement, f Flow) Decision {
 func (e *Engagement) decide(f Flow) Decision {
 	place := e.PlaceOf(f)
 	if f.Addr.IsValid() && place.Kind == Outside {
-		if kind := Forbidden(f.Addr); kind != "" {
-			return deny(ChannelForbidden, "forbidden: "+kind)
-		}
-		if _, own := containing(e.Site.Own, f.Addr); own {
-			return deny(ChannelForbidden, "forbidden: an address of a Firebreak host, or a broadcast on its link")
+		if why := e.Site.closed(f.Addr); why != "" {
+			return deny(ChannelForbidden, why)
 		}
 	}
 	if place.Kind == Outside && (forbids(e.Site.Forbidden, f) || forbids(e.Forbidden, f)) {

@@ -43,7 +43,7 @@ var ruleEnvironment = sync.OnceValues(func() (*cel.Env, error) {
 		cel.Variable("headers", pairs), cel.Variable("body", cel.StringType))
 })
 
-// NewRule compiles one.
+// NewRule compiles the CEL expression when.
 func NewRule(when string, treat Treat) (Rule, error) {
 	if !slices.Contains([]Treat{TreatRead, TreatMutating, TreatHold, TreatDeny}, treat) {
 		return Rule{}, fmt.Errorf("treat is %q, not read, mutating, hold or deny", treat)

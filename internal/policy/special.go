@@ -70,6 +70,17 @@ func Forbidden(addr netip.Addr) string {
 	return ""
 }
 
+// closed returns why an address is Forbidden or is one of the site's own, or else "".
+func (s *Site) closed(addr netip.Addr) string {
+	if kind := Forbidden(addr); kind != "" {
+		return "forbidden: " + kind
+	}
+	if _, own := containing(s.Own, addr); own {
+		return "forbidden: an address of a Firebreak host, or a broadcast on its link"
+	}
+	return ""
+}
+
 func containing(prefixes []netip.Prefix, addr netip.Addr) (netip.Prefix, bool) {
 	for _, p := range prefixes {
 		if p.Contains(addr) {
