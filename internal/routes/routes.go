@@ -17,7 +17,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 )
 
-// The formats.
+// The formats that a list can be made from.
 const (
 	OpenAPI = "openapi"
 	HAR     = "har"

@@ -24,7 +24,8 @@ func (r Rule) Hosts() Rule {
 // Domain returns the rules for a name and for all below it.
 func Domain(name Name) []Rule { return []Rule{{name: name}, {wildcard: wildcard{parent: name}}} }
 
-// sample is a rule's name, or its wildcard as it is written. What matches that "*" matches all that it stands for.
+// sample is a rule's name, or its wildcard as it is written. A rule that matches such a name, with its
+// literal "*", matches every name that the wildcard does.
 func (r Rule) sample() Name {
 	if r.wildcard.parent != "" {
 		return Name(r.wildcard.String())

@@ -11,7 +11,7 @@ import (
 )
 
 // A Name is a host name in its one canonical form: lower-case ASCII with no trailing dot.
-// Only ParseName makes one, so the name that is checked is the name that is resolved.
+// What a person or a guest wrote goes through ParseName, so the name that is checked is the name that is resolved.
 type Name string
 
 // Underscores are not valid in host names, but service records and real hosts have them.

@@ -24,7 +24,7 @@ func ReadExport(data []byte, isJSON bool) ([]Span, error) {
 			return nil, err
 		}
 		err := proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, export)
-		return SpansOf(export), err
+		return spansOf(export), err
 	}
 	if _, err := parse(data, false); err != nil {
 		return nil, err
@@ -32,7 +32,7 @@ func ReadExport(data []byte, isJSON bool) ([]Span, error) {
 	if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(data, export); err != nil {
 		return nil, err
 	}
-	spans := SpansOf(export)
+	spans := spansOf(export)
 	for _, s := range spans {
 		// OTLP writes an id in hexadecimal, which has just been read as base64.
 		if id, err := hex.DecodeString(base64.StdEncoding.EncodeToString(s.span.GetSpanId())); err == nil {

@@ -204,7 +204,7 @@ func (t *Turn) Recorded() {
 	t.Steps, t.keys = nil, nil
 }
 
-// Answered says that the steps of its response are.
+// Answered says that the steps of its response are in the log.
 func (t *Turn) Answered(a Answer) {
 	now := &past{conversation: t.Conversation, tokens: a.Usage.Total(), turns: t.before.turns + 1}
 	for _, s := range a.Steps {

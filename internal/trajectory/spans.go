@@ -34,9 +34,9 @@ type Span struct {
 	attributes map[string]*commonv1.AnyValue
 }
 
-// SpansOf picks them out of an export, in the order in which they ended. That puts an agent's span after
+// spansOf picks the Spans out of an export, in the order in which they ended. That puts an agent's span after
 // those of its work, which have the same messages.
-func SpansOf(export *tracev1.TracesData) (spans []Span) {
+func spansOf(export *tracev1.TracesData) (spans []Span) {
 	for _, resource := range export.GetResourceSpans() {
 		sandbox := ""
 		for _, pair := range resource.GetResource().GetAttributes() {

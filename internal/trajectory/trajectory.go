@@ -5,7 +5,7 @@ package trajectory
 
 import firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 
-// A Step is the API's.
+// A Step is one thing that an agent was told, thought, said or did.
 type Step = firebreakv1.Step
 
 // The kinds of step.

@@ -39,11 +39,11 @@ func Dial(ctx context.Context, client meshv1.TunnelServiceClient, header *meshv1
 
 	c := newConn(header)
 	var sending sync.Mutex
-	sent := false // The stream's half is closed.
+	finished := false // Nothing more may be sent on the stream.
 	c.announce = func(s *meshv1.Serving) {
 		sending.Lock()
 		defer sending.Unlock()
-		if !sent {
+		if !finished {
 			_ = stream.Send(&meshv1.OpenTunnelRequest{Item: &meshv1.OpenTunnelRequest_Serving{Serving: s}})
 		}
 	}
@@ -55,7 +55,7 @@ func Dial(ctx context.Context, client meshv1.TunnelServiceClient, header *meshv1
 		})
 		sending.Lock()
 		defer sending.Unlock()
-		if sent = true; err == nil {
+		if finished = true; err == nil {
 			_ = stream.CloseSend()
 		}
 	}()
