@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"slices"
@@ -208,16 +207,6 @@ func (s *Session) stale(ctx context.Context, l *link) bool {
 	return now == nil || !bytes.Equal(now.Certificate[0], l.server.shown.Certificate[0])
 }
 
-// commit puts an event on disk, waiting out a stall.
-func (s *Session) commit(ctx context.Context, event func() *firebreakv1.Event) error {
-	for s.sandbox.Flowing(ctx) {
-		if err := s.sandbox.Commit(ctx, event()); err == nil || s.sandbox.Stalled() == nil {
-			return err
-		}
-	}
-	return context.Cause(ctx)
-}
-
 // scrubbed returns a response's content as the guest may see it. decoded is as for Scrubber.Body.
 func (s *Session) scrubbed(x *exchange, scrubber *scrub.Scrubber, fields http1.Fields, content io.Reader) (_ io.Reader, decoded bool, err error) {
 	clean, decoded, err := scrubber.Body(fields, content)
@@ -225,31 +214,6 @@ func (s *Session) scrubbed(x *exchange, scrubber *scrub.Scrubber, fields http1.F
 		return scrubber.Stream(content), false, nil
 	}
 	return clean, decoded, err
-}
-
-// refusalTo returns the proxy's own response to a passage.
-func (s *Session) refusalTo(p *passage, err error) (status int, fields http1.Fields, body string) {
-	r := s.refusalFor(err)
-	status, verdict := http.StatusForbidden, "deny"
-	if r.failed {
-		status, verdict = http.StatusBadGateway, "failed"
-	}
-	reason := strings.Map(func(c rune) rune {
-		if c < ' ' || c > '~' {
-			return '?'
-		}
-		return c
-	}, text(r.reason))
-	body, media := "Firebreak: "+reason+"\n", "text/plain; charset=utf-8"
-	if s.channel == policy.ChannelModel {
-		body, media = modelError("Firebreak: "+reason, r.failed), "application/json"
-	}
-	fields = fields.With("Content-Type", media).With("Content-Length", fmt.Sprint(len(body))).
-		With("X-Content-Type-Options", "nosniff").With("Cache-Control", "no-store").With("Firebreak-Verdict", verdict).With("Firebreak-Reason", reason)
-	if p.answer.Hold != "" {
-		fields = fields.With("Firebreak-Hold", p.answer.Hold)
-	}
-	return status, fields, body
 }
 
 // heard notes the head of the server's response.
@@ -297,45 +261,4 @@ func (s *Session) finish(x *exchange) {
 	}
 	s.sandbox.AppendPaced(s.lifetime, e)
 	x.served()
-}
-
-// exchangeEvent describes a request as the guest sent it, less any secret that the guest had learnt.
-func (s *Session) exchangeEvent(kind string, x *exchange, failure error) *firebreakv1.Event {
-	scrubber := x.keys.Scrubber()
-	if scrubber == nil {
-		scrubber = s.sandbox.Vault.Scrubber(s.lifetime)
-	}
-	e := s.event(kind, &x.passage, failure)
-	detail := x.detail(e, failure)
-	e.Reason, detail.Failure = scrubber.String(e.GetReason()), scrubber.String(detail.GetFailure()) // They may quote its method.
-	detail.Id, detail.Method, detail.Version, detail.Credentials = x.id, text(scrubber.String(x.request.Method)), x.request.Version, x.credentials
-	detail.Url = text(scrubber.String(s.urlOf(x.request)))
-	e.Bodies = appendBodies(nil, textBody("request_head", scrubber.String(x.request.Head)),
-		scrubBody(x.sent.proto("request_body"), scrubber), scrubBody(x.sentTrailer.proto("request_trailer"), scrubber))
-	return e
-}
-
-// detail gives an event what an exchange and a stream have in common.
-func (p *passage) detail(e *firebreakv1.Event, failure error) *firebreakv1.ExchangeDetail {
-	detail := &firebreakv1.ExchangeDetail{Mutating: p.decision.Mutating, Hold: p.answer.Hold, Grant: p.answer.Grant}
-	if failure != nil {
-		detail.Failure = text(failure.Error())
-	}
-	e.Detail = &firebreakv1.Event_Exchange{Exchange: detail}
-	return detail
-}
-
-func (s *Session) urlOf(req *http1.Request) string {
-	scheme, host := "http://", s.destination()
-	if hosts := req.Hosts(); len(hosts) > 0 && hosts[0] != "" {
-		host = hosts[0]
-	}
-	if s.flow.TLS {
-		scheme = "https://"
-	}
-	path, query := req.PathAndQuery()
-	if query != "" {
-		path += "?" + query
-	}
-	return scheme + host + path
 }

@@ -1,18 +1,13 @@
 package mediate
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
 	"strconv"
-	"strings"
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
-	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/desk"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/meter"
@@ -51,29 +46,6 @@ type showing struct {
 	stop    func()
 }
 
-// A refusal is the proxy's own answer: a denial, or else the failure of something allowed.
-type refusal struct {
-	reason string
-	failed bool
-	// ground is set if it is not that of the passage's own decision.
-	ground policy.Ground
-}
-
-func (r *refusal) Error() string { return r.reason }
-
-func denial(reason string) error { return &refusal{reason: reason} }
-
-// refusalFor says what the guest is told of an error.
-func (s *Session) refusalFor(err error) *refusal {
-	if r, ok := errors.AsType[*refusal](err); ok {
-		return r
-	}
-	if exhausted := s.exhausted.Load(); exhausted != nil {
-		return &refusal{reason: exhausted.Error()}
-	}
-	return &refusal{reason: err.Error(), failed: true}
-}
-
 var errReconsider = errors.New("the engagement has changed")
 
 // clear returns nil once a passage may go. From then until forget, a new policy can cut it. show is
@@ -103,16 +75,6 @@ func (s *Session) clear(ctx context.Context, p *passage, show func() (showing, e
 		s.forget(p)
 	}
 	return s.unsent(context.Cause(ctx))
-}
-
-// unsent returns the error that ends something of which nothing has been sent. A cut of its whole
-// connection races its own denial, and must read the same.
-func (s *Session) unsent(err error) error {
-	_, refused := errors.AsType[*refusal](err)
-	if err != nil && !refused && (errors.Is(err, ErrCut) || errors.Is(context.Cause(s.ctx), ErrCut)) {
-		return denial(ErrCut.Error())
-	}
-	return err
 }
 
 func (s *Session) forget(p *passage) {
@@ -229,43 +191,3 @@ func (s *Session) destination() string {
 	}
 	return net.JoinHostPort(host, strconv.Itoa(int(s.endpoint.Port)))
 }
-
-func (s *Session) tell(p *passage, reason string) {
-	if !p.told.Swap(true) {
-		s.sandbox.Stopped(s.destination(), text(reason))
-	}
-}
-
-// tellOf is tell for an error, if that is a denial. It must come before the client hears, or its command may have ended.
-func (s *Session) tellOf(p *passage, err error) {
-	if r := s.refusalFor(err); !r.failed && p.answer.Hold != "" && !p.answer.Released {
-		s.tell(p, "held as "+p.answer.Hold+": "+r.reason)
-	} else if !r.failed {
-		s.tell(p, r.reason)
-	}
-}
-
-// event returns one about a passage, which failure may have ended.
-func (s *Session) event(kind string, p *passage, failure error) *firebreakv1.Event {
-	e := &firebreakv1.Event{
-		Kind: kind, Sandbox: s.sandbox.Who.GetSandbox(), Branch: s.sandbox.Who.GetBranch(), Destination: s.destination(), Count: 1,
-		Verdict: string(policy.Allow), Channel: string(s.channel), Reason: text(p.decision.Reason), PolicyVersion: p.version,
-		Replica: s.sandbox.Who.GetReplica(), Serving: p.serving,
-		Time: timestamppb.Now(), // The spool would stamp it only once it had room.
-	}
-	if failure == nil {
-		return e
-	}
-	if r := s.refusalFor(failure); !r.failed {
-		e.Verdict, e.Reason, e.Ground = string(policy.Deny), text(r.reason), string(cmp.Or(r.ground, p.decision.Ground))
-		s.tellOf(p, failure)
-	} else if p.decision.Verdict == policy.Hold && p.cleared == "" {
-		e.Verdict = string(policy.Hold)
-	}
-	return e
-}
-
-// maxText bounds each field of an event that a guest or a server wrote. Its bodies have the rest.
-const maxText = 4096
-
-func text(s string) string { return strings.ToValidUTF8(s[:min(len(s), maxText)], "?") }

@@ -3,7 +3,6 @@ package mediate
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -17,30 +16,6 @@ import (
 // greetingPatience is how long a target's client may be silent, before it is taken to await a greeting from
 // a server outside. That asks a person, so it is longer than for the listener.
 const greetingPatience = time.Second
-
-// As returns the same engagement, with its policy for another origin.
-func (e Engagement) As(origin policy.Origin) Engagement {
-	if origin != (policy.Origin{}) {
-		e.Standing = &view{Standing: e.Standing, origin: origin}
-	}
-	return e
-}
-
-type view struct {
-	Standing
-	origin policy.Origin
-	// last has a policy, and what was made of it. Callers tell a change by the pointer.
-	last atomic.Pointer[[2]*policy.Engagement]
-}
-
-func (v *view) Policy() *policy.Engagement {
-	current, last := v.Standing.Policy(), v.last.Load()
-	if last == nil || last[0] != current {
-		last = &[2]*policy.Engagement{current, current.As(v.origin)}
-		v.last.Store(last)
-	}
-	return last[1]
-}
 
 var destinations = map[policy.Kind]meshv1.Destination{
 	policy.AtReplica: meshv1.Destination_DESTINATION_REPLICA, policy.AtBoard: meshv1.Destination_DESTINATION_BOARD,
