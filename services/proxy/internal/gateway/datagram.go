@@ -45,21 +45,6 @@ func (g *Gateway) deliver(f *flow, reply packet.IP, size int) {
 	}
 }
 
-// failed tells the guest of an ICMP error. Any other error is the host's own, and means that the
-// probe was never sent.
-func (g *Gateway) failed(f *flow, p packet.IP, err error) outcome {
-	if icmp, ok := errors.AsType[packet.ICMPError](err); ok {
-		if f.key.protocol == packet.TCP {
-			g.flows.remove(f) // Before the guest can try again.
-		}
-		f.bounced.Store(true)
-		g.link.send(p.ReplyError(icmp))
-		return unreachable
-	}
-	g.recordShed(f.attempt, err)
-	return notSent
-}
-
 func (g *Gateway) routeUDP(p packet.IP) {
 	if g.forward(p) {
 		return
@@ -179,17 +164,4 @@ func (g *Gateway) routeICMP(p packet.IP) {
 			}
 		})
 	})
-}
-
-// finish ends a flow and records how it went.
-func (g *Gateway) finish(f *flow, result outcome) {
-	if errors.Is(context.Cause(f.ctx), errCut) {
-		result = cut
-	} else if result == silent && f.bounced.Load() {
-		result = unreachable
-	}
-	g.flows.remove(f)
-	if result != notSent {
-		g.recordEnd(f, result)
-	}
 }
