@@ -148,3 +148,5 @@ func (in *Inbox) Measure(ctx context.Context, tenant string, tally shelf.Tally) 
 func (in *Inbox) Hear(ctx context.Context, engagements *standing.Registry) {
 	in.db.Hear(ctx, engagements, func(e *standing.Engagement) { in.activityOf(e).arrived.Notify() })
 }
+
+func (in *Inbox) greatest() string { return in.db.Pick("max", "greatest") }

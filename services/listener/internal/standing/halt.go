@@ -26,23 +26,6 @@ func (e *Engagement) HoldClock(h *firebreakv1.Hold) time.Time {
 	return e.registry.halts.View().HoldClock(h, time.Now())
 }
 
-// InUse returns the engagements that are being watched.
-func (r *Registry) InUse() (live []*Engagement) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, e := range r.live {
-		live = append(live, e)
-	}
-	return live
-}
-
-// Peek returns an engagement that is being watched, or nil. It does not keep it in use.
-func (r *Registry) Peek(key Key) *Engagement {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.live[key]
-}
-
 // Served implements halt.Subject.
 func (r *Registry) Served() (scopes []halt.Scope) {
 	for _, e := range r.InUse() {

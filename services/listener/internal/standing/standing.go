@@ -243,3 +243,20 @@ func Local[T any](e *Engagement, create func() *T) *T {
 	local, _ := value.(*T)
 	return local
 }
+
+// InUse returns the engagements that are being watched.
+func (r *Registry) InUse() (live []*Engagement) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, e := range r.live {
+		live = append(live, e)
+	}
+	return live
+}
+
+// Peek returns an engagement that is being watched, or nil. It does not keep it in use.
+func (r *Registry) Peek(key Key) *Engagement {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.live[key]
+}
