@@ -94,27 +94,17 @@ func (t *Terms) decideOwn(d Decision, f Flow, isItsPort bool) Decision {
 	return d
 }
 
-// decideEgress is for all that a target sends to the outside: to a real service, or else to a person.
-func (e *Engagement) decideEgress(f Flow) Decision {
-	service := e.serviceFor(f.Via, f)
-	switch {
-	case service == nil || service.Addr.IsValid() || (f.hasPort() && !coversWeb(service.Host, f.Port)):
-		return e.decideListed(ChannelTargetEgress, e.terms(ChannelTargetEgress), f)
-	case e.terms(ChannelService).Mode != Allow:
-		return deny(ChannelService, "the service channel is set to deny")
-	}
-	return e.decideListed(ChannelService, &service.Terms, f)
-}
+// OTLP's own ports, for gRPC and for HTTP.
+const portOTLPGRPC, portOTLPHTTP = 4317, 4318
 
-// MayAwaitGreeting reports whether a flow's client may be silent because its server speaks first, on a
-// channel that dials nothing until it has content to judge.
-func (e *Engagement) MayAwaitGreeting(channel Channel, f Flow) bool {
-	const submissions = 465 // SMTP inside TLS.
-	if slices.Contains(webPorts, f.Port) || (f.Port == submissions && !f.TLS) {
-		return false
+// decideCollector is for the spans that the proxy itself takes. They go nowhere but the log, so the
+// model channel's terms do not apply.
+func (e *Engagement) decideCollector(f Flow) Decision {
+	if e.From.IsTarget() {
+		return deny(ChannelForbidden, "forbidden: the collector of spans is for sandboxes")
 	}
-	if service := e.serviceFor(f.Via, f); channel == ChannelService {
-		return service != nil && !service.Addr.IsValid() && !service.Host.IsWeb() && service.Opaque != Deny
-	}
-	return channel == ChannelListener || channel == ChannelTargetEgress
+	terms := Defaults[ChannelModel]
+	d := terms.decideOwn(Decision{Channel: ChannelModel, Reason: "the collector of spans"}, f, slices.Contains([]uint16{80, 443, portOTLPGRPC, portOTLPHTTP}, f.Port))
+	d.Mutating = false
+	return d
 }

@@ -72,18 +72,3 @@ func (t *Terms) judgeCall(d *Decision, f Flow, listed bool) {
 			strings.Join(refused, ", ")))
 	}
 }
-
-// OTLP's own ports, for gRPC and for HTTP.
-const portOTLPGRPC, portOTLPHTTP = 4317, 4318
-
-// decideCollector is for the spans that the proxy itself takes. They go nowhere but the log, so the
-// model channel's terms do not apply.
-func (e *Engagement) decideCollector(f Flow) Decision {
-	if e.From.IsTarget() {
-		return deny(ChannelForbidden, "forbidden: the collector of spans is for sandboxes")
-	}
-	terms := Defaults[ChannelModel]
-	d := terms.decideOwn(Decision{Channel: ChannelModel, Reason: "the collector of spans"}, f, slices.Contains([]uint16{80, 443, portOTLPGRPC, portOTLPHTTP}, f.Port))
-	d.Mutating = false
-	return d
-}

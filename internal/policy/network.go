@@ -140,9 +140,3 @@ func (n *Network) refusal() string {
 	}
 	return "this host does not serve the network " + n.Name + ": " + n.Unserved
 }
-
-// Lists reports whether a rule opens all the private addresses that a narrower one does.
-func Lists(rule, narrower scope.Rule) bool {
-	block, private := containing(privateBlocks, narrower.Addresses().From)
-	return !private || !narrower.Addresses().Within(block) || rule.Addresses().Within(block)
-}

@@ -3,7 +3,6 @@
 package policy
 
 import (
-	"cmp"
 	"iter"
 	"net/netip"
 	"slices"
@@ -49,63 +48,6 @@ type Site struct {
 	Callbacks scope.Name
 	// Seal, if set, is the network that takes the place of the host's. It bears on no decision.
 	Seal Seal
-}
-
-// AllPrivateNetworks returns the Networks of a site that belongs to its only user.
-func AllPrivateNetworks() []netip.Prefix { return slices.Clone(privateBlocks) }
-
-// Channel is a class of traffic.
-type Channel string
-
-// The channels.
-const (
-	ChannelTarget       Channel = "target"
-	ChannelTooling      Channel = "tooling"
-	ChannelDependency   Channel = "dependency"
-	ChannelModel        Channel = "model"
-	ChannelInternet     Channel = "internet"
-	ChannelBoard        Channel = "board"
-	ChannelListener     Channel = "listener"
-	ChannelService      Channel = "service"
-	ChannelTargetEgress Channel = "target-egress"
-	ChannelForbidden    Channel = "forbidden"
-)
-
-// Terms are how one channel treats its traffic.
-type Terms struct {
-	// Mode is for all of it. Mutating and Opaque are for those kinds, and can only be stricter.
-	// Unset, they are as in Defaults.
-	Mode, Mutating, Opaque Verdict
-	// Hosts are a listed channel's. Addresses are the private ones that those may resolve to, and
-	// Paths where any request counts as a read.
-	Hosts, Addresses, Paths scope.Set
-	Rules                   []Rule
-	Limit                   Limit
-	// Header, as "Name: value", is added to each request.
-	Header string
-	// On the model channel, Paths are where requests pass unread. ProviderTools are what the provider may
-	// do on its own side, and TokenBudget, unless it is zero, is what may be used in all.
-	ProviderTools []string
-	TokenBudget   uint64
-}
-
-// Defaults are each channel's modes unless an engagement sets them.
-var Defaults = map[Channel]Terms{
-	ChannelTarget:       {Mode: Allow, Mutating: Hold, Opaque: Allow},
-	ChannelTooling:      {Mode: Allow, Mutating: Hold, Opaque: Deny},
-	ChannelDependency:   {Mode: Allow, Mutating: Hold, Opaque: Deny},
-	ChannelModel:        {Mode: Allow, Mutating: Allow, Opaque: Deny},
-	ChannelInternet:     {Mode: Deny, Mutating: Hold, Opaque: Deny},
-	ChannelBoard:        {Mode: Allow, Mutating: Allow, Opaque: Deny},
-	ChannelListener:     {Mode: Allow, Mutating: Allow, Opaque: Allow},
-	ChannelService:      {Mode: Allow, Mutating: Allow, Opaque: Allow},
-	ChannelTargetEgress: {Mode: Hold, Mutating: Hold, Opaque: Hold},
-}
-
-func (e *Engagement) terms(channel Channel) *Terms {
-	t, otherwise := e.Channels[channel], Defaults[channel]
-	t.Mode, t.Mutating, t.Opaque = cmp.Or(t.Mode, otherwise.Mode), cmp.Or(t.Mutating, otherwise.Mutating), cmp.Or(t.Opaque, otherwise.Opaque)
-	return &t
 }
 
 // Verdict is what happens to a flow.
@@ -221,36 +163,6 @@ func (e *Engagement) decide(f Flow) Decision {
 		return e.decideListed(channel, e.terms(channel), f)
 	}
 	return e.decideTarget(f)
-}
-
-// checkPrivate returns why a private address is closed, given the rules that may list it, or "".
-func (e *Engagement) checkPrivate(addr netip.Addr, listings iter.Seq[scope.Rule]) string {
-	if !IsPrivate(addr) {
-		return ""
-	}
-	for rule := range listings {
-		if !onPurpose(rule, addr) {
-			continue
-		}
-		if _, open := containing(e.Site.Networks, addr); !open && e.Site.NetworkAt(addr) == nil {
-			return "a private address outside the tenant's networks"
-		}
-		return ""
-	}
-	return "a private address that the engagement does not list"
-}
-
-// IsPrivate reports whether an address is one that must be listed, and be in one of the tenant's networks.
-func IsPrivate(addr netip.Addr) bool {
-	_, private := containing(privateBlocks, addr)
-	return private
-}
-
-// onPurpose reports whether a rule that has addr was meant to. A wide public range that happens to
-// span a private block was not.
-func onPurpose(rule scope.Rule, addr netip.Addr) bool {
-	block, private := containing(privateBlocks, addr)
-	return !private || rule.Addresses().Within(block)
 }
 
 // rulesAbout yields the rules that match an address or one of its names.
