@@ -1,9 +1,6 @@
 package trajectory
 
-import (
-	"cmp"
-	"strings"
-)
+import "strings"
 
 var anthropic = dialect{
 	fields: words(commonFields, `messages system max_tokens stop_sequences thinking output_config output_format cache_control compaction
@@ -148,9 +145,4 @@ func (r *Reply) anthropicUsage(usage value) {
 	}
 	r.count(total)
 	r.count(parts)
-}
-
-// identify takes the response's id and model, which every API has under these keys.
-func (r *Reply) identify(v value) {
-	r.id, r.Model = cmp.Or(r.id, v.get("id").str()), cmp.Or(v.get("model").str(), r.Model)
 }

@@ -263,3 +263,8 @@ func clip(text string, limit int) string {
 	}
 	return strings.ToValidUTF8(text, "")
 }
+
+// identify takes the response's id and model, which every API has under these keys.
+func (r *Reply) identify(v value) {
+	r.id, r.Model = cmp.Or(r.id, v.get("id").str()), cmp.Or(v.get("model").str(), r.Model)
+}
