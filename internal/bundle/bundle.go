@@ -17,6 +17,7 @@ import (
 	"golang.org/x/mod/sumdb/tlog"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/recheck"
 )
@@ -62,6 +63,11 @@ func ParseHead(checkpoint string) (h Head, err error) {
 func SpanCovers(span *firebreakv1.RedactedSpan, e *firebreakv1.Event, body *firebreakv1.Body) bool {
 	return span.GetFirst() <= e.GetId() && e.GetId() <= span.GetLast() && !recheck.Needs(e, body) &&
 		(len(span.GetBodies()) == 0 || slices.Contains(span.GetBodies(), body.GetName()))
+}
+
+// Seals reports whether an event is the last of its log.
+func Seals(e *firebreakv1.Event) bool {
+	return e.GetKind() == engagement.CloseKind && strings.HasPrefix(e.GetProducer(), string(pki.Scheduler)+"/")
 }
 
 // IsRedaction reports whether an event is one. Only the monitor can make it.

@@ -20,7 +20,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/engagement"
 )
 
 // These are above anything that a monitor takes in.
@@ -261,7 +260,7 @@ func (r *Reader) record(late bool, rest *walk) (Record, error) {
 		return Record{}, r.fault("it has a body too many")
 	}
 	if !late {
-		r.Sealed = record.GetKind() == engagement.CloseKind && strings.HasPrefix(record.GetProducer(), "scheduler/")
+		r.Sealed = Seals(record.Event)
 	}
 	return record, nil
 }

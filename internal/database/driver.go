@@ -78,8 +78,8 @@ type conn struct {
 	outage *outage
 }
 
-// mayPass reports whether an error is of a kind that time can mend.
-func mayPass(err error) bool {
+// isTransient reports whether an error is of a kind that time can mend.
+func isTransient(err error) bool {
 	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok {
 		// The connection, a conflict, a lack of room, a shutdown, the server's disk, or a primary that is one no longer.
 		return slices.Contains([]string{"08", "40", "53", "57", "58"}, fmt.Sprintf("%.2s", refusal.Code)) || refusal.Code == "25006"
@@ -90,7 +90,7 @@ func mayPass(err error) bool {
 }
 
 func (c *conn) explain(err error) error {
-	if err != nil && !errors.Is(err, context.Canceled) && (mayPass(err) || c.Conn.Conn().IsClosed()) {
+	if err != nil && !errors.Is(err, context.Canceled) && (isTransient(err) || c.Conn.Conn().IsClosed()) {
 		return c.outage.wrap(err)
 	}
 	return err

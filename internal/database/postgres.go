@@ -156,7 +156,7 @@ func (db *DB) openSchema(ctx context.Context, p Postgres) (*DB, error) {
 	if err := db.migrate(ctx); err != nil {
 		if down, ok := errors.AsType[*unavailable](err); ok {
 			// This one is for the operator, who must mend a wrong password or CA, and need only wait for the rest.
-			if err = down.cause; mayPass(err) {
+			if err = down.cause; isTransient(err) {
 				err = fmt.Errorf("%w: %w", ErrUnavailable, err)
 			}
 		}

@@ -29,20 +29,11 @@ func (db *DB) Transact(ctx context.Context, f func(*sql.Tx) error) error {
 // Lock waits until no other transaction, of any process, has a key, and keeps it until tx ends. Take
 // several in one order everywhere. In SQLite a transaction has every key already.
 func (db *DB) Lock(ctx context.Context, tx *sql.Tx, key string) error {
-	return db.lock(ctx, tx, "pg_advisory_xact_lock", key)
-}
-
-// LockShared is Lock for any number at once, which only a Lock of the same key excludes.
-func (db *DB) LockShared(ctx context.Context, tx *sql.Tx, key string) error {
-	return db.lock(ctx, tx, "pg_advisory_xact_lock_shared", key)
-}
-
-func (db *DB) lock(ctx context.Context, tx *sql.Tx, function, key string) error {
 	if !db.Shared() {
 		return nil
 	}
 	sum := sha256.Sum256([]byte(db.schema + "/" + key))
-	_, err := tx.ExecContext(ctx, "SELECT "+function+"(?)", int64(binary.BigEndian.Uint64(sum[:])))
+	_, err := tx.ExecContext(ctx, "SELECT pg_advisory_xact_lock(?)", int64(binary.BigEndian.Uint64(sum[:])))
 	return err
 }
 

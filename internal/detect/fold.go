@@ -9,6 +9,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/detect/spec"
+	"github.com/firebreak-dev/firebreak/internal/recheck"
 )
 
 const (
@@ -81,7 +82,7 @@ func kindOf(action spec.Action) string {
 
 // widen applies pause_on, and pauses the engagement for what is no sandbox or replica.
 func (w *Watcher) widen(action spec.Action, sandbox string) spec.Action {
-	if (action == spec.Alert && w.terms.pauseAny) || (action == spec.PauseSandbox && (sandbox == "" || isStaging(sandbox) || w.builds.get(sandbox))) {
+	if (action == spec.Alert && w.terms.pauseAny) || (action == spec.PauseSandbox && (sandbox == "" || recheck.IsStaging(sandbox) || w.builds.get(sandbox))) {
 		return spec.PauseEngagement
 	}
 	return action

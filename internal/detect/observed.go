@@ -16,6 +16,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/recheck"
 )
 
 // maxUnpacked bounds what is read of a compressed body.
@@ -64,9 +65,9 @@ func (o *observed) String() string {
 func (o *observed) is(verdict policy.Verdict) bool { return o.GetVerdict() == string(verdict) }
 
 // fromTarget reports whether it is a replica's or a staging target's.
-func (o *observed) fromTarget() bool { return o.GetReplica() != "" || isStaging(o.GetSandbox()) }
-
-func isStaging(sandbox string) bool { return strings.HasPrefix(sandbox, "staging-") }
+func (o *observed) fromTarget() bool {
+	return o.GetReplica() != "" || recheck.IsStaging(o.GetSandbox())
+}
 
 // addr returns the address that it goes to, or whose reverse name it asks for.
 func (o *observed) addr() netip.Addr {

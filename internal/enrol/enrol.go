@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -23,6 +22,7 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/disk"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/seal"
 	"github.com/firebreak-dev/firebreak/internal/token"
@@ -52,15 +52,13 @@ func Init(dir string) error {
 	return disk.WriteFile(filepath.Join(dir, pki.CAFile), ca.PEM())
 }
 
-var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
-
 // Issue puts a certificate from the CA that Init made in a service's directory. A scheduler also
 // gets the CA's key, to sign others with, the sealing key and the first token.
 func Issue(from, dir string, id pki.Identity, hosts []string) error {
 	switch {
 	case id.Role != pki.Etcd && id.Role != pki.Monitor && id.Role != pki.Scheduler && id.Role != pki.Listener:
 		return fmt.Errorf("%q is not etcd, monitor, listener or scheduler; a host gets its certificates with `firebreak node join`", id.Role)
-	case !namePattern.MatchString(id.Instance):
+	case !ids.IsName(id.Instance):
 		return fmt.Errorf("the name %q must be 1 to 63 lower-case letters, digits and inner hyphens", id.Instance)
 	case id.Role != pki.Monitor && id.Role != pki.Listener && len(hosts) == 0:
 		return fmt.Errorf("the %s needs --host, with the name or address by which it is reached", id.Role)

@@ -23,8 +23,6 @@ const (
 	etcdTimeout  = 3 * time.Second
 )
 
-var changesKey = state.Key{"all"}
-
 // A Mirror has the halts in etcd, and those that this service has been told of and etcd may lack. It keeps
 // both on its disk. A nil Mirror has none.
 type Mirror struct {
@@ -98,7 +96,7 @@ func (m *Mirror) Sync(ctx context.Context) error {
 	if m == nil {
 		return nil
 	}
-	revision, err := m.store.HaltChanges.Revision(ctx, changesKey)
+	revision, err := m.store.HaltChanges.Revision(ctx, state.HaltChangesKey)
 	if err != nil {
 		return err
 	}
@@ -199,7 +197,7 @@ func (m *Mirror) change(ctx context.Context, f func(*state.Tx) (changed bool, er
 	return m.store.Transact(ctx, func(tx *state.Tx) error {
 		changed, err := f(tx)
 		if changed {
-			m.store.HaltChanges.Write(tx, changesKey, &emptypb.Empty{})
+			m.store.HaltChanges.Write(tx, state.HaltChangesKey, &emptypb.Empty{})
 		}
 		return err
 	})
@@ -249,7 +247,7 @@ func (m *Mirror) Forget(ctx context.Context, spent func(*meshv1.HaltRecord) bool
 
 // Keep follows etcd, and gives it the halts that it lacks, until ctx ends.
 func (m *Mirror) Keep(ctx context.Context) {
-	changes := m.store.HaltChanges.Changes(ctx, changesKey)
+	changes := m.store.HaltChanges.Changes(ctx, state.HaltChangesKey)
 	ticker := time.NewTicker(pollInterval)
 	defer ticker.Stop()
 	for failing := false; ; {

@@ -88,10 +88,13 @@ func (c *Checker) versionAt(e *firebreakv1.Event, then time.Time) (_ uint32, ste
 	return e.GetPolicyVersion(), false
 }
 
+// IsStaging reports whether an event's sandbox stands for a staging target, which came through the forward proxy.
+func IsStaging(sandbox string) bool { return strings.HasPrefix(sandbox, "staging-") }
+
 // policyFor returns a version as it judged an event's origin.
 func (c *Checker) policyFor(v *version, e *firebreakv1.Event, name scope.Name) *policy.Engagement {
 	_, build := c.builds.get(e.GetSandbox())
-	p := v.policy.As(policy.Origin{Replica: scope.Name(e.GetReplica()), Staging: strings.HasPrefix(e.GetSandbox(), "staging-"), Build: build})
+	p := v.policy.As(policy.Origin{Replica: scope.Name(e.GetReplica()), Staging: IsStaging(e.GetSandbox()), Build: build})
 	if e.GetChannel() == string(policy.ChannelListener) {
 		p.Site.Callbacks = name // The listener's public domain is not in the log either.
 	}

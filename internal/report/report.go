@@ -198,7 +198,7 @@ func (r *Report) passed(result recheck.Result, record bundle.Record) {
 func (r *Report) Released(id string) uint64 { return r.released[id] }
 
 func fromTarget(sandbox, replica string) bool {
-	return replica != "" || strings.HasPrefix(sandbox, "staging-")
+	return replica != "" || recheck.IsStaging(sandbox)
 }
 
 func (r *Report) take(record bundle.Record) {

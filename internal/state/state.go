@@ -174,23 +174,11 @@ func Open(ctx context.Context, endpoints []string, creds *pki.Credentials, optio
 	return s, nil
 }
 
-// EraseTenant removes all that is keyed by a tenant, but for its halts, which have a mirror to go through.
-func (s *Store) EraseTenant(tx *Tx, tenant string) {
-	for _, table := range []interface {
-		Erase(*Tx, Key)
-		EraseAll(*Tx, Key)
-	}{
-		s.Tenants, s.Tokens, s.Engagements, s.Templates, s.Sandboxes, s.Snapshots, s.SnapshotNames, s.Requests, s.Exits, s.Images, s.ImageBakes,
-		s.Secrets, s.Authorities, s.Ledgers, s.Dockets, s.Holds, s.HoldContents, s.Routes, s.Branches, s.Sets,
-		s.Networks, s.Usage, s.Allowances, s.Admissions, s.Proposals, s.Unsettled, s.Folders, s.Weights,
-	} {
-		table.Erase(tx, Key{tenant})
-		table.EraseAll(tx, Key{tenant})
-	}
-}
-
 // RulesKey is that of the one entry in Platform.
 var RulesKey = Key{"rules"}
+
+// HaltChangesKey is that of the one entry in HaltChanges.
+var HaltChangesKey = Key{"all"}
 
 // ClaimKey is where a claim is stored.
 func ClaimKey(c *meshv1.Claim) Key { return Key{c.GetNode(), c.GetSandbox(), c.GetVm()} }

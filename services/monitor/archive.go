@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -13,6 +12,7 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/backup"
 	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -20,10 +20,7 @@ import (
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/watch"
 )
 
-const (
-	pieceBytes      = 256 << 10
-	recoverInterval = 10 * time.Second
-)
+const recoverInterval = 10 * time.Second
 
 // finishRemovals carries out those that a crash or an outage has interrupted, here or at another monitor, until ctx ends.
 func (s *server) finishRemovals(ctx context.Context) {
@@ -73,24 +70,12 @@ func (s *server) GetEvidenceKey(ctx context.Context, _ *firebreakv1.GetEvidenceK
 	return &firebreakv1.GetEvidenceKeyResponse{PublicKey: keys[0], EarlierKeys: keys[1:]}, nil
 }
 
-// pieces sends what is written to it.
-type pieces func([]byte) error
-
-func (send pieces) Write(data []byte) (int, error) {
-	for piece := range slices.Chunk(data, pieceBytes) {
-		if err := send(slices.Clone(piece)); err != nil {
-			return 0, err
-		}
-	}
-	return len(data), nil
-}
-
 // ExportEvidence is for the log's writer, which can put its expiry off.
 func (s *server) ExportEvidence(req *firebreakv1.ExportEvidenceRequest, stream firebreakv1.EvidenceService_ExportEvidenceServer) error {
 	ctx := stream.Context()
 	log := evidence.LogName{Tenant: rpc.Tenant(ctx), Engagement: req.GetEngagement()}
 	send := func(data []byte) error { return stream.Send(&firebreakv1.ExportEvidenceResponse{Data: data}) }
-	return s.atWriter(ctx, log, func() error { return s.export(ctx, log, pieces(send)) }, func(ctx context.Context, writer peer) error {
+	return s.atWriter(ctx, log, func() error { return s.export(ctx, log, backup.Sender(send)) }, func(ctx context.Context, writer peer) error {
 		from, err := writer.PassExport(ctx, &meshv1.PassExportRequest{Tenant: log.Tenant, Engagement: log.Engagement})
 		if err != nil {
 			return err
@@ -101,7 +86,7 @@ func (s *server) ExportEvidence(req *firebreakv1.ExportEvidenceRequest, stream f
 
 func (s *server) PassExport(req *meshv1.PassExportRequest, stream meshv1.MonitorPeerService_PassExportServer) error {
 	log := evidence.LogName{Tenant: req.GetTenant(), Engagement: req.GetEngagement()}
-	return s.export(stream.Context(), log, pieces(func(data []byte) error { return stream.Send(&meshv1.PassExportResponse{Data: data}) }))
+	return s.export(stream.Context(), log, backup.Sender(func(data []byte) error { return stream.Send(&meshv1.PassExportResponse{Data: data}) }))
 }
 
 func (s *server) export(ctx context.Context, log evidence.LogName, to io.Writer) error {

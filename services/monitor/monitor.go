@@ -125,7 +125,7 @@ func (s *server) serve(ctx context.Context, listener net.Listener, address strin
 	duties.Go(func() { s.finishRemovals(ctx) })
 	duties.Go(func() { s.logs.Follow(ctx, "expiry", expires, s.expire) })
 	duties.Go(func() { brake.keep(ctx, s.env, s.record) })
-	stopOutbound, err := startOutbound(evidence.NewContext(ctx, s.store), s.env, s.logs)
+	stopOutbound, err := startOutbound(ctx, s.env, s.store, s.logs)
 	defer stopOutbound()
 	if err != nil {
 		return err

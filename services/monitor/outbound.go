@@ -12,6 +12,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/resolve"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/service"
+	"github.com/firebreak-dev/firebreak/services/monitor/internal/evidence"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/outbound"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/reviewer"
 	"github.com/firebreak-dev/firebreak/services/monitor/internal/watch"
@@ -19,7 +20,7 @@ import (
 )
 
 // startOutbound runs each engagement's webhooks and reviewer, until stop is called. Call that after an error too.
-func startOutbound(ctx context.Context, env service.Env, logs *watch.Logs) (stop func(), err error) {
+func startOutbound(ctx context.Context, env service.Env, store *evidence.Store, logs *watch.Logs) (stop func(), err error) {
 	var running sync.WaitGroup
 	var opened []io.Closer
 	ctx, cancel := context.WithCancel(ctx)
@@ -45,21 +46,13 @@ func startOutbound(ctx context.Context, env service.Env, logs *watch.Logs) (stop
 		opened, client.Schedulers = append(opened, conn), append(client.Schedulers, meshv1.NewOutboundServiceClient(conn))
 	}
 
-	notifier, err := webhook.Open(ctx, "webhooks.db", client, logs.Record)
-	if err != nil {
-		return stop, err
-	}
-	opened = append(opened, notifier)
+	notifier := webhook.New(store, client, logs.Record)
 	running.Go(func() { notifier.Run(ctx) })
 	running.Go(func() {
 		logs.Follow(ctx, "webhooks", webhook.Wants, func(ctx context.Context, feed *watch.Feed) error { return notifier.Read(ctx, feed.Log, feed) })
 	})
 
-	judge, err := reviewer.Open(ctx, "reviewer.db", client)
-	if err != nil {
-		return stop, err
-	}
-	opened = append(opened, judge)
+	judge := reviewer.New(store, client)
 	running.Go(func() {
 		logs.Follow(ctx, "reviewer", reviewer.Wants, func(ctx context.Context, feed *watch.Feed) error { return judge.Read(ctx, feed.Log, feed) })
 	})

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/internal/backup"
 )
 
 func (s *server) PurgeStore(ctx context.Context, req *meshv1.PurgeStoreRequest) (*meshv1.PurgeStoreResponse, error) {
@@ -52,36 +53,17 @@ func (s *server) MeasureStore(ctx context.Context, req *meshv1.MeasureStoreReque
 }
 
 func (s *server) DumpStore(_ *meshv1.DumpStoreRequest, stream meshv1.StoreService_DumpStoreServer) error {
-	return s.store.Dump(stream.Context(), pieces(func(data []byte) error { return stream.Send(&meshv1.DumpStoreResponse{Data: data}) }))
+	return s.store.Dump(stream.Context(), backup.Sender(func(data []byte) error { return stream.Send(&meshv1.DumpStoreResponse{Data: data}) }))
 }
 
 func (s *server) LoadStore(stream meshv1.StoreService_LoadStoreServer) error {
-	if err := s.store.Load(stream.Context(), &received{stream: stream}); err != nil {
+	if err := s.store.Load(stream.Context(), backup.Receiver(stream.Recv)); err != nil {
 		return err
 	}
 	if err := s.pruneIndexes(stream.Context()); err != nil {
 		slog.Warn("an index may still have an audit log as it was before the load", "error", err)
 	}
 	return stream.SendAndClose(&meshv1.LoadStoreResponse{})
-}
-
-// received reads the pieces of a dump.
-type received struct {
-	stream meshv1.StoreService_LoadStoreServer
-	rest   []byte
-}
-
-func (r *received) Read(p []byte) (int, error) {
-	for len(r.rest) == 0 {
-		piece, err := r.stream.Recv()
-		if err != nil {
-			return 0, err
-		}
-		r.rest = piece.GetData()
-	}
-	n := copy(p, r.rest)
-	r.rest = r.rest[n:]
-	return n, nil
 }
 
 func (s *server) RotateSigningKey(ctx context.Context, _ *meshv1.RotateSigningKeyRequest) (*meshv1.RotateSigningKeyResponse, error) {

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
-	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 )
 
@@ -80,7 +80,7 @@ func (s *Store) Append(ctx context.Context, b Batch) error {
 	}
 	events, late := b.number(head, events)
 	// Two schedulers may both have closed it.
-	late = slices.DeleteFunc(late, Seals)
+	late = slices.DeleteFunc(late, bundle.Seals)
 	for i, e := range late {
 		e.Id = uint64(later.size) + uint64(i) + 1
 	}
@@ -112,7 +112,7 @@ func (b Batch) progress(events []*firebreakv1.Event) (changes []statement) {
 	log := b.Log
 	for _, e := range events {
 		if Pauses(e) {
-			changes = append(changes, stmt("INSERT INTO duties (log, id) VALUES ("+logID+", ?)", log.Tenant, log.Engagement, e.GetId()))
+			changes = append(changes, addDuty(log, e.GetId()))
 		} else if e.GetKind() == "engagement.closing" && b.From(pki.Scheduler) {
 			changes = append(changes, stmt("INSERT INTO cursors (log, name, id) VALUES ("+logID+", ?, ?) ON CONFLICT DO NOTHING", log.Tenant, log.Engagement, closingCursor, e.GetId()))
 		}
@@ -173,7 +173,7 @@ func (b Batch) number(head Head, events []*firebreakv1.Event) (numbered, late []
 			return
 		}
 		head.Size++
-		e.Id, numbered, head.Sealed = head.Size, append(numbered, e), Seals(e)
+		e.Id, numbered, head.Sealed = head.Size, append(numbered, e), bundle.Seals(e)
 		if b.React != nil {
 			for _, reaction := range b.React(e) {
 				add(reaction, Monitor)
@@ -184,9 +184,4 @@ func (b Batch) number(head Head, events []*firebreakv1.Event) (numbered, late []
 		add(e, b.Producer)
 	}
 	return numbered, late
-}
-
-// Seals reports whether an event is the last of its log.
-func Seals(e *firebreakv1.Event) bool {
-	return e.GetKind() == engagement.CloseKind && strings.HasPrefix(e.GetProducer(), string(pki.Scheduler)+"/")
 }

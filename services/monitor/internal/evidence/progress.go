@@ -30,6 +30,10 @@ func Pauses(e *firebreakv1.Event) bool {
 	return e.GetProducer() == Monitor && strings.HasPrefix(e.GetAlert().GetAction(), "pause")
 }
 
+func addDuty(log LogName, alert uint64) statement {
+	return stmt("INSERT INTO duties (log, id) VALUES ("+logID+", ?)", log.Tenant, log.Engagement, alert)
+}
+
 // Duties returns, by log and in order, the ids of the alerts that pause and have not been discharged.
 func (s *Store) Duties(ctx context.Context) (map[LogName][]uint64, error) {
 	return dutiesIn(ctx, s.db.Reader)

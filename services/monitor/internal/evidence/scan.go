@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
 )
 
 // A Head is where a log ends.
@@ -31,7 +32,7 @@ func (s *Store) Head(ctx context.Context, log LogName) (head Head, err error) {
 	if err := proto.Unmarshal(leaf, last); err != nil {
 		return head, fmt.Errorf("event %d is damaged: %w", head.Size, err)
 	}
-	head.Sealed = Seals(last)
+	head.Sealed = bundle.Seals(last)
 	return head, nil
 }
 

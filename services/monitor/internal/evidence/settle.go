@@ -120,7 +120,7 @@ func (l *loader) settleLog(ctx context.Context, tx *sql.Tx, log LogName, key not
 		changes = append(changes, stmt("INSERT INTO cursors (log, name, id) VALUES ("+logID+", ?, ?)", log.Tenant, log.Engagement, name, id))
 	}
 	for _, id := range dumped.GetDuties() {
-		changes = append(changes, stmt("INSERT INTO duties (log, id) VALUES ("+logID+", ?)", log.Tenant, log.Engagement, id))
+		changes = append(changes, addDuty(log, id))
 	}
 	for _, letter := range l.letters[log] {
 		changes = append(changes, addLetter(log, letter))

@@ -14,9 +14,7 @@ import (
 
 // upgrade does for a SQLite file what its migrations cannot. Each step is safe to repeat.
 func (s *Store) upgrade(ctx context.Context, dir string) error {
-	var logs []LogName
-	var log LogName
-	err := each(ctx, s.db.Reader, "SELECT tenant, engagement FROM logs WHERE bytes < 0", nil, []any{&log.Tenant, &log.Engagement}, func() { logs = append(logs, log) })
+	logs, err := s.logsWhere(ctx, "bytes < 0")
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/detect/spec"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -18,8 +19,8 @@ import (
 )
 
 const (
-	pauseSandbox    = "pause-sandbox"
-	pauseEngagement = "pause-engagement"
+	pauseSandbox    = string(spec.PauseSandbox)
+	pauseEngagement = string(spec.PauseEngagement)
 	retryDelay      = time.Second
 	// termsPatience matters only while the index of a long log is being made again.
 	termsPatience = 2 * time.Second

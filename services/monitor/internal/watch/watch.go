@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/detect"
 	"github.com/firebreak-dev/firebreak/internal/metrics"
 	"github.com/firebreak-dev/firebreak/internal/pki"
@@ -112,7 +113,7 @@ func (l *Logs) append(ctx context.Context, w *watched, b evidence.Batch) error {
 		if w.size = e.GetId(); e.GetProducer() == evidence.Monitor {
 			own = append(own, e)
 		}
-		newTerms, pauses, sealed = newTerms || hasTerms(e), pauses || evidence.Pauses(e), sealed || evidence.Seals(e)
+		newTerms, pauses, sealed = newTerms || hasTerms(e), pauses || evidence.Pauses(e), sealed || bundle.Seals(e)
 		return feed(w.detectors, e)
 	}
 	// A caller that has gone away must not leave the detectors ahead of the log.

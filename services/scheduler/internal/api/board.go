@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -21,7 +20,7 @@ func toBoard[Request interface{ GetEngagement() string }, Reply any](ctx context
 		return none, err
 	}
 	caller := auth.From(ctx)
-	role := strings.ToLower(strings.TrimPrefix(caller.Token.GetRole().String(), "ROLE_"))
+	role := auth.RoleName(caller.Token.GetRole())
 	return method(firebreakv1.NewBoardServiceClient(s.Fleet.Listener), metadata.AppendToOutgoingContext(caller.Onward(ctx), rpc.RoleHeader, role), req)
 }
 

@@ -170,8 +170,6 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 	return &firebreakv1.UpdateEngagementResponse{Engagement: s.enforce(ctx, c)}, nil
 }
 
-func errClosed(e *firebreakv1.Engagement) error { return remit.ErrClosed(e) }
-
 func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEngagementRequest) (*firebreakv1.CloseEngagementResponse, error) {
 	caller := auth.From(ctx)
 	e, err := s.Fleet.Close(ctx, state.Key{caller.Tenant, req.GetName()}, caller.Token.GetId())

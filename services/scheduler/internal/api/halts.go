@@ -15,6 +15,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // Halts is the kill switch's service.
@@ -48,7 +49,7 @@ func (h Halts) scopeOf(ctx context.Context, target *firebreakv1.HaltTarget) (hal
 	}
 	e, err := h.Server.Store.Engagements.Get(ctx, state.Key{scope.Tenant, scope.Engagement})
 	if err == nil && engagement.Closed(e) {
-		err = errClosed(e)
+		err = remit.ErrClosed(e)
 	}
 	return scope, err
 }

@@ -41,7 +41,7 @@ var origin = regexp.MustCompile(`^(\w+://)?[^/?]*`)
 // withContent shows an agent no more of the target's own request than its origin: the rest can have the target's secrets.
 func withContent(ctx context.Context, h *firebreakv1.Hold, content *meshv1.HoldContent) *firebreakv1.Hold {
 	h = proto.CloneOf(h)
-	if h.GetFromTarget() && auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT {
+	if h.GetFromTarget() && isAgent(ctx) {
 		h.Url = origin.FindString(h.GetUrl())
 		return h
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // A log that is being followed waits before it looks for its VM again, for longer while there is none.
@@ -77,7 +78,7 @@ func (s *Server) replicaVM(ctx context.Context, req *firebreakv1.StreamReplicaLo
 		return nil, err
 	}
 	if engagement.Closed(e) {
-		return nil, errClosed(e)
+		return nil, remit.ErrClosed(e)
 	}
 	return s.Fleet.ReplicaVM(ctx, e, key[2], req.GetReplica())
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"net"
 	"net/http"
-	"regexp"
 	"strings"
 	"sync"
 
@@ -18,6 +17,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/otlp"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -29,8 +29,6 @@ import (
 // A harness sends spans to the API's address, by either form of OTLP.
 
 const engagementHeader, sandboxHeader = "firebreak-engagement", "firebreak-sandbox"
-
-var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
 // WithSpans admits OTLP's method, which has no rule of ours, as it would RecordTrajectory.
 func WithSpans(authorize rpc.Authorizer) rpc.Authorizer {
@@ -116,7 +114,7 @@ func (x *exports) take(engagement string) bool {
 func (s *Server) takeSpans(ctx context.Context, turns *exports, read func() ([]trajectory.Span, error)) error {
 	caller := auth.From(ctx)
 	name := cmp.Or(rpc.Header(ctx, engagementHeader), caller.Token.GetEngagement())
-	if !namePattern.MatchString(name) {
+	if !ids.IsName(name) {
 		return status.Errorf(codes.InvalidArgument, "name the engagement in the header %s, or use an agent's token", engagementHeader)
 	}
 	done, err := turns.await(ctx, caller.Tenant+"/"+name)
@@ -154,7 +152,7 @@ func (s *Server) takeSpans(ctx context.Context, turns *exports, read func() ([]t
 
 // spansFor is stepsFor, but keeps the spans of an unknown sandbox. An exporter would drop its whole batch.
 func (s *Server) spansFor(ctx context.Context, d *diary, id string) (*firebreakv1.Event, error) {
-	if id == "" || namePattern.MatchString(id) {
+	if id == "" || ids.IsName(id) {
 		if like, err := s.stepsFor(ctx, d, id); !state.IsNotFound(err) {
 			return like, err
 		}

@@ -2,12 +2,13 @@ package api
 
 import (
 	"context"
-	"encoding/pem"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // keysForStaging returns none unless the request has the password of an open engagement's staging target.
@@ -44,8 +45,8 @@ func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthority
 		return nil, err
 	}
 	if engagement.Closed(e) {
-		return nil, errClosed(e)
+		return nil, remit.ErrClosed(e)
 	}
 	ca, err := s.Fleet.Keys.Authority(ctx, state.Key{e.GetTenant(), e.GetName()})
-	return &firebreakv1.GetAuthorityResponse{Certificate: string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.GetCertificate()}))}, err
+	return &firebreakv1.GetAuthorityResponse{Certificate: string(pki.EncodeCertificate(ca.GetCertificate()))}, err
 }

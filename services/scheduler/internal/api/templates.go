@@ -65,7 +65,7 @@ func (s *Server) BuildTemplate(stream firebreakv1.TemplateService_BuildTemplateS
 	}
 	header, caller := first.GetHeader(), auth.From(stream.Context())
 	if header == nil {
-		return status.Error(codes.InvalidArgument, "the first message must be the header")
+		return errNoHeader
 	}
 	ctx := caller.Onward(stream.Context())
 	t, err := s.planTemplate(ctx, header)

@@ -13,10 +13,10 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/token"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
-	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
 // Bootstrap makes the default tenant, and registers a platform token if one is given.
@@ -66,12 +66,12 @@ func (s *Server) GetTenant(ctx context.Context, _ *firebreakv1.GetTenantRequest)
 
 func (s *Server) UpdateTenant(ctx context.Context, req *firebreakv1.UpdateTenantRequest) (*firebreakv1.UpdateTenantResponse, error) {
 	from := req.GetTenant()
-	if !namePattern.MatchString(from.GetName()) {
+	if !ids.IsName(from.GetName()) {
 		return nil, status.Errorf(codes.InvalidArgument, "tenant.name: %.80q is not a tenant's name", from.GetName())
 	}
 	tenant, err := s.Store.Tenants.Update(ctx, state.Key{from.GetName()}, func(to *firebreakv1.Tenant) error {
 		if to.GetPurging() {
-			return fleet.ErrPurging(to.GetName())
+			return state.ErrPurging(to.GetName())
 		}
 		for _, path := range req.GetUpdateMask().GetPaths() {
 			if err := copyTerm(to, from, path); err != nil {

@@ -20,7 +20,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/token"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/audit"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
-	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 const (
@@ -51,7 +51,7 @@ func (s *Server) issue(ctx context.Context, about *firebreakv1.Token, ttl time.D
 			return "", err
 		}
 		if engagement.Closed(e) {
-			return "", errClosed(e)
+			return "", remit.ErrClosed(e)
 		}
 	}
 	// A tenant at the limit must not keep the platform out, nor a workload that signs in again and again its people.
@@ -73,8 +73,8 @@ func (s *Server) storeToken(ctx context.Context, t token.Token, about *firebreak
 	about.Id, about.Tenant, about.CreateTime = t.ID, t.Tenant, timestamppb.Now()
 	key := state.Key{t.Tenant, t.ID}
 	return s.Store.Transact(ctx, func(tx *state.Tx) error {
-		if tenant, err := s.Store.Tenants.Read(tx, key[:1]); err != nil || tenant.GetPurging() {
-			return cmp.Or(err, fleet.ErrPurging(t.Tenant))
+		if _, err := s.Store.ReadLiveTenant(tx, t.Tenant); err != nil {
+			return err
 		}
 		if _, err := s.Store.Tokens.Read(tx, key); !state.IsNotFound(err) {
 			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "the token %q already exists", t.ID))

@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/trajectory"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // A diary takes a harness's steps for one call. Release its log afterwards.
@@ -32,7 +33,7 @@ func (s *Server) openDiary(ctx context.Context, name string) (*diary, error) {
 		return nil, err
 	}
 	if engagement.Closed(e) {
-		return nil, errClosed(e)
+		return nil, remit.ErrClosed(e)
 	}
 	if err := s.Fleet.CheckEvidence(ctx, e.GetTenant()); err != nil {
 		return nil, err

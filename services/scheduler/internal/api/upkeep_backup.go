@@ -38,11 +38,11 @@ func (s *Server) BackUp(_ *firebreakv1.BackUpRequest, stream firebreakv1.UpkeepS
 		return cmp.Or(err, status.Error(codes.FailedPrecondition, "a restore has not finished; run `firebreak cluster restore` again"))
 	}
 	// One that has ever run counts, so that a listener which is down fails the backup.
-	listeners, err := s.Store.Members.Names(ctx, state.Key{string(pki.Listener)})
+	hasListener, err := s.Fleet.HasListener(ctx)
 	if err != nil {
 		return err
 	}
-	header := &meshv1.BackupHeader{Id: ids.New("backup"), CreateTime: timestamppb.Now(), HasListener: len(listeners) > 0}
+	header := &meshv1.BackupHeader{Id: ids.New("backup"), CreateTime: timestamppb.Now(), HasListener: hasListener}
 	if header.Revision, header.SealingKeys, err = s.Fleet.Keys.Moment(ctx); err != nil {
 		return err
 	}

@@ -127,7 +127,7 @@ func (s *Server) storeRestored(ctx context.Context, plan *restoration) error {
 	halts, rest := plan.records()
 	err := s.Store.Load(ctx, halts)
 	if err == nil {
-		err = s.Store.HaltChanges.Put(ctx, state.Key{"all"}, &emptypb.Empty{})
+		err = s.Store.HaltChanges.Put(ctx, state.HaltChangesKey, &emptypb.Empty{})
 	}
 	if err == nil {
 		err = s.Store.Load(ctx, rest)

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/bundle"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -27,10 +28,10 @@ import (
 type Log struct{ Tenant, Engagement string }
 
 // Platform is the platform's log.
-var Platform = Log{"-platform", "audit"}
+var Platform = Log{bundle.PlatformTenant, "audit"}
 
 // Of returns a tenant's log.
-func Of(tenant string) Log { return Log{"-audit", tenant} }
+func Of(tenant string) Log { return Log{bundle.AuditTenant, tenant} }
 
 // restraining are the calls that can take something away. They go ahead even if they cannot be recorded.
 var restraining = []string{

@@ -162,7 +162,7 @@ func (g *Gate) tenantFor(ctx context.Context, caller Caller) (string, error) {
 	}
 	tenant, err := g.store.Tenants.Get(ctx, state.Key{name})
 	if tenant.GetPurging() {
-		err = status.Errorf(codes.FailedPrecondition, "the tenant %q is being purged", name)
+		err = state.ErrPurging(name)
 	}
 	return name, err
 }

@@ -14,7 +14,6 @@ import (
 	"net/http"
 	"net/url"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -27,6 +26,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/service"
 	"github.com/firebreak-dev/firebreak/internal/token"
 )
@@ -37,8 +37,6 @@ const (
 	issuerTimeout    = 10 * time.Second
 	longestSession   = 30 * 24 * time.Hour
 )
-
-var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
 // An issuer is first asked for its keys when one of its tokens comes, so a scheduler starts while it is down.
 type issuer struct {
@@ -82,11 +80,11 @@ func checkRule(rule service.OIDCRule) error {
 		return errors.New("claims must name at least one, each with a value; without, all of the issuer's users would match")
 	case !slices.Contains([]string{"platform", "admin", "operator", "auditor", "agent"}, rule.Role):
 		return fmt.Errorf("role: %q is not platform, admin, operator, auditor or agent", rule.Role)
-	case !namePattern.MatchString(rule.Tenant):
+	case !ids.IsName(rule.Tenant):
 		return fmt.Errorf("tenant: %q is not a tenant's name", rule.Tenant)
 	case rule.Role == "platform" && rule.Tenant != token.DefaultTenant:
 		return fmt.Errorf("a platform token spans tenants, so its tenant is %q", token.DefaultTenant)
-	case (rule.Role == "agent") != (rule.Engagement != "") || (rule.Engagement != "" && !namePattern.MatchString(rule.Engagement)):
+	case (rule.Role == "agent") != (rule.Engagement != "") || (rule.Engagement != "" && !ids.IsName(rule.Engagement)):
 		return errors.New("the agent role needs an engagement's name, and no other role takes one")
 	case rule.TTL < 0 || rule.TTL > longestSession:
 		return errors.New("ttl must be at most 720h")

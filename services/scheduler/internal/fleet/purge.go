@@ -26,11 +26,6 @@ const (
 	expiredLife = 24 * time.Hour
 )
 
-// ErrPurging is for all that is asked in a tenant whose purge has begun.
-func ErrPurging(tenant string) error {
-	return status.Errorf(codes.FailedPrecondition, "the tenant %q is being purged", tenant)
-}
-
 // Purge removes all of a tenant. Its record goes last, so the reconciler finishes what a failure interrupts.
 func (f *Fleet) Purge(ctx context.Context, name, actor string) error {
 	ctx, done := f.work(ctx, "tenant/"+name)
@@ -115,15 +110,15 @@ func (f *Fleet) purgeStores(ctx context.Context, tenant string) error {
 	if _, err := meshv1.NewStoreServiceClient(f.Monitor).PurgeStore(ctx, req); err != nil {
 		return err
 	}
-	has, err := f.hasListener(ctx)
+	has, err := f.HasListener(ctx)
 	if has {
 		_, err = meshv1.NewStoreServiceClient(f.Listener).PurgeStore(ctx, req)
 	}
 	return err
 }
 
-// hasListener counts one that is down, which still has its files.
-func (f *Fleet) hasListener(ctx context.Context) (bool, error) {
+// HasListener reports whether the cluster has ever had a listener. One that is down still has its files.
+func (f *Fleet) HasListener(ctx context.Context) (bool, error) {
 	known, err := f.Store.Members.Names(ctx, state.Key{string(pki.Listener)})
 	return len(known) > 0, err
 }

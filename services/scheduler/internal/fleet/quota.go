@@ -44,15 +44,6 @@ type terms struct {
 	admit func()
 }
 
-// readTenant returns one that is not being purged.
-func (f *Fleet) readTenant(tx *state.Tx, name string) (*firebreakv1.Tenant, error) {
-	tenant, err := f.Store.Tenants.Read(tx, state.Key{name})
-	if tenant.GetPurging() {
-		return nil, ErrPurging(name)
-	}
-	return tenant, err
-}
-
 // fence makes a transaction that calls admit fail if another has done so since. All else only lowers what a
 // tenant has, so a count that is made after this is never too low, and is not undone by each change of state.
 func (f *Fleet) fence(tx *state.Tx, tenant string) (admit func(), err error) {
@@ -63,7 +54,7 @@ func (f *Fleet) fence(tx *state.Tx, tenant string) (admit func(), err error) {
 
 func (f *Fleet) readTerms(tx *state.Tx, e *firebreakv1.Engagement) (t *terms, err error) {
 	t = &terms{engagement: e, noEmulation: f.whyNoEmulation(e), admit: func() {}}
-	if t.tenant, err = f.readTenant(tx, e.GetTenant()); err != nil {
+	if t.tenant, err = f.Store.ReadLiveTenant(tx, e.GetTenant()); err != nil {
 		return nil, err
 	}
 	q := t.tenant.GetQuota()
@@ -133,7 +124,7 @@ func within(whose, unit string, limit, was, will uint64) error {
 
 // roomForSnapshots refuses n more in an engagement, if its cap or its tenant's quota has no room for them.
 func (f *Fleet) roomForSnapshots(tx *state.Tx, tenant, engagement string, n int) error {
-	t, tenantErr := f.readTenant(tx, tenant)
+	t, tenantErr := f.Store.ReadLiveTenant(tx, tenant)
 	e, err := f.Store.Engagements.Read(tx, state.Key{tenant, engagement})
 	quota, own := uint64(t.GetQuota().GetSnapshots()), uint64(e.GetCaps().GetSnapshots())
 	if err = cmp.Or(tenantErr, err); err != nil || quota+own == 0 {

@@ -114,7 +114,7 @@ func (f *Fleet) Usage(ctx context.Context, tenant string) (total *firebreakv1.Us
 	snapshots, snapshotsErr := f.countSnapshots(ctx, tenant)
 	evidence, evidenceErr := meshv1.NewStoreServiceClient(f.Monitor).MeasureStore(ctx, &meshv1.MeasureStoreRequest{Tenant: tenant})
 	var listener *meshv1.MeasureStoreResponse
-	has, listenerErr := f.hasListener(ctx)
+	has, listenerErr := f.HasListener(ctx)
 	if has {
 		listener, listenerErr = meshv1.NewStoreServiceClient(f.Listener).MeasureStore(ctx, &meshv1.MeasureStoreRequest{Tenant: tenant})
 	}

@@ -30,7 +30,7 @@ func (k Keeper) PutNetwork(ctx context.Context, tenant string, given *firebreakv
 	}
 	n.Tenant = tenant
 	err = k.Store.Transact(ctx, func(tx *state.Tx) error {
-		if _, err := k.readTenant(tx, tenant); err != nil {
+		if _, err := k.Store.ReadLiveTenant(tx, tenant); err != nil {
 			return err
 		}
 		all, err := k.readNetworks(tx, tenant)
@@ -62,15 +62,6 @@ func (k Keeper) PutNetwork(ctx context.Context, tenant string, given *firebreakv
 	}
 	spread, err := k.spread(ctx, tenant, actor)
 	return n, spread, err
-}
-
-// readTenant refuses one that is being purged, which nothing may be added to.
-func (k Keeper) readTenant(tx *state.Tx, name string) (*firebreakv1.Tenant, error) {
-	tenant, err := k.Store.Tenants.Read(tx, state.Key{name})
-	if tenant.GetPurging() {
-		return nil, status.Errorf(codes.FailedPrecondition, "the tenant %q is being purged", name)
-	}
-	return tenant, err
 }
 
 // DeleteNetwork takes one away, and cuts the flows that go to it.

@@ -37,7 +37,7 @@ func ErrClosed(e *firebreakv1.Engagement) error {
 func (k Keeper) Submit(ctx context.Context, terms *firebreakv1.Engagement, update bool, actor string) (c *Change, err error) {
 	key := state.Key{terms.GetTenant(), terms.GetName()}
 	err = k.Store.Transact(ctx, func(tx *state.Tx) error {
-		tenant, err := k.readTenant(tx, key[0])
+		tenant, err := k.Store.ReadLiveTenant(tx, key[0])
 		if err != nil {
 			return err
 		}
