@@ -3,10 +3,8 @@ package state
 import (
 	"cmp"
 	"context"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/client/v3/concurrency"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 )
@@ -39,42 +37,6 @@ func (s *Store) Keepers() Table[*meshv1.KeeperRecord] {
 // Restoring has an entry while a backup is part restored.
 func (s *Store) Restoring() Table[*meshv1.RestoreProgress] {
 	return newTable[*meshv1.RestoreProgress](s.cache, "restoring", "restore")
-}
-
-// Session takes a lease, and keeps it until end is called. Its context ends if the lease is lost.
-func (s *Store) Session(ctx context.Context, seconds int) (session *concurrency.Session, end func(), err error) {
-	bounded, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	lease, err := s.Client.Grant(bounded, int64(seconds))
-	if err == nil {
-		session, err = concurrency.NewSession(s.Client, concurrency.WithLease(lease.ID), concurrency.WithContext(ctx))
-	}
-	if err != nil {
-		return nil, nil, unavailable(ctx, err)
-	}
-	return session, func() {
-		session.Orphan()
-		patience := callTimeout
-		if ctx.Err() != nil {
-			patience = time.Second
-		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
-		defer cancel()
-		_, _ = s.Client.Revoke(ctx, lease.ID) // Or else it runs out.
-	}, nil
-}
-
-// Exclusively calls do once nobody else in the cluster is in a call with that name.
-func (s *Store) Exclusively(ctx context.Context, name string, do func(context.Context) error) error {
-	session, end, err := s.Session(ctx, lockSeconds)
-	if err != nil {
-		return err
-	}
-	defer end()
-	if err := concurrency.NewMutex(session, root+locks+"/"+name).Lock(session.Ctx()); err != nil {
-		return unavailable(ctx, err)
-	}
-	return do(session.Ctx())
 }
 
 // MarkSecrets gives a mark to each secret that an earlier version stored without one.

@@ -13,8 +13,6 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -52,27 +50,6 @@ func (s *server) storageID() string {
 		return s.store.ID()
 	}
 	return s.store.ID() + " at " + s.env.Credentials.Identity.Instance
-}
-
-func (s *server) secretKey() state.Key { return state.Key{"secret-" + s.store.ID()} }
-
-// fetchSecret returns the one that etcd has for this database. Of monitors that start together on a new one, the first makes it.
-func (s *server) fetchSecret(ctx context.Context, isNew bool) ([]byte, error) {
-	etcd, err := state.Open(ctx, s.env.Config.Etcd, s.env.Credentials)
-	if err != nil {
-		return nil, err
-	}
-	defer etcd.Close()
-	if isNew {
-		if err := etcd.Monitors.Create(ctx, s.secretKey(), &meshv1.MonitorRecord{Secret: newSecret()}); err != nil && status.Code(err) != codes.AlreadyExists {
-			return nil, err
-		}
-	}
-	record, err := etcd.Monitors.Get(ctx, s.secretKey())
-	if state.IsNotFound(err) {
-		return nil, errors.New("it is missing, and etcd has no copy; start a monitor that has it first, or copy it from one")
-	}
-	return record.GetSecret(), err
 }
 
 // awaitAdmission returns once etcd has said that no other monitor has another database, or has been given long enough.

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/spool"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/internal/trajectory"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
 )
 
@@ -130,3 +132,9 @@ func serially[T any](send func(T) error) func(T) {
 		_ = send(message)
 	}
 }
+
+func isAgent(ctx context.Context) bool {
+	return auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT
+}
+
+var errNoHeader = status.Error(codes.InvalidArgument, "the first message must be the header")

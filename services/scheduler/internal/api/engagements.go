@@ -12,6 +12,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/halt"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
@@ -204,4 +205,32 @@ func (s *Server) ListEngagements(ctx context.Context, req *firebreakv1.ListEngag
 	hideInsides(ctx, list...)
 	hidePlatform(ctx, list...)
 	return &firebreakv1.ListEngagementsResponse{Engagements: list, NextPageToken: next}, err
+}
+
+// hideInsides takes from an agent's copy of an engagement what its replicas run, which may hold their
+// passwords and their data, and who watches it.
+func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
+	if !isAgent(ctx) {
+		return
+	}
+	for _, e := range engagements {
+		if e != nil {
+			e.Monitor, e.Reviewer, e.Webhooks = nil, nil, nil
+		}
+		for _, r := range e.GetReplicas() {
+			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
+		}
+	}
+}
+
+func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthorityRequest) (*firebreakv1.GetAuthorityResponse, error) {
+	e, err := s.engagement(ctx, req.GetName())
+	if err != nil {
+		return nil, err
+	}
+	if engagement.Closed(e) {
+		return nil, remit.ErrClosed(e)
+	}
+	ca, err := s.Fleet.Keys.Authority(ctx, state.Key{e.GetTenant(), e.GetName()})
+	return &firebreakv1.GetAuthorityResponse{Certificate: string(pki.EncodeCertificate(ca.GetCertificate()))}, err
 }

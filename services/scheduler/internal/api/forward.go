@@ -6,9 +6,7 @@ import (
 	"io"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -117,8 +115,6 @@ func (s *Server) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.F
 	}
 	return rpc.Relay(host.Recv, stream.Send)
 }
-
-var errNoHeader = status.Error(codes.InvalidArgument, "the first message must be the header")
 
 func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
 	first, err := stream.Recv()

@@ -33,26 +33,6 @@ func (s *Server) branch(ctx context.Context, req branchRequest) (*firebreakv1.En
 	return e, state.Key{e.GetTenant(), e.GetName(), cmp.Or(req.GetBranch(), fleet.MainBranch)}, err
 }
 
-func isAgent(ctx context.Context) bool {
-	return auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT
-}
-
-// hideInsides takes from an agent's copy of an engagement what its replicas run, which may hold their
-// passwords and their data, and who watches it.
-func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
-	if !isAgent(ctx) {
-		return
-	}
-	for _, e := range engagements {
-		if e != nil {
-			e.Monitor, e.Reviewer, e.Webhooks = nil, nil, nil
-		}
-		for _, r := range e.GetReplicas() {
-			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
-		}
-	}
-}
-
 func (s *Server) replicas(ctx context.Context, req branchRequest) (*firebreakv1.ListReplicasResponse, error) {
 	e, key, err := s.branch(ctx, req)
 	if err != nil {

@@ -6,9 +6,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
-	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/state"
-	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // keysForStaging returns none unless the request has the password of an open engagement's staging target.
@@ -37,16 +35,4 @@ func (s *Server) noteMissingForwardProxy(ctx context.Context, e *firebreakv1.Eng
 		}
 	}
 	e.Notices = append(e.Notices, "no host offers the forward proxy, so the staging target's egress is unmediated; set proxy.forward.listen")
-}
-
-func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthorityRequest) (*firebreakv1.GetAuthorityResponse, error) {
-	e, err := s.engagement(ctx, req.GetName())
-	if err != nil {
-		return nil, err
-	}
-	if engagement.Closed(e) {
-		return nil, remit.ErrClosed(e)
-	}
-	ca, err := s.Fleet.Keys.Authority(ctx, state.Key{e.GetTenant(), e.GetName()})
-	return &firebreakv1.GetAuthorityResponse{Certificate: string(pki.EncodeCertificate(ca.GetCertificate()))}, err
 }

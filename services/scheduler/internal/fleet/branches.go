@@ -202,3 +202,15 @@ func (f *Fleet) removeAll(ctx context.Context, tenant string, sandboxes []string
 	}
 	return removals.Wait()
 }
+
+// branches returns them all, by "tenant/engagement/name".
+func (f *Fleet) branches(ctx context.Context) (map[string]*meshv1.BranchRecord, error) {
+	all := map[string]*meshv1.BranchRecord{}
+	for entry, err := range f.Store.Branches.List(ctx, nil, "") {
+		if err != nil {
+			return nil, err
+		}
+		all[entry.Name] = entry.Record
+	}
+	return all, nil
+}

@@ -17,14 +17,8 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/wait"
 )
 
-const (
-	// callGrace outlasts the calls that a tenant had open when its tokens went.
-	callGrace = 3 * time.Second
-
-	tidyInterval = time.Minute
-	// expiredLife is how long a token that has expired is kept, so that its user can be told so.
-	expiredLife = 24 * time.Hour
-)
+// callGrace outlasts the calls that a tenant had open when its tokens went.
+const callGrace = 3 * time.Second
 
 // Purge removes all of a tenant. Its record goes last, so the reconciler finishes what a failure interrupts.
 func (f *Fleet) Purge(ctx context.Context, name, actor string) error {
@@ -121,30 +115,4 @@ func (f *Fleet) purgeStores(ctx context.Context, tenant string) error {
 func (f *Fleet) HasListener(ctx context.Context) (bool, error) {
 	known, err := f.Store.Members.Names(ctx, state.Key{string(pki.Listener)})
 	return len(known) > 0, err
-}
-
-func (r *reconciler) sweepTenants(ctx context.Context) error {
-	tenants, err := r.Store.Tenants.All(ctx, nil)
-	for _, tenant := range tenants {
-		if name := tenant.GetName(); tenant.GetPurging() {
-			r.repair(ctx, "tenant/"+name, "purging", takeOverAfter, func(ctx context.Context) error { return r.finishPurge(ctx, name, "purge") })
-		}
-	}
-	if time.Now().After(r.nextTidy) {
-		r.nextTidy = time.Now().Add(tidyInterval)
-		r.repair(ctx, "tokens", "expired", 0, r.dropExpiredTokens)
-	}
-	return err
-}
-
-func (f *Fleet) dropExpiredTokens(ctx context.Context) error {
-	for entry, err := range f.Store.Tokens.List(ctx, nil, "") {
-		if t := entry.Record.GetToken(); err == nil && t.GetExpireTime() != nil && time.Since(t.GetExpireTime().AsTime()) > expiredLife {
-			err = state.IgnoreNotFound(f.Store.Tokens.Delete(ctx, state.Key{t.GetTenant(), t.GetId()}))
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"time"
 
@@ -28,6 +29,10 @@ const (
 	maxRepairs    = 256
 	// engagementsRefresh is how often they are read though no change was signalled.
 	engagementsRefresh = time.Minute
+	// tidyInterval is how often expired tokens are looked for.
+	tidyInterval = time.Minute
+	// expiredLife is how long a token that has expired is kept, so that its user can be told so.
+	expiredLife = 24 * time.Hour
 )
 
 // Reconcile stands for election until ctx ends, and reconciles whenever it is the leader. Every step
@@ -281,5 +286,72 @@ func (r *reconciler) sweepEngagements(ctx context.Context) error {
 	}
 	_ = r.forgetHalts(ctx, gone) // Or else the next time.
 	r.nextClose = next
+	return nil
+}
+
+// sweepBranches is given the VMs that are replicas or outside main. It removes those that have no place
+// in their branches, and the branches that have no sandbox.
+func (r *reconciler) sweepBranches(ctx context.Context, vms []*firebreakv1.Sandbox) error {
+	branches, err := r.branches(ctx)
+	if err != nil {
+		return err
+	}
+	kept := map[string]bool{}
+	for _, s := range vms {
+		name := strings.Join(branchOf(s), "/")
+		kept[name] = kept[name] || keepsBranch(s)
+		if reason := stray(s, branches[name]); reason != "" {
+			r.repair(ctx, s.GetId(), "stray", sweepInterval/2, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
+		}
+	}
+	for name, branch := range branches {
+		if key := branchKey(branch); !kept[name] && key[2] != MainBranch {
+			r.repair(ctx, key[2], "empty", 0, func(ctx context.Context) error { return r.dropBranch(ctx, key, true, "") })
+		}
+	}
+	return nil
+}
+
+func (r *reconciler) sweepSets(ctx context.Context) error {
+	for entry, err := range r.Store.Sets.List(ctx, nil, "") {
+		if err != nil {
+			return err
+		}
+		switch key := setKey(entry.Record); {
+		case entry.Record.GetFork(): // Its children have it taken.
+			r.repair(ctx, key[2], "unused", takeOverAfter, func(ctx context.Context) error { return r.deleteSet(ctx, key, "") })
+		case entry.Record.GetSnapshot().GetState() == taking:
+			r.repair(ctx, key[2], "taking", takeOverAfter, func(ctx context.Context) error {
+				_, err := r.settleSet(ctx, key)
+				return err
+			})
+		}
+	}
+	return nil
+}
+
+func (r *reconciler) sweepTenants(ctx context.Context) error {
+	tenants, err := r.Store.Tenants.All(ctx, nil)
+	for _, tenant := range tenants {
+		if name := tenant.GetName(); tenant.GetPurging() {
+			r.repair(ctx, "tenant/"+name, "purging", takeOverAfter, func(ctx context.Context) error { return r.finishPurge(ctx, name, "purge") })
+		}
+	}
+	if time.Now().After(r.nextTidy) {
+		r.nextTidy = time.Now().Add(tidyInterval)
+		r.repair(ctx, "tokens", "expired", 0, r.dropExpiredTokens)
+	}
+	return err
+}
+
+func (f *Fleet) dropExpiredTokens(ctx context.Context) error {
+	for entry, err := range f.Store.Tokens.List(ctx, nil, "") {
+		if t := entry.Record.GetToken(); err == nil && t.GetExpireTime() != nil && time.Since(t.GetExpireTime().AsTime()) > expiredLife {
+			err = state.IgnoreNotFound(f.Store.Tokens.Delete(ctx, state.Key{t.GetTenant(), t.GetId()}))
+		}
+		if err != nil {
+			return err
+		}
+	}
 	return nil
 }

@@ -7,8 +7,6 @@ import (
 	"strings"
 	"time"
 
-	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
-	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/halt"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -141,59 +139,6 @@ func (t *tender) readDeclarations(ctx context.Context) error {
 			d.replicas = sumsOf(e)
 		}
 		t.declared[name] = d
-	}
-	return nil
-}
-
-// branches returns them all, by "tenant/engagement/name".
-func (f *Fleet) branches(ctx context.Context) (map[string]*meshv1.BranchRecord, error) {
-	all := map[string]*meshv1.BranchRecord{}
-	for entry, err := range f.Store.Branches.List(ctx, nil, "") {
-		if err != nil {
-			return nil, err
-		}
-		all[entry.Name] = entry.Record
-	}
-	return all, nil
-}
-
-// sweepBranches is given the VMs that are replicas or outside main. It removes those that have no place
-// in their branches, and the branches that have no sandbox.
-func (r *reconciler) sweepBranches(ctx context.Context, vms []*firebreakv1.Sandbox) error {
-	branches, err := r.branches(ctx)
-	if err != nil {
-		return err
-	}
-	kept := map[string]bool{}
-	for _, s := range vms {
-		name := strings.Join(branchOf(s), "/")
-		kept[name] = kept[name] || keepsBranch(s)
-		if reason := stray(s, branches[name]); reason != "" {
-			r.repair(ctx, s.GetId(), "stray", sweepInterval/2, func(ctx context.Context) error { return r.Remove(ctx, s, reason) })
-		}
-	}
-	for name, branch := range branches {
-		if key := branchKey(branch); !kept[name] && key[2] != MainBranch {
-			r.repair(ctx, key[2], "empty", 0, func(ctx context.Context) error { return r.dropBranch(ctx, key, true, "") })
-		}
-	}
-	return nil
-}
-
-func (r *reconciler) sweepSets(ctx context.Context) error {
-	for entry, err := range r.Store.Sets.List(ctx, nil, "") {
-		if err != nil {
-			return err
-		}
-		switch key := setKey(entry.Record); {
-		case entry.Record.GetFork(): // Its children have it taken.
-			r.repair(ctx, key[2], "unused", takeOverAfter, func(ctx context.Context) error { return r.deleteSet(ctx, key, "") })
-		case entry.Record.GetSnapshot().GetState() == taking:
-			r.repair(ctx, key[2], "taking", takeOverAfter, func(ctx context.Context) error {
-				_, err := r.settleSet(ctx, key)
-				return err
-			})
-		}
 	}
 	return nil
 }

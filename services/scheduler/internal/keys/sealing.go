@@ -225,51 +225,7 @@ func reseal(key state.Key, record proto.Message, from seal.Ring, to *seal.Key) e
 	return nil
 }
 
-// An Adopter seals with this cluster's key what another cluster sealed.
-type Adopter struct {
-	from seal.Ring
-	to   *seal.Key
-}
-
-// Adopter takes that cluster's keys. Use it only inside Steadily.
-func (s *Store) Adopter(ctx context.Context, secrets [][]byte) (a Adopter, err error) {
-	for _, secret := range secrets {
-		key, err := seal.Parse(secret)
-		if err != nil {
-			return a, status.Error(codes.InvalidArgument, err.Error())
-		}
-		a.from = append(a.from, key)
-	}
-	err = s.State.Transact(ctx, func(tx *state.Tx) (err error) {
-		a.to, err = s.sealer(tx)
-		return err
-	})
-	return a, err
-}
-
-// Adopt changes a record of any table.
-func (a Adopter) Adopt(key state.Key, record proto.Message) error {
-	return reseal(key, record, a.from, a.to)
-}
-
 // Steadily calls do while no other call of it runs on any scheduler. Rotations of the sealing key and restores go through it.
 func (s *Store) Steadily(ctx context.Context, do func(context.Context) error) error {
 	return s.State.Exclusively(ctx, "sealing", do)
-}
-
-// Moment returns a revision of etcd, and the keys that open all that was sealed at it.
-func (s *Store) Moment(ctx context.Context) (revision int64, secrets [][]byte, err error) {
-	s.turning.Lock() // So that none is dropped meanwhile.
-	defer s.turning.Unlock()
-	if revision, err = s.State.Now(ctx); err != nil {
-		return 0, nil, err
-	}
-	w, err := s.wanted(ctx)
-	if err == nil && s.isBehind(wants{sealing: w.sealing}) {
-		err = errBehind
-	}
-	for _, key := range s.Ring() {
-		secrets = append(secrets, key.Reveal())
-	}
-	return revision, secrets, err
 }
