@@ -60,7 +60,8 @@ func (s *Switch) decide(r *meshv1.HaltRecord) (await func() error) {
 	return patiently(tried)
 }
 
-// settle records a halt in each log that lacks it, until all have it or the switch closes. tried gets how the first try went.
+// settle records a halt in each log that lacks it, until all have it or the switch closes. tried, unless it is nil,
+// gets the outcome of the first try.
 func (s *Switch) settle(r *meshv1.HaltRecord, tried chan<- error) {
 	var has sync.Map
 	// The margin is for clocks that differ. Any that was opened later was never under it.

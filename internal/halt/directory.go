@@ -113,9 +113,9 @@ func (s *Switch) tell(ctx context.Context, r *meshv1.HaltRecord) (answers []answ
 	return answers, err
 }
 
-// keep has connections ready, and repeats each halt that etcd lacks: a host that missed the call has no
+// keepTelling keeps connections ready, and repeats each halt that etcd lacks: a host that missed the call has no
 // other way to learn of it.
-func (s *Switch) keep(ctx context.Context) {
+func (s *Switch) keepTelling(ctx context.Context) {
 	for round := 0; ; round++ {
 		if round%5 == 0 {
 			members, _ := s.readDirectory(ctx)

@@ -73,7 +73,7 @@ func newIn(dir string, store *state.Store, creds *pki.Credentials, record Record
 		s.duties.Go(func() { s.settle(r, nil) })
 	}
 	s.duties.Go(func() { s.Keep(s.ctx) })
-	s.duties.Go(func() { s.keep(s.ctx) })
+	s.duties.Go(func() { s.keepTelling(s.ctx) })
 	return s, nil
 }
 

@@ -26,7 +26,7 @@ const (
 	lastWord = 2 * time.Second
 )
 
-// unserved has a served for each server that newServer has made, until Serve takes it.
+// unserved maps each *grpc.Server that newServer has made to its *served, until Serve takes it.
 var unserved sync.Map
 
 // A Lifecycle is what a service's servers share: whether it is ready, and its stopping. The zero Lifecycle is not

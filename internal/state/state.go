@@ -39,8 +39,8 @@ const (
 	largeBatch = 64
 )
 
-// A Store has one table for each kind of record. All that a tenant owns has the tenant as the first
-// part of its key, but for claims, which are the hosts' index to it and go with their sandboxes.
+// A Store has one table for each kind of record; the comment beside each gives the parts of its key. All that a
+// tenant owns has the tenant as the first part, but for claims and builds, which are looked up by their host.
 type Store struct {
 	Client *clientv3.Client
 	cache  *cache
@@ -78,7 +78,7 @@ type Store struct {
 
 	Networks   Table[*firebreakv1.Network] // tenant, name
 	Usage      Table[*meshv1.UsageRecord]  // tenant, engagement
-	Allowances Table[*meshv1.Allowance]    // tenant
+	Allowances Table[*meshv1.Allowance]    // tenant, and "agents" for theirs
 	Folders    Table[*meshv1.FolderRecord] // tenant, name; those of durable snapshots, in object storage
 	// Proposals has the versions of engagements that wait for the platform.
 	Proposals Table[*firebreakv1.Proposal] // tenant, engagement, id
@@ -88,13 +88,13 @@ type Store struct {
 	Admissions Table[*emptypb.Empty] // tenant
 	// Weights has what engagements count for in etcd, in bytes. Under its name alone is the sum of a tenant's.
 	Weights Table[*wrapperspb.Int64Value] // tenant, engagement
-	// Purged has the names of the tenants that have been, which is all that is left of them.
+	// Purged has the names of the tenants that have been purged, which is all that is left of them.
 	Purged Table[*emptypb.Empty] // tenant
 	// Platform and Trust have one entry each.
 	Platform Table[*firebreakv1.PlatformRules]
 	Trust    Table[*meshv1.TrustRecord]
 
-	Monitors  Table[*meshv1.MonitorRecord]  // instance
+	Monitors  Table[*meshv1.MonitorRecord]  // address; or "secret-" and a database's id
 	Listeners Table[*meshv1.ListenerRecord] // instance
 	Proxies   Table[*meshv1.ProxyRecord]    // node
 

@@ -80,7 +80,7 @@ func (t Table[T]) Write(tx *Tx, key Key, record T, options ...clientv3.OpOption)
 	tx.changes = append(tx.changes, t.putOps(key, record, options...)...)
 }
 
-// Rewrite stores a secret whose meaning is as it was, so that its Revision stays.
+// Rewrite is Write for a record that has only been sealed again. A secret's mark, and so its Revision, stays as it was.
 func (t Table[T]) Rewrite(tx *Tx, key Key, record T) {
 	tx.changes = append(tx.changes, t.putOp(key, record))
 }

@@ -70,7 +70,7 @@ func (s *server) GetEvidenceKey(ctx context.Context, _ *firebreakv1.GetEvidenceK
 	return &firebreakv1.GetEvidenceKeyResponse{PublicKey: keys[0], EarlierKeys: keys[1:]}, nil
 }
 
-// ExportEvidence is for the log's writer, which can put its expiry off.
+// ExportEvidence has the log's writer make the bundle, since only that monitor can put off expiry meanwhile.
 func (s *server) ExportEvidence(req *firebreakv1.ExportEvidenceRequest, stream firebreakv1.EvidenceService_ExportEvidenceServer) error {
 	ctx := stream.Context()
 	log := evidence.LogName{Tenant: rpc.Tenant(ctx), Engagement: req.GetEngagement()}

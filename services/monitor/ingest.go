@@ -18,7 +18,8 @@ func (s *server) Ingest(ctx context.Context, req *meshv1.IngestRequest) (*meshv1
 	return &meshv1.IngestResponse{}, s.ingest(ctx, &meshv1.PassIngestRequest{Producer: producer.String(), Batch: req})
 }
 
-// record is for halts, whose events may still be owed when another monitor has taken their log over.
+// record is the brake's halt.Recorder. It goes through the log's writer, since a halt's events may still be owed
+// when another monitor has taken the log over.
 func (s *server) record(ctx context.Context, tenant, engagement string, e *firebreakv1.Event) error {
 	batch := &meshv1.IngestRequest{Tenant: tenant, Engagement: engagement, Stream: "none", FirstSequence: 1, Events: []*firebreakv1.Event{e}}
 	return s.ingest(ctx, &meshv1.PassIngestRequest{Producer: evidence.Monitor, Batch: batch})

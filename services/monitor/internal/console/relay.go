@@ -94,7 +94,7 @@ func (c *console) invoke(ctx context.Context, t token.Token, tenant string, call
 	return c.schedulers.invoke(ctx, call, request, reply)
 }
 
-// lighten takes the bulk out of the lists that every open page asks for all day. It gets what it shows of one item by itself.
+// lighten takes the bulk out of the lists that every open page polls. To show one item whole, a page asks for it by itself.
 func lighten(reply proto.Message) {
 	switch list := reply.(type) {
 	case *firebreakv1.ListHoldsResponse:

@@ -47,7 +47,8 @@ func (n LogName) Owner() string {
 	return n.Tenant
 }
 
-// Open opens or makes the database "evidence". Unlock must come before any other use but ID and HasKey, and Join before any write.
+// Open opens or makes the database "evidence". Unlock must come before anything that signs or reads the key, and
+// Join before any write to a log.
 func Open(ctx context.Context, place database.Place, blobs *blob.Store) (*Store, error) {
 	db, err := place.Open(ctx, "evidence", migrations...)
 	if err != nil {

@@ -143,7 +143,7 @@ func (s *Store) Writer(ctx context.Context, log LogName) (*Tenure, *Peer, error)
 	return s.seat.tenures[tenant], nil, nil
 }
 
-// A post has no writer if the last one is gone.
+// A post says which monitor writes a tenant's logs, and in which term. It has no writer if the last one is gone.
 type post struct {
 	writer, address string
 	term            int64

@@ -13,7 +13,7 @@ import (
 // blobTimeout ends a write to blobs that have stopped answering.
 const blobTimeout = 30 * time.Second
 
-// A standing is what a write goes by.
+// A standing is the tenant's quota and the signing key, as a write's own transaction has read them.
 type standing struct {
 	quota int64
 	key   note.Signer
@@ -75,7 +75,7 @@ func (s *Store) countWrite(tenant string, n int) {
 	}
 }
 
-// write is the fence. With no f it only checks.
+// write calls f under the tenant's lock, but only if the database still has the tenure's term. With no f it only checks that.
 func (s *Store) write(ctx context.Context, t *Tenure, f writing) error {
 	return s.db.WriteLocked(ctx, tenantLock+t.Tenant, func(ctx context.Context, tx *sql.Tx) (err error) {
 		var now standing

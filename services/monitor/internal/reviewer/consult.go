@@ -96,7 +96,7 @@ func (g *reading) post(ctx context.Context, req outbound.Request, r *firebreakv1
 	}
 }
 
-// ofTheEndpoint are the statuses of its own among those that blame a request.
+// ofTheEndpoint are the 4xx statuses that blame the endpoint or its key, so that another window would fare no better.
 var ofTheEndpoint = []int{
 	http.StatusUnauthorized, http.StatusPaymentRequired, http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusRequestTimeout, http.StatusTooManyRequests,
 }

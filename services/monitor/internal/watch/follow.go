@@ -70,12 +70,12 @@ func (f *Feed) DoneUntil(ctx context.Context, id uint64) error {
 	return err
 }
 
-// Record is that of Logs.
+// Record appends events of the monitor's own to the feed's log.
 func (f *Feed) Record(ctx context.Context, events ...*firebreakv1.Event) error {
 	return f.logs.Record(ctx, f.Log, events...)
 }
 
-// Raise is that of Logs.
+// Raise records an alert in the feed's log, and halts if it says so.
 func (f *Feed) Raise(ctx context.Context, alert *firebreakv1.Event) error {
 	return f.logs.Raise(ctx, f.Log, alert)
 }

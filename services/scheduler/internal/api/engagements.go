@@ -74,7 +74,8 @@ func (s *Server) submit(ctx context.Context, file *firebreakv1.EngagementFile, u
 	})
 }
 
-// checkNotKilled leaves it to the change to say that an engagement is missing or closed.
+// checkNotKilled refuses a change to an engagement that has been killed. One that is missing or closed passes,
+// since the change itself has the better error for that.
 func (s *Server) checkNotKilled(ctx context.Context, scope halt.Scope) error {
 	view, err := s.Fleet.Halts.Confirmed(ctx)
 	if err != nil || !view.On(scope).GetKill() {

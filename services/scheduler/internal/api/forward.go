@@ -18,7 +18,7 @@ import (
 // each call on as it is.
 
 // hostOf returns a connection to the host of a running sandbox that the caller may see, and the
-// context for calling it. Only an admin has a replica's VM for a sandbox.
+// context for calling it. Only an admin or the platform may name a replica's VM as the sandbox.
 func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.ClientConn, error) {
 	caller := auth.From(ctx)
 	sandbox, err := s.vm(ctx, id, caller.IsPlatform() || caller.Token.GetRole() == firebreakv1.Role_ROLE_ADMIN)

@@ -80,7 +80,7 @@ func subjectOf(h *firebreakv1.Hold) policy.Subject {
 	return s
 }
 
-// addGrant makes room by forgetting those that are used up.
+// addGrant adds a grant to a docket. If that is full, it first drops those that have lapsed or are used up.
 func (s *Server) addGrant(ctx context.Context, d *docket.Docket, h *firebreakv1.Hold, g *firebreakv1.Grant) error {
 	if len(d.GetGrants()) >= docket.MaxGrants {
 		ledger, err := s.Store.Ledgers.Get(ctx, state.Key{h.GetTenant(), h.GetEngagement()})

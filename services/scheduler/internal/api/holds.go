@@ -24,7 +24,8 @@ import (
 // holdPoll is how often a watch looks, though no change was signalled.
 const holdPoll = time.Second
 
-// current shows a hold whose time is over as that, even if its proxy has gone. A pause puts that time off.
+// current brings a hold up to the present: a pause puts its expiry off, and one that is overdue shows as timed out
+// even if its proxy has gone.
 func current(halts *halt.View, h *firebreakv1.Hold) *firebreakv1.Hold {
 	now := time.Now()
 	if behind := now.Sub(halts.HoldClock(h, now)); behind > 0 && h.GetState() == docket.Pending {
@@ -49,7 +50,7 @@ func withContent(ctx context.Context, h *firebreakv1.Hold, content *meshv1.HoldC
 	return h
 }
 
-// holdContent returns that of a hold that the caller may see. Any other looks missing.
+// holdContent returns the request and response of a hold that the caller may see. Any other looks missing.
 func (s *Server) holdContent(ctx context.Context, id string) (*meshv1.HoldContent, error) {
 	caller := auth.From(ctx)
 	content, err := s.Store.HoldContents.Get(ctx, state.Key{caller.Tenant, id})

@@ -15,7 +15,7 @@ import (
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
-// proposalsOf returns the key below which a caller's are. With all, the platform's are everyone's.
+// proposalsOf returns the prefix of the proposals that a caller sees: its tenant's, or for the platform with all, every tenant's.
 func proposalsOf(ctx context.Context, all bool) state.Key {
 	if caller := auth.From(ctx); !all || !caller.IsPlatform() {
 		return state.Key{caller.Tenant}

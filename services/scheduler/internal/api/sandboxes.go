@@ -26,7 +26,8 @@ func (s *Server) sandbox(ctx context.Context, id string) (*firebreakv1.Sandbox, 
 	return s.vm(ctx, id, false)
 }
 
-// vm needs no fresher record than the check of the caller's token has brought.
+// vm is sandbox, but with replicaToo it also finds a replica's VM. It may answer from the cache, which the check of
+// the caller's token has just brought up to date.
 func (s *Server) vm(ctx context.Context, id string, replicaToo bool) (*firebreakv1.Sandbox, error) {
 	caller := auth.From(ctx)
 	sandbox, err := s.Store.Sandboxes.Recall(ctx, state.Key{caller.Tenant, id})

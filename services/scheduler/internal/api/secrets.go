@@ -67,7 +67,8 @@ func (s *Server) ListSecrets(ctx context.Context, req *firebreakv1.ListSecretsRe
 	return reply, err
 }
 
-// noteMissingSecrets is for a reply alone, since they may be set at any time.
+// noteMissingSecrets adds notices of the secrets that an engagement names and cannot use. The result is for a
+// reply and must not be stored, since they may be set at any time.
 func (s *Server) noteMissingSecrets(ctx context.Context, e *firebreakv1.Engagement) {
 	note := func(user, secret string) {
 		if revision, err := s.Store.Secrets.Revision(ctx, state.Key{e.GetTenant(), secret}); err == nil && revision == 0 {

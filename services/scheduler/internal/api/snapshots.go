@@ -44,7 +44,7 @@ func isListed(ctx context.Context, record *meshv1.SnapshotRecord) bool {
 	return record.GetPurpose() == meshv1.Purpose_PURPOSE_KEEP || (record.GetPurpose() == meshv1.Purpose_PURPOSE_FORENSIC && !isAgent(ctx))
 }
 
-// snapshotIn also takes one in another engagement than the one named to be missing.
+// snapshotIn is snapshot, but if an engagement is named, a snapshot of any other looks missing.
 func (s *Server) snapshotIn(ctx context.Context, ref, engagement string) (*firebreakv1.Snapshot, error) {
 	found, err := s.snapshot(ctx, ref, engagement)
 	if err == nil && engagement != "" && found.GetEngagement() != engagement {

@@ -38,7 +38,7 @@ func (s *Server) CreateToken(ctx context.Context, req *firebreakv1.CreateTokenRe
 	return &firebreakv1.CreateTokenResponse{Token: about, Secret: secret}, err
 }
 
-// issue completes a token's description, and returns its secret.
+// issue makes and stores a token, fills in the rest of about, and returns the secret.
 func (s *Server) issue(ctx context.Context, about *firebreakv1.Token, ttl time.Duration) (string, error) {
 	if about.GetEngagement() != "" {
 		e, err := s.Store.Engagements.Get(ctx, state.Key{about.GetTenant(), about.GetEngagement()})

@@ -57,7 +57,7 @@ func (s *Server) openDiary(ctx context.Context, name string) (*diary, error) {
 	return d, err
 }
 
-// stepsFor returns what the events of a sandbox's steps have in common. It may have ended, and may be none.
+// stepsFor returns what the events of a sandbox's steps have in common. The sandbox may have ended, and id may be "".
 func (s *Server) stepsFor(ctx context.Context, d *diary, id string) (*firebreakv1.Event, error) {
 	like := &firebreakv1.Event{Witness: firebreakv1.Witness_WITNESS_HARNESS, Actor: auth.From(ctx).Token.GetId()}
 	if id == "" {
@@ -129,7 +129,7 @@ func (s *Server) RecordTrajectory(ctx context.Context, req *firebreakv1.RecordTr
 	return &firebreakv1.RecordTrajectoryResponse{}, d.log.Sync(ctx)
 }
 
-// countTokens is for a reply alone.
+// countTokens fills in how much of its token budget an engagement has used. The result is for a reply, and must not be stored.
 func (s *Server) countTokens(ctx context.Context, e *firebreakv1.Engagement) {
 	if engagement.ModelTerms(e).GetTokenBudget() > 0 {
 		ledger, _ := s.Store.Ledgers.Get(ctx, state.Key{e.GetTenant(), e.GetName()}) // There is none until the first request.

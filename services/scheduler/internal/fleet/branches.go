@@ -63,7 +63,8 @@ func keepsBranch(s *firebreakv1.Sandbox) bool {
 	return s.GetReplica() == "" && s.GetState() != deleting
 }
 
-// join lets new sandboxes into a branch.
+// join lets new sandboxes into a branch. Call commit if any is added: it changes the branch's record, so that a
+// dropBranch which found it empty tries again.
 func (f *Fleet) join(tx *state.Tx, key state.Key) (commit func(), err error) {
 	if key[2] == MainBranch {
 		return func() {}, nil

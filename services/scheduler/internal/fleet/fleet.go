@@ -70,7 +70,8 @@ type Fleet struct {
 	// candidates is only to spare each choice the memory.
 	candidates []placement.Host
 	// tending is taken before placing, so that a client waits behind only one branch's replicas.
-	tending      turns
+	tending turns
+	// sources lets concurrent callers share one look-up of a snapshot's source, or one taking of a set, by its id.
 	sources      singleflight.Group
 	requestLease sharedLease
 

@@ -110,7 +110,7 @@ func (f *Fleet) finishKill(ctx context.Context, key state.Key) error {
 	return state.IgnoreNotFound(err)
 }
 
-// forgetHalts is given the closed engagements.
+// forgetHalts removes the halts of closed engagements, and the wider ones that were lifted more than liftedLife ago.
 func (f *Fleet) forgetHalts(ctx context.Context, closed map[halt.Scope]bool) error {
 	return f.Halts.Forget(ctx, func(r *meshv1.HaltRecord) bool {
 		if r.GetEngagement() != "" {

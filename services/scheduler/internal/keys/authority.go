@@ -58,7 +58,8 @@ func (s *Store) setAuthority(slot int, ca *pki.Authority) (err error) {
 	return err
 }
 
-// addAuthority takes the place of none of those with these fingerprints, which are at most it and one other.
+// addAuthority puts a CA in one of the two slots. It overwrites none whose fingerprint is in wanted, which has at
+// most this CA's and one other.
 func (s *Store) addAuthority(ca *pki.Authority, wanted []string) error {
 	if s.authority(ca.Fingerprint()) != nil {
 		return nil

@@ -137,7 +137,7 @@ func (s *Store) beginSealing(ctx context.Context) (id string, err error) {
 	return id, err
 }
 
-// changeSealing is a step after which the key with this id must be the present one.
+// changeSealing updates the sealing record, and fails unless the key with this id is then the present one.
 func (s *Store) changeSealing(ctx context.Context, change func(*meshv1.SealingRecord), id string) error {
 	_, err := s.State.Sealing().Update(ctx, state.Only, func(r *meshv1.SealingRecord) error {
 		if change(r); r.GetPresent() != id {
