@@ -12,6 +12,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/halt"
+	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/state"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
@@ -73,7 +74,8 @@ func (s *Server) submit(ctx context.Context, file *firebreakv1.EngagementFile, u
 	})
 }
 
-// checkNotKilled leaves it to the change to say that an engagement is missing or closed.
+// checkNotKilled refuses a change to an engagement that has been killed. One that is missing or closed passes,
+// since the change itself has the better error for that.
 func (s *Server) checkNotKilled(ctx context.Context, scope halt.Scope) error {
 	view, err := s.Fleet.Halts.Confirmed(ctx)
 	if err != nil || !view.On(scope).GetKill() {
@@ -170,8 +172,6 @@ func (s *Server) UpdateEngagement(ctx context.Context, req *firebreakv1.UpdateEn
 	return &firebreakv1.UpdateEngagementResponse{Engagement: s.enforce(ctx, c)}, nil
 }
 
-func errClosed(e *firebreakv1.Engagement) error { return remit.ErrClosed(e) }
-
 func (s *Server) CloseEngagement(ctx context.Context, req *firebreakv1.CloseEngagementRequest) (*firebreakv1.CloseEngagementResponse, error) {
 	caller := auth.From(ctx)
 	e, err := s.Fleet.Close(ctx, state.Key{caller.Tenant, req.GetName()}, caller.Token.GetId())
@@ -206,4 +206,32 @@ func (s *Server) ListEngagements(ctx context.Context, req *firebreakv1.ListEngag
 	hideInsides(ctx, list...)
 	hidePlatform(ctx, list...)
 	return &firebreakv1.ListEngagementsResponse{Engagements: list, NextPageToken: next}, err
+}
+
+// hideInsides takes from an agent's copy of an engagement what its replicas run, which may hold their
+// passwords and their data, and who watches it.
+func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
+	if !isAgent(ctx) {
+		return
+	}
+	for _, e := range engagements {
+		if e != nil {
+			e.Monitor, e.Reviewer, e.Webhooks = nil, nil, nil
+		}
+		for _, r := range e.GetReplicas() {
+			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
+		}
+	}
+}
+
+func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthorityRequest) (*firebreakv1.GetAuthorityResponse, error) {
+	e, err := s.engagement(ctx, req.GetName())
+	if err != nil {
+		return nil, err
+	}
+	if engagement.Closed(e) {
+		return nil, remit.ErrClosed(e)
+	}
+	ca, err := s.Fleet.Keys.Authority(ctx, state.Key{e.GetTenant(), e.GetName()})
+	return &firebreakv1.GetAuthorityResponse{Certificate: string(pki.EncodeCertificate(ca.GetCertificate()))}, err
 }

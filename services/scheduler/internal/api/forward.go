@@ -6,9 +6,7 @@ import (
 	"io"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/rpc"
@@ -20,7 +18,7 @@ import (
 // each call on as it is.
 
 // hostOf returns a connection to the host of a running sandbox that the caller may see, and the
-// context for calling it. Only an admin has a replica's VM for a sandbox.
+// context for calling it. Only an admin or the platform may name a replica's VM as the sandbox.
 func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.ClientConn, error) {
 	caller := auth.From(ctx)
 	sandbox, err := s.vm(ctx, id, caller.IsPlatform() || caller.Token.GetRole() == firebreakv1.Role_ROLE_ADMIN)
@@ -117,8 +115,6 @@ func (s *Server) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.F
 	}
 	return rpc.Relay(host.Recv, stream.Send)
 }
-
-var errNoHeader = status.Error(codes.InvalidArgument, "the first message must be the header")
 
 func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
 	first, err := stream.Recv()

@@ -16,6 +16,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/wait"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/auth"
 	"github.com/firebreak-dev/firebreak/services/scheduler/internal/fleet"
+	"github.com/firebreak-dev/firebreak/services/scheduler/internal/remit"
 )
 
 // A log that is being followed waits before it looks for its VM again, for longer while there is none.
@@ -30,26 +31,6 @@ type branchRequest interface {
 func (s *Server) branch(ctx context.Context, req branchRequest) (*firebreakv1.Engagement, state.Key, error) {
 	e, err := s.engagement(ctx, req.GetEngagement())
 	return e, state.Key{e.GetTenant(), e.GetName(), cmp.Or(req.GetBranch(), fleet.MainBranch)}, err
-}
-
-func isAgent(ctx context.Context) bool {
-	return auth.From(ctx).Token.GetRole() == firebreakv1.Role_ROLE_AGENT
-}
-
-// hideInsides takes from an agent's copy of an engagement what its replicas run, which may hold their
-// passwords and their data, and who watches it.
-func hideInsides(ctx context.Context, engagements ...*firebreakv1.Engagement) {
-	if !isAgent(ctx) {
-		return
-	}
-	for _, e := range engagements {
-		if e != nil {
-			e.Monitor, e.Reviewer, e.Webhooks = nil, nil, nil
-		}
-		for _, r := range e.GetReplicas() {
-			r.Env, r.Seed, r.Entrypoint, r.Command, r.Ready = nil, nil, nil, nil, nil
-		}
-	}
 }
 
 func (s *Server) replicas(ctx context.Context, req branchRequest) (*firebreakv1.ListReplicasResponse, error) {
@@ -77,7 +58,7 @@ func (s *Server) replicaVM(ctx context.Context, req *firebreakv1.StreamReplicaLo
 		return nil, err
 	}
 	if engagement.Closed(e) {
-		return nil, errClosed(e)
+		return nil, remit.ErrClosed(e)
 	}
 	return s.Fleet.ReplicaVM(ctx, e, key[2], req.GetReplica())
 }

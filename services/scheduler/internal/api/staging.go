@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"encoding/pem"
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -36,16 +35,4 @@ func (s *Server) noteMissingForwardProxy(ctx context.Context, e *firebreakv1.Eng
 		}
 	}
 	e.Notices = append(e.Notices, "no host offers the forward proxy, so the staging target's egress is unmediated; set proxy.forward.listen")
-}
-
-func (s *Server) GetAuthority(ctx context.Context, req *firebreakv1.GetAuthorityRequest) (*firebreakv1.GetAuthorityResponse, error) {
-	e, err := s.engagement(ctx, req.GetName())
-	if err != nil {
-		return nil, err
-	}
-	if engagement.Closed(e) {
-		return nil, errClosed(e)
-	}
-	ca, err := s.Fleet.Keys.Authority(ctx, state.Key{e.GetTenant(), e.GetName()})
-	return &firebreakv1.GetAuthorityResponse{Certificate: string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.GetCertificate()}))}, err
 }

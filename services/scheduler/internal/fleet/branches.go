@@ -63,7 +63,8 @@ func keepsBranch(s *firebreakv1.Sandbox) bool {
 	return s.GetReplica() == "" && s.GetState() != deleting
 }
 
-// join lets new sandboxes into a branch.
+// join lets new sandboxes into a branch. Call commit if any is added: it changes the branch's record, so that a
+// dropBranch which found it empty tries again.
 func (f *Fleet) join(tx *state.Tx, key state.Key) (commit func(), err error) {
 	if key[2] == MainBranch {
 		return func() {}, nil
@@ -201,4 +202,16 @@ func (f *Fleet) removeAll(ctx context.Context, tenant string, sandboxes []string
 		removals.Go(func() error { return f.Remove(ctx, &firebreakv1.Sandbox{Tenant: tenant, Id: id}, reason) })
 	}
 	return removals.Wait()
+}
+
+// branches returns them all, by "tenant/engagement/name".
+func (f *Fleet) branches(ctx context.Context) (map[string]*meshv1.BranchRecord, error) {
+	all := map[string]*meshv1.BranchRecord{}
+	for entry, err := range f.Store.Branches.List(ctx, nil, "") {
+		if err != nil {
+			return nil, err
+		}
+		all[entry.Name] = entry.Record
+	}
+	return all, nil
 }
