@@ -27,10 +27,7 @@ func (a *app) board() *cobra.Command {
 				return []string{t.GetName(), fmt.Sprint(t.GetMessageCount()), fmt.Sprint(t.GetLastId()), when(t.GetLastTime())}
 			})
 		}))
-	for _, child := range cmd.Commands() {
-		child.Flags().StringVarP(&engagement, "engagement", "e", "", "whose board")
-		required(child, "engagement")
-	}
+	needEngagement(cmd, &engagement, "whose board")
 	return cmd
 }
 

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/firebreak-dev/firebreak/internal/imagebuild"
 	"github.com/firebreak-dev/firebreak/internal/oci"
@@ -42,11 +41,11 @@ func (a *app) templateBuild() *cobra.Command {
 			spec.Image = oci.ArchivePrefix + archive
 		}
 		for _, text := range copies {
-			cut := strings.LastIndex(text, ":/")
-			if cut < 1 {
+			from, to := splitCopyIn(text)
+			if from == "" {
 				return fmt.Errorf("--copy %s: expected SRC:DST, where DST is an absolute path", text)
 			}
-			spec.Copies = append(spec.Copies, imagebuild.Copy{From: text[:cut], To: text[cut+1:]})
+			spec.Copies = append(spec.Copies, imagebuild.Copy{From: from, To: to})
 		}
 		for _, file := range lists {
 			packages, err := imagebuild.ReadPackages(file)
@@ -84,7 +83,7 @@ func (a *app) templateBuild() *cobra.Command {
 // buildProgress shows builds on standard error. Call done before anything else is printed.
 func (a *app) buildProgress() (show func(imagebuild.Progress), done func()) {
 	file, ok := a.stderr.(*os.File)
-	m := &meter{to: a.stderr, json: a.json, terminal: ok && term.IsTerminal(int(file.Fd())), output: plain.Writer{To: a.stderr}}
+	m := &meter{to: a.stderr, json: a.json, terminal: ok && isTerminal(file), output: plain.Writer{To: a.stderr}}
 	return m.show, m.endLine
 }
 

@@ -24,7 +24,7 @@ import (
 
 func (a *app) evidenceKey() *cobra.Command {
 	return a.call("key", "Print the public key that signs bundles, and then any earlier ones", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		keys, err := firebreakv1.NewEvidenceServiceClient(client.Conn()).GetEvidenceKey(ctx, &firebreakv1.GetEvidenceKeyRequest{})
+		keys, err := client.Bundles.GetEvidenceKey(ctx, &firebreakv1.GetEvidenceKeyRequest{})
 		if err != nil {
 			return err
 		}
@@ -53,7 +53,7 @@ func (a *app) exportBundle() *cobra.Command {
 	return cmd
 }
 
-// saveBundle verifies it on its way, so that no file that would fail is left.
+// saveBundle verifies the bundle while it writes it, so that no file is left that would fail to verify.
 func saveBundle(ctx context.Context, client *firebreak.Client, engagement, path string) (r *bundle.Reader, err error) {
 	err = writeOutput(path, func(w io.Writer) (err error) {
 		from, to := io.Pipe()
@@ -100,12 +100,7 @@ func bodies(n uint64) string { return strings.Replace(counted(n, "body"), "bodys
 
 // readKey takes what `evidence key` prints, with or without --json.
 func readKey(path string) (string, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, 256<<10))
+	text, err := readUpTo(path, 256<<10)
 	if err != nil {
 		return "", err
 	}
@@ -130,7 +125,7 @@ func readKey(path string) (string, error) {
 	return strings.Join(keys, "\n"), nil
 }
 
-// withBundle is a command that reads one, offline. Its run must read every record before it believes any.
+// withBundle makes a command that reads a bundle offline. run must read every record before it believes any.
 func (a *app) withBundle(use, short string, run func(path string, r *bundle.Reader, keyGiven bool) error) *cobra.Command {
 	var keyFile string
 	var cmd *cobra.Command

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -32,12 +30,10 @@ func (a *app) callbacks() *cobra.Command {
 	remove := a.call("delete -e NAME HOST...", "Delete names, and free their ports", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		return a.deleteEach(args, func(name string) error { return client.DeleteCallbackName(ctx, engagement, name) })
 	})
-	commands := []*cobra.Command{a.callbackMint(&engagement), names, a.callbackRespond(&engagement), remove, a.callbackList(&engagement), a.callbackShow(&engagement)}
-	for _, cmd := range commands {
-		cmd.Flags().StringVarP(&engagement, "engagement", "e", "", "whose callbacks")
-		required(cmd, "engagement")
-	}
-	return group("callbacks", "Mint names for a target to call, and see what arrived", commands...)
+	cmd := group("callbacks", "Mint names for a target to call, and see what arrived",
+		a.callbackMint(&engagement), names, a.callbackRespond(&engagement), remove, a.callbackList(&engagement), a.callbackShow(&engagement))
+	needEngagement(cmd, &engagement, "whose callbacks")
+	return cmd
 }
 
 // bestHost is the one that the most targets can reach.
@@ -59,12 +55,8 @@ func responseFlags(cmd *cobra.Command) func() (*firebreakv1.CallbackResponse, er
 		if response.Body = []byte(*body); *bodyFile == "" {
 			return response, nil
 		}
-		file, err := os.Open(*bodyFile)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		response.Body, err = io.ReadAll(io.LimitReader(file, maxBody+1))
+		var err error
+		response.Body, err = readUpTo(*bodyFile, maxBody+1)
 		return response, err
 	}
 }

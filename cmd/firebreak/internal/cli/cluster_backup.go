@@ -29,12 +29,7 @@ func passphraseFlag(cmd *cobra.Command) func() ([]byte, error) {
 			}
 			return nil, errors.New("a backup is encrypted; give --passphrase-file, or set " + passphraseVariable)
 		}
-		file, err := os.Open(*path)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		value, err := io.ReadAll(io.LimitReader(file, backup.MaxPassphrase+2))
+		value, err := readUpTo(*path, backup.MaxPassphrase+2)
 		return bytes.TrimSuffix(value, []byte("\n")), err
 	}
 }

@@ -26,11 +26,11 @@ import (
 
 func (a *app) rotate() *cobra.Command {
 	signing := a.call("signing-key", "Sign evidence with a new key, and print its public half", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		reply, err := client.Upkeep.RotateEvidenceKey(ctx, &firebreakv1.RotateEvidenceKeyRequest{})
+		key, err := client.RotateEvidenceKey(ctx)
 		if err != nil {
 			return err
 		}
-		return a.result(object{{"id", "signing-key"}, {"key", reply.GetPublicKey()}}, reply.GetPublicKey())
+		return a.result(object{{"id", "signing-key"}, {"key", key}}, key)
 	})
 	return group("rotate", "Replace one of the cluster's keys while it runs", a.rotateCA(), a.rotateSealingKey(), signing)
 }
@@ -85,7 +85,8 @@ func (a *app) rotateCA() *cobra.Command {
 	return cmd
 }
 
-// A caRotation takes the mesh through its stages. It keeps nothing that the next one would need.
+// A caRotation takes the mesh through its stages. Each run starts from the cluster's status and the
+// directory, so one that is interrupted can be run again.
 type caRotation struct {
 	upkeep   firebreakv1.UpkeepServiceClient
 	dir      string
@@ -94,7 +95,8 @@ type caRotation struct {
 	status   *firebreakv1.CAStatus
 }
 
-// look also brings the directory up to date.
+// look reads the rotation's status, and returns the services that it waits for. It also brings the CA's
+// files in the directory up to date.
 func (r *caRotation) look(ctx context.Context) (waiting []string, err error) {
 	reply, err := r.upkeep.GetKeyStatus(ctx, &firebreakv1.GetKeyStatusRequest{})
 	if err != nil {
@@ -186,7 +188,7 @@ func withRotateTime(o object, at *timestamppb.Timestamp) object {
 
 func (a *app) keyStatus() *cobra.Command {
 	return a.call("keys", "Show the cluster's CA, sealing key and signing key, and whom a rotation waits for", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		reply, err := client.Upkeep.GetKeyStatus(ctx, &firebreakv1.GetKeyStatusRequest{})
+		reply, err := client.GetKeyStatus(ctx)
 		if err != nil {
 			return err
 		}

@@ -19,15 +19,21 @@ import (
 
 // readInput reads a file, or for "-" standard input, to just past the largest that may be parsed.
 func readInput(path string) ([]byte, error) {
-	file := os.Stdin
-	if path != "-" {
-		var err error
-		if file, err = os.Open(path); err != nil {
-			return nil, err
-		}
-		defer file.Close()
+	const limit = max(engagement.MaxFileBytes, scopefile.MaxBytes) + 1
+	if path == "-" {
+		return io.ReadAll(io.LimitReader(os.Stdin, limit))
 	}
-	return io.ReadAll(io.LimitReader(file, max(engagement.MaxFileBytes, scopefile.MaxBytes)+1))
+	return readUpTo(path, limit)
+}
+
+// readUpTo reads a file, and stops without an error at limit bytes.
+func readUpTo(path string, limit int64) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(io.LimitReader(file, limit))
 }
 
 // withFiles decodes an engagement file, and reads the files that it names.
@@ -41,14 +47,13 @@ func withFiles(path string, data []byte) (*firebreakv1.EngagementFile, error) {
 
 func (a *app) engagement() *cobra.Command {
 	show := a.call("show NAME", "Show an engagement", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: args[0]})
+		e, err := client.GetEngagement(ctx, args[0])
 		if err != nil {
 			return err
 		}
-		e := reply.GetEngagement()
 		lines := details("name", e.GetName(), "state", word(e.GetState()), "halt", haltLine(e.GetHalt()), "expires", when(e.GetExpireTime()),
 			"authorized by", e.GetAuthorizedBy(), "environment", e.GetEnvironment(), "policy version", fmt.Sprint(e.GetPolicyVersion()))
-		return a.result(e, append(lines, wholeOf(e)...)...)
+		return a.result(e, append(lines, engagementLines(e)...)...)
 	})
 	all := a.call("list", "List engagements", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		return list(a, client.ListEngagements(ctx), "NAME STATE EXPIRES RULES", func(e *firebreakv1.Engagement) []string {
@@ -68,8 +73,8 @@ func (a *app) engagement() *cobra.Command {
 		show, all, end, a.authority())
 }
 
-// wholeOf describes an engagement's scope, terms and notices.
-func wholeOf(e *firebreakv1.Engagement) (lines []string) {
+// engagementLines describes an engagement's scope, terms and notices.
+func engagementLines(e *firebreakv1.Engagement) (lines []string) {
 	for _, rule := range rulesOf(e) {
 		lines = append(lines, details(rule[0], rule[1])...)
 	}

@@ -51,10 +51,8 @@ func (a *app) exec(noun string, find finder) *cobra.Command {
 	var requestID string
 	cmd := a.call("exec "+noun+" [flags] -- CMD...", "Run a command, and exit with its status", 2, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		spec.Argv = args[1:]
-		for i, arg := range spec.GetArgv() {
-			if !utf8.ValidString(arg) {
-				return fmt.Errorf("argument %d is not UTF-8; send such bytes on standard input or in a file", i)
-			}
+		if err := checkArgv(spec.GetArgv()); err != nil {
+			return err
 		}
 		id, err := find(ctx, client, args[0])
 		if err != nil {
@@ -85,6 +83,16 @@ func (a *app) exec(noun string, find finder) *cobra.Command {
 	flags.BoolVarP(&detach, "detach", "d", false, "print its id and leave it running, with no input")
 	flags.StringVar(&requestID, "request-id", "", "with --detach, makes a retry return what the first try started")
 	return cmd
+}
+
+// checkArgv refuses what the API's strings cannot carry.
+func checkArgv(argv []string) error {
+	for i, arg := range argv {
+		if !utf8.ValidString(arg) {
+			return fmt.Errorf("argument %d is not UTF-8; send such bytes on standard input or in a file", i)
+		}
+	}
+	return nil
 }
 
 func addSpecFlags(cmd *cobra.Command, spec *firebreakv1.CommandSpec, defaultTimeout string) {

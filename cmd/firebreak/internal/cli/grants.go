@@ -32,9 +32,7 @@ func (a *app) grants() *cobra.Command {
 		}
 		return a.result(object{{"id", args[0]}, {"state", "revoked"}})
 	})
-	for _, cmd := range []*cobra.Command{all, revoke} {
-		cmd.Flags().StringVarP(&engagement, "engagement", "e", "", "whose grants")
-		required(cmd, "engagement")
-	}
-	return group("grants", "Manage approvals that release many requests", all, revoke)
+	cmd := group("grants", "Manage approvals that release many requests", all, revoke)
+	needEngagement(cmd, &engagement, "whose grants")
+	return cmd
 }

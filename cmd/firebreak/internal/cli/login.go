@@ -50,11 +50,11 @@ func (a *app) login() *cobra.Command {
 			return err
 		}
 		defer client.Close()
-		reply, err := client.Tenants.SignIn(ctx, req)
+		token, secret, err := client.SignIn(ctx, req)
 		if err != nil {
 			return err
 		}
-		return a.showSecret(reply.GetToken(), reply.GetSecret())
+		return a.showSecret(token, secret)
 	})
 	flags := cmd.Flags()
 	flags.StringVar(&issuer, "issuer", "", "for a person: the identity provider's URL")

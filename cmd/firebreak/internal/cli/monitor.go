@@ -17,9 +17,7 @@ func monitorOf(e *firebreakv1.Engagement) (lines []string) {
 	for _, rule := range terms.GetRules() {
 		lines = append(lines, details("monitor rule", rule.GetName()+": "+rule.GetAction()+" when "+rule.GetWhen())...)
 	}
-	for _, canary := range terms.GetCanaries() {
-		lines = append(lines, details("canary", canary)...)
-	}
+	lines = append(lines, detailsOf("canary", terms.GetCanaries())...)
 	if terms.GetSnapshot() {
 		lines = append(lines, details("on a pause", "take forensic snapshots")...)
 	}

@@ -19,11 +19,10 @@ func (a *app) networks() *cobra.Command {
 		})
 	})
 	show := a.call("show NAME", "Show a network", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Networks.GetNetwork(ctx, &firebreakv1.GetNetworkRequest{Name: args[0]})
+		n, err := client.GetNetwork(ctx, args[0])
 		if err != nil {
 			return err
 		}
-		n := reply.GetNetwork()
 		lines := slices.Concat(details("name", n.GetName(), "tenant", n.GetTenant(), "host labels", pairsText(n.GetNodeLabels())),
 			detailsOf("range", n.GetRanges()), detailsOf("source address", n.GetSourceAddresses()), detailsOf("domain", n.GetDomains()), detailsOf("resolver", n.GetResolvers()))
 		if n.GetCa() != "" {
@@ -33,17 +32,16 @@ func (a *app) networks() *cobra.Command {
 	})
 	remove := a.call("delete NAME...", "Take networks away, and cut the flows to them", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		return a.deleteEach(args, func(name string) error {
-			reply, err := client.Networks.DeleteNetwork(ctx, &firebreakv1.DeleteNetworkRequest{Name: name})
-			a.noteSpread(reply.GetSpread())
+			spread, err := client.DeleteNetwork(ctx, name)
+			a.noteSpread(spread)
 			return err
 		})
 	})
 	rules := a.call("rules", "Show what is forbidden to every tenant, and the platform's source addresses", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		reply, err := client.Networks.GetPlatformRules(ctx, &firebreakv1.GetPlatformRulesRequest{})
+		r, err := client.GetPlatformRules(ctx)
 		if err != nil {
 			return err
 		}
-		r := reply.GetRules()
 		return a.result(rulesObject(r), slices.Concat(details("version", fmt.Sprint(r.GetVersion())), detailsOf("forbidden", r.GetForbidden()), detailsOf("source address", r.GetSourceAddresses()))...)
 	})
 	type change = firebreakv1.UpdatePlatformRulesRequest
@@ -73,8 +71,8 @@ func (a *app) putNetwork(update bool) *cobra.Command {
 	cmd = a.call(use, short, 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		n := &firebreakv1.Network{Name: args[0]}
 		if update {
-			reply, err := client.Networks.GetNetwork(ctx, &firebreakv1.GetNetworkRequest{Name: args[0]})
-			if n = reply.GetNetwork(); err != nil {
+			stored, err := client.GetNetwork(ctx, args[0])
+			if n = stored; err != nil {
 				return err
 			}
 		}
@@ -87,9 +85,9 @@ func (a *app) putNetwork(update bool) *cobra.Command {
 		}
 		var err error
 		if update {
-			reply, err = client.Networks.UpdateNetwork(ctx, &firebreakv1.UpdateNetworkRequest{Network: n})
+			reply, err = client.UpdateNetwork(ctx, n)
 		} else {
-			reply, err = client.Networks.CreateNetwork(ctx, &firebreakv1.CreateNetworkRequest{Network: n})
+			reply, err = client.CreateNetwork(ctx, n)
 		}
 		if err != nil {
 			return err

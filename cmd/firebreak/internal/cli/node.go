@@ -37,18 +37,15 @@ func (a *app) nodes() *cobra.Command {
 	})
 	cordon := func(use, short string, cordoned bool) *cobra.Command {
 		return a.call(use, short, 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-			reply, err := client.Cluster.CordonNode(ctx, &firebreakv1.CordonNodeRequest{Name: args[0], Cordoned: cordoned})
+			node, err := client.CordonNode(ctx, args[0], cordoned)
 			if err != nil {
 				return err
 			}
-			return a.result(reply.GetNode())
+			return a.result(node)
 		})
 	}
 	remove := a.call("remove NAME", "Forget a host that is down for good; its sandboxes are lost", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		return a.deleteEach(args, func(name string) error {
-			_, err := client.Cluster.RemoveNode(ctx, &firebreakv1.RemoveNodeRequest{Name: name})
-			return err
-		})
+		return a.deleteEach(args, func(name string) error { return client.RemoveNode(ctx, name) })
 	})
 	return group("node", "Manage a cluster's hosts", all, a.joinToken(), a.join(),
 		cordon("cordon NAME", "Keep new sandboxes off a host", true), cordon("uncordon NAME", "Let them on again", false), a.drain(), remove)

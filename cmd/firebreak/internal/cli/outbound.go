@@ -9,11 +9,7 @@ import (
 
 // outboundOf describes an engagement's reviewer and webhooks.
 func outboundOf(e *firebreakv1.Engagement) (lines []string) {
-	add := func(label string, values ...string) {
-		for _, value := range values {
-			lines = append(lines, details(label, value)...)
-		}
-	}
+	add := func(label string, values ...string) { lines = append(lines, detailsOf(label, values)...) }
 	if r := e.GetReviewer(); r != nil {
 		add("reviewer", r.GetUrl()+": "+inWords("api", r.GetApi(), "model", r.GetModel(), "secret", r.GetSecret(), "action", r.GetAction()))
 		add("  limit", inWords("interval", r.GetInterval().AsDuration().String(), "timeout", r.GetTimeout().AsDuration().String(),

@@ -21,11 +21,11 @@ type imageOptions struct{ update, keep, plainHTTP bool }
 func (a *app) nameTemplates(ctx context.Context, client *firebreak.Client, file *firebreakv1.EngagementFile, reading *engagement.Reading, options imageOptions) error {
 	stored := map[string]*firebreakv1.ReplicaSpec{}
 	if options.update && len(reading.Recipes) > 0 {
-		reply, err := client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: reading.Engagement.GetName()})
+		current, err := client.GetEngagement(ctx, reading.Engagement.GetName())
 		if err != nil {
 			return err
 		}
-		for _, replica := range reply.GetEngagement().GetReplicas() {
+		for _, replica := range current.GetReplicas() {
 			stored[replica.GetName()] = replica
 		}
 	}

@@ -48,14 +48,14 @@ func (a *app) replica() *cobra.Command {
 	cmd := group("replica", "Manage the copies of the target", all, s.wait(), s.logs(), a.exec("REPLICA", s.find), shell, forward, cp,
 		s.snapshot(), s.snapshots(), s.deleteSnapshot(), s.reset())
 	cmd.PersistentFlags().StringVar(&s.branch, "branch", "", "whose replicas (default main)")
-	needEngagement(cmd, &s.engagement)
+	needEngagement(cmd, &s.engagement, "the engagement")
 	return cmd
 }
 
-// needEngagement gives each of a group's commands the flag.
-func needEngagement(group *cobra.Command, to *string) {
+// needEngagement gives each of a group's commands a required --engagement, with usage as its help.
+func needEngagement(group *cobra.Command, to *string, usage string) {
 	for _, cmd := range group.Commands() {
-		cmd.Flags().StringVarP(to, "engagement", "e", "", "the engagement")
+		cmd.Flags().StringVarP(to, "engagement", "e", "", usage)
 		required(cmd, "engagement")
 	}
 }
@@ -72,10 +72,7 @@ func (s *replicaSet) find(ctx context.Context, client *firebreak.Client, name st
 
 // list also shows the end of each failed one's log.
 func (s *replicaSet) list(replicas []*firebreakv1.Replica) error {
-	err := list(s.app, func(yield func(*firebreakv1.Replica, error) bool) {
-		for i := 0; i < len(replicas) && yield(replicas[i], nil); i++ {
-		}
-	}, "NAME STATE ADDRESS NODE TEMPLATE REASON", func(r *firebreakv1.Replica) []string {
+	err := list(s.app, every(replicas), "NAME STATE ADDRESS NODE TEMPLATE REASON", func(r *firebreakv1.Replica) []string {
 		return []string{r.GetName(), word(r.GetState()), r.GetAddress(), cmp.Or(r.GetNode(), "-"), r.GetTemplate(), r.GetStateReason()}
 	})
 	for _, r := range replicas {
@@ -181,10 +178,7 @@ func (s *replicaSet) snapshots() *cobra.Command {
 
 func (s *replicaSet) deleteSnapshot() *cobra.Command {
 	return s.call("delete-snapshot -e NAME SNAPSHOT...", "Delete snapshots of replicas, by id or name", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		return s.deleteEach(args, func(id string) error {
-			_, err := client.Replicas.DeleteReplicaSnapshot(ctx, &firebreakv1.DeleteReplicaSnapshotRequest{Engagement: s.engagement, Id: id})
-			return err
-		})
+		return s.deleteEach(args, func(id string) error { return client.DeleteReplicaSnapshot(ctx, s.engagement, id) })
 	})
 }
 
@@ -212,12 +206,9 @@ func (a *app) branch() *cobra.Command {
 		})
 	})
 	remove := a.call("delete -e NAME BRANCH...", "Destroy branches, with their sandboxes and replicas", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		return a.deleteEach(args, func(name string) error {
-			_, err := client.Replicas.DeleteBranch(ctx, &firebreakv1.DeleteBranchRequest{Engagement: engagement, Name: name})
-			return err
-		})
+		return a.deleteEach(args, func(name string) error { return client.DeleteBranch(ctx, engagement, name) })
 	})
 	cmd := group("branch", "Manage the branches that `sandbox fork --with-replicas` made", all, remove)
-	needEngagement(cmd, &engagement)
+	needEngagement(cmd, &engagement, "the engagement")
 	return cmd
 }

@@ -9,11 +9,9 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 	"go.yaml.in/yaml/v3"
@@ -96,6 +94,7 @@ func (r *oneRun) also(outcome, later error) error {
 	return outcome
 }
 
+// splitCopyIn reads LOCAL:PATH, where PATH is absolute. For any other text, local is empty.
 func splitCopyIn(text string) (local, path string) {
 	cut := strings.LastIndex(text, ":/")
 	return text[:max(cut, 0)], text[cut+1:]
@@ -108,8 +107,8 @@ func splitCopyOut(text string) (path, local string) {
 
 // checkFlags finds what it can before the work is done, whose results would be lost with the sandbox.
 func (r *oneRun) checkFlags() error {
-	if i := slices.IndexFunc(r.spec.GetArgv(), func(arg string) bool { return !utf8.ValidString(arg) }); i >= 0 {
-		return fmt.Errorf("argument %d is not UTF-8; send such bytes on standard input or in a file", i)
+	if err := checkArgv(r.spec.GetArgv()); err != nil {
+		return err
 	}
 	for _, text := range r.copyIn {
 		local, _ := splitCopyIn(text)

@@ -45,7 +45,7 @@ func (a *app) readScope(path string) (*firebreakv1.Engagement, error) {
 	return e, err
 }
 
-// note prints an object with --json, as errors are.
+// note writes a notice on standard error: as an object with --json, as errors are.
 func (a *app) note(notice string) {
 	if a.json {
 		_ = writeJSON(a.stderr, object{{"notice", notice}})
@@ -101,31 +101,30 @@ func (a *app) proposals() []*cobra.Command {
 		})
 	})
 	review := a.call("review ID", "Show what such a version widens, and all of its terms", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Engagements.GetProposal(ctx, &firebreakv1.GetProposalRequest{Id: args[0]})
+		p, err := client.GetProposal(ctx, args[0])
 		if err != nil {
 			return err
 		}
-		p, e := reply.GetProposal(), reply.GetProposal().GetTerms()
+		e := p.GetTerms()
 		lines := details("id", p.GetId(), "tenant", p.GetTenant(), "engagement", p.GetEngagement(), "sent", when(p.GetCreateTime())+" by "+p.GetActor(),
 			"expires", when(e.GetExpireTime()), "authorized by", e.GetAuthorizedBy(), "environment", e.GetEnvironment())
-		return a.result(p, slices.Concat(lines, detailsOf("widens", p.GetWidenings()), wholeOf(e))...)
+		return a.result(p, slices.Concat(lines, detailsOf("widens", p.GetWidenings()), engagementLines(e))...)
 	})
 	var reason string
 	approve := a.call("approve ID", "Put exactly that version in force", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Engagements.ApproveProposal(ctx, &firebreakv1.ApproveProposalRequest{Id: args[0], Reason: reason})
+		e, err := client.ApproveProposal(ctx, args[0], reason)
 		if err != nil {
 			return err
 		}
-		e := reply.GetEngagement()
 		return a.result(e, fmt.Sprintf("version %d of %s is in force", e.GetPolicyVersion(), e.GetName()))
 	})
 	approve.Flags().StringVar(&reason, "reason", "", "a note for the evidence")
 	reject := a.call("reject ID --reason TEXT", "Drop it, and leave the engagement as it is", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Engagements.RejectProposal(ctx, &firebreakv1.RejectProposalRequest{Id: args[0], Reason: reason})
+		e, err := client.RejectProposal(ctx, args[0], reason)
 		if err != nil {
 			return err
 		}
-		return a.result(reply.GetEngagement())
+		return a.result(e)
 	})
 	reject.Flags().StringVar(&reason, "reason", "", "why, which the tenant is shown")
 	required(reject, "reason")

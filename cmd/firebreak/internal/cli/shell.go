@@ -108,8 +108,8 @@ func borrowTerminal() (leave func(), err error) {
 	}, err
 }
 
-// passKeys loses those that a sandbox does not take, such as while it is paused. They wait apart from
-// the reading, so that the key to detach works meanwhile.
+// passKeys sends what is typed until the key to detach. Keys that the sandbox refuses, as it does while it is
+// paused, are lost. Another goroutine does the sending, so that the key to detach works while a send waits.
 func passKeys(ctx context.Context, to io.Writer) error {
 	typed := make(chan []byte, 1024)
 	defer close(typed)

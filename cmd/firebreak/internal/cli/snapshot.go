@@ -84,11 +84,10 @@ func (a *app) snapshots() *cobra.Command {
 	})
 	all.Flags().StringVar(&filter.Sandbox, "sandbox", "", "only those taken of this sandbox")
 	show := a.call("show ID|NAME", "Show a snapshot", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Snapshots.GetSnapshot(ctx, &firebreakv1.GetSnapshotRequest{Id: args[0], Engagement: filter.GetEngagement()})
+		s, err := client.GetSnapshot(ctx, filter.GetEngagement(), args[0])
 		if err != nil {
 			return err
 		}
-		s := reply.GetSnapshot()
 		return a.result(s, details("id", s.GetId(), "name", s.GetName(), "state", word(s.GetState()), "engagement", s.GetEngagement(),
 			"sandbox", s.GetSandbox(), "template", s.GetTemplate(), "size", mebibytes(s.GetSize()), "nodes", strings.Join(s.GetNodes(), " "),
 			"durable", durability(s), "compatibility", s.GetCompatibility(), "forensic for", s.GetHalt(), "created", when(s.GetCreateTime()))...)

@@ -28,10 +28,10 @@ func targetsOf(e *firebreakv1.Engagement) (lines []string) {
 
 func (a *app) authority() *cobra.Command {
 	return a.call("ca NAME", "Print the certificate of its CA, for a staging target to trust", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Engagements.GetAuthority(ctx, &firebreakv1.GetAuthorityRequest{Name: args[0]})
+		certificate, err := client.GetAuthority(ctx, args[0])
 		if err != nil {
 			return err
 		}
-		return a.result(object{{"id", args[0]}, {"certificate", reply.GetCertificate()}}, strings.Split(strings.TrimSpace(reply.GetCertificate()), "\n")...)
+		return a.result(object{{"id", args[0]}, {"certificate", certificate}}, strings.Split(strings.TrimSpace(certificate), "\n")...)
 	})
 }

@@ -15,11 +15,11 @@ func (a *app) template() *cobra.Command {
 	req := &firebreakv1.CreateTemplateRequest{}
 	create := a.call("create NAME", "Give a template's image another size", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		req.Name = args[0]
-		reply, err := client.Templates.CreateTemplate(ctx, req)
+		t, err := client.CreateTemplate(ctx, req)
 		if err != nil {
 			return err
 		}
-		return a.result(reply.GetTemplate(), args[0])
+		return a.result(t, args[0])
 	})
 	create.Flags().StringVar(&req.From, "from", "base", "the template that gives the image, and any size not set")
 	create.Flags().Uint32Var(&req.Cpus, "cpus", 0, "1 to 32")
@@ -43,7 +43,7 @@ func (a *app) template() *cobra.Command {
 		})
 	})
 	remove := a.call("delete NAME", "Delete a template; its sandboxes go on", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		if _, err := client.Templates.DeleteTemplate(ctx, &firebreakv1.DeleteTemplateRequest{Name: args[0]}); err != nil {
+		if err := client.DeleteTemplate(ctx, args[0]); err != nil {
 			return err
 		}
 		return a.result(object{{"id", args[0]}, {"state", "deleted"}})

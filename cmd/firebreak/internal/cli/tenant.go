@@ -17,11 +17,11 @@ import (
 
 func (a *app) tenants() *cobra.Command {
 	create := a.call("create NAME", "Add a tenant", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Tenants.CreateTenant(ctx, &firebreakv1.CreateTenantRequest{Name: args[0]})
+		t, err := client.CreateTenant(ctx, args[0])
 		if err != nil {
 			return err
 		}
-		return a.result(reply.GetTenant(), args[0])
+		return a.result(t, args[0])
 	})
 	all := a.call("list", "List tenants", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
 		return list(a, client.ListTenants(ctx), "NAME CREATED STATE", func(t *firebreakv1.Tenant) []string {
@@ -143,7 +143,7 @@ func (a *app) purgeTenant() *cobra.Command {
 		if !yes {
 			return fmt.Errorf("this destroys every sandbox, snapshot, secret and log of %q, and cannot be undone; add --yes", args[0])
 		}
-		if _, err := client.Tenants.PurgeTenant(ctx, &firebreakv1.PurgeTenantRequest{Name: args[0]}); err != nil {
+		if err := client.PurgeTenant(ctx, args[0]); err != nil {
 			return err
 		}
 		return a.result(object{{"id", args[0]}, {"state", "purged"}})

@@ -11,11 +11,7 @@ import (
 
 // termsOf describes how an engagement's traffic is mediated, a term a line.
 func termsOf(e *firebreakv1.Engagement) (lines []string) {
-	add := func(label string, values ...string) {
-		for _, value := range values {
-			lines = append(lines, details(label, value)...)
-		}
-	}
+	add := func(label string, values ...string) { lines = append(lines, detailsOf(label, values)...) }
 	add("dedicated", e.GetScope().GetDedicated()...)
 	channel := func(label, name string, c *firebreakv1.Channel) {
 		add(label, name+": "+inWords("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque()))

@@ -41,11 +41,11 @@ func (a *app) tokens() *cobra.Command {
 				return fmt.Errorf("--ttl: %q is not a duration such as 8h or 90d", ttl)
 			}
 		}
-		reply, err := client.Tenants.CreateToken(ctx, req)
+		token, secret, err := client.CreateToken(ctx, req)
 		if err != nil {
 			return err
 		}
-		return a.showSecret(reply.GetToken(), reply.GetSecret())
+		return a.showSecret(token, secret)
 	})
 	create.Flags().StringVar(&role, "role", "", roles)
 	create.Flags().StringVarP(&req.Engagement, "engagement", "e", "", "the engagement that an agent token drives")
@@ -59,7 +59,7 @@ func (a *app) tokens() *cobra.Command {
 		})
 	})
 	revoke := a.call("revoke ID", "End a token's open calls, and refuse all later ones", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		if _, err := client.Tenants.RevokeToken(ctx, &firebreakv1.RevokeTokenRequest{Id: args[0]}); err != nil {
+		if err := client.RevokeToken(ctx, args[0]); err != nil {
 			return err
 		}
 		return a.result(object{{"id", args[0]}, {"state", "revoked"}})

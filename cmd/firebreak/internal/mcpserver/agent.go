@@ -95,7 +95,7 @@ func (a *Agent) Close(ctx context.Context) error {
 	defer a.maker.Close()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), tokenTimeout)
 	defer cancel()
-	_, err := a.maker.Tenants.RevokeToken(ctx, &firebreakv1.RevokeTokenRequest{Id: a.Minted.GetId()})
+	err := a.maker.RevokeToken(ctx, a.Minted.GetId())
 	if err != nil && status.Code(err) != codes.NotFound {
 		return fmt.Errorf("the agent token lasts until %s, unless you run `firebreak token revoke %s`: %w", when(a.Minted.GetExpireTime()), a.Minted.GetId(), err)
 	}

@@ -49,13 +49,8 @@ type terms struct {
 	PacketsPerSecond  float64  `json:"packets_per_second,omitempty"`
 }
 
-func (s *Server) getEngagement(ctx context.Context) (*firebreakv1.Engagement, error) {
-	reply, err := s.client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: s.engagement})
-	return reply.GetEngagement(), err
-}
-
 func (s *Server) getScope(ctx context.Context, in scopeInput) (terms, error) {
-	e, err := s.getEngagement(ctx)
+	e, err := s.client.GetEngagement(ctx, s.engagement)
 	if err != nil {
 		return terms{}, err
 	}
@@ -101,12 +96,7 @@ func labelled(pairs ...string) string {
 }
 
 func replicaText(r *firebreakv1.ReplicaSpec) string {
-	ports := each(r.GetPorts(), func(p *firebreakv1.Port) string {
-		if p.GetUdp() {
-			return fmt.Sprint(p.GetNumber(), "/udp")
-		}
-		return fmt.Sprint(p.GetNumber())
-	})
+	ports := each(r.GetPorts(), engagement.SpellPort)
 	return r.GetName() + ": " + labelled("ports", cmp.Or(strings.Join(ports, " "), "none"), "aliases", strings.Join(r.GetAliases(), " "))
 }
 
@@ -139,7 +129,7 @@ func (s *Server) checkScope(ctx context.Context, in checkInput) (verdicts, error
 	if len(in.Destinations) > maxChecked {
 		return verdicts{}, fmt.Errorf("there are %d destinations, and the limit is %d", len(in.Destinations), maxChecked)
 	}
-	e, err := s.getEngagement(ctx)
+	e, err := s.client.GetEngagement(ctx, s.engagement)
 	if err != nil {
 		return verdicts{}, err
 	}

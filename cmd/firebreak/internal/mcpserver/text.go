@@ -63,7 +63,7 @@ func (v view) cut(data []byte, offset, size uint64, growing bool) piece {
 	return p
 }
 
-// of is cut for a whole that is at hand.
+// of is like cut, for bytes that are all in memory.
 func (v view) of(whole []byte, offset uint64) (piece, error) {
 	size := uint64(len(whole))
 	if offset > size {
@@ -105,7 +105,7 @@ func (w *window) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// line is for a short text of a guest's or a target's, which has no way to read on.
+// line makes a guest's or a target's text one safe line, and cuts it short. It is for fields that a model cannot page through.
 func line(text string) string {
 	const most = 300
 	if text = plain.Line(text); len(text) > most {
@@ -114,7 +114,7 @@ func line(text string) string {
 	return text
 }
 
-// some is line for a list.
+// some applies line to the first texts of a list, and counts the rest.
 func some(texts []string, most int) []string {
 	if len(texts) <= most {
 		return each(texts, line)
