@@ -2,11 +2,10 @@ package firebreak
 
 import (
 	"context"
-	"errors"
-	"io"
 	"iter"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -33,20 +32,11 @@ func (c *Client) GetHold(ctx context.Context, id string) (*firebreakv1.Hold, err
 // WatchHolds yields each pending hold of an engagement, and then each hold whenever it changes, until
 // ctx ends. An error is the last thing that it yields.
 func (c *Client) WatchHolds(ctx context.Context, engagement string) iter.Seq2[*firebreakv1.Hold, error] {
-	return func(yield func(*firebreakv1.Hold, error) bool) {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		stream, err := c.Holds.WatchHolds(ctx, &firebreakv1.WatchHoldsRequest{Engagement: engagement})
-		for err == nil {
-			var reply *firebreakv1.WatchHoldsResponse
-			if reply, err = stream.Recv(); err == nil && !yield(reply.GetHold(), nil) {
-				return
-			}
-		}
-		if !errors.Is(err, io.EOF) {
-			yield(nil, err)
-		}
-	}
+	return batches(ctx, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.WatchHoldsResponse], error) {
+		return c.Holds.WatchHolds(ctx, &firebreakv1.WatchHoldsRequest{Engagement: engagement})
+	}, func(reply *firebreakv1.WatchHoldsResponse) []*firebreakv1.Hold {
+		return []*firebreakv1.Hold{reply.GetHold()}
+	})
 }
 
 // ApproveHold releases the request that a hold shows. A match, a count or a duration makes a grant too.

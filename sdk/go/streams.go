@@ -37,7 +37,9 @@ func batches[Batch, T any](ctx context.Context, open func(context.Context) (grpc
 		stream, err := open(ctx)
 		for err == nil {
 			var batch *Batch
-			batch, err = stream.Recv()
+			if batch, err = stream.Recv(); err != nil {
+				break
+			}
 			for _, item := range items(batch) {
 				if !yield(item, nil) {
 					return
@@ -52,12 +54,7 @@ func batches[Batch, T any](ctx context.Context, open func(context.Context) (grpc
 
 // replies yields each message of a stream.
 func replies[T any](ctx context.Context, open func(context.Context) (grpc.ServerStreamingClient[T], error)) iter.Seq2[*T, error] {
-	return batches(ctx, open, func(reply *T) []*T {
-		if reply == nil {
-			return nil
-		}
-		return []*T{reply}
-	})
+	return batches(ctx, open, func(reply *T) []*T { return []*T{reply} })
 }
 
 // download writes the data in each message of a stream.
