@@ -25,17 +25,17 @@ func (r *reader) limits(node *yaml.Node) *firebreakv1.Limits {
 	if node == nil {
 		return nil
 	}
-	fields := r.mapping(node, "limits", keys{known: slices.Concat(limitKeys, []string{"per_target", "targets"})})
+	fields := r.mapping(node, "limits", slices.Concat(limitKeys, []string{"per_target", "targets"}))
 	limits := &firebreakv1.Limits{Total: r.limit(fields, "limits")}
 	if each := fields["per_target"]; each != nil {
-		limits.PerTarget = r.limit(r.mapping(each, "limits.per_target", keys{known: rateKeys}), "limits.per_target")
+		limits.PerTarget = r.limit(r.mapping(each, "limits.per_target", rateKeys), "limits.per_target")
 	}
 	for _, item := range r.items(fields["targets"], "limits.targets") {
-		fields := r.mapping(item, "limits.targets", keys{known: append([]string{"host"}, limitKeys...)})
+		fields := r.mapping(item, "limits.targets", append([]string{"host"}, limitKeys...))
 		if !r.require(item, fields, "limits.targets: ", "host") {
 			continue
 		}
-		host, _ := r.rule(fields["host"], "limits.targets.host", parseEndpoint)
+		host, _ := r.rule(fields["host"], "limits.targets.host", parseHostPorts)
 		limit := r.limit(fields, "limits.targets")
 		if limit.Host = host.String(); slices.ContainsFunc(limits.GetTargets(), func(other *firebreakv1.Limit) bool { return other.GetHost() == limit.GetHost() }) {
 			r.fail(item, "limits.targets: %s is listed twice", host)
@@ -78,7 +78,7 @@ func (r *reader) size(node *yaml.Node, path string) uint64 {
 
 func (r *reader) grants(node *yaml.Node, now time.Time) (grants []*firebreakv1.Grant) {
 	for _, item := range r.items(node, "grants") {
-		fields := r.mapping(item, "grants", keys{known: []string{"match", "count", "for", "from"}})
+		fields := r.mapping(item, "grants", []string{"match", "count", "for", "from"})
 		if !r.require(item, fields, "grants: ", "match") {
 			continue
 		}

@@ -15,7 +15,7 @@ import (
 const longestTTL = 30 * 24 * time.Hour
 
 func (r *reader) caps(node *yaml.Node) *firebreakv1.Caps {
-	fields := r.mapping(node, "caps", keys{known: []string{"sandboxes", "snapshots", "ttl"}})
+	fields := r.mapping(node, "caps", []string{"sandboxes", "snapshots", "ttl"})
 	if len(fields) == 0 {
 		return nil
 	}

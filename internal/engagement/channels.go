@@ -42,12 +42,12 @@ func (r *reader) readChannels(node *yaml.Node, e *firebreakv1.Engagement) {
 	for _, kind := range channelKinds {
 		names = append(names, string(kind.name))
 	}
-	all := r.mapping(node, "channels", keys{known: names})
+	all := r.mapping(node, "channels", names)
 	for _, kind := range channelKinds {
 		node, path := all[string(kind.name)], "channels."+string(kind.name)
 		fields := map[string]*yaml.Node{"mode": node} // A word alone is its mode.
 		if node == nil || node.Kind != yaml.ScalarNode {
-			fields = r.mapping(node, path, keys{known: append([]string{"mode", "limits"}, kind.keys...)})
+			fields = r.mapping(node, path, append([]string{"mode", "limits"}, kind.keys...))
 		}
 		mode := func(key string, choices []string) string {
 			return cmp.Or(r.oneOf(fields[key], path+"."+key, choices...), choices[0])
@@ -62,7 +62,7 @@ func (r *reader) readChannels(node *yaml.Node, e *firebreakv1.Engagement) {
 		c.Paths = r.paths(fields["paths"], path+".paths", c.GetHosts())
 		c.TokenBudget, c.ProviderTools = r.tokens(fields["token_budget"], path+".token_budget"), r.providerTools(fields["provider_tools"], path+".provider_tools")
 		if fields["limits"] != nil {
-			c.Limits = r.limit(r.mapping(fields["limits"], path+".limits", keys{known: limitKeys}), path+".limits")
+			c.Limits = r.limit(r.mapping(fields["limits"], path+".limits", limitKeys), path+".limits")
 		}
 		if kind.name == policy.ChannelTarget && c.GetMutating() == "auto" && e.GetEnvironment() == "production" {
 			r.fail(fields["mutating"], "%s.mutating cannot be auto in a production environment; use manual, with grants", path)
@@ -73,8 +73,11 @@ func (r *reader) readChannels(node *yaml.Node, e *firebreakv1.Engagement) {
 	}
 }
 
-func parseAddresses(text string) (scope.Rule, error) {
-	rule, err := scope.ParseInclude(text)
+// parseAddresses reads an address or a range that a scope could include.
+func parseAddresses(text string) (scope.Rule, error) { return onlyAddresses(scope.ParseInclude(text)) }
+
+// onlyAddresses passes on a parser's result, and refuses a rule with a name, a port or a path.
+func onlyAddresses(rule scope.Rule, err error) (scope.Rule, error) {
 	if err == nil && (!rule.Addresses().From.IsValid() || !rule.Whole()) {
 		err = errors.New("this takes an address or a range, with no port")
 	}
@@ -114,7 +117,7 @@ func parsePath(text string) (scope.Rule, error) {
 
 func (r *reader) requestRules(node *yaml.Node, path string) (rules []*firebreakv1.RequestRule) {
 	for _, item := range r.items(node, path) {
-		fields := r.mapping(item, path, keys{known: []string{"when", "treat"}})
+		fields := r.mapping(item, path, []string{"when", "treat"})
 		if !r.require(item, fields, path+": ", "when", "treat") {
 			continue
 		}
@@ -157,14 +160,14 @@ func (r *reader) tls(node *yaml.Node) *firebreakv1.TLSTerms {
 	if node == nil {
 		return nil
 	}
-	fields := r.mapping(node, "tls", keys{known: []string{"passthrough", "pins"}})
-	terms := &firebreakv1.TLSTerms{Passthrough: r.rules(fields["passthrough"], "tls.passthrough", parseEndpoint)}
+	fields := r.mapping(node, "tls", []string{"passthrough", "pins"})
+	terms := &firebreakv1.TLSTerms{Passthrough: r.rules(fields["passthrough"], "tls.passthrough", parseHostPorts)}
 	for _, item := range r.items(fields["pins"], "tls.pins") {
-		fields := r.mapping(item, "tls.pins", keys{known: []string{"host", "sha256"}})
+		fields := r.mapping(item, "tls.pins", []string{"host", "sha256"})
 		if !r.require(item, fields, "tls.pins: ", "host", "sha256") {
 			continue
 		}
-		host, _ := r.rule(fields["host"], "tls.pins.host", parseEndpoint)
+		host, _ := r.rule(fields["host"], "tls.pins.host", parseHostPorts)
 		sum, err := hex.DecodeString(strings.ReplaceAll(r.text(fields["sha256"], "tls.pins.sha256"), ":", ""))
 		if err != nil || len(sum) != 32 {
 			r.fail(fields["sha256"], "tls.pins.sha256 must be the 64 hexadecimal digits that `openssl x509 -fingerprint -sha256` prints")

@@ -30,7 +30,7 @@ func Policy(e *firebreakv1.Engagement) (*policy.Engagement, error) {
 	p := &policy.Engagement{
 		Version: e.GetPolicyVersion(), Expires: e.GetExpireTime().AsTime(),
 		Include: c.set(e.GetScope().GetInclude(), scope.ParseInclude), Exclude: c.set(e.GetScope().GetExclude(), scope.ParseExclude),
-		Dedicated: c.set(e.GetScope().GetDedicated(), parseEndpoint), Passthrough: c.set(e.GetTls().GetPassthrough(), parseEndpoint),
+		Dedicated: c.set(e.GetScope().GetDedicated(), parseHostPorts), Passthrough: c.set(e.GetTls().GetPassthrough(), parseHostPorts),
 		Brokered: c.set(peers, parsePeer),
 		Limits:   policy.Limits{Total: limitOf(e.GetLimits().GetTotal()), PerTarget: limitOf(e.GetLimits().GetPerTarget())},
 		// One that was stored with no channels had every request pass.
@@ -40,13 +40,13 @@ func Policy(e *firebreakv1.Engagement) (*policy.Engagement, error) {
 		p.Channels[policy.Channel(channel.GetName())] = c.terms(channel)
 	}
 	for _, limit := range e.GetLimits().GetTargets() {
-		p.Limits.Targets = append(p.Limits.Targets, policy.TargetLimit{Hosts: c.rule(limit.GetHost(), parseEndpoint), Limit: limitOf(limit)})
+		p.Limits.Targets = append(p.Limits.Targets, policy.TargetLimit{Hosts: c.rule(limit.GetHost(), parseHostPorts), Limit: limitOf(limit)})
 	}
 	for _, w := range e.GetWindows() {
 		p.Windows = append(p.Windows, c.window(w))
 	}
 	for _, pin := range e.GetTls().GetPins() {
-		p.Pins = append(p.Pins, policy.Pin{Hosts: c.rule(pin.GetHost(), parseEndpoint), SHA256: pin.GetSha256()})
+		p.Pins = append(p.Pins, policy.Pin{Hosts: c.rule(pin.GetHost(), parseHostPorts), SHA256: pin.GetSha256()})
 	}
 	for _, replica := range e.GetReplicas() {
 		p.Replicas = append(p.Replicas, c.replica(replica))
@@ -102,7 +102,7 @@ func (c *compiler) terms(channel *firebreakv1.Channel) policy.Terms {
 
 func (c *compiler) replica(spec *firebreakv1.ReplicaSpec) policy.Replica {
 	r := policy.Replica{
-		Names: c.names(append([]string{spec.GetName()}, spec.GetAliases()...)), Rule: c.rule(spec.GetName(), parseEndpoint),
+		Names: c.names(append([]string{spec.GetName()}, spec.GetAliases()...)), Rule: c.rule(spec.GetName(), parseHostPorts),
 		Addr: c.address(spec.GetAddress(), guestnet.Replicas), Peers: c.names(spec.GetPeers()),
 	}
 	for _, port := range spec.GetPorts() {

@@ -25,7 +25,7 @@ func (r *reader) readCompose(node *yaml.Node, e *firebreakv1.Engagement) (all []
 	}
 	fields := map[string]*yaml.Node{"file": node} // A word alone is its file.
 	if node.Kind != yaml.ScalarNode {
-		fields = r.mapping(node, "compose", keys{known: []string{"file", "domain", "profiles", "env_file", "skip", "ignore", "writable_mounts", "outside", "services"}})
+		fields = r.mapping(node, "compose", []string{"file", "domain", "profiles", "env_file", "skip", "ignore", "writable_mounts", "outside", "services"})
 		if !r.require(node, fields, "compose: ", "file") {
 			return nil
 		}
@@ -70,7 +70,7 @@ func (r *reader) readCompose(node *yaml.Node, e *firebreakv1.Engagement) (all []
 // composed reads one service. What the engagement file has changed replaces its keys, but adds to its
 // aliases, files and variables.
 func (r *reader) composed(s compose.Service, changed map[string]*yaml.Node, fence fence) (declared, bool) {
-	fields := r.mapping(s.Replica, s.Name, keys{known: replicaKeys})
+	fields := r.mapping(s.Replica, s.Name, replicaKeys)
 	mounts := len(fields["files"].Content)
 	if r.boolean(changed["job"], s.Name+".job") {
 		delete(fields, "ready")
@@ -240,7 +240,7 @@ func (r *reader) changes(node *yaml.Node) (all []change) {
 			r.fail(pair[0], "compose.services: %.80q is listed twice", pair[0].Value)
 		}
 		known := slices.DeleteFunc(slices.Clone(replicaKeys), func(key string) bool { return key == "name" })
-		all = append(all, change{pair[0], r.mapping(resolve(pair[1]), "compose.services."+pair[0].Value, keys{known: known})})
+		all = append(all, change{pair[0], r.mapping(resolve(pair[1]), "compose.services."+pair[0].Value, known)})
 	}
 	return all
 }

@@ -46,7 +46,7 @@ func Placeholders(credentials []*firebreakv1.Credential, identity string) map[st
 func (r *reader) readCredentials(node *yaml.Node, e *firebreakv1.Engagement) {
 	const path = "credentials"
 	for _, item := range r.items(node, path) {
-		fields := r.mapping(item, path, keys{known: []string{"name", "host", "secret", "identity", "header", "cookie", "query", "form", "json", "as", "username", "always", "oauth"}})
+		fields := r.mapping(item, path, []string{"name", "host", "secret", "identity", "header", "cookie", "query", "form", "json", "as", "username", "always", "oauth"})
 		if !r.require(item, fields, path+": ", "name", "host", "secret") {
 			continue
 		}
@@ -114,12 +114,12 @@ func parsePeer(text string) (scope.Rule, error) {
 	if _, err := scope.ParseDestination(text); err != nil {
 		return scope.Rule{}, fmt.Errorf("a credential is bound to one peer: %w", err)
 	}
-	return parseEndpoint(text)
+	return parseHostPorts(text)
 }
 
 func (r *reader) oauth(node *yaml.Node) *firebreakv1.OAuthClient {
 	const path = "credentials.oauth"
-	fields := r.mapping(node, path, keys{known: []string{"token_url", "client_id", "scopes", "audience"}})
+	fields := r.mapping(node, path, []string{"token_url", "client_id", "scopes", "audience"})
 	if node == nil || !r.require(node, fields, path+": ", "token_url", "client_id") {
 		return nil
 	}

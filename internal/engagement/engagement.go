@@ -1,4 +1,5 @@
-// Package engagement reads engagement files, and turns stored engagements into policy.
+// Package engagement reads engagement files (Read, and on the client Gather), and turns stored engagements into
+// policy (Policy). It also adds what the platform says to one (Stamp), and compares two versions (Widenings).
 package engagement
 
 import (

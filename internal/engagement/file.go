@@ -41,10 +41,10 @@ var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 // A Loader returns the contents of a file that an engagement file names.
 type Loader func(name string) ([]byte, error)
 
-// NoLoader is for when there are no such contents.
+// NoLoader is the Loader of an engagement file that came alone.
 func NoLoader(string) ([]byte, error) { return nil, notSentError{} }
 
-// To what may do without a file, one that was not sent does not exist.
+// A notSentError wraps fs.ErrNotExist, so that an optional file that was not sent is just absent.
 type notSentError struct{}
 
 func (notSentError) Error() string {
@@ -109,12 +109,10 @@ func readFile(filename, text string, now time.Time, from sources) (*Reading, err
 	if root == nil {
 		return nil, r.Err()
 	}
-	top := r.mapping(root, "", keys{
-		known: []string{
-			"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
-			"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
-			"monitor", "reviewer", "webhooks", "keep_bodies", "caps",
-		},
+	top := r.mapping(root, "", []string{
+		"name", "expires", "authorized_by", "environment", "scope", "channels", "tls", "windows", "credentials",
+		"grants", "hold_timeout", "limits", "allow_emulation", "replicas", "compose", "staging", "services",
+		"monitor", "reviewer", "webhooks", "keep_bodies", "caps",
 	})
 	r.require(root, top, "", "name", "expires")
 	e := &firebreakv1.Engagement{
@@ -183,7 +181,7 @@ func ParseScopeFile(filename string, data []byte, now time.Time) (*firebreakv1.E
 }
 
 func (r *reader) readScope(node *yaml.Node, e *firebreakv1.Engagement) {
-	fields := r.mapping(node, "scope", keys{known: []string{"include", "exclude", "file", "dedicated"}})
+	fields := r.mapping(node, "scope", []string{"include", "exclude", "file", "dedicated"})
 	include := r.rules(fields["include"], "scope.include", scope.ParseInclude)
 	exclude := r.rules(fields["exclude"], "scope.exclude", scope.ParseExclude)
 	if file := fields["file"]; file != nil {
@@ -196,13 +194,13 @@ func (r *reader) readScope(node *yaml.Node, e *firebreakv1.Engagement) {
 			include, exclude, e.Notices = append(include, spell(more.Include)...), append(exclude, spell(more.Exclude)...), more.Notices
 		}
 	}
-	e.Scope = &firebreakv1.Scope{Include: include, Exclude: exclude, Dedicated: r.rules(fields["dedicated"], "scope.dedicated", parseEndpoint)}
+	e.Scope = &firebreakv1.Scope{Include: include, Exclude: exclude, Dedicated: r.rules(fields["dedicated"], "scope.dedicated", parseHostPorts)}
 }
 
 func spell(rules []scope.Rule) []string { return scope.NewSet(rules...).Strings() }
 
-// parseEndpoint reads an inclusion that is about hosts and ports alone.
-func parseEndpoint(text string) (scope.Rule, error) {
+// parseHostPorts reads an inclusion that is about hosts and ports alone.
+func parseHostPorts(text string) (scope.Rule, error) {
 	rule, err := scope.ParseInclude(text)
 	if err == nil && rule.HasPath() {
 		err = errors.New("this takes a host and its ports, but no path")

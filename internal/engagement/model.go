@@ -43,7 +43,7 @@ func (r *reader) providerTools(node *yaml.Node, path string) (names []string) {
 	return names
 }
 
-// ModelTerms returns those of the model channel, or nil.
+// ModelTerms returns the terms of an engagement's model channel, or nil.
 func ModelTerms(e *firebreakv1.Engagement) *firebreakv1.Channel {
 	for _, c := range e.GetChannels() {
 		if c.GetName() == string(policy.ChannelModel) {

@@ -28,7 +28,7 @@ func ParseMonitor(filename, text string) (*firebreakv1.MonitorTerms, error) {
 			present = append(present, pair[0].Value)
 		}
 		if slices.Contains(present, "monitor") || slices.Contains(present, "expires") {
-			node = r.mapping(root, "", keys{known: present})["monitor"]
+			node = r.mapping(root, "", present)["monitor"]
 		}
 	}
 	return cmp.Or(r.monitor(node), &firebreakv1.MonitorTerms{}), r.Err()
@@ -38,14 +38,14 @@ func (r *reader) monitor(node *yaml.Node) *firebreakv1.MonitorTerms {
 	if node == nil {
 		return nil
 	}
-	fields := r.mapping(node, "monitor", keys{known: []string{"pause_on", "detectors", "rules", "canaries", "snapshot"}})
+	fields := r.mapping(node, "monitor", []string{"pause_on", "detectors", "rules", "canaries", "snapshot"})
 	terms := &firebreakv1.MonitorTerms{
 		PauseOn:  r.oneOf(fields["pause_on"], "monitor.pause_on", spec.PauseOnAny),
 		Snapshot: r.boolean(fields["snapshot"], "monitor.snapshot"),
 		Rules:    r.monitorRules(fields["rules"]),
 	}
 	names := slices.Sorted(maps.Keys(spec.Defaults))
-	detectors := r.mapping(fields["detectors"], "monitor.detectors", keys{known: names})
+	detectors := r.mapping(fields["detectors"], "monitor.detectors", names)
 	for _, name := range names {
 		if detectors[name] == nil {
 			continue
@@ -85,7 +85,7 @@ func (r *reader) monitorRules(node *yaml.Node) (rules []*firebreakv1.MonitorRule
 		return nil
 	}
 	for _, item := range items {
-		fields := r.mapping(item, path, keys{known: []string{"name", "when", "action"}})
+		fields := r.mapping(item, path, []string{"name", "when", "action"})
 		if !r.require(item, fields, path+": ", "name", "when") {
 			continue
 		}

@@ -16,7 +16,7 @@ import (
 
 const dnsPort = 53
 
-// ReadNetwork checks one that a client has sent, and returns it in its canonical spelling. Its tenant is left out.
+// ReadNetwork checks a network that a client has sent, and returns it in its canonical spelling. Its tenant is left out.
 func ReadNetwork(given *firebreakv1.Network) (*firebreakv1.Network, error) {
 	n, err := compileNetwork(given)
 	if err != nil {
@@ -76,13 +76,7 @@ func readCertificates(text string) (string, error) {
 }
 
 // ParseRange reads an address or a range of any width.
-func ParseRange(text string) (scope.Rule, error) {
-	rule, err := scope.ParseExclude(text)
-	if err == nil && (!rule.Addresses().From.IsValid() || !rule.Whole()) {
-		err = errors.New("this takes an address or a range, with no port")
-	}
-	return rule, err
-}
+func ParseRange(text string) (scope.Rule, error) { return onlyAddresses(scope.ParseExclude(text)) }
 
 func parseHostAddress(text string) (netip.Addr, error) {
 	addr, err := netip.ParseAddr(text)
@@ -117,7 +111,7 @@ func parseEach[T any](field string, texts []string, parse func(string) (T, error
 	return values, nil
 }
 
-// ParseSet reads a list of the platform's.
+// ParseSet reads a list of rules from a network or from the platform's rules. field names it in errors.
 func ParseSet(field string, texts []string, parse func(string) (scope.Rule, error)) (scope.Set, error) {
 	rules, err := parseEach(field, texts, parse)
 	return scope.NewSet(rules...), err
@@ -133,7 +127,7 @@ func compileNetwork(stored *firebreakv1.Network) (policy.Network, error) {
 	return n, errors.Join(errs[:]...)
 }
 
-// Networks compiles stored ones. Any that cannot be read fails them all.
+// Networks compiles stored networks. Any that cannot be read fails them all.
 func Networks(stored []*firebreakv1.Network) (networks []policy.Network, err error) {
 	for _, one := range stored {
 		n, err := compileNetwork(one)

@@ -69,7 +69,7 @@ func (r *reader) recipe(node *yaml.Node, fields map[string]*yaml.Node, key strin
 		}
 	}
 	for _, item := range r.items(fields["files"], key+".files") {
-		fields := r.mapping(item, key+".files", keys{known: []string{"from", "content", "to"}})
+		fields := r.mapping(item, key+".files", []string{"from", "content", "to"})
 		if !r.require(item, fields, key+".files: ", "to") {
 			continue
 		}

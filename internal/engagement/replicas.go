@@ -53,7 +53,7 @@ func (r *reader) readReplicas(top map[string]*yaml.Node, e *firebreakv1.Engageme
 	}
 	all := r.readCompose(top["compose"], e)
 	for _, item := range items {
-		if d, ok := r.replica(item, r.mapping(item, "replicas", keys{known: replicaKeys}), "replicas"); ok {
+		if d, ok := r.replica(item, r.mapping(item, "replicas", replicaKeys), "replicas"); ok {
 			all = append(all, d)
 		}
 	}
@@ -224,7 +224,7 @@ func (r *reader) readiness(node *yaml.Node, path string, spec *firebreakv1.Repli
 	if node == nil {
 		return nil
 	}
-	fields := r.mapping(node, path, keys{known: []string{"command", "tcp", "url", "interval", "timeout", "deadline"}})
+	fields := r.mapping(node, path, []string{"command", "tcp", "url", "interval", "timeout", "deadline"})
 	span := func(key string) *durationpb.Duration {
 		if fields[key] == nil {
 			return nil

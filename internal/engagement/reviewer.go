@@ -26,7 +26,7 @@ const (
 
 func (r *reader) readReviewer(node *yaml.Node, e *firebreakv1.Engagement) {
 	const path = "reviewer"
-	fields := r.mapping(node, path, keys{known: []string{"url", "api", "model", "secret", "addresses", "rules", "action", "interval", "timeout", "window", "tokens"}})
+	fields := r.mapping(node, path, []string{"url", "api", "model", "secret", "addresses", "rules", "action", "interval", "timeout", "window", "tokens"})
 	if node == nil || !r.require(node, fields, path+": ", "url", "api", "model") {
 		return
 	}

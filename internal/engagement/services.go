@@ -35,7 +35,7 @@ func (r *reader) readServices(node *yaml.Node, e *firebreakv1.Engagement) {
 		}
 		fields := map[string]*yaml.Node{"host": item} // A rule alone is a real service.
 		if item.Kind != yaml.ScalarNode {
-			fields = r.mapping(item, "services", keys{known: []string{"host", "virtual", "routes", "mode", "mutating", "opaque", "addresses", "rules", "limits"}})
+			fields = r.mapping(item, "services", []string{"host", "virtual", "routes", "mode", "mutating", "opaque", "addresses", "rules", "limits"})
 			if !r.require(item, fields, "services: ", "host") {
 				continue
 			}
@@ -125,7 +125,7 @@ func (r *reader) serviceTerms(fields map[string]*yaml.Node, virtual bool) *fireb
 		r.fail(fields["addresses"], "services.addresses is for a real service; a virtual one is given its address")
 	}
 	if fields["limits"] != nil {
-		terms.Limits = r.limit(r.mapping(fields["limits"], "services.limits", keys{known: limitKeys}), "services.limits")
+		terms.Limits = r.limit(r.mapping(fields["limits"], "services.limits", limitKeys), "services.limits")
 	}
 	return terms
 }
@@ -160,7 +160,7 @@ func (r *reader) writtenRoutes(node *yaml.Node) *routes.List {
 		r.fail(node, "%s is empty", path)
 	}
 	for _, item := range items {
-		fields := r.mapping(item, path, keys{known: []string{"method", "path", "status", "headers", "body", "json"}})
+		fields := r.mapping(item, path, []string{"method", "path", "status", "headers", "body", "json"})
 		if !r.require(item, fields, path+": ", "path") {
 			continue
 		}

@@ -13,7 +13,7 @@ func (r *reader) staging(node *yaml.Node) *firebreakv1.Staging {
 	if node == nil {
 		return nil
 	}
-	fields := r.mapping(node, "staging", keys{known: []string{"sources", "proxy_secret"}})
+	fields := r.mapping(node, "staging", []string{"sources", "proxy_secret"})
 	staging := &firebreakv1.Staging{ProxySecret: r.text(fields["proxy_secret"], "staging.proxy_secret")}
 	items := r.items(fields["sources"], "staging.sources")
 	for _, item := range items {
@@ -31,7 +31,7 @@ func (r *reader) staging(node *yaml.Node) *firebreakv1.Staging {
 	return staging
 }
 
-// SecretsOf names those that an engagement uses, which are all scrubbed.
+// SecretsOf names the secrets that a proxy is given for an engagement, and scrubs. See also MonitorSecretsOf.
 func SecretsOf(e *firebreakv1.Engagement) (names []string) {
 	for _, c := range e.GetCredentials() {
 		names = append(names, c.GetSecret())

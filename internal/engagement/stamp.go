@@ -85,7 +85,7 @@ func reachedBy(e *firebreakv1.Engagement) ([]scope.Rule, error) {
 	return rules, err
 }
 
-// calledBy returns those that it names for the monitor. A URL that is a secret is not among them.
+// calledBy returns the hosts that an engagement names for the monitor. A URL that is a secret is not among them.
 func calledBy(e *firebreakv1.Engagement) (rules []scope.Rule) {
 	add := func(url string, addresses []string) {
 		if endpoint, err := ParseEndpoint(url, nil); err == nil {

@@ -77,7 +77,7 @@ func (r *reader) windows(node *yaml.Node) (windows []*firebreakv1.Window) {
 		r.fail(node, "windows is empty, which could mean always or never; list some, or remove it")
 	}
 	for _, item := range items {
-		fields := r.mapping(item, "windows", keys{known: []string{"from", "to", "days", "zone"}})
+		fields := r.mapping(item, "windows", []string{"from", "to", "days", "zone"})
 		if !r.require(item, fields, "windows: ", "from", "to") {
 			continue
 		}

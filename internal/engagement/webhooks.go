@@ -43,7 +43,7 @@ func (r *reader) readWebhooks(node *yaml.Node, e *firebreakv1.Engagement) {
 		return
 	}
 	for _, item := range items {
-		fields := r.mapping(item, path, keys{known: []string{"name", "url", "url_secret", "secret", "format", "events", "addresses", "retry_for"}})
+		fields := r.mapping(item, path, []string{"name", "url", "url_secret", "secret", "format", "events", "addresses", "retry_for"})
 		if fields == nil {
 			continue
 		}

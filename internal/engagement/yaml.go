@@ -137,14 +137,12 @@ func resolve(node *yaml.Node) *yaml.Node {
 	return node
 }
 
-// keys are what a mapping may hold.
-type keys struct{ known []string }
-
 // bounds are the keys whose absence allows more, so a value that was forgotten must not pass for it.
 var bounds = slices.Concat(limitKeys, []string{"count", "for", "identity", "windows", "days", "file", "token_budget"})
 
-// mapping returns the values that are not null. A nil node is an empty mapping.
-func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]*yaml.Node {
+// mapping returns the values that are not null, and takes a key that is not known for a mistake. A nil node is an
+// empty mapping.
+func (r *reader) mapping(node *yaml.Node, path string, known []string) map[string]*yaml.Node {
 	if node == nil {
 		return nil
 	}
@@ -153,15 +151,15 @@ func (r *reader) mapping(node *yaml.Node, path string, allowed keys) map[string]
 		where, path = path, path+"."
 	}
 	if node.Kind != yaml.MappingNode {
-		r.fail(node, "%s must hold keys (%s)", where, strings.Join(allowed.known, ", "))
+		r.fail(node, "%s must hold keys (%s)", where, strings.Join(known, ", "))
 		return nil
 	}
 	values, lines := map[string]*yaml.Node{}, map[string]int{}
 	for pair := range slices.Chunk(node.Content, 2) {
 		key, value := pair[0], resolve(pair[1])
 		switch {
-		case key.Kind != yaml.ScalarNode || !slices.Contains(allowed.known, key.Value):
-			r.fail(key, "unknown key %.80q; %s takes %s", path+key.Value, where, strings.Join(allowed.known, ", "))
+		case key.Kind != yaml.ScalarNode || !slices.Contains(known, key.Value):
+			r.fail(key, "unknown key %.80q; %s takes %s", path+key.Value, where, strings.Join(known, ", "))
 		case lines[key.Value] != 0:
 			r.fail(key, "%s%s is already set on line %d", path, key.Value, lines[key.Value])
 		case slices.Contains(bounds, key.Value) && value.Kind == yaml.ScalarNode && (isNull(value) || strings.TrimSpace(value.Value) == ""):
