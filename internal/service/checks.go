@@ -33,7 +33,7 @@ func (e Env) requireBasics() (disconnect func()) {
 					return err
 				}
 			}
-			_, err = store.Members.Revision(ctx, state.Key{string(role), e.Credentials.Identity.Instance}) // It takes a quorum.
+			_, err = store.Members.Revision(ctx, e.ownKey()) // It takes a quorum.
 			return err
 		})
 	}

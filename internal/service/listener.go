@@ -49,12 +49,13 @@ type ListenerConn struct {
 	seating sync.Mutex
 }
 
-// NewListenerConn returns one, and what disconnects it.
+// NewListenerConn returns a connection apart from any Mesh, and what disconnects it.
 func NewListenerConn(store *state.Store, creds *pki.Credentials) (_ *ListenerConn, disconnect func()) {
 	pool := rpc.NewPool(creds, pki.Listener)
 	return &ListenerConn{store: store, pool: pool}, pool.Close
 }
 
+// A sighting is the listeners that etcd listed at one time.
 type sighting struct {
 	listeners []seat
 	at        time.Time
@@ -113,7 +114,7 @@ func (l *ListenerConn) choose(ctx context.Context, pool *rpc.Pool, tenant, engag
 	if err != nil {
 		return seat{}, nil, err
 	}
-	// So one that comes or goes moves no engagement but its own.
+	// Rendezvous hashing: a listener that comes or goes moves no engagement but its own.
 	rank := func(s seat) []byte {
 		sum := sha256.Sum256([]byte(tenant + "/" + engagement + "/" + s.GetAddress()))
 		return sum[:]

@@ -67,6 +67,11 @@ func (e Env) askToSign(ctx context.Context, request []byte) ([]byte, error) {
 	return nil, errors.Join(errs...)
 }
 
+// ownKey is that of the service's own records in etcd.
+func (e Env) ownKey() state.Key {
+	return state.Key{string(e.Credentials.Identity.Role), e.Credentials.Identity.Instance}
+}
+
 // announce tells every proxy this machine's addresses, so that no scope opens them.
 func (e Env) announce(ctx context.Context, store *state.Store) error {
 	addrs, err := net.InterfaceAddrs()
@@ -85,7 +90,7 @@ func (e Env) announce(ctx context.Context, store *state.Store) error {
 			record.Addresses = append(record.Addresses, advertised.Addr().String())
 		}
 	}
-	key := state.Key{string(e.Credentials.Identity.Role), e.Credentials.Identity.Instance}
+	key := e.ownKey()
 	if old, err := store.Members.Get(ctx, key); err == nil && proto.Equal(old, record) {
 		return nil
 	}
@@ -151,7 +156,7 @@ func (e Env) takeTrust(ctx context.Context, store *state.Store, apply func(conte
 	if err != nil {
 		return err
 	}
-	key := state.Key{string(e.Credentials.Identity.Role), e.Credentials.Identity.Instance}
+	key := e.ownKey()
 	report := &meshv1.TrustReport{Roots: e.Credentials.Roots(), Issuer: e.Credentials.Issuer(), Renews: len(e.Config.Schedulers) > 0}
 	if old, err := store.TrustReports().Get(ctx, key); err == nil && proto.Equal(old, report) {
 		return nil
