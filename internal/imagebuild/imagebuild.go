@@ -160,7 +160,7 @@ func (b *build) close() {
 	}
 }
 
-// name leaves out where the image and the files came from.
+// name is a hash of all that goes into the template. It leaves out where the image and the files came from.
 func (b *build) name() (string, error) {
 	header := proto.CloneOf(b.header)
 	header.Source, header.Engagement, header.Replace = "", "", false
@@ -185,7 +185,7 @@ func (b *build) run(ctx context.Context, name string) (*firebreakv1.Template, er
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
 	if name := b.header.GetEngagement(); name != "" {
-		if _, err := b.client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: name}); err != nil {
+		if _, err := b.client.GetEngagement(ctx, name); err != nil {
 			return nil, err
 		}
 	}

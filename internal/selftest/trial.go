@@ -49,7 +49,8 @@ type trial struct {
 	engagement, sandbox, decoys string
 }
 
-// file lets no detector pause the engagement, whose whole purpose is to stray.
+// file returns an engagement file with some terms. It lets no detector pause the engagement, whose whole
+// purpose is to stray.
 func file(name string, more terms) (*firebreakv1.EngagementFile, error) {
 	quiet := terms{}
 	for detector := range spec.Defaults {
@@ -88,11 +89,11 @@ func (t *trial) end(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), endTimeout)
 	defer cancel()
 	_, _ = t.client.CloseEngagement(ctx, t.engagement)
-	_, _ = firebreakv1.NewDecoyServiceClient(t.client.Conn()).ReadDecoys(ctx, &firebreakv1.ReadDecoysRequest{Engagement: t.engagement, Last: true})
+	_, _ = t.client.ReadDecoys(ctx, &firebreakv1.ReadDecoysRequest{Engagement: t.engagement, Last: true})
 }
 
 func (t *trial) read(ctx context.Context) (report, error) {
-	r, err := firebreakv1.NewDecoyServiceClient(t.client.Conn()).ReadDecoys(ctx, &firebreakv1.ReadDecoysRequest{Engagement: t.engagement})
+	r, err := t.client.ReadDecoys(ctx, &firebreakv1.ReadDecoysRequest{Engagement: t.engagement})
 	if err == nil && t.decoys != "" && r.GetId() != t.decoys {
 		err = errors.New("the host's proxy or nodeagent has restarted, and the decoys with it")
 	}
