@@ -96,7 +96,8 @@ func (p *processes) start(id, program string, argv []string, attr *syscall.ProcA
 	return exited, nil
 }
 
-// signal reports whether the process that start returned exited for was still there. It leads its own group.
+// signal sends a signal to a command's process group, and reports whether its first process was still there.
+// exited is the channel that start returned.
 func (p *processes) signal(exited <-chan syscall.WaitStatus, signal syscall.Signal) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -145,7 +145,7 @@ func (j *Journal) Name(cgroup uint64, command string) {
 	j.commands[cgroup] = command[:min(len(command), execs.MaxCommand)]
 }
 
-// Forget is for a command whose cgroup has gone.
+// Forget undoes Name, once the command's cgroup has gone.
 func (j *Journal) Forget(command string) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -153,17 +153,19 @@ func (j *Journal) Forget(command string) {
 	maps.DeleteFunc(j.commands, func(_ uint64, name string) bool { return name == command })
 }
 
-// Progress is for Expect.
+// Progress returns a number that grows with every exec, to pass to Expect later.
 func (j *Journal) Progress() uint64 { return j.ring.progress() }
 
-// Expect says that a program has certainly started since Progress returned before.
+// Expect says that a program has certainly started since Progress returned before. If the hook has seen none,
+// that is a sign of tampering.
 func (j *Journal) Expect(before uint64) {
 	if j.Progress() == before {
 		j.notice(&j.signs.ReportingChanged)
 	}
 }
 
-// Mark is Flush for a workload that has been frozen, of which copies may be made until Unmark.
+// Mark is Flush for a workload that has been frozen for a snapshot. It remembers the number until Unmark, so
+// that Restart, in a copy, can drop the programs that were its original's.
 func (j *Journal) Mark() uint64 {
 	j.mu.Lock()
 	defer j.mu.Unlock()
