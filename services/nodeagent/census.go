@@ -117,7 +117,7 @@ func (c *census) claimUnclaimed(ctx context.Context, vm string, record *meshv1.V
 	return claim, err
 }
 
-// keep counts until ctx ends.
+// keep takes the census every second, and whenever a VM has ended, until ctx ends.
 func (c *census) keep(ctx context.Context) {
 	ticker := time.NewTicker(censusInterval)
 	defer ticker.Stop()
@@ -153,8 +153,8 @@ func (c *census) claims(ctx context.Context) (map[string]*meshv1.Claim, error) {
 	return byVM, err
 }
 
-// count reads the claims between two lists of VMs. A VM is made after its claim, and has started
-// before its claim says so: neither can then seem to be missing only because it is new.
+// count takes the census once. It lists the VMs both before and after it reads the claims. A VM is made after its
+// claim, and has started before its claim says so: neither can then seem to be missing only because it is new.
 func (c *census) count(ctx context.Context) error {
 	began := time.Now()
 	if err := c.register(ctx); err != nil {

@@ -79,7 +79,8 @@ func (s *Store) readIndex(ctx context.Context, prefix string) (*meshv1.PartIndex
 	return index, nil
 }
 
-// askOrLoad is ask. For a durable snapshot it does not wait for hosts while object storage will do.
+// askOrLoad gets something from hosts with try, or else, for a durable snapshot, from object storage with load.
+// It does not wait for hosts while object storage will do.
 func (p *pull) askOrLoad(ctx context.Context, peers []Peer, try func(context.Context, Peer) error, load func() error) error {
 	if len(p.source.Folders) == 0 {
 		return p.ask(ctx, peers, askPatience, try)

@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	pullWorkers = 4
-	askTimeout  = 30 * time.Second
+	transferWorkers = 4
+	askTimeout      = 30 * time.Second
 	// askPatience is how long hosts that cannot be reached are tried for.
 	askPatience = 30 * time.Second
 	// maxCorrupt is how often a host may send the wrong bytes for one request.
@@ -64,7 +64,7 @@ func wantsOf(files []*meshv1.File) (batches [][]*want) {
 // fill gets every chunk: this host's share first, so that no fellow waits for it.
 func (p *pull) fill(ctx context.Context, batches [][]*want, kin []*Snapshot, resumed bool) error {
 	workers, ctx := errgroup.WithContext(ctx)
-	workers.SetLimit(pullWorkers)
+	workers.SetLimit(transferWorkers)
 	for _, own := range []bool{true, false} {
 		for i, batch := range batches {
 			var owner Peer

@@ -36,7 +36,7 @@ const Level = zstd.SpeedFastest
 // Neither fails, except for a bad option.
 var (
 	compressor = sync.OnceValue(func() *zstd.Encoder {
-		e, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(Level), zstd.WithWindowSize(batchBytes), zstd.WithEncoderConcurrency(pullWorkers), zstd.WithEncoderCRC(false))
+		e, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(Level), zstd.WithWindowSize(batchBytes), zstd.WithEncoderConcurrency(transferWorkers), zstd.WithEncoderCRC(false))
 		return e
 	})
 	decompressor = sync.OnceValue(func() *zstd.Decoder {

@@ -24,7 +24,7 @@ import (
 // none of those. Each has a folder with packs of its chunks, and an index that is written last.
 const (
 	indexFormat = 1
-	// objectTimeout bounds the transfer of one.
+	// objectTimeout bounds the transfer of one object.
 	objectTimeout = 5 * time.Minute
 )
 
@@ -126,7 +126,7 @@ func (u upload) run(ctx context.Context) error {
 		return err
 	}
 	workers, working := errgroup.WithContext(ctx)
-	workers.SetLimit(pullWorkers)
+	workers.SetLimit(transferWorkers)
 	for _, batch := range wantsOf(files) {
 		pack := &meshv1.Pack{}
 		for _, w := range batch {

@@ -23,7 +23,7 @@ import (
 func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source snapshot.Source) (*timestamppb.Timestamp, error) {
 	claim := req.GetClaim()
 	if !vmPattern.MatchString(claim.GetVm()) {
-		return nil, errNoVM(claim.GetVm())
+		return nil, errBadVMName(claim.GetVm())
 	}
 	record := &meshv1.VMRecord{Format: recordFormat, Sandbox: req.GetSandbox(), Template: claim.GetTemplate(), Authority: req.GetAuthority(), Replica: req.GetReplica()}
 	s, err := set.add(claim.GetVm(), record, func(s *Sandbox) error {
@@ -41,7 +41,7 @@ func (set *Set) Create(ctx context.Context, req *meshv1.CreateVMRequest, source 
 
 var vmPattern = regexp.MustCompile(`^sb-[a-z0-9-]{1,60}$`)
 
-func errNoVM(name string) error {
+func errBadVMName(name string) error {
 	return status.Errorf(codes.InvalidArgument, "%.64q is not a VM's name", name)
 }
 
@@ -109,7 +109,7 @@ func (s *Sandbox) create(ctx context.Context, start *meshv1.Start, source snapsh
 		}
 	}
 	fault.Point("create.restored")
-	if err := s.newCommands(false); err != nil {
+	if err := s.openGuest(false); err != nil {
 		return err
 	}
 	commands := from.Manifest.GetCommands()

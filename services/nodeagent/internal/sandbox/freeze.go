@@ -63,7 +63,8 @@ func (f *freezer) change(apply func()) {
 	f.changed.Notify()
 }
 
-// withSet needs the lock.
+// withSet reports whether it is frozen with the other replicas of its branch, which are saved and restored
+// as a set. That is not the type Set. It needs the lock.
 func (f *freezer) withSet() bool { return len(f.pauses) > 0 || f.gated }
 
 // frozenReadLimit is how long one copy may keep a frozen VM's agent running.
@@ -88,7 +89,7 @@ func (s *Sandbox) Frozen() error {
 	return nil
 }
 
-// whyFrozen is the set's, with halts.
+// whyFrozen is Set.whyFrozen, and counts a halt as a reason too.
 func (s *Sandbox) whyFrozen() (why string, until time.Time) {
 	why, until = s.set.whyFrozen(s.record.GetSandbox(), time.Now())
 	if err := s.Halted(); err != nil {

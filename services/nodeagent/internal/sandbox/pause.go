@@ -11,8 +11,9 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// A pause keeps a VM frozen while the others of a set are saved. It is only in memory: after a restart
-// it has another name, which tells the scheduler that the VM may have run.
+// A pause keeps a VM frozen while the other replicas of its branch are saved; an operator's pause is a halt
+// instead. It is only in memory: after a restart it has another name, which tells the scheduler that the VM
+// may have run.
 type pause struct {
 	name  string
 	lapse *time.Timer

@@ -74,7 +74,7 @@ func (set *Set) Recover(ctx context.Context, vm string) error {
 			if err := machine.IgnoreUnreleased(s.enterMode(anyMode)); err != nil {
 				return err
 			}
-			return s.newCommands(true)
+			return s.openGuest(true)
 		})
 		return err
 	}
@@ -131,7 +131,7 @@ func (set *Set) reboot(vm string, record *meshv1.VMRecord) {
 			return err
 		}
 		_ = s.attachOnce(s.ctx) // As for one that is adopted.
-		if err := s.newCommands(false); err != nil {
+		if err := s.openGuest(false); err != nil {
 			return err
 		}
 		s.remark("booted again from its disk")

@@ -103,7 +103,7 @@ func (s *Sandbox) recordOpenGate() error {
 // ReadLog sends a replica's log. That of one whose VM has failed is still in its directory.
 func (set *Set) ReadLog(ctx context.Context, req *meshv1.ReadLogRequest, send func(*meshv1.ReadLogResponse) error) error {
 	if !vmPattern.MatchString(req.GetVm()) {
-		return errNoVM(req.GetVm())
+		return errBadVMName(req.GetVm())
 	}
 	if s := set.find(req.GetVm()); s != nil && s.awaitStart(ctx) == nil && s.replica != nil {
 		return s.replica.StreamLog(ctx, req, send)

@@ -176,8 +176,9 @@ func (s *Sandbox) live(start func(*Sandbox) error) {
 	s.finish()
 }
 
-// newCommands makes the table. Unless it adopts them, what an earlier VM left of commands is removed.
-func (s *Sandbox) newCommands(adopt bool) (err error) {
+// openGuest sets up all that talks to a new machine's agent: its reports of processes, a replica's runner, and
+// the table of commands. Unless it adopts them, what an earlier VM left of commands is removed.
+func (s *Sandbox) openGuest(adopt bool) (err error) {
 	s.heedHalts()
 	if err := s.followProcesses(); err != nil {
 		return err

@@ -186,7 +186,7 @@ func (set *Set) Delete(ctx context.Context, id, reason, actor string) error {
 // Retire removes a VM whose sandbox goes on without it.
 func (set *Set) Retire(ctx context.Context, vm string) error {
 	if !vmPattern.MatchString(vm) {
-		return errNoVM(vm)
+		return errBadVMName(vm)
 	}
 	return set.remove(ctx, vm, ending{how: replaced, reason: "it was rolled back or hibernated"})
 }

@@ -14,13 +14,13 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/halt"
 )
 
-// An extension is a later end for the TTL than the sandbox's record has in memory, where it does not change.
+// An extension is a later end for the TTL. It is kept apart from Sandbox.record, which is read with no lock.
 type extension struct {
 	mu    sync.Mutex
 	until *timestamppb.Timestamp
 }
 
-// timed needs the extension's lock.
+// timed describes the sandbox with any extension of its TTL. It needs the extension's lock.
 func (s *Sandbox) timed() *firebreakv1.Sandbox {
 	if s.extension.until == nil {
 		return s.record.GetSandbox()
