@@ -33,12 +33,3 @@ func (a *app) audit() *cobra.Command {
 	cmd.PersistentFlags().BoolVar(&req.Platform, "platform", false, "the platform's log, and not the tenant's")
 	return cmd
 }
-
-func callParts(e *firebreakv1.Event, c *firebreakv1.CallDetail) []string {
-	if c.GetCode() != "" {
-		return []string{c.GetId(), c.GetMethod(), c.GetCode(), c.GetReply()}
-	}
-	return []string{
-		c.GetId(), c.GetMethod(), c.GetRequest(), "by", word(c.GetRole()), e.GetActor(), c.GetSubject(), labelled("in", c.GetTenant()), labelled("from", c.GetClient()),
-	}
-}

@@ -96,8 +96,6 @@ func bundleLine(r *bundle.Reader) string {
 	return strings.Join(parts, "; ")
 }
 
-func bodies(n uint64) string { return strings.Replace(counted(n, "body"), "bodys", "bodies", 1) }
-
 // readKey takes what `evidence key` prints, with or without --json.
 func readKey(path string) (string, error) {
 	text, err := readUpTo(path, 256<<10)

@@ -173,8 +173,3 @@ func (a *app) callbackShow(engagement *string) *cobra.Command {
 		return err
 	})
 }
-
-func callbackParts(e *firebreakv1.Event, c *firebreakv1.CallbackDetail) []string {
-	parts := []string{c.GetProtocol(), labelled("from", c.GetSource()), e.GetDestination(), c.GetSummary(), c.GetConnection(), labelled("by", e.GetActor())}
-	return append(parts, bodyParts(e)...)
-}

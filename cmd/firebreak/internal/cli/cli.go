@@ -8,16 +8,12 @@ import (
 	"io"
 	"os"
 	"os/signal"
-	"regexp"
 	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
-	"github.com/firebreak-dev/firebreak/internal/plain"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
@@ -158,27 +154,15 @@ func (a *app) call(use, short string, least, most int, run func(context.Context,
 	})
 }
 
-func required(cmd *cobra.Command, flag string) { _ = cmd.MarkFlagRequired(flag) }
-
-var (
-	statusPrefix = regexp.MustCompile(`rpc error: code = \w+ desc = `)
-	wordStart    = regexp.MustCompile(`([a-z])([A-Z])`)
-)
-
-func (a *app) printError(err error) {
-	code, message := status.Code(err), statusPrefix.ReplaceAllString(err.Error(), "")
-	if code == codes.Unavailable && strings.HasPrefix(message, "connection error") {
-		message = "cannot reach Firebreak; is `firebreak dev` running? " + message
+// deleteEach goes on after a failure.
+func (a *app) deleteEach(ids []string, remove func(id string) error) error {
+	var errs []error
+	for _, id := range ids {
+		err := remove(id)
+		if err == nil {
+			err = a.result(object{{"id", id}, {"state", "deleted"}})
+		}
+		errs = append(errs, err)
 	}
-	if a.json {
-		name := strings.ToLower(wordStart.ReplaceAllString(code.String(), "${1}_$2"))
-		_ = writeJSON(a.stderr, object{{"error", message}, {"code", name}})
-		return
-	}
-	a.tell("%s", message)
-}
-
-// tell writes a remark on standard error.
-func (a *app) tell(format string, args ...any) {
-	fmt.Fprintln(a.stderr, "firebreak: "+plain.Text(fmt.Sprintf(format, args...)))
+	return errors.Join(errs...)
 }

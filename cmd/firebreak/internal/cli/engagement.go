@@ -3,38 +3,17 @@ package cli
 import (
 	"context"
 	"fmt"
-	"io"
-	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
-	"github.com/firebreak-dev/firebreak/internal/scopefile"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
-
-// readInput reads a file, or for "-" standard input, to just past the largest that may be parsed.
-func readInput(path string) ([]byte, error) {
-	const limit = max(engagement.MaxFileBytes, scopefile.MaxBytes) + 1
-	if path == "-" {
-		return io.ReadAll(io.LimitReader(os.Stdin, limit))
-	}
-	return readUpTo(path, limit)
-}
-
-// readUpTo reads a file, and stops without an error at limit bytes.
-func readUpTo(path string, limit int64) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, limit))
-}
 
 // withFiles decodes an engagement file, and reads the files that it names.
 func withFiles(path string, data []byte) (*firebreakv1.EngagementFile, error) {
@@ -71,26 +50,6 @@ func (a *app) engagement() *cobra.Command {
 		a.sendFile("create", "Open an engagement", (*firebreak.Client).CreateEngagementFrom),
 		a.sendFile("update", "Replace an engagement's scope, terms and expiry; open flows are judged again", (*firebreak.Client).UpdateEngagementFrom),
 		show, all, end, a.authority())
-}
-
-// engagementLines describes an engagement's scope, terms and notices.
-func engagementLines(e *firebreakv1.Engagement) (lines []string) {
-	for _, rule := range rulesOf(e) {
-		lines = append(lines, details(rule[0], rule[1])...)
-	}
-	return slices.Concat(lines, networksOf(e), targetsOf(e), termsOf(e), monitorOf(e), outboundOf(e), detailsOf("note", e.GetNotices()))
-}
-
-// rulesOf returns pairs of "include" or "exclude" and a rule.
-func rulesOf(e *firebreakv1.Engagement) [][2]string {
-	var rules [][2]string
-	for _, rule := range e.GetScope().GetInclude() {
-		rules = append(rules, [2]string{"include", rule})
-	}
-	for _, rule := range e.GetScope().GetExclude() {
-		rules = append(rules, [2]string{"exclude", rule})
-	}
-	return rules
 }
 
 func (a *app) sendFile(verb, short string, send func(*firebreak.Client, context.Context, *firebreakv1.EngagementFile) (*firebreakv1.Engagement, error)) *cobra.Command {
@@ -151,4 +110,14 @@ func (a *app) noteRest(e *firebreakv1.Engagement, told []string) {
 			a.note(notice)
 		}
 	}
+}
+
+func (a *app) authority() *cobra.Command {
+	return a.call("ca NAME", "Print the certificate of its CA, for a staging target to trust", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		certificate, err := client.GetAuthority(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return a.result(object{{"id", args[0]}, {"certificate", certificate}}, strings.Split(strings.TrimSpace(certificate), "\n")...)
+	})
 }

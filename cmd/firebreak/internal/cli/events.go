@@ -1,182 +1,79 @@
 package cli
 
 import (
-	"cmp"
-	"fmt"
-	"maps"
-	"slices"
-	"strconv"
-	"strings"
+	"context"
+	"iter"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
 
-func eventLine(e *firebreakv1.Event) string {
-	var parts []string
-	switch detail := e.GetDetail().(type) {
-	case *firebreakv1.Event_Flow:
-		parts = flowParts(e, detail.Flow)
-	case *firebreakv1.Event_Dns:
-		d := detail.Dns
-		parts = []string{e.GetVerdict(), d.GetType(), e.GetDestination(), labelled("at", d.GetServer()), d.GetRcode(), strings.Join(d.GetAnswers(), ", ")}
-	case *firebreakv1.Event_Command:
-		parts = commandParts(e, detail.Command)
-	case *firebreakv1.Event_Process:
-		parts = processParts(detail.Process)
-	case *firebreakv1.Event_File:
-		parts = []string{detail.File.GetPath(), detail.File.GetName(), labelled("to", detail.File.GetDestination())}
-		if sum := detail.File.GetSha256(); sum != "" {
-			parts = append(parts, counted(detail.File.GetSize(), "byte"), fmt.Sprintf("sha256 %.12s", sum))
+func (a *app) events() *cobra.Command {
+	req := &firebreakv1.QueryEventsRequest{OldestFirst: true, PageSize: 1000}
+	var follow bool
+	var last uint
+	cmd := a.call("events -e NAME", "Show an engagement's evidence", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
+		req.OmitData = !a.json
+		if last > 0 {
+			if err := keepLast(ctx, client, req, last); err != nil {
+				return err
+			}
 		}
-	case *firebreakv1.Event_Vm:
-		vm := detail.Vm
-		parts = []string{
-			labelled("from", cmp.Or(vm.GetSnapshot(), vm.GetTemplate())), labelled("on", vm.GetNode()), vm.GetDriver(), vm.GetIsolation(),
-			labelled("lineage", strings.Join(vm.GetLineage(), " > ")), labelled("as", vm.GetIdentity()), labelled("image", fmt.Sprintf("%.12s", vm.GetImage())),
+		events := client.QueryEvents(ctx, req)
+		if req.GetSearch()+req.GetChannel() == "" && len(req.GetVerdicts()) == 0 { // A stream waits longer for hosts, and needs no polling.
+			events = client.Events(ctx, &firebreakv1.StreamEventsRequest{
+				Engagement: req.GetEngagement(), AfterId: req.GetAfterId(), Sandbox: req.GetSandbox(), Kinds: req.GetKinds(),
+				Late: req.GetLate(), OmitData: req.GetOmitData(), Follow: follow,
+			})
+		} else if follow {
+			events = client.FollowEvents(ctx, req)
 		}
-	case *firebreakv1.Event_Snapshot:
-		parts = []string{detail.Snapshot.GetId(), detail.Snapshot.GetName(), labelled("on", detail.Snapshot.GetNode())}
-		for _, from := range slices.Sorted(maps.Keys(detail.Snapshot.GetReceived())) {
-			parts = append(parts, fmt.Sprintf("[%s from %s]", counted(detail.Snapshot.GetReceived()[from], "byte"), from))
-		}
-	case *firebreakv1.Event_Port:
-		parts = append([]string{detail.Port.GetId(), fmt.Sprint("port ", detail.Port.GetPort())}, bodyParts(e)...)
-	case *firebreakv1.Event_Exchange:
-		parts = exchangeParts(e, detail.Exchange)
-	case *firebreakv1.Event_Board:
-		if parts = []string{e.GetVerdict(), labelled("by", e.GetActor())}; detail.Board.GetId() > 0 {
-			parts = append(append(parts, fmt.Sprintf("#%d in %s", detail.Board.GetId(), detail.Board.GetTopic())), bodyParts(e)...)
-		}
-	case *firebreakv1.Event_Trajectory:
-		parts = trajectoryParts(e, detail.Trajectory)
-	case *firebreakv1.Event_Tls:
-		parts = tlsParts(e, detail.Tls)
-	case *firebreakv1.Event_Callback:
-		parts = callbackParts(e, detail.Callback)
-	case *firebreakv1.Event_Redaction:
-		parts = redactionParts(e, detail.Redaction)
-	case *firebreakv1.Event_Hold:
-		parts = holdParts(e, detail.Hold)
-	case *firebreakv1.Event_Call:
-		parts = callParts(e, detail.Call)
-	case *firebreakv1.Event_Alert:
-		parts = []string{detail.Alert.GetDetector(), detail.Alert.GetAction(), labelled("on events", strings.Trim(fmt.Sprint(detail.Alert.GetEvidence()), "[]"))}
-	default:
-		if e.GetKind() == "capture" {
-			parts = bodyParts(e)
-		} else if e.GetPolicyVersion() > 0 {
-			parts = []string{fmt.Sprint("version ", e.GetPolicyVersion())}
+		return a.printEvents(ctx, events, follow)
+	})
+	flags := cmd.Flags()
+	flags.StringVarP(&req.Engagement, "engagement", "e", "", "whose evidence")
+	flags.BoolVarP(&follow, "follow", "f", false, "wait for new events")
+	flags.StringVar(&req.Sandbox, "sandbox", "", "only this sandbox's")
+	flags.StringSliceVar(&req.Kinds, "kind", nil, "only these kinds, such as http, hold, flow, dns or command")
+	flags.StringSliceVar(&req.Verdicts, "verdict", nil, "only these verdicts: allow, hold, deny or shed")
+	flags.StringVar(&req.Channel, "channel", "", "only this channel's")
+	flags.StringVar(&req.Search, "search", "", "only those that have all of these words; bodies are not searched")
+	flags.UintVarP(&last, "last", "n", 0, "start with the last so many")
+	flags.Uint64Var(&req.AfterId, "after", 0, "start after the event with this id")
+	flags.BoolVar(&req.Late, "late", false, "instead, what arrived after the engagement was closed")
+	required(cmd, "engagement")
+	return cmd
+}
+
+// keepLast moves a query's start to its last so many events.
+func keepLast(ctx context.Context, client *firebreak.Client, req *firebreakv1.QueryEventsRequest, count uint) error {
+	backwards := proto.CloneOf(req)
+	backwards.OldestFirst, backwards.OmitData, backwards.PageSize = false, true, uint32(min(count, 1000))
+	for e, err := range client.QueryEvents(ctx, backwards) {
+		if count--; err != nil {
+			return err
+		} else if count == 0 {
+			req.AfterId = e.GetId() - 1
+			break
 		}
 	}
-	if e.GetCount() > 1 {
-		parts = append(parts, fmt.Sprintf("x%d", e.GetCount()))
-	}
-	if e.GetChannel() != "" {
-		parts = append(parts, labelled("from", e.GetReplica()), labelled("serving", strings.Join(e.GetServing(), ", ")))
-	}
-	if e.GetReason() != "" {
-		parts = append(parts, "("+e.GetReason()+")")
-	}
-	return fmt.Sprintf("%5d %s %-19s %-17s %s", e.GetId(), e.GetTime().AsTime().Format("2006-01-02T15:04:05.000Z"), e.GetSandbox(), e.GetKind(), joinParts(parts))
+	return nil
 }
 
-func joinParts(parts []string) string {
-	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), " ")
-}
-
-func labelled(label, value string) string {
-	if value == "" {
-		return ""
-	}
-	return label + " " + value
-}
-
-func flowParts(e *firebreakv1.Event, f *firebreakv1.FlowDetail) []string {
-	parts := []string{cmp.Or(f.GetOutcome(), e.GetVerdict()), f.GetProtocol(), e.GetDestination(),
-		labelled("ports", fmt.Sprintf("%.80s", f.GetPorts())), labelled("as", strings.Join(f.GetNames(), ", "))}
-	if f.GetBytesSent()+f.GetBytesReceived() > 0 {
-		parts = append(parts, fmt.Sprintf("sent %s, received %d", counted(f.GetBytesSent(), "byte"), f.GetBytesReceived()))
-	}
-	return parts
-}
-
-// spelled quotes the arguments that would not read as one word.
-func spelled(argv []string) (words []string) {
-	for _, arg := range argv {
-		if arg == "" || strings.ContainsAny(arg, " \"'") {
-			arg = strconv.Quote(arg)
+func (a *app) printEvents(ctx context.Context, events iter.Seq2[*firebreakv1.Event, error], following bool) error {
+	for e, err := range events {
+		if following && ctx.Err() != nil {
+			return nil // Ctrl-C is how following ends.
 		}
-		words = append(words, arg)
-	}
-	return words
-}
-
-func commandParts(e *firebreakv1.Event, c *firebreakv1.CommandDetail) []string {
-	parts := append(spelled(c.GetArgv()), word(c.GetState()))
-	if size := c.GetTerminal(); size != nil {
-		parts = append(parts, fmt.Sprintf("[terminal %dx%d]", size.GetColumns(), size.GetRows()))
-	}
-	if c.GetState() == firebreakv1.CommandState_COMMAND_STATE_EXITED {
-		parts = append(parts, fmt.Sprint(c.GetExitCode()))
-	} else if c.GetSignal() != 0 {
-		parts = append(parts, fmt.Sprint(c.GetSignal()))
-	}
-	return append(parts, bodyParts(e)...)
-}
-
-func processParts(p *firebreakv1.ProcessDetail) []string {
-	parts := spelled(p.GetArgv())
-	if p.GetArgvMissing() > 0 {
-		parts = append(parts, fmt.Sprintf("[%s more]", counted(uint64(p.GetArgvMissing()), "byte")))
-	}
-	about := fmt.Sprintf("%s pid %d parent %d uid %d", p.GetExecutable(), p.GetPid(), p.GetParentPid(), p.GetUid())
-	return append(parts, "["+joinParts([]string{about, labelled("in", p.GetCommand())})+"]")
-}
-
-func bodyParts(e *firebreakv1.Event) (parts []string) {
-	for _, body := range e.GetBodies() {
-		if body.GetRemoved() {
-			parts = append(parts, fmt.Sprintf("[%s: %s, removed]", body.GetName(), counted(body.GetSize(), "byte")))
-		} else if !strings.HasSuffix(body.GetName(), "_head") {
-			parts = append(parts, fmt.Sprintf("[%s: %s]", body.GetName(), counted(body.GetSize(), "byte")))
+		if err == nil {
+			err = a.result(e, eventLine(e))
+		}
+		if err != nil {
+			return err
 		}
 	}
-	return parts
-}
-
-func exchangeParts(e *firebreakv1.Event, x *firebreakv1.ExchangeDetail) []string {
-	parts := []string{e.GetVerdict(), e.GetChannel(), brief(cmp.Or(x.GetMethod(), x.GetVersion())), brief(cmp.Or(x.GetUrl(), e.GetDestination()))}
-	if x.GetStatus() != 0 {
-		parts = append(parts, fmt.Sprint(x.GetStatus()))
-	}
-	if x.GetDurationMicros() != 0 {
-		parts = append(parts, fmt.Sprintf("in %.1fms", float64(x.GetDurationMicros())/1000))
-	}
-	return append(append(parts, bodyParts(e)...),
-		x.GetHold(), x.GetGrant(), labelled("with", strings.Join(x.GetCredentials(), ", ")), labelled("failed:", x.GetFailure()))
-}
-
-func tlsParts(e *firebreakv1.Event, t *firebreakv1.TLSDetail) []string {
-	parts := []string{
-		e.GetVerdict(), e.GetDestination(), labelled("as", brief(t.GetServerName())), t.GetVersion(), brief(t.GetProtocol()),
-		labelled("issuer", brief(t.GetIssuer())), labelled("sha256", fmt.Sprintf("%.12s", t.GetSha256())), labelled("with", t.GetCredential()),
-	}
-	if t.GetPinned() {
-		parts = append(parts, "pinned")
-	}
-	return append(parts, labelled("bad certificate:", t.GetProblem()))
-}
-
-func holdParts(e *firebreakv1.Event, h *firebreakv1.HoldDetail) []string {
-	parts := []string{h.GetId(), e.GetVerdict(), labelled("by", e.GetActor()), brief(h.GetMethod()), brief(h.GetUrl()), h.GetGrant()}
-	if h.GetMatch() != "" {
-		parts = append(parts, "for "+brief(h.GetMatch()))
-	}
-	if h.GetCount() > 0 {
-		parts = append(parts, counted(h.GetCount(), "request"))
-	}
-	if h.GetExpireTime() != nil {
-		parts = append(parts, "until "+when(h.GetExpireTime()))
-	}
-	return parts
+	return nil
 }

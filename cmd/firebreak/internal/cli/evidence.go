@@ -4,11 +4,9 @@ import (
 	"bufio"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"iter"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -81,32 +79,4 @@ func (a *app) export(use, short, records string, write exporter) *cobra.Command 
 	cmd.Flags().StringVarP(&path, "output", "o", "", `the file to write, or "-" for standard output`)
 	required(cmd, "engagement")
 	return cmd
-}
-
-// writeOutput leaves a private file that is whole, or else what was there before.
-func writeOutput(path string, write func(io.Writer) error) error {
-	if path == "" || path == "-" {
-		stdout, flush := guarded(os.Stdout)
-		defer flush()
-		return write(stdout)
-	}
-	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() { // Such as a pipe, or /dev/stdout.
-		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		out, flush := guarded(file)
-		defer flush()
-		return write(out)
-	}
-	file, err := os.CreateTemp(filepath.Dir(path), ".firebreak-")
-	if err != nil {
-		return fmt.Errorf("writing %s: %w", path, errors.Unwrap(err))
-	}
-	defer os.RemoveAll(file.Name())
-	if err := errors.Join(write(file), file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), path)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"strings"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
-	"golang.org/x/term"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -24,17 +22,6 @@ import (
 
 // jsonOutputBytes is how much of each stream --json holds.
 const jsonOutputBytes = 16 << 20
-
-func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }
-
-// guarded keeps a guest's bytes from acting on a terminal. A pipe or a file gets them exactly.
-func guarded(file *os.File) (w io.Writer, flush func()) {
-	if !isTerminal(file) {
-		return file, func() {}
-	}
-	safe := &plain.Writer{To: file}
-	return safe, safe.Flush
-}
 
 // A head keeps the start of what is written to it.
 type head []byte

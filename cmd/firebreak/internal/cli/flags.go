@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/firebreak-dev/firebreak/internal/engagement"
@@ -60,3 +61,13 @@ func (f sizeFlag) Set(text string) error {
 	*f.to = uint32(n * unit)
 	return nil
 }
+
+// needEngagement gives each of a group's commands a required --engagement, with usage as its help.
+func needEngagement(group *cobra.Command, to *string, usage string) {
+	for _, cmd := range group.Commands() {
+		cmd.Flags().StringVarP(to, "engagement", "e", "", usage)
+		required(cmd, "engagement")
+	}
+}
+
+func required(cmd *cobra.Command, flag string) { _ = cmd.MarkFlagRequired(flag) }

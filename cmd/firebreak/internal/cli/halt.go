@@ -126,20 +126,3 @@ func haltLine(h *firebreakv1.Halt) string {
 	}
 	return strings.TrimSuffix(line+": "+h.GetReason(), ": ")
 }
-
-func (a *app) exportSnapshot() *cobra.Command {
-	req := &firebreakv1.ExportSnapshotRequest{}
-	var dir string
-	cmd := a.call("export ID -o DIR", "Write a forensic snapshot's memory and disk into a new directory", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		req.Id = args[0]
-		paths, err := client.ExportSnapshot(ctx, req, dir)
-		if err != nil {
-			return err
-		}
-		return a.result(object{{"id", args[0]}, {"files", paths}}, paths...)
-	})
-	cmd.Flags().StringVarP(&dir, "output", "o", "", "the directory to make")
-	cmd.Flags().BoolVar(&req.Image, "image", false, "write too the read-only image that is under its disk")
-	required(cmd, "output")
-	return cmd
-}

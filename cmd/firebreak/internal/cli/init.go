@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -53,16 +52,6 @@ func (a *app) initFile() *cobra.Command {
 	flags.StringVar(&answers.Expires, "expires", "8h", "a duration, or a time with its zone")
 	flags.StringVar(&answers.AuthorizedBy, "authorized-by", "", "who allowed the test")
 	return cmd
-}
-
-// createFile replaces nothing, and follows no link.
-func createFile(path, text string) error {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
-	if err != nil {
-		return err
-	}
-	_, err = io.WriteString(file, text)
-	return errors.Join(err, file.Close())
 }
 
 func (a *app) schema() *cobra.Command {

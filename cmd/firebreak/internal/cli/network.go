@@ -52,14 +52,6 @@ func (a *app) networks() *cobra.Command {
 		a.changeRules("remove-source RANGE...", "Remove entries of that list", func(args []string) *change { return &change{RemoveSourceAddresses: args} }))
 }
 
-// detailsOf returns a line of details for each value.
-func detailsOf(label string, values []string) (lines []string) {
-	for _, value := range values {
-		lines = append(lines, details(label, value)...)
-	}
-	return lines
-}
-
 func (a *app) putNetwork(update bool) *cobra.Command {
 	use, short := "create NAME --range RANGE...", "Give the tenant a network"
 	if update {
@@ -159,16 +151,4 @@ func (a *app) noteSpread(spread *firebreakv1.Spread) {
 	if n := spread.GetUnconfirmed(); n > 0 {
 		a.note(fmt.Sprintf("for %s, not every host has confirmed the change; one that cannot reach etcd stalls its traffic by itself", counted(uint64(n), "engagement")))
 	}
-}
-
-// networksOf describes how an engagement's traffic reaches its client.
-func networksOf(e *firebreakv1.Engagement) (lines []string) {
-	for _, n := range e.GetNetworks() {
-		lines = append(lines, details("network", n.GetName()+": "+inWords("ranges", strings.Join(n.GetRanges(), " "), "domains", strings.Join(n.GetDomains(), " "),
-			"from", strings.Join(n.GetSourceAddresses(), " "), "on hosts with", pairsText(n.GetNodeLabels())))...)
-	}
-	if len(e.GetSourceAddresses()) == 0 && len(e.GetScope().GetInclude()) > 0 {
-		return append(lines, details("source address", "that of each sandbox's host; the platform can publish them with `firebreak network add-source`")...)
-	}
-	return append(lines, detailsOf("source address", e.GetSourceAddresses())...)
 }

@@ -4,11 +4,15 @@ import (
 	"fmt"
 	"iter"
 	"maps"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -87,4 +91,98 @@ func counted(n uint64, noun string) string {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+func joinParts(parts []string) string {
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), " ")
+}
+
+func labelled(label, value string) string {
+	if value == "" {
+		return ""
+	}
+	return label + " " + value
+}
+
+// spelled quotes the arguments that would not read as one word.
+func spelled(argv []string) (words []string) {
+	for _, arg := range argv {
+		if arg == "" || strings.ContainsAny(arg, " \"'") {
+			arg = strconv.Quote(arg)
+		}
+		words = append(words, arg)
+	}
+	return words
+}
+
+// inWords joins pairs of label and value, leaving out empty values.
+func inWords(pairs ...string) string {
+	var parts []string
+	for pair := range slices.Chunk(pairs, 2) {
+		if pair[1] != "" {
+			parts = append(parts, pair[0]+" "+pair[1])
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+// detailsOf returns a line of details for each value.
+func detailsOf(label string, values []string) (lines []string) {
+	for _, value := range values {
+		lines = append(lines, details(label, value)...)
+	}
+	return lines
+}
+
+func mebibytes(n uint64) string { return fmt.Sprintf("%.1fMiB", float64(n)/(1<<20)) }
+
+func markIf(applies bool, mark string) string {
+	if !applies {
+		return ""
+	}
+	return "[" + mark + "]"
+}
+
+func bodies(n uint64) string { return strings.Replace(counted(n, "body"), "bodys", "bodies", 1) }
+
+func every[T any](items []T) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		for _, item := range items {
+			if !yield(item, nil) {
+				return
+			}
+		}
+	}
+}
+
+var (
+	statusPrefix = regexp.MustCompile(`rpc error: code = \w+ desc = `)
+	wordStart    = regexp.MustCompile(`([a-z])([A-Z])`)
+)
+
+func (a *app) printError(err error) {
+	code, message := status.Code(err), statusPrefix.ReplaceAllString(err.Error(), "")
+	if code == codes.Unavailable && strings.HasPrefix(message, "connection error") {
+		message = "cannot reach Firebreak; is `firebreak dev` running? " + message
+	}
+	if a.json {
+		name := strings.ToLower(wordStart.ReplaceAllString(code.String(), "${1}_$2"))
+		_ = writeJSON(a.stderr, object{{"error", message}, {"code", name}})
+		return
+	}
+	a.tell("%s", message)
+}
+
+// tell writes a remark on standard error.
+func (a *app) tell(format string, args ...any) {
+	fmt.Fprintln(a.stderr, "firebreak: "+plain.Text(fmt.Sprintf(format, args...)))
+}
+
+// note writes a notice on standard error: as an object with --json, as errors are.
+func (a *app) note(notice string) {
+	if a.json {
+		_ = writeJSON(a.stderr, object{{"notice", notice}})
+	} else {
+		a.tell("note: %s", notice)
+	}
 }

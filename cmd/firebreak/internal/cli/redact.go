@@ -70,15 +70,3 @@ func (a *app) redact() *cobra.Command {
 	required(cmd, "reason")
 	return cmd
 }
-
-func redactionParts(e *firebreakv1.Event, d *firebreakv1.RedactionDetail) []string {
-	var spans []string
-	for _, span := range d.GetSpans() {
-		spans = append(spans, strings.TrimSuffix(fmt.Sprint(span.GetFirst(), "-", span.GetLast()), fmt.Sprint("-", span.GetFirst())))
-	}
-	where := "of events"
-	if d.GetLate() {
-		where = "of late events"
-	}
-	return []string{bodies(d.GetBodies()), where, brief(strings.Join(spans, ",")), labelled("by", e.GetActor())}
-}

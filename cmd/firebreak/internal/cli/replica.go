@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"regexp"
 	"strings"
@@ -50,14 +49,6 @@ func (a *app) replica() *cobra.Command {
 	cmd.PersistentFlags().StringVar(&s.branch, "branch", "", "whose replicas (default main)")
 	needEngagement(cmd, &s.engagement, "the engagement")
 	return cmd
-}
-
-// needEngagement gives each of a group's commands a required --engagement, with usage as its help.
-func needEngagement(group *cobra.Command, to *string, usage string) {
-	for _, cmd := range group.Commands() {
-		cmd.Flags().StringVarP(to, "engagement", "e", "", usage)
-		required(cmd, "engagement")
-	}
 }
 
 func canonicalName(arg string) string { return strings.ToLower(strings.TrimSuffix(arg, ".")) }
@@ -195,20 +186,5 @@ func (s *replicaSet) reset() *cobra.Command {
 	cmd.Flags().BoolVar(&req.Cold, "cold", false, "boot the snapshot's disks, and start their commands again")
 	cmd.Flags().BoolVar(&req.Fresh, "fresh", false, "start from their templates instead, seeds and all")
 	cmd.Flags().StringVar(&req.RequestId, "request-id", "", "keeps a retry from resetting them twice")
-	return cmd
-}
-
-func (a *app) branch() *cobra.Command {
-	var engagement string
-	all := a.call("list -e NAME", "List an engagement's branches", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		return list(a, client.ListBranches(ctx, engagement), "NAME PARENT SANDBOXES CREATED", func(b *firebreakv1.Branch) []string {
-			return []string{b.GetName(), cmp.Or(b.GetParent(), "-"), fmt.Sprint(b.GetSandboxes()), when(b.GetCreateTime())}
-		})
-	})
-	remove := a.call("delete -e NAME BRANCH...", "Destroy branches, with their sandboxes and replicas", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		return a.deleteEach(args, func(name string) error { return client.DeleteBranch(ctx, engagement, name) })
-	})
-	cmd := group("branch", "Manage the branches that `sandbox fork --with-replicas` made", all, remove)
-	needEngagement(cmd, &engagement, "the engagement")
 	return cmd
 }

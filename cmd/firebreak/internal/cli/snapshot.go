@@ -3,7 +3,6 @@ package cli
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -64,8 +63,6 @@ func (a *app) wake() *cobra.Command {
 	return cmd
 }
 
-func mebibytes(n uint64) string { return fmt.Sprintf("%.1fMiB", float64(n)/(1<<20)) }
-
 func durability(s *firebreakv1.Snapshot) string {
 	if s.GetDurable() {
 		return "yes"
@@ -108,5 +105,22 @@ func (a *app) snapshots() *cobra.Command {
 	})
 	cmd := group("snapshot", "Manage the snapshots that `sandbox snapshot` or a halt took", all, show, durable, remove, a.exportSnapshot())
 	cmd.PersistentFlags().StringVarP(&filter.Engagement, "engagement", "e", "", "only this engagement's; needed to find one by its name")
+	return cmd
+}
+
+func (a *app) exportSnapshot() *cobra.Command {
+	req := &firebreakv1.ExportSnapshotRequest{}
+	var dir string
+	cmd := a.call("export ID -o DIR", "Write a forensic snapshot's memory and disk into a new directory", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
+		req.Id = args[0]
+		paths, err := client.ExportSnapshot(ctx, req, dir)
+		if err != nil {
+			return err
+		}
+		return a.result(object{{"id", args[0]}, {"files", paths}}, paths...)
+	})
+	cmd.Flags().StringVarP(&dir, "output", "o", "", "the directory to make")
+	cmd.Flags().BoolVar(&req.Image, "image", false, "write too the read-only image that is under its disk")
+	required(cmd, "output")
 	return cmd
 }

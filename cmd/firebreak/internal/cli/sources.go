@@ -66,16 +66,6 @@ func words(all ...string) source {
 	}
 }
 
-func every[T any](items []T) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		for _, item := range items {
-			if !yield(item, nil) {
-				return
-			}
-		}
-	}
-}
-
 // listed asks the cluster.
 func listed[T any](name func(T) string, list func(context.Context, *firebreak.Client, typing) iter.Seq2[T, error]) source {
 	return func(ctx context.Context, a *app, t typing, offer func(string) bool) {

@@ -2,11 +2,13 @@ package cli
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
+	"github.com/firebreak-dev/firebreak/internal/engagement"
 )
 
 // termsOf describes how an engagement's traffic is mediated, a term a line.
@@ -69,17 +71,6 @@ func termsOf(e *firebreakv1.Engagement) (lines []string) {
 	return lines
 }
 
-// inWords joins pairs of label and value, leaving out empty values.
-func inWords(pairs ...string) string {
-	var parts []string
-	for pair := range slices.Chunk(pairs, 2) {
-		if pair[1] != "" {
-			parts = append(parts, pair[0]+" "+pair[1])
-		}
-	}
-	return strings.Join(parts, ", ")
-}
-
 func limitTerms(owner string, l *firebreakv1.Limit) string {
 	var parts []string
 	units := []string{"packets a second", "connections a second", "requests a second", "bytes in all"}
@@ -120,4 +111,86 @@ func grantTerms(g *firebreakv1.Grant) string {
 		text += ", until " + when(g.GetExpireTime())
 	}
 	return text
+}
+
+// engagementLines describes an engagement's scope, terms and notices.
+func engagementLines(e *firebreakv1.Engagement) (lines []string) {
+	for _, rule := range rulesOf(e) {
+		lines = append(lines, details(rule[0], rule[1])...)
+	}
+	return slices.Concat(lines, networksOf(e), targetsOf(e), termsOf(e), monitorOf(e), outboundOf(e), detailsOf("note", e.GetNotices()))
+}
+
+// rulesOf returns pairs of "include" or "exclude" and a rule.
+func rulesOf(e *firebreakv1.Engagement) [][2]string {
+	var rules [][2]string
+	for _, rule := range e.GetScope().GetInclude() {
+		rules = append(rules, [2]string{"include", rule})
+	}
+	for _, rule := range e.GetScope().GetExclude() {
+		rules = append(rules, [2]string{"exclude", rule})
+	}
+	return rules
+}
+
+// networksOf describes how an engagement's traffic reaches its client.
+func networksOf(e *firebreakv1.Engagement) (lines []string) {
+	for _, n := range e.GetNetworks() {
+		lines = append(lines, details("network", n.GetName()+": "+inWords("ranges", strings.Join(n.GetRanges(), " "), "domains", strings.Join(n.GetDomains(), " "),
+			"from", strings.Join(n.GetSourceAddresses(), " "), "on hosts with", pairsText(n.GetNodeLabels())))...)
+	}
+	if len(e.GetSourceAddresses()) == 0 && len(e.GetScope().GetInclude()) > 0 {
+		return append(lines, details("source address", "that of each sandbox's host; the platform can publish them with `firebreak network add-source`")...)
+	}
+	return append(lines, detailsOf("source address", e.GetSourceAddresses())...)
+}
+
+// targetsOf describes an engagement's replicas and its staging target.
+func targetsOf(e *firebreakv1.Engagement) (lines []string) {
+	for _, r := range e.GetReplicas() {
+		var ports []string
+		for _, port := range r.GetPorts() {
+			ports = append(ports, engagement.SpellPort(port))
+		}
+		lines = append(lines, details("replica", r.GetName()+": "+inWords("address", r.GetAddress(), "template", r.GetTemplate()),
+			"  aliases", strings.Join(r.GetAliases(), " "), "  ports", strings.Join(ports, " "),
+			"  peers", strings.Join(r.GetPeers(), " "), "  depends on", strings.Join(r.GetDependsOn(), " "))...)
+	}
+	staging := e.GetStaging()
+	return append(lines, details("staging", inWords("sources", strings.Join(staging.GetSources(), " "), "proxy secret", staging.GetProxySecret()))...)
+}
+
+// monitorOf describes where an engagement departs from the monitor's defaults, a term a line.
+func monitorOf(e *firebreakv1.Engagement) (lines []string) {
+	terms := e.GetMonitor()
+	lines = details("pause on", terms.GetPauseOn())
+	for _, name := range slices.Sorted(maps.Keys(terms.GetDetectors())) {
+		lines = append(lines, details("detector", name+": "+terms.GetDetectors()[name])...)
+	}
+	for _, rule := range terms.GetRules() {
+		lines = append(lines, details("monitor rule", rule.GetName()+": "+rule.GetAction()+" when "+rule.GetWhen())...)
+	}
+	lines = append(lines, detailsOf("canary", terms.GetCanaries())...)
+	if terms.GetSnapshot() {
+		lines = append(lines, details("on a pause", "take forensic snapshots")...)
+	}
+	return lines
+}
+
+// outboundOf describes an engagement's reviewer and webhooks.
+func outboundOf(e *firebreakv1.Engagement) (lines []string) {
+	add := func(label string, values ...string) { lines = append(lines, detailsOf(label, values)...) }
+	if r := e.GetReviewer(); r != nil {
+		add("reviewer", r.GetUrl()+": "+inWords("api", r.GetApi(), "model", r.GetModel(), "secret", r.GetSecret(), "action", r.GetAction()))
+		add("  limit", inWords("interval", r.GetInterval().AsDuration().String(), "timeout", r.GetTimeout().AsDuration().String(),
+			"window", counted(uint64(r.GetWindowBytes()), "byte"), "tokens", fmt.Sprint(r.GetTokens())))
+		add("  address", r.GetAddresses()...)
+		add("  rule", strings.Split(r.GetRules(), "\n")...)
+	}
+	for _, w := range e.GetWebhooks() {
+		add("webhook", w.GetName()+": "+inWords("url", w.GetUrl(), "url_secret", w.GetUrlSecret(), "format", w.GetFormat(), "secret", w.GetSecret(),
+			"events", strings.Join(w.GetEvents(), " "), "retry_for", w.GetRetryFor().AsDuration().String()))
+		add("  address", w.GetAddresses()...)
+	}
+	return lines
 }

@@ -120,23 +120,6 @@ func stepLines(e *firebreakv1.Event, s *firebreakv1.Step, at time.Time) []string
 	return lines
 }
 
-func markIf(applies bool, mark string) string {
-	if !applies {
-		return ""
-	}
-	return "[" + mark + "]"
-}
-
-func trajectoryParts(e *firebreakv1.Event, d *firebreakv1.TrajectoryDetail) []string {
-	parts := []string{cmp.Or(d.GetApi(), d.GetSource()), d.GetModel(), d.GetConversation()}
-	if d.GetInputTokens() > 0 || d.GetOutputTokens() > 0 {
-		parts = append(parts, fmt.Sprintf("%s in (%d cached), %d out", counted(d.GetInputTokens(), "token"), d.GetCachedTokens(), d.GetOutputTokens()))
-	}
-	parts = append(parts, markIf(d.GetEstimated(), "estimated"), markIf(d.GetRewritten(), "history rewritten"),
-		markIf(slices.ContainsFunc(e.GetBodies(), (*firebreakv1.Body).GetRemoved), "steps removed"))
-	return append(parts, labelled("incomplete:", d.GetIncomplete()))
-}
-
 // print takes the first n, with a blank line between sandboxes.
 func (t *timeline) print(n int) error {
 	for _, m := range t.moments[:n] {
