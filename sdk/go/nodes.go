@@ -43,3 +43,11 @@ func (c *Client) JoinNode(ctx context.Context, req *firebreakv1.JoinNodeRequest)
 func (c *Client) ReadDecoys(ctx context.Context, req *firebreakv1.ReadDecoysRequest) (*firebreakv1.ReadDecoysResponse, error) {
 	return c.Decoys.ReadDecoys(ctx, req)
 }
+
+// ListNodes yields the cluster's hosts.
+func (c *Client) ListNodes(ctx context.Context) iter.Seq2[*firebreakv1.Node, error] {
+	return pages(func(token string) ([]*firebreakv1.Node, string, error) {
+		reply, err := c.Cluster.ListNodes(ctx, &firebreakv1.ListNodesRequest{PageToken: token})
+		return reply.GetNodes(), reply.GetNextPageToken(), err
+	})
+}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
@@ -121,4 +122,12 @@ func sendBuild(stream firebreakv1.TemplateService_BuildTemplateClient, header *f
 		return err
 	}
 	return stream.CloseSend()
+}
+
+// ListTemplates yields the templates.
+func (c *Client) ListTemplates(ctx context.Context) iter.Seq2[*firebreakv1.Template, error] {
+	return pages(func(token string) ([]*firebreakv1.Template, string, error) {
+		reply, err := c.Templates.ListTemplates(ctx, &firebreakv1.ListTemplatesRequest{PageToken: token})
+		return reply.GetTemplates(), reply.GetNextPageToken(), err
+	})
 }

@@ -59,3 +59,11 @@ func (c *Client) ExportAudit(ctx context.Context, platform bool, to io.Writer) e
 		return c.Audits.ExportAudit(ctx, &firebreakv1.ExportAuditRequest{Platform: platform})
 	}, (*firebreakv1.ExportAuditResponse).GetData)
 }
+
+// ListTenants yields every tenant.
+func (c *Client) ListTenants(ctx context.Context) iter.Seq2[*firebreakv1.Tenant, error] {
+	return pages(func(token string) ([]*firebreakv1.Tenant, string, error) {
+		reply, err := c.Tenants.ListTenants(ctx, &firebreakv1.ListTenantsRequest{PageToken: token})
+		return reply.GetTenants(), reply.GetNextPageToken(), err
+	})
+}

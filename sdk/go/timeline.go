@@ -5,6 +5,7 @@ import (
 	"iter"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -52,4 +53,11 @@ func (c *Client) ListDestinations(ctx context.Context, engagement string) iter.S
 		reply, err := c.Evidence.ListDestinations(ctx, &firebreakv1.ListDestinationsRequest{Engagement: engagement, PageSize: 1000, PageToken: token})
 		return reply.GetDestinations(), reply.GetNextPageToken(), err
 	})
+}
+
+// Events yields an engagement's evidence in order. With req.Follow it goes on until ctx ends.
+func (c *Client) Events(ctx context.Context, req *firebreakv1.StreamEventsRequest) iter.Seq2[*firebreakv1.Event, error] {
+	return batches(ctx, func(ctx context.Context) (grpc.ServerStreamingClient[firebreakv1.StreamEventsResponse], error) {
+		return c.Evidence.StreamEvents(ctx, req)
+	}, (*firebreakv1.StreamEventsResponse).GetEvents)
 }

@@ -2,6 +2,7 @@ package firebreak
 
 import (
 	"context"
+	"iter"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -33,4 +34,12 @@ func (c *Client) CreateConsoleLink(ctx context.Context, engagement string) (*fir
 func (c *Client) GetConsoleUser(ctx context.Context) (*firebreakv1.Token, error) {
 	reply, err := c.Console.GetConsoleUser(ctx, &firebreakv1.GetConsoleUserRequest{})
 	return reply.GetToken(), err
+}
+
+// ListTokens yields the tenant's tokens, without their secrets.
+func (c *Client) ListTokens(ctx context.Context) iter.Seq2[*firebreakv1.Token, error] {
+	return pages(func(token string) ([]*firebreakv1.Token, string, error) {
+		reply, err := c.Tenants.ListTokens(ctx, &firebreakv1.ListTokensRequest{PageToken: token})
+		return reply.GetTokens(), reply.GetNextPageToken(), err
+	})
 }
