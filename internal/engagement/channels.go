@@ -2,7 +2,6 @@ package engagement
 
 import (
 	"cmp"
-	"encoding/hex"
 	"errors"
 	"slices"
 	"strings"
@@ -71,17 +70,6 @@ func (r *reader) readChannels(node *yaml.Node, e *firebreakv1.Engagement) {
 			e.Channels = append(e.Channels, c)
 		}
 	}
-}
-
-// parseAddresses reads an address or a range that a scope could include.
-func parseAddresses(text string) (scope.Rule, error) { return onlyAddresses(scope.ParseInclude(text)) }
-
-// onlyAddresses passes on a parser's result, and refuses a rule with a name, a port or a path.
-func onlyAddresses(rule scope.Rule, err error) (scope.Rule, error) {
-	if err == nil && (!rule.Addresses().From.IsValid() || !rule.Whole()) {
-		err = errors.New("this takes an address or a range, with no port")
-	}
-	return rule, err
 }
 
 // paths returns scope rules. A path alone is for each of the hosts.
@@ -154,25 +142,4 @@ func (r *reader) header(node *yaml.Node, path string) string {
 func isFreeHeader(name string) bool {
 	fixed := []string{"host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te", "trailer"}
 	return httpguts.ValidHeaderFieldName(name) && !slices.Contains(fixed, strings.ToLower(strings.ReplaceAll(name, "_", "-")))
-}
-
-func (r *reader) tls(node *yaml.Node) *firebreakv1.TLSTerms {
-	if node == nil {
-		return nil
-	}
-	fields := r.mapping(node, "tls", []string{"passthrough", "pins"})
-	terms := &firebreakv1.TLSTerms{Passthrough: r.rules(fields["passthrough"], "tls.passthrough", parseHostPorts)}
-	for _, item := range r.items(fields["pins"], "tls.pins") {
-		fields := r.mapping(item, "tls.pins", []string{"host", "sha256"})
-		if !r.require(item, fields, "tls.pins: ", "host", "sha256") {
-			continue
-		}
-		host, _ := r.rule(fields["host"], "tls.pins.host", parseHostPorts)
-		sum, err := hex.DecodeString(strings.ReplaceAll(r.text(fields["sha256"], "tls.pins.sha256"), ":", ""))
-		if err != nil || len(sum) != 32 {
-			r.fail(fields["sha256"], "tls.pins.sha256 must be the 64 hexadecimal digits that `openssl x509 -fingerprint -sha256` prints")
-		}
-		terms.Pins = append(terms.Pins, &firebreakv1.Pin{Host: host.String(), Sha256: hex.EncodeToString(sum)})
-	}
-	return terms
 }

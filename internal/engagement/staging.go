@@ -31,17 +31,6 @@ func (r *reader) staging(node *yaml.Node) *firebreakv1.Staging {
 	return staging
 }
 
-// SecretsOf names the secrets that a proxy is given for an engagement, and scrubs. See also MonitorSecretsOf.
-func SecretsOf(e *firebreakv1.Engagement) (names []string) {
-	for _, c := range e.GetCredentials() {
-		names = append(names, c.GetSecret())
-	}
-	if password := e.GetStaging().GetProxySecret(); password != "" {
-		names = append(names, password)
-	}
-	return names
-}
-
 // FromStaging reports whether an address is one of an engagement's staging.sources.
 func FromStaging(e *firebreakv1.Engagement, addr netip.Addr) bool {
 	return slices.ContainsFunc(e.GetStaging().GetSources(), func(text string) bool {
