@@ -77,13 +77,6 @@ func RunCluster(ctx context.Context, out io.Writer, program, driver string) (res
 	return s.result, nil
 }
 
-// show runs a command, and shows what it printed.
-func (s *narrator) show(ctx context.Context, args ...string) (string, error) {
-	output, _, err := s.cli(ctx, args...)
-	s.say("%s", output)
-	return strings.TrimSpace(output), err
-}
-
 func (s *clusterStory) start(ctx context.Context) (err error) {
 	if _, err := s.show(ctx, "node", "list"); err != nil {
 		return err

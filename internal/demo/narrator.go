@@ -79,3 +79,10 @@ func (s *narrator) run(cmd *exec.Cmd) (stdout, stderr string, err error) {
 	}
 	return out.String(), problems.String(), nil
 }
+
+// show runs a command, and shows what it printed.
+func (s *narrator) show(ctx context.Context, args ...string) (string, error) {
+	output, _, err := s.cli(ctx, args...)
+	s.say("%s", output)
+	return strings.TrimSpace(output), err
+}
