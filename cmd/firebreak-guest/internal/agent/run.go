@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"os"
 	"path/filepath"
@@ -211,42 +210,4 @@ func lookPath(name, path, dir string) (string, bool) {
 		}
 	}
 	return "", false
-}
-
-// relay sends a pipe's contents until it ends or its deadline says that the command has exited.
-// Background children may still hold it then: what they write later is discarded.
-func relay(pipe *os.File, send func([]byte)) {
-	buffer := make([]byte, 64<<10)
-	if err := relayUntilError(pipe, buffer, send); !errors.Is(err, os.ErrDeadlineExceeded) {
-		pipe.Close()
-		return
-	}
-	_ = pipe.SetReadDeadline(time.Time{})
-	for left := unread(pipe); left > 0; {
-		n, err := pipe.Read(buffer[:min(left, len(buffer))])
-		if err != nil {
-			break
-		}
-		send(buffer[:n])
-		left -= n
-	}
-	go func() {
-		_, _ = io.Copy(io.Discard, pipe)
-		pipe.Close()
-	}()
-}
-
-func relayUntilError(from *os.File, buffer []byte, send func([]byte)) (err error) {
-	for err == nil {
-		var n int
-		if n, err = from.Read(buffer); n > 0 {
-			send(buffer[:n])
-		}
-	}
-	return err
-}
-
-func unread(pipe *os.File) (n int) {
-	_ = control(pipe, func(fd int) (err error) { n, err = unix.IoctlGetInt(fd, unix.TIOCINQ); return err })
-	return n
 }

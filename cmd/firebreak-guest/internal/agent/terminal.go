@@ -3,9 +3,7 @@ package agent
 import (
 	"cmp"
 	"context"
-	"errors"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
@@ -13,9 +11,6 @@ import (
 
 	guestv1 "github.com/firebreak-dev/firebreak/gen/firebreak/guest/v1"
 )
-
-// maxLastScreen bounds what is read from a terminal after its command has exited, since a background child may go on writing.
-const maxLastScreen = 256 << 10
 
 // control does not use Fd, which would leave the file deaf to deadlines.
 func control(file *os.File, do func(fd int) error) (err error) {
@@ -57,21 +52,6 @@ func openTerminal(size *guestv1.Size) (ours, theirs *os.File, err error) {
 		theirs.Close()
 	}
 	return ours, theirs, err
-}
-
-// relayTerminal is relay for a terminal, which cannot say how much is left in it.
-func relayTerminal(terminal *os.File, send func([]byte)) {
-	buffer := make([]byte, 64<<10)
-	if err := relayUntilError(terminal, buffer, send); !errors.Is(err, os.ErrDeadlineExceeded) {
-		return
-	}
-	_ = terminal.SetReadDeadline(time.Time{})
-	for left, n := maxLastScreen, 0; left > 0; left -= n {
-		if control(terminal, func(fd int) (err error) { n, err = unix.Read(fd, buffer); return err }) != nil || n == 0 {
-			return
-		}
-		send(buffer[:n])
-	}
 }
 
 func (s *server) Resize(_ context.Context, req *guestv1.ResizeRequest) (*guestv1.ResizeResponse, error) {
