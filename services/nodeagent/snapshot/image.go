@@ -30,15 +30,6 @@ func (n *Snapshot) linksImage() bool {
 	return !n.IsImage() && (!n.IsTemplate() || n.Manifest.GetImageTenant() != "")
 }
 
-// imageReserve is the disk space that images and their builds leave. They have no TTL, and a host that
-// they took down to its Reserve would end other tenants' sandboxes.
-const imageReserve = 4 << 30
-
-// CheckImageRoom is CheckRoom for an image, or its build.
-func (s *Store) CheckImageRoom(bytes int64) error {
-	return s.checkFree(imageReserve+bytes, fmt.Sprintf("images leave %d GiB to sandboxes, so delete some templates or snapshots", imageReserve>>30))
-}
-
 // AddImage returns the image that write writes, held. The same bytes give the same Ref on every host.
 func (s *Store) AddImage(ctx context.Context, tenant string, write func(io.Writer) error) (*Snapshot, error) {
 	manifest := &meshv1.Manifest{ImageTenant: tenant}

@@ -28,7 +28,6 @@ import (
 
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	"github.com/firebreak-dev/firebreak/internal/blob"
-	"github.com/firebreak-dev/firebreak/internal/disk"
 	"github.com/firebreak-dev/firebreak/internal/fault"
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -299,20 +298,4 @@ func (s *Store) Strays() map[string]string {
 		}
 	}
 	return strays
-}
-
-// Reserve is the disk space that is kept free for the state, the evidence and guests' everyday writes.
-const Reserve = 512 << 20
-
-// CheckRoom refuses to take space that the host does not have above its Reserve.
-func (s *Store) CheckRoom(bytes int64) error {
-	return s.checkFree(Reserve+bytes, "delete some snapshots or sandboxes, failed persistent ones too")
-}
-
-func (s *Store) checkFree(need int64, advice string) error {
-	free, err := disk.Free(s.options.Dir)
-	if err == nil && free < need {
-		return status.Errorf(codes.ResourceExhausted, "the host has %d MiB of disk free and needs %d; %s", free>>20, need>>20, advice)
-	}
-	return err
 }
