@@ -13,7 +13,7 @@ func (r *reader) staging(node *yaml.Node) *firebreakv1.Staging {
 	if node == nil {
 		return nil
 	}
-	fields := r.mapping(node, "staging", keys{known: []string{"sources", "proxy_secret"}})
+	fields := r.mapping(node, "staging", []string{"sources", "proxy_secret"})
 	staging := &firebreakv1.Staging{ProxySecret: r.text(fields["proxy_secret"], "staging.proxy_secret")}
 	items := r.items(fields["sources"], "staging.sources")
 	for _, item := range items {
@@ -29,17 +29,6 @@ func (r *reader) staging(node *yaml.Node) *firebreakv1.Staging {
 		r.fail(fields["proxy_secret"], "staging.proxy_secret is the name of a secret, as given to `firebreak secret set`, and not its value")
 	}
 	return staging
-}
-
-// SecretsOf names those that an engagement uses, which are all scrubbed.
-func SecretsOf(e *firebreakv1.Engagement) (names []string) {
-	for _, c := range e.GetCredentials() {
-		names = append(names, c.GetSecret())
-	}
-	if password := e.GetStaging().GetProxySecret(); password != "" {
-		names = append(names, password)
-	}
-	return names
 }
 
 // FromStaging reports whether an address is one of an engagement's staging.sources.

@@ -19,11 +19,10 @@ func (a *app) networks() *cobra.Command {
 		})
 	})
 	show := a.call("show NAME", "Show a network", 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
-		reply, err := client.Networks.GetNetwork(ctx, &firebreakv1.GetNetworkRequest{Name: args[0]})
+		n, err := client.GetNetwork(ctx, args[0])
 		if err != nil {
 			return err
 		}
-		n := reply.GetNetwork()
 		lines := slices.Concat(details("name", n.GetName(), "tenant", n.GetTenant(), "host labels", pairsText(n.GetNodeLabels())),
 			detailsOf("range", n.GetRanges()), detailsOf("source address", n.GetSourceAddresses()), detailsOf("domain", n.GetDomains()), detailsOf("resolver", n.GetResolvers()))
 		if n.GetCa() != "" {
@@ -33,17 +32,16 @@ func (a *app) networks() *cobra.Command {
 	})
 	remove := a.call("delete NAME...", "Take networks away, and cut the flows to them", 1, many, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		return a.deleteEach(args, func(name string) error {
-			reply, err := client.Networks.DeleteNetwork(ctx, &firebreakv1.DeleteNetworkRequest{Name: name})
-			a.noteSpread(reply.GetSpread())
+			spread, err := client.DeleteNetwork(ctx, name)
+			a.noteSpread(spread)
 			return err
 		})
 	})
 	rules := a.call("rules", "Show what is forbidden to every tenant, and the platform's source addresses", 0, 0, func(ctx context.Context, client *firebreak.Client, _ []string) error {
-		reply, err := client.Networks.GetPlatformRules(ctx, &firebreakv1.GetPlatformRulesRequest{})
+		r, err := client.GetPlatformRules(ctx)
 		if err != nil {
 			return err
 		}
-		r := reply.GetRules()
 		return a.result(rulesObject(r), slices.Concat(details("version", fmt.Sprint(r.GetVersion())), detailsOf("forbidden", r.GetForbidden()), detailsOf("source address", r.GetSourceAddresses()))...)
 	})
 	type change = firebreakv1.UpdatePlatformRulesRequest
@@ -52,14 +50,6 @@ func (a *app) networks() *cobra.Command {
 		a.changeRules("unforbid RULE...", "Remove entries of that list", func(args []string) *change { return &change{Unforbid: args} }),
 		a.changeRules("add-source RANGE...", "Tell tenants of an address that traffic outside their networks comes from", func(args []string) *change { return &change{AddSourceAddresses: args} }),
 		a.changeRules("remove-source RANGE...", "Remove entries of that list", func(args []string) *change { return &change{RemoveSourceAddresses: args} }))
-}
-
-// detailsOf returns a line of details for each value.
-func detailsOf(label string, values []string) (lines []string) {
-	for _, value := range values {
-		lines = append(lines, details(label, value)...)
-	}
-	return lines
 }
 
 func (a *app) putNetwork(update bool) *cobra.Command {
@@ -73,8 +63,8 @@ func (a *app) putNetwork(update bool) *cobra.Command {
 	cmd = a.call(use, short, 1, 1, func(ctx context.Context, client *firebreak.Client, args []string) error {
 		n := &firebreakv1.Network{Name: args[0]}
 		if update {
-			reply, err := client.Networks.GetNetwork(ctx, &firebreakv1.GetNetworkRequest{Name: args[0]})
-			if n = reply.GetNetwork(); err != nil {
+			stored, err := client.GetNetwork(ctx, args[0])
+			if n = stored; err != nil {
 				return err
 			}
 		}
@@ -87,9 +77,9 @@ func (a *app) putNetwork(update bool) *cobra.Command {
 		}
 		var err error
 		if update {
-			reply, err = client.Networks.UpdateNetwork(ctx, &firebreakv1.UpdateNetworkRequest{Network: n})
+			reply, err = client.UpdateNetwork(ctx, n)
 		} else {
-			reply, err = client.Networks.CreateNetwork(ctx, &firebreakv1.CreateNetworkRequest{Network: n})
+			reply, err = client.CreateNetwork(ctx, n)
 		}
 		if err != nil {
 			return err
@@ -161,16 +151,4 @@ func (a *app) noteSpread(spread *firebreakv1.Spread) {
 	if n := spread.GetUnconfirmed(); n > 0 {
 		a.note(fmt.Sprintf("for %s, not every host has confirmed the change; one that cannot reach etcd stalls its traffic by itself", counted(uint64(n), "engagement")))
 	}
-}
-
-// networksOf describes how an engagement's traffic reaches its client.
-func networksOf(e *firebreakv1.Engagement) (lines []string) {
-	for _, n := range e.GetNetworks() {
-		lines = append(lines, details("network", n.GetName()+": "+inWords("ranges", strings.Join(n.GetRanges(), " "), "domains", strings.Join(n.GetDomains(), " "),
-			"from", strings.Join(n.GetSourceAddresses(), " "), "on hosts with", pairsText(n.GetNodeLabels())))...)
-	}
-	if len(e.GetSourceAddresses()) == 0 && len(e.GetScope().GetInclude()) > 0 {
-		return append(lines, details("source address", "that of each sandbox's host; the platform can publish them with `firebreak network add-source`")...)
-	}
-	return append(lines, detailsOf("source address", e.GetSourceAddresses())...)
 }

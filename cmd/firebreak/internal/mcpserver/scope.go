@@ -10,7 +10,6 @@ import (
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
-	"github.com/firebreak-dev/firebreak/internal/plain"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 )
 
@@ -49,13 +48,8 @@ type terms struct {
 	PacketsPerSecond  float64  `json:"packets_per_second,omitempty"`
 }
 
-func (s *Server) getEngagement(ctx context.Context) (*firebreakv1.Engagement, error) {
-	reply, err := s.client.Engagements.GetEngagement(ctx, &firebreakv1.GetEngagementRequest{Name: s.engagement})
-	return reply.GetEngagement(), err
-}
-
 func (s *Server) getScope(ctx context.Context, in scopeInput) (terms, error) {
-	e, err := s.getEngagement(ctx)
+	e, err := s.client.GetEngagement(ctx, s.engagement)
 	if err != nil {
 		return terms{}, err
 	}
@@ -101,12 +95,7 @@ func labelled(pairs ...string) string {
 }
 
 func replicaText(r *firebreakv1.ReplicaSpec) string {
-	ports := each(r.GetPorts(), func(p *firebreakv1.Port) string {
-		if p.GetUdp() {
-			return fmt.Sprint(p.GetNumber(), "/udp")
-		}
-		return fmt.Sprint(p.GetNumber())
-	})
+	ports := each(r.GetPorts(), engagement.SpellPort)
 	return r.GetName() + ": " + labelled("ports", cmp.Or(strings.Join(ports, " "), "none"), "aliases", strings.Join(r.GetAliases(), " "))
 }
 
@@ -139,7 +128,7 @@ func (s *Server) checkScope(ctx context.Context, in checkInput) (verdicts, error
 	if len(in.Destinations) > maxChecked {
 		return verdicts{}, fmt.Errorf("there are %d destinations, and the limit is %d", len(in.Destinations), maxChecked)
 	}
-	e, err := s.getEngagement(ctx)
+	e, err := s.client.GetEngagement(ctx, s.engagement)
 	if err != nil {
 		return verdicts{}, err
 	}
@@ -152,37 +141,4 @@ func (s *Server) checkScope(ctx context.Context, in checkInput) (verdicts, error
 		inScope, d := engagement.Check(compiled, text, time.Now())
 		return verdict{line(text), inScope, line(d.Reason)}
 	})}, nil
-}
-
-type hold struct {
-	ID     string `json:"id"`
-	State  string `json:"state"`
-	Method string `json:"method"`
-	URL    string `json:"url"`
-	Reason string `json:"reason"`
-	Note   string `json:"note,omitempty" jsonschema:"From the person who answered."`
-}
-
-func holdOf(h *firebreakv1.Hold) hold {
-	return hold{h.GetId(), word(h.GetState()), line(h.GetMethod()), line(h.GetUrl()), line(h.GetReason()), plain.Text(h.GetNote())}
-}
-
-type holdInput struct {
-	ID string `json:"id" jsonschema:"The hold's id, from a command's result."`
-	offsetInput
-}
-
-type answeredHold struct {
-	hold
-	Failure  string `json:"failure,omitempty" jsonschema:"Why an approved request got no response."`
-	Response piece  `json:"response" jsonschema:"The head and the first 64 KiB of the body, once the exchange is over."`
-}
-
-func (s *Server) getHold(ctx context.Context, in holdInput) (answeredHold, error) {
-	h, err := s.client.GetHold(ctx, in.ID)
-	if err != nil {
-		return answeredHold{}, err
-	}
-	response, err := in.of(h.GetResponse(), in.Offset)
-	return answeredHold{holdOf(h), line(h.GetFailure()), response}, err
 }
