@@ -27,9 +27,14 @@ func TestTheRealInteractshClientWorksInAGuest(t *testing.T) {
 	w.ok(t, "sandbox", "cp", filepath.Join(string(testenv.Prefix()), "build", "interactsh-client"), g.GetId()+":/usr/local/bin/interactsh-client")
 	// The client has public resolvers built in. With no route to them, and no resolver at all, it needs /etc/hosts.
 	g.sh("ip route del default; ip -6 route del default; ip route add %s via %s; : >/etc/resolv.conf", guestnet.Virtual, guestnet.Gateway4)
-	// -duc keeps it from asking its makers for a newer version.
-	payload := g.sh(`INTERACTSH_TLS_VERIFY=true interactsh-client -duc -nf -server %s -pi 1 -json -o /found -ps -psf /payload >/log 2>&1 &
-		until [ -s /payload ]; do kill -0 $! || { cat /log; exit 1; }; sleep 0.2; done; cat /payload`, guestnet.ListenerName)
+	// -duc keeps it from asking its makers for a newer version. Its dialer can close its own connection, if a handshake
+	// ends before the goroutine that times it has first run, as on one slow CPU. Only for that is it started again.
+	payload := g.sh(`for try in 1 2 3 4 5; do
+			INTERACTSH_TLS_VERIFY=true interactsh-client -duc -nf -server %s -pi 1 -json -o /found -ps -psf /payload >/log 2>&1 &
+			while [ ! -s /payload ] && kill -0 $! 2>/dev/null; do sleep 0.2; done
+			[ -s /payload ] && exec cat /payload
+			grep -q 'use of closed network connection' /log || break
+		done; cat /log; exit 1`, guestnet.ListenerName)
 	set.await()
 	replica := set.replica("web.replica.test").standIn()
 	label, _, _ := strings.Cut(payload, ".")
