@@ -40,8 +40,8 @@ var landmarks = []string{
 }
 
 // errBehind means that a log has events which its detectors have not seen, as when another monitor has written it meanwhile.
-// The batch is as it was.
-var errBehind = status.Error(codes.Unavailable, "another writer has extended the log; try again")
+// The batch is as it was. Its text must differ from that of evidence.ErrOvertaken, since statuses are compared by value.
+var errBehind = status.Error(codes.Unavailable, "the log has events that its detectors have not seen; try again")
 
 // Logs are those that one monitor writes.
 type Logs struct {

@@ -248,3 +248,14 @@ func TestAFeedHasEachEventFromWhenItWasWanted(t *testing.T) {
 	expect(t, seen, "again")
 	expect(t, seen, "sealed")
 }
+
+// Storing takes a batch's bodies out of it, so one that was overtaken halfway must go back to its sender.
+func TestOnlyABatchThatIsAsItWasIsTriedAgain(t *testing.T) {
+	m := start(t, t.TempDir())
+	for failure, want := range map[error]int{errBehind: 2, evidence.ErrOvertaken: 1} {
+		tries := 0
+		if err := m.with(m.ctx, shop, func(*watched) error { tries++; return failure }); err == nil || tries != want {
+			t.Errorf("%v: %d tries, and then %v", failure, tries, err)
+		}
+	}
+}
