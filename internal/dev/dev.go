@@ -172,7 +172,7 @@ func (s *supervisor) prepare(ctx context.Context, role pki.Role) (string, error)
 	case pki.NodeAgent:
 		config.UID = 0
 		config.NodeAgent = service.NodeAgentConfig{
-			Driver: s.options.Driver, FirstUID: s.dir.firstUID + firstVMUser, StopVMs: true, AssumeEmulationAllowed: true,
+			Driver: s.options.Driver, FirstUID: s.dir.firstUID + firstVMUser, StopVMs: true, AssumeEmulationAllowed: true, AllowUnlimitedVMs: true,
 			Proxy: s.addresses[pki.Proxy], ProxySocket: filepath.Join(s.dir.path, string(pki.Proxy), handoff.SocketFile),
 		}
 	case pki.Scheduler:
