@@ -54,7 +54,7 @@ func ExampleClient_Run() {
 	// COMMAND_STATE_EXITED
 }
 
-// A command outlives its client. Any other can follow it, from any offset.
+// A command outlives its client. Any other can follow it, from any offset that its output has reached.
 func ExampleClient_Follow() {
 	command, err := client.Start(ctx, &firebreakv1.StartCommandRequest{
 		Sandbox: sandbox.GetId(), Spec: &firebreakv1.CommandSpec{Argv: []string{"cat"}}, OpenStdin: true,
@@ -65,7 +65,11 @@ func ExampleClient_Follow() {
 	must(err)
 	must(stdin.Close())
 
-	_, err = client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: sandbox.GetId(), Id: command.GetId(), StdoutOffset: 5}, os.Stdout, nil)
+	from := &firebreakv1.StreamCommandRequest{Sandbox: sandbox.GetId(), Id: command.GetId()}
+	_, err = client.Follow(ctx, from, nil, nil) // This only waits for its end.
+	must(err)
+	from.StdoutOffset = 5
+	_, err = client.Follow(ctx, from, os.Stdout, nil)
 	must(err)
 	// Output: new
 }

@@ -49,11 +49,12 @@ def test_a_result_says_what_was_shed(fb, terms, target):
     assert "incomplete scan" in result.notices[-1]
 
 
-def test_a_command_is_found_fed_signalled_and_read_from_an_offset(sb):
+def test_a_command_is_found_fed_signalled_and_read_from_an_offset(sb, eventually):
     started = sb.commands.start(["cat"], open_stdin=True)
     started.write("one ")
     [command] = sb.commands.list(running_only=True)
     command.write("two")
+    eventually(lambda: command.refresh().stdout_size >= 2)
     seen = b""
     for piece in command.output(stdout_offset=2):
         assert (piece.stream, piece.offset) == ("stdout", 2 + len(seen))
