@@ -227,7 +227,7 @@ func (set *Set) file(ctx context.Context, id string) error {
 		record := &meshv1.SnapshotRecord{}
 		data, err := os.ReadFile(path)
 		if err = errors.Join(err, proto.Unmarshal(data, record)); err != nil || record.GetSnapshot() == nil {
-			return fmt.Errorf("%s cannot be read: %w", path, err)
+			return errors.Join(fmt.Errorf("%s cannot be read", path), err)
 		}
 		about := record.GetSnapshot()
 		record.ManifestSha256 = taken.Ref.GetManifestSha256()

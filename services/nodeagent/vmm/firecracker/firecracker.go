@@ -54,8 +54,10 @@ func New(bin Binaries) (vmm.Driver, error) {
 	}
 	banner, err := exec.Command(bin.Firecracker, "--version").Output()
 	version := regexp.MustCompile(`Firecracker v(\S+)`).FindSubmatch(banner)
-	if err != nil || version == nil {
+	if err != nil {
 		return nil, fmt.Errorf("%s --version failed: %w", bin.Firecracker, err)
+	} else if version == nil {
+		return nil, fmt.Errorf("%s --version said %.100q, which names no version", bin.Firecracker, banner)
 	}
 	// The SDK's only setting for this. Its default of 500 ms is too short for a busy host, and the
 	// caller's context bounds every call anyway.
@@ -135,7 +137,7 @@ func (d *driver) Adopt(ctx context.Context, spec vmm.Spec, process *vmm.Process)
 	// The program that it was started with may have had another name.
 	programs, err := os.ReadDir(base)
 	if err != nil || len(programs) != 1 {
-		return nil, fmt.Errorf("%s is not a jail: %w", base, err)
+		return nil, errors.Join(fmt.Errorf("%s is not a jail", base), err)
 	}
 	root := filepath.Join(base, programs[0].Name(), spec.ID, "root")
 	api, err := connect(ctx, root, process.Done())

@@ -45,8 +45,10 @@ func New(emulated bool) (vmm.Driver, error) {
 	}
 	banner, err := exec.Command(path, "--version").Output()
 	version := regexp.MustCompile(`version (\S+)`).FindSubmatch(banner)
-	if err != nil || version == nil {
+	if err != nil {
 		return nil, fmt.Errorf("%s --version failed: %w", path, err)
+	} else if version == nil {
+		return nil, fmt.Errorf("%s --version said %.100q, which names no version", path, banner)
 	}
 	d := &driver{path: path, info: vmm.Info{Name: "qemu", Version: string(version[1]), Emulated: emulated}}
 	if !emulated {
