@@ -148,8 +148,11 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 	onlyControlsAreIn(t, map[string]string{
 		// A snapshot has all of the guest's memory.
 		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk.ext4"): placeholder,
-		data("nodeagent", "vms", g.GetVm()): placeholder, data("nodeagent", "spool"): placeholder,
+		data("nodeagent", "vms", g.GetVm()): placeholder,
 		data("etcd"): placeholder, data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
 		exports + "/events": placeholder, exports + "/har": placeholder, exports + "/pcap": placeholder, w.dev.LogFile: "INFO",
 	}, forbidden)
+	// An idle spool is wiped, so its control must be fresh.
+	g.sh("echo $FIREBREAK_CREDENTIAL_KEY; cat /root/seen")
+	onlyControlsAreIn(t, map[string]string{data("nodeagent", "spool", "default."+name+".spool"): placeholder}, forbidden)
 }
