@@ -148,8 +148,8 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 	onlyControlsAreIn(t, map[string]string{
 		// A snapshot has all of the guest's memory.
 		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk.ext4"): placeholder,
-		data("nodeagent", "vms", g.GetVm()): placeholder,
-		data("etcd"): placeholder, data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
+		data("nodeagent", "vms", g.GetVm()): placeholder, data("etcd"): placeholder,
+		data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
 		exports + "/events": placeholder, exports + "/har": placeholder, exports + "/pcap": placeholder, w.dev.LogFile: "INFO",
 	}, forbidden)
 	// An idle spool is wiped, so its control must be fresh.
