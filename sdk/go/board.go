@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -47,7 +46,7 @@ func (c *Client) FollowMessages(ctx context.Context, req *firebreakv1.ReadMessag
 
 func (c *Client) messages(ctx context.Context, first *firebreakv1.ReadMessagesRequest, follow bool) iter.Seq2[*firebreakv1.BoardMessage, error] {
 	return func(yield func(*firebreakv1.BoardMessage, error) bool) {
-		req, retries := proto.CloneOf(first), 0 // A first read that fails says so at once.
+		req, retries := copyOf(first), 0 // A first read that fails says so at once.
 		for {
 			page, err := c.Board.ReadMessages(ctx, req)
 			if status.Code(err) == codes.Unavailable && retries > 0 && wait.Sleep(ctx, time.Second) {

@@ -5,7 +5,6 @@ import (
 	"iter"
 
 	"google.golang.org/grpc"
-	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -44,7 +43,7 @@ func (c *Client) ReadCallbacks(ctx context.Context, req *firebreakv1.ReadCallbac
 // Callbacks yields every page of them. With req.Wait it waits so long for the first.
 func (c *Client) Callbacks(ctx context.Context, req *firebreakv1.ReadCallbacksRequest) iter.Seq2[*firebreakv1.Callback, error] {
 	return func(yield func(*firebreakv1.Callback, error) bool) {
-		for req := proto.CloneOf(req); ; {
+		for req := copyOf(req); ; {
 			page, err := c.ReadCallbacks(ctx, req)
 			if err != nil {
 				yield(nil, err)

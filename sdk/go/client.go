@@ -27,6 +27,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/resolver/manual"
+	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
@@ -199,3 +200,10 @@ func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]strin
 }
 
 func (bearer) RequireTransportSecurity() bool { return true }
+
+// copyOf returns a request that may be changed. That of nil is an empty one.
+func copyOf[M proto.Message](req M) M {
+	empty := req.ProtoReflect().Type().New().Interface().(M) //nolint:forcetypeassert // It is of req's type.
+	proto.Merge(empty, req)
+	return empty
+}

@@ -11,7 +11,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/chunk"
@@ -86,7 +85,7 @@ func (c *Client) GetCommand(ctx context.Context, sandbox, id string) (*firebreak
 // ListCommands yields those that a sandbox keeps, oldest first.
 func (c *Client) ListCommands(ctx context.Context, filter *firebreakv1.ListCommandsRequest) iter.Seq2[*firebreakv1.Command, error] {
 	return pages(func(token string) ([]*firebreakv1.Command, string, error) {
-		req := proto.CloneOf(filter)
+		req := copyOf(filter)
 		req.PageToken = token
 		reply, err := c.Commands.ListCommands(ctx, req)
 		return reply.GetCommands(), reply.GetNextPageToken(), err
@@ -157,11 +156,11 @@ func (send input) Close() error { return send(nil, true) }
 // is cut off, it goes on from where it was, with no byte lost or repeated. If the command was lost with its
 // sandbox, Follow returns both the command and an error.
 func (c *Client) Follow(ctx context.Context, req *firebreakv1.StreamCommandRequest, stdout, stderr io.Writer) (command *firebreakv1.Command, err error) {
-	req = proto.CloneOf(req)
+	req = copyOf(req)
 	err = c.persist(ctx, func() (further bool, err error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		stream, err := c.Commands.StreamCommand(ctx, proto.CloneOf(req))
+		stream, err := c.Commands.StreamCommand(ctx, copyOf(req))
 		if err != nil {
 			return false, err
 		}

@@ -54,6 +54,8 @@ type fake struct {
 	calls []string
 	// failSecond refuses each list's second page.
 	failSecond bool
+	// nilRequests has nil passed for each message that a method takes.
+	nilRequests bool
 }
 
 var errRefused = status.Error(codes.Aborted, "the fake refuses")
@@ -170,7 +172,11 @@ func try(t *testing.T, f *fake, method reflect.Method, limit int) outcome {
 	}
 	args := []reflect.Value{reflect.ValueOf(f.connect(t))}
 	for i := 1; i < method.Type.NumIn() && (i < method.Type.NumIn()-1 || !method.Type.IsVariadic()); i++ {
-		args = append(args, argument(t, method.Type.In(i)))
+		if kind := method.Type.In(i); f.nilRequests && kind.Implements(reflect.TypeFor[proto.Message]()) {
+			args = append(args, reflect.Zero(kind))
+		} else {
+			args = append(args, argument(t, kind))
+		}
 	}
 	o, results := outcome{method: method}, method.Func.Call(args)
 	if o.iterates() {
@@ -224,6 +230,15 @@ func TestTheSDKCoversThePublicAPI(t *testing.T) {
 			return (o.iterates() && errors.Is(o.err, errRefused)) || o.hasStream(writer, reader)
 		})
 		need(method.IsStreamingClient(), "with an io stream for its requests", func(o outcome) bool { return o.hasStream(reader, writer) })
+	}
+}
+
+func TestANilRequestIsAnEmptyOne(t *testing.T) {
+	for method := range reflect.TypeFor[*firebreak.Client]().Methods() {
+		empty, none := try(t, &fake{}, method, unlimited), try(t, &fake{nilRequests: true}, method, unlimited)
+		if !slices.Equal(none.calls, empty.calls) {
+			t.Errorf("%s calls %v with nil, and %v with an empty request", method.Name, none.calls, empty.calls)
+		}
 	}
 }
 

@@ -14,7 +14,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -45,7 +44,7 @@ func (c *Client) Fork(ctx context.Context, req *firebreakv1.ForkSandboxRequest) 
 	return func(yield func(*firebreakv1.Sandbox, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		req := proto.CloneOf(req)
+		req := copyOf(req)
 		req.RequestId = cmp.Or(req.GetRequestId(), rand.Text())
 		// A failure is held back until the end, since asking again may make that child after all.
 		ready, failures := map[uint32]bool{}, map[uint32]*firebreakv1.Failure{}

@@ -5,8 +5,6 @@ import (
 	"iter"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
@@ -18,7 +16,7 @@ func (c *Client) QueryEvents(ctx context.Context, query *firebreakv1.QueryEvents
 // queryEvents also tells how long the log was for its last page.
 func (c *Client) queryEvents(ctx context.Context, query *firebreakv1.QueryEventsRequest, lastID *uint64) iter.Seq2[*firebreakv1.Event, error] {
 	return pages(func(token string) ([]*firebreakv1.Event, string, error) {
-		req := proto.CloneOf(query)
+		req := copyOf(query)
 		req.PageToken = token
 		reply, err := c.Evidence.QueryEvents(ctx, req)
 		*lastID = reply.GetLastId()
@@ -29,7 +27,7 @@ func (c *Client) queryEvents(ctx context.Context, query *firebreakv1.QueryEvents
 // FollowEvents yields the events that match, the oldest first, and then asks for new ones twice a second until ctx ends.
 func (c *Client) FollowEvents(ctx context.Context, query *firebreakv1.QueryEventsRequest) iter.Seq2[*firebreakv1.Event, error] {
 	return func(yield func(*firebreakv1.Event, error) bool) {
-		req := proto.CloneOf(query)
+		req := copyOf(query)
 		for req.OldestFirst = true; ; {
 			var lastID uint64
 			for e, err := range c.queryEvents(ctx, req, &lastID) {
