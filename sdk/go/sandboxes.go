@@ -5,7 +5,6 @@ import (
 	"iter"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
@@ -38,8 +37,7 @@ func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
 // ListSandboxes yields the sandboxes that match.
 func (c *Client) ListSandboxes(ctx context.Context, filter *firebreakv1.ListSandboxesRequest) iter.Seq2[*firebreakv1.Sandbox, error] {
 	return pages(func(token string) ([]*firebreakv1.Sandbox, string, error) {
-		req := &firebreakv1.ListSandboxesRequest{}
-		proto.Merge(req, filter)
+		req := copyOf(filter)
 		req.PageToken = token
 		reply, err := c.Sandboxes.ListSandboxes(ctx, req)
 		return reply.GetSandboxes(), reply.GetNextPageToken(), err
