@@ -34,7 +34,6 @@ func (b *Body) Proto() *firebreakv1.Body {
 
 // BodyOf returns the body of data that is all in hand, keeping up to keep bytes.
 func BodyOf(name string, data []byte, keep int) *firebreakv1.Body {
-	b := NewBody(name, keep)
-	_, _ = b.Write(data)
-	return b.Proto()
+	sum := sha256.Sum256(data)
+	return &firebreakv1.Body{Name: name, Size: uint64(len(data)), Sha256: hex.EncodeToString(sum[:]), Data: append([]byte(nil), data[:min(len(data), keep)]...)}
 }

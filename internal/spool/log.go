@@ -48,6 +48,8 @@ type Log struct {
 
 	mu   sync.Mutex
 	ring *ring
+	// scratch has room for most records.
+	scratch [4 << 10]byte
 	// head is where the next record goes, and all before synced is on disk. Space is free only up
 	// to reclaimed, the last tail that is on disk too: recovery starts reading there.
 	head, synced position
@@ -244,14 +246,14 @@ func (l *Log) write(e *firebreakv1.Event) error {
 	if e.Witness == firebreakv1.Witness_WITNESS_UNSPECIFIED {
 		e.Witness = firebreakv1.Witness_WITNESS_HOST
 	}
-	data, err := proto.Marshal(e)
+	record, err := proto.MarshalOptions{}.MarshalAppend(l.scratch[:recordHeader], e)
 	if err != nil {
 		return err
 	}
-	if l.head.Offset+recordHeader+int64(len(data))-l.reclaimed > l.ring.capacity {
+	if l.head.Offset+int64(len(record))-l.reclaimed > l.ring.capacity {
 		return errFull
 	}
-	next, err := l.ring.write(l.head, data)
+	next, err := l.ring.write(l.head, record)
 	if err != nil {
 		return l.fail(err)
 	}

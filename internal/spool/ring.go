@@ -1,13 +1,16 @@
 package spool
 
 import (
+	"bufio"
 	"crypto/rand"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -45,6 +48,7 @@ type position struct {
 const (
 	headerBytes  = 4096
 	recordHeader = 16
+	readAhead    = 64 << 10
 )
 
 var (
@@ -94,15 +98,13 @@ func openRing(path string) (*ring, position, error) {
 		return nil, position{}, err
 	}
 	r.capacity = info.Size() - headerBytes
-	for head := r.Tail; ; {
-		_, next, err := r.read(head)
-		if errors.Is(err, errEnd) {
-			return r, head, nil
+	for records := r.cursor(r.Tail, r.capacity); ; {
+		if _, err := records.next(); errors.Is(err, errEnd) {
+			return r, records.position, nil
 		} else if err != nil {
 			file.Close()
 			return nil, position{}, err
 		}
-		head = next
 	}
 }
 
@@ -127,30 +129,60 @@ func (r *ring) transfer(move func([]byte, int64) (int, error), data []byte, offs
 	return err
 }
 
-func (r *ring) write(at position, event []byte) (position, error) {
-	record := make([]byte, recordHeader, recordHeader+len(event))
-	binary.LittleEndian.PutUint32(record, uint32(len(event)))
+// write takes an event that follows room for its header.
+func (r *ring) write(at position, record []byte) (position, error) {
+	binary.LittleEndian.PutUint32(record, uint32(len(record)-recordHeader))
 	binary.LittleEndian.PutUint64(record[8:], at.Sequence)
-	record = append(record, event...)
 	binary.LittleEndian.PutUint32(record[4:], crc32.Checksum(record[8:], castagnoli))
 	return position{at.Offset + int64(len(record)), at.Sequence + 1}, r.transfer(r.file.WriteAt, record, at.Offset)
 }
 
-func (r *ring) read(at position) (event []byte, next position, err error) {
+// ReadAt reads the records' bytes, which have no end, since they wrap.
+func (r *ring) ReadAt(p []byte, offset int64) (int, error) {
+	if err := r.transfer(r.file.ReadAt, p, offset); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+// A cursor reads records in order, many to a system call.
+type cursor struct {
+	position
+	in       *bufio.Reader
+	capacity int64
+	event    []byte
+}
+
+// cursor reads at most size bytes, which must not exceed the capacity.
+func (r *ring) cursor(from position, size int64) *cursor {
+	return &cursor{position: from, in: bufio.NewReaderSize(io.NewSectionReader(r, from.Offset, size), int(min(size, readAhead))), capacity: r.capacity}
+}
+
+// next returns an event that is valid until the next call.
+func (c *cursor) next() ([]byte, error) {
 	var head [recordHeader]byte
-	if err := r.transfer(r.file.ReadAt, head[:], at.Offset); err != nil {
-		return nil, at, err
+	if err := c.fill(head[:]); err != nil {
+		return nil, err
 	}
 	length := int64(binary.LittleEndian.Uint32(head[:]))
-	if binary.LittleEndian.Uint64(head[8:]) != at.Sequence || length > r.capacity-recordHeader {
-		return nil, at, errEnd
+	if binary.LittleEndian.Uint64(head[8:]) != c.Sequence || length > c.capacity-recordHeader {
+		return nil, errEnd
 	}
-	event = make([]byte, length)
-	if err := r.transfer(r.file.ReadAt, event, at.Offset+recordHeader); err != nil {
-		return nil, at, err
+	c.event = slices.Grow(c.event[:0], int(length))[:length]
+	if err := c.fill(c.event); err != nil {
+		return nil, err
 	}
-	if crc32.Update(crc32.Checksum(head[8:], castagnoli), castagnoli, event) != binary.LittleEndian.Uint32(head[4:]) {
-		return nil, at, errEnd
+	if crc32.Update(crc32.Checksum(head[8:], castagnoli), castagnoli, c.event) != binary.LittleEndian.Uint32(head[4:]) {
+		return nil, errEnd
 	}
-	return event, position{at.Offset + recordHeader + length, at.Sequence + 1}, nil
+	c.position = position{c.Offset + recordHeader + length, c.Sequence + 1}
+	return c.event, nil
+}
+
+func (c *cursor) fill(p []byte) error {
+	_, err := io.ReadFull(c.in, p)
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return errEnd
+	}
+	return err
 }

@@ -52,8 +52,8 @@ func (l *Log) ship(ctx context.Context) error {
 	defer done()
 	batch := &meshv1.IngestRequest{Tenant: l.tenant, Engagement: l.engagement, Stream: string(l.ring.Stream[:]), FirstSequence: from.Sequence}
 	at := from
-	for at != to && at.Offset-from.Offset < batchBytes {
-		data, next, err := l.ring.read(at)
+	for records := l.ring.cursor(from, to.Offset-from.Offset); at != to && at.Offset-from.Offset < batchBytes; at = records.position {
+		data, err := records.next()
 		event := &firebreakv1.Event{}
 		if err == nil {
 			err = proto.Unmarshal(data, event)
@@ -61,7 +61,7 @@ func (l *Log) ship(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("reading event %d: %w", at.Sequence, err)
 		}
-		batch.Events, at = append(batch.Events, event), next
+		batch.Events = append(batch.Events, event)
 	}
 	ctx, cancel := context.WithTimeout(trace.ContextWithSpanContext(ctx, l.takeCause(at)), shipTimeout)
 	defer cancel()
