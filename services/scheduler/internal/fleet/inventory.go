@@ -23,6 +23,8 @@ type stock struct {
 	node     *meshv1.NodeRecord
 	cordoned bool
 	used     usage
+	// listed is node as placement sees it. It is made once, since every placement reads every host's.
+	listed placement.Host
 	// pending is what a transaction of this scheduler's is claiming on it, or nil. It is for the holder of the turn to choose.
 	pending *pendingClaims
 }
@@ -63,7 +65,7 @@ func (f *Fleet) inventory() *inventory {
 		inv.hosts, inv.loads = map[string]*stock{}, map[[2]string]load{}
 		f.Store.Nodes.Follow(func(old, now *meshv1.NodeRecord) {
 			inv.change(old.GetName(), func(s *stock) { s.node = nil })
-			inv.change(now.GetName(), func(s *stock) { s.node = now })
+			inv.change(now.GetName(), func(s *stock) { s.node, s.listed = now, listing(now) })
 		})
 		f.Store.Hosts.Follow(func(old, now *meshv1.HostRecord) {
 			inv.change(old.GetNode().GetName(), func(s *stock) { s.cordoned = false })
@@ -105,17 +107,21 @@ func (inv *inventory) count(s *firebreakv1.Sandbox, apply func(load, *firebreakv
 	}
 }
 
+func listing(node *meshv1.NodeRecord) placement.Host {
+	return placement.Host{
+		Name: node.GetName(), Emulated: node.GetIsolation() != firebreakv1.Isolation_ISOLATION_KVM, DiskFull: node.GetDiskFull(),
+		DiskLow: node.GetDiskLow(), Compatibility: node.GetCompatibility(), Labels: node.GetLabels(),
+		MaxSandboxes: int(node.GetMaxSandboxes()), MaxMemoryMiB: node.GetMaxMemoryMib(), LargestMiB: node.GetLargestMemoryMib(),
+	}
+}
+
 // up appends the hosts that are up, each with what used says is taken of it.
 func (inv *inventory) up(hosts []placement.Host, used func(name string, s *stock) usage) []placement.Host {
 	for name, s := range inv.hosts {
-		if node := s.node; node != nil {
-			u := used(name, s)
-			hosts = append(hosts, placement.Host{
-				Name: name, Emulated: node.GetIsolation() != firebreakv1.Isolation_ISOLATION_KVM, Cordoned: s.cordoned, DiskFull: node.GetDiskFull(),
-				DiskLow: node.GetDiskLow(), Compatibility: node.GetCompatibility(), Labels: node.GetLabels(),
-				Sandboxes: u.sandboxes, MaxSandboxes: int(node.GetMaxSandboxes()),
-				MemoryMiB: uint64(u.memoryMiB), MaxMemoryMiB: node.GetMaxMemoryMib(), LargestMiB: node.GetLargestMemoryMib(),
-			})
+		if s.node != nil {
+			hosts = append(hosts, s.listed)
+			h, u := &hosts[len(hosts)-1], used(name, s)
+			h.Cordoned, h.Sandboxes, h.MemoryMiB = s.cordoned, u.sandboxes, uint64(u.memoryMiB)
 		}
 	}
 	return hosts

@@ -3,7 +3,6 @@ package placement
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -123,60 +122,4 @@ func fill(fit []*Host, want Want, n int, given map[string]int) (names []string, 
 
 func (h *Host) load() float64 {
 	return max(float64(h.Sandboxes)/float64(h.MaxSandboxes), float64(h.MemoryMiB)/float64(h.MaxMemoryMiB))
-}
-
-// suitable returns the hosts that would do if they had room. The test that leaves none is the error.
-func suitable(hosts []Host, want Want) ([]*Host, error) {
-	fit := make([]*Host, len(hosts))
-	for i := range hosts {
-		fit[i] = &hosts[i]
-	}
-	for _, test := range []struct {
-		passes func(*Host) bool
-		code   codes.Code
-		why    string
-	}{
-		{func(*Host) bool { return true }, codes.Unavailable, "no host is up"},
-		{func(h *Host) bool { return want.Only == "" || h.Name == want.Only }, codes.Unavailable, fmt.Sprintf("the host %q is down", want.Only)},
-		{func(h *Host) bool { return h.Name != want.Not }, codes.ResourceExhausted, "no other host is up"},
-		{
-			func(h *Host) bool {
-				return HasAll(h.Labels, want.TenantLabels) && h.Labels[DedicatedLabel] == want.TenantLabels[DedicatedLabel]
-			},
-			codes.FailedPrecondition, "none of the tenant's hosts is up",
-		},
-		{
-			func(h *Host) bool {
-				return !slices.ContainsFunc(want.NetworkLabels, func(wanted map[string]string) bool { return !HasAll(h.Labels, wanted) })
-			},
-			codes.FailedPrecondition, fmt.Sprintf("no host that is up reaches all of the engagement's networks, which need the labels %q", want.NetworkLabels),
-		},
-		{func(h *Host) bool { return HasAll(h.Labels, want.Labels) }, codes.FailedPrecondition, fmt.Sprintf("no host that is up has the labels %q", want.Labels)},
-		{func(h *Host) bool { return !h.Emulated || want.NoEmulation == "" }, codes.FailedPrecondition, "no suitable host has working KVM, and " + want.NoEmulation},
-		{
-			func(h *Host) bool { return want.Compatibility == "" || h.Compatibility == want.Compatibility }, codes.FailedPrecondition,
-			fmt.Sprintf("no suitable host can open the saved memory, which needs the VMM, CPU and release of %s; boot its disk with --cold", want.Compatibility),
-		},
-		{func(h *Host) bool { return h.LargestMiB >= want.MemoryMiB }, codes.ResourceExhausted, fmt.Sprintf("the template needs %d MiB of memory, which no suitable host has", want.MemoryMiB)},
-		{func(h *Host) bool { return !h.Cordoned || want.Only != "" }, codes.ResourceExhausted, "every suitable host is cordoned"},
-		{func(h *Host) bool { return !h.DiskFull }, codes.ResourceExhausted, "every suitable host's disk is full; delete some snapshots or sandboxes"},
-	} {
-		if fit = slices.DeleteFunc(fit, func(h *Host) bool { return !test.passes(h) }); len(fit) == 0 {
-			return nil, status.Error(test.code, test.why)
-		}
-	}
-	return fit, nil
-}
-
-// HasAll reports whether labels has every one of the wanted pairs.
-func HasAll(labels, wanted map[string]string) bool {
-	if len(wanted) == 0 { // Which is much quicker than a loop that finds so.
-		return true
-	}
-	for key, want := range wanted {
-		if have, ok := labels[key]; !ok || have != want {
-			return false
-		}
-	}
-	return true
 }
