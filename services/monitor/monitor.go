@@ -43,7 +43,10 @@ type server struct {
 }
 
 // Main runs the monitor.
-func Main(ctx context.Context, env service.Env) error { return run(ctx, env, ".") }
+func Main(ctx context.Context, env service.Env) error {
+	go service.PaceCollector(ctx)
+	return run(ctx, env, ".")
+}
 
 func run(ctx context.Context, env service.Env, dir string) (err error) {
 	if len(env.Config.Etcd) == 0 {

@@ -54,6 +54,7 @@ type attached struct {
 
 // Main runs the proxy.
 func Main(ctx context.Context, env service.Env) error {
+	go service.PaceCollector(ctx)
 	config := env.Config.Proxy
 	resolver, err := resolve.New(service.ResolvConfFile)
 	if err != nil {
