@@ -6,6 +6,7 @@
 package http1
 
 import (
+	"bytes"
 	"errors"
 	"io"
 )
@@ -13,7 +14,7 @@ import (
 // MaxHead bounds the head of a request or a response.
 const MaxHead = 64 << 10
 
-const firstBuffer = 4 << 10
+const firstBuffer = 2 << 10
 
 // A Reader lets its user look at bytes before taking them.
 type Reader struct {
@@ -53,7 +54,7 @@ func (r *Reader) Fill() error {
 	}
 	// Only a connection that fills its buffer gets a larger one.
 	if r.end == len(r.buffer) && len(r.buffer) < MaxHead {
-		r.buffer = make([]byte, max(firstBuffer, 4*len(r.buffer)))
+		r.buffer = make([]byte, min(max(firstBuffer, 4*len(r.buffer)), MaxHead))
 	}
 	r.start, r.end = 0, copy(r.buffer, held)
 	for {
@@ -72,6 +73,11 @@ func (r *Reader) Await() error {
 		return nil
 	}
 	return r.Fill()
+}
+
+// Rest returns all that has not been taken. It takes the place of r, whose buffer it does not keep.
+func (r *Reader) Rest() io.Reader {
+	return io.MultiReader(bytes.NewReader(bytes.Clone(r.Buffered())), r.src)
 }
 
 func (r *Reader) Read(p []byte) (int, error) {

@@ -127,9 +127,7 @@ func (g *Gateway) acceptTunnel(ctx context.Context, h *meshv1.TunnelHeader) (ser
 	if err != nil {
 		return nil, err
 	}
-	if count > roomyConnections {
-		guest.shrink()
-	}
+	guest.fit(int(count))
 	return func(c *tunnel.Conn) {
 		defer guest.Close()
 		defer context.AfterFunc(ctx, guest.Abort)()

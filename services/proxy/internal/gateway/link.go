@@ -134,10 +134,14 @@ func (l *link) send(p packet.IP) {
 // inject gives the stack a TCP segment. It gets a header of ours, so the stack never sees a guest's
 // options or fragments.
 func (l *link) inject(p packet.IP) {
-	head := p.EncodeHeader()
-	view := buffer.NewViewSize(len(head) + len(p.Payload)) // From a pool.
-	copy(view.AsSlice()[copy(view.AsSlice(), head):], p.Payload)
-	segment := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithView(view)})
+	// The stack copies the whole of whichever view it reads a header from, so the data has its own.
+	split := min(len(p.Payload), header.TCPHeaderMaximumSize)
+	content := buffer.MakeWithData(append(p.EncodeHeader(), p.Payload[:split]...))
+	if data := p.Payload[split:]; len(data) > 0 {
+		rest := buffer.MakeWithData(data)
+		content.Merge(&rest)
+	}
+	segment := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: content})
 	defer segment.DecRef()
 	l.InjectInbound(versionOf(p), segment)
 }

@@ -21,6 +21,7 @@ import (
 
 	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
+	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/packet"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
@@ -31,10 +32,10 @@ const (
 	dialTimeout = 10 * time.Second
 	// tcpBuffer is each direction's buffer in the stack. The guest is microseconds away.
 	tcpBuffer = 256 << 10
-	// A VM's connections beyond roomyConnections get smallBuffer, to bound what one guest makes us hold.
-	roomyConnections = 128
-	smallBuffer      = 16 << 10
-	nic              = 1
+	// A VM's first fewConnections get largeBuffer, for bulk. Those beyond roomyConnections get smallBuffer, to bound what one guest makes us hold.
+	fewConnections, roomyConnections = 4, 128
+	largeBuffer, smallBuffer         = 1 << 20, 16 << 10
+	nic                              = 1
 )
 
 func (g *Gateway) newStack() (*stack.Stack, error) {
@@ -107,6 +108,7 @@ func (g *Gateway) ignoreStray(id stack.TransportEndpointID, segment *stack.Packe
 // serveTCP dials a target or a replica first, and then tells the guest what happened: accept, reset, an ICMP error or
 // silence. On any other channel it takes a request to decide, so nothing is dialled yet.
 func (g *Gateway) serveTCP(f *flow) outcome {
+	thread.GrowStack()
 	session := g.open(f)
 	var remote mediate.Conn
 	if session.Direct() {
@@ -198,9 +200,16 @@ func (c guestConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: guestnet.Gues
 // Abort resets it.
 func (c guestConn) Abort() { c.endpoint.Abort() }
 
-func (c guestConn) shrink() {
-	c.endpoint.SocketOptions().SetSendBufferSize(smallBuffer, true)
-	c.endpoint.SocketOptions().SetReceiveBufferSize(smallBuffer, true)
+// fit sizes its buffers by how many connections there are with it.
+func (c guestConn) fit(connections int) {
+	size := int64(smallBuffer)
+	if connections <= fewConnections {
+		size = largeBuffer
+	} else if connections <= roomyConnections {
+		return
+	}
+	c.endpoint.SocketOptions().SetSendBufferSize(size, true)
+	c.endpoint.SocketOptions().SetReceiveBufferSize(size, true)
 }
 
 const errRefused = unix.ECONNREFUSED
@@ -226,6 +235,7 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 	shaken := make(chan guestConn)
 	g.workers.Go(func() {
 		defer close(shaken)
+		thread.GrowStack()
 		var queue waiter.Queue
 		endpoint, failed := request.CreateEndpoint(&queue)
 		if request.Complete(false); failed != nil {
@@ -245,9 +255,7 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 	if guest.endpoint == nil {
 		return guest, errHalfOpen
 	}
-	if connections > roomyConnections {
-		guest.shrink()
-	}
+	guest.fit(connections)
 	return guest, nil
 }
 

@@ -80,7 +80,7 @@ func (s *Session) greet(ctx context.Context, l *link, o *offer) (*link, error) {
 		config.MinVersion, config.MaxVersion, config.CipherSuites = tls.VersionTLS10, min(o.maxVersion, tls.VersionTLS13), everySuite
 	}
 	// Only the server is timed, since a rate limit may keep our own bytes waiting for long.
-	timed := &timedReads{Conn: resumed{l.conn, l.in}, limit: handshakeTimeout}
+	timed := &timedReads{Conn: resumed{l.conn, l.in.Rest()}, limit: handshakeTimeout}
 	conn := tls.Client(timed, config)
 	err := conn.HandshakeContext(ctx)
 	timed.stop()

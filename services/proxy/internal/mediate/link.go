@@ -10,6 +10,7 @@ import (
 	"github.com/firebreak-dev/firebreak/internal/http1"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/scope"
+	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/switchboard"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/upstream"
 )
@@ -152,6 +153,7 @@ func (s *Session) listen(l *link) {
 	guest, done := s.guest, l.done
 	s.workers.Go(func() {
 		defer close(done)
+		thread.GrowStack()
 		err := s.relayServer(l, guest)
 		if state := l.move(unframed, ended); state == dropped || state == takenBack {
 			return

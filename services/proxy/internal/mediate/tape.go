@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
+
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/scrub"
 	"github.com/firebreak-dev/firebreak/internal/spool"
@@ -12,16 +14,18 @@ import (
 // maxKept is how much of each body goes into the evidence, beside the hash of all of it.
 const maxKept = 64 << 10
 
+// Beyond largeBody, a body is hashed from copies while its next pieces are relayed. copies bounds those of all bodies together.
 const largeBody = 1 << 20
+
+var copies = semaphore.NewWeighted(32)
 
 // A tape is a body on its way into the evidence. It is safe for concurrent use.
 type tape struct {
 	mu    sync.Mutex
 	body  *spool.Body
 	bytes int
-	// A large body is hashed from a copy, while its next piece is relayed.
-	copied  []byte
-	hashing sync.WaitGroup
+	// hashed, if not nil, is closed once body has all the bytes.
+	hashed chan struct{}
 }
 
 func (t *tape) Write(p []byte) (int, error) {
@@ -30,13 +34,27 @@ func (t *tape) Write(p []byte) (int, error) {
 	if t.body == nil {
 		t.body = spool.NewBody("", maxKept)
 	}
-	t.hashing.Wait()
-	if t.bytes += len(p); t.bytes < largeBody || len(p) < bufferSize/4 {
+	if t.bytes += len(p); t.bytes < largeBody || len(p) > bufferSize || !copies.TryAcquire(1) {
+		awaitHash(t.hashed)
 		return t.body.Write(p)
 	}
-	t.copied = append(t.copied[:0], p...)
-	t.hashing.Go(func() { _, _ = t.body.Write(t.copied) })
+	buffer, _ := buffers.Get().(*[bufferSize]byte)
+	piece, before, hashed := buffer[:copy(buffer[:], p)], t.hashed, make(chan struct{})
+	t.hashed = hashed
+	go func() {
+		awaitHash(before)
+		_, _ = t.body.Write(piece)
+		buffers.Put(buffer)
+		copies.Release(1)
+		close(hashed)
+	}()
 	return len(p), nil
+}
+
+func awaitHash(hashed <-chan struct{}) {
+	if hashed != nil {
+		<-hashed
+	}
 }
 
 func (t *tape) size() int {
@@ -52,7 +70,7 @@ func (t *tape) proto(name string) *firebreakv1.Body {
 	if t.bytes == 0 {
 		return nil
 	}
-	t.hashing.Wait()
+	awaitHash(t.hashed)
 	body := t.body.Proto()
 	body.Name = name
 	return body

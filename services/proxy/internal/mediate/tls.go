@@ -85,7 +85,7 @@ func (s *Session) serveTLS() error {
 	if s.link != nil {
 		config.MaxVersion = s.link.server.version
 	}
-	conn := tls.Server(resumed{s.guest, s.in}, config)
+	conn := tls.Server(resumed{s.guest, s.in.Rest()}, config)
 	if err := conn.HandshakeContext(s.ctx); err != nil {
 		s.link.drop()
 		s.link = nil
