@@ -49,7 +49,7 @@ func Serve(guest boot.Guest, cgroup string) error {
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second}),
 		grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(4<<20),
 	)
-	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	random, err := os.OpenFile("/dev/urandom", os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}

@@ -1,11 +1,11 @@
 package agent
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"unsafe"
 
@@ -44,7 +44,7 @@ func (s *server) Prepare(ctx context.Context, req *guestv1.PrepareRequest) (*gue
 		s.trusting.Unlock()
 	}
 	if req.GetNewIdentity() {
-		_ = renewIdentity()
+		_ = s.renewIdentity()
 	}
 	if req.GetResetConnections() {
 		_ = resetConnections()
@@ -74,17 +74,20 @@ const (
 
 // renewIdentity replaces the ids by which programs tell machines apart. The kernel draws its boot
 // id only once, so a file of ours is mounted over it.
-func renewIdentity() error {
-	uuid, err := os.ReadFile("/proc/sys/kernel/random/uuid")
-	if err != nil {
+func (s *server) renewIdentity() error {
+	// The kernel's own uuid file takes as long to find as all the rest.
+	id := make([]byte, 16)
+	if _, err := io.ReadFull(s.random, id); err != nil {
 		return err
 	}
+	id[6], id[8] = id[6]&0x0f|0x40, id[8]&0x3f|0x80 // Version 4.
 	_, absent := os.Stat(ownBootID)
-	if err = os.WriteFile(ownBootID, uuid, 0o444); err == nil && absent != nil {
+	err := os.WriteFile(ownBootID, fmt.Appendf(nil, "%x-%x-%x-%x-%x\n", id[:4], id[4:6], id[6:8], id[8:10], id[10:]), 0o444)
+	if err == nil && absent != nil {
 		err = unix.Mount(ownBootID, bootID, "", unix.MS_BIND, "")
 	}
 	if info, missing := os.Stat(machineID); missing == nil && info.Mode().IsRegular() && info.Size() > 0 {
-		err = errors.Join(err, os.WriteFile(machineID, bytes.ReplaceAll(uuid, []byte("-"), nil), 0o444))
+		err = errors.Join(err, os.WriteFile(machineID, fmt.Appendf(nil, "%x\n", id), 0o444))
 	}
 	return err
 }
