@@ -24,12 +24,12 @@ const (
 )
 
 // idleProxy is what the proxy's private memory grows by for each of 1,000 stand-ins that have made a request, and then for
-// each connection that they keep open after one. All is in TLS. The kernel's memory for sockets is not counted.
-func (r *rig) idleProxy(ctx context.Context) ([2]figure, error) {
+// each connection that they keep open after one. The kernel's memory for sockets is not counted.
+func (r *rig) idleProxy(ctx context.Context, scheme string) ([2]figure, error) {
 	both := [2]figure{{baselines: []float64{idleVMTarget}}, {baselines: []float64{idleConnectionTarget}}}
 	for range r.fewestRounds() {
 		_, err := onCourse(func(ctx context.Context, _ *rig, c *course) (figure, error) {
-			perVM, perConnection, err := c.idle(ctx)
+			perVM, perConnection, err := c.idle(ctx, scheme)
 			both[0].values, both[1].values = append(both[0].values, perVM), append(both[1].values, perConnection)
 			return figure{}, err
 		})(r, ctx)
@@ -40,10 +40,14 @@ func (r *rig) idleProxy(ctx context.Context) ([2]figure, error) {
 	return both, nil
 }
 
-func (c *course) idle(ctx context.Context) (perVM, perConnection float64, err error) {
+func (r *rig) idleInTLS(ctx context.Context) ([2]figure, error) { return r.idleProxy(ctx, "https") }
+func (r *rig) idlePlain(ctx context.Context) ([2]figure, error) { return r.idleProxy(ctx, "http") }
+
+func (c *course) idle(ctx context.Context, scheme string) (perVM, perConnection float64, err error) {
 	pid, err := c.proxyPID()
-	_, serveErr := c.server.ServeWeb(443, lab.TLS(c.lab.CA.Good(serverAddr)), http.HandlerFunc(lab.Hello))
-	if err = errors.Join(err, serveErr); err != nil {
+	_, errPlain := c.server.ServeWeb(80, nil, http.HandlerFunc(lab.Hello))
+	_, errTLS := c.server.ServeWeb(443, lab.TLS(c.lab.CA.Good(serverAddr)), http.HandlerFunc(lab.Hello))
+	if err = errors.Join(err, errPlain, errTLS); err != nil {
 		return 0, 0, err
 	}
 	twins, conns := make([]*lab.StandIn, idleVMs), make([]net.Conn, idleVMs*connectionsEach)
@@ -69,7 +73,7 @@ func (c *course) idle(ctx context.Context) (perVM, perConnection float64, err er
 		if twins[i], err = c.standIn.Twin(ctx, fmt.Sprint("sb-idle", i)); err != nil {
 			return err
 		}
-		conn, err := askOnce(ctx, route{twins[i].Do, c.standIn.Roots})
+		conn, err := askOnce(ctx, route{twins[i].Do, c.standIn.Roots}, scheme)
 		if err != nil {
 			return err
 		}
@@ -79,15 +83,15 @@ func (c *course) idle(ctx context.Context) (perVM, perConnection float64, err er
 		return 0, 0, err
 	}
 	perConnection, err = grown(len(conns), func(i int) (err error) {
-		conns[i], err = askOnce(ctx, route{twins[i/connectionsEach].Do, c.standIn.Roots})
+		conns[i], err = askOnce(ctx, route{twins[i/connectionsEach].Do, c.standIn.Roots}, scheme)
 		return err
 	})
 	return perVM, perConnection, err
 }
 
 // askOnce returns a connection on which a request has been answered.
-func askOnce(ctx context.Context, from route) (net.Conn, error) {
-	conn, err := from.dial(ctx, "https")
+func askOnce(ctx context.Context, from route, scheme string) (net.Conn, error) {
+	conn, err := from.dial(ctx, scheme)
 	if err != nil {
 		return nil, err
 	}

@@ -40,8 +40,9 @@ var headline = []measure{
 	{"bulk-down", "Mbit/s", throughput(receiveStream, "tcp"), atLeast(0.4)},
 	{"scan", "ms", onCourse(scan), atMost(5)},
 	{"kill", "ms", (*rig).kill, atMost(1)},
-	{"idle-vm", "KiB", nth(0, "idleProxy", (*rig).idleProxy), atMost(1)},
-	{"idle-connection", "KiB", nth(1, "idleProxy", (*rig).idleProxy), atMost(1)},
+	{"idle-vm", "KiB", nth(0, "idle-tls", (*rig).idleInTLS), atMost(1)},
+	{"idle-connection", "KiB", nth(1, "idle", (*rig).idlePlain), atMost(1)},
+	{"idle-connection-tls", "KiB", nth(1, "idle-tls", (*rig).idleInTLS), atMost(1)},
 	{"placements", "1/s", nth(0, "placements", (*rig).placements), atLeast(1)},
 	{"placement-cost", "ms", nth(1, "placements", (*rig).placements), atMost(1.5)},
 }
