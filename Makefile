@@ -37,7 +37,7 @@ soak: setup ## Thirty minutes of load and faults on three hosts. SEED=2 gives ot
 test-firecracker: setup ## The VM layer's tests on Firecracker.
 	@scripts/test-firecracker.sh
 
-bench: setup ## Write bench.json. ONLY=create picks one measure; PROFILES=dir keeps profiles.
+bench: setup ## Write bench.json. ONLY=create picks a measure, and ONLY=others those with no target; PROFILES=dir keeps profiles.
 	@scripts/bench.sh -only '$(ONLY)' -profiles '$(PROFILES)'
 
 deb: setup ## Write the Debian package, build/deb/firebreak.deb.

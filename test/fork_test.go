@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -96,6 +97,9 @@ func TestPromise19ForksDifferInRandomnessAndIdentityAndHaveTheTime(t *testing.T)
 	for i, g := range all {
 		lines := strings.Split(g.sh("hostname; cat /proc/sys/kernel/random/boot_id /etc/machine-id; head -c16 /dev/urandom | md5sum"), "\n")
 		equal(t, "its hostname", lines[0], g.GetId())
+		if !regexp.MustCompile(`^\w{8}-\w{4}-4\w{3}-[89ab]\w{3}-\w{12} \w{32}$`).MatchString(lines[1] + " " + lines[2]) {
+			t.Errorf("%s has the boot id %q and the machine id %q", g.GetId(), lines[1], lines[2])
+		}
 		for _, line := range lines {
 			if other, taken := seen[line]; taken {
 				t.Errorf("%s and %s both have %q", g.GetId(), other, line)

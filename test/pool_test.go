@@ -36,12 +36,12 @@ func TestPromise19AWarmVMGetsItsOwnRandomnessTimeAndName(t *testing.T) {
 	for range 2 {
 		g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: name})
 		from := time.Now().Unix()
-		lines := strings.Fields(g.sh("date +%%s; hostname; head -c16 /dev/urandom | md5sum"))
-		if now, _ := strconv.ParseInt(lines[0], 10, 64); now < from-2 || now > time.Now().Unix()+2 || lines[1] != g.GetId() || slices.Contains(drawn, lines[2]) {
+		lines := strings.Fields(g.sh("date +%%s; hostname; cat /proc/sys/kernel/random/boot_id; head -c16 /dev/urandom | md5sum"))
+		if now, _ := strconv.ParseInt(lines[0], 10, 64); now < from-2 || now > time.Now().Unix()+2 || lines[1] != g.GetId() || slices.Contains(drawn, lines[2]) || slices.Contains(drawn, lines[3]) {
 			t.Errorf("at %d, %s says %v", from, g.GetId(), lines)
 		}
 		equal(t, "it was a spare", slices.Contains(waiting, w.vmms()[g.GetId()]), true)
-		guests, drawn = append(guests, g), append(drawn, lines[2])
+		guests, drawn = append(guests, g), append(drawn, lines[2], lines[3])
 	}
 	g := guests[0]
 	contains(t, g.sh("curl -s %s; curl -s %s; cat /etc/firebreak/ca.pem", h.v4, decoy.v4), "hello from "+h.v4, "CERTIFICATE")

@@ -287,3 +287,11 @@ func TestATailKeepsAPaddedFirstLine(t *testing.T) {
 		}
 	}
 }
+
+func TestRestHasAllThatWasNotTaken(t *testing.T) {
+	sent := strings.Repeat("0123456789", 1000)
+	in := http1.NewReader(strings.NewReader(sent))
+	testenv.Check(t, in.Await())
+	in.Take(3)
+	testenv.Check(t, iotest.TestReader(in.Rest(), []byte(sent[3:])))
+}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"log"
 	"os"
 	"os/signal"
@@ -61,14 +62,14 @@ func main() {
 			_, err = fmt.Print(chart(results))
 		}
 	} else if err == nil {
-		err = run(install.Prefix(*prefix), *driver, *rounds, chosen, *profiles)
+		err = run(os.Stdout, install.Prefix(*prefix), *driver, *rounds, chosen, *profiles)
 	}
 	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(prefix install.Prefix, driver string, rounds int, chosen []measure, profiles string) (err error) {
+func run(out io.Writer, prefix install.Prefix, driver string, rounds int, chosen []measure, profiles string) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
 	dir, err := os.MkdirTemp("/var/tmp", "firebreak-bench-")
@@ -133,5 +134,5 @@ func run(prefix install.Prefix, driver string, rounds int, chosen []measure, pro
 			log.Printf("%s  [%.0f s]", results[len(results)-1], time.Since(began).Seconds())
 		}
 	}
-	return errors.Join(append(failures, json.NewEncoder(os.Stdout).Encode(results))...)
+	return errors.Join(append(failures, json.NewEncoder(out).Encode(results))...)
 }

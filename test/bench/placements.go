@@ -85,7 +85,13 @@ func (r *rig) withFleet(ctx context.Context, hosts int, measure func(*fleet) err
 		if _, err := f.create(ctx, hosts*sandboxesAHost); err != nil {
 			return err
 		}
-		log.Printf("  %d hosts were given %d sandboxes in %.0f s", hosts, hosts*sandboxesAHost, time.Since(began).Seconds())
+		memory, memoryErr := privateMemory(cluster.Service(pki.Scheduler, "control1").PID())
+		file, err := os.Stat(filepath.Join(cluster.Service(pki.Etcd, "control1").Config.Dir, "data", "member", "snap", "db"))
+		if err = errors.Join(err, memoryErr); err != nil {
+			return err
+		}
+		log.Printf("  %d hosts were given %d sandboxes in %.0f s; the scheduler has %.0f MiB, and etcd's file %d MiB",
+			hosts, hosts*sandboxesAHost, time.Since(began).Seconds(), memory, file.Size()>>20)
 		return measure(f)
 	})
 }
