@@ -55,14 +55,14 @@ func (h *Host) poolOf(template *snapshot.Snapshot) *pool {
 	}
 	if len(all) == MaxPools {
 		all[0].end()
-		all = slices.Delete(all, 0, 1)
+		h.pools.all = slices.Delete(all, 0, 1)
 	}
 	ctx, end := context.WithCancel(h.open)
 	p := &pool{template: template.ID(), image: sizeIn(template.Manifest).Image, spares: make(chan *Machine, size), wanted: make(chan struct{}, size), end: end}
 	for range size {
 		p.wanted <- struct{}{}
 	}
-	h.pools.all = append(all, p)
+	h.pools.all = append(h.pools.all, p)
 	go h.fill(ctx, p)
 	return p
 }
