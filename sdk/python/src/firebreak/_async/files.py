@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import IO
 
@@ -34,13 +34,7 @@ class AsyncFilesystem:
             for start in range(0, len(content), CHUNK):
                 yield v1.WriteFileRequest(data=content[start : start + CHUNK])
 
-        patience = self._api.caller.patience()
-        while True:
-            try:
-                await self._api.write_file(requests())
-                return
-            except errors.FirebreakError as error:
-                await patience.bear(error)
+        await self._send(requests, repeatable=True)
 
     async def read(self, path: str, *, user: str | None = None, max_bytes: int = _MAX_READ) -> str:
         """Returns a file that is UTF-8."""
@@ -65,14 +59,17 @@ class AsyncFilesystem:
                 while data := await runtime.offload(file.read, CHUNK):
                     yield v1.WriteFileRequest(data=data)
 
+        # Once a directory has been made, a second copy would go inside it. A pipe can be read only once.
+        await self._send(requests, repeatable=source.is_file())
+
+    async def _send(self, requests: Callable[[], AsyncGenerator[v1.WriteFileRequest]], *, repeatable: bool) -> None:
         patience = self._api.caller.patience()
         while True:
             try:
                 await self._api.write_file(requests())
                 return
             except errors.FirebreakError as error:
-                # Once a directory has been made, a second copy would go inside it. A pipe can be read only once.
-                await patience.bear(error, repeatable=source.is_file())
+                await patience.bear(error, repeatable=repeatable)
 
     async def download(self, path: str, local: StrPath, *, user: str | None = None) -> Path:
         """Copies a file or directory out, as `cp -r` does, and returns where it is.

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import IO
 
@@ -35,13 +35,7 @@ class Filesystem:
             for start in range(0, len(content), CHUNK):
                 yield v1.WriteFileRequest(data=content[start : start + CHUNK])
 
-        patience = self._api.caller.patience()
-        while True:
-            try:
-                self._api.write_file(requests())
-                return
-            except errors.FirebreakError as error:
-                patience.bear(error)
+        self._send(requests, repeatable=True)
 
     def read(self, path: str, *, user: str | None = None, max_bytes: int = _MAX_READ) -> str:
         """Returns a file that is UTF-8."""
@@ -66,14 +60,17 @@ class Filesystem:
                 while data := runtime.offload(file.read, CHUNK):
                     yield v1.WriteFileRequest(data=data)
 
+        # Once a directory has been made, a second copy would go inside it. A pipe can be read only once.
+        self._send(requests, repeatable=source.is_file())
+
+    def _send(self, requests: Callable[[], Generator[v1.WriteFileRequest]], *, repeatable: bool) -> None:
         patience = self._api.caller.patience()
         while True:
             try:
                 self._api.write_file(requests())
                 return
             except errors.FirebreakError as error:
-                # Once a directory has been made, a second copy would go inside it. A pipe can be read only once.
-                patience.bear(error, repeatable=source.is_file())
+                patience.bear(error, repeatable=repeatable)
 
     def download(self, path: str, local: StrPath, *, user: str | None = None) -> Path:
         """Copies a file or directory out, as `cp -r` does, and returns where it is.
