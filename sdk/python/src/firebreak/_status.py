@@ -37,6 +37,9 @@ _BY_ENDING: dict[tuple[type[errors.FirebreakError], str], type[errors.FirebreakE
     (errors.FailedPreconditionError, "not a directory"): errors.GuestNotADirectoryError,
 }
 
+# The SDK does not import google.rpc, so it reads those messages by their fields' numbers.
+_STATUS_DETAILS, _ERROR_INFO_REASON = 3, 1
+
 
 def from_code(code: int, message: str, method: str) -> errors.FirebreakError:
     return _BY_CODE.get(code, errors.FirebreakError)(message, method)
@@ -51,8 +54,10 @@ def from_rpc(failure: RpcError, path: str) -> errors.FirebreakError:
     call: Any = failure
     service, _, method = path.rpartition("/")
     message: str = call.details() or call.code().name
-    if _says_retry(call):
+    if _details(call, "RetryInfo"):
         return errors.RateLimitedError(message, method)
+    if any(_field(info, _ERROR_INFO_REASON) == [b"PAUSED"] for info in _details(call, "ErrorInfo")):
+        return errors.PausedError(message, method)
     error = from_code(call.code().value[0], message, method)
     if service.endswith(".FileService") and message.startswith(GUEST):
         for (general, ending), particular in _BY_ENDING.items():
@@ -61,11 +66,15 @@ def from_rpc(failure: RpcError, path: str) -> errors.FirebreakError:
     return error
 
 
-def _says_retry(call: Any) -> bool:
-    """Looks for a RetryInfo among the details, which are field 3 of a google.rpc.Status."""
+def _details(call: Any, kind: str) -> list[bytes]:
+    """Returns the details of the call's google.rpc.Status that are of one kind, still encoded."""
     for key, value in call.trailing_metadata() or ():
         if key == "grpc-status-details-bin":
-            fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(value))
-            details = (any_pb2.Any.FromString(field.data) for field in fields if field.field_number == 3)
-            return any(detail.type_url.endswith("/google.rpc.RetryInfo") for detail in details)
-    return False
+            details = map(any_pb2.Any.FromString, _field(value, _STATUS_DETAILS))
+            return [detail.value for detail in details if detail.type_url.endswith(f"/google.rpc.{kind}")]
+    return []
+
+
+def _field(message: bytes, number: int) -> list[bytes]:
+    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    return [field.data for field in fields if field.field_number == number]

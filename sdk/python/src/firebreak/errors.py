@@ -49,6 +49,10 @@ class FailedPreconditionError(FirebreakError):
     """It is in the wrong state for this, such as paused or closed."""
 
 
+class PausedError(FailedPreconditionError):
+    """A pause refused it. The same call may work after the resume."""
+
+
 class ResourceExhaustedError(FirebreakError):
     """A quota or a limit has been reached, or there is no room."""
 

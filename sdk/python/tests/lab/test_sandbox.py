@@ -74,7 +74,7 @@ def test_a_pause_drops_no_input_and_a_refused_cancel_is_logged(fb, sb, engagemen
     with concurrent.futures.ThreadPoolExecutor() as pool:
         engagement.pause("a drill")
         try:
-            with pytest.raises(errors.FailedPreconditionError, match="is paused"):
+            with pytest.raises(errors.PausedError, match="is paused"):
                 command.write("refused")
             command.abandon()
             fed = pool.submit(command.feed, data)

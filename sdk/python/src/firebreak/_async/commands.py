@@ -18,8 +18,8 @@ from firebreak.results import ExecResult, Output
 _TERMINAL_CHUNK = 64 << 10
 _CANCEL_SECONDS = 10
 _PAUSE_POLL_SECONDS = 0.5
-# A halt has no code of its own, only these endings.
-_PAUSED, _KILLED = " is paused", " has been killed"
+# A kill has no code or detail of its own, only this ending.
+_KILLED = " has been killed"
 
 _log = logging.getLogger("firebreak")
 
@@ -132,10 +132,8 @@ class AsyncCommand:
             try:
                 await self._send(data, close=close)
                 return
-            except errors.FailedPreconditionError as error:
-                if not error.message.endswith(_PAUSED):
-                    raise
-            await runtime.sleep(_PAUSE_POLL_SECONDS)
+            except errors.PausedError:
+                await runtime.sleep(_PAUSE_POLL_SECONDS)
             self._stdin_offset = offset
 
     async def signal(self, number: int) -> None:
