@@ -34,6 +34,26 @@ func (s *Server) hostOf(ctx context.Context, id string) (context.Context, *grpc.
 
 type sandboxRequest interface{ GetSandbox() string }
 
+type streamHeader interface {
+	comparable
+	sandboxRequest
+}
+
+// hostOfStream is hostOf for a stream whose first message has a header that names the sandbox. It returns that message too.
+func hostOfStream[Header streamHeader, Request interface{ GetHeader() Header }](ctx context.Context, s *Server, recv func() (Request, error),
+) (context.Context, *grpc.ClientConn, Request, error) {
+	first, err := recv()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, nil, first, err
+	}
+	var none Header
+	if first.GetHeader() == none {
+		return nil, nil, first, errNoHeader
+	}
+	ctx, conn, err := s.hostOf(ctx, first.GetHeader().GetSandbox())
+	return ctx, conn, first, err
+}
+
 func forward[Client any, Request sandboxRequest, Reply any](ctx context.Context, s *Server, req Request, client func(grpc.ClientConnInterface) Client,
 	method func(Client, context.Context, Request, ...grpc.CallOption) (*Reply, error),
 ) (*Reply, error) {
@@ -117,14 +137,7 @@ func (s *Server) ReadFile(req *firebreakv1.ReadFileRequest, stream firebreakv1.F
 }
 
 func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error {
-	first, err := stream.Recv()
-	if err != nil && !errors.Is(err, io.EOF) {
-		return err
-	}
-	if first.GetHeader() == nil {
-		return errNoHeader
-	}
-	ctx, conn, err := s.hostOf(stream.Context(), first.GetHeader().GetSandbox())
+	ctx, conn, first, err := hostOfStream(stream.Context(), s, stream.Recv)
 	if err != nil {
 		return err
 	}
@@ -148,14 +161,7 @@ func (s *Server) WriteFile(stream firebreakv1.FileService_WriteFileServer) error
 }
 
 func (s *Server) ConnectPort(stream firebreakv1.PortService_ConnectPortServer) error {
-	first, err := stream.Recv()
-	if err != nil && !errors.Is(err, io.EOF) {
-		return err
-	}
-	if first.GetHeader() == nil {
-		return errNoHeader
-	}
-	ctx, conn, err := s.hostOf(stream.Context(), first.GetHeader().GetSandbox())
+	ctx, conn, first, err := hostOfStream(stream.Context(), s, stream.Recv)
 	if err != nil {
 		return err
 	}
