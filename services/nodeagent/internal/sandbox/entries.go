@@ -89,12 +89,15 @@ func pageOf(ask *guestv1.ListRequest, reply *guestv1.ListResponse, listed uint64
 	return page, nil
 }
 
+var fileTypes = map[uint32]firebreakv1.FileType{
+	unix.S_IFREG: firebreakv1.FileType_FILE_TYPE_FILE,
+	unix.S_IFDIR: firebreakv1.FileType_FILE_TYPE_DIRECTORY,
+	unix.S_IFLNK: firebreakv1.FileType_FILE_TYPE_SYMLINK,
+}
+
 func entryOf(e *guestv1.Entry) *firebreakv1.FileEntry {
-	types := map[uint32]firebreakv1.FileType{
-		unix.S_IFREG: firebreakv1.FileType_FILE_TYPE_FILE, unix.S_IFDIR: firebreakv1.FileType_FILE_TYPE_DIRECTORY, unix.S_IFLNK: firebreakv1.FileType_FILE_TYPE_SYMLINK,
-	}
 	entry := &firebreakv1.FileEntry{
-		Name: e.GetName()[:min(len(e.GetName()), maxName)], Type: cmp.Or(types[e.GetMode()&unix.S_IFMT], firebreakv1.FileType_FILE_TYPE_OTHER),
+		Name: e.GetName()[:min(len(e.GetName()), maxName)], Type: cmp.Or(fileTypes[e.GetMode()&unix.S_IFMT], firebreakv1.FileType_FILE_TYPE_OTHER),
 		Size: e.GetSize(), Mode: e.GetMode() & 0o7777, Uid: e.GetUid(), Gid: e.GetGid(), Target: e.GetTarget()[:min(len(e.GetTarget()), maxLinkSize)],
 	}
 	if at := (&timestamppb.Timestamp{Seconds: e.GetModifySeconds(), Nanos: int32(e.GetModifyNanos())}); at.IsValid() {

@@ -72,17 +72,14 @@ const frozenReadLimit = 10 * time.Minute
 
 // Frozen returns why the sandbox takes no commands for now, or nil.
 func (s *Sandbox) Frozen() error {
-	halted := s.Halted()
-	why, _ := s.set.whyFrozen(s.record.GetSandbox(), time.Now())
+	bar, _ := s.whyFrozen()
 	s.freezer.mu.Lock()
 	defer s.freezer.mu.Unlock()
 	switch {
 	case s.freezer.parked != "":
 		return frozenError{why: "it is being hibernated"}
-	case halted != nil:
-		return frozenError{why: halted.Error(), paused: paused.Is(halted)}
-	case why != "":
-		return frozenError{why: why}
+	case bar.why != "":
+		return bar
 	case s.freezer.withSet():
 		return frozenError{why: "its replicas are being saved or reset", brief: true}
 	}
@@ -90,12 +87,12 @@ func (s *Sandbox) Frozen() error {
 }
 
 // whyFrozen is Set.whyFrozen, and counts a halt as a reason too.
-func (s *Sandbox) whyFrozen() (why string, until time.Time) {
-	why, until = s.set.whyFrozen(s.record.GetSandbox(), time.Now())
+func (s *Sandbox) whyFrozen() (bar frozenError, until time.Time) {
+	bar.why, until = s.set.whyFrozen(s.record.GetSandbox(), time.Now())
 	if err := s.Halted(); err != nil {
-		why = err.Error()
+		bar = frozenError{why: err.Error(), paused: paused.Is(err)}
 	}
-	return why, until
+	return bar, until
 }
 
 // obeyFreezes needs neither etcd nor a scheduler, so a host that is cut off does it by itself.
@@ -103,7 +100,8 @@ func (s *Sandbox) obeyFreezes() {
 	recorded := ""
 	for s.ctx.Err() == nil {
 		changed, standing, halts := s.freezer.changed.Next(), s.set.standing.changed.Next(), s.set.Halts.Changed()
-		why, until := s.whyFrozen()
+		bar, until := s.whyFrozen()
+		why := bar.why
 		if why != "" {
 			s.freezer.barred.Notify()
 		}
@@ -133,8 +131,8 @@ func (s *Sandbox) obeyFreezes() {
 // awaitBar returns why it is frozen, once that is for more than its set's sake.
 func (s *Sandbox) awaitBar(ctx context.Context) error {
 	err := s.freezer.barred.Until(ctx, func() bool {
-		why, _ := s.whyFrozen()
-		return why != ""
+		bar, _ := s.whyFrozen()
+		return bar.why != ""
 	})
 	return cmp.Or(err, s.Frozen())
 }
