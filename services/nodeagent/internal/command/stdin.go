@@ -2,6 +2,7 @@ package command
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -53,36 +54,40 @@ func (c *Command) WriteStdin(ctx context.Context, actor string, req *firebreakv1
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	data, last := req.GetData(), req.GetClose()
-	var err error
-	if c.terminal && len(data) > EvidenceBytes {
-		err = errTooManyKeys
-	} else if given := c.stdin.given.Load(); req.Offset != nil && req.GetOffset() > given {
-		err = status.Errorf(codes.OutOfRange, "the command has been given %d bytes, so its input cannot go on at %d", given, req.GetOffset())
-	} else if req.Offset != nil {
-		data = data[min(uint64(len(data)), given-req.GetOffset()):]
-	}
-	if err == nil && c.stdin.closed.Load() {
-		<-c.stdin.turn
-		return c.stdin.refusal(req)
-	}
-	if err == nil {
-		err = c.recordInput(ctx, actor, data)
-	}
+	data, err := c.admitInput(ctx, actor, req)
 	if err != nil {
 		<-c.stdin.turn
+		if errors.Is(err, errStdinClosed) {
+			return c.stdin.refusal(req)
+		}
 		return err
 	}
 	c.stdin.given.Add(uint64(len(data)))
 	_ = c.saveRecord() // Otherwise a nodeagent that takes over cannot tell if this went missing.
 	sent := make(chan error, 1)
-	go func() { sent <- c.feed(data, last) }()
+	go func() { sent <- c.feed(data, req.GetClose()) }()
 	select {
 	case err := <-sent:
 		return err
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+// admitInput returns the part of a request's data that is new, once that is recorded. It needs the turn.
+func (c *Command) admitInput(ctx context.Context, actor string, req *firebreakv1.WriteStdinRequest) ([]byte, error) {
+	data, given := req.GetData(), c.stdin.given.Load()
+	switch {
+	case c.terminal && len(data) > EvidenceBytes:
+		return nil, errTooManyKeys
+	case req.GetOffset() > given:
+		return nil, status.Errorf(codes.OutOfRange, "the command has been given %d bytes, so its input cannot go on at %d", given, req.GetOffset())
+	case c.stdin.closed.Load():
+		return nil, errStdinClosed
+	case req.Offset != nil:
+		data = data[min(uint64(len(data)), given-req.GetOffset()):]
+	}
+	return data, c.recordInput(ctx, actor, data)
 }
 
 // recordInput puts data on disk before the guest sees it, as with the command itself: all that is typed at a terminal,

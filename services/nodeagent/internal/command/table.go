@@ -6,9 +6,9 @@ package command
 import (
 	"context"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -118,19 +118,22 @@ func (t *Table) List(token string, n int, runningOnly bool) (page []*firebreakv1
 	t.mu.Lock()
 	commands := slices.Clone(t.commands)
 	t.mu.Unlock()
-	// Not a place in the table, since commands are forgotten between pages.
-	place := func(c *Command) string { return fmt.Sprintf("%020d-%s", c.began.UnixNano(), c.id) }
-	slices.SortFunc(commands, func(a, b *Command) int { return strings.Compare(place(a), place(b)) })
+	// A token is not a place in the table, since commands are forgotten between pages.
+	byToken := make(map[string]*Command, len(commands))
 	for _, c := range commands {
+		byToken[fmt.Sprintf("%020d-%s", c.began.UnixNano(), c.id)] = c
+	}
+	for _, place := range slices.Sorted(maps.Keys(byToken)) {
+		c := byToken[place]
 		state := c.State()
-		if place(c) <= token || c.refused.Load() || (runningOnly && state.GetState() != running) {
+		if place <= token || c.refused.Load() || (runningOnly && state.GetState() != running) {
 			continue
 		}
 		if len(page) == n {
 			return page, next
 		}
 		state.Denials = nil
-		page, next = append(page, state), place(c)
+		page, next = append(page, state), place
 	}
 	return page, ""
 }
