@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 	"unicode/utf8"
@@ -90,8 +91,8 @@ func addSpecFlags(cmd *cobra.Command, spec *firebreakv1.CommandSpec, defaultTime
 	flags.StringVarP(&spec.User, "user", "u", "", "USER[:GROUP], by name or number (default root)")
 }
 
-// showOutput gives follow our streams for a command's output, and returns the status to exit with.
-func (a *app) showOutput(follow func(firebreak.Streams) (*firebreakv1.Command, error)) error {
+// showOutput gives follow our streams for a command's output, and returns the status to exit with. more is for --json.
+func (a *app) showOutput(follow func(firebreak.Streams) (*firebreakv1.Command, error), more ...member) error {
 	// A reader that leaves, as head(1) does, must give an error that cancels the command.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	var stdout, stderr head
@@ -110,14 +111,14 @@ func (a *app) showOutput(follow func(firebreak.Streams) (*firebreakv1.Command, e
 	case err != nil:
 		return err
 	}
-	return a.conclude(c, stdout, stderr)
+	return a.conclude(c, stdout, stderr, more...)
 }
 
-// conclude says how a command ended, and returns the status to exit with. The output is for --json.
-func (a *app) conclude(c *firebreakv1.Command, stdout, stderr []byte) error {
+// conclude says how a command ended, and returns the status to exit with. The output and more are for --json.
+func (a *app) conclude(c *firebreakv1.Command, stdout, stderr []byte, more ...member) error {
 	exit, remark := outcome(c)
 	if a.json {
-		if err := a.result(append(describe(c), bytesMember("stdout", stdout), bytesMember("stderr", stderr))); err != nil {
+		if err := a.result(slices.Concat(describe(c), more, object{bytesMember("stdout", stdout), bytesMember("stderr", stderr)})); err != nil {
 			return err
 		}
 		return exit

@@ -261,17 +261,7 @@ func (r *oneRun) exec(ctx context.Context, client *firebreak.Client, id string) 
 		}
 		return unpaused(ctx, r.app, func() (*firebreakv1.Command, error) { return client.Run(ctx, id, r.spec, streams) })
 	}
-	if !r.json {
-		return r.showOutput(follow)
-	}
-	var stdout, stderr head
-	c, err := follow(firebreak.Streams{Stdout: &stdout, Stderr: &stderr})
-	if err != nil {
-		return err
-	}
-	exit, _ := outcome(c)
-	more := object{{"engagement", r.create.GetEngagement()}, bytesMember("stdout", stdout), bytesMember("stderr", stderr)}
-	return cmp.Or(r.result(append(describe(c), more...)), error(exit))
+	return r.showOutput(follow, member{"engagement", r.create.GetEngagement()})
 }
 
 // close destroys the sandbox and the replicas, and seals the log.
