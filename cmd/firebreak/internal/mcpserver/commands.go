@@ -58,7 +58,7 @@ type execInput struct {
 	Env            map[string]string `json:"env,omitempty" jsonschema:"Variables to add to its environment."`
 	Directory      string            `json:"directory,omitempty" jsonschema:"Where it runs; the user's home by default."`
 	User           string            `json:"user,omitempty" jsonschema:"Who runs it; root by default."`
-	TimeoutSeconds uint32            `json:"timeout_seconds,omitempty" min:"1" max:"2592000" jsonschema:"When to end it and all that it started; 10 minutes by default, or with detach never."`
+	TimeoutSeconds uint32            `json:"timeout_seconds,omitempty" min:"1" max:"2592000" jsonschema:"When to end it and all that it started; 10 minutes by default, or with detach 30 days."`
 	Detach         bool              `json:"detach,omitempty" jsonschema:"Return as soon as it has started, as for a server or a long scan."`
 	waitInput
 	view
