@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/phrase"
 	"github.com/firebreak-dev/firebreak/internal/plain"
 )
 
@@ -115,17 +116,6 @@ func spelled(argv []string) (words []string) {
 	return words
 }
 
-// inWords joins pairs of label and value, leaving out empty values.
-func inWords(pairs ...string) string {
-	var parts []string
-	for pair := range slices.Chunk(pairs, 2) {
-		if pair[1] != "" {
-			parts = append(parts, pair[0]+" "+pair[1])
-		}
-	}
-	return strings.Join(parts, ", ")
-}
-
 // detailsOf returns a line of details for each value.
 func detailsOf(label string, values []string) (lines []string) {
 	for _, value := range values {
@@ -155,13 +145,10 @@ func every[T any](items []T) iter.Seq2[T, error] {
 	}
 }
 
-var (
-	statusPrefix = regexp.MustCompile(`rpc error: code = \w+ desc = `)
-	wordStart    = regexp.MustCompile(`([a-z])([A-Z])`)
-)
+var wordStart = regexp.MustCompile(`([a-z])([A-Z])`)
 
 func (a *app) printError(err error) {
-	code, message := status.Code(err), statusPrefix.ReplaceAllString(err.Error(), "")
+	code, message := status.Code(err), phrase.Error(err)
 	if code == codes.Unavailable && strings.HasPrefix(message, "connection error") {
 		message = "cannot reach Firebreak; is `firebreak dev` running? " + message
 	}

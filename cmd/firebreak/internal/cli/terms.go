@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/phrase"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 )
@@ -16,7 +17,7 @@ func termsOf(e *firebreakv1.Engagement) (lines []string) {
 	add := func(label string, values ...string) { lines = append(lines, detailsOf(label, values)...) }
 	add("dedicated", e.GetScope().GetDedicated()...)
 	channel := func(label, name string, c *firebreakv1.Channel) {
-		add(label, name+": "+inWords("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque()))
+		add(label, name+": "+phrase.Pairs("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque()))
 		add("  host", c.GetHosts()...)
 		add("  address", c.GetAddresses()...)
 		add("  path", c.GetPaths()...)
@@ -94,7 +95,7 @@ func windowTerms(w *firebreakv1.Window) string {
 }
 
 func credentialTerms(c *firebreakv1.Credential) string {
-	text := c.GetName() + ": " + inWords("host", c.GetHost(), "identity", c.GetIdentity(), "secret", c.GetSecret(), "as", c.GetAs(), "username", c.GetUsername(),
+	text := c.GetName() + ": " + phrase.Pairs("host", c.GetHost(), "identity", c.GetIdentity(), "secret", c.GetSecret(), "as", c.GetAs(), "username", c.GetUsername(),
 		"header", c.GetHeader(), "cookie", c.GetCookie(), "query", c.GetQuery(), "form", c.GetForm(), "json", c.GetJson(), "oauth", c.GetOauth().GetTokenUrl())
 	if c.GetAlways() {
 		text += ", always"
@@ -136,7 +137,7 @@ func rulesOf(e *firebreakv1.Engagement) [][2]string {
 // networksOf describes how an engagement's traffic reaches its client.
 func networksOf(e *firebreakv1.Engagement) (lines []string) {
 	for _, n := range e.GetNetworks() {
-		lines = append(lines, details("network", n.GetName()+": "+inWords("ranges", strings.Join(n.GetRanges(), " "), "domains", strings.Join(n.GetDomains(), " "),
+		lines = append(lines, details("network", n.GetName()+": "+phrase.Pairs("ranges", strings.Join(n.GetRanges(), " "), "domains", strings.Join(n.GetDomains(), " "),
 			"from", strings.Join(n.GetSourceAddresses(), " "), "on hosts with", pairsText(n.GetNodeLabels())))...)
 	}
 	if len(e.GetSourceAddresses()) == 0 && len(e.GetScope().GetInclude()) > 0 {
@@ -152,12 +153,12 @@ func targetsOf(e *firebreakv1.Engagement) (lines []string) {
 		for _, port := range r.GetPorts() {
 			ports = append(ports, engagement.SpellPort(port))
 		}
-		lines = append(lines, details("replica", r.GetName()+": "+inWords("address", r.GetAddress(), "template", r.GetTemplate()),
+		lines = append(lines, details("replica", r.GetName()+": "+phrase.Pairs("address", r.GetAddress(), "template", r.GetTemplate()),
 			"  aliases", strings.Join(r.GetAliases(), " "), "  ports", strings.Join(ports, " "),
 			"  peers", strings.Join(r.GetPeers(), " "), "  depends on", strings.Join(r.GetDependsOn(), " "))...)
 	}
 	staging := e.GetStaging()
-	return append(lines, details("staging", inWords("sources", strings.Join(staging.GetSources(), " "), "proxy secret", staging.GetProxySecret()))...)
+	return append(lines, details("staging", phrase.Pairs("sources", strings.Join(staging.GetSources(), " "), "proxy secret", staging.GetProxySecret()))...)
 }
 
 // monitorOf describes where an engagement departs from the monitor's defaults, a term a line.
@@ -181,14 +182,14 @@ func monitorOf(e *firebreakv1.Engagement) (lines []string) {
 func outboundOf(e *firebreakv1.Engagement) (lines []string) {
 	add := func(label string, values ...string) { lines = append(lines, detailsOf(label, values)...) }
 	if r := e.GetReviewer(); r != nil {
-		add("reviewer", r.GetUrl()+": "+inWords("api", r.GetApi(), "model", r.GetModel(), "secret", r.GetSecret(), "action", r.GetAction()))
-		add("  limit", inWords("interval", r.GetInterval().AsDuration().String(), "timeout", r.GetTimeout().AsDuration().String(),
+		add("reviewer", r.GetUrl()+": "+phrase.Pairs("api", r.GetApi(), "model", r.GetModel(), "secret", r.GetSecret(), "action", r.GetAction()))
+		add("  limit", phrase.Pairs("interval", r.GetInterval().AsDuration().String(), "timeout", r.GetTimeout().AsDuration().String(),
 			"window", counted(uint64(r.GetWindowBytes()), "byte"), "tokens", fmt.Sprint(r.GetTokens())))
 		add("  address", r.GetAddresses()...)
 		add("  rule", strings.Split(r.GetRules(), "\n")...)
 	}
 	for _, w := range e.GetWebhooks() {
-		add("webhook", w.GetName()+": "+inWords("url", w.GetUrl(), "url_secret", w.GetUrlSecret(), "format", w.GetFormat(), "secret", w.GetSecret(),
+		add("webhook", w.GetName()+": "+phrase.Pairs("url", w.GetUrl(), "url_secret", w.GetUrlSecret(), "format", w.GetFormat(), "secret", w.GetSecret(),
 			"events", strings.Join(w.GetEvents(), " "), "retry_for", w.GetRetryFor().AsDuration().String()))
 		add("  address", w.GetAddresses()...)
 	}

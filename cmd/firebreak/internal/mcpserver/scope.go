@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/phrase"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/engagement"
 	"github.com/firebreak-dev/firebreak/internal/policy"
@@ -83,29 +84,18 @@ func termsOf(e *firebreakv1.Engagement, offset int) terms {
 	return out
 }
 
-// labelled joins pairs of label and value, leaving out empty values.
-func labelled(pairs ...string) string {
-	var parts []string
-	for pair := range slices.Chunk(pairs, 2) {
-		if pair[1] != "" {
-			parts = append(parts, pair[0]+" "+pair[1])
-		}
-	}
-	return strings.Join(parts, ", ")
-}
-
 func replicaText(r *firebreakv1.ReplicaSpec) string {
 	ports := each(r.GetPorts(), engagement.SpellPort)
-	return r.GetName() + ": " + labelled("ports", cmp.Or(strings.Join(ports, " "), "none"), "aliases", strings.Join(r.GetAliases(), " "))
+	return r.GetName() + ": " + phrase.Pairs("ports", cmp.Or(strings.Join(ports, " "), "none"), "aliases", strings.Join(r.GetAliases(), " "))
 }
 
 func channelText(c *firebreakv1.Channel) string {
-	return c.GetName() + ": " + labelled("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque(),
+	return c.GetName() + ": " + phrase.Pairs("mode", c.GetMode(), "mutating", c.GetMutating(), "opaque", c.GetOpaque(),
 		"hosts", strings.Join(some(slices.Concat(c.GetHosts(), c.GetAddresses()), maxListed), " "))
 }
 
 func credentialText(c *firebreakv1.Credential) string {
-	return c.GetName() + ": " + labelled("placeholder", c.GetPlaceholder(), "host", c.GetHost(), "identity", c.GetIdentity(),
+	return c.GetName() + ": " + phrase.Pairs("placeholder", c.GetPlaceholder(), "host", c.GetHost(), "identity", c.GetIdentity(),
 		"header", c.GetHeader(), "cookie", c.GetCookie(), "query", c.GetQuery(), "form", c.GetForm(), "json", c.GetJson(), "as", c.GetAs())
 }
 

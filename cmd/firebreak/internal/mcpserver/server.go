@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -21,6 +20,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/firebreak-dev/firebreak/cmd/firebreak/internal/phrase"
 	"github.com/firebreak-dev/firebreak/internal/plain"
 	firebreak "github.com/firebreak-dev/firebreak/sdk/go"
 )
@@ -163,13 +163,11 @@ func schemaOf[In any]() *jsonschema.Schema {
 	return schema
 }
 
-var statusPrefix = regexp.MustCompile(`rpc error: code = \w+ desc = `)
-
 func explain(err error) error {
 	if status.Code(err) == codes.Unauthenticated {
 		return errors.New("this server's token has expired or been revoked, or its engagement is closed; only a person can start it again")
 	}
-	return errors.New(plain.Text(statusPrefix.ReplaceAllString(err.Error(), "")))
+	return errors.New(plain.Text(phrase.Error(err)))
 }
 
 // done is the result of a tool that has nothing more to say.
