@@ -65,7 +65,7 @@ func (a *app) exec(noun string, find finder) *cobra.Command {
 	})
 	cmd.Long = "Run a command, and exit with its status: 128+N if signal N ended it, 124 if it timed out,\n" +
 		"and 125 if Firebreak failed. What was denied while it ran is printed on standard error."
-	addSpecFlags(cmd, spec, "10m, or with --detach none")
+	addSpecFlags(cmd, spec, "10m, or with --detach 30d")
 	flags := cmd.Flags()
 	flags.BoolVarP(&noStdin, "no-stdin", "n", false, "do not pass standard input on; a terminal never is")
 	flags.BoolVarP(&detach, "detach", "d", false, "print its id and leave it running, with no input")
