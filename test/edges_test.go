@@ -14,6 +14,7 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
+	"github.com/firebreak-dev/firebreak/internal/thread"
 )
 
 // Requests whose two sides do not end in the usual order.
@@ -251,4 +252,38 @@ func TestHTTP2TrailersAreRelayedAndRecorded(t *testing.T) {
 		}
 		return errors.New("the evidence lacks the trailer")
 	})
+}
+
+// Otherwise a guest could have the proxy keep any number of such answers, and get them after a cut.
+func TestAConnectionIsOpenUntilItsGuestHasTakenWhatItWasSent(t *testing.T) {
+	t.Parallel()
+	w := shared(t)
+	const size = 200 << 10
+	h, ended := w.target(t), make(chan bool, 2)
+	check(t, h.ServeTCP(9000, func(conn *net.TCPConn) {
+		_, _ = io.Copy(io.Discard, conn)
+		_, err := conn.Write(make([]byte, size))
+		ended <- errors.Join(err, conn.Close()) == nil
+	}))
+	s := w.standIn(t, anythingGoes, h.v4)
+	check(t, s.Do(func() error { return thread.Sysctl("net/ipv4/tcp_rmem", "4096 16384 16384") }))
+	var conns []*net.TCPConn
+	for range 2 {
+		conn := s.dial(h.v4 + ":9000")
+		check(t, conn.CloseWrite())
+		equal(t, "the server has sent it all", <-ended, true)
+		conns = append(conns, conn)
+	}
+	time.Sleep(time.Second)
+	equal(t, "flows that have ended", len(s.events("flow.end")), 0)
+
+	taken, err := io.Copy(io.Discard, conns[0])
+	check(t, err)
+	equal(t, "what a late reader gets", taken, size)
+	s.awaitEvent("flow.end", func(e *firebreakv1.Event) bool { return e.GetFlow().GetOutcome() == "closed" })
+	s.update(anythingGoes, w.target(t).v4)
+	s.awaitEvent("flow.end", func(e *firebreakv1.Event) bool { return e.GetFlow().GetOutcome() == "cut" })
+	if taken, _ := io.Copy(io.Discard, conns[1]); taken == size {
+		t.Error("all of it came after the cut")
+	}
 }

@@ -288,6 +288,21 @@ func TestATailKeepsAPaddedFirstLine(t *testing.T) {
 	}
 }
 
+func TestRequestLinesAreFoundHoweverAStreamIsCut(t *testing.T) {
+	stream := []byte("\x00\n" + get + "junk HTTP/" + strings.Repeat(" ", 100) + "1.1\r\n\n" + ok + get + "GET / HTTP/1.1")
+	for size := 1; size <= len(stream); size++ {
+		var tail []byte
+		var found, total int
+		for piece := range slices.Chunk(stream, size) {
+			found, tail = http1.Across(tail, piece, 16)
+			total += found
+		}
+		if total != 3 || len(tail) > 32 {
+			t.Errorf("in pieces of %d, there are %d, and the tail is %q", size, total, tail)
+		}
+	}
+}
+
 func TestRestHasAllThatWasNotTaken(t *testing.T) {
 	sent := strings.Repeat("0123456789", 1000)
 	in := http1.NewReader(strings.NewReader(sent))

@@ -103,3 +103,12 @@ func RequestLines(data []byte) (n int) {
 		}
 	}
 }
+
+// Across is RequestLines and Tail for a piece that follows a tail, without copying all of it.
+func Across(tail, piece []byte, size int) (requestLines int, newTail []byte) {
+	end := bytes.IndexByte(piece, '\n') + 1
+	if end == 0 {
+		return 0, Tail(slices.Concat(tail, piece), size)
+	}
+	return RequestLines(slices.Concat(tail, piece[:end])) + RequestLines(piece[end:]), Tail(piece[bytes.LastIndexByte(piece, '\n')+1:], size)
+}

@@ -184,7 +184,7 @@ func (g *Gateway) resolveTCP(p packet.IP) {
 		if err != nil {
 			return
 		}
-		defer guest.Close()
+		defer guest.leave(f.ctx)
 		defer context.AfterFunc(f.ctx, guest.Abort)()
 		for guest.SetDeadline(time.Now().Add(dnsIdleTimeout)) == nil {
 			query, err := readMessage(guest)

@@ -13,7 +13,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"gvisor.dev/gvisor/pkg/tcpip"
-	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
@@ -129,7 +128,13 @@ func (g *Gateway) acceptTunnel(ctx context.Context, h *meshv1.TunnelHeader) (ser
 	}
 	guest.fit(int(count))
 	return func(c *tunnel.Conn) {
-		defer guest.Close()
+		g.inbound.count.Add(1) // The replica may still be reading when the tunnel has gone.
+		defer func() {
+			go func() {
+				defer g.inbound.count.Add(-1)
+				guest.leave(g.untilHalted())
+			}()
+		}()
 		defer context.AfterFunc(ctx, guest.Abort)()
 		_ = splice(guest, gated{c, func() bool { return g.engagement.Flowing(ctx) }})
 	}, nil
@@ -158,7 +163,7 @@ func (g *Gateway) dialGuest(ctx context.Context, source netip.Addr, port uint16)
 	}
 	switch failed.(type) {
 	case nil, *tcpip.ErrConnectionReset: // The port is open, and the first read tells the rest.
-		return guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}, nil
+		return newGuestConn(endpoint, &queue), nil
 	case *tcpip.ErrConnectionRefused:
 		endpoint.Close()
 		return guestConn{}, errClosedPort

@@ -4,14 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/tcpip"
-	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
@@ -19,7 +17,6 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
-	"github.com/firebreak-dev/firebreak/internal/guestnet"
 	"github.com/firebreak-dev/firebreak/internal/policy"
 	"github.com/firebreak-dev/firebreak/internal/thread"
 	"github.com/firebreak-dev/firebreak/services/proxy/internal/mediate"
@@ -30,12 +27,7 @@ import (
 const (
 	// dialTimeout ends a dial in silence. A guest that still wants it sends its SYN again.
 	dialTimeout = 10 * time.Second
-	// tcpBuffer is each direction's buffer in the stack. The guest is microseconds away.
-	tcpBuffer = 256 << 10
-	// A VM's first fewConnections get largeBuffer, for bulk. Those beyond roomyConnections get smallBuffer, to bound what one guest makes us hold.
-	fewConnections, roomyConnections = 4, 128
-	largeBuffer, smallBuffer         = 1 << 20, 16 << 10
-	nic                              = 1
+	nic         = 1
 )
 
 func (g *Gateway) newStack() (*stack.Stack, error) {
@@ -133,7 +125,7 @@ func (g *Gateway) serveTCP(f *flow) outcome {
 		}
 		return g.failed(f, f.first, err)
 	}
-	defer guest.Close()
+	defer guest.leave(f.ctx)
 	f.session.Store(session)
 	if f.mayResolve() && remote != nil {
 		err = g.relayQueries(f, guest, session.Wire(remote))
@@ -188,30 +180,6 @@ func (g *Gateway) dial(f *flow) (mediate.Conn, outcome) {
 	return nil, g.failed(f, f.first, err)
 }
 
-// A guestConn is the stack's end of a connection.
-type guestConn struct {
-	*gonet.TCPConn
-	endpoint tcpip.Endpoint
-}
-
-// RemoteAddr is never nil, as the stack's is after a reset. net/http relies on that.
-func (c guestConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: guestnet.Guest4.Addr().AsSlice()} }
-
-// Abort resets it.
-func (c guestConn) Abort() { c.endpoint.Abort() }
-
-// fit sizes its buffers by how many connections there are with it.
-func (c guestConn) fit(connections int) {
-	size := int64(smallBuffer)
-	if connections <= fewConnections {
-		size = largeBuffer
-	} else if connections <= roomyConnections {
-		return
-	}
-	c.endpoint.SocketOptions().SetSendBufferSize(size, true)
-	c.endpoint.SocketOptions().SetReceiveBufferSize(size, true)
-}
-
 const errRefused = unix.ECONNREFUSED
 
 var errHalfOpen = errors.New("the guest did not finish its handshake")
@@ -242,7 +210,7 @@ func (g *Gateway) accept(f *flow) (guestConn, error) {
 			return
 		}
 		select {
-		case shaken <- guestConn{gonet.NewTCPConn(&queue, endpoint), endpoint}:
+		case shaken <- newGuestConn(endpoint, &queue):
 		case <-f.ctx.Done():
 			endpoint.Abort()
 		}

@@ -137,23 +137,26 @@ func (s *Session) serveUnread(content policy.Content, why string, taken []byte) 
 func (s *Session) serveOpaque(k kind) error {
 	f := s.flow
 	f.Content = policy.Opaque
-	var seen []byte // All so far while k is undecided, and then its end.
+	var start, tail []byte // start is all so far, while k is undecided.
 	for first := s.stream.passage == nil; ; first = false {
 		if err := s.in.Await(); err != nil {
 			return s.guestEnded(err)
 		}
-		if seen = append(seen, s.in.Buffered()...); k == undecided {
-			k = kindOf(seen)
+		if k == undecided {
+			start = append(start, s.in.Buffered()...)
+			k = kindOf(start)
 		}
+		var requests int
+		requests, tail = http1.Across(tail, s.in.Buffered(), overlap)
 		switch {
 		case k == isTLS:
 			return s.serveUnread(policy.Sealed, "its ClientHello came too slowly to be read", nil)
-		case k == isHTTP1 || k == isHTTP2 || (k == undecided && http1.Sniff(seen) == http1.Yes):
+		case k == isHTTP1 || k == isHTTP2 || (k == undecided && http1.Sniff(start) == http1.Yes):
 			return s.serveUnread(policy.Raw, "its first line came too slowly to be read", nil)
-		case http1.RequestLines(seen) > 0:
+		case requests > 0:
 			return s.serveUnread(policy.Raw, "it has a request after bytes that are not HTTP", nil)
 		case k == isOpaque:
-			seen = append(seen[:0], http1.Tail(seen, overlap)...)
+			start = nil
 		}
 		var err error
 		if first {
