@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -94,8 +95,17 @@ func onCourse(measure func(context.Context, *rig, *course) (figure, error), devF
 			return figure{}, err
 		}
 		defer c.standIn.Close()
-		return measure(ctx, r, c)
+		taken, err := measure(ctx, r, c)
+		return taken, errors.Join(err, c.checkEvidence(ctx))
 	}
+}
+
+// checkEvidence fails if any was lost, so that this cannot pass for speed.
+func (c *course) checkEvidence(ctx context.Context) error {
+	for gap, err := range c.client.QueryEvents(ctx, &firebreakv1.QueryEventsRequest{Engagement: engagement, Kinds: []string{"gap"}}) {
+		return cmp.Or(err, fmt.Errorf("the evidence has a gap: %s", gap.GetReason()))
+	}
+	return nil
 }
 
 func (c *course) layOut(ctx context.Context) (_ *lab.StandIn, err error) {
@@ -143,12 +153,14 @@ func (c *course) compare(ctx context.Context, rounds int, take func(route) (floa
 		lag = max(lag, time.Since(ended))
 		return reading, err
 	}, func() (float64, error) { return take(c.direct) })
-	log.Printf("  the evidence was stored at most %.1f s after each sample", lag.Seconds())
+	log.Printf("  the evidence was stored at most %.2f s after each sample", lag.Seconds())
 	return taken, err
 }
 
 // awaitEvidence returns once the log has stopped growing. Each call waits a while for the hosts' spools.
 func (c *course) awaitEvidence(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
 	for last := ""; ; {
 		head, err := c.client.Evidence.GetCheckpoint(ctx, &firebreakv1.GetCheckpointRequest{Engagement: engagement})
 		if err != nil || head.GetCheckpoint() == last {

@@ -49,15 +49,14 @@ func forkAndRun(ctx context.Context, client *firebreak.Client, parent string, co
 	}, errors.Join(err, commands.Wait())
 }
 
-// fork is the time until 100 children have each run a command, for each child. The baseline is as
-// many bare restores at once.
+// fork is the time until 100 children have each run a command. The baseline is as many bare restores at once.
 func (r *rig) fork(ctx context.Context) (_ figure, err error) {
 	parent, err := newParent(ctx, r.client, &firebreakv1.CreateSandboxRequest{})
 	if err != nil {
 		return figure{}, err
 	}
 	defer func() { err = errors.Join(err, r.client.DeleteSandbox(ctx, parent)) }()
-	all, err := alternate(r.fewestRounds(), timed(func() (func() error, error) {
+	return alternate(r.fewestRounds(), timed(func() (func() error, error) {
 		_, remove, err := forkAndRun(ctx, r.client, parent, children, nil)
 		return remove, err
 	}), timed(func() (func() error, error) {
@@ -78,10 +77,6 @@ func (r *rig) fork(ctx context.Context) (_ figure, err error) {
 			})
 		}, restores.Wait()
 	}))
-	for i := range all.values {
-		all.values[i], all.baselines[i] = all.values[i]/children, all.baselines[i]/children
-	}
-	return all, err
 }
 
 // pause is how long a 2 GiB guest's processes stand still for a snapshot, beside those of a 256 MiB

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,8 +30,8 @@ const (
 	loadTime, silence, killPatience = 200 * time.Millisecond, 200 * time.Millisecond, time.Minute
 )
 
-// A sink has when the last datagram came from each host, and then the last request from any, in Unix nanoseconds.
-type sink [killHosts + 1]atomic.Int64
+// A sink has when the last datagram came from each host, and then the last request from each, in Unix nanoseconds.
+type sink [2 * killHosts]atomic.Int64
 
 func (s *sink) times() []int64 {
 	var all []int64
@@ -60,10 +61,12 @@ func (s *sink) serve(l *lab.Lab) error {
 	}()
 	return target.ServeTCP(80, func(conn *net.TCPConn) {
 		for requests := bufio.NewReader(conn); ; {
-			if _, err := http.ReadRequest(requests); err != nil {
+			request, err := http.ReadRequest(requests)
+			if err != nil {
 				return
 			}
-			s[killHosts].Store(time.Now().UnixNano())
+			host, _ := strconv.Atoi(request.URL.RawQuery)
+			s[killHosts+host].Store(time.Now().UnixNano())
 			_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\n\r\n")
 		}
 	})
@@ -132,7 +135,7 @@ func killOnce(ctx context.Context, cluster *lab.Cluster, client *firebreak.Clien
 			defer s.Close()
 			senders.Go(func() { sendDatagrams(sending, s, byte(host)) })
 			for range killClients {
-				senders.Go(func() { sendRequests(sending, s) })
+				senders.Go(func() { sendRequests(sending, s, host) })
 			}
 		}
 	}
@@ -161,13 +164,13 @@ func sendDatagrams(ctx context.Context, from *lab.StandIn, host byte) {
 	}
 }
 
-func sendRequests(ctx context.Context, from *lab.StandIn) {
+func sendRequests(ctx context.Context, from *lab.StandIn, host int) {
 	conn, err := from.DialContext(ctx, "tcp", serverAddr+":80")
 	if err != nil {
 		return
 	}
 	context.AfterFunc(ctx, func() { conn.Close() })
 	for answer := make([]byte, 1024); err == nil; _, err = conn.Read(answer) {
-		_, _ = io.WriteString(conn, "GET / HTTP/1.1\r\nHost: "+serverAddr+"\r\n\r\n")
+		_, _ = fmt.Fprintf(conn, "GET /?%d HTTP/1.1\r\nHost: %s\r\n\r\n", host, serverAddr)
 	}
 }

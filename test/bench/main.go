@@ -125,7 +125,7 @@ func run(out io.Writer, prefix install.Prefix, driver string, rounds int, chosen
 		case ctx.Err() != nil:
 			return ctx.Err()
 		case errors.Is(err, errAbsent):
-			log.Printf("%-20s is left out: %v", m.name, err)
+			log.Printf("%-24s is left out: %v", m.name, err)
 		case err != nil: // The rest are still worth having.
 			failures = append(failures, fmt.Errorf("%s: %w", m.name, err))
 			log.Print(failures[len(failures)-1])

@@ -82,7 +82,7 @@ func (r *rig) withFleet(ctx context.Context, hosts int, measure func(*fleet) err
 			return err
 		}
 		began := time.Now()
-		if _, err := f.create(ctx, hosts*sandboxesAHost); err != nil {
+		if _, err := f.create(ctx, hosts*sandboxesAHost, &firebreakv1.Placement{Strategy: firebreakv1.Strategy_STRATEGY_SPREAD}); err != nil {
 			return err
 		}
 		memory, memoryErr := privateMemory(cluster.Service(pki.Scheduler, "control1").PID())
@@ -153,10 +153,10 @@ func each(n int, do func(int) error) error {
 }
 
 // create makes each by a call of its own.
-func (f *fleet) create(ctx context.Context, n int) ([]string, error) {
+func (f *fleet) create(ctx context.Context, n int, placement *firebreakv1.Placement) ([]string, error) {
 	made := make([]string, n)
 	return made, each(n, func(i int) error {
-		sandbox, err := f.client.CreateSandbox(ctx, &firebreakv1.CreateSandboxRequest{Engagement: engagement, Ttl: durationpb.New(time.Hour)})
+		sandbox, err := f.client.CreateSandbox(ctx, &firebreakv1.CreateSandboxRequest{Engagement: engagement, Ttl: durationpb.New(time.Hour), Placement: placement})
 		made[i] = sandbox.GetId()
 		return err
 	})
@@ -166,7 +166,7 @@ func (f *fleet) create(ctx context.Context, n int) ([]string, error) {
 func (f *fleet) sample(ctx context.Context) (rate, cost float64, err error) {
 	before, beforeErr := f.processorTime()
 	began := time.Now()
-	made, err := f.create(ctx, placementsSample)
+	made, err := f.create(ctx, placementsSample, nil)
 	rate = placementsSample / time.Since(began).Seconds()
 	after, afterErr := f.processorTime()
 	if err = errors.Join(err, beforeErr, afterErr); err != nil {

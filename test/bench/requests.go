@@ -18,7 +18,7 @@ import (
 
 const (
 	clients           = 32
-	requestsSample    = 3 * time.Second
+	requestsSample    = 5 * time.Second
 	connectionsSample = 10 * time.Second
 	// Closed sockets pile up for a minute, which so many samples in a row last.
 	connectionsHeld = 6
@@ -36,31 +36,35 @@ func againstNginx(load func(context.Context, route) (float64, error)) func(*rig,
 	})
 }
 
-// connections is the rate of new ones over a minute, and that in its last ten seconds beside that in its first.
-func (r *rig) connections(ctx context.Context) (both [2]figure, err error) {
-	load := wrk("http", connectionsSample, "-H", "Connection: close")
-	both[0], err = onCourse(func(ctx context.Context, r *rig, c *course) (figure, error) {
-		stop, err := c.startNginx(ctx, r)
-		if err != nil {
-			return figure{}, err
-		}
-		defer stop()
-		return alternate(r.fewestRounds(), func() (mean float64, err error) {
-			var rates [connectionsHeld]float64
-			for i := 0; i < len(rates) && err == nil; i++ {
-				rates[i], err = load(ctx, c.proxied)
-				mean += rates[i] / connectionsHeld
+// held is the rate of new connections over a minute, and that in its last ten seconds beside that in its first.
+func held(load func(context.Context, route) (float64, error)) func(*rig, context.Context) ([2]figure, error) {
+	return func(r *rig, ctx context.Context) (both [2]figure, err error) {
+		both[0], err = onCourse(func(ctx context.Context, r *rig, c *course) (figure, error) {
+			stop, err := c.startNginx(ctx, r)
+			if err != nil {
+				return figure{}, err
 			}
-			both[1].values, both[1].baselines = append(both[1].values, rates[connectionsHeld-1]), append(both[1].baselines, rates[0])
-			return mean, errors.Join(err, c.awaitEvidence(ctx))
-		}, func() (float64, error) { return load(ctx, c.direct) })
-	})(r, ctx)
-	return both, err
+			defer stop()
+			return alternate(max(1, r.rounds/10), func() (mean float64, err error) {
+				var rates [connectionsHeld]float64
+				for i := 0; i < len(rates) && err == nil; i++ {
+					rates[i], err = load(ctx, c.proxied)
+					mean += rates[i] / connectionsHeld
+				}
+				both[1].values, both[1].baselines = append(both[1].values, rates[connectionsHeld-1]), append(both[1].baselines, rates[0])
+				return mean, errors.Join(err, c.awaitEvidence(ctx))
+			}, func() (float64, error) { return load(ctx, c.direct) })
+		})(r, ctx)
+		return both, err
+	}
 }
 
-var wrkRate = regexp.MustCompile(`Requests/sec:\s*([\d.]+)`)
+// serverCloses is a load of connections that each carry one request.
+var serverCloses = wrk("http", connectionsSample, "-H", "Connection: close")
 
-// wrk is a load of requests. One that fails is an error, so that refusals cannot pass for speed.
+var wrkRate = regexp.MustCompile(`Requests/sec:\s*([1-9][\d.]*)`)
+
+// wrk is a load of requests. One that fails is an error, and so is none at all, so that refusals cannot pass for speed.
 func wrk(scheme string, length time.Duration, args ...string) func(context.Context, route) (float64, error) {
 	return func(ctx context.Context, from route) (float64, error) {
 		cmd := exec.CommandContext(ctx, "wrk", append(args, "-t1", fmt.Sprint("-c", clients), "-d", length.String(), "--timeout", "1m", scheme+"://"+serverAddr+"/")...)

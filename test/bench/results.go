@@ -53,7 +53,7 @@ func resultOf(m measure, f figure, driver string) result {
 func (r result) met() bool { return r.Value >= r.AtLeast && (r.AtMost == 0 || r.Value <= r.AtMost) }
 
 func (r result) String() string {
-	text := fmt.Sprintf("%-20s %9.5g %-6s (%.5g to %.5g, of %d)  baseline %.5g (%.5g to %.5g)  %.2f times",
+	text := fmt.Sprintf("%-24s %9.5g %-6s (%.5g to %.5g, of %d)  baseline %.5g (%.5g to %.5g)  %.2f times",
 		r.Name, r.Value, r.Unit, r.Spread[0], r.Spread[1], r.Samples, r.Baseline, r.BaselineSpread[0], r.BaselineSpread[1], r.Value/r.Baseline)
 	if limit := r.AtMost + r.AtLeast; limit != 0 {
 		text += fmt.Sprintf("  %s %.5g", map[bool]string{true: "meets", false: "MISSES"}[r.met()], limit)

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/lab"
 	"github.com/firebreak-dev/firebreak/internal/pki"
@@ -86,7 +88,7 @@ func (r *rig) exec(ctx context.Context) (_ figure, err error) {
 		return func() error {
 			took, err := timed(func() (func() error, error) {
 				_, err := file.WriteAt(block[:512], 0)
-				return nil, errors.Join(err, file.Sync())
+				return nil, errors.Join(err, unix.Fdatasync(int(file.Fd())))
 			})()
 			syncs = append(syncs, took)
 			return err
