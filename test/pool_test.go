@@ -48,6 +48,11 @@ func TestPromise19AWarmVMGetsItsOwnRandomnessTimeAndName(t *testing.T) {
 	untouched(t, decoy.Node)
 	equal(t, "its first program", g.events("process")[0].GetProcess().GetCommand(), g.events("command.start")[0].GetCommand().GetId())
 
+	// A sandbox's snapshot gets no pool, whose copies would run its processes off the record.
+	waiting = spares()
+	g.fork(1)[0].sh("sleep 3")
+	equal(t, "the spares after a fork", fmt.Sprint(spares()), fmt.Sprint(waiting))
+
 	// One that has died is passed over. What has become a sandbox outlives its nodeagent, and forks.
 	for _, pid := range spares() {
 		check(t, syscall.Kill(pid, syscall.SIGKILL))
@@ -61,7 +66,12 @@ func TestPromise19AWarmVMGetsItsOwnRandomnessTimeAndName(t *testing.T) {
 
 	first, err := os.ReadFile(filepath.Join(nodeagent.Config.Dir, "vms", g.GetId(), "name"))
 	check(t, err)
+	groups := func() []string {
+		v1, _ := filepath.Glob("/sys/fs/cgroup/*/firebreak/*-" + string(first))
+		v2, _ := filepath.Glob("/sys/fs/cgroup/firebreak/*-" + string(first))
+		return append(v1, v2...)
+	}
+	equal(t, "it has a cgroup", len(groups()) > 0, true)
 	w.ok(t, "engagement", "close", name)
-	groups, _ := filepath.Glob("/sys/fs/cgroup/*/firebreak/*-" + string(first))
-	equal(t, "what is left", fmt.Sprint(lab.VMMs(nodeagent.Machine.Dir), groups), "map[] []")
+	equal(t, "what is left", fmt.Sprint(lab.VMMs(nodeagent.Machine.Dir), groups()), "map[] []")
 }

@@ -159,7 +159,7 @@ func (m *Machine) greet(ctx context.Context, who Start, resetConnections bool) e
 		Entropy: entropy(), Hostname: who.Hostname, Authority: who.Authority, NewIdentity: who.New, ResetConnections: resetConnections, StayFrozen: who.Hold,
 	}
 	err := m.prepare(ctx, req)
-	if status.Code(err) == codes.Unavailable { // As after any long pause, a spare's connection may have died.
+	if status.Code(err) == codes.Unavailable && m.wasSpare() { // As after any long pause, its connection may have died.
 		err = m.prepare(ctx, req)
 	}
 	if err != nil {

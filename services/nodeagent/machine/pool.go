@@ -9,14 +9,17 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/firebreak-dev/firebreak/internal/ids"
 	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
 const (
-	// MaxPools is how many templates have spares: those that were used last.
-	MaxPools = 4
+	// MaxPools is how many templates have spares. One gives way to another only once it has gone unused for poolTenure,
+	// or else templates that are used in turn would have every start make a pool's worth of VMs for nothing.
+	MaxPools   = 4
+	poolTenure = 5 * time.Minute
 	// nameFile has the name that a spare was made under, which its jail and its cgroup keep.
 	nameFile = "name"
 )
@@ -25,7 +28,7 @@ const (
 // network and nothing of any sandbox's, and it becomes one only once.
 type pools struct {
 	mu  sync.Mutex
-	all []*pool // The last to be used is last.
+	all []*pool
 }
 
 type pool struct {
@@ -35,6 +38,7 @@ type pool struct {
 	// wanted has an item for each spare that is to be made.
 	wanted chan struct{}
 	end    context.CancelFunc
+	used   time.Time // Guarded by the lock of all pools.
 }
 
 // KeepWarm keeps spares of a template that the caller holds, if the host is to have any.
@@ -45,25 +49,35 @@ func (h *Host) poolOf(template *snapshot.Snapshot) *pool {
 	if size == 0 || !template.IsTemplate() {
 		return nil
 	}
-	h.pools.mu.Lock()
-	defer h.pools.mu.Unlock()
-	all := h.pools.all
-	if i := slices.IndexFunc(all, func(p *pool) bool { return p.template == template.ID() }); i >= 0 {
-		p := all[i]
-		h.pools.all = append(slices.Delete(all, i, i+1), p)
+	return h.pools.use(template.ID(), func() *pool {
+		ctx, end := context.WithCancel(h.open)
+		p := &pool{template: template.ID(), image: sizeIn(template.Manifest).Image, spares: make(chan *Machine, size), wanted: make(chan struct{}, size), end: end}
+		for range size {
+			p.wanted <- struct{}{}
+		}
+		go h.fill(ctx, p)
 		return p
+	})
+}
+
+// use returns a template's pool, which begin makes if there is none. It returns nil if there is no room for another.
+func (ps *pools) use(template string, begin func() *pool) *pool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if i := slices.IndexFunc(ps.all, func(p *pool) bool { return p.template == template }); i >= 0 {
+		ps.all[i].used = time.Now()
+		return ps.all[i]
 	}
-	if len(all) == MaxPools {
-		all[0].end()
-		h.pools.all = slices.Delete(all, 0, 1)
+	if len(ps.all) == MaxPools {
+		slices.SortFunc(ps.all, func(a, b *pool) int { return a.used.Compare(b.used) })
+		if time.Since(ps.all[0].used) < poolTenure {
+			return nil
+		}
+		ps.all[0].end()
+		ps.all = slices.Delete(ps.all, 0, 1)
 	}
-	ctx, end := context.WithCancel(h.open)
-	p := &pool{template: template.ID(), image: sizeIn(template.Manifest).Image, spares: make(chan *Machine, size), wanted: make(chan struct{}, size), end: end}
-	for range size {
-		p.wanted <- struct{}{}
-	}
-	h.pools.all = append(h.pools.all, p)
-	go h.fill(ctx, p)
+	p := begin()
+	p.used, ps.all = time.Now(), append(ps.all, p)
 	return p
 }
 
@@ -165,6 +179,8 @@ func (m *Machine) become(ctx context.Context, id string) error {
 	defer m.note(Running)
 	return m.resume(ctx)
 }
+
+func (m *Machine) wasSpare() bool { return m.name != filepath.Base(m.dir) }
 
 // nameOf returns the name that a stored machine's VMM was started under.
 func (h *Host) nameOf(id string) string {
