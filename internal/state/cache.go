@@ -4,12 +4,13 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/firebreak-dev/firebreak/internal/wait"
@@ -206,7 +207,15 @@ func (t Table[T]) Survey(ctx context.Context) ([]T, error) {
 	}
 	t.cache.mu.RLock()
 	defer t.cache.mu.RUnlock()
-	return slices.AppendSeq(make([]T, 0, len(t.copy.entries)), t.Each(View{})), nil
+	records := make([]T, 0, len(t.copy.entries))
+	for path, entry := range t.copy.entries {
+		record, whole := entry.record.(T)
+		if !whole {
+			return nil, status.Errorf(codes.DataLoss, "the record at %s is damaged", path)
+		}
+		records = append(records, record)
+	}
+	return records, nil
 }
 
 // Follow has changed called for each record that a cached table has, and then for each change: never during a call

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -57,6 +58,39 @@ func TestACachedReadIsNeverStale(t *testing.T) {
 	testenv.Check(t, err)
 	if _, err := store.Engagements.Get(t.Context(), key); status.Code(err) != codes.DataLoss {
 		t.Errorf("a damaged record: %v", err)
+	}
+	_, err = store.Client.Put(t.Context(), "/firebreak/claims/host/vm", "\xff")
+	testenv.Check(t, err)
+	if _, err := store.Claims.Survey(t.Context()); status.Code(err) != codes.DataLoss {
+		t.Errorf("a table with a damaged record: %v", err)
+	}
+}
+
+func TestACacheWhoseWatchLagsIsPassedOverAndThenReadAgain(t *testing.T) {
+	var lag statetest.Lag
+	ctx, open := t.Context(), statetest.Etcd(t)
+	writer, store := open(), open(lag.Option())
+	put := func(id string) {
+		testenv.Check(t, writer.Sandboxes.Put(ctx, state.Key{"acme", id}, &firebreakv1.Sandbox{Id: id}))
+	}
+	put("removed")
+	lag.Lock()
+	store.StartCache()
+	testenv.Check(t, store.ConfirmCache(ctx)) // It has loaded, and its watch has yet to begin.
+	testenv.Check(t, writer.Sandboxes.Delete(ctx, state.Key{"acme", "removed"}))
+	put("added")
+	put("added")
+	if _, err := store.Sandboxes.Get(ctx, state.Key{"acme", "removed"}); !state.IsNotFound(err) {
+		t.Errorf("while it lags: %v", err)
+	}
+	revision, err := writer.Now(ctx)
+	testenv.Check(t, err)
+	_, err = writer.Client.Compact(ctx, revision, clientv3.WithCompactPhysical())
+	lag.Unlock()
+	testenv.Check(t, err)
+	all, err := store.Sandboxes.Survey(ctx)
+	if testenv.Check(t, err); len(all) != 1 || all[0].GetId() != "added" {
+		t.Errorf("after a compaction it has %v", all)
 	}
 }
 

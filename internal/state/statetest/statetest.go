@@ -2,13 +2,16 @@
 package statetest
 
 import (
+	"context"
 	"net/url"
 	"os"
 	"path/filepath"
+	"sync"
 	"testing"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	"go.etcd.io/etcd/server/v3/embed"
+	"google.golang.org/grpc"
 
 	"github.com/firebreak-dev/firebreak/internal/pki"
 	"github.com/firebreak-dev/firebreak/internal/state"
@@ -16,7 +19,10 @@ import (
 )
 
 // Store starts an etcd on the loopback address, until the test ends.
-func Store(t *testing.T) *state.Store {
+func Store(t *testing.T) *state.Store { return Etcd(t)() }
+
+// Etcd starts one too, and returns a function that connects to it as another process would.
+func Etcd(t *testing.T) (open func(...grpc.DialOption) *state.Store) {
 	dir := t.TempDir()
 	authority, err := pki.OpenAuthority(filepath.Join(dir, "authority.pem"))
 	testenv.Check(t, err)
@@ -33,8 +39,42 @@ func Store(t *testing.T) *state.Store {
 	testenv.Check(t, err)
 	t.Cleanup(server.Close)
 	<-server.Server.ReadyNotify()
-	store, err := state.Open(t.Context(), []string{server.Clients[0].Addr().String()}, credentials)
-	testenv.Check(t, err)
-	t.Cleanup(func() { store.Close() })
-	return store
+	return func(options ...grpc.DialOption) *state.Store {
+		store, err := state.Open(t.Context(), []string{server.Clients[0].Addr().String()}, credentials, options...)
+		testenv.Check(t, err)
+		t.Cleanup(func() { store.Close() })
+		return store
+	}
+}
+
+// A Lag is a fault: while it is locked, the watches of a Store that has its Option neither ask nor hear anything.
+type Lag struct{ sync.RWMutex }
+
+// Option is for the function that Etcd returns.
+func (l *Lag) Option() grpc.DialOption {
+	return grpc.WithChainStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+		stream, err := open(ctx, desc, conn, method, options...)
+		if err != nil {
+			return nil, err
+		}
+		return lagging{stream, l}, nil
+	})
+}
+
+type lagging struct {
+	grpc.ClientStream
+	lag *Lag
+}
+
+func (s lagging) SendMsg(m any) error {
+	s.lag.RLock()
+	defer s.lag.RUnlock()
+	return s.ClientStream.SendMsg(m)
+}
+
+func (s lagging) RecvMsg(m any) error {
+	err := s.ClientStream.RecvMsg(m)
+	s.lag.RLock()
+	defer s.lag.RUnlock()
+	return err
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -12,6 +13,7 @@ import (
 	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 	"github.com/firebreak-dev/firebreak/internal/state"
+	"github.com/firebreak-dev/firebreak/internal/state/statetest"
 	"github.com/firebreak-dev/firebreak/internal/testenv"
 )
 
@@ -69,4 +71,39 @@ func TestARetryThatRacesItsFirstTryGetsTheSameSandbox(t *testing.T) {
 		})
 	}
 	tries.Wait()
+}
+
+func TestASchedulerWhoseWatchLagsKeepsToTheQuota(t *testing.T) {
+	var lag statetest.Lag
+	all := schedulers(t, map[string]map[string]string{"a": {"n": "a"}, "b": {"n": "b"}}, lag.Option())
+	all[0].open(t, &firebreakv1.Tenant{Name: "acme", Quota: &firebreakv1.Quota{Sandboxes: 1}}, &firebreakv1.Engagement{Name: "e"})
+	on := func(host string) *firebreakv1.Sandbox {
+		return &firebreakv1.Sandbox{Tenant: "acme", Engagement: "e", NodeLabels: map[string]string{"n": host}}
+	}
+	testenv.Check(t, all[2].Store.ConfirmCache(t.Context()))
+	lag.Lock()
+	_, short := all[0].order(t, on("a"), 1)
+	time.AfterFunc(time.Second, lag.Unlock)
+	testenv.Check(t, short)
+	if made, short := all[2].order(t, on("b"), 1); status.Code(short) != codes.ResourceExhausted {
+		t.Errorf("it made %v: %v", made, short)
+	}
+}
+
+func TestAHostThatIsCordonedBeforeAClaimCommitsDoesNotGetIt(t *testing.T) {
+	all := schedulers(t, map[string]map[string]string{"a": nil})
+	f, tries := all[0], 0
+	f.open(t, &firebreakv1.Tenant{Name: "acme"}, &firebreakv1.Engagement{Name: "e"})
+	s := &firebreakv1.Sandbox{Id: "sb-1", Tenant: "acme", Engagement: "e", Branch: MainBranch}
+	err := f.Store.Transact(t.Context(), func(tx *state.Tx) error {
+		if err := f.claimAll(tx, []*berth{{sandbox: s, template: small, start: &meshv1.Start{}}}, nil); err != nil {
+			return err
+		}
+		tries++
+		_, err := all[1].Cordon(t.Context(), "a", true)
+		return err
+	})
+	if tries != 1 || status.Code(err) != codes.ResourceExhausted {
+		t.Errorf("after %d claims: %v", tries, err)
+	}
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -25,15 +26,17 @@ import (
 var small = &firebreakv1.Template{Name: "small", Image: "base", Cpus: 2, MemoryMib: 200, DiskMib: 1000}
 
 // schedulers returns three that share a real etcd. Their hosts are only records, since nothing is started.
-func schedulers(t *testing.T, labels map[string]map[string]string) []*Fleet {
+// The options are the last one's.
+func schedulers(t *testing.T, labels map[string]map[string]string, options ...grpc.DialOption) []*Fleet {
 	t.Helper()
-	store := statetest.Store(t)
+	open := statetest.Etcd(t)
+	store := open()
 	for name, own := range labels {
 		node := &meshv1.NodeRecord{Name: name, Labels: own, Isolation: firebreakv1.Isolation_ISOLATION_KVM, MaxSandboxes: 1000, MaxMemoryMib: 1 << 20, LargestMemoryMib: 1 << 20}
 		testenv.Check(t, errors.Join(store.Nodes.Put(t.Context(), state.Key{name}, node), store.Hosts.Put(t.Context(), state.Key{name}, &meshv1.HostRecord{Node: node})))
 	}
 	var all []*Fleet
-	for range 3 {
+	for _, store := range []*state.Store{store, open(), open(options...)} {
 		halts, err := halt.OpenMirror(store, t.TempDir())
 		testenv.Check(t, err)
 		all = append(all, &Fleet{Store: store, Halts: halts})
