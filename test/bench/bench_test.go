@@ -58,7 +58,7 @@ func TestTheChartPutsMissesLeftOfTheTarget(t *testing.T) {
 		} `xml:"rect"`
 	}
 	check(t, xml.Unmarshal([]byte(chart([]result{{Value: 4, AtMost: 1}, {Value: 4, AtLeast: 1}, {Value: 4}})), &drawn))
-	if bars := fmt.Sprint(drawn.Bars[1:]); bars != "[{300 130.0} {430 130.0}]" {
+	if bars := fmt.Sprint(drawn.Bars[1:]); bars != "[{320 130.0} {450 130.0}]" {
 		t.Errorf("the bars are at %s", bars)
 	}
 }

@@ -8,7 +8,7 @@ import (
 
 // chart draws how many times better or worse than its target each result is, with its spread, as SVG.
 func chart(results []result) string {
-	const labels, plot, row, top, widest = 170, 520, 22, 44, 4.0 // The scale ends at 2^widest times.
+	const labels, plot, row, top, widest = 190, 520, 22, 44, 4.0 // The scale ends at 2^widest times.
 	x := func(better float64) float64 {
 		return labels + plot/2*(1+max(-widest, min(widest, math.Log2(better)))/widest)
 	}
