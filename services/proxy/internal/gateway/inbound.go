@@ -128,8 +128,8 @@ func (g *Gateway) acceptTunnel(ctx context.Context, h *meshv1.TunnelHeader) (ser
 	}
 	guest.fit(int(count))
 	return func(c *tunnel.Conn) {
-		g.inbound.count.Add(1) // The replica may still be reading when the tunnel has gone.
 		defer func() {
+			g.inbound.count.Add(1) // The replica may still be reading when the tunnel has gone.
 			go func() {
 				defer g.inbound.count.Add(-1)
 				guest.leave(g.untilHalted())
