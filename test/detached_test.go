@@ -68,6 +68,7 @@ func TestDetachedCommandsAreListedSignalledAndAttachedInForksToo(t *testing.T) {
 	equal(t, "the child's", w.cli(t, "sandbox", "attach", child.GetId(), id), run{"heard in " + child.GetId() + "\n", "bye\n", 7})
 	equal(t, "the parent's state", g.command(id).GetState(), firebreakv1.CommandState_COMMAND_STATE_RUNNING)
 	check(t, w.Signal(t.Context(), g.GetId(), id, 10))
+	g.follow(id) // An offset must be within what has been written.
 	equal(t, "the parent's, from offsets", w.cli(t, "sandbox", "attach", g.GetId(), id, "--stdout-offset", "2", "--stderr-offset", "3"), run{"ady\nheard in " + g.GetId() + "\n", "\n", 7})
 	equal(t, "the signal's event", g.events("command.signal")[1].GetCommand().GetSignal(), 10)
 

@@ -13,9 +13,11 @@ import (
 	firebreakv1 "github.com/firebreak-dev/firebreak/gen/firebreak/v1"
 )
 
-// fullScreen shows its terminal's size, as curses has it, until a key is q.
+// fullScreen shows its terminal's size, as curses has it, until a key is q. It has a timeout, since curses
+// does not wake for a resize that comes between its drawing and its reading.
 const fullScreen = `import curses
 def main(screen):
+    screen.timeout(200)
     while True:
         screen.erase(); screen.border(); screen.addstr(5, 10, "size %dx%d" % screen.getmaxyx()[::-1]); screen.refresh()
         if screen.getch() == ord("q"): return
@@ -77,7 +79,7 @@ func TestAShellWorksUnderTmuxAndIsRecorded(t *testing.T) {
 	p.enter("tty; stty size; sh -c 'echo asleep $((6*7)); exec sleep 600'")
 	p.await(`/dev/pts/\d+\s+30 100\s+asleep 42`)
 	p.tmux("send-keys", "C-c")
-	p.await(`\^C\s+` + prompt)
+	p.await(`asleep 42\s+(\^C\s+)?` + prompt) // bash may turn the echo off before the kernel has echoed the key.
 
 	p.enter("python3 /screen.py")
 	p.await(`size 100x30`)
