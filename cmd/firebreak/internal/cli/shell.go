@@ -9,11 +9,11 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"sync"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -27,8 +27,6 @@ const (
 	detachKey = 0x1d // Ctrl-]
 	// replayBytes are shown again on a return to a terminal, which also puts back the modes that they set.
 	replayBytes = 1 << 20
-	// answerTime is how long a terminal gets to answer a guest's last question, so that the answer is not typed at the user's own shell.
-	answerTime = 50 * time.Millisecond
 )
 
 var errDetached = errors.New("detached")
@@ -73,18 +71,20 @@ func terminalSize() *firebreakv1.TerminalSize {
 
 // interact joins our terminal to a command's, and shows its output from an offset. Of that, past bytes have been shown before.
 func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebreakv1.Command, offset, past uint64) error {
-	leave, err := borrowTerminal()
+	ours, err := borrowTerminal()
 	if err != nil {
 		return err
 	}
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	go followSize(ctx, client, c)
-	go func() { end(passKeys(ctx, client.Stdin(ctx, c))) }() // Ends with the program, if no key comes.
+	var typing sync.WaitGroup
+	typing.Go(func() { end(passKeys(ctx, ours.keys, client.Stdin(ctx, c))) })
 	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, &plain.Screen{To: os.Stdout, Past: past}, nil)
 	cause := context.Cause(ctx)
 	end(nil)
-	leave()
+	typing.Wait()
+	ours.giveBack()
 	if err == nil {
 		return a.conclude(ended, nil, nil)
 	}
@@ -96,21 +96,9 @@ func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebre
 	return cmp.Or(cause, err)
 }
 
-// borrowTerminal makes ours raw. leave puts it back, whatever the guest has done to it.
-func borrowTerminal() (leave func(), err error) {
-	fd := int(os.Stdin.Fd())
-	was, err := term.MakeRaw(fd)
-	return func() {
-		_, _ = io.WriteString(os.Stdout, plain.ResetScreen)
-		time.Sleep(answerTime)
-		_ = unix.IoctlSetInt(fd, unix.TCFLSH, unix.TCIFLUSH)
-		_ = term.Restore(fd, was)
-	}, err
-}
-
 // passKeys sends what is typed until the key to detach. Keys that the sandbox refuses, as it does while it is
 // paused, are lost. Another goroutine does the sending, so that the key to detach works while a send waits.
-func passKeys(ctx context.Context, to io.Writer) error {
+func passKeys(ctx context.Context, from <-chan []byte, to io.Writer) error {
 	typed := make(chan []byte, 1024)
 	defer close(typed)
 	go func() {
@@ -118,16 +106,19 @@ func passKeys(ctx context.Context, to io.Writer) error {
 			_, _ = to.Write(keys)
 		}
 	}()
-	for buffer := make([]byte, 4096); ; {
-		n, err := os.Stdin.Read(buffer)
-		if err != nil {
-			return fmt.Errorf("reading the terminal: %w", err)
-		}
-		if bytes.IndexByte(buffer[:n], detachKey) >= 0 {
-			return errDetached
-		}
+	for {
 		select {
-		case typed <- bytes.Clone(buffer[:n]):
+		case keys, open := <-from:
+			if !open {
+				return errors.New("the terminal can no longer be read")
+			}
+			if bytes.IndexByte(keys, detachKey) >= 0 {
+				return errDetached
+			}
+			select {
+			case typed <- keys:
+			case <-ctx.Done():
+			}
 		case <-ctx.Done():
 			return nil
 		}
