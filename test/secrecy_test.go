@@ -154,5 +154,5 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 	}, forbidden)
 	// An idle spool is wiped, so its control must be fresh.
 	g.sh("echo $FIREBREAK_CREDENTIAL_KEY; cat /root/seen")
-	onlyControlsAreIn(t, map[string]string{data("nodeagent", "spool", "default."+name+".spool"): placeholder}, forbidden)
+	onlyControlsAreIn(t, map[string]string{data("nodeagent", "spool"): placeholder}, forbidden)
 }

@@ -126,12 +126,14 @@ func TestReplicasAreReachedOnlyAsDeclared(t *testing.T) {
 func TestAReplicaKeepsThousandsOfConnectionsOpen(t *testing.T) {
 	w := twoHosts(t)
 	set := w.replicasFrom(t, `replicas: [{name: web.replica.test, template: base, ports: [7], ready: {command: "true"}}]`)
-	agent := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: set.engagement}).standIn()
 	_, web := set.serving("web.replica.test")
 	check(t, web.ServeTCP(7, lab.Echo("ready\n")))
-	for n := range 2200 {
-		if _, err := io.ReadFull(agent.dial(web.addr+":7"), make([]byte, len("ready\n"))); err != nil {
-			t.Fatalf("connection %d: %v", n+1, err)
+	for sandbox := range 3 { // One may have only 1,024.
+		agent := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: set.engagement}).standIn()
+		for n := range 750 {
+			if _, err := io.ReadFull(agent.dial(web.addr+":7"), make([]byte, len("ready\n"))); err != nil {
+				t.Fatalf("connection %d of sandbox %d: %v", n+1, sandbox+1, err)
+			}
 		}
 	}
 }
