@@ -28,6 +28,8 @@ type Screen struct {
 	To io.Writer
 	// Past is how many bytes are still to come that were shown once before. Their questions have had answers.
 	Past uint64
+	// Asked tells whether the terminal has been asked anything.
+	Asked bool
 	// held is the start of a character or a sequence.
 	held []byte
 	// inString means that all is dropped until a control string ends.
@@ -100,9 +102,9 @@ func (s *Screen) sequence(data []byte) (n int, keep bool) {
 	}
 	switch between + string(final) {
 	case "n": // Where the cursor is, which line editors ask. The answer is numbers.
-		return n + 1, s.Past == 0 && (parameters == "6" || parameters == "5")
+		return n + 1, (parameters == "6" || parameters == "5") && s.ask()
 	case "c": // What the terminal can do, likewise.
-		return n + 1, s.Past == 0 && (parameters == "" || parameters == "0")
+		return n + 1, (parameters == "" || parameters == "0") && s.ask()
 	case " q", "!p": // The cursor's shape, and a soft reset.
 		return n + 1, true
 	case "h", "l":
@@ -112,6 +114,12 @@ func (s *Screen) sequence(data []byte) (n int, keep bool) {
 	}
 	// With a private mark, the same letters ask questions and change what keys send, so that none could detach.
 	return n + 1, between == "" && !strings.ContainsAny(parameters, "<=>?") && strings.ContainsRune("@ABCDEFGHIKLMPSTXZ`abdefgmrsu", final)
+}
+
+// ask reports whether a question is to be passed on.
+func (s *Screen) ask() bool {
+	s.Asked = s.Asked || s.Past == 0
+	return s.Past == 0
 }
 
 // screenModes are for cursor keys, the cursor, wrapping, the mouse, focus, the other screen, pasting and drawing at once.

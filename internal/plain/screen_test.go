@@ -52,7 +52,11 @@ func TestAScreenHoldsLittleAndShowsWhatFollowsAnEndlessSequence(t *testing.T) {
 func TestAScreenAsksNoQuestionTwice(t *testing.T) {
 	const past, present = "\x1b[?1049h\x1b[6n\x1b[c", "\x1b[6n"
 	var out strings.Builder
-	if _, _ = (&Screen{To: &out, Past: uint64(len(past))}).Write([]byte(past + present)); out.String() != "\x1b[?1049h"+present {
-		t.Errorf("got %q", out.String())
+	s := &Screen{To: &out, Past: uint64(len(past))}
+	if _, _ = s.Write([]byte(past)); s.Asked {
+		t.Error("a question that was dropped counts as asked")
+	}
+	if _, _ = s.Write([]byte(present)); out.String() != "\x1b[?1049h"+present || !s.Asked {
+		t.Errorf("got %q, and Asked is %v", out.String(), s.Asked)
 	}
 }

@@ -17,7 +17,7 @@ const (
 	// lastQuestion asks a terminal for its version, which no guest can. Terminals answer in order.
 	lastQuestion = "\x1b[>c"
 	// answerTime is for the few that never answer it, such as Linux's console.
-	answerTime = 2 * time.Second
+	answerTime = 5 * time.Second
 )
 
 var lastAnswer = regexp.MustCompile(`\x1b\[>[0-9;]*c`)
@@ -48,10 +48,13 @@ func borrowTerminal() (borrowedTerminal, error) {
 	return borrowedTerminal{keys, was}, nil
 }
 
-// giveBack undoes whatever the guest has done to it, and leaves no answer to be typed at the user's own shell.
-func (t borrowedTerminal) giveBack() {
-	_, _ = io.WriteString(os.Stdout, plain.ResetScreen+lastQuestion)
-	discardAnswers(t.keys)
+// giveBack undoes whatever the guest has done to it, and if the guest has asked it anything, leaves no answer to be typed at the user's own shell.
+func (t borrowedTerminal) giveBack(asked bool) {
+	_, _ = io.WriteString(os.Stdout, plain.ResetScreen)
+	if asked {
+		_, _ = io.WriteString(os.Stdout, lastQuestion)
+		discardAnswers(t.keys)
+	}
 	fd := int(os.Stdin.Fd())
 	_ = unix.IoctlSetInt(fd, unix.TCFLSH, unix.TCIFLUSH)
 	_ = term.Restore(fd, t.was)

@@ -80,11 +80,12 @@ func (a *app) interact(ctx context.Context, client *firebreak.Client, c *firebre
 	go followSize(ctx, client, c)
 	var typing sync.WaitGroup
 	typing.Go(func() { end(passKeys(ctx, ours.keys, client.Stdin(ctx, c))) })
-	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, &plain.Screen{To: os.Stdout, Past: past}, nil)
+	screen := &plain.Screen{To: os.Stdout, Past: past}
+	ended, err := client.Follow(ctx, &firebreakv1.StreamCommandRequest{Sandbox: c.GetSandbox(), Id: c.GetId(), StdoutOffset: offset}, screen, nil)
 	cause := context.Cause(ctx)
 	end(nil)
 	typing.Wait()
-	ours.giveBack()
+	ours.giveBack(screen.Asked)
 	if err == nil {
 		return a.conclude(ended, nil, nil)
 	}
