@@ -34,8 +34,8 @@ func TestPromise19AWarmVMGetsItsOwnRandomnessTimeAndName(t *testing.T) {
 	var guests []guest
 	var drawn []string
 	for range 2 {
-		g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: name})
 		from := time.Now().Unix()
+		g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: name})
 		lines := strings.Fields(g.sh("date +%%s; hostname; cat /proc/sys/kernel/random/boot_id; head -c16 /dev/urandom | md5sum"))
 		if now, _ := strconv.ParseInt(lines[0], 10, 64); now < from-2 || now > time.Now().Unix()+2 || lines[1] != g.GetId() || slices.Contains(drawn, lines[2]) || slices.Contains(drawn, lines[3]) {
 			t.Errorf("at %d, %s says %v", from, g.GetId(), lines)
@@ -47,11 +47,6 @@ func TestPromise19AWarmVMGetsItsOwnRandomnessTimeAndName(t *testing.T) {
 	contains(t, g.sh("curl -s %s; curl -s %s; cat /etc/firebreak/ca.pem", h.v4, decoy.v4), "hello from "+h.v4, "CERTIFICATE")
 	untouched(t, decoy.Node)
 	equal(t, "its first program", g.events("process")[0].GetProcess().GetCommand(), g.events("command.start")[0].GetCommand().GetId())
-
-	// A sandbox's snapshot gets no pool, whose copies would run its processes off the record.
-	waiting = spares()
-	g.fork(1)[0].sh("sleep 3")
-	equal(t, "the spares after a fork", fmt.Sprint(spares()), fmt.Sprint(waiting))
 
 	// One that has died is passed over. What has become a sandbox outlives its nodeagent, and forks.
 	for _, pid := range spares() {

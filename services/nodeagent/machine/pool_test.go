@@ -5,6 +5,9 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	meshv1 "github.com/firebreak-dev/firebreak/gen/firebreak/mesh/v1"
+	"github.com/firebreak-dev/firebreak/services/nodeagent/snapshot"
 )
 
 // These pools have no machines. Those that do are in the end-to-end tests.
@@ -29,4 +32,16 @@ func TestOnlyAPoolThatIsUnusedGivesWay(t *testing.T) {
 			t.Errorf("they began and ended as %s", got)
 		}
 	})
+}
+
+// Its spares would run the sandbox's processes off the record.
+func TestASandboxsSnapshotGetsNoPool(t *testing.T) {
+	h := Host{config: Config{WarmPool: 1}}
+	h.pools.all = []*pool{{}} // As if it had one, so that none is filled.
+	if h.poolOf(&snapshot.Snapshot{Manifest: &meshv1.Manifest{}}) == nil {
+		t.Error("a template has none")
+	}
+	if h.poolOf(&snapshot.Snapshot{Manifest: &meshv1.Manifest{Tenant: "acme"}}) != nil {
+		t.Error("a sandbox's snapshot has one")
+	}
 }
