@@ -153,7 +153,12 @@ func TestTabCompletesLiveNamesAndNoHostileOnes(t *testing.T) {
 			return nil
 		})
 	}
-	contains(t, w.ok(t, "__complete", "engagement", "close", ""), name+"\n")
+	eventually(t, func() error {
+		if names := w.ok(t, "__complete", "engagement", "close", ""); !strings.Contains(names, name+"\n") {
+			return fmt.Errorf("the engagements are %q", names)
+		}
+		return nil
+	})
 	for _, shell := range []string{"zsh", "fish", "powershell"} {
 		contains(t, w.ok(t, "completion", shell), "__complete")
 	}

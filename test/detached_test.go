@@ -207,7 +207,7 @@ func TestAClientThatIsCutOffEndsWithTheExactBytesAndASlowOneCostsNoMemory(t *tes
 
 func TestInputOutputRequestIDsAndALongerTTLOutliveTheNodeagent(t *testing.T) {
 	w := twoHosts(t)
-	g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Ttl: durationpb.New(10 * time.Second)})
+	g := w.createOn(t, "host1", &firebreakv1.CreateSandboxRequest{Engagement: w.engagement(t), Ttl: durationpb.New(15 * time.Second)})
 	_, err := w.ExtendSandbox(t.Context(), g.GetId(), time.Hour)
 	check(t, err)
 	req := &firebreakv1.StartCommandRequest{Spec: shell("cat"), OpenStdin: true, RequestId: "once"}
@@ -241,18 +241,18 @@ func TestInputOutputRequestIDsAndALongerTTLOutliveTheNodeagent(t *testing.T) {
 func TestATTLIsExtendedWithinItsCap(t *testing.T) {
 	t.Parallel()
 	w := shared(t)
-	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagementFrom(t, "caps: {ttl: 10m}"), Ttl: durationpb.New(8 * time.Second)})
+	g := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: w.engagementFrom(t, "caps: {ttl: 10m}"), Ttl: durationpb.New(20 * time.Second)})
 	later := w.ok(t, "sandbox", "extend", g.GetId(), "--ttl", "5m")
 	equal(t, "a shorter one", w.ok(t, "sandbox", "extend", g.GetId(), "--ttl", "1s"), later)
 	contains(t, w.cli(t, "sandbox", "extend", g.GetId(), "--ttl", "10m").stderr, "cap on a TTL is 10m")
 	contains(t, g.awaitEvent("sandbox.extend", nil).GetReason(), later)
+	brief := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement(), Ttl: durationpb.New(20 * time.Second)})
+	extended, err := w.ExtendSandbox(t.Context(), brief.GetId(), 22*time.Second)
+	check(t, err)
 	time.Sleep(time.Until(g.GetExpireTime().AsTime()) + time.Second)
 	equal(t, "past its first TTL", g.sh("echo alive"), "alive")
 
 	// The new one passes too.
-	brief := w.create(t, &firebreakv1.CreateSandboxRequest{Engagement: g.GetEngagement(), Ttl: durationpb.New(5 * time.Second)})
-	extended, err := w.ExtendSandbox(t.Context(), brief.GetId(), 7*time.Second)
-	check(t, err)
 	if end := brief.awaitEvent("sandbox.end", nil); end.GetReason() != "its TTL passed" || end.GetTime().AsTime().Before(extended.GetExpireTime().AsTime()) {
 		t.Errorf("it was to last until %s: %v", extended.GetExpireTime().AsTime(), end)
 	}

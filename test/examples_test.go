@@ -97,7 +97,7 @@ func TestTheScanExampleKeepsToItsScope(t *testing.T) {
 	t.Parallel()
 	u := shared(t).goUser(t)
 	h, excluded := u.target(t), u.target(t)
-	r := u.succeeds(u.program("examples/scan", scanFile(t, h.v4+", "+excluded.v4, excluded.v4), "-n", "-p80,81", h.v4, excluded.v4))
+	r := u.succeeds(u.program("examples/scan", scanFile(t, h.v4+", "+excluded.v4, excluded.v4), "-n", "--min-rtt-timeout=2s", "--initial-rtt-timeout=2s", "-p80,81", h.v4, excluded.v4))
 	contains(t, r.stdout, "<?xml", `portid="81"><state state="closed"`, "</nmaprun>\n")
 	equal(t, "open ports", strings.Join(regexp.MustCompile(`(?m)^open .*`).FindAllString(r.stderr, -1), "\n"), `open "`+h.v4+` 80/tcp http"`)
 	contains(t, r.stderr, `denied "`+excluded.v4, "excluded")

@@ -56,7 +56,7 @@ func TestTheOfficialMCPClientScansForksAndPollsACallback(t *testing.T) {
 			contains(t, old.call("get_scope", nil).text, `"include":["`+app.addr, "web.replica.test", "mutating manual", `"base"`)
 
 			id := c.call("create_sandbox", nil).ID
-			scan := c.sh(id, fmt.Sprintf("nmap -n -Pn -p 80,81 -oX /scan.xml %s %s", app.addr, decoy.addr))
+			scan := c.sh(id, fmt.Sprintf("nmap -n -Pn --min-rtt-timeout 2s --initial-rtt-timeout 2s -p 80,81 -oX /scan.xml %s %s", app.addr, decoy.addr))
 			contains(t, scan.Stdout.Text, "80/tcp open", "81/tcp closed", "80/tcp filtered")
 			contains(t, scan.text, "not in scope", "is not a finding")
 			equal(t, "what was denied", fmt.Sprint(scan.Denied), "[{["+decoy.addr+"]}]")

@@ -40,11 +40,14 @@ func TestPortsAreForwardedIntoAGuestUntilItIsHalted(t *testing.T) {
 	check(t, w.Host.Do(cmd.Start))
 	defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
 	lines := bufio.NewScanner(stdout)
-	dial := func() *net.TCPConn {
+	dialNext := func() (net.Conn, error) {
 		lines.Scan()
 		address, _, _ := strings.Cut(lines.Text(), " ")
 		contains(t, address, "127.0.0.1:")
-		conn, err := w.Host.Dial(t.Context(), address)
+		return w.Host.Dial(t.Context(), address)
+	}
+	dial := func() *net.TCPConn {
+		conn, err := dialNext()
 		check(t, err)
 		t.Cleanup(func() { conn.Close() })
 		tcp, _ := conn.(*net.TCPConn)
@@ -67,9 +70,12 @@ func TestPortsAreForwardedIntoAGuestUntilItIsHalted(t *testing.T) {
 	fmt.Fprint(greeting, "goodbye")
 	greeting.Close()
 	equal(t, "what the server heard", g.sh("until [ -s /heard ]; do sleep 0.1; done; cat /heard"), "goodbye")
-	if _, err := io.ReadAll(dial()); err == nil {
-		t.Error("a port where nothing listens gave a clean end")
+	unheard, err := dialNext()
+	if err == nil { // The reset can come before the dial returns.
+		_, err = io.ReadAll(unheard)
+		unheard.Close()
 	}
+	contains(t, fmt.Sprint(err), "reset")
 	_, err = w.DialPort(t.Context(), g.GetId(), 7009)
 	wantCode(t, err, codes.FailedPrecondition, "nothing listens on port 7009")
 	contains(t, w.cli(t, "sandbox", "forward", g.GetId(), "80:http").stderr, `"80:http" is not PORT or LOCAL:PORT`)

@@ -149,10 +149,21 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 		// A snapshot has all of the guest's memory.
 		w.snapshotFile(snapshot.GetId(), "memory"): placeholder, w.snapshotFile(snapshot.GetId(), "disk.ext4"): placeholder,
 		data("nodeagent", "vms", g.GetVm()): placeholder, data("etcd"): placeholder,
-		data("proxy"): placeholder, data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
+		data("proxy"): "CERTIFICATE", data("monitor"): placeholder, data("scheduler"): "CERTIFICATE",
 		exports + "/events": placeholder, exports + "/har": placeholder, exports + "/pcap": placeholder, w.dev.LogFile: "INFO",
 	}, forbidden)
 	// An idle spool is wiped, so its control must be fresh.
-	g.sh("echo $FIREBREAK_CREDENTIAL_KEY; cat /root/seen")
-	onlyControlsAreIn(t, map[string]string{data("nodeagent", "spool"): placeholder}, forbidden)
+	for _, spools := range []string{data("proxy", "spool"), data("nodeagent", "spool")} {
+		eventually(t, func() error {
+			g.sh(fetch+"; cat /root/seen", "--http1.1", app.url("/"))
+			found := searchFiles(t, spools, append(forbidden, placeholder))
+			control := found[placeholder]
+			if delete(found, placeholder); len(found) > 0 {
+				t.Fatalf("secrets are in %v", found)
+			} else if control == "" {
+				return errors.New("the search did not find the control in " + spools)
+			}
+			return nil
+		})
+	}
 }

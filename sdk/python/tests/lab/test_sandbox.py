@@ -97,10 +97,11 @@ def test_a_terminal_is_resized_and_interrupted(sb):
                 shown.extend(next(pieces).data)
 
         after("stty size\n", b"30 100")
+        # At its prompt, bash can write the old size back.
+        after("sh -c 'echo in$((6*7)); read _; stty size; exec sleep 1000'\n", b"in42")
         shell.resize(120, 40)
-        after("sh -c 'stty size; exec sleep 1000'\n", b"40 120")
-        after("\x03", b"^C")
-        shell.write("exit $?\n")
+        after("\n", b"40 120")
+        shell.write("\x03exit $?\n")
         assert shell.wait().exit_code == 130
 
 
