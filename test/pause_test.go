@@ -349,15 +349,15 @@ func TestAPauseOutlivesANodeagentAndAVM(t *testing.T) {
 
 	w.unpause(t, g.engagementTarget())
 	equal(t, "its processes", g.count(), "1")
+	_, err = w.Commands.WriteStdin(t.Context(), input)
+	check(t, err)
+	output, _ := g.follow(input.GetId())
+	equal(t, "a command that was frozen", output, "thawed\n")
 	if testenv.Long() {
 		crashed.reachable()
 		w.fails(t, "is never run", "sandbox", "create", "-e", g.GetEngagement(), "--snapshot", forensic[0])
 		w.ok(t, append([]string{"snapshot", "delete"}, forensic...)...)
 	}
-	_, err = w.Commands.WriteStdin(t.Context(), input)
-	check(t, err)
-	output, _ := g.follow(input.GetId())
-	equal(t, "a command that was frozen", output, "thawed\n")
 	equal(t, "enforcements and lifts by the proxy and the nodeagent", len(g.events("halt.enforce", "halt.lift")), 4)
 }
 
