@@ -59,19 +59,17 @@ func TestASealedEngagementReachesNothingWithoutItsDecoys(t *testing.T) {
 	contains(t, w.guest(t, app.addr, app.name).sh(tries, app.addr, app.name), "hello from "+app.name)
 }
 
-// withoutGuards builds the program with some if statements of one file never taken.
-func withoutGuards(t *testing.T, file string, guards ...string) string {
+// withoutGuards builds the program with an if statement of each of some files never taken.
+func withoutGuards(t *testing.T, guards map[string]string) string {
 	t.Helper()
-	path, err := filepath.Abs(filepath.Join("..", file))
-	check(t, err)
-	data, err := os.ReadFile(path)
-	check(t, err)
-	source := string(data)
-	for _, guard := range guards {
+	replaced := map[string]string{}
+	for file, guard := range guards {
+		path, err := filepath.Abs(filepath.Join("..", file))
+		check(t, err)
+		source := read(t, file)
 		equal(t, "copies of "+guard, strings.Count(source, guard), 1)
-		source = strings.Replace(source, guard, guard+"} else if false {", 1)
+		replaced[path] = writeFile(t, filepath.Base(file), strings.Replace(source, guard, guard+"} else if false {", 1))
 	}
-	replaced := map[string]string{path: writeFile(t, "mutant.go", source)}
 	overlay, err := json.Marshal(map[string]any{"Replace": replaced})
 	check(t, err)
 	program := filepath.Join(t.TempDir(), "firebreak")
@@ -85,7 +83,10 @@ func withoutGuards(t *testing.T, file string, guards ...string) string {
 
 func TestSelftestFailsWhenAGuardIsRemoved(t *testing.T) {
 	w := private(t)
-	program := withoutGuards(t, "internal/policy/policy.go", "if rule.Whole() || (f.hasPort() && rule.CoversTCP(f.Port) && !rule.HasPath()) {", "if _, own := containing(e.Site.Own, f.Addr); own {")
+	program := withoutGuards(t, map[string]string{
+		"internal/policy/policy.go":  "if rule.Whole() || (f.hasPort() && rule.CoversTCP(f.Port) && !rule.HasPath()) {",
+		"internal/policy/special.go": "if _, own := containing(s.Own, addr); own {",
+	})
 	check(t, w.startCluster(1, 1, func(s *lab.Service) {
 		if s.Role == pki.Proxy {
 			s.Program = program
