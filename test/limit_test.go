@@ -63,9 +63,9 @@ func (a answer) failure() error {
 	return nil
 }
 
-// paced runs a load that must succeed and bring n to a target, and watches the target's count. It may
+// paced runs a load that must succeed and bring n to a target, or up to again more, and watches the target's count. It may
 // never be further ahead of the rate than lead, and one more. It returns the rate over the whole.
-func paced(t *testing.T, rate float64, lead time.Duration, n int, count func() int, load func() error) float64 {
+func paced(t *testing.T, rate float64, lead time.Duration, n, again int, count func() int, load func() error) float64 {
 	t.Helper()
 	before, began, done := count(), time.Now(), make(chan error, 1)
 	go func() { done <- load() }()
@@ -84,7 +84,9 @@ func paced(t *testing.T, rate float64, lead time.Duration, n int, count func() i
 	if excess != nil {
 		t.Error(excess)
 	}
-	equal(t, "what reached the target", count()-before, n)
+	if got := count() - before; got < n || got > n+again {
+		t.Errorf("%d reached the target, want %d to %d", got, n, n+again)
+	}
 	return float64(n) / time.Since(began).Seconds()
 }
 
@@ -159,7 +161,7 @@ func TestPromise18LimitsHoldAcrossForksAndHosts(t *testing.T) {
 
 	// Hosts may be half a second ahead, which is under 10% of a run this long.
 	n := rate * testenv.Size(7, 60)
-	got := paced(t, rate, 500*time.Millisecond, n, app.secure.Count, func() error {
+	got := paced(t, rate, 500*time.Millisecond, n, 0, app.secure.Count, func() error {
 		return together(n, 30, func(i int) error { return all[i%len(all)].get("https://" + app.addr).failure() })
 	})
 	if t.Logf("%.1f requests a second, under a limit of %d", got, rate); got > rate*1.1 {
@@ -258,7 +260,8 @@ func TestEachRateHoldsAtEachLevel(t *testing.T) {
 			{"HTTP2", "requests", app.secure.Count, each(func() error { return h2.get("https://" + app.addr).failure() })},
 		} {
 			s.update("%s", limitedAt(level, app.addr, fmt.Sprint(c.kind, "_per_second: ", rate)))
-			t.Run(c.name, func(t *testing.T) { paced(t, rate, 50*time.Millisecond, n, c.count, c.load) })
+			again := map[string]int{"SYN": n / 2}[c.name] // One that is sent again as its refusal is on the way is a new one.
+			t.Run(c.name, func(t *testing.T) { paced(t, rate, 50*time.Millisecond, n, again, c.count, c.load) })
 		}
 	})
 }

@@ -146,7 +146,7 @@ func holdOnEveryWay(t *testing.T, open func(*testing.T) way) {
 		const rate, n = 20, 30
 		app := p.w.siteOn(t, p.host(0), nil)
 		p.allow(fmt.Sprintf("limits: {requests_per_second: %d}", rate), app)
-		paced(t, rate, 500*time.Millisecond, n, app.plain.Count, func() error {
+		paced(t, rate, 500*time.Millisecond, n, 0, app.plain.Count, func() error {
 			return together(n, n, func(int) error { return p.get("http://" + app.name).failure() })
 		})
 	})
