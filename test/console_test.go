@@ -246,6 +246,21 @@ func TestChromiumDrivesTheConsole(t *testing.T) {
 			b.see("button.event", fmt.Sprint("/page/p", requests-1))
 		}
 
+		// A fake log, for the race: the window moves back while the feed asks whether there is news.
+		equal(t, "whether it still offers the new events", b.value(`Promise.all([import("/feed.js"), import("/scope.js")]).then(([{Feed}, {Scope}]) => new Promise(resolve => {
+			const {read} = Scope.prototype;
+			Scope.prototype.read = async function (method, request) {
+				if (request?.engagement !== "made-up") return read.apply(this, arguments);
+				if (request.pageSize === 1) {
+					feed.behind = true;
+					setTimeout(() => { feed.end(); Scope.prototype.read = read; resolve(feed.behind); });
+				}
+				return {events: [], lastId: 0};
+			};
+			const feed = new Feed({tenant: "default", engagement: "made-up"}, {});
+			feed.follow(false);
+		}))`), "true")
+
 		b.press("/p17")
 		b.await("%s.length === 1 && %s", rows, element("button.event", "/page/p17"))
 		b.press(kb.Escape)

@@ -63,7 +63,8 @@ export class Feed {
 
   async #readNewer() {
     if (this.loaded && !this.following) {
-      this.behind ||= (await this.#collect({ afterId: this.#lastId, pageSize: 1 }, 1)).events.length > 0;
+      // Not `||=`, which would undo what readOlder has set meanwhile.
+      if (!this.behind && (await this.#collect({ afterId: this.#lastId, pageSize: 1 }, 1)).events.length > 0) this.behind = true;
       return;
     }
     const afterId = this.#detached ? 0 : this.#lastId;
