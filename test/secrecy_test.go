@@ -69,14 +69,23 @@ func searchFiles(t *testing.T, root string, texts []string) map[string]string {
 func onlyControlsAreIn(t *testing.T, controls map[string]string, forbidden []string) {
 	t.Helper()
 	for root, control := range controls {
-		found := searchFiles(t, root, append(forbidden, control))
-		if found[control] == "" {
-			t.Errorf("the search did not find the control, %s, in %s", control, root)
-		}
-		if delete(found, control); len(found) > 0 {
-			t.Errorf("secrets are in %v", found)
+		if err := findControl(t, root, control, forbidden); err != nil {
+			t.Error(err)
 		}
 	}
+}
+
+// findControl returns an error if the control is missing, which can be tried again. A secret fails the test at any try.
+func findControl(t *testing.T, root, control string, forbidden []string) (err error) {
+	t.Helper()
+	found := searchFiles(t, root, append(forbidden, control))
+	if found[control] == "" {
+		err = fmt.Errorf("the search did not find the control, %s, in %s", control, root)
+	}
+	if delete(found, control); len(found) > 0 {
+		t.Errorf("secrets are in %v", found)
+	}
+	return err
 }
 
 func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
@@ -156,14 +165,7 @@ func TestPromise11NoSecretIsInAGuestOrInAnyStore(t *testing.T) {
 	for _, spools := range []string{data("proxy", "spool"), data("nodeagent", "spool")} {
 		eventually(t, func() error {
 			g.sh(fetch+"; cat /root/seen", "--http1.1", app.url("/"))
-			found := searchFiles(t, spools, append(forbidden, placeholder))
-			control := found[placeholder]
-			if delete(found, placeholder); len(found) > 0 {
-				t.Fatalf("secrets are in %v", found)
-			} else if control == "" {
-				return errors.New("the search did not find the control in " + spools)
-			}
-			return nil
+			return findControl(t, spools, placeholder, forbidden)
 		})
 	}
 }
